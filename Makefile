@@ -1,0 +1,73 @@
+MODEL ?= rn50
+ARGS ?=
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+export ONNX_AMP_PADDLE_PYTHON ?= $(abspath .venv-paddle/bin/python)
+
+# Ordinary TensorRT needs a GPU even to build; TensorRT-RTX does not, but has wheels for x86-64 Linux only.
+ifneq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
+EXTRAS ?= export,tensorrt
+else ifeq ($(shell uname -sm),Linux x86_64)
+EXTRAS ?= export,rtx
+else
+EXTRAS ?= export
+endif
+
+ENV := $(VENV)/.installed
+DEV_ENV := $(VENV)/.installed-dev
+PADDLE_ENV := .venv-paddle/.installed
+MODEL_ENV := $(ENV) $(if $(shell grep -ls paddle "models/$(MODEL).toml" $(filter %.toml,$(MODEL))),$(PADDLE_ENV))
+
+.PHONY: help convert deploy zoo test test-gpu lint bench clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+convert: $(MODEL_ENV) ## Export, convert, validate and build MODEL (a recipe's name, a .toml or a .onnx)
+	@$(BIN)/onnx_amp run "$(MODEL)" --pipeline convert $(ARGS)
+
+deploy: $(MODEL_ENV) ## The same, then audit, GPU gates and a Triton package
+	@$(BIN)/onnx_amp run "$(MODEL)" --pipeline deploy $(ARGS)
+
+zoo: $(ENV) $(PADDLE_ENV) ## Convert every recipe and print one table
+	@$(BIN)/python -m benchmarks.zoo $(ARGS)
+
+test: $(DEV_ENV) $(PADDLE_ENV) ## Run the tests that need no GPU
+	$(BIN)/pytest -n 2 $(ARGS)
+
+test-gpu: $(DEV_ENV) ## Run the GPU tests; fails where there is no GPU
+	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
+
+lint: $(DEV_ENV) ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(ENV) .venv-autocast/.installed ## Measure onnx_amp beside its peers
+	@$(BIN)/python -m benchmarks.peers --autocast-python .venv-autocast/bin/python $(ARGS)
+
+clean: ## Remove outputs and tool caches; the environments stay
+	rm -rf build dist .pytest_cache .mypy_cache .ruff_cache .import_linter_cache
+
+$(ENV): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[$(EXTRAS)]"
+	@touch $@
+
+$(DEV_ENV): $(ENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[$(EXTRAS),dev]"
+	$(BIN)/pip install --quiet --no-deps tritonclient  # only its protobuf schema is used
+	@touch $@
+
+# These two pin older releases of onnx, so each has an environment of its own.
+$(PADDLE_ENV): onnx_amp/exporters/paddle-requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	@touch $@
+
+.venv-autocast/.installed: benchmarks/autocast-requirements.txt constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -c constraints.txt -r $<
+	@touch $@

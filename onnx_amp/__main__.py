@@ -1,0 +1,3 @@
+from onnx_amp.cli.app import main
+
+main()

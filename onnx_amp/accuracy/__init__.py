@@ -1,0 +1,1 @@
+"""Measures what a conversion did to a model's answers, and repairs it."""

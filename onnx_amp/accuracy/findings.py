@@ -1,0 +1,55 @@
+"""What calibration, the search and diagnosis put in a report."""
+
+from onnx_amp.checks import Record
+
+
+class TensorPeak(Record):
+    """The largest magnitude that a tensor took in the FP32 model."""
+
+    tensor: str
+    peak: float
+    low: bool
+    """Stored in 16 bits by the converted model."""
+
+
+class SearchSummary(Record):
+    trials: int
+    seconds: float
+    timed_out: bool
+    kept: list[str]
+    """The nodes that the search moved to FP32."""
+    search_samples: int
+    held_out_samples: int
+    """Samples that the search never saw, which the reported figures come from; 0 when there were too few."""
+
+
+class NodeDrift(Record):
+    node: str
+    op: str
+    tensor: str
+    drift: float
+    """Relative L2 of the node's result against FP32."""
+    added: float
+    """How much of that the node added to the drift of its inputs."""
+
+
+class Finding(Record):
+    node: str
+    op: str
+    tensor: str
+    kind: str
+    """overflow, vanishes or accuracy."""
+    cause: str
+    remedy: str
+
+
+class Diagnosis(Record):
+    runtime: str
+    sample: str
+    """The sample that was traced: the one with the worst drift."""
+    first: Finding | None
+    """The first tensor that goes wrong, if one does."""
+    worst: list[NodeDrift]
+    """The nodes that add the most error, worst first."""
+    depth: list[NodeDrift]
+    """Every traced node, in graph order."""

@@ -1,0 +1,1 @@
+"""Sample inputs, as users have them."""

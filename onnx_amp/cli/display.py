@@ -1,0 +1,45 @@
+"""Progress, on standard error: bars on a terminal, one line a task in a log."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
+
+from onnx_amp.progress import Advance
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+def printable(text: str) -> str:
+    """Names from a model must not reach the terminal as control sequences."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+@cache
+def _bars() -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    return Progress(
+        *columns, TimeElapsedColumn(), console=Console(stderr=True), transient=True, redirect_stdout=False
+    )
+
+
+@contextmanager
+def progress_bar(description: str, total: float | None) -> Iterator[Advance]:
+    if not sys.stderr.isatty():
+        print(f"{printable(description)}...", file=sys.stderr, flush=True)
+        yield lambda amount: None
+        return
+    bars = _bars()
+    bars.start()
+    task = bars.add_task(printable(description), total=total)
+    try:
+        yield lambda amount: bars.advance(task, amount)
+    finally:
+        bars.remove_task(task)
+        if not bars.tasks:
+            bars.stop()

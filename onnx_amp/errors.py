@@ -1,0 +1,59 @@
+"""The errors that a user can act on, each with its exit status."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any, ClassVar
+
+CRASH_STATUS = 70  # EX_SOFTWARE: a crash must not look like a verdict
+
+
+class OnnxAmpError(Exception):
+    """Base of the errors whose message is all that the user needs."""
+
+    exit_status: ClassVar[int]
+
+
+class BudgetError(OnnxAmpError):
+    """No conversion met the budget. `result` holds the best one found; no model was written."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class InputError(OnnxAmpError, ValueError):
+    """A model, a file or an option is wrong."""
+
+    exit_status = 2
+
+
+class UnavailableError(OnnxAmpError, RuntimeError):
+    """A required package, runtime or device is missing."""
+
+    exit_status = 3
+
+
+class OnnxAmpWarning(UserWarning):
+    """Something that the user should know, although the work was done."""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(
+            f"This needs {module}, which cannot be imported ({error}). "
+            f"Install the '{extra}' extra: onnx_amp[{extra}]."
+        ) from error
+
+
+def near_names(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that suggests similar names; empty when there are none."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.casefold(), by_folded, n=3, cutoff=0.5)
+    return f" Did you mean {', '.join(repr(by_folded[match]) for match in matches)}?" if matches else ""

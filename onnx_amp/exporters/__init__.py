@@ -1,0 +1,1 @@
+"""From a training framework to an FP32 eval graph."""

@@ -1,0 +1,1 @@
+"""Reading, normalising, describing and writing ONNX graphs."""

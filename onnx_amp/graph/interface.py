@@ -1,0 +1,48 @@
+"""What a model takes and gives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+Dim = int | str | None
+"""A size, the name of a dynamic dimension, or an unnamed dynamic one."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: np.dtype[Any] | None
+    """None when undeclared. BF16 is `ml_dtypes.bfloat16`."""
+    shape: tuple[Dim, ...] | None
+    """None when even the rank is unknown."""
+    has_default: bool = False
+    """An initializer stands in when the input is not fed."""
+    is_tensor: bool = True
+    """False for a sequence or an optional."""
+
+    def __str__(self) -> str:
+        dims = "..." if self.shape is None else ", ".join("?" if d is None else str(d) for d in self.shape)
+        return f"{self.name}: {self.dtype}[{dims}]"
+
+
+def input_specs(model: ir.Model) -> list[TensorSpec]:
+    return [_spec(value, has_default=value.is_initializer()) for value in model.graph.inputs]
+
+
+def output_specs(model: ir.Model) -> list[TensorSpec]:
+    return [_spec(value, has_default=False) for value in model.graph.outputs]
+
+
+def _spec(value: ir.Value, *, has_default: bool) -> TensorSpec:
+    shape = None if value.shape is None else tuple(_dim(dim) for dim in value.shape)
+    dtype = value.dtype.numpy() if value.dtype else None
+    is_tensor = not isinstance(value.type, ir.SequenceType | ir.OptionalType)
+    return TensorSpec(value.name or "", dtype, shape, has_default, is_tensor)
+
+
+def _dim(dim: int | ir.SymbolicDim) -> Dim:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else None  # some exporters write -1 for a dynamic size
+    return dim.value or None

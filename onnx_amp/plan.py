@@ -1,0 +1,83 @@
+"""A precision and a reason for every node: what the planner writes and the rewriter reads."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from onnx_amp.documents import parse_document, read_json
+from onnx_amp.files import StrPath, write_text
+from onnx_amp.precision import IO, Precision, Target
+
+
+class Rule(StrEnum):
+    """What settled a node's precision, strongest first."""
+
+    UNTOUCHED = "untouched"
+    LEGALITY = "legality"
+    OVERRIDE = "override"
+    SEARCH = "search"
+    RANGE = "range"
+    PATTERN = "pattern"
+    LIST = "list"
+    PROPAGATION = "propagation"
+
+
+_PROTECTING = frozenset({Rule.OVERRIDE, Rule.SEARCH, Rule.RANGE, Rule.PATTERN, Rule.LIST})
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    op: str
+    precision: Precision | None
+    """None leaves the node's types as they are: it has no floats, or is 16-bit already."""
+    rule: Rule
+    reason: str
+    shifts: tuple[int, int] | None = None
+    """Divide the two operands by 2**shift each, and multiply the result back in FP32."""
+    guard: bool = False
+    """Add zero to the result, which stops TensorRT from narrowing a lone FP32 product."""
+
+    @property
+    def is_low(self) -> bool:
+        return self.precision is not None and self.precision is not Precision.FP32
+
+    @property
+    def is_protected(self) -> bool:
+        """In FP32 for the sake of accuracy, so an engine must not compute it in 16 bits."""
+        return self.precision is Precision.FP32 and self.rule in _PROTECTING
+
+
+class Plan(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    version: Literal[1] = 1
+    graph: str
+    """Fingerprint of the source graph's structure. Retrained weights keep it."""
+    precision: Precision
+    target: Target = Target.TENSORRT
+    io: IO = IO.KEEP
+    weights_only: bool = False
+    opset: int | None = None
+    """The opset that the model is upgraded to first, where the precision needs a newer one."""
+    nodes: dict[str, Decision]
+    """By node name, in graph order, subgraphs included."""
+
+    def protected(self) -> Iterator[str]:
+        return (name for name, decision in self.nodes.items() if decision.is_protected)
+
+    def save(self, path: StrPath) -> None:
+        """Write JSON with one node a line, so that a plan can be reviewed, edited and diffed."""
+        header = json.dumps(self.model_dump(mode="json", exclude={"nodes"}), indent=2).removesuffix("\n}")
+        nodes = self.model_dump(mode="json", include={"nodes"}, exclude_defaults=True)["nodes"]
+        lines = ",\n".join(f"    {json.dumps(name)}: {json.dumps(node)}" for name, node in nodes.items())
+        write_text(path, f'{header},\n  "nodes": {{\n{lines}\n  }}\n}}\n')
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        return parse_document(cls, read_json(path), path)

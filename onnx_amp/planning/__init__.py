@@ -1,0 +1,1 @@
+"""Decides a precision and a reason for every node. Changes nothing."""

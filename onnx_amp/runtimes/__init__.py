@@ -1,0 +1,1 @@
+"""Runs models and engines, builds engines, and describes devices."""
