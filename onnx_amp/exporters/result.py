@@ -1,0 +1,27 @@
+"""What an export did, for reports."""
+
+from onnx_amp.checks import Check, Record
+
+
+class Export(Record):
+    source: str
+    """As the user or the recipe wrote it; the class name for a module."""
+    exporter: str
+    """Such as "PyTorch 2.13.0 (dynamo)"; "none" for a model that was ONNX already."""
+    path: str
+    size: int
+    """In bytes, external data included."""
+    opset: int
+    inputs: list[str]
+    """Each as "pixel_values: float32[batch, 3, 224, 224]"."""
+    outputs: list[str]
+    task: str | None = None
+    revision: str | None = None
+    """The hub commit that the weights came from."""
+    batchnorms: int = 0
+    """BatchNormalization nodes left in the graph."""
+    folded_batchnorms: int = 0
+    checks: list[Check] = []
+    """The ONNX model's outputs against the framework's, one check for each input shape tried."""
+    notes: list[str] = []
+    """What the user should know: a fallback, a mode or type that was changed, untrained weights."""
