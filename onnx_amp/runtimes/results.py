@@ -1,0 +1,164 @@
+"""What building, timing and looking at the machine give to a report."""
+
+from collections import Counter
+from typing import Literal
+
+from onnx_amp.checks import Record
+from onnx_amp.precision import Precision
+from onnx_amp.runtimes.tensorrt.choices import Compatibility, Flavor
+
+
+class Port(Record):
+    """An input or output of an engine, which may differ from the model's: float64 becomes float32."""
+
+    name: str
+    dtype: str
+    """As NumPy spells it, and "bfloat16"."""
+    shape: list[int]
+    """-1 is a dynamic dimension."""
+    is_shape_tensor: bool = False
+
+
+class ShapeRange(Record):
+    """The shapes that one input may take; for a shape tensor, its values."""
+
+    min: list[int]
+    opt: list[int]
+    max: list[int]
+
+
+class Settings(Record):
+    """The choices that shape an engine, other than its profile. None is TensorRT's own default."""
+
+    workspace_mib: int | None = None
+    optimization_level: int | None = None
+    tf32: bool = False
+    timing_cache: str | None = None
+    plugins: list[str] = []
+    hardware_compatibility: Compatibility = Compatibility.NONE
+    compute_capabilities: list[str] = []
+
+
+class Manifest(Record):
+    """All that is needed to use an engine, or to explain why it cannot load, without opening it."""
+
+    version: Literal[1] = 1
+    flavor: Flavor
+    tensorrt_version: str
+    platform: str
+    target: str
+    """The GPUs that it runs on, in words."""
+    compute_capabilities: list[str]
+    """The same as figures, such as "8.9"; a trailing "+" takes in later ones."""
+    precision: Precision
+    source_sha256: str
+    """Of the ONNX file and its external data."""
+    engine_sha256: str
+    settings: Settings
+    profile: dict[str, ShapeRange]
+    """By input; inputs of a fixed shape are left out."""
+    inputs: list[Port]
+    outputs: list[Port]
+
+    @property
+    def runtime(self) -> str:
+        return f"{self.flavor.product} {self.tensorrt_version}"
+
+
+class Kernel(Record):
+    name: str
+    kind: str
+    precision: str
+    """Of the floats that it reads, writes and stores: fp32, fp16, bf16, mixed, or none."""
+    nodes: list[str]
+    """The ONNX nodes that TensorRT says it came from."""
+
+
+class Narrowed(Record):
+    """A node that the plan protects and the engine computes or stores in 16 bits."""
+
+    node: str
+    kernel: str
+    evidence: str
+
+
+class Audit(Record):
+    origin: Literal["inspector", "build log"]
+    kernels: list[Kernel]
+    fused_attention: int
+    weight_bytes: int | None
+    activation_bytes: int | None
+    confirmed: int = 0
+    """Protected nodes whose kernel shows FP32."""
+    opaque: list[str] = []
+    """Protected nodes inside a kernel that shows only 16-bit edges: the type inside is not listed."""
+    untraced: list[str] = []
+    """Protected nodes that no kernel names, as when they were folded into constants."""
+    narrowed: list[Narrowed] = []
+
+    @property
+    def kernels_by_precision(self) -> dict[str, int]:
+        return dict(Counter(kernel.precision for kernel in self.kernels).most_common())
+
+
+class Engine(Record):
+    manifest: Manifest
+    audit: Audit | None
+    """None when TensorRT's listing of kernels was not recognised."""
+    size: int
+    seconds: float
+    trtexec: str
+    """The command line that builds the same engine."""
+
+
+class Timing(Record):
+    """One model on one GPU. Latencies are of execution alone, with the inputs already on the device."""
+
+    model: str
+    runtime: str
+    precision: Precision | None
+    shapes: dict[str, list[int]]
+    iterations: int
+    median_ms: float
+    p95_ms: float
+    throughput: float
+    """Runs a second, back to back."""
+    upload_ms: float
+    download_ms: float
+    speedup: float = 1.0
+    """The first model's median over this one's."""
+
+
+class Gpu(Record):
+    index: int
+    """As CUDA counts, so after CUDA_VISIBLE_DEVICES."""
+    name: str
+    compute_capability: tuple[int, int]
+    memory_bytes: int | None
+
+    @property
+    def capability(self) -> str:
+        return "{}.{}".format(*self.compute_capability)
+
+    def supports(self, precision: Precision) -> bool:
+        return self.compute_capability >= {"fp32": (0, 0), "fp16": (5, 3), "bf16": (8, 0)}[precision]
+
+
+class Finding(Record):
+    """One thing that `doctor` looked at."""
+
+    topic: str
+    ok: bool
+    detail: str
+    remedy: str | None = None
+
+
+class Environment(Record):
+    platform: str
+    versions: dict[str, str]
+    """Of Python and of the installed packages that matter."""
+    driver: str | None
+    gpus: list[Gpu]
+    flavor: Flavor | None
+    """The one that `build` would use."""
+    findings: list[Finding]
