@@ -1,0 +1,73 @@
+"""Visits a model's graphs, nodes and values, subgraphs included."""
+
+from collections.abc import Iterator
+
+import onnx
+import onnx_ir as ir
+
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type is _GRAPH and not attribute.is_ref():
+            yield attribute.as_graph()
+        elif attribute.type is _GRAPHS and not attribute.is_ref():
+            yield from attribute.as_graphs()
+
+
+def all_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """Producers before consumers: a node comes after the nodes of its subgraphs."""
+    nodes: list[ir.Node] = []
+    for node in graph:
+        if node.attributes:
+            for subgraph in subgraphs(node):
+                nodes += all_nodes(subgraph)
+        nodes.append(node)
+    return nodes
+
+
+def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
+    """Outer graphs before inner ones."""
+    graphs = [graph]
+    for outer in graphs:
+        graphs += [inner for node in outer if node.attributes for inner in subgraphs(node)]
+    return graphs
+
+
+def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Each value once. Omitted optional outputs, which have no name, are left out."""
+    for each in all_graphs(graph):
+        yield from each.inputs
+        yield from (value for value in each.initializers.values() if not value.is_graph_input())
+        yield from (value for node in each for value in node.outputs if value.name)
+
+
+def present_inputs(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    return item.name or ""
+
+
+def proto_subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def proto_graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    graphs = [model.graph]
+    graphs += [inner for body in model.functions for node in body.node for inner in proto_subgraphs(node)]
+    for outer in graphs:
+        graphs += [inner for node in outer.node if node.attribute for inner in proto_subgraphs(node)]
+    return graphs
+
+
+def proto_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    for graph in proto_graphs(model):
+        yield from graph.node
+    for function in model.functions:
+        yield from function.node

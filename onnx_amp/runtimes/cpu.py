@@ -1,0 +1,96 @@
+"""ONNX Runtime's CPU provider: the FP32 reference, and the machine under the emulator.
+
+It must never be given a 16-bit graph to judge. It computes most FP16 nodes in FP32 and drops the Casts
+between them, so overflow and rounding go unseen.
+"""
+
+import zlib
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from onnx_amp.errors import InputError
+from onnx_amp.graph.load import ModelSource, describe, open_model
+from onnx_amp.graph.ops import RANDOM_OPS
+from onnx_amp.graph.save import scratch_copy
+from onnx_amp.graph.walk import proto_nodes
+from onnx_amp.runtimes.runner import Arrays
+
+_FATAL_ONLY = 4  # errors arrive as exceptions
+
+
+class CpuRunner:
+    def __init__(self, source: ModelSource, *, name: str | None = None, in_order: bool = False) -> None:
+        """`in_order` runs nodes as they are listed and unfused, so that each probe frees its tensor at once."""
+        self.name = name or f"ONNX Runtime {ort.__version__} CPU"
+        self._source = source
+        self._in_order = in_order
+        self._files = ExitStack()
+        self._session: Any = None
+
+    def __enter__(self) -> Self:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.enable_mem_pattern = False  # it plans one block for all tensors, which doubles the peak
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # A second, packed copy of each weight pays back only over many more runs than a validation makes.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self._in_order:
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        model = open_model(self._source)
+        _pin_seeds(model.proto)
+        self._input_types = {
+            value.name: value.type.tensor_type.elem_type for value in model.proto.graph.input
+        }
+        with ExitStack() as files:
+            path = files.enter_context(scratch_copy(model))
+            try:
+                self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            except Exception as error:  # ONNX Runtime's errors share no narrower base
+                raise InputError(
+                    f"ONNX Runtime cannot load {describe(self._source)}: {_cause(error)}"
+                ) from error
+            self._files = files.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._session = None
+        self._files.close()
+
+    def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
+        fed = {name: self._as_declared(name, array) for name, array in feeds.items()}
+        names = [output.name for output in self._session.get_outputs()]
+        try:
+            results = self._session.run(names, fed)
+        except Exception as error:
+            raise InputError(f"ONNX Runtime cannot run {describe(self._source)}: {_cause(error)}") from error
+        return {
+            name: result.astype(np.float32) if getattr(result, "dtype", None) == np.float16 else result
+            for name, result in zip(names, results, strict=True)
+        }
+
+    def _as_declared(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        element = self._input_types.get(name)
+        if element in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16):
+            return np.asarray(array, onnx.helper.tensor_dtype_to_np_dtype(element))
+        return array
+
+
+def _pin_seeds(model: onnx.ModelProto) -> None:
+    """Two models can be compared only if they draw the same random numbers."""
+    draws = (node for node in proto_nodes(model) if node.op_type in RANDOM_OPS and not node.domain)
+    for position, node in enumerate(draws):
+        if all(attribute.name != "seed" for attribute in node.attribute):
+            seed = zlib.crc32(f"{node.op_type}{position}".encode()) >> 8  # fits a float's mantissa
+            node.attribute.append(onnx.helper.make_attribute("seed", float(seed)))
+
+
+def _cause(error: Exception) -> str:
+    """The message without its status code, our scratch path and the library's line breaks."""
+    return " ".join(str(error).split(" : ", 3)[-1].split(" failed:", 1)[-1].split())
