@@ -1,11 +1,29 @@
 """The one result object. Every command that reports fills in the parts that it ran."""
 
-from typing import Literal
+from enum import StrEnum
+from typing import Literal, Self
+
+from pydantic import computed_field
 
 from onnx_amp.accuracy.findings import Diagnosis, SearchSummary, TensorPeak
+from onnx_amp.accuracy.metrics.result import Validation
 from onnx_amp.checks import Check, Record, Status
+from onnx_amp.documents import parse_document, read_json
+from onnx_amp.errors import BudgetError
+from onnx_amp.exporters.result import Export
+from onnx_amp.files import StrPath
 from onnx_amp.graph.summary import Summary
 from onnx_amp.plan import Plan
+from onnx_amp.runtimes.results import Engine, Environment, Timing
+
+
+class Verdict(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    BLOCKED = "blocked"
+    """The work stopped short: something required was missing or wrong."""
+    UNCHECKED = "unchecked"
+    """The work was done, and nothing measured its accuracy."""
 
 
 class FileEntry(Record):
@@ -14,21 +32,74 @@ class FileEntry(Record):
     """In bytes, external data included."""
 
 
+class StageRun(Record):
+    name: str
+    outcome: Literal["done", "cached", "failed", "not run"]
+    seconds: float = 0.0
+
+
+class Stop(Record):
+    """Why a pipeline ended before its last stage, other than a failed check."""
+
+    message: str
+    exit_status: int
+
+
 class Report(Record):
     version: Literal[1] = 1
     command: str
     model: str
     checks: list[Check] = []
     """All that the verdict rests on."""
+    stop: Stop | None = None
     warnings: list[str] = []
     files: dict[str, FileEntry] = {}
     """By role: source, model, plan, engine, report, package."""
+    pipeline: str | None = None
+    stages: list[StageRun] = []
+    versions: dict[str, str] = {}
+    """Of the packages that a pipeline ran with."""
+    export: Export | None = None
     summary: Summary | None = None
+    search: SearchSummary | None = None
+    validation: Validation | None = None
+    prediction: Validation | None = None
+    """The emulator's result, when `validation` comes from a GPU."""
+    baseline: Validation | None = None
+    """Of onnxconverter-common's conversion, on the same samples."""
+    baseline_summary: Summary | None = None
+    baseline_error: str | None = None
+    engine: Engine | None = None
+    timings: list[Timing] = []
+    environment: Environment | None = None
+    diagnosis: Diagnosis | None = None
     plan: Plan | None = None
     peaks: list[TensorPeak] = []
-    search: SearchSummary | None = None
-    diagnosis: Diagnosis | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict:
+        if self.checks_that(Status.FAILED):
+            return Verdict.FAILED
+        if self.stop:
+            return Verdict.BLOCKED
+        unvalidated = self.command in ("convert", "run") and self.validation is None
+        return Verdict.UNCHECKED if unvalidated or not self.checks_that(Status.PASSED) else Verdict.PASSED
 
     @property
     def passed(self) -> bool:
-        return all(check.status is not Status.FAILED for check in self.checks)
+        """No check failed and nothing required was left out. `verdict` says how much was checked."""
+        return self.exit_status == 0
+
+    @property
+    def exit_status(self) -> int:
+        if self.checks_that(Status.FAILED):
+            return BudgetError.exit_status
+        return self.stop.exit_status if self.stop else 0
+
+    def checks_that(self, status: Status) -> list[Check]:
+        return [check for check in self.checks if check.status is status]
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        return parse_document(cls, read_json(path), path)

@@ -1,0 +1,29 @@
+"""The verdict in a word and a sentence."""
+
+from typing import NamedTuple
+
+from onnx_amp.checks import Status
+from onnx_amp.reports.report import Report, Verdict
+from onnx_amp.reports.wording import plural
+
+
+class Headline(NamedTuple):
+    word: str
+    sentence: str
+
+
+def headline(report: Report) -> Headline | None:
+    """None for a command that only looks, such as `inspect`."""
+    passed, skipped = report.checks_that(Status.PASSED), report.checks_that(Status.NOT_RUN)
+    not_run = f" Not run: {', '.join(check.name for check in skipped)}." if skipped else ""
+    if failed := report.checks_that(Status.FAILED):
+        others = f" And {plural(len(failed) - 1, 'more failed check')}." if failed[1:] else ""
+        return Headline("Failed", f"{failed[0].name}: {failed[0].detail.rstrip('.')}.{others}")
+    if report.stop:
+        return Headline("Blocked", report.stop.message)
+    if report.verdict is Verdict.PASSED:
+        runtime = f" Drift was measured on: {report.validation.runtime}." if report.validation else ""
+        return Headline("Passed", f"{plural(len(passed), 'check')} passed.{runtime}{not_run}")
+    if report.command in ("convert", "run"):
+        return Headline("Not validated", "Drift was not measured. Give sample inputs with --data.")
+    return Headline("Not checked", not_run.strip()) if skipped else None

@@ -1,0 +1,92 @@
+"""What was done to the model: export, precision, and the reasons for FP32."""
+
+from collections.abc import Iterator
+
+from onnx_amp.graph.summary import Summary
+from onnx_amp.plan import Plan
+from onnx_amp.precision import Precision
+from onnx_amp.reports.reasons import fp32_reasons
+from onnx_amp.reports.report import Report
+from onnx_amp.reports.section import Block, Table
+from onnx_amp.reports.wording import plural, share, size, tally
+
+_REASONS_SHOWN = 8
+_OPS_IN_A_REASON = 3
+
+
+def export(report: Report) -> Iterator[Block]:
+    if not (done := report.export):
+        return
+    if done.exporter != "none":
+        revision = f" at {done.revision[:10]}" if done.revision else ""
+        yield f"{done.source}{revision}, by {done.exporter}, opset {done.opset}"
+    if report.command == "export":
+        rows = [("task", done.task)] if done.task else []
+        rows += [("input", spec) for spec in done.inputs] + [("output", spec) for spec in done.outputs]
+        if done.batchnorms or done.folded_batchnorms:
+            rows.append(("BatchNorm", f"{done.batchnorms} in the graph, {done.folded_batchnorms} folded"))
+        yield Table(("Part", "Value"), rows, self_evident=True)
+    yield from (note for note in done.notes if note not in report.warnings)
+
+
+def precision(report: Report) -> Iterator[Block]:
+    if not (summary := report.summary):
+        return
+    yield shares(summary)
+    if report.command == "inspect":
+        yield op_table(summary)
+    elif low := {op: n.fp16 + n.bf16 for op, n in summary.ops.items() if n.fp16 + n.bf16 and op != "Cast"}:
+        yield f"{summary.precision.upper()} nodes: {tally(low)}"
+    yield from repairs(report)
+
+
+def repairs(report: Report) -> Iterator[str]:
+    if report.plan and (rescaled := sum(1 for decision in report.plan.nodes.values() if decision.shifts)):
+        yield f"Rescaled by powers of two to stay in range: {plural(rescaled, 'node')}"
+    if search := report.search:
+        cut = ", when its time ran out" if search.timed_out else ""
+        judged = (
+            f"Drift is reported on {plural(search.held_out_samples, 'sample')} that it never saw."
+            if search.held_out_samples
+            else "There were too few samples to hold any out."
+        )
+        yield (
+            f"The search moved {plural(len(search.kept), 'node')} to FP32 in "
+            f"{plural(search.trials, 'trial')} and {search.seconds:.0f} s{cut}. {judged}"
+        )
+
+
+def shares(summary: Summary) -> str:
+    if summary.precision is Precision.FP32:
+        return f"Nothing is 16-bit; {size(summary.weight_bytes)} of weights"
+    parts = [f"{share(summary.mac_share)} of multiply-accumulates"] if summary.macs else []
+    parts += [f"{share(summary.weight_share)} of weight bytes"] if summary.weight_bytes else []
+    held = f": {', '.join(parts)}" if parts else ""
+    return f"{summary.precision.upper()}{held}; {plural(summary.casts, 'cast')}"
+
+
+def op_table(summary: Summary) -> Table:
+    counts = {op: nodes.model_dump() for op, nodes in summary.ops.items()}
+    names = {"fp16": "FP16", "bf16": "BF16", "fp32": "FP32", "other": "Other"}
+    kinds = [kind for kind in names if any(nodes[kind] for nodes in counts.values())]
+    rows = [
+        (op, *(f"{counts[op][kind]:,}" if counts[op][kind] else "" for kind in kinds))
+        for op in sorted(counts, key=lambda op: (-sum(counts[op].values()), op))
+    ]
+    return Table(("Op", *(names[kind] for kind in kinds)), rows, figures=range(1, len(kinds) + 1))
+
+
+def kept(report: Report) -> Iterator[Block]:
+    if not report.plan or report.plan.precision is Precision.FP32:
+        return
+    table = reason_table(report.plan)
+    shown = len(table.rows) if report.command == "inspect" else _REASONS_SHOWN
+    if table.rows:
+        yield Table(table.columns, table.rows[:shown], self_evident=True)
+    if hidden := table.rows[shown:]:
+        yield f"{plural(len(hidden), 'more reason')}: see the plan, or the page that --html writes."
+
+
+def reason_table(plan: Plan) -> Table:
+    rows = [(tally(group.ops, _OPS_IN_A_REASON), group.reason) for group in fp32_reasons(plan)]
+    return Table(("Nodes", "Why"), rows)

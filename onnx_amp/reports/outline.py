@@ -1,0 +1,72 @@
+"""Which sections a report has, and in what order."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from onnx_amp.checks import Status
+from onnx_amp.reports import accuracy_sections, model_sections, runtime_sections
+from onnx_amp.reports.report import Report
+from onnx_amp.reports.section import Block, Section, Table
+from onnx_amp.reports.wording import plural, size
+
+_CHECKS_SHOWN = 14
+
+
+def check_table(report: Report) -> Table:
+    rows = [(check.status, check.name, check.detail) for check in report.checks]
+    return Table(("Result", "Check", "Detail"), rows, self_evident=True)
+
+
+def _checks(report: Report) -> Iterator[Block]:
+    """A model with many outputs has many checks; only passes are left out."""
+    table = check_table(report)
+    passes = [row for row in table.rows if row[0] is Status.PASSED]
+    hidden = passes[max(0, _CHECKS_SHOWN - (len(table.rows) - len(passes))) :]
+    if rows := [row for row in table.rows if row not in hidden]:
+        yield Table(table.columns, rows, self_evident=True)
+    if hidden:
+        yield f"{plural(len(hidden), 'more check')} passed."
+
+
+def _diagnosis(report: Report) -> Iterator[Block]:
+    """A pipeline traces every model for its page, but a pass needs no explaining."""
+    if report.command == "diagnose" or not report.passed:
+        yield from accuracy_sections.diagnosis(report)
+
+
+def files(report: Report) -> Iterator[Block]:
+    if report.files:
+        rows = [
+            (role, size(file.size) if file.size else "", file.path) for role, file in report.files.items()
+        ]
+        yield Table(("File", "Size", "Path"), rows, figures=(1,), self_evident=True)
+
+
+def stages(report: Report) -> Iterator[Block]:
+    if report.stages:
+        yield ", ".join(
+            f"{stage.name} {f'{stage.seconds:.1f} s' if stage.outcome == 'done' else stage.outcome}"
+            for stage in report.stages
+        )
+
+
+_OUTLINE: dict[str, Callable[[Report], Iterable[Block]]] = {
+    "Versions": runtime_sections.versions,
+    "Devices": runtime_sections.devices,
+    "Findings": runtime_sections.findings,
+    "Export": model_sections.export,
+    "Precision": model_sections.precision,
+    "Kept FP32": model_sections.kept,
+    "Drift": accuracy_sections.drift,
+    "Baseline": accuracy_sections.baseline,
+    "Diagnosis": _diagnosis,
+    "Engine": runtime_sections.engine,
+    "Speed": runtime_sections.speed,
+    "Checks": _checks,
+    "Warnings": lambda report: report.warnings,
+    "Stages": stages,
+    "Files": files,
+}
+
+
+def sections(report: Report) -> list[Section]:
+    return [Section(title, blocks) for title, part in _OUTLINE.items() if (blocks := list(part(report)))]
