@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from onnx_amp.accuracy.metrics.result import OutputResult, Validation
 from onnx_amp.checks import Status
 from onnx_amp.graph.summary import Summary
+from onnx_amp.precision import Precision
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, Cell, Table
 from onnx_amp.reports.wording import plural, share, small
 
 _OUTPUTS_SHOWN = 6
-_NODES_SHOWN = 8
+_NODES_SHOWN = 6
+_PEAKS_SHOWN = 3
 _BASELINE = "onnxconverter-common"
 
 
@@ -44,6 +46,33 @@ def _figures(output: OutputResult) -> str:
     if output.new_nans or output.new_infinities:
         parts.append(f"{output.new_nans:,} new NaN, {output.new_infinities:,} new infinite")
     return ", ".join(parts)
+
+
+def metric_table(output: OutputResult) -> Table:
+    return Table(("Metric", "Value"), [(name, figure.text) for name, figure in output.metrics.items()])
+
+
+def sample_table(output: OutputResult) -> Table:
+    rows = [(worst.sample, small(worst.value)) for worst in output.worst_samples]
+    return Table(("Worst samples", "Mismatch" if output.drift is None else "Drift"), rows, figures=(1,))
+
+
+def peak_table(report: Report) -> Table:
+    """The largest tensors of each kind: the 16-bit ones are those nearest to overflowing."""
+    ordered = sorted(report.peaks, key=lambda tensor: -tensor.peak)
+    rows = [
+        (tensor.tensor, "16-bit" if low else "FP32", f"{tensor.peak:,.5g}", _headroom(tensor.peak))
+        for low in (True, False)
+        for tensor in [tensor for tensor in ordered if tensor.low is low][:_PEAKS_SHOWN]
+    ]
+    return Table(("Largest tensors", "Stored as", "Peak", "Headroom in FP16"), rows, figures=(2, 3))
+
+
+def _headroom(peak: float) -> str:
+    if not 0 < peak <= Precision.FP16.largest:
+        return "none" if peak else ""
+    times = Precision.FP16.largest / peak
+    return f"{times:,.0f}x" if times >= 10 else f"{times:.1f}x"
 
 
 def baseline(report: Report) -> Iterator[Block]:

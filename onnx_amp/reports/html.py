@@ -1,10 +1,89 @@
-"""One self-contained web page."""
+"""One self-contained web page, whose size on screen does not grow with the graph."""
 
-from html import escape
+import base64
+import hashlib
+from collections import Counter
+from importlib.resources import files
+from typing import Any
 
-from onnx_amp.reports.markdown import to_markdown
+import jinja2
+
+from onnx_amp import __version__
+from onnx_amp.checks import Status
+from onnx_amp.plan import Plan
+from onnx_amp.precision import Precision
+from onnx_amp.reports import accuracy_sections, charts, model_sections, outline, runtime_sections, wording
+from onnx_amp.reports.headline import headline
 from onnx_amp.reports.report import Report
+from onnx_amp.reports.section import Command, Table
+from onnx_amp.reports.tiles import drift_budget, tiles
 
 
 def to_html(report: Report) -> str:
-    return f"<!doctype html><meta charset=utf-8><pre>{escape(to_markdown(report))}</pre>"
+    assets = files(__package__)
+    script = assets.joinpath("page.js").read_text(encoding="utf-8")
+    precision = report.summary.precision if report.summary else Precision.FP16
+    depth = report.diagnosis.depth if report.diagnosis else []
+    return (
+        _environment()
+        .get_template("page.html.j2")
+        .render(
+            report=report,
+            version=__version__,
+            headline=headline(report),
+            tiles=list(tiles(report)),
+            ops=_op_rows(report),
+            nodes=_node_rows(report.plan) if report.plan else None,
+            drift_chart=charts.drift_chart(depth, drift_budget(report.validation)) if depth else None,
+            range_chart=charts.range_chart(report.peaks, precision) if report.peaks else None,
+            style=assets.joinpath("page.css").read_text(encoding="utf-8"),
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: wording.visible(value) if type(value) is str else value,
+    )
+    environment.filters.update(
+        plural=wording.plural, share=wording.share, size=wording.size, small=wording.small
+    )
+    environment.tests.update(
+        table=lambda block: isinstance(block, Table),
+        command=lambda block: isinstance(block, Command),
+        status=lambda cell: isinstance(cell, Status),
+    )
+    environment.globals.update(
+        accuracy=accuracy_sections,
+        model=model_sections,
+        runtime=runtime_sections,
+        outline=outline,
+        frame=charts,
+    )
+    return environment
+
+
+def _op_rows(report: Report) -> list[tuple[str, int, int]]:
+    """Each floating-point op type with its 16-bit and FP32 counts, commonest first. Casts are neither."""
+    ops = report.summary.ops if report.summary else {}
+    rows = [(op, nodes.fp16 + nodes.bf16, nodes.fp32) for op, nodes in ops.items() if op != "Cast"]
+    return sorted((row for row in rows if row[1] or row[2]), key=lambda row: (-row[1] - row[2], row[0]))
+
+
+def _node_rows(plan: Plan) -> dict[str, Any]:
+    """For the page's script. Reasons repeat, so each row points into one list of them."""
+    reasons = {reason: index for index, reason in enumerate(Counter(d.reason for d in plan.nodes.values()))}
+    return {
+        "reasons": [wording.visible(reason) for reason in reasons],
+        "rows": [
+            [wording.visible(name), wording.visible(d.op), (d.precision or "").upper(), reasons[d.reason]]
+            for name, d in plan.nodes.items()
+        ],
+    }

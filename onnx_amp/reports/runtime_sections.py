@@ -8,6 +8,7 @@ from onnx_amp.reports.wording import plural, size, tally
 from onnx_amp.runtimes.results import Audit, ShapeRange
 
 _NARROWED_SHOWN = 8
+_KERNELS_SHOWN = 500
 
 
 def engine(report: Report) -> Iterator[Block]:
@@ -48,6 +49,30 @@ def _audit(audit: Audit) -> Iterator[Block]:
         rows = [(item.node, item.kernel, item.evidence) for item in audit.narrowed[:_NARROWED_SHOWN]]
         yield Table(("Protected, yet 16-bit", "Kernel", "Evidence"), rows)
     if hidden := audit.narrowed[_NARROWED_SHOWN:]:
+        yield f"And {len(hidden):,} more, which the JSON report lists."
+
+
+def protection_table(audit: Audit) -> Table:
+    """What became of the nodes that the plan keeps in FP32 for accuracy."""
+    counts = {
+        "are in a kernel that shows FP32": audit.confirmed,
+        "are inside a fused kernel with 16-bit edges, whose inner types TensorRT does not list": len(
+            audit.opaque
+        ),
+        "are named by no kernel, as when folded into constants": len(audit.untraced),
+        "are computed or stored in 16 bits": len(audit.narrowed),
+    }
+    rows = [(f"{count:,}", fate) for fate, count in counts.items() if count]
+    return Table(("Protected nodes", ""), rows, figures=(0,), self_evident=not rows)
+
+
+def kernels(audit: Audit) -> Iterator[Block]:
+    rows = [
+        (kernel.name, kernel.kind, kernel.precision, f"{len(kernel.nodes):,}")
+        for kernel in audit.kernels[:_KERNELS_SHOWN]
+    ]
+    yield Table(("Kernel", "Kind", "Precision", "ONNX nodes"), rows, figures=(3,))
+    if hidden := audit.kernels[_KERNELS_SHOWN:]:
         yield f"And {len(hidden):,} more, which the JSON report lists."
 
 

@@ -1,0 +1,117 @@
+"""Where the marks of the page's two charts go. Both run along the graph, on a logarithmic scale."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from onnx_amp.accuracy.findings import NodeDrift, TensorPeak
+from onnx_amp.precision import Precision
+from onnx_amp.reports.wording import small
+
+T = TypeVar("T")
+
+WIDTH, HEIGHT = 1000, 240
+LEFT, RIGHT, TOP, BOTTOM = 48, 992, 12, 216
+_MOST_MARKS = 450  # about one for every two pixels
+_MOST_GRID_LINES = 7
+_DRIFT_DECADES = -7, 2
+_RANGE_DECADES = -10, 10
+
+
+class Mark(NamedTuple):
+    x: float
+    y: float
+    tone: str
+    label: str
+
+
+class Level(NamedTuple):
+    y: float
+    label: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    count: int
+    """Of the things along the axis, of which `marks` are the worst in each stretch."""
+    marks: list[Mark]
+    grid: list[Level]
+    limits: list[Level]
+
+    @property
+    def line(self) -> str:
+        return " ".join(f"{mark.x},{mark.y}" for mark in self.marks)
+
+
+def drift_chart(depth: Sequence[NodeDrift], budget: float | None) -> Chart:
+    limits = {f"budget {small(budget)}": budget} if budget else {}
+    scale = _LogScale([*(node.drift for node in depth), *limits.values()], _DRIFT_DECADES)
+    marks = [
+        Mark(
+            _x(index, len(depth)),
+            scale.y(node.drift),
+            "low" if math.isfinite(node.drift) else "bad",
+            f"{node.node} ({node.op}): {small(node.drift)}",
+        )
+        for index, node in _worst_of_each_stretch(list(enumerate(depth)), len(depth), lambda n: n.drift)
+    ]
+    return Chart(len(depth), marks, scale.grid(), scale.levels(limits))
+
+
+def range_chart(peaks: Sequence[TensorPeak], precision: Precision) -> Chart:
+    half = Precision.FP16
+    limits = {
+        "FP16 overflows above 65,504": half.largest,
+        "FP16 loses digits below 6.1e-5": half.smallest_normal,
+    }
+    scale = _LogScale([*(tensor.peak for tensor in peaks), *limits.values()], _RANGE_DECADES)
+    marks = []
+    for low in (False, True):  # thinned apart, so that a wide tensor does not hide a 16-bit neighbour
+        chosen = [(index, tensor) for index, tensor in enumerate(peaks) if tensor.low is low]
+        for index, tensor in _worst_of_each_stretch(chosen, len(peaks), lambda tensor: tensor.peak):
+            tone = "bad" if low and tensor.peak > precision.largest else "low" if low else "wide"
+            label = f"{tensor.tensor}: {tensor.peak:,.5g}"
+            marks.append(Mark(_x(index, len(peaks)), scale.y(tensor.peak), tone, label))
+    return Chart(len(peaks), marks, scale.grid(), scale.levels(limits))
+
+
+def _worst_of_each_stretch(
+    items: Sequence[tuple[int, T]], count: int, value: Callable[[T], float]
+) -> list[tuple[int, T]]:
+    def badness(item: T) -> float:
+        return math.inf if math.isnan(value(item)) else value(item)
+
+    worst: dict[int, tuple[int, T]] = {}
+    for index, item in items:
+        stretch = index * _MOST_MARKS // count
+        if stretch not in worst or badness(item) > badness(worst[stretch][1]):
+            worst[stretch] = index, item
+    return list(worst.values())
+
+
+def _x(index: int, count: int) -> float:
+    return round(LEFT + (RIGHT - LEFT) * (index + 0.5) / count, 1)
+
+
+class _LogScale:
+    """Whole decades that hold the values. What lies past `bounds`, zero included, sits on the edge."""
+
+    def __init__(self, values: Sequence[float], bounds: tuple[int, int]) -> None:
+        powers = [math.log10(value) for value in values if 0 < value < math.inf] or [-3.0]
+        self._low = min(max(math.ceil(min(powers)) - 1, bounds[0]), bounds[1] - 1)
+        self._high = max(min(math.floor(max(powers)) + 1, bounds[1]), self._low + 1)
+
+    def y(self, value: float) -> float:
+        if not math.isfinite(value):
+            return TOP
+        power = min(max(math.log10(value), self._low), self._high) if value > 0 else self._low
+        return round(BOTTOM - (BOTTOM - TOP) * (power - self._low) / (self._high - self._low), 1)
+
+    def grid(self) -> list[Level]:
+        step = math.ceil((self._high - self._low + 1) / _MOST_GRID_LINES)
+        powers = (power for power in range(self._low, self._high + 1) if power % step == 0)
+        return [Level(self.y(10.0**power), f"1e{power}" if power else "1") for power in powers]
+
+    def levels(self, values: dict[str, float]) -> list[Level]:
+        return [Level(self.y(value), label) for label, value in values.items()]

@@ -1,0 +1,37 @@
+"""The few figures at the top of the page."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from onnx_amp.accuracy.metrics.result import Validation
+from onnx_amp.reports.report import Report
+from onnx_amp.reports.wording import plural, share, size, small
+
+
+class Tile(NamedTuple):
+    label: str
+    figure: str
+    note: str
+
+
+def drift_budget(validation: Validation | None) -> float | None:
+    checks = validation.checks if validation else []
+    return min((c.limit for c in checks if c.name.startswith("drift") and c.limit is not None), default=None)
+
+
+def tiles(report: Report) -> Iterator[Tile]:
+    if (validation := report.validation) and any(output.drift is not None for output in validation.outputs):
+        budget = drift_budget(validation)
+        against = "relative L2" if budget is None else f"budget {small(budget)}"
+        yield Tile("Drift from FP32", small(validation.drift), f"{against}; {validation.runtime}")
+    if (summary := report.summary) and summary.macs:
+        yield Tile("16-bit arithmetic", share(summary.mac_share), "of multiply-accumulates")
+    source, model = report.files.get("source"), report.files.get("model")
+    if source and model:
+        yield Tile("Model size", size(model.size), f"from {size(source.size)}")
+    if report.timings[1:]:
+        timing = report.timings[-1]
+        yield Tile("Speed-up", f"{timing.speedup:.2f}x", f"{timing.median_ms:.3f} ms; {timing.runtime}")
+    elif (engine := report.engine) and engine.audit:
+        kernels = plural(len(engine.audit.kernels), "kernel")
+        yield Tile("Engine", kernels, f"{size(engine.size)}; {engine.manifest.runtime}")
