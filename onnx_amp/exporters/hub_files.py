@@ -1,0 +1,91 @@
+"""A model's files, on the Hugging Face hub or in a folder. Nothing here imports torch."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from onnx_amp.documents import read_json
+from onnx_amp.errors import InputError, UnavailableError, import_extra
+from onnx_amp.exporters.quiet import cause, step
+from onnx_amp.files import sha256
+
+_SETTINGS = ["*.json", "*.txt", "*.model"]
+_CODE = ["*.py"]
+_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # best first; only one kind is fetched
+_OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*"]
+
+
+class HubFiles:
+    def __init__(self, location: str | Path, revision: str | None = None, *, with_code: bool = False) -> None:
+        """`location` is a repository's id, or the Path of a folder."""
+        self.location = location
+        self.with_code = with_code
+        self._revision = revision
+
+    @cached_property
+    def folder(self) -> Path:
+        """Holds the configuration; the weights come with `fetch_weights`."""
+        if isinstance(self.location, Path):
+            return self.location
+        return self._download(_SETTINGS + (_CODE if self.with_code else []), self._revision)
+
+    @property
+    def commit(self) -> str | None:
+        return None if isinstance(self.location, Path) else self.folder.name
+
+    def fetch_weights(self) -> list[Path]:
+        for pattern in _WEIGHTS:
+            if self.commit and not self._holds_all(pattern):
+                self._download([pattern], self.commit)
+            if files := sorted(self.folder.glob(pattern)):
+                return files
+        raise InputError(f"{self.location} has no weights: neither model.safetensors nor pytorch_model.bin.")
+
+    def settings(self, name: str) -> Any:
+        """A JSON file's content; None when there is no such file."""
+        return read_json(self.folder / name) if (self.folder / name).is_file() else None
+
+    def fingerprint(self, *, weights: bool) -> str:
+        if self.commit:
+            return f"{self.location}@{self.commit}"
+        patterns = [*_SETTINGS, *_CODE, "*/config.json", *(_WEIGHTS if weights else [])]
+        return files_fingerprint(path for pattern in patterns for path in self.folder.glob(pattern))
+
+    def _holds_all(self, pattern: str) -> bool:
+        """True for one unsharded file. Of shards, some may be missing after an interrupted download."""
+        return (self.folder / pattern.replace("*", "")).is_file()
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        hub = import_extra("huggingface_hub", "export")
+        errors = import_extra("huggingface_hub.errors", "export")
+        name = f"'{self.location}'"
+        try:
+            with step(f"Fetching {self.location}"):
+                return Path(
+                    hub.snapshot_download(
+                        self.location,
+                        revision=revision,
+                        allow_patterns=patterns,
+                        ignore_patterns=_OTHER_FORMATS,
+                    )
+                )
+        except errors.HFValidationError as error:
+            raise InputError(f"{name} is not a folder, nor a repository such as 'owner/name'.") from error
+        except errors.RevisionNotFoundError as error:
+            raise InputError(f"{name} has no revision '{revision}'.") from error
+        except OSError as error:
+            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            if response is not None and response.status_code in (401, 403, 404):
+                raise InputError(
+                    f"The hub has no model {name} that you may read (HTTP {response.status_code}). "
+                    "Check the name; for a private or gated model, set HF_TOKEN."
+                ) from error
+            raise UnavailableError(f"Cannot fetch {name} from the hub: {cause(error)}") from error
+
+
+def files_fingerprint(paths: Iterable[Path]) -> str:
+    """Of the files' names and content, wherever their folder lies."""
+    lines = (f"{path.name} {sha256(path)}\n" for path in sorted(set(paths)) if path.is_file())
+    return hashlib.sha256("".join(lines).encode()).hexdigest()

@@ -1,0 +1,143 @@
+"""Exports a transformers model, with its task, inputs and outputs read from its own files."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from onnx_amp.errors import InputError, import_extra
+from onnx_amp.exporters.hub_files import HubFiles
+from onnx_amp.exporters.hub_pooling import find_pooling
+from onnx_amp.exporters.hub_preprocess import hub_preprocessor
+from onnx_amp.exporters.hub_tasks import FEATURES, Task, find_task
+from onnx_amp.exporters.options import DynamicAxes, ExportOptions
+from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality
+from onnx_amp.exporters.quiet import blamed_on_input, step
+from onnx_amp.exporters.torch_module import trace_module
+from onnx_amp.exporters.traced import BATCH, Feeds, Traced
+
+# Of unequal length, so that the trace goes through the padding mask and not a shortcut for full batches.
+_SENTENCES = ("Half precision keeps about three decimal digits of each number.", "That is often enough.")
+_SECOND_AXIS = {"input_ids": "sequence", "input_values": "samples"}
+
+
+def trace_hub_model(files: HubFiles, options: ExportOptions) -> Traced:
+    task = find_task(files.settings("config.json"), options.task)
+    files.fetch_weights()
+    notes: list[str] = []
+    with step(f"Loading {files.location}"), blamed_on_input(f"Cannot load {files.location}"):
+        model, outputs = _load(files, task, notes)
+    feeds = _example(files, model)
+    pooling = find_pooling(files, notes) if task is FEATURES and "attention_mask" in feeds else None
+
+    def head(result: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        if pooling:
+            tokens = result.last_hidden_state
+            return {
+                "last_hidden_state": tokens,
+                "sentence_embedding": pooling(tokens, inputs["attention_mask"]),
+            }
+        return {name: result.get(name) for name in outputs}
+
+    if options.dynamic_axes is None:
+        options = options.model_copy(update={"dynamic_axes": _dynamic_axes(feeds, model.main_input_name)})
+    no_cache = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
+    traced = trace_module(model, {**feeds, **no_cache}, options, head)
+    traced.task, traced.revision, traced.notes = task.name, files.commit, notes + traced.notes
+    return traced
+
+
+def _load(files: HubFiles, task: Task, notes: list[str]) -> tuple[Any, list[str]]:
+    """The model, and those of the task's outputs that it has trained weights for."""
+    config = files.settings("config.json")
+    if (
+        "auto_map" in config
+        and config.get("model_type") not in transformers.CONFIG_MAPPING
+        and not files.with_code
+    ):
+        raise InputError(
+            f"{files.location} needs Python code from its repository. Read it, then pass --trust-remote-code."
+        )
+    model, loading = getattr(transformers, task.loader).from_pretrained(
+        files.folder,
+        dtype=torch.float32,
+        attn_implementation="eager",  # plain MatMul and Softmax, with no NaN guard between them
+        trust_remote_code=files.with_code,
+        output_loading_info=True,
+    )
+    missing = sorted(loading["missing_keys"])
+    model.config.return_dict = True
+    if task is FEATURES and model.config.is_encoder_decoder:
+        notes.append("The export is of the encoder alone.")
+        model, missing = model.get_encoder(), [key for key in missing if key.startswith("encoder.")]
+    elif task is FEATURES and "For" in (architecture := (config.get("architectures") or [""])[0]):
+        notes.append(f"The export leaves out the head of {architecture}, and gives the features before it.")
+    # transformers fills what a checkpoint lacks with random numbers. Only an unused part may be so.
+    untrained = [key for key in missing if not key.startswith("pooler.") and not key.endswith("_spec_embed")]
+    if untrained:
+        raise InputError(
+            f"{files.location} has no weights for {', '.join(untrained[:3])}, which the task '{task.name}' "
+            "needs. Choose the task that it was trained for."
+        )
+    lacks_pooler = any(key.startswith("pooler.") for key in missing)
+    return model, [name for name in task.outputs if not (lacks_pooler and name == "pooler_output")]
+
+
+def _example(files: HubFiles, model: Any) -> Feeds:
+    """Inputs to trace with. Made-up content will do: accuracy is measured later, on real samples."""
+    preprocessor = hub_preprocessor(files)
+    feeds = preprocessor(_items(preprocessor.modality)) if preprocessor else _from_config(files, model)
+    if model.main_input_name not in feeds:
+        raise InputError(
+            f"{files.location} takes '{model.main_input_name}', which its preprocessor does not give. "
+            "Export it from Python, or as file.py:function, with example inputs."
+        )
+    parameters = inspect.signature(model.forward).parameters
+    for name in parameters:  # models that join two modalities, such as CLIP
+        if (
+            name in ("input_ids", "pixel_values")
+            and name not in feeds
+            and hasattr(model.config, "text_config")
+        ):
+            raise InputError(
+                f"{files.location} takes both text and images. Export the part that you need from Python, "
+                "or as file.py:function."
+            )
+    return {name: feeds[name] for name in parameters if name in feeds}
+
+
+def _items(modality: Modality) -> list[Any]:
+    random = np.random.default_rng(0)
+    if modality == "text":
+        return list(_SENTENCES)
+    if modality == "audio":
+        return [random.normal(0, 0.1, length).astype(np.float32) for length in (AUDIO_RATE, AUDIO_RATE // 2)]
+    image = import_extra("PIL.Image", "export")
+    return [
+        image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).resize((256, 256)) for _ in range(2)
+    ]
+
+
+def _from_config(files: HubFiles, model: Any) -> Feeds:
+    """For a checkpoint that was saved without its tokenizer or processor."""
+    random, config = np.random.default_rng(0), model.config
+    if model.main_input_name == "input_ids":
+        mask = np.arange(8) < np.array([[8], [5]])
+        return {
+            "input_ids": random.integers(config.vocab_size, size=(2, 8)),
+            "attention_mask": mask.astype(np.int64),
+        }
+    if model.main_input_name == "pixel_values":
+        size = np.broadcast_to(getattr(config, "image_size", 224), 2)
+        return {
+            "pixel_values": random.standard_normal((2, getattr(config, "num_channels", 3), *size), np.float32)
+        }
+    raise InputError(f"{files.location} has no preprocessor_config.json to tell the shape of its input.")
+
+
+def _dynamic_axes(feeds: Feeds, main_input: str) -> DynamicAxes:
+    second = {1: _SECOND_AXIS[main_input]} if main_input in _SECOND_AXIS else {}
+    return {name: {0: BATCH, **second} for name in feeds}

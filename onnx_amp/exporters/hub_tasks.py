@@ -1,0 +1,57 @@
+"""What a transformers model is for, read from its config, and which outputs its graph should have."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnx_amp.errors import InputError, near_names
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    """As the hub spells it."""
+    loader: str
+    """The transformers class that loads it."""
+    architectures: tuple[str, ...] = ()
+    """How the class names in a config's `architectures` end."""
+    outputs: tuple[str, ...] = ("logits",)
+
+
+FEATURES = Task("feature-extraction", "AutoModel", outputs=("last_hidden_state", "pooler_output"))
+TASKS = (
+    FEATURES,
+    Task(
+        "image-classification", "AutoModelForImageClassification", ("ForImageClassification", "WithTeacher")
+    ),
+    Task("text-classification", "AutoModelForSequenceClassification", ("ForSequenceClassification",)),
+    Task("token-classification", "AutoModelForTokenClassification", ("ForTokenClassification",)),
+    Task(
+        "question-answering",
+        "AutoModelForQuestionAnswering",
+        ("ForQuestionAnswering",),
+        ("start_logits", "end_logits"),
+    ),
+    Task("text-generation", "AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")),
+    # A masked language model is deployed for its encoder, so its head comes only when asked for.
+    Task("fill-mask", "AutoModelForMaskedLM"),
+    Task("audio-classification", "AutoModelForAudioClassification", ("ForAudioClassification",)),
+    Task("automatic-speech-recognition", "AutoModelForCTC", ("ForCTC",)),
+)
+
+
+def find_task(config: Mapping[str, Any], chosen: str | None) -> Task:
+    """A model with any other head, an encoder-decoder among them, gives its encoder's features."""
+    by_name = {task.name: task for task in TASKS}
+    if chosen in by_name:
+        return by_name[chosen]
+    if chosen is not None:
+        raise InputError(
+            f"Unknown task '{chosen}'.{near_names(chosen, by_name)} Tasks: {', '.join(by_name)}."
+        )
+    architecture = (config.get("architectures") or [""])[0]
+    task = next((task for task in TASKS if architecture.endswith(task.architectures)), FEATURES)
+    # Audio classifiers such as wav2vec 2.0 borrow the text name for their head.
+    if task.name == "text-classification" and "conv_kernel" in config:
+        return by_name["audio-classification"]
+    return task

@@ -1,0 +1,113 @@
+"""Runs in Paddle's own interpreter, where onnx_amp is not installed: `python paddle_worker.py JOB_FOLDER`.
+
+Reads job.json. Writes model.onnx and Paddle's own results as probe*.npz, or error.txt for the user.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import paddle
+import paddle2onnx
+
+# (batch, any other dynamic axis). A saved model has no example, so the first two that it accepts are used.
+_SIZES = ((2, 32), (3, 64), (2, 224), (1, 224), (1, 32))
+_STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
+
+
+def main(folder: Path) -> None:
+    job = json.loads((folder / "job.json").read_text(encoding="utf-8"))
+    paddle.set_device("cpu")
+    graph = Path(job["graph"]) if "graph" in job else _save_architecture(job, folder)
+    weights = graph.with_suffix(".pdiparams")
+    paddle2onnx.export(
+        str(graph),
+        str(weights),
+        str(folder / "model.onnx"),
+        opset_version=job["opset"],
+        external_file=str(folder / "weights.data"),  # written only past 2 GB
+        enable_optimize=False,  # it would fold BatchNorm
+        optimize_tool=None,  # the default one runs pip
+    )
+    _record_probes(graph, weights, folder)
+    (folder / "version.txt").write_text(
+        f"Paddle {paddle.__version__} (paddle2onnx {paddle2onnx.__version__})"
+    )
+
+
+def _save_architecture(job: dict[str, Any], folder: Path) -> Path:
+    models = paddle.vision.models
+    known = [name for name in models.__all__ if name.islower()]
+    if job["architecture"] not in known:
+        raise ValueError(f"paddle.vision.models has no '{job['architecture']}'. It has {', '.join(known)}")
+    paddle.seed(0)
+    model = getattr(models, job["architecture"])(num_classes=job["classes"])
+    if (folder / "checkpoint.npz").exists():
+        _load_pytorch_weights(model, dict(np.load(folder / "checkpoint.npz")))
+    model.eval()
+    example = paddle.static.InputSpec([None, *job["input_size"]], "float32", "x")
+    paddle.jit.save(model, str(folder / "inference"), input_spec=[example])
+    return folder / "inference.json"
+
+
+def _load_pytorch_weights(model: Any, checkpoint: dict[str, Any]) -> None:
+    """The two frameworks differ in the names of BatchNorm's statistics and in the layout of a Linear."""
+    linears = {path for path, layer in model.named_sublayers() if isinstance(layer, paddle.nn.Linear)}
+    mapped = {}
+    for key, array in checkpoint.items():
+        path, _, name = key.rpartition(".")
+        if name != "num_batches_tracked":
+            mapped[f"{path}.{_STATISTICS.get(name, name)}"] = array.T if path in linears else array
+    wanted = {key: tuple(weight.shape) for key, weight in model.state_dict().items()}
+    found = {key: array.shape for key, array in mapped.items()}
+    if misfits := sorted({key for key, _ in wanted.items() ^ found.items()}):
+        raise ValueError(f"the checkpoint does not fit the architecture, at {', '.join(misfits[:3])}")
+    model.set_state_dict(mapped)
+
+
+def _record_probes(graph: Path, weights: Path, folder: Path) -> None:
+    config = paddle.inference.Config(str(graph), str(weights))
+    config.disable_gpu()
+    config.disable_mkldnn()
+    config.switch_ir_optim(False)
+    predictor = paddle.inference.create_predictor(config)
+    inputs = onnx.load(str(folder / "model.onnx"), load_external_data=False).graph.input
+    tried, recorded = set(), 0
+    for batch, other in _SIZES:
+        feeds = {value.name: _random_input(value.type.tensor_type, batch, other) for value in inputs}
+        shapes = tuple(array.shape for array in feeds.values())
+        if shapes in tried or recorded == 2:
+            continue
+        tried.add(shapes)
+        try:
+            for name, array in feeds.items():
+                predictor.get_input_handle(name).copy_from_cpu(array)
+            predictor.run()
+        except Exception:  # the model does not take this size
+            continue
+        outputs = [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
+        np.savez(folder / f"probe{recorded}.npz", *feeds.values(), *outputs)
+        recorded += 1
+
+
+def _random_input(kind: Any, batch: int, other: int) -> Any:
+    dims = enumerate(kind.shape.dim)
+    shape = [dim.dim_value if dim.dim_value > 0 else other if axis else batch for axis, dim in dims]
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+    random = np.random.default_rng(0)
+    # Zeros and ones are valid as ids, token types and masks alike.
+    return (random.standard_normal(shape) if dtype.kind == "f" else random.integers(0, 2, shape)).astype(
+        dtype
+    )
+
+
+if __name__ == "__main__":
+    job_folder = Path(sys.argv[1])
+    try:
+        main(job_folder)
+    except Exception as error:
+        (job_folder / "error.txt").write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
+        raise

@@ -1,0 +1,105 @@
+"""Records on each node the module that made it, so that overrides can name modules and classes."""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+
+from onnx_amp.exporters.tidy import all_values
+from onnx_amp.exporters.torch_flat import INNER
+
+MODULE_KEY = "onnx_amp.module"
+CLASSES_KEY = "onnx_amp.classes"
+_REPEATED_CALL = re.compile(r"_\d+$")
+
+
+class Origin(NamedTuple):
+    path: str
+    classes: tuple[str, ...]
+
+
+Scopes = Mapping[tuple[str, ...], Origin]
+
+
+def mark_dynamo_nodes(model: ir.Model, *, wrapped: bool) -> None:
+    """Both of dynamo's lists run from the root module to the operator itself."""
+    for node in model.graph.all_nodes():
+        paths = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
+        classes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.class_hierarchy", "[]"))[:-1]
+        if classes := classes[1:] if wrapped else classes:
+            _mark(node, Origin(without_wrapper(paths[-1]), tuple(classes)))
+
+
+@contextmanager
+def recorded_scopes(flat: Any) -> Iterator[Scopes]:
+    """While the module runs, learn what the TorchScript exporter's scope names will stand for.
+
+    That exporter names a node after the modules being called, but by the last word of each path alone:
+    "/encoder/layer.0/query/MatMul". Classes, and containers that are never called, are lost.
+    """
+    paths = {layer: path for path, layer in flat.named_modules() if path}
+    scopes: dict[tuple[str, ...], Origin] = {}
+    calls: list[Any] = []
+
+    def enter(layer: Any, inputs: Any) -> None:
+        if layer in paths:
+            calls.append(layer)
+            classes = tuple(f"{type(call).__module__}.{type(call).__qualname__}" for call in calls)
+            scope = tuple(_last_word(paths[call]) for call in calls)
+            scopes.setdefault(scope, Origin(without_wrapper(paths[layer]), classes))
+
+    def leave(layer: Any, inputs: Any, output: Any) -> None:
+        if layer in paths:
+            calls.pop()
+
+    hooks = torch.nn.modules.module
+    with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
+        yield scopes
+
+
+def mark_torchscript_nodes(model: ir.Model, scopes: Scopes) -> None:
+    for node in model.graph.all_nodes():
+        scope: tuple[str, ...] = ()
+        for word in (node.name or "").split("/")[1:-1]:
+            spellings = (word, _REPEATED_CALL.sub("", word))
+            scope = next(((*scope, known) for known in spellings if (*scope, known) in scopes), scope)
+        if scope:
+            _mark(node, scopes[scope])
+
+
+def name_after_modules(model: ir.Model) -> None:
+    """Name nodes "encoder.layer.0.query/MatMul", which plans, reports and engine logs then show."""
+    taken: Counter[str] = Counter()
+    for node in model.graph.all_nodes():
+        path = node.metadata_props.get(MODULE_KEY)
+        name = f"{path}/{node.op_type}" if path else node.op_type
+        node.name = f"{name}_{taken[name]}" if taken[name] else name
+        taken[name] += 1
+    values = list(all_values(model))
+    names = {value.name for value in values}
+    for value in values:
+        name = re.sub(rf"/?{INNER}[./_]?", "", value.name or "")
+        if name and name not in names:
+            value.name = name
+            names.add(name)
+
+
+def without_wrapper(path: str) -> str:
+    return path.removeprefix(INNER).removeprefix(".")
+
+
+def _mark(node: ir.Node, origin: Origin) -> None:
+    node.metadata_props[MODULE_KEY] = origin.path
+    node.metadata_props[CLASSES_KEY] = ",".join(origin.classes)
+
+
+def _last_word(path: str) -> str:
+    """As the exporter shortens a path: an index keeps the word before it."""
+    words = path.split(".")
+    start = max((index for index, word in enumerate(words) if not word.isnumeric()), default=0)
+    return ".".join(words[start:])

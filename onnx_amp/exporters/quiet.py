@@ -1,0 +1,85 @@
+"""Keeps frameworks off the terminal, and turns their failures into one line."""
+
+import io
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import TextIO, cast
+
+from onnx_amp import progress
+from onnx_amp.errors import InputError, OnnxAmpError
+
+VERBOSE = "ONNX_AMP_VERBOSE"
+_CAUSE_LENGTH = 300
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+@contextmanager
+def step(description: str) -> Iterator[None]:
+    """A task whose only trace is its progress line. With ONNX_AMP_VERBOSE, noise goes to standard error."""
+    with progress.task(description), _native_output_discarded(), ExitStack() as stack:
+        if not os.environ.get(VERBOSE):
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable()
+            stack.enter_context(_muted_stderr())
+        with redirect_stdout(sys.stderr):
+            yield
+
+
+@contextmanager
+def blamed_on_input(what: str) -> Iterator[None]:
+    """Around a user's code or files, where any exception is theirs to mend and not a crash of ours."""
+    try:
+        yield
+    except OnnxAmpError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{what}: {cause(error)}") from error
+
+
+def cause(error: BaseException) -> str:
+    """The first line of the innermost error; exporters wrap it in pages of advice."""
+    if os.environ.get(VERBOSE):
+        logging.getLogger(__name__).error("The full error:", exc_info=error)
+    while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):
+        error = error.__cause__
+    line = _COLOURS.sub("", str(error)).strip().partition("\n")[0].rstrip(".: ")
+    return f"{type(error).__name__}: {line[:_CAUSE_LENGTH]}." if line else f"{type(error).__name__}."
+
+
+class _Mute(io.TextIOBase):
+    """Drops text until it is given a stream. Log handlers made meanwhile keep it, and must work later."""
+
+    stream: TextIO | None = None
+
+    def write(self, text: str) -> int:
+        return self.stream.write(text) if self.stream else len(text)
+
+
+@contextmanager
+def _muted_stderr() -> Iterator[None]:
+    mute = _Mute()
+    try:
+        with redirect_stderr(cast(TextIO, mute)):
+            yield
+    finally:
+        mute.stream = sys.stderr
+
+
+@contextmanager
+def _native_output_discarded() -> Iterator[None]:
+    """When the TorchScript exporter fails, its C++ prints the whole graph on standard output."""
+    sys.stdout.flush()
+    saved, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(null, 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+        os.close(null)

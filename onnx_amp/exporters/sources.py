@@ -1,0 +1,263 @@
+"""The kinds of thing that can be exported, and how each is spelt. A framework loads only in `trace`."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from onnx_amp.errors import InputError, import_extra
+from onnx_amp.exporters import paddle_model
+from onnx_amp.exporters.hub_files import HubFiles, files_fingerprint
+from onnx_amp.exporters.hub_preprocess import hub_preprocessor
+from onnx_amp.exporters.image_preprocess import timm_preprocessor
+from onnx_amp.exporters.options import ExportOptions
+from onnx_amp.exporters.preprocess import Preprocessor
+from onnx_amp.exporters.quiet import step
+from onnx_amp.exporters.traced import Traced
+from onnx_amp.graph.load import load, model_files
+
+SPELLINGS = (
+    "hf:REPO, timm:NAME, paddle:ARCHITECTURE, file.py:function, a .pt2 or .onnx file, "
+    "or the folder of a transformers or Paddle model"
+)
+_GRAPH_OPTIONS = frozenset({"opset", "fold_batchnorm"})
+_NAME_OPTIONS = frozenset({"input_names", "output_names"})
+_MODULE_OPTIONS = _GRAPH_OPTIONS | _NAME_OPTIONS | {"exporter", "dynamic_axes"}
+_SCRIPT = re.compile(r"(?P<file>.+\.py)(:(?P<function>[^:/\\]*))?")
+
+
+class Source(ABC):
+    kind: ClassVar[str]
+    accepted: ClassVar[frozenset[str]]
+    """The export options that mean something for this kind."""
+
+    @abstractmethod
+    def trace(self, options: ExportOptions) -> Traced: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str | None:
+        """Changes with the weights. None when there is no telling without running the user's code."""
+
+    def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
+        return None
+
+    def files(self) -> list[Path]:
+        """The user's own files, which an export must not overwrite."""
+        return []
+
+    def check(self, options: ExportOptions) -> None:
+        if ignored := [name for name in options.changed() if name not in self.accepted]:
+            raise InputError(f"The option '{ignored[0]}' does not apply to {self.kind}.")
+
+
+@dataclass(frozen=True)
+class ModuleSource(Source):
+    kind = "a PyTorch module"
+    accepted = _MODULE_OPTIONS
+    module: Any
+    example: Any
+
+    def trace(self, options: ExportOptions) -> Traced:
+        _import_frameworks()
+        from onnx_amp.exporters.torch_entry import trace_object
+
+        return trace_object(self.module, self.example, options)
+
+    def fingerprint(self) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class ScriptSource(Source):
+    kind = "a PyTorch module"
+    accepted = _MODULE_OPTIONS
+    path: Path
+    function: str
+    example: Any = None
+
+    def trace(self, options: ExportOptions) -> Traced:
+        _import_frameworks()
+        from onnx_amp.exporters.torch_entry import trace_script
+
+        return trace_script(self.path, self.function, self.example, options)
+
+    def fingerprint(self) -> None:
+        return None  # it may load any checkpoint
+
+    def files(self) -> list[Path]:
+        return [self.path]
+
+
+@dataclass(frozen=True)
+class ProgramSource(Source):
+    kind = "a .pt2 file, whose shapes were settled when it was saved"
+    accepted = _GRAPH_OPTIONS | _NAME_OPTIONS
+    path: Path
+
+    def trace(self, options: ExportOptions) -> Traced:
+        _import_frameworks()
+        from onnx_amp.exporters.torch_program import load_program, trace_program
+
+        return trace_program(load_program(self.path), options)
+
+    def fingerprint(self) -> str:
+        return files_fingerprint(self.files())
+
+    def files(self) -> list[Path]:
+        return [self.path]
+
+
+@dataclass(frozen=True)
+class TransformersSource(Source):
+    kind = "a transformers model"
+    accepted = (_MODULE_OPTIONS - {"input_names"}) | {"task", "revision", "trust_remote_code"}
+    hub: HubFiles
+
+    def trace(self, options: ExportOptions) -> Traced:
+        config = self.hub.settings("config.json")
+        if not isinstance(config, dict):
+            raise InputError(f"{self.hub.location} has no config.json, so it is not a transformers model.")
+        if "pretrained_cfg" in config and "model_type" not in config:
+            raise InputError(f"{self.hub.location} is a timm model. Export it as timm:{self.hub.location}.")
+        _import_frameworks("transformers")
+        from onnx_amp.exporters.hub_model import trace_hub_model
+
+        return trace_hub_model(self.hub, options)
+
+    def fingerprint(self) -> str:
+        return self.hub.fingerprint(weights=True)
+
+    def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
+        return hub_preprocessor(self.hub, max_length)
+
+
+@dataclass(frozen=True)
+class TimmSource(Source):
+    kind = "a timm model"
+    accepted = _MODULE_OPTIONS | {"revision"}
+    hub: HubFiles
+
+    def trace(self, options: ExportOptions) -> Traced:
+        _import_frameworks("timm", extra="timm")
+        from onnx_amp.exporters.timm_model import trace_timm_model
+
+        return trace_timm_model(self.hub, options)
+
+    def fingerprint(self) -> str:
+        return self.hub.fingerprint(weights=True)
+
+    def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
+        return timm_preprocessor(self.hub.settings("config.json") or {})
+
+
+@dataclass(frozen=True)
+class PaddleSource(Source):
+    kind = "a saved Paddle model"
+    accepted = _GRAPH_OPTIONS | _NAME_OPTIONS
+    graph: Path
+
+    def trace(self, options: ExportOptions) -> Traced:
+        return paddle_model.trace_saved(self.graph, options)
+
+    def fingerprint(self) -> str:
+        return files_fingerprint(self.files())
+
+    def files(self) -> list[Path]:
+        return [self.graph, self.graph.with_suffix(".pdiparams")]
+
+
+@dataclass(frozen=True)
+class PaddleVisionSource(Source):
+    kind = "a Paddle architecture"
+    accepted = _GRAPH_OPTIONS | {"weights", "revision"}
+    architecture: str
+    weights: TimmSource | None
+
+    def trace(self, options: ExportOptions) -> Traced:
+        return paddle_model.trace_architecture(self.architecture, self.weights and self.weights.hub, options)
+
+    def fingerprint(self) -> str:
+        return f"{self.architecture} {self.weights.fingerprint() if self.weights else 'untrained'}"
+
+    def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
+        return self.weights.preprocessor() if self.weights else None
+
+
+@dataclass(frozen=True)
+class OnnxSource(Source):
+    kind = "an ONNX model"
+    accepted = frozenset({"fold_batchnorm"})
+    path: Path
+
+    def trace(self, options: ExportOptions) -> Traced:
+        return Traced(load(self.path), "none", [])
+
+    def fingerprint(self) -> str:
+        return files_fingerprint(self.files())
+
+    def files(self) -> list[Path]:
+        return model_files(self.path)
+
+
+def find_source(text: str, options: ExportOptions, base: Path = Path()) -> Source | None:
+    """What `text` spells, with paths relative to `base`. None when it has the form of no source."""
+    scheme, _, name = text.partition(":")
+    if scheme == "hf":
+        location = base / name if name and (base / name / "config.json").is_file() else name
+        return _transformers(location, options)
+    if scheme == "timm":
+        return _timm(name, options, base)
+    if scheme == "paddle":
+        if options.weights and not options.weights.startswith("timm:"):
+            raise InputError(f"The weights must be spelt timm:NAME, not '{options.weights}'.")
+        weights = _timm(options.weights.removeprefix("timm:"), options, base) if options.weights else None
+        return PaddleVisionSource(name, weights)
+    if script := _SCRIPT.fullmatch(text):
+        if not script["function"]:
+            raise InputError(f"Name the function that makes the model, as in {script['file']}:build.")
+        return ScriptSource(_existing(base / Path(script["file"]).expanduser()), script["function"])
+    return _source_at(base / Path(text).expanduser(), options)
+
+
+def _source_at(path: Path, options: ExportOptions) -> Source | None:
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        return OnnxSource(_existing(path))
+    if suffix == ".pt2":
+        return ProgramSource(_existing(path))
+    if suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".pdparams"):
+        raise InputError(
+            f"{path} is a checkpoint, which lacks the model's code. Load it in a function and export "
+            "file.py:function, or save the model with torch.export.save or paddle.jit.save."
+        )
+    if graph := paddle_model.find_graph(path):
+        return PaddleSource(graph)
+    return _transformers(path, options) if (path / "config.json").is_file() else None
+
+
+def _transformers(location: str | Path, options: ExportOptions) -> TransformersSource:
+    return TransformersSource(HubFiles(location, options.revision, with_code=options.trust_remote_code))
+
+
+def _timm(name: str, options: ExportOptions, base: Path) -> TimmSource:
+    if name and (base / name / "config.json").is_file():
+        return TimmSource(HubFiles(base / name))
+    if "/" not in name and "." not in name:
+        raise InputError(
+            f"Name the weights as well as the architecture, as in timm:resnet50.a1_in1k; got 'timm:{name}'. "
+            "They are listed at huggingface.co/timm."
+        )
+    return TimmSource(HubFiles(name if "/" in name else f"timm/{name}", options.revision))
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    return path
+
+
+def _import_frameworks(*others: str, extra: str = "export") -> None:
+    with step("Loading PyTorch"):
+        for module in ("torch", "onnxscript", *others):
+            import_extra(module, extra)

@@ -1,0 +1,99 @@
+"""Clean-up that leaves the arithmetic alone, and BatchNorm folding for those who ask."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from onnx_amp.errors import import_extra
+
+_OURS = "onnx_amp."
+
+
+def fold_constants(model: ir.Model) -> None:
+    """Not onnxscript's whole optimizer: that folds BatchNorm, and takes `x + 1e-9` for `x + 0`."""
+    optimizer = import_extra("onnxscript.optimizer", "export")
+    passes.InlinePass()(model)
+    # The folder writes replacement nodes with no metadata; a value's name is what outlives its producer.
+    origins = {output.name: _ours(node) for node in model.graph.all_nodes() for output in node.outputs}
+    optimizer.fold_constants_ir(model, onnx_shape_inference=True)
+    for node in model.graph.all_nodes():
+        node.metadata_props.update(origins.get(node.outputs[0].name, {}))
+    lift_constants(model)
+
+
+def lift_constants(model: ir.Model) -> None:
+    ir.passes.Sequential(
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.IdentityEliminationPass(),
+        passes.RemoveUnusedNodesPass(),
+        passes.RemoveUnusedOpsetsPass(),
+        passes.NameFixPass(),
+    )(model)
+
+
+def fold_batchnorms(model: ir.Model) -> None:
+    """Merge each BatchNormalization into the Conv, ConvTranspose or Gemm before it, in FP32."""
+    rewriter = import_extra("onnxscript.rewriter", "export")
+    common = import_extra("onnxscript.rewriter.rules.common", "export")
+    rules = (
+        common.fuse_batchnorm_into_conv_rule,
+        common.fuse_batchnorm_into_conv_transpose_rule,
+        common.fuse_batchnorm_into_gemm_rule,
+    )
+    # The merged node writes the BatchNorm's output, and should answer to the convolution's name and module.
+    before = {
+        node.outputs[0].name: (producer.name, _ours(producer))
+        for node in batchnorms(model)
+        if node.inputs[0] and (producer := node.inputs[0].producer())
+    }
+    rewriter.RewritePass(rules)(model)
+    for node in model.graph.all_nodes():
+        if node.op_type != "BatchNormalization" and node.outputs[0].name in before:
+            node.name, origin = before[node.outputs[0].name]
+            node.metadata_props.clear()
+            node.metadata_props.update(origin)
+    passes.RemoveUnusedNodesPass()(model)
+
+
+def batchnorms(model: ir.Model) -> list[ir.Node]:
+    return [node for node in model.graph.all_nodes() if node.op_type == "BatchNormalization"]
+
+
+def rename_dimensions(model: ir.Model, names: Mapping[str, str]) -> None:
+    """Replace exporters' symbols, within expressions such as "2*s77" too."""
+
+    def readable(dim: int | ir.SymbolicDim) -> int | str | None:
+        if isinstance(dim, int):
+            return dim
+        return dim.value and re.sub(r"[\w.]+", lambda word: names.get(word[0], word[0]), dim.value)
+
+    for value in all_values(model):
+        if value.shape is not None:
+            value.shape = ir.Shape(map(readable, value.shape))
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from [*graph.inputs, *graph.initializers.values()]
+        yield from (output for node in graph for output in node.outputs)
+
+
+def strip_debug_text(model: ir.Model) -> None:
+    """Exporters leave stack traces and file paths in a model, which would travel wherever it is shipped."""
+    for value in all_values(model):
+        value.doc_string = None
+        value.metadata_props.clear()
+    for graph in model.graphs():
+        graph.doc_string = None
+        graph.metadata_props.clear()
+        for node in graph:
+            kept = _ours(node)
+            node.doc_string = None
+            node.metadata_props.clear()
+            node.metadata_props.update(kept)
+
+
+def _ours(node: ir.Node) -> dict[str, str]:
+    return {key: text for key, text in node.metadata_props.items() if key.startswith(_OURS)}

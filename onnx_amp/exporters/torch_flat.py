@@ -1,0 +1,108 @@
+"""Gives any module the signature of an ONNX graph: named tensors in, named tensors out."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from onnx_amp.errors import InputError
+from onnx_amp.exporters.torch_eval import widened
+from onnx_amp.exporters.traced import Feeds, Probe, renamed
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+Head = Callable[[Any, Mapping[str, Any]], Any]
+"""Makes the graph's outputs from the module's result and its keyword arguments."""
+
+INNER = "onnx_amp_inner"
+"""The attribute that holds the user's module. It starts every traced path, and is stripped afterwards."""
+
+
+class FlatModule(torch.nn.Module):  # type: ignore[misc]
+    """Tensors, however nested, become inputs; any other argument becomes a constant of the graph."""
+
+    def __init__(
+        self, module: Any, call: Call, names: Sequence[str] | None = None, head: Head | None = None
+    ) -> None:
+        super().__init__()
+        self.training = False
+        self.add_module(INNER, module)
+        self._head = head
+        arguments, keywords = call
+        leaves, self._structure = pytree.tree_flatten((arguments, keywords), is_leaf=_is_array)
+        self._constants = {index: leaf for index, leaf in enumerate(leaves) if not _is_array(leaf)}
+        self._leaf_count = len(leaves)
+        named = {**dict(zip(_parameter_names(module, len(arguments)), arguments, strict=True)), **keywords}
+        own_names = [name for name, _ in _named_arrays(named)]
+        arrays = [_as_feed(leaf) for leaf in leaves if _is_array(leaf)]
+        if not arrays:
+            raise InputError("The example inputs hold no tensor. Give a tensor, a tuple or a dict of them.")
+        if len(own_names) != len(arrays):
+            raise InputError("Example inputs must be tensors, or tuples, lists and dicts of them.")
+        self.example: Feeds = dict(zip(renamed("input", own_names, names), arrays, strict=True))
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        return tuple(self.named_outputs(tensors).values())
+
+    def named_outputs(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        rest = iter(tensors)
+        leaves = [self._constants[i] if i in self._constants else next(rest) for i in range(self._leaf_count)]
+        arguments, keywords = pytree.tree_unflatten(leaves, self._structure)
+        result = getattr(self, INNER)(*arguments, **keywords)
+        result = self._head(result, keywords) if self._head else result
+        return dict(_named_arrays(result, "" if _fields(result) is not None else "output"))
+
+    def probe(self, feeds: Feeds) -> Probe:
+        return Probe(feeds, [output.detach().numpy().copy() for output in self(*tensors_of(feeds))])
+
+
+def tensors_of(feeds: Feeds) -> tuple[Any, ...]:
+    """Copies, since a model may write to its inputs."""
+    return tuple(torch.from_numpy(array.copy()) for array in feeds.values())
+
+
+def as_call(example: Any) -> Call:
+    """A dict is keyword arguments, a tuple or list is positional ones, and anything else is the only one."""
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    return (tuple(example) if isinstance(example, tuple | list) else (example,)), {}
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _as_feed(array: Any) -> Any:
+    return widened(torch.as_tensor(array)).numpy().copy()
+
+
+def _parameter_names(module: Any, count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(module.forward).parameters.values())
+    except ValueError:  # a scripted module has no Python signature
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
+    return names + [f"input_{index}" if count > 1 else "input" for index in range(len(names), count)]
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    """The parts of a container whose parts have names."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def _named_arrays(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if _is_array(value):
+        yield name, value
+        return
+    parts = _fields(value) or (dict(enumerate(value)) if isinstance(value, tuple | list) else {})
+    for key, part in parts.items():
+        yield from _named_arrays(part, f"{name}_{key}" if name else str(key))

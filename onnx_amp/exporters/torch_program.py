@@ -1,0 +1,133 @@
+"""Exports a program that torch.export has captured already, such as a .pt2 file."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from onnx_amp.errors import InputError
+from onnx_amp.exporters import provenance, tidy
+from onnx_amp.exporters.options import DynamicAxes, ExportOptions
+from onnx_amp.exporters.quiet import blamed_on_input, step
+from onnx_amp.exporters.torch_eval import plain_fp32, widened
+from onnx_amp.exporters.torch_flat import Call, FlatModule, as_call
+from onnx_amp.exporters.torch_module import exporter_name, finished, output_names, probes_of
+from onnx_amp.exporters.traced import BATCH, Traced, renamed
+
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+def load_program(path: Path) -> Any:
+    with step(f"Loading {path}"), blamed_on_input(f"Cannot read {path} as a torch.export program"):
+        return torch.export.load(path)
+
+
+def trace_program(program: Any, options: ExportOptions, example: Any = None) -> Traced:
+    _refuse_training(program)
+    arguments, keywords = _example_call(program, example)
+    notes = []
+    with plain_fp32(), step("Exporting with dynamo"), blamed_on_input("Cannot export the program"):
+        if _is_narrow(program):
+            program = _recaptured_in_fp32(program, arguments, keywords)
+            notes.append("The program had 16-bit weights or an autocast; the export is FP32 throughout.")
+        flat = FlatModule(program.module(), (arguments, keywords))
+        names = renamed("input", [node.name for node in _inputs(program)], options.input_names)
+        flat.example = dict(zip(names, flat.example.values(), strict=True))
+        axes = _dynamic_axes(program, names)
+        probes = probes_of(flat.probe, flat.example, axes)
+        model = torch.onnx.export(
+            program,
+            input_names=names,
+            output_names=output_names(flat, options),
+            opset_version=options.opset,
+            optimize=False,
+            verbose=False,
+        ).model
+    provenance.mark_dynamo_nodes(model, wrapped=False)
+    tidy.rename_dimensions(model, _symbols(program))
+    return finished(Traced(model, exporter_name("dynamo"), probes, notes))
+
+
+def _example_call(program: Any, example: Any) -> Call:
+    if example is None and program.example_inputs is None:
+        raise InputError("The program was saved without example inputs. Pass them to onnx_amp.export.")
+    call = program.example_inputs if example is None else as_call(example)
+    return pytree.tree_map_only(torch.Tensor, widened, call)  # type: ignore[no-any-return]
+
+
+def _nodes(module: Any) -> Iterator[Any]:
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            yield from list(part.graph.nodes)
+
+
+def _refuse_training(program: Any) -> None:
+    """The branches that eval mode would have taken are not in the program, so they cannot be restored."""
+    for node in _nodes(program.graph_module):
+        schema = getattr(node.target, "_schema", None)
+        given = dict(zip((a.name for a in schema.arguments), node.args, strict=False)) if schema else {}
+        given |= node.kwargs
+        # A BatchNorm that tracks no statistics uses the batch's in both modes.
+        tracks = given.get("running_mean", True) is not None
+        if (given.get("training") or given.get("train")) and tracks and given.get("p") != 0:
+            raise InputError(
+                f"The program was captured in train mode ({node.name}). Call model.eval() before "
+                "torch.export.export, or export the module itself."
+            )
+
+
+def _is_narrow(program: Any) -> bool:
+    values = pytree.tree_leaves([node.meta.get("val") for node in _nodes(program.graph_module)])
+    return any(getattr(value, "dtype", None) in _NARROW for value in values)
+
+
+def _recaptured_in_fp32(program: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    module = copy.deepcopy(program.module()).float()
+    for node in _nodes(module):
+        node.args, node.kwargs = torch.fx.node.map_aggregate(
+            (node.args, node.kwargs),
+            lambda a: torch.float32 if isinstance(a, torch.dtype) and a in _NARROW else a,
+        )
+        if node.target is torch.ops.higher_order.wrap_with_autocast:
+            node.update_arg(2, False)  # (device, dtype, enabled, ...)
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            part.recompile()
+    shapes = torch.export.ShapesCollection()
+    tensors = [leaf for leaf in pytree.tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)]
+    for tensor, node in zip(tensors, _inputs(program), strict=True):
+        sizes = enumerate(node.meta["val"].shape)
+        shapes[tensor] = {index: torch.export.Dim.AUTO for index, size in sizes if not isinstance(size, int)}
+    return torch.export.export(module, arguments, keywords, dynamic_shapes=shapes)
+
+
+def _inputs(program: Any) -> list[Any]:
+    fed = set(program.graph_signature.user_inputs)
+    placeholders = program.graph.find_nodes(op="placeholder")
+    return [node for node in placeholders if node.name in fed and isinstance(node.meta["val"], torch.Tensor)]
+
+
+def _symbols(program: Any) -> dict[str, str]:
+    """A name for each dynamic size: the program keeps only symbols such as "s77"."""
+    names: dict[str, str] = {}
+    for node in _inputs(program):
+        for index, size in enumerate(node.meta["val"].shape):
+            if not isinstance(size, int):
+                is_batch = index == 0 and BATCH not in names.values()
+                names.setdefault(str(size), BATCH if is_batch else f"{node.name}_{index}")
+    return names
+
+
+def _dynamic_axes(program: Any, names: list[str]) -> DynamicAxes:
+    symbols = _symbols(program)
+    return {
+        name: {
+            index: symbols[str(size)]
+            for index, size in enumerate(node.meta["val"].shape)
+            if str(size) in symbols
+        }
+        for name, node in zip(names, _inputs(program), strict=True)
+    }
