@@ -1,0 +1,71 @@
+"""Turns labels as users write them into the model's class indices."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_amp.accuracy.samples.sample import some
+from onnx_amp.errors import InputError, near_names
+
+_INDEX = re.compile(r"\+?(-?\d+)(?:[.,]0{1,2})?")  # a spreadsheet may write 4 as 4.0 or 4,00
+
+
+def resolve(
+    labels: Sequence[str], class_names: Sequence[str], origin: str, *, names_only: bool = False
+) -> tuple[NDArray[Any], list[str]]:
+    """Class indices, or the labels themselves where they are not this model's classes; and notes."""
+    distinct = sorted(set(labels))
+    known = _by_name(class_names)
+    indices = {label: known[_folded(label)] for label in distinct if _folded(label) in known}
+    numbers = {label: int(found[1]) for label in distinct if (found := _INDEX.fullmatch(label))}
+    notes: list[str] = []
+    if len(indices) == len(distinct):
+        pass
+    elif names_only:
+        return np.array(labels), notes
+    elif len(numbers) == len(distinct):
+        indices = _in_range(numbers, class_names, origin)
+    elif len(numbers) * 2 > len(distinct):
+        odd = some([repr(label) for label in distinct if label not in numbers])
+        raise InputError(f"{origin}: most labels are class indices, but not {odd}.")
+    elif len(indices) * 2 > len(distinct):
+        unknown = next(label for label in distinct if label not in indices)
+        raise InputError(
+            f"{origin}: {unknown!r} is not the name of exactly one of the model's classes."
+            f"{near_names(unknown, class_names)} A class index works too."
+        )
+    elif len(distinct) == len(class_names) and not indices:
+        indices = {label: index for index, label in enumerate(distinct)}
+        notes.append(f"Labels were numbered in sorted order, as torchvision does: {some(distinct)}.")
+    else:
+        if class_names:
+            notes.append(f"Accuracy was not measured: the model has no classes named {some(distinct)}.")
+        return np.array(labels), notes
+    return np.array([indices[label] for label in labels], dtype=np.int64), notes
+
+
+def _in_range(numbers: dict[str, int], class_names: Sequence[str], origin: str) -> dict[str, int]:
+    for label, number in numbers.items():
+        if class_names and not 0 <= number < len(class_names):
+            raise InputError(
+                f"{origin} has the label {label}, and the model's classes are 0 to {len(class_names) - 1}."
+            )
+    return numbers
+
+
+def _by_name(class_names: Sequence[str]) -> dict[str, int]:
+    """Whole names and their synonyms, as in "tench, Tinca tinca", bar those that two classes share."""
+    whole, synonyms = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
+    for index, name in enumerate(class_names):
+        whole[_folded(name)].add(index)
+        for synonym in name.split(","):
+            synonyms[_folded(synonym)].add(index)
+    return {name: min(indices) for name, indices in (synonyms | whole).items() if len(indices) == 1}
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name.casefold()).strip() if not _INDEX.fullmatch(name) else name
