@@ -28,8 +28,8 @@ class Verdict(StrEnum):
 
 class FileEntry(Record):
     path: str
-    size: int
-    """In bytes, external data included."""
+    size: int | None = None
+    """In bytes, external data included. None for a report, which cannot know its own size."""
 
 
 class StageRun(Record):
@@ -54,7 +54,7 @@ class Report(Record):
     stop: Stop | None = None
     warnings: list[str] = []
     files: dict[str, FileEntry] = {}
-    """By role: source, model, plan, engine, report, package."""
+    """By role: source, model, plan, engine, package, report, and the other formats' names."""
     pipeline: str | None = None
     stages: list[StageRun] = []
     versions: dict[str, str] = {}

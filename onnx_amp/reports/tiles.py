@@ -27,7 +27,7 @@ def tiles(report: Report) -> Iterator[Tile]:
     if (summary := report.summary) and summary.macs:
         yield Tile("16-bit arithmetic", share(summary.mac_share), "of multiply-accumulates")
     source, model = report.files.get("source"), report.files.get("model")
-    if source and model:
+    if source and source.size and model and model.size:
         yield Tile("Model size", size(model.size), f"from {size(source.size)}")
     if report.timings[1:]:
         timing = report.timings[-1]

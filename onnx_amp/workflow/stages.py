@@ -1,0 +1,277 @@
+"""What each stage does: fetch or make its files, and add its part to the run's report."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from onnx_amp.accuracy.samples import Samples
+from onnx_amp.checks import Check, Status
+from onnx_amp.errors import BudgetError, InputError, UnavailableError
+from onnx_amp.graph.interface import TensorSpec, input_specs
+from onnx_amp.graph.load import ModelSource, load
+from onnx_amp.graph.save import data_path, save
+from onnx_amp.plan import Plan
+from onnx_amp.precision import Runtime
+from onnx_amp.reports.report import FileEntry, Report
+from onnx_amp.runtimes import devices
+from onnx_amp.runtimes.results import Engine
+from onnx_amp.runtimes.tensorrt.manifest import manifest_path
+from onnx_amp.workflow.cache import Cache, Made
+from onnx_amp.workflow.cache_keys import key
+from onnx_amp.workflow.job import Job
+from onnx_amp.workflow.package import package
+from onnx_amp.workflow.pipeline import Stage
+
+
+class NoSamplesError(InputError):
+    """The stage cannot run without sample inputs."""
+
+
+@dataclass
+class Stages:
+    """Each stage says whether the cache served it. One that cannot run here raises UnavailableError.
+
+    The modules that do the work are imported on a miss only, which keeps a cached run quick.
+    """
+
+    job: Job
+    report: Report
+    cache: Cache | None
+    _pending: dict[Stage, Report] = field(default_factory=dict)
+    """What one stage measured along its way, for a later one to judge."""
+    _hits: dict[str, bool] = field(default_factory=dict)
+    _rejected: ModelSource | None = None
+    _engine_was_run: bool = False
+
+    def export(self) -> bool:
+        path = self.job.folder.source
+
+        def make() -> Made:
+            done = self.job.recipe.export(path)
+            return Made(Report(command="export", model=done.source, export=done), _with_data(path))
+
+        depends = [self.job.recipe.source_fingerprint()] if self.job.export_is_cacheable else None
+        made, hit = self._get(Stage.EXPORT, depends, make)
+        if done := made.export:
+            self.report.export = done.model_copy(update={"path": str(path)})
+            self.report.checks += done.checks
+        self._list("source", path)
+        return hit
+
+    def convert(self) -> bool:
+        job, samples = self.job, self._samples
+        options = job.convert_options(has_samples=samples is not None)
+
+        def make() -> Made:
+            from onnx_amp.workflow.convert import convert
+
+            # Always the emulator, so that the entry serves a GPU runner as well. The engine is run later.
+            judge: dict[str, Any] = {"data": samples, "runtime": Runtime.EMULATED} if samples else {}
+            try:
+                result = convert(job.folder.source, **options, **judge)
+            except BudgetError as error:
+                self._rejected = error.result.model
+                return Made(error.result.report)
+            path = job.folder.model(result.plan.precision)
+            save(result.model, path)
+            result.plan.save(job.folder.plan)
+            return Made(result.report, [*_with_data(path), job.folder.plan])
+
+        depends = [_with_data(job.folder.source), options, self._samples_key]
+        made, hit = self._get(Stage.CONVERT, None if job.runs_user_metric else depends, make)
+        self.report.plan, self.report.summary = made.plan, made.summary
+        self.report.peaks, self.report.search = made.peaks, made.search
+        self.report.warnings += made.warnings
+        if made.validation:
+            self._pending[Stage.VALIDATE] = made
+        else:
+            self.report.checks += made.checks
+        if made.passed:
+            self._list("model", self._model)
+            self._list("plan", job.folder.plan)
+        return hit
+
+    def validate(self) -> bool:
+        """The conversion has measured its result already."""
+        if not (made := self._pending.get(Stage.VALIDATE)):
+            raise NoSamplesError("there are no samples to measure drift on: give --data")
+        self.report.validation = made.validation
+        self.report.checks += made.checks
+        return self._hits[Stage.CONVERT]
+
+    def build(self) -> bool:
+        from onnx_amp.workflow.build import build, builder_identity
+
+        options, path = self.job.recipe.build_options, self.job.folder.engine(self._plan.precision)
+        identity = builder_identity(options.get("flavor"))
+        shaped = any(name.endswith("shapes") for name in options)
+        if not (shaped or self._samples or all(map(_is_static, self._inputs))):
+            raise NoSamplesError("a dynamic input needs a range: give --data, or shapes in a recipe")
+        audited = Stage.AUDIT in self.job.pipeline.stages
+
+        def make() -> Made:
+            plan = self._plan if audited else None
+            built = build(self._model, path, data=self._samples, plan=plan, **options)
+            return Made(built, [path, manifest_path(path)])
+
+        plan = self.job.folder.plan if audited else None
+        depends = [_with_data(self._model), plan, options, identity, self._samples_key]
+        made, hit = self._get(Stage.BUILD, depends, make)
+        self._pending[Stage.AUDIT] = made
+        self.report.warnings += made.warnings
+        if made.engine:
+            self.report.engine = _relocated(made.engine, self._model, path)
+            self.report.versions[identity["flavor"]] = made.engine.manifest.tensorrt_version
+        if made.passed:
+            self._list("engine", path)
+        return hit
+
+    def audit(self) -> bool:
+        """A listing that was read and shows nothing either way does not block: no rerun would change it."""
+        if self._engine.audit is None:
+            raise UnavailableError("this TensorRT's listing of kernels was not recognised")
+        self.report.checks += self._pending[Stage.AUDIT].checks
+        return self._hits[Stage.BUILD]
+
+    def validate_engine(self) -> bool:
+        machine, source = self._machine(), self.job.folder.source
+        if not (samples := self._samples):
+            raise NoSamplesError("there are no samples to run the engine on: give --data")
+        budget = {name: value for name, value in self.job.budget.items() if name != "min_share"}
+
+        def make() -> Made:
+            from onnx_amp.workflow.validate import validate
+
+            engine = self.report.files["engine"].path
+            return Made(validate(source, engine, samples, runtime=Runtime.TENSORRT, **budget))
+
+        depends = [_with_data(source), machine, budget, self._samples_key]
+        made, hit = self._get(Stage.VALIDATE_ENGINE, None if self.job.runs_user_metric else depends, make)
+        self.report.prediction, self.report.validation = self.report.validation, made.validation
+        self.report.checks += [c.model_copy(update={"name": f"engine {c.name}"}) for c in made.checks]
+        self.report.warnings += made.warnings
+        self._engine_was_run = True
+        return hit
+
+    def bench(self) -> bool:
+        machine, source = self._machine(), self.job.folder.source
+        least = self.job.pipeline.bench.min_speedup
+        shapes = {name: limits.opt for name, limits in self._engine.manifest.profile.items()}
+
+        def make() -> Made:
+            from onnx_amp.workflow.bench import bench
+
+            timed = bench([source, self.report.files["engine"].path], shapes=shapes or None)
+            for timing in timed.timings:
+                timing.model = Path(timing.model).name
+            mixed = timed.timings[-1]
+            detail = f"{mixed.speedup:.2f}x the FP32 engine, at least {least:g}x needed ({mixed.runtime})"
+            status = Status.PASSED if mixed.speedup >= least else Status.FAILED
+            timed.checks = [
+                Check(name="speed-up", status=status, detail=detail, value=mixed.speedup, limit=least)
+            ]
+            return Made(timed)
+
+        made, hit = self._get(Stage.BENCH, [_with_data(source), machine, least], make)
+        self.report.timings = made.timings
+        self.report.checks += made.checks
+        return hit
+
+    def package(self) -> bool:
+        repository = self.job.folder.package
+        self.report.warnings += package(self.report, repository, engine_was_run=self._engine_was_run)
+        size = sum(path.stat().st_size for path in repository.rglob("*") if path.is_file())
+        self.report.files["package"] = FileEntry(path=str(repository), size=size)
+        return False
+
+    def diagnose(self) -> None:
+        """Trace the drift through the graph. It explains a verdict, and is no part of it."""
+        if Stage.VALIDATE not in self._pending or not (samples := self._samples):
+            return
+        source = self.job.folder.source
+
+        def make() -> Made:
+            from onnx_amp.workflow.diagnose import diagnose
+
+            traced = diagnose(source, self._model if self._rejected is None else self._rejected, samples)
+            return Made(Report(command="diagnose", model=traced.model, diagnosis=traced.diagnosis))
+
+        depends = [_with_data(source), _with_data(self._model), self._samples_key]
+        try:
+            made, _ = self._get("diagnose", depends if self._rejected is None else None, make)
+        except (InputError, UnavailableError) as error:
+            self.report.warnings.append(f"The drift could not be traced through the graph: {error}")
+        else:
+            self.report.diagnosis = made.diagnosis
+
+    def _get(self, stage: str, depends: list[object] | None, make: Callable[[], Made]) -> tuple[Report, bool]:
+        """`depends` is None where there is no knowing all that the result depends on."""
+        if self.cache is None or depends is None:
+            made, hit = make(), False
+        else:
+            made, hit = self.cache.get(key(stage, *depends), self.job.folder.path, make)
+        self._hits[stage] = hit
+        return made.report, hit
+
+    def _list(self, role: str, path: Path) -> None:
+        size = sum(file.stat().st_size for file in _with_data(path))
+        self.report.files[role] = FileEntry(path=str(path), size=size)
+
+    def _machine(self) -> list[object]:
+        """The engine, and what it would run on."""
+        engine = self._engine.manifest.engine_sha256
+        if reason := devices.no_gpu():
+            raise UnavailableError(f"it needs a GPU, and {reason}")
+        return [engine, devices.gpus()[0].name, devices.driver_version()]
+
+    @property
+    def _plan(self) -> Plan:
+        assert self.report.plan is not None, "every pipeline converts first"
+        return self.report.plan
+
+    @property
+    def _model(self) -> Path:
+        return self.job.folder.model(self._plan.precision)
+
+    @property
+    def _engine(self) -> Engine:
+        if self.report.engine is None:
+            raise UnavailableError("no engine was built")
+        return self.report.engine
+
+    @cached_property
+    def _inputs(self) -> list[TensorSpec]:
+        return input_specs(load(self.job.folder.source))
+
+    @cached_property
+    def _samples(self) -> Samples | None:
+        return (
+            self.job.recipe.samples(self._inputs, self.job.data)
+            if Stage.VALIDATE in self.job.pipeline.stages
+            else None
+        )
+
+    @cached_property
+    def _samples_key(self) -> object:
+        return [self._samples.fingerprint(), self._samples.weak] if self._samples and self.cache else None
+
+
+def _with_data(model: Path) -> list[Path]:
+    return [model, data_path(model)] if data_path(model).exists() else [model]
+
+
+def _is_static(spec: TensorSpec) -> bool:
+    return spec.has_default or (spec.shape is not None and all(isinstance(dim, int) for dim in spec.shape))
+
+
+def _relocated(engine: Engine, model: Path, path: Path) -> Engine:
+    """A cached engine may have been built in another folder."""
+    paths = {"--onnx": model, "--saveEngine": path}
+    words = [
+        f"{flag}={paths[flag]}" if (flag := word.partition("=")[0]) in paths else word
+        for word in shlex.split(engine.trtexec)
+    ]
+    return engine.model_copy(update={"trtexec": shlex.join(words)})

@@ -1,0 +1,78 @@
+"""Triton's config.pbtxt, written as text so that packaging needs none of Triton's packages."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from google.protobuf.text_encoding import CEscape
+
+from onnx_amp.errors import InputError
+from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.runtimes.results import Port, ShapeRange
+
+ENGINE_PLATFORM = "tensorrt_plan"
+ONNX_PLATFORM = "onnxruntime_onnx"
+
+_TYPES = {
+    "bool": "TYPE_BOOL",
+    "float16": "TYPE_FP16",
+    "bfloat16": "TYPE_BF16",
+    "float32": "TYPE_FP32",
+    "float64": "TYPE_FP64",
+    "object": "TYPE_STRING",
+    **{f"{sign}int{bits}": f"TYPE_{sign.upper()}INT{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+
+
+def model_name(name: str) -> str:
+    """It becomes a folder and part of a URL."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("._-") or "model"
+
+
+def port_of(spec: TensorSpec) -> Port:
+    if not spec.is_tensor or spec.dtype is None or spec.shape is None:
+        raise InputError(
+            f"Triton serves only tensors of a declared type and rank, and '{spec.name}' is not one."
+        )
+    shape = [dim if isinstance(dim, int) else -1 for dim in spec.shape]
+    return Port(name=spec.name, dtype=spec.dtype.name, shape=shape)
+
+
+def max_batch_size(
+    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], profile: Mapping[str, ShapeRange]
+) -> int:
+    """0, which turns Triton's batching off, unless every tensor leads with one named dimension that the
+    engine's profile lets run from 1."""
+    leading = {spec.shape[0] if spec.shape else None for spec in (*inputs, *outputs)}
+    if len(leading) != 1 or not isinstance(leading.pop(), str):
+        return 0
+    if not inputs or not all(spec.name in profile and profile[spec.name].min[0] <= 1 for spec in inputs):
+        return 0
+    return min(profile[spec.name].max[0] for spec in inputs)
+
+
+def config(name: str, platform: str, batch: int, inputs: Sequence[Port], outputs: Sequence[Port]) -> str:
+    lines = [f"name: {_quoted(name)}", f'platform: "{platform}"', f"max_batch_size: {batch}"]
+    for role, ports in (("input", inputs), ("output", outputs)):
+        for port in ports:
+            lines += [f"{role} {{", *(f"  {line}" for line in _fields(port, batched=batch > 0)), "}"]
+    return "\n".join(lines) + "\n"
+
+
+def _fields(port: Port, *, batched: bool) -> Iterator[str]:
+    if port.dtype not in _TYPES:
+        raise InputError(f"Triton has no type for '{port.name}', which is {port.dtype}.")
+    if 0 in port.shape:
+        raise InputError(f"Triton cannot serve '{port.name}', which has a dimension of 0.")
+    dims = port.shape[1:] if batched else port.shape
+    yield f"name: {_quoted(port.name)}"
+    yield f"data_type: {_TYPES[port.dtype]}"
+    yield f"dims: [ {', '.join(map(str, dims or [1]))} ]"
+    # Triton wants at least one dimension, and takes an empty reshape only from a model that batches.
+    if batched and not dims:
+        yield "reshape: { shape: [ ] }"
+    if port.is_shape_tensor:
+        yield "is_shape_tensor: true"
+
+
+def _quoted(text: str) -> str:
+    return f'"{CEscape(text.encode(), as_utf8=False)}"'
