@@ -1,0 +1,28 @@
+"""Moves arrays between the types that callers use and those that a GPU runtime declares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_amp.errors import InputError
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def fed(feeds: Mapping[str, NDArray[Any]], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The feed for `name`, contiguous and in `dtype`. Neither runtime converts anything itself."""
+    if name not in feeds:
+        raise InputError(f"A sample has no value for the input {name!r}.")
+    with np.errstate(over="ignore"):  # an overflow shows in the results, as it would in production
+        array = np.asarray(feeds[name], dtype, order="C")
+    if dtype.kind in "iub" and not np.array_equal(array, feeds[name]):
+        raise InputError(f"A sample has values for the input {name!r} that {dtype} cannot hold.")
+    return array
+
+
+def owned(result: NDArray[Any]) -> NDArray[Any]:
+    """A copy, since the runtime reuses its buffer; 16-bit floats are widened."""
+    return result.astype(np.float32 if result.dtype in (np.float16, BFLOAT16) else result.dtype)

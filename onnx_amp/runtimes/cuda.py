@@ -1,0 +1,148 @@
+"""ONNX Runtime's CUDA provider, which runs a 16-bit model as it is written."""
+
+import contextlib
+import ctypes
+import io
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from onnx_amp.errors import InputError, OnnxAmpWarning, UnavailableError
+from onnx_amp.graph.load import ModelSource, describe, open_model
+from onnx_amp.graph.save import scratch_copy
+from onnx_amp.runtimes import devices
+from onnx_amp.runtimes.arrays import BFLOAT16, fed, owned
+from onnx_amp.runtimes.runner import Arrays
+
+_PROVIDER = "CUDAExecutionProvider"
+_FATAL_ONLY = 4  # errors arrive as exceptions
+_PRODUCTS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", "Gemm", "MatMul"})
+_LIBRARIES = "Install its CUDA and cuDNN libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'"
+
+
+def unavailable() -> str | None:
+    """Why this runtime cannot run here; None when it can."""
+    if reason := devices.no_gpu():
+        return reason
+    if _PROVIDER not in ort.get_available_providers():
+        return "this ONNX Runtime has no CUDA provider. Uninstall onnxruntime, and reinstall onnxruntime-gpu"
+    return None if _provider_starts() else f"ONNX Runtime's CUDA provider does not start. {_LIBRARIES}"
+
+
+class CudaRunner:
+    def __init__(self, source: ModelSource) -> None:
+        if reason := unavailable():
+            raise UnavailableError(f"Cannot run on ONNX Runtime CUDA: {reason}.")
+        self.name = f"ONNX Runtime {ort.__version__} CUDA on {devices.gpus()[0].name}"
+        self._source = source
+        self._files = contextlib.ExitStack()
+        self._session: Any = None
+
+    def __enter__(self) -> Self:
+        model = open_model(self._source)
+        graph = model.proto.graph
+        if any(not value.type.HasField("tensor_type") for value in (*graph.input, *graph.output)):
+            raise InputError(
+                f"{describe(self._source)} takes or gives more than tensors, so needs the emulator."
+            )
+        self._defaults = {weight.name for weight in graph.initializer}
+        self._input_types = {
+            value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            for value in graph.input
+        }
+        with contextlib.ExitStack() as files:
+            path = files.enter_context(scratch_copy(model))
+            with self._explaining("load"):
+                session = _open_session(str(path))
+            if _PROVIDER not in session.get_providers():
+                raise UnavailableError(
+                    f"ONNX Runtime fell back to the CPU, which hides FP16 error. {_LIBRARIES}."
+                )
+            _warn_of_cpu_products(session)
+            self._session, self._files = session, files.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._session = None
+        self._files.close()
+
+    def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
+        arrays = {  # the values borrow this memory
+            name: fed(feeds, name, dtype)
+            for name, dtype in self._input_types.items()
+            if name in feeds or name not in self._defaults
+        }
+        names = [output.name for output in self._session.get_outputs()]
+        with self._explaining("run"):
+            values = {name: _to_value(array) for name, array in arrays.items()}
+            results = self._session.run_with_ort_values(names, values)
+        return {name: owned(_to_array(value)) for name, value in zip(names, results, strict=True)}
+
+    @contextlib.contextmanager
+    def _explaining(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            cause = " ".join(str(error).split())
+            raise InputError(f"ONNX Runtime CUDA cannot {verb} {describe(self._source)}: {cause}") from error
+
+
+def _open_session(model: str | bytes) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    with contextlib.redirect_stdout(io.StringIO()):  # where it prints its own troubles
+        # TF32 is on by default, and would cut FP32 products to the digits of FP16.
+        session = ort.InferenceSession(model, options, providers=[(_PROVIDER, {"use_tf32": "0"})])
+    session.disable_fallback()  # or an error on the GPU is retried on the CPU
+    return session
+
+
+@cache
+def _provider_starts() -> bool:
+    """The provider is listed even when its libraries are missing; only a session tells the truth."""
+    probe = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 18]> probe (float[1] x) => (float[1] y) { y = Relu(x) }'
+    )
+    with contextlib.redirect_stdout(io.StringIO()):
+        ort.preload_dlls()
+    return _PROVIDER in _open_session(probe.SerializeToString()).get_providers()
+
+
+def _warn_of_cpu_products(session: Any) -> None:
+    """Shape arithmetic on the CPU is normal, so forbidding every fallback would refuse good models."""
+    on_cpu = {
+        node.op_type
+        for part in session.get_provider_graph_assignment_info()
+        if part.ep_name != _PROVIDER
+        for node in part.get_nodes()
+    }
+    if products := sorted(on_cpu & _PRODUCTS):
+        warnings.warn(
+            f"ONNX Runtime has no CUDA kernel for some {', '.join(products)} nodes and runs them on the CPU "
+            "in FP32, so their 16-bit error is not measured.",
+            OnnxAmpWarning,
+            stacklevel=3,
+        )
+
+
+def _to_value(array: NDArray[Any]) -> Any:
+    if array.dtype == BFLOAT16:  # ONNX Runtime does not know ml_dtypes
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(
+            array.view(np.uint16), onnx.TensorProto.BFLOAT16
+        )
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _to_array(value: Any) -> NDArray[Any]:
+    """Outputs that were not bound to a device are in host memory."""
+    if value.element_type() != onnx.TensorProto.BFLOAT16:
+        return np.asarray(value.numpy())
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, BFLOAT16).reshape(value.shape())

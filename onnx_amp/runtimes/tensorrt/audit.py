@@ -1,0 +1,128 @@
+"""Compares the kernels that TensorRT built with the nodes that the plan protects.
+
+A listing gives the types at a kernel's edges: what it reads, writes and stores. It does not give the types
+inside. So a node fails only on evidence, and one with no evidence either way is counted apart.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Literal
+
+import onnx_ir as ir
+
+from onnx_amp.checks import Check, Status
+from onnx_amp.plan import Plan
+from onnx_amp.precision import Precision
+from onnx_amp.runtimes.results import Audit, Kernel, Narrowed
+from onnx_amp.runtimes.tensorrt.listing import Layer
+
+_CHECK = "engine audit"
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+_CASTS = frozenset({"Cast", "CastLike"})
+_VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
+_LOW = frozenset({Precision.FP16, Precision.BF16})
+_NAMES_SHOWN = 3
+
+
+def describe(
+    layers: Sequence[Layer],
+    origin: Literal["inspector", "build log"],
+    weight_bytes: int | None,
+    activation_bytes: int | None,
+) -> Audit:
+    return Audit(
+        origin=origin,
+        kernels=[
+            Kernel(name=layer.name, kind=layer.kind, precision=_overall(layer), nodes=layer.nodes)
+            for layer in layers
+        ],
+        fused_attention=sum(layer.is_fused_attention for layer in layers),
+        weight_bytes=weight_bytes,
+        activation_bytes=activation_bytes,
+    )
+
+
+def trace(
+    audit: Audit, layers: Sequence[Layer], model: ir.Model, protected: Iterable[str], low: Collection[str]
+) -> None:
+    """Sort the protected nodes into `audit`. `low` names the tensors that TensorRT parsed as 16-bit."""
+    nodes = {node.name: node for node in model.graph.all_nodes()}
+    homes: defaultdict[str, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        for name in layer.nodes:
+            homes[name].append(layer)
+    for name in protected:
+        node, kernels = nodes.get(name), homes[name]
+        if node is not None and (evidence := _narrowing(node, kernels, low)):
+            audit.narrowed.append(
+                Narrowed(node=name, kernel=kernels[0].name if kernels else "", evidence=evidence)
+            )
+        elif not kernels:
+            audit.untraced.append(name)
+        elif any(Precision.FP32 in kernel.precisions for kernel in kernels):
+            audit.confirmed += 1
+        else:
+            audit.opaque.append(name)
+
+
+def verdict(audit: Audit | None, plan: Plan | None) -> Check:
+    if audit is None:
+        return Check(
+            name=_CHECK, status=Status.NOT_RUN, detail="TensorRT's list of kernels was not recognised"
+        )
+    if plan is None:
+        return Check(
+            name=_CHECK, status=Status.NOT_RUN, detail="no plan to compare the kernels with (--plan)"
+        )
+    if audit.narrowed:
+        named = [f"{found.node!r} {found.evidence}" for found in audit.narrowed[:_NAMES_SHOWN]]
+        more = len(audit.narrowed) - len(named)
+        detail = f"meant to stay FP32, but {'; '.join(named)}{f'; and {more} more' if more else ''}"
+        return Check(name=_CHECK, status=Status.FAILED, detail=detail, value=len(audit.narrowed), limit=0)
+    counts = {
+        "in kernels that show FP32": audit.confirmed,
+        "fused between 16-bit tensors, where the type inside is not shown": len(audit.opaque),
+        "named by no kernel": len(audit.untraced),
+    }
+    found = ", ".join(f"{count} {where}" for where, count in counts.items() if count)
+    if not found:
+        return Check(name=_CHECK, status=Status.PASSED, detail="the plan protects no node", value=0, limit=0)
+    if not audit.confirmed:
+        detail = f"the {audit.origin} shows the type of no protected node: {found}"
+        return Check(name=_CHECK, status=Status.NOT_RUN, detail=detail)
+    detail = f"the {audit.origin} shows no protected node in 16 bits: {found}"
+    return Check(name=_CHECK, status=Status.PASSED, detail=detail, value=0, limit=0)
+
+
+def _overall(layer: Layer) -> str:
+    precisions = layer.precisions
+    return "mixed" if len(precisions) > 1 else next(iter(precisions), "none")
+
+
+def _narrowing(node: ir.Node, kernels: Sequence[Layer], low: Collection[str]) -> str | None:
+    if node.op_type not in _CASTS and any(output.name in low for output in node.outputs):
+        return "is 16-bit in the model itself"
+    if node.op_type not in _PRODUCTS or not kernels:
+        return None
+    # The builder merges the weights of products that share an input, so a larger constant counts too.
+    if (size := max(map(_weight_size, node.inputs[:2]))) > 1:
+        stored = {c.precision for kernel in kernels for c in kernel.constants if c.size and c.size >= size}
+        if stored & _LOW and Precision.FP32 not in stored:
+            return "has its weights stored in 16 bits"
+    shown = {precision for kernel in kernels for precision in kernel.precisions}
+    # A product with no matrix kernel is a pointwise one, which may well widen its operands inside.
+    if shown and shown <= _LOW and any(_is_matrix_kernel(kernel) for kernel in kernels):
+        return "runs as a 16-bit product"
+    return None
+
+
+def _is_matrix_kernel(kernel: Layer) -> bool:
+    return kernel.is_fused_attention or kernel.kind != "kgen"
+
+
+def _weight_size(value: ir.Value | None) -> int:
+    """The number of elements of an FP32 constant, however it is reshaped on its way; otherwise 0."""
+    while value is not None and (producer := value.producer()) is not None and producer.op_type in _VIEWS:
+        value = producer.inputs[0]
+    tensor = ir.convenience.get_const_tensor(value) if value is not None else None
+    return tensor.size if tensor is not None and tensor.dtype is ir.DataType.FLOAT else 0

@@ -1,0 +1,137 @@
+"""Reads TensorRT's list of an engine's kernels, from the inspector's JSON or from the build log.
+
+Neither is a stable interface, so both readers return None for what they do not recognise.
+"""
+
+import json
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnx_amp.precision import Precision
+
+_NOT_KERNELS = frozenset({"signal", "wait"})  # they only order streams
+_TYPE_WORDS = {
+    Precision.BF16: re.compile(r"\b(?:BFloat16|BF16)\b"),
+    Precision.FP16: re.compile(r"\b(?:Half|FP16)\b"),
+    Precision.FP32: re.compile(r"\b(?:Float|FP32)\b"),
+}
+_ROW = re.compile(
+    r"\nName: (?P<name>.*?), LayerType: (?P<kind>\w+), Inputs: \[(?P<inputs>.*?)\], "
+    r"(?:Constants: \[(?P<constants>.*?)\], )?Outputs: \[(?P<outputs>.*?)\], "
+    r"(?:\w+: [^\n]*?, )*?TacticName: (?P<tactic>[^\n]*?), (?:\w+: [^\n]*?, )*?Metadata: ",
+    re.DOTALL,
+)
+_TENSOR = re.compile(r", Dimensions: \[(?P<dims>[^\]]*)\], [^{}]*?Datatype: (?P<type>[^,}]*)")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    precision: Precision | None
+    """None for integers, and where the listing gives no type."""
+    size: int | None
+    """In elements; None when a dimension is dynamic."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    kind: str
+    tactic: str
+    inputs: list[Tensor]
+    constants: list[Tensor]
+    outputs: list[Tensor]
+    nodes: list[str]
+
+    @property
+    def precisions(self) -> set[Precision]:
+        """Single constants are left out: a 16-bit product has its alpha and beta in FP32."""
+        tensors = [*self.inputs, *self.outputs, *(c for c in self.constants if c.size != 1)]
+        return {tensor.precision for tensor in tensors if tensor.precision}
+
+    @property
+    def is_fused_attention(self) -> bool:
+        return self.tactic.startswith(("_gemm_mha", "_fmha")) or self.name.startswith(("_gemm_mha", "_fmha"))
+
+
+def from_inspector(text: str, node_names: Collection[str]) -> list[Layer] | None:
+    mention = _mention(node_names)
+    try:
+        layers = [_from_json(entry, mention) for entry in json.loads(text, strict=False)["Layers"]]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None
+    return _kernels(layers)
+
+
+def from_log(messages: Iterable[str], node_names: Collection[str]) -> list[Layer] | None:
+    text = next((message for message in messages if message.startswith("Layers:")), "")
+    mentions = _mention(node_names)
+    layers, position = [], len("Layers:")
+    while row := _ROW.match(text, position):
+        nodes, position = [], row.end()
+        while mention := mentions.match(text, position):
+            nodes.append(mention[1])
+            position = mention.end()
+        tensors = (_from_text(row[part] or "") for part in ("inputs", "constants", "outputs"))
+        inputs, constants, outputs = tensors
+        layers.append(Layer(row["name"], row["kind"], row["tactic"], inputs, constants, outputs, nodes))
+    # Half a listing would give wrong counts, so it must have been read to the blank line that ends it.
+    read_to_end = text.startswith("\n\n", position) or not text[position:].strip()
+    return _kernels(layers) if read_to_end else None
+
+
+def logged_bytes(messages: Iterable[str], what: str) -> int | None:
+    totals = (re.match(rf"Total {what} Memory: (\d+)", message) for message in messages)
+    return next((int(total[1]) for total in totals if total), None)
+
+
+def _mention(node_names: Collection[str]) -> re.Pattern[str]:
+    """Names are printed unescaped, so those that hold the closing bracket are tried first, whole."""
+    awkward = sorted((name for name in node_names if "]" in name), key=len, reverse=True)
+    name = "|".join([*map(re.escape, awkward), r"[^\]]*"])
+    return re.compile(rf"[\x1e\x1f]*\[ONNX Layer: ({name})\][\x1e\x1f]*")
+
+
+def _kernels(layers: list[Layer]) -> list[Layer] | None:
+    return [layer for layer in layers if layer.kind not in _NOT_KERNELS] if layers else None
+
+
+def _from_text(text: str) -> list[Tensor]:
+    return [
+        Tensor(_precision(found["type"]), _size(found["dims"].split(",") if found["dims"] else []))
+        for found in _TENSOR.finditer(text)
+    ]
+
+
+def _from_json(entry: Mapping[str, Any], mention: re.Pattern[str]) -> Layer:
+    def tensors(key: str) -> list[Tensor]:
+        return [
+            # TensorRT 10 has one field for the layout and the type, and 11 has two.
+            Tensor(_precision(t.get("Datatype") or t.get("Format/Datatype", "")), _size(t.get("Dimensions")))
+            for t in entry.get(key, [])
+        ]
+
+    # Layers that do not come from the graph compiler list their weights by role.
+    roles = [value for value in entry.values() if isinstance(value, Mapping) and value.get("Count")]
+    weights = [Tensor(_precision(role.get("Type", "")), role["Count"]) for role in roles]
+    return Layer(
+        name=entry["Name"],
+        kind=entry["LayerType"],
+        tactic=entry.get("TacticName", ""),
+        inputs=tensors("Inputs"),
+        constants=tensors("Constants") + weights,
+        outputs=tensors("Outputs"),
+        nodes=mention.findall(entry.get("Metadata", "")),
+    )
+
+
+def _precision(description: str) -> Precision | None:
+    return next((precision for precision, words in _TYPE_WORDS.items() if words.search(description)), None)
+
+
+def _size(dims: list[Any] | None) -> int | None:
+    if dims is None or not all(str(dim).strip().isdecimal() for dim in dims):
+        return None
+    return math.prod(map(int, dims))

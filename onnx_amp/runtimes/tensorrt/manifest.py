@@ -1,0 +1,78 @@
+"""The file beside an engine that says what it is, and whether it fits this machine."""
+
+import hashlib
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx_amp.documents import parse_document, read_json
+from onnx_amp.files import StrPath, sha256, write_text
+from onnx_amp.precision import Precision
+from onnx_amp.runtimes.results import Gpu, Manifest
+from onnx_amp.runtimes.tensorrt.choices import Flavor
+
+_SUFFIXES = frozenset({".engine", ".plan", ".trt"})
+_MAGIC = (b"ftrt", b"ptrt", b"vtrt")
+
+
+def is_engine(path: StrPath) -> bool:
+    """By its first bytes or its suffix, so that a damaged engine is still reported as an engine."""
+    try:
+        with Path(path).open("rb") as file:
+            start = file.read(4)
+    except OSError:
+        start = b""
+    return start in _MAGIC or Path(path).suffix.lower() in _SUFFIXES
+
+
+def manifest_path(engine: StrPath) -> Path:
+    return Path(f"{Path(engine)}.json")
+
+
+def write_manifest(manifest: Manifest, engine: StrPath) -> None:
+    write_text(manifest_path(engine), manifest.model_dump_json(indent=2) + "\n")
+
+
+def read_manifest(engine: StrPath) -> Manifest | None:
+    """None when there is none, or when another tool has since replaced the engine."""
+    path = manifest_path(engine)
+    if not path.is_file() or not Path(engine).is_file():
+        return None
+    content = read_json(path)
+    if not isinstance(content, dict) or "engine_sha256" not in content:  # another tool's file of that name
+        return None
+    manifest = parse_document(Manifest, content, path)
+    return manifest if manifest.engine_sha256 == sha256(engine) else None
+
+
+def engine_precision(engine: StrPath) -> Precision | None:
+    manifest = read_manifest(engine)
+    return manifest.precision if manifest else None
+
+
+def source_hash(files: Sequence[Path]) -> str:
+    """A lone file's own SHA-256; with external data, that of the files' digests in turn."""
+    digests = [sha256(file) for file in files]
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def this_platform() -> str:
+    return f"{platform.system()} {platform.machine()}"
+
+
+def misfits(manifest: Manifest, flavor: Flavor, version: str, gpu: Gpu) -> list[str]:
+    """The known reasons why the engine would not load with this TensorRT on this GPU."""
+    reasons = []
+    if (manifest.flavor, manifest.tensorrt_version) != (flavor, version):
+        reasons.append(f"it was built by {manifest.runtime}, and this is {flavor.product} {version}")
+    if not any(_takes_in(capability, gpu) for capability in manifest.compute_capabilities):
+        reasons.append(f"it was built for {manifest.target}, and this is {gpu.name} ({gpu.capability})")
+    if manifest.flavor is Flavor.TENSORRT and manifest.platform != this_platform():  # RTX plans are portable
+        reasons.append(f"it was built on {manifest.platform}, and this is {this_platform()}")
+    return reasons
+
+
+def _takes_in(capability: str, gpu: Gpu) -> bool:
+    if capability.endswith("+"):
+        return gpu.compute_capability >= tuple(map(int, capability.removesuffix("+").split(".")))
+    return capability == gpu.capability

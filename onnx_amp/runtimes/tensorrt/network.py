@@ -1,0 +1,72 @@
+"""Parses an ONNX file into a strongly typed TensorRT network."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from onnx_amp.errors import InputError
+from onnx_amp.precision import Precision
+from onnx_amp.runtimes.results import Port
+from onnx_amp.runtimes.tensorrt import failures
+from onnx_amp.runtimes.tensorrt.library import Library
+
+_NUMPY_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
+_LOW = {"HALF": Precision.FP16, "BF16": Precision.BF16}
+
+
+class Network:
+    """Made by hand, since Polygraphy's loader hides the parser's errors and uses a logger of its own."""
+
+    def __init__(self, library: Library, path: Path) -> None:
+        trt = library.trt
+        trt.init_libnvinfer_plugins(library.logger, "")
+        self.builder = trt.Builder(library.logger)
+        # Opt-in on TensorRT 10; later releases have no other mode.
+        self.definition = self.builder.create_network(
+            1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+        )
+        self.parser = trt.OnnxParser(self.definition, library.logger)  # owns the weights, so must be kept
+        if not self.parser.parse_from_file(str(path)):
+            raise failures.parse_failure(library, self.parser)
+
+        layers = [self.definition.get_layer(i) for i in range(self.definition.num_layers)]
+        self.has_attention = any(layer.type.name == "ATTENTION_INPUT" for layer in layers)
+        if self.has_attention:  # or the build fails wherever there is no fused kernel, as in FP32
+            library.loaders.set_decomposable_attentions((self.builder, self.definition, self.parser))
+        inputs = [self.definition.get_input(i) for i in range(self.definition.num_inputs)]
+        outputs = [self.definition.get_output(i) for i in range(self.definition.num_outputs)]
+        results = (layer.get_output(i) for layer in layers for i in range(layer.num_outputs))
+        self.inputs = [_port(tensor, tensor.is_shape_tensor) for tensor in inputs]
+        self.outputs = [_port(tensor, False) for tensor in outputs]
+        self.low_tensors = {
+            t.name: _LOW[t.dtype.name] for t in (*inputs, *results) if t and t.dtype.name in _LOW
+        }
+
+    @property
+    def precision(self) -> Precision:
+        """The 16-bit type that most of its tensors have; FP32 when there are none."""
+        counts = Counter(self.low_tensors.values())
+        return max(counts, key=counts.__getitem__, default=Precision.FP32)
+
+
+def dtype_name(dtype: Any) -> str:
+    """NumPy's name, or that of ml_dtypes, for one of TensorRT's types."""
+    return _NUMPY_NAMES.get(dtype.name, str(dtype.name).lower())
+
+
+def load_plugins(library: Library, plugins: Iterable[str]) -> None:
+    for plugin in plugins:
+        try:
+            library.loaders.load_plugins([plugin])
+        except OSError as error:
+            raise InputError(f"Cannot load the plugin library {plugin}: {error}.") from error
+
+
+def _port(tensor: Any, is_shape_tensor: bool) -> Port:
+    return Port(
+        name=tensor.name,
+        dtype=dtype_name(tensor.dtype),
+        shape=list(tensor.shape),
+        is_shape_tensor=is_shape_tensor,
+    )

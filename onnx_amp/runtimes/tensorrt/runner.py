@@ -1,0 +1,182 @@
+"""Runs an engine on the GPU, through Polygraphy's runner."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_amp.errors import InputError, UnavailableError
+from onnx_amp.graph.load import ModelSource, describe
+from onnx_amp.graph.save import on_disk
+from onnx_amp.precision import Precision
+from onnx_amp.runtimes import devices
+from onnx_amp.runtimes.arrays import fed, owned
+from onnx_amp.runtimes.results import Manifest, Port, ShapeRange
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.runtimes.tensorrt import failures, library, timing
+from onnx_amp.runtimes.tensorrt.builder import build_engine
+from onnx_amp.runtimes.tensorrt.choices import Flavor
+from onnx_amp.runtimes.tensorrt.loader import load_engine
+from onnx_amp.runtimes.tensorrt.manifest import is_engine, read_manifest
+from onnx_amp.runtimes.tensorrt.network import dtype_name
+from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, extent, needs_range, spell
+
+
+def unavailable(flavor: Flavor = Flavor.AUTO) -> str | None:
+    """Why engines cannot run here; None when they can."""
+    if reason := devices.no_gpu():
+        return reason
+    try:
+        chosen = library.load(flavor)
+    except UnavailableError as error:
+        return str(error).removesuffix(".")
+    if not chosen.runs_on(gpu := devices.gpus()[0]):
+        return f"{chosen.name} has no code for {gpu.name} ({gpu.capability}). Install onnx_amp[tensorrt]"
+    return library.missing_cudart()
+
+
+class TensorRTRunner:
+    def __init__(
+        self, source: ModelSource, samples: Iterable[Arrays] = (), *, shapes: ShapeRequest | None = None
+    ) -> None:
+        """`source` is an engine's path, or an ONNX model to build for the `shapes` or the `samples`."""
+        self._source, self._samples, self._shapes = source, samples, shapes
+        self._path = Path(source) if isinstance(source, str | os.PathLike) and is_engine(source) else None
+        self._manifest: Manifest | None = read_manifest(self._path) if self._path else None
+        flavor = self._manifest.flavor if self._manifest else Flavor.AUTO
+        if reason := unavailable(flavor):
+            raise UnavailableError(f"Cannot run {describe(source)} on TensorRT: {reason}.")
+        self._library = library.load(flavor)
+        self.name = f"{self._library.name} on {devices.gpus()[0].name}"
+        self.inputs: list[Port] = []
+        self.profiles: list[dict[str, ShapeRange]] = []
+        self._runner: Any = None
+
+    @property
+    def precision(self) -> Precision | None:
+        return self._manifest.precision if self._manifest else None
+
+    def __enter__(self) -> Self:
+        engine = load_engine(self._library, self._serialized(), self._manifest, describe(self._source))
+        self.inputs = _inputs(engine, describe(self._source))
+        self.profiles = [
+            _profile(engine, index, self.inputs) for index in range(engine.num_optimization_profiles)
+        ]
+        runner = self._library.loaders.TrtRunner(engine)
+        with self._explaining():
+            runner.activate()
+        self._runner = runner
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        runner, self._runner = self._runner, None
+        outputs = list(runner.output_allocator.buffers.values())
+        with self._explaining():
+            runner.deactivate()
+            for buffer in outputs:  # Polygraphy frees only the inputs, and a search opens many engines
+                buffer.free()
+
+    def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
+        engine = self._runner.engine
+        return {
+            name: owned(raw.array.view(dtype_name(engine.get_tensor_dtype(name))).reshape(tuple(raw.shape)))
+            for name, raw in self._run(self._prepared(feeds)).items()
+            if hasattr(raw, "array")  # tensors that the engine marks for debugging come too
+        }
+
+    def time(self, feeds: Mapping[str, NDArray[Any]], *, warmup: float, duration: float) -> timing.Times:
+        inputs = self._prepared(feeds)
+        outputs = self._run(inputs)  # leaves the inputs on the device, and every address set
+        with self._explaining():
+            return timing.measure(self._runner, inputs, outputs, warmup=warmup, duration=duration)
+
+    def _serialized(self) -> bytes | memoryview:
+        if self._path:
+            try:
+                return self._path.read_bytes()
+            except OSError as error:
+                raise InputError(f"Cannot read {self._path}: {error.strerror}.") from error
+        with on_disk(self._source) as path:
+            built = build_engine(
+                self._library, path, shapes=self._shapes, samples=self._samples, audited=False
+            )
+        self._manifest = built.manifest
+        return built.serialized
+
+    def _prepared(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+        """Bytes and a shape for each input, as Polygraphy does not know BF16 arrays. Selects the profile."""
+        from polygraphy.common import FormattedArray
+
+        arrays = {port.name: fed(feeds, port.name, np.dtype(port.dtype)) for port in self.inputs}
+        outside = [_outside(self.inputs, profile, arrays) for profile in self.profiles]
+        if all(outside):
+            raise InputError(f"A sample does not fit {describe(self._source)}: {outside[0]}.")
+        if outside[self._runner.context.active_optimization_profile]:
+            with self._explaining():
+                self._runner.set_profile(outside.index(None))
+        return {name: FormattedArray(_bytes(array), array.shape) for name, array in arrays.items()}
+
+    def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        with self._explaining():
+            return dict(self._runner.infer(inputs, check_inputs=False, return_raw_buffers=True))
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        from polygraphy.exception import PolygraphyException
+
+        with self._library.listening() as log:
+            try:
+                yield
+            except PolygraphyException as error:
+                cause = failures.explained([*log.errors, str(error)])
+                # A CUDA error, such as running out of memory, is the machine's doing and not the input's.
+                kind = UnavailableError if "cuda" in cause.casefold() else InputError
+                raise kind(f"{self.name} cannot run {describe(self._source)}: {cause}.") from error
+
+
+def _inputs(engine: Any, label: str) -> list[Port]:
+    names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+    for name in names:
+        if (layout := engine.get_tensor_format(name).name) != "LINEAR":
+            raise InputError(
+                f"{label} lays {name!r} out as {layout}. Only linear inputs and outputs are read."
+            )
+    return [
+        Port(
+            name=name,
+            dtype=dtype_name(engine.get_tensor_dtype(name)),
+            shape=list(engine.get_tensor_shape(name)),
+            is_shape_tensor=engine.is_shape_inference_io(name),
+        )
+        for name in names
+        if engine.get_tensor_mode(name).name == "INPUT"
+    ]
+
+
+def _profile(engine: Any, index: int, inputs: Iterable[Port]) -> dict[str, ShapeRange]:
+    def bounds(port: Port) -> Any:
+        if port.is_shape_tensor:
+            return engine.get_tensor_profile_values(index, port.name)  # yes, the other way round
+        return engine.get_tensor_profile_shape(port.name, index) if needs_range(port) else [port.shape] * 3
+
+    ranges = {port.name: [list(bound) for bound in bounds(port)] for port in inputs}
+    return {name: ShapeRange(min=low, opt=usual, max=high) for name, (low, usual, high) in ranges.items()}
+
+
+def _outside(inputs: Iterable[Port], profile: Mapping[str, ShapeRange], arrays: Arrays) -> str | None:
+    for port in inputs:
+        limits, shape = profile[port.name], extent(port, arrays[port.name])
+        if not covers(limits, shape):
+            allowed = " to ".join(dict.fromkeys(map(spell, (limits.min, limits.max))))
+            advice = ". Build with --data, or with wider --min-shapes and --max-shapes" * needs_range(port)
+            return f"{port.name!r} is {spell(shape)}, and the engine takes {allowed}{advice}"
+    return None
+
+
+def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """An empty input, such as a first step's cache, still needs an address."""
+    return array.reshape(-1).view(np.uint8) if array.size else np.zeros(1, np.uint8)

@@ -1,0 +1,118 @@
+"""What this machine can do, and how to mend what it cannot."""
+
+import importlib.metadata
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from onnx_amp.errors import UnavailableError
+from onnx_amp.precision import Precision
+from onnx_amp.reports.report import Report
+from onnx_amp.runtimes import devices
+from onnx_amp.runtimes.results import Environment, Finding, Gpu
+from onnx_amp.runtimes.tensorrt import library
+from onnx_amp.runtimes.tensorrt.choices import Flavor
+from onnx_amp.runtimes.tensorrt.manifest import this_platform
+
+_CORE = ("onnx_amp", "onnx", "onnx-ir", "onnxconverter-common", "numpy")
+_ONNXRUNTIME = ("onnxruntime", "onnxruntime-gpu")
+_TENSORRT = ("polygraphy", "tensorrt", "tensorrt-rtx")
+_EXPORT = ("torch", "transformers", "onnxscript")
+
+
+def doctor() -> Report:
+    """Looks and changes nothing. A missing part is a finding with a remedy, never an error."""
+    versions, gpus = _versions(), devices.gpus()
+    flavor, building = _builder()
+    findings = [*_gpu(gpus), _onnxruntime(versions), building, _cudart(), _export(versions)]
+    if gpus:
+        findings += _gpu_runtimes()
+    environment = Environment(
+        platform=this_platform(),
+        versions=versions,
+        driver=devices.driver_version(),
+        gpus=gpus,
+        flavor=flavor,
+        findings=findings,
+    )
+    return Report(command="doctor", model="", environment=environment)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in (*_CORE, *_ONNXRUNTIME, *_TENSORRT, *_EXPORT):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _gpu(gpus: list[Gpu]) -> Iterator[Finding]:
+    if not gpus:
+        yield Finding(
+            topic="GPU",
+            ok=False,
+            detail=f"{devices.no_gpu()}, so drift is emulated and engines cannot run",
+            remedy="Check that nvidia-smi lists a GPU. A container needs --gpus all.",
+        )
+        return
+    for precision, needed in ((Precision.FP16, "5.3"), (Precision.BF16, "8.0")):
+        supported = gpus[0].supports(precision)
+        yield Finding(
+            topic=precision.upper(),
+            ok=supported,
+            detail=f"{gpus[0].name} has compute capability {gpus[0].capability}; {needed} is needed",
+            remedy=None
+            if supported
+            else "Choose another --precision, or another GPU with CUDA_VISIBLE_DEVICES.",
+        )
+
+
+def _onnxruntime(versions: Mapping[str, str]) -> Finding:
+    present = [package for package in _ONNXRUNTIME if package in versions]
+    if len(present) == 1:
+        return Finding(topic="ONNX Runtime", ok=True, detail=f"{present[0]} {versions[present[0]]}")
+    return Finding(
+        topic="ONNX Runtime",
+        ok=False,
+        detail="onnxruntime and onnxruntime-gpu are both installed, and overwrite each other"
+        if present
+        else "neither onnxruntime nor onnxruntime-gpu is installed",
+        remedy="pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu",
+    )
+
+
+def _builder() -> tuple[Flavor | None, Finding]:
+    try:
+        chosen = library.load()
+    except UnavailableError as error:
+        return None, Finding(topic="Building engines", ok=False, detail="not available", remedy=str(error))
+    return chosen.flavor, Finding(topic="Building engines", ok=True, detail=f"with {chosen.name}")
+
+
+def _cudart() -> Finding:
+    return _from_reason("CUDA runtime", library.missing_cudart(), "found by Polygraphy")
+
+
+def _export(versions: Mapping[str, str]) -> Finding:
+    missing = ", ".join(package for package in _EXPORT if package not in versions)
+    reason = f"needs {missing}. Install onnx_amp[export]" if missing else None
+    return _from_reason("Exporting", reason, "from PyTorch and model hubs")
+
+
+def _gpu_runtimes() -> Iterator[Finding]:
+    from onnx_amp.runtimes.tensorrt import runner
+
+    yield _from_reason("--runtime tensorrt", runner.unavailable(), "available")
+    try:
+        from onnx_amp.runtimes import cuda
+    except ImportError as error:  # what is left after uninstalling one of the two packages
+        reason = f"ONNX Runtime cannot be imported ({error}). Reinstall onnxruntime-gpu"
+        yield _from_reason("--runtime cuda", reason, "")
+    else:
+        yield _from_reason("--runtime cuda", cuda.unavailable(), "available")
+
+
+def _from_reason(topic: str, reason: str | None, otherwise: str) -> Finding:
+    """A reason gives the cause, then a sentence with the remedy."""
+    cause, _, remedy = (reason or otherwise).partition(". ")
+    return Finding(topic=topic, ok=reason is None, detail=cause, remedy=f"{remedy}." if remedy else None)
