@@ -1,3 +1,67 @@
-"""Mixed-precision ONNX conversion for TensorRT: valid, within budget, and able to say why."""
+"""Mixed-precision ONNX conversion for TensorRT: valid, within budget, and able to say why.
+
+The names in `__all__`, and `onnx_amp.compat`, are the public API. The other modules may change in any release.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from onnx_amp.errors import BudgetError, InputError, OnnxAmpError, OnnxAmpWarning, UnavailableError
+
+if TYPE_CHECKING:
+    from onnx_amp.plan import Plan
+    from onnx_amp.reports.report import Report
+    from onnx_amp.runtimes.devices import is_bfloat16_supported, is_float16_supported
+    from onnx_amp.workflow.bench import bench
+    from onnx_amp.workflow.build import build
+    from onnx_amp.workflow.cast import cast
+    from onnx_amp.workflow.convert import ConvertResult, convert
+    from onnx_amp.workflow.diagnose import diagnose
+    from onnx_amp.workflow.export import export
+    from onnx_amp.workflow.inspect import inspect
+    from onnx_amp.workflow.run import run
+    from onnx_amp.workflow.validate import validate
 
 __version__ = "0.1.0"
+__all__ = [
+    "BudgetError",
+    "ConvertResult",
+    "InputError",
+    "OnnxAmpError",
+    "OnnxAmpWarning",
+    "Plan",
+    "Report",
+    "UnavailableError",
+    "bench",
+    "build",
+    "cast",
+    "convert",
+    "diagnose",
+    "export",
+    "inspect",
+    "is_bfloat16_supported",
+    "is_float16_supported",
+    "run",
+    "validate",
+]
+
+# Imported on first use, so that `--help` does not wait for onnx. A function is in workflow/NAME.py unless listed.
+_HOMES = {
+    "ConvertResult": "workflow.convert",
+    "Plan": "plan",
+    "Report": "reports.report",
+    "is_bfloat16_supported": "runtimes.devices",
+    "is_float16_supported": "runtimes.devices",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "compat":
+        return importlib.import_module("onnx_amp.compat")
+    if name not in __all__:
+        raise AttributeError(f"module 'onnx_amp' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"onnx_amp.{_HOMES.get(name, f'workflow.{name}')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__", "compat"]

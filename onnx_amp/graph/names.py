@@ -1,7 +1,7 @@
 """Names that are unique across a whole model."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -24,14 +24,22 @@ class Names:
         return name
 
 
-def make_names_unique(model: ir.Model) -> None:
-    """The first holder of a name keeps it, so the model's inputs and outputs never change."""
-    for items in list(all_values(model.graph)), all_nodes(model.graph):
-        names, seen = Names(items), set()
-        for item in items:
-            if not item.name:
-                assert isinstance(item, ir.Node)
-                item.name = names.fresh(f"{item.op_type}_{name_of(item.outputs[0]) if item.outputs else ''}")
-            elif item.name in seen:
-                item.name = names.fresh(item.name)
-            seen.add(item.name)
+def make_names_unique(model: ir.Model) -> bool:
+    """The first holder of a name keeps it, so the interface never changes. True if a value was renamed."""
+    nodes, values = all_nodes(model.graph), list(all_values(model.graph))
+    renamed_values = _rename_repeats(values, Names(values))
+    names = Names(nodes)
+    for node in nodes:
+        node.name = node.name or names.fresh("_".join([node.op_type, *map(name_of, node.outputs[:1])]))
+    _rename_repeats(nodes, names)
+    return renamed_values
+
+
+def _rename_repeats(items: Sequence[ir.Node | ir.Value], names: Names) -> bool:
+    seen: set[str | None] = set()
+    renamed = False
+    for item in items:
+        if item.name in seen:
+            item.name, renamed = names.fresh(name_of(item)), True
+        seen.add(item.name)
+    return renamed

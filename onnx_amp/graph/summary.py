@@ -1,6 +1,15 @@
 """How much of a model is 16-bit."""
 
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
 from onnx_amp.checks import Record
+from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.dtypes import PRECISIONS, is_float, tensor_dtype
+from onnx_amp.graph.ops import op_of
+from onnx_amp.graph.walk import all_nodes, all_values, name_of
 from onnx_amp.precision import Precision
 
 
@@ -33,3 +42,42 @@ class Summary(Record):
     @property
     def weight_share(self) -> float:
         return self.low_weight_bytes / self.weight_bytes if self.weight_bytes else 0.0
+
+
+def precision_of(node: ir.Node) -> Precision | None:
+    """The type of the node's first floating-point result, or failing that, input."""
+    dtypes = map(tensor_dtype, (*node.outputs, *node.inputs))
+    return next((PRECISIONS[dtype] for dtype in dtypes if dtype in PRECISIONS), None)
+
+
+def low_precision_of(model: ir.Model) -> Precision:
+    """The 16-bit type that most of the model's 16-bit values have; FP32 when there are none."""
+    dtypes = Counter(value.dtype for value in all_values(model.graph))
+    low = [dtype for dtype, _ in dtypes.most_common() if dtype in PRECISIONS and dtype.itemsize == 2]
+    return PRECISIONS[low[0]] if low else Precision.FP32
+
+
+def summarize(model: ir.Model, macs: Mapping[str, int]) -> Summary:
+    """`model` has its types filled in, and `macs` is by node name."""
+    ops: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    casts = low_macs = 0
+    for node in all_nodes(model.graph):
+        precision = precision_of(node)
+        ops[op_of(node)][precision or "other"] += 1
+        if op_of(node) == "Cast" and is_float(node.inputs[0]) and is_float(node.outputs[0]):
+            casts += tensor_dtype(node.inputs[0]) is not tensor_dtype(node.outputs[0])
+        if precision in (Precision.FP16, Precision.BF16):
+            low_macs += macs.get(name_of(node), 0)
+    stored = (
+        constant_of(value) if value.producer() else value.const_value for value in all_values(model.graph)
+    )
+    weights = [tensor for tensor in stored if tensor is not None and tensor.dtype in PRECISIONS]
+    return Summary(
+        precision=low_precision_of(model),
+        ops={op: OpCounts(**counts) for op, counts in sorted(ops.items())},
+        casts=casts,
+        macs=sum(macs.values()),
+        low_macs=low_macs,
+        weight_bytes=sum(tensor.nbytes for tensor in weights),
+        low_weight_bytes=sum(tensor.nbytes for tensor in weights if tensor.dtype.itemsize == 2),
+    )

@@ -25,10 +25,18 @@ _FATAL_ONLY = 4  # errors arrive as exceptions
 
 
 class CpuRunner:
-    def __init__(self, source: ModelSource, *, name: str | None = None, in_order: bool = False) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        *,
+        name: str | None = None,
+        label: str | None = None,
+        in_order: bool = False,
+    ) -> None:
         """`in_order` runs nodes as they are listed and unfused, so that each probe frees its tensor at once."""
         self.name = name or f"ONNX Runtime {ort.__version__} CPU"
         self._source = source
+        self._label = label or describe(source)
         self._in_order = in_order
         self._files = ExitStack()
         self._session: Any = None
@@ -53,9 +61,7 @@ class CpuRunner:
             try:
                 self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             except Exception as error:  # ONNX Runtime's errors share no narrower base
-                raise InputError(
-                    f"ONNX Runtime cannot load {describe(self._source)}: {_cause(error)}"
-                ) from error
+                raise InputError(f"ONNX Runtime cannot load {self._label}: {_cause(error)}") from error
             self._files = files.pop_all()
         return self
 
@@ -69,7 +75,7 @@ class CpuRunner:
         try:
             results = self._session.run(names, fed)
         except Exception as error:
-            raise InputError(f"ONNX Runtime cannot run {describe(self._source)}: {_cause(error)}") from error
+            raise InputError(f"ONNX Runtime cannot run {self._label}: {_cause(error)}") from error
         return {
             name: result.astype(np.float32) if getattr(result, "dtype", None) == np.float16 else result
             for name, result in zip(names, results, strict=True)

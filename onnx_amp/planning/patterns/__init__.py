@@ -1,1 +1,20 @@
-"""Numerically sensitive structures."""
+"""Numerically sensitive structures. A matcher yields the nodes that must stay FP32, each with the reason."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnx_amp.planning.dataflow import Dataflow
+from onnx_amp.planning.patterns.coordinates import angles, counts, positions
+from onnx_amp.planning.patterns.extremes import extreme_constants
+from onnx_amp.planning.patterns.masks import softmax_masks
+from onnx_amp.planning.patterns.norms import guarded_denominators, normalisations
+from onnx_amp.planning.patterns.quantised import quantised_layers
+
+__all__ = ["counts", "extreme_constants", "sensitive_structures"]
+
+
+def sensitive_structures(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
+    """Where two matchers find one node, the first gives the reason."""
+    for matcher in quantised_layers, normalisations, guarded_denominators, angles, positions, softmax_masks:
+        yield from matcher(flow)

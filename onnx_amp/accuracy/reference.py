@@ -1,0 +1,121 @@
+"""The FP32 model's answers: computed once, kept on disk, and compared with any number of candidates."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_amp import progress
+from onnx_amp.accuracy.calibrate import Probes
+from onnx_amp.accuracy.metrics import Budget, Comparison, Validation
+from onnx_amp.accuracy.runners import EMULATED, EMULATION_NOTE, open_runner
+from onnx_amp.accuracy.samples import Samples
+from onnx_amp.graph.load import ModelSource
+from onnx_amp.graph.ops import RANDOM_OPS, op_of
+from onnx_amp.graph.types import forget_inferred_types
+from onnx_amp.graph.walk import all_nodes
+from onnx_amp.precision import Precision, Runtime
+from onnx_amp.ranges import Ranges
+from onnx_amp.rewrite.emulation import add_rounding
+from onnx_amp.runtimes.cpu import CpuRunner
+from onnx_amp.runtimes.runner import Arrays
+
+
+class Reference:
+    """A context manager. Entering it runs the prepared `model` on every sample."""
+
+    def __init__(self, model: ir.Model, samples: Samples, *, label: str, calibrate: bool = False) -> None:
+        self.model = model
+        self.samples = samples
+        self.ranges = Ranges()
+        self._label = label
+        self._calibrate = calibrate
+        self._answers: list[dict[str, Any]] = []
+        self._own_drift = 0.0
+
+    def __enter__(self) -> Self:
+        self._folder = tempfile.TemporaryDirectory(prefix="onnx_amp-", ignore_cleanup_errors=True)
+        try:
+            self._run()
+        except BaseException:
+            self._folder.cleanup()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._folder.cleanup()
+
+    def judge(
+        self,
+        candidate: ModelSource,
+        runtime: Runtime,
+        budget: Budget,
+        indices: Sequence[int] | None = None,
+        *,
+        brief: bool = False,
+    ) -> Validation:
+        """Run `candidate` on the samples, or on those at `indices`."""
+        indices = range(len(self.samples)) if indices is None else indices
+        samples = self.samples.subset(indices)
+        comparison = Comparison(budget, brief=brief)
+        with open_runner(candidate, runtime, samples) as runner:
+            # Random operators draw in sequence, so a sample gets the reference's numbers only in its own turn.
+            turns = range(max(indices) + 1) if self._own_drift else indices
+            for index in progress.track(turns, f"Validating ({runner.name})"):
+                sample = self.samples.loaders[index]()
+                results = runner.infer(sample.feeds)
+                if index in indices:
+                    comparison.add(sample, self._recall(index), results)
+            validation = comparison.finish(runner.name, samples)
+        if runner.name == EMULATED:
+            validation.notes.append(EMULATION_NOTE)
+        if self._own_drift:
+            handling = (
+                "both drew the same random numbers" if runner.name == EMULATED else "the drift includes that"
+            )
+            validation.notes.append(
+                f"The FP32 model's own outputs differ from run to run (drift {self._own_drift:.1e}); here {handling}."
+            )
+        return validation
+
+    def _run(self) -> None:
+        model = self.model.clone()
+        add_rounding(model)  # a reference that has 16-bit parts of its own must round them too
+        probes = Probes(model) if self._calibrate else None
+        forget_inferred_types(model)
+        with CpuRunner(model, label=self._label, in_order=self._calibrate) as runner:
+            for sample in progress.track(self.samples, "Calibrating" if probes else "Running the FP32 model"):
+                results = runner.infer(sample.feeds)
+                if probes:
+                    probes.collect(results)
+                self._remember(results)
+                del results  # or two samples' outputs are held at once
+            if any(op_of(node) in RANDOM_OPS or op_of(node) == "Dropout" for node in all_nodes(model.graph)):
+                first, again = self.samples.loaders[0](), Comparison(Budget.parse(Precision.FP16), brief=True)
+                again.add(first, self._recall(0), runner.infer(first.feeds))
+                repeat = again.finish(runner.name, self.samples)
+                self._own_drift = repeat.smooth_drift or repeat.excess
+        if probes:
+            self.ranges = probes.ranges()
+
+    def _remember(self, results: Arrays) -> None:
+        def store(position: int, result: NDArray[Any]) -> Any:
+            if not isinstance(result, np.ndarray) or result.dtype == object:
+                return result  # sequences, maps and strings are small, and would need pickling
+            path = Path(self._folder.name, f"{len(self._answers)}-{position}.npy")
+            np.save(path, result)
+            return path
+
+        self._answers.append(
+            {name: store(*entry) for name, entry in zip(results, enumerate(results.values()), strict=True)}
+        )
+
+    def _recall(self, index: int) -> Arrays:
+        return {
+            name: np.load(kept) if isinstance(kept, Path) else kept
+            for name, kept in self._answers[index].items()
+        }

@@ -1,0 +1,58 @@
+"""Picks the runtime that judges a candidate, and opens it."""
+
+from onnx_amp.accuracy.samples import Samples
+from onnx_amp.errors import UnavailableError
+from onnx_amp.graph.load import ModelSource, describe
+from onnx_amp.precision import Runtime, Target
+from onnx_amp.rewrite.emulation import emulate
+from onnx_amp.runtimes import cuda, devices
+from onnx_amp.runtimes.cpu import CpuRunner
+from onnx_amp.runtimes.runner import Runner
+
+EMULATED = "emulated 16-bit storage on the CPU"
+EMULATION_NOTE = (
+    "Emulation rounds every 16-bit tensor. It does not model a GPU kernel's accumulator or fusion."
+)
+
+
+def choose_runtime(asked: Runtime, *, require_gpu: bool = False, target: Target = Target.TENSORRT) -> Runtime:
+    """What `auto` means on this machine. A GPU runtime that was asked for and is missing is an error."""
+    if asked is Runtime.EMULATED:
+        if require_gpu:
+            raise UnavailableError("A GPU is required, and the emulated runtime does not use one.")
+        return asked
+    preferred = [Runtime.TENSORRT, Runtime.CUDA] if target is Target.TENSORRT else [Runtime.CUDA]
+    obstacles = []
+    for runtime in preferred if asked is Runtime.AUTO else [asked]:
+        if (obstacle := _obstacle(runtime)) is None:
+            return runtime
+        obstacles.append(obstacle)
+    if asked is Runtime.AUTO and not require_gpu:
+        return Runtime.EMULATED
+    subject = (
+        "A GPU is required, and no GPU runtime can"
+        if asked is Runtime.AUTO
+        else f"The {asked} runtime cannot"
+    )
+    raise UnavailableError(f"{subject} run here: {'; '.join(dict.fromkeys(obstacles))}.")
+
+
+def open_runner(candidate: ModelSource, runtime: Runtime, samples: Samples) -> Runner:
+    """`runtime` is not `auto`. For TensorRT, `candidate` may be an engine's path."""
+    if runtime is Runtime.CUDA:
+        return cuda.CudaRunner(candidate)
+    if runtime is Runtime.TENSORRT:
+        from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
+
+        return TensorRTRunner(candidate, (sample.feeds for sample in samples))
+    return CpuRunner(emulate(candidate), name=EMULATED, label=describe(candidate))
+
+
+def _obstacle(runtime: Runtime) -> str | None:
+    if reason := devices.no_gpu():  # asked first, so that a machine with no GPU never loads TensorRT
+        return reason
+    if runtime is Runtime.CUDA:
+        return cuda.unavailable()
+    from onnx_amp.runtimes.tensorrt import runner
+
+    return runner.unavailable()

@@ -1,0 +1,122 @@
+"""Compares the two models tensor by tensor, on one sample. Tensors are matched by name, in the main graph."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_amp import progress
+from onnx_amp.accuracy.samples import Sample
+from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.dtypes import LOW_DTYPES, tensor_dtype
+from onnx_amp.graph.types import forget_inferred_types
+from onnx_amp.graph.walk import name_of, present_inputs
+from onnx_amp.rewrite.emulation import add_rounding
+from onnx_amp.runtimes.cpu import CpuRunner
+from onnx_amp.runtimes.runner import Arrays
+
+_MASKED_BELOW = -1e8  # in FP32. A mask has done its work at any large negative value, -inf included.
+_STILL_MASKED_BELOW = -1e3
+_FARTHEST_INPUT = 4  # nodes to look back through, past Casts and scales, for a traced tensor
+
+
+@dataclass(eq=False)
+class Traced:
+    value: ir.Value
+    """In the candidate."""
+    drift: float
+    """Relative L2; infinite after a new NaN or infinity or a changed shape."""
+    peak: float
+    """The largest finite magnitude in the reference, masks aside."""
+    broken: int
+    """Elements that are finite only in the reference."""
+    vanished: int
+    """Elements that are zero only in the candidate."""
+    masked: bool
+    inputs: list["Traced"]
+
+    @property
+    def node(self) -> ir.Node | None:
+        """The node that computed it, not a Cast that merely changed its type."""
+        node = self.value.producer()
+        source = node.inputs[0] if node is not None and node.op_type == "Cast" else None
+        untraced = source is not None and all(each.value is not source for each in self.inputs)
+        return (source.producer() if source is not None and untraced else None) or node
+
+    @property
+    def added(self) -> float:
+        inherited = max((each.drift for each in self.inputs), default=0.0)
+        return max(self.drift - inherited, 0.0) if math.isfinite(inherited) else 0.0
+
+    @property
+    def is_low(self) -> bool:
+        node = self.node
+        return any(tensor_dtype(each) in LOW_DTYPES for each in (self.value, *(node.outputs if node else ())))
+
+
+def trace(reference: ir.Model, candidate: ir.Model, sample: Sample) -> list[Traced]:
+    """In the candidate's order. Both models are prepared. One sample's activations are held, twice."""
+    values = {name_of(value): value for value in _computed(candidate)}
+    names = [name for name in map(name_of, _computed(reference)) if name in values]
+    with progress.task("Tracing every tensor"):
+        expected, actual = _run(reference, names, sample), _run(candidate, names, sample)
+        traced: dict[ir.Value, Traced] = {}
+        for name, value in values.items():
+            if name in expected:
+                traced[value] = _compare(
+                    value, expected.pop(name), actual.pop(name), _traced_inputs(value, traced)
+                )
+    return list(traced.values())
+
+
+def _computed(model: ir.Model) -> Iterator[ir.Value]:
+    for value in *model.graph.inputs, *(value for node in model.graph for value in node.outputs):
+        dtype = tensor_dtype(value)
+        numeric = dtype is not None and dtype.bitwidth >= 16 if dtype is not ir.DataType.STRING else False
+        if value.name and (numeric or dtype is ir.DataType.BOOL) and constant_of(value) is None:
+            yield value
+
+
+def _run(source: ir.Model, names: Collection[str], sample: Sample) -> Arrays:
+    model = source.clone()
+    add_rounding(model)
+    wanted = set(names)
+    model.graph.outputs[:] = [value for value in _computed(model) if value.name in wanted]
+    for value in model.graph.outputs:
+        value.shape = value.shape if value.is_graph_input() else None
+    forget_inferred_types(model)
+    with CpuRunner(model) as runner:
+        return runner.infer(sample.feeds)
+
+
+def _traced_inputs(value: ir.Value, traced: dict[ir.Value, Traced]) -> list[Traced]:
+    found: list[Traced] = []
+    frontier = [value]
+    for _ in range(_FARTHEST_INPUT):
+        sources = [
+            source for each in frontier if (node := each.producer()) for source in present_inputs(node)
+        ]
+        found += [traced[source] for source in sources if source in traced]
+        frontier = [source for source in dict.fromkeys(sources) if source not in traced]
+    return found
+
+
+def _compare(value: ir.Value, expected: NDArray[Any], actual: NDArray[Any], inputs: list[Traced]) -> Traced:
+    if expected.shape != actual.shape:
+        return Traced(value, math.inf, 0.0, 0, 0, False, inputs)
+    expected, actual = expected.astype(np.float64).ravel(), actual.astype(np.float64).ravel()
+    masked = (expected < _MASKED_BELOW) & (actual < _STILL_MASKED_BELOW)
+    counted = np.isfinite(expected) & ~masked
+    if not counted.all():
+        expected, actual = expected[counted], actual[counted]
+    broken = int(actual.size - np.isfinite(actual).sum())
+    error = math.inf if broken else float(np.linalg.norm(actual - expected))
+    drift = error / (float(np.linalg.norm(expected)) or 1.0)
+    vanished = int(np.count_nonzero((actual == 0) & (expected != 0)))
+    return Traced(
+        value, drift, float(np.abs(expected).max(initial=0.0)), broken, vanished, bool(masked.any()), inputs
+    )

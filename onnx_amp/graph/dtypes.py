@@ -1,0 +1,32 @@
+"""Between our precisions and ONNX's element types."""
+
+import onnx_ir as ir
+
+from onnx_amp.precision import Precision
+
+FLOAT = ir.DataType.FLOAT
+DTYPES = {Precision.FP32: FLOAT, Precision.FP16: ir.DataType.FLOAT16, Precision.BF16: ir.DataType.BFLOAT16}
+PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}
+LOW_DTYPES = frozenset(PRECISIONS) - {FLOAT}
+
+
+def tensor_dtype(value: ir.Value | None) -> ir.DataType | None:
+    """None for an omitted input, a sequence, an optional, or an unknown type."""
+    kind = value.type if value is not None else None
+    return kind.dtype if type(kind) is ir.TensorType else None
+
+
+def is_float(value: ir.Value | None) -> bool:
+    """A tensor of FP32, FP16 or BF16. Doubles and 8-bit floats are never converted."""
+    return tensor_dtype(value) in PRECISIONS
+
+
+def retype(value: ir.Value, dtype: ir.DataType) -> None:
+    """Give the value a new type object. Clones of a model share the old one, so it must not be edited."""
+
+    def with_element(kind: ir.TypeProtocol | None) -> ir.TypeProtocol:
+        if isinstance(kind, ir.SequenceType | ir.OptionalType):
+            return type(kind)(with_element(kind.elem_type), denotation=kind.denotation)
+        return ir.TensorType(dtype, denotation=kind.denotation if kind else None)
+
+    value.type = with_element(value.type)

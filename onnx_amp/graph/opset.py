@@ -1,0 +1,76 @@
+"""Moves a model to a newer opset, which BF16 often needs: Conv has it only from opset 22."""
+
+from collections.abc import Iterable
+
+import onnx
+import onnx.version_converter
+import onnx_ir as ir
+
+from onnx_amp.errors import InputError
+from onnx_amp.graph.check import new_faults
+from onnx_amp.graph.prepare import Prepared, prepare
+from onnx_amp.graph.signatures import lookup
+from onnx_amp.graph.skeleton import Skeleton
+from onnx_amp.graph.types import forget_inferred_types
+from onnx_amp.graph.walk import all_nodes, all_values
+
+FIRST_BF16_OPSET = 13
+_LAST_WORTHWHILE = 22  # later ones add BF16 to a few rare operators, and are beyond many runtimes
+
+
+def opset_for_bf16(op_types: Iterable[str], current: int) -> int:
+    """The oldest opset, from `current` on, in which these operators take BF16 if they ever do."""
+    floor = max(current, FIRST_BF16_OPSET)
+
+    def takes_bf16(op_type: str, opset: int) -> bool:
+        signature = lookup("", op_type, opset)
+        return signature is not None and any(ir.DataType.BFLOAT16 in each.dtypes for each in signature.inputs)
+
+    candidates = range(floor, _LAST_WORTHWHILE + 1)
+    return max((next((n for n in candidates if takes_bf16(op, n)), floor) for op in op_types), default=floor)
+
+
+def upgrade(prepared: Prepared, opset: int) -> Prepared:
+    """A copy at `opset`, checked. Whether it gives the same answers is for the caller to run."""
+    source = prepared.model
+    bare = source.clone()
+    forget_inferred_types(bare)
+    skeleton = Skeleton.of(bare)
+    failure = f"The model cannot be moved from opset {source.opset_imports['']} to {opset}"
+    try:
+        skeleton.proto = onnx.version_converter.convert_version(skeleton.proto, opset)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise InputError(f"{failure}: {str(error).rpartition('failed: ')[2].strip()}") from error
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    skeleton.proto.ir_version = max(source.ir_version, needed)
+    model = skeleton.to_model()
+    _restore_annotations(source, model)
+    if source.opset_imports[""] < 11:
+        _keep_old_resize_rules(model)
+    upgraded = prepare(model)
+    if faults := new_faults(upgraded.faults, prepared.faults):
+        raise InputError(f"{failure}: {min(faults)}")
+    upgraded.warnings, upgraded.data_files = list(prepared.warnings), prepared.data_files
+    return upgraded
+
+
+def _keep_old_resize_rules(model: ir.Model) -> None:
+    """Opset 11 changed Resize's default sampling positions, and ONNX's converter does not allow for it."""
+    for node in all_nodes(model.graph):
+        if node.op_type == "Resize" and not node.domain:
+            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+            node.attributes.add(ir.AttrString("nearest_mode", "floor"))
+
+
+def _restore_annotations(source: ir.Model, model: ir.Model) -> None:
+    """ONNX's converter drops metadata, and renames the dynamic dimensions of outputs."""
+    model.metadata_props.update(source.metadata_props)
+    model.graph.metadata_props.update(source.graph.metadata_props)
+    for every in all_nodes, all_values:
+        originals = {item.name: item for item in every(source.graph)}
+        for item in every(model.graph):
+            if original := originals.get(item.name):
+                item.metadata_props.update(original.metadata_props)
+                item.doc_string = original.doc_string
+    for output, declared in zip(model.graph.outputs, source.graph.outputs, strict=True):
+        output.shape = declared.shape

@@ -1,0 +1,93 @@
+"""Finds the type of every value afresh, because what exporters and graph editors declare is often stale."""
+
+from contextlib import suppress
+
+import onnx
+import onnx_ir as ir
+
+from onnx_amp.graph.dtypes import tensor_dtype
+from onnx_amp.graph.ops import op_of
+from onnx_amp.graph.signatures import signature_of
+from onnx_amp.graph.walk import all_nodes, all_values, proto_graphs, subgraphs
+
+_DECLARED = "onnx_amp.declared"
+
+
+def inferred(model: onnx.ModelProto, *, data_prop: bool = False) -> onnx.ModelProto:
+    """A copy with as many types and shapes as ONNX can find."""
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return onnx.shape_inference.infer_shapes(model, data_prop=data_prop)
+    return model
+
+
+def refresh_types(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
+    """Replace declarations by inference. Also returns the names of the values that had a declaration."""
+    opsets = {opset.domain: opset.version for opset in model.opset_import}
+    declared: set[str] = set()
+    for graph in proto_graphs(model):
+        if not graph.value_info:
+            continue
+        # Nothing but a declaration can tell the type of a custom operator's result.
+        opaque = {
+            name
+            for node in graph.node
+            if not onnx.defs.has(node.op_type, opsets.get(node.domain, 1), node.domain)
+            for name in node.output
+        }
+        for info in graph.value_info:
+            declared.add(info.name)
+            if info.name not in opaque:
+                info.ClearField("type")
+    typed = inferred(model)
+    # The interface stays as declared: inference would rename or fix its dynamic dimensions.
+    for result, original in zip(typed.graph.output, model.graph.output, strict=True):
+        if original.type.tensor_type.HasField("shape"):
+            result.type.CopyFrom(original.type)
+    return typed, declared
+
+
+def complete_types(model: ir.Model, declared: set[str]) -> None:
+    """Carry types past the operators that ONNX cannot see through, by the schemas' type variables."""
+    for value in all_values(model.graph):
+        if value.const_value is not None and not value.is_graph_input():
+            value.type, value.shape = ir.TensorType(value.const_value.dtype), value.const_value.shape
+        elif value.name in declared:
+            value.meta[_DECLARED] = True
+    open_nodes = [
+        node
+        for node in all_nodes(model.graph)
+        if any(
+            value is not None and value.name and value.type is None for value in (*node.inputs, *node.outputs)
+        )
+    ]
+    for node in *open_nodes, *reversed(open_nodes), *open_nodes:
+        _bind_variables(node, model)
+
+
+def forget_inferred_types(model: ir.Model) -> None:
+    """Before saving: declare only the values that the source declared, and the results of custom operators."""
+    for node in all_nodes(model.graph):
+        if not node.domain and onnx.defs.has(node.op_type):
+            for value in node.outputs:
+                if not (value.is_graph_output() or _DECLARED in value.meta):
+                    value.type = value.shape = None
+
+
+def _bind_variables(node: ir.Node, model: ir.Model) -> None:
+    signature = signature_of(node, model.opset_imports)
+    if signature is None:
+        return
+    if op_of(node) in ("If", "Loop", "Scan"):
+        for body in subgraphs(node):
+            for outer, inner in zip(reversed(node.outputs), reversed(body.outputs), strict=False):
+                outer.type = outer.type or inner.type
+        return
+    slots = [(value, signature.input(index)) for index, value in enumerate(node.inputs) if value is not None]
+    slots += [(value, signature.output(index)) for index, value in enumerate(node.outputs) if value.name]
+    bound = {parameter.variable: dtype for value, parameter in slots if (dtype := tensor_dtype(value))}
+    if op_of(node) == "Cast":
+        bound[signature.output(0).variable] = ir.DataType(node.attributes.get_int("to", 0))
+    for value, parameter in slots:
+        only = next(iter(parameter.dtypes)) if len(parameter.dtypes) == 1 else None
+        if value.type is None and (dtype := bound.get(parameter.variable, only)):
+            value.type = ir.TensorType(dtype)

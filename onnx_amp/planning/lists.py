@@ -1,0 +1,40 @@
+"""The default precision of each operator. One that is on no list stays FP32, except at level O2."""
+
+from onnx_amp.graph.ops import CAST_OPS, EXACT_OPS, MAC_OPS, ops
+
+ALLOW = MAC_OPS
+"""Go low: this is where 16 bits buy speed."""
+
+NORMS = ops(
+    "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization LpNormalization LRN "
+    "MeanVarianceNormalization RMSNormalization SimplifiedLayerNormalization"
+)
+SOFTMAXES = ops("Softmax LogSoftmax")
+SUMS = ops("CumProd CumSum GlobalLpPool LpPool ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare")
+GROWTH = ops("Cosh Exp Expm1 Pow Reciprocal Sinh Tan")
+
+DENY = {
+    **dict.fromkeys(NORMS, "its statistics need FP32"),
+    **dict.fromkeys(SOFTMAXES, "it sums exponentials"),
+    **dict.fromkeys(SUMS | ops("GlobalAveragePool ReduceMean"), "it accumulates many terms"),
+    **dict.fromkeys(GROWTH, "it magnifies errors and can overflow"),
+    **dict.fromkeys(
+        ops("Log Log1p LogCumSumExp ReduceLogSum ReduceLogSumExp Softplus"), "it needs the range of FP32"
+    ),
+    **dict.fromkeys(ops("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"), "it is a loss"),
+}
+"""Stay FP32, and why."""
+DENY_AT_O2 = ops("BatchNormalization")
+
+FOLLOW = (EXACT_OPS | CAST_OPS) | ops(
+    "Add ArgMax ArgMin AveragePool Celu Clip Col2Im ConstantOfShape Div Elu Equal Erf GeGLU Gelu Greater "
+    "GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less LessOrEqual MaxUnpool Mean Mish Mul "
+    "PRelu Resize RotaryEmbedding Scatter ScatterElements ScatterND Selu Shrink Sigmoid Softsign Sqrt Sub Sum "
+    "SwiGLU Swish Tanh TensorScatter ThresholdedRelu Upsample"
+)
+"""Take the precision of their neighbours, so that casts are few."""
+
+WIDE = SUMS | GROWTH
+"""The result may not fit 16 bits, so what reads it stays FP32 too."""
+BOUNDED = NORMS | SOFTMAXES | ops("Cos Erf Hardmax HardSigmoid Log Sigmoid Sign Sin Softsign Tanh")
+"""The result is modest whatever comes in, so FP32 need not spread past them."""

@@ -1,0 +1,184 @@
+"""Runs the rules in order of precedence. The first rule to decide a node has the last word."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnx_amp.graph.dtypes import LOW_DTYPES
+from onnx_amp.graph.ops import LINEAR_OPS, MOVEMENT_OPS, SHAPE_OPS
+from onnx_amp.graph.signatures import signature_of
+from onnx_amp.graph.walk import name_of, present_inputs
+from onnx_amp.plan import Decision, Plan, Rule
+from onnx_amp.planning.dataflow import Dataflow, reach
+from onnx_amp.planning.legality import obstacle
+from onnx_amp.planning.lists import ALLOW, DENY, DENY_AT_O2, FOLLOW
+from onnx_amp.planning.measured import out_of_range
+from onnx_amp.planning.overrides import resolve_overrides
+from onnx_amp.planning.patterns import counts, extreme_constants, sensitive_structures
+from onnx_amp.planning.policy import Policy
+from onnx_amp.planning.propagation import Propagation
+from onnx_amp.precision import Level, Precision, Target
+from onnx_amp.ranges import Ranges
+
+FP32 = Precision.FP32
+
+
+class Planner:
+    """Decides a prepared model once; `plan` then gives that, or a variant with more in FP32."""
+
+    def __init__(
+        self,
+        flow: Dataflow,
+        policy: Policy,
+        graph: str,
+        *,
+        ranges: Ranges | None = None,
+        mixed: Precision | None = None,
+    ) -> None:
+        """`mixed` is the 16-bit type of a source that has one, if nothing more is to be lowered unasked."""
+        self.flow = flow
+        self.warnings: list[str] = []
+        self._policy = policy
+        self._graph = graph
+        self._low = mixed or policy.precision
+        self._decisions: dict[ir.Node, Decision] = {}
+
+        self._skip_nodes_without_floats()
+        self._apply_overrides_where_legal()
+        if mixed or policy.precision is FP32:
+            self._leave_the_rest()
+            return
+        self._keep_what_is_illegal()
+        self._apply_ranges_and_patterns(ranges)
+        self._apply_lists()
+        Propagation(flow, self._decisions, self._low).run()
+
+    def plan(self, keep: Collection[str] = ()) -> Plan:
+        """`keep` names low nodes that the search moves to FP32."""
+        decisions = dict(self._decisions)
+        for node in (node for node in self.flow.nodes if node.name in keep):
+            decisions[node] = Decision(
+                self.flow.op[node], FP32, Rule.SEARCH, "the budget is missed with it in 16 bits"
+            )
+        if self._policy.target is Target.TENSORRT and not self._policy.weights_only:
+            add_guards(self.flow, decisions)
+        return Plan.model_construct(
+            graph=self._graph,
+            precision=self._policy.precision,
+            target=self._policy.target,
+            io=self._policy.io,
+            weights_only=self._policy.weights_only,
+            nodes={name_of(node): decisions[node] for node in self.flow.nodes},
+        )
+
+    def _decide(self, node: ir.Node, precision: Precision | None, rule: Rule, reason: str) -> None:
+        if node not in self._decisions:
+            self._decisions[node] = Decision(self.flow.op[node], precision, rule, reason)
+
+    def _open_nodes(self) -> list[ir.Node]:
+        return [node for node in self.flow.nodes if node not in self._decisions]
+
+    def _obstacle(self, node: ir.Node) -> str | None:
+        if self._policy.weights_only and self.flow.op[node] in ALLOW:
+            return None  # it computes in FP32 whatever its weights are stored in
+        return obstacle(node, self.flow.model, self._low, self._policy.target)
+
+    def _skip_nodes_without_floats(self) -> None:
+        for node in self.flow.nodes:
+            op = self.flow.op[node]
+            if op == "Constant":
+                self._decide(
+                    node, None, Rule.UNTOUCHED, "a constant is stored in the type that its readers need"
+                )
+            elif op in SHAPE_OPS or not (self.flow.inputs[node] or self.flow.outputs[node]):
+                self._decide(node, None, Rule.UNTOUCHED, "it reads and writes no FP32 values")
+
+    def _apply_overrides_where_legal(self) -> None:
+        overrides = resolve_overrides(self.flow.nodes, self._policy)
+        refused: dict[str, list[str]] = {}
+        for node in self._open_nodes():
+            if (override := overrides.get(node)) is None:
+                continue
+            if not override.low or self._low is FP32:
+                self._decide(node, FP32, Rule.OVERRIDE, override.flag)
+            elif why := self._obstacle(node):
+                refused.setdefault(override.flag, []).append(f"'{node.name}' stays FP32: {why}")
+            else:
+                self._decide(node, self._low, Rule.OVERRIDE, override.flag)
+        for flag, cases in refused.items():
+            self.warnings.append(f"{flag} cannot apply to {len(cases)} of its nodes. For one, {cases[0]}.")
+
+    def _leave_the_rest(self) -> None:
+        for node in self._open_nodes():
+            if _has_low_tensor(node):
+                self._decide(node, None, Rule.UNTOUCHED, "it is 16-bit already")
+            elif self._policy.precision is FP32:
+                self._decide(node, FP32, Rule.PROPAGATION, "the model is widened to FP32")
+            else:
+                self._decide(node, FP32, Rule.UNTOUCHED, "it is FP32 in a model that is mixed already")
+
+    def _keep_what_is_illegal(self) -> None:
+        for node in self._open_nodes():
+            if _has_low_tensor(node):
+                self._decide(node, None, Rule.UNTOUCHED, "it is 16-bit already")
+            elif why := self._obstacle(node):
+                self._decide(node, FP32, Rule.LEGALITY, why)
+
+    def _apply_ranges_and_patterns(self, ranges: Ranges | None) -> None:
+        structures = list(sensitive_structures(self.flow))
+        if ranges is not None and not self._policy.weights_only:
+            # Scaling mends a product's range, and nothing else that a pattern may see in it.
+            beyond_range = {node for node, _ in structures}
+            for node, decision in out_of_range(self.flow, ranges, self._low):
+                earlier = self._decisions.get(node)
+                if earlier is None and not (decision.shifts and node in beyond_range):
+                    self._decisions[node] = decision
+                elif earlier and earlier.is_low and decision.shifts:
+                    self._decisions[node] = replace(earlier, shifts=decision.shifts)
+        for node, reason in *structures, *extreme_constants(self.flow, self._low), *counts(self.flow):
+            self._decide(node, FP32, Rule.PATTERN, reason)
+
+    def _apply_lists(self) -> None:
+        level, opsets = self._policy.level, self.flow.model.opset_imports
+        for node in self._open_nodes():
+            op = self.flow.op[node]
+            if op in ALLOW:
+                self._decide(node, self._low, Rule.LIST, "on the allow list")
+            elif op in (DENY_AT_O2 if level is Level.O2 else DENY):
+                self._decide(node, FP32, Rule.LIST, f"on the deny list: {DENY[op]}")
+            elif node.domain or signature_of(node, opsets) is None:
+                self._decide(
+                    node, FP32, Rule.LEGALITY, "not an ONNX operator, so it is lowered only on request"
+                )
+            elif level is Level.OD:
+                self._decide(node, FP32, Rule.PROPAGATION, "level OD lowers the allow list only")
+            elif self.flow.is_embedding(node):
+                self._decide(node, self._low, Rule.LIST, "it reads an embedding table")
+            elif level is Level.O2 and op != "Identity":
+                self._decide(
+                    node, self._low, Rule.LIST, "level O2 lowers all that is legal and not sensitive"
+                )
+            elif op not in FOLLOW:
+                self._decide(node, FP32, Rule.PROPAGATION, "on no list")
+
+
+def add_guards(flow: Dataflow, decisions: dict[ir.Node, Decision]) -> None:
+    """Mark each protected product whose result goes straight to 16 bits: TensorRT would narrow it."""
+
+    def only_moves(node: ir.Node) -> bool:
+        return flow.op[node] in MOVEMENT_OPS and not decisions[node].is_low
+
+    for node in flow.of_type(LINEAR_OPS):
+        if decisions[node].is_protected:
+            readers = (
+                reader
+                for mover in reach([node], flow.consumers, only_moves)
+                for reader in flow.consumers(mover)
+            )
+            if any(decisions[reader].is_low or _has_low_tensor(reader) for reader in readers):
+                decisions[node] = replace(decisions[node], guard=True)
+
+
+def _has_low_tensor(node: ir.Node) -> bool:
+    return any(value.dtype in LOW_DTYPES for value in (*present_inputs(node), *node.outputs))

@@ -1,0 +1,92 @@
+"""Settles the nodes that follow their neighbours. Each step only decides nodes that are still open."""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from onnx_amp.graph.ops import CAST_OPS, EXACT_OPS
+from onnx_amp.plan import Decision, Rule
+from onnx_amp.planning.dataflow import Dataflow, reach
+from onnx_amp.planning.lists import BOUNDED, WIDE
+from onnx_amp.precision import Precision
+
+_LOSSLESS = EXACT_OPS | CAST_OPS | {"ConstantOfShape"}
+
+
+class Propagation:
+    def __init__(self, flow: Dataflow, decisions: dict[ir.Node, Decision], precision: Precision) -> None:
+        self._flow = flow
+        self._decisions = decisions
+        self._precision = precision
+
+    def run(self) -> None:
+        self._keep_after_wide_results()
+        self._lower_between_low_nodes()
+        self._lower_lossless_neighbours()
+        self._decide(self._flow.nodes, Precision.FP32, "it does not lie between 16-bit nodes")
+
+    def _keep_after_wide_results(self) -> None:
+        """After Exp, Pow or a sum, values stay FP32 until something bounds them."""
+        flow = self._flow
+        wide: set[ir.Node] = set()
+        for node in flow.nodes:
+            sources = [producer for producer in flow.producers(node) if producer in wide]
+            decision = self._decisions.get(node)
+            if decision is None and sources:
+                self._decide([node], Precision.FP32, "it reads a result that may not fit 16 bits")
+                is_ratio = flow.op[node] == "Div" and len(sources) == 2
+                if flow.op[node] not in BOUNDED and not is_ratio:
+                    wide.add(node)
+            elif decision and decision.rule is Rule.LIST and flow.op[node] in WIDE:
+                base = (
+                    node.inputs[0].producer()
+                    if flow.op[node] == "Pow" and node.inputs[0] is not None
+                    else None
+                )
+                if base is None or flow.op[base] not in BOUNDED:
+                    wide.add(node)
+
+    def _lower_between_low_nodes(self) -> None:
+        """Arithmetic on activations goes low if it joins a low node and another lies ahead.
+
+        Raw inputs are of unknown size, and what follows the last layer is cast to FP32 anyway.
+        """
+        flow = self._flow
+        low = [node for node in flow.nodes if self._is_low(node)]
+        ahead = set(reach(low, flow.producers))
+
+        def is_between(node: ir.Node) -> bool:
+            return (
+                node not in self._decisions
+                and node in ahead
+                and not flow.learned.isdisjoint(flow.inputs[node])
+            )
+
+        between = reach(low, lambda node: flow.producers(node) + flow.consumers(node), is_between)
+        self._decide(between, self._precision, "it lies between 16-bit nodes")
+
+    def _lower_lossless_neighbours(self) -> None:
+        """A node that only moves or picks values gives the same result on either side of a cast."""
+        flow = self._flow
+        lossless = [node for node in flow.nodes if flow.op[node] in _LOSSLESS and node not in self._decisions]
+        for node in lossless:
+            sources = [value.producer() for value in flow.inputs[node]]
+            if sources and all(self._gives_low(source) for source in sources):
+                self._decide([node], self._precision, "it only moves or picks 16-bit values")
+        for node in reversed(lossless):
+            readers = flow.consumers(node)
+            returned = any(value.is_graph_output() for value in node.outputs)
+            if readers and not returned and all(map(self._gives_low, readers)):
+                self._decide([node], self._precision, "only 16-bit nodes read it")
+
+    def _is_low(self, node: ir.Node) -> bool:
+        return node in self._decisions and self._decisions[node].is_low
+
+    def _gives_low(self, node: ir.Node | None) -> bool:
+        """A rescaled node is low inside, but has FP32 on both sides."""
+        return node is not None and self._is_low(node) and not self._decisions[node].shifts
+
+    def _decide(self, nodes: Iterable[ir.Node], precision: Precision, reason: str) -> None:
+        for node in nodes:
+            if node not in self._decisions:
+                self._decisions[node] = Decision(self._flow.op[node], precision, Rule.PROPAGATION, reason)

@@ -1,0 +1,66 @@
+"""Checks a plan against a model, since a plan may have been edited by hand or made for other weights."""
+
+from onnx_amp.errors import InputError, near_names
+from onnx_amp.graph.ops import LINEAR_OPS, MAC_OPS
+from onnx_amp.graph.walk import name_of
+from onnx_amp.plan import Plan, Rule
+from onnx_amp.planning.dataflow import Dataflow
+from onnx_amp.planning.legality import obstacle
+from onnx_amp.planning.planner import add_guards
+from onnx_amp.precision import IO, Target
+
+_LARGEST_SHIFT = 120
+
+
+def adopt(plan: Plan, flow: Dataflow) -> Plan:
+    """The plan as it will be applied, or an error that names the entry that cannot be."""
+    nodes = {name_of(node): node for node in flow.nodes}
+    if unknown := [name for name in plan.nodes if name not in nodes]:
+        raise InputError(
+            f"The plan names a node that the model lacks: '{unknown[0]}'.{near_names(unknown[0], nodes)}"
+        )
+    if missing := [name for name in nodes if name not in plan.nodes]:
+        raise InputError(f"The plan has no entry for the node '{missing[0]}'.")
+    decisions = {nodes[name]: decision for name, decision in plan.nodes.items()}
+    for node, decision in decisions.items():
+        op, why = flow.op[node], None
+        if decision.op != op:
+            why = f"it is a {op}, not a {decision.op}"
+        elif (decision.shifts or decision.guard) and (op not in LINEAR_OPS or len(flow.inputs[node]) < 2):
+            why = "only a Conv, ConvTranspose, Einsum, Gemm or MatMul can be rescaled or guarded"
+        elif decision.shifts and op == "Einsum" and len(node.inputs) > 2:
+            why = "only an Einsum of two operands can be rescaled"
+        elif decision.shifts and sum(map(abs, decision.shifts)) > 2 * _LARGEST_SHIFT:
+            why = "its shifts are beyond the range of FP32"
+        elif decision.precision and decision.is_low and not (plan.weights_only and op in MAC_OPS):
+            why = obstacle(node, flow.model, decision.precision, plan.target)
+        if why:
+            raise InputError(f"The plan's entry for '{node.name}' cannot be applied: {why}.")
+    if plan.target is Target.TENSORRT and not plan.weights_only:
+        add_guards(flow, decisions)
+    return plan.model_copy(update={"nodes": {name: decisions[node] for name, node in nodes.items()}})
+
+
+def hazards(plan: Plan, flow: Dataflow) -> list[str]:
+    """What the plan does at the user's request that is likely to give wrong answers."""
+    overflowing: list[str] = []
+    vanishing: list[str] = []
+    narrowed: list[str] = []
+    for node in flow.nodes:
+        decision = plan.nodes[name_of(node)]
+        if decision.precision and decision.is_low and not decision.shifts:
+            for value in flow.inputs[node] + flow.outputs[node]:
+                extent = flow.constants.get(value)
+                if extent and extent.peak > decision.precision.largest:
+                    overflowing.append(f"'{value.name}' of '{node.name}' reaches {extent.extreme:.3g}")
+                elif extent and extent.size == 1 and 0 < extent.peak < decision.precision.smallest_normal:
+                    vanishing.append(f"'{value.name}' of '{node.name}' is {extent.extreme:.3g}")
+        if plan.io is IO.LOW and decision.rule in (Rule.PATTERN, Rule.RANGE):
+            ends = [value for value in flow.inputs[node] if value in flow.model.graph.inputs]
+            narrowed += [f"'{value.name}' is read by '{node.name}': {decision.reason}" for value in ends]
+    found = {
+        "Constants overflow to infinity": overflowing,
+        "Constants lose their digits or become zero": vanishing,
+        "--io low narrows inputs that need FP32": narrowed,
+    }
+    return [f"{what} ({len(cases)} in all). For one, {cases[0]}." for what, cases in found.items() if cases]

@@ -1,0 +1,25 @@
+"""What each runtime rejects although ONNX allows it."""
+
+from onnx_amp.graph.ops import MOVEMENT_OPS, ops
+from onnx_amp.precision import Precision, Target
+
+# Seen with the TensorRT-RTX 1.7 parser and builder.
+_TENSORRT_LACKS = ops("Celu MeanVarianceNormalization Range")
+_TENSORRT_LACKS_BF16 = ops(
+    "ConvTranspose DeformConv GlobalLpPool GRU HardSwish LpNormalization LpPool Mish NonZero RoiAlign Shrink"
+)
+
+# ONNX Runtime runs an FP16 node that has no kernel in FP32. For BF16 it has no such fallback and refuses the
+# model, so only operators that have a BF16 kernel in the CUDA provider of release 1.32 are lowered.
+_ONNXRUNTIME_HAS_BF16 = (
+    MOVEMENT_OPS - ops("CenterCropPad Compress DepthToSpace ReverseSequence SpaceToDepth Trilu")
+) | ops(
+    "Add Attention AveragePool Cast Conv Div Erf Exp Gelu Gemm GlobalAveragePool LayerNormalization MatMul "
+    "MaxPool Mul ReduceMean ReduceSum Relu RMSNormalization Sigmoid Softmax Sqrt Sub Tanh"
+)
+
+
+def target_lacks(target: Target, op: str, precision: Precision) -> bool:
+    if target is Target.TENSORRT:
+        return op in _TENSORRT_LACKS or (precision is Precision.BF16 and op in _TENSORRT_LACKS_BF16)
+    return precision is Precision.BF16 and op not in _ONNXRUNTIME_HAS_BF16

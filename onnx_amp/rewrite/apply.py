@@ -1,0 +1,133 @@
+"""Gives every tensor the type that a plan implies, with one Cast for each value and type."""
+
+from collections import defaultdict
+
+import onnx_ir as ir
+
+from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.dtypes import DTYPES, FLOAT, LOW_DTYPES, PRECISIONS, is_float, retype, tensor_dtype
+from onnx_amp.graph.ops import SHAPE_OPS, op_of
+from onnx_amp.graph.signatures import slots_for
+from onnx_amp.graph.walk import all_nodes, all_values, name_of
+from onnx_amp.plan import Plan
+from onnx_amp.precision import IO
+from onnx_amp.rewrite.editor import Editor, graph_of, remove_if_unused, replace_output
+from onnx_amp.rewrite.rescale import guard, rescale
+from onnx_amp.rewrite.weights import converted, replace_constant
+
+_WORTH_COPYING = 1024  # elements. A larger constant that is needed in two types is stored once and cast.
+Use = tuple[ir.Node, int]
+
+
+def apply_plan(model: ir.Model, plan: Plan) -> None:
+    """Rewrite a prepared model in place. The plan is taken to be legal for it."""
+    editor = Editor(model)
+    planned = [(node, plan.nodes[name_of(node)]) for node in all_nodes(model.graph)]
+    for node, decision in planned:
+        if decision.shifts and decision.is_low:
+            rescale(editor, node, decision.shifts)
+        if decision.guard and not decision.is_low:
+            guard(editor, node)
+
+    made: dict[ir.Value, ir.DataType] = {}
+    read: dict[Use, ir.DataType] = {}
+    for node, decision in planned:
+        if decision.precision is not None:
+            dtype = DTYPES[decision.precision]
+            slots = slots_for(node, dtype, model.opset_imports) if _changes(node, dtype) else None
+            if slots is not None:
+                read.update(((node, index), dtype) for index in slots.inputs)
+                made.update((node.outputs[index], dtype) for index in slots.outputs)
+    if plan.weights_only:
+        _store_weights_low(editor, read)
+        return
+
+    returned: dict[ir.Value, ir.DataType] = {}
+    if plan.io is IO.LOW:
+        low = DTYPES[plan.precision]
+        made |= {value: low for value in model.graph.inputs if is_float(value) and not value.is_initializer()}
+        returned = {value: low for value in model.graph.outputs if is_float(value)}
+    for value in [value for value in all_values(model.graph) if is_float(value)]:
+        _settle(editor, value, made.get(value), read, returned.get(value))
+
+
+def _changes(node: ir.Node, dtype: ir.DataType) -> bool:
+    return any(
+        is_float(value) and tensor_dtype(value) is not dtype for value in (*node.inputs, *node.outputs)
+    )
+
+
+def _settle(
+    editor: Editor,
+    value: ir.Value,
+    made: ir.DataType | None,
+    read: dict[Use, ir.DataType],
+    returned: ir.DataType | None,
+) -> None:
+    """Retype one value, and give each of its readers the type that it needs."""
+    original = tensor_dtype(value)
+    assert original is not None
+    constant = constant_of(value)
+    readers: defaultdict[ir.DataType, list[Use]] = defaultdict(list)
+    for node, index in value.uses():
+        op = op_of(node)
+        if op not in SHAPE_OPS and (op != "Cast" or constant is not None):  # these read any type as it comes
+            readers[read.get((node, index), original)].append((node, index))
+    returned = (returned or original) if value.is_graph_output() else None
+    needed = set(readers) | ({returned} if returned else set())
+
+    stored = made or original
+    if constant is not None and len(needed) == 1:
+        (stored,) = needed
+    if stored is not original:
+        _retype_at_source(value, stored, constant)
+    for dtype in sorted(needed - {stored}):
+        suffix = PRECISIONS[dtype].value
+        if constant is not None and constant.size <= _WORTH_COPYING and dtype is not returned:
+            twin = editor.initializer(converted(constant, dtype), f"{value.name}_{suffix}", graph_of(value))
+        elif (narrow := _before_widening(value)) and narrow.dtype is dtype is not returned:
+            twin = narrow
+        else:
+            twin = editor.cast(value, dtype, suffix)
+        for node, index in readers[dtype]:
+            node.replace_input_with(index, twin)
+        if dtype is returned and not value.is_graph_input():
+            editor.hand_over(value, twin, PRECISIONS[stored].value)
+        elif dtype is returned:
+            twin.shape = value.shape
+            replace_output(value, twin)
+    if readers and _before_widening(value):
+        remove_if_unused(value)
+
+
+def _before_widening(value: ir.Value) -> ir.Value | None:
+    """The 16-bit input of the Cast that made this FP32 value: narrowing the value would only give it back."""
+    producer = value.producer()
+    source = producer.inputs[0] if producer and op_of(producer) == "Cast" else None
+    return source if tensor_dtype(source) in LOW_DTYPES and value.dtype is FLOAT else None
+
+
+def _retype_at_source(value: ir.Value, dtype: ir.DataType, constant: ir.TensorProtocol | None) -> None:
+    retype(value, dtype)
+    producer = value.producer()
+    if constant is not None:
+        replace_constant(value, converted(constant, dtype))
+    elif producer and op_of(producer) == "Cast":
+        producer.attributes.add(ir.AttrInt64("to", int(dtype)))
+    elif producer and op_of(producer) == "ConstantOfShape":
+        fill = producer.attributes.get_tensor("value", ir.tensor([0.0], FLOAT))
+        producer.attributes.add(ir.AttrTensor("value", converted(fill, dtype)))
+
+
+def _store_weights_low(editor: Editor, read: dict[Use, ir.DataType]) -> None:
+    """Narrow the constants that only low nodes read, and widen them again before use."""
+    for value in list(all_values(editor.model.graph)):
+        constant, uses = constant_of(value), value.uses()
+        needed = {read.get((node, index), FLOAT) for node, index in uses if op_of(node) not in SHAPE_OPS}
+        if constant is None or constant.dtype is not FLOAT or constant.size == 1 or value.is_graph_output():
+            continue
+        if len(needed) == 1 and FLOAT not in needed:
+            _retype_at_source(value, needed.pop(), constant)
+            widened = editor.cast(value, FLOAT, "fp32")
+            for node, index in uses:
+                node.replace_input_with(index, widened)

@@ -1,0 +1,105 @@
+"""Small graph edits that keep the model sorted, uniquely named and with its interface intact."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_amp.graph.dtypes import FLOAT
+from onnx_amp.graph.names import Names
+from onnx_amp.graph.walk import all_nodes, all_values, name_of
+
+
+class Editor:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self._node_names = Names(all_nodes(model.graph))
+        self._value_names = Names(all_values(model.graph))
+
+    def node(
+        self, op: str, inputs: Sequence[ir.Value], name: str, dtype: ir.DataType, **settings: Any
+    ) -> ir.Node:
+        """A node with one result, not yet in a graph."""
+        result = ir.Value(name=self._value_names.fresh(name), type=ir.TensorType(dtype))
+        return ir.node(op, inputs, settings, outputs=[result], name=self._node_names.fresh(f"{op}_{name}"))
+
+    def derive(
+        self, op: str, inputs: Sequence[ir.Value], suffix: str, dtype: ir.DataType = FLOAT, **settings: Any
+    ) -> ir.Value:
+        """`op(*inputs)`, placed straight after the first input is made, so outside any loop that only reads it."""
+        value = inputs[0]
+        node = self.node(op, inputs, f"{value.name}_{suffix}", dtype, **settings)
+        graph = graph_of(value)
+        if producer := value.producer():
+            graph.insert_after(producer, node)
+        elif len(graph):
+            graph.insert_before(graph[0], node)
+        else:
+            graph.append(node)
+        return node.outputs[0]
+
+    def add_output(self, node: ir.Node, suffix: str) -> ir.Value:
+        """One more FP32 result of a node that takes any number of them."""
+        node.resize_outputs(len(node.outputs) + 1)
+        result = node.outputs[-1]
+        result.name, result.type = self._value_names.fresh(f"{node.name}_{suffix}"), ir.TensorType(FLOAT)
+        return result
+
+    def cast(self, value: ir.Value, dtype: ir.DataType, suffix: str) -> ir.Value:
+        return self.derive("Cast", [value], suffix, dtype, to=int(dtype))
+
+    def initializer(self, tensor: ir.TensorProtocol, name: str, graph: ir.Graph) -> ir.Value:
+        value = ir.Value(
+            name=self._value_names.fresh(name),
+            type=ir.TensorType(tensor.dtype),
+            shape=tensor.shape,
+            const_value=tensor,
+        )
+        graph.register_initializer(value)
+        return value
+
+    def scalar(self, number: float, name: str, graph: ir.Graph) -> ir.Value:
+        return self.initializer(ir.Tensor(np.array(number, np.float32)), name, graph)
+
+    def hand_over(self, old: ir.Value, new: ir.Value, suffix: str) -> None:
+        """`new` takes the name, the declaration and any place among the graph's outputs of `old`."""
+        name = name_of(old)
+        old.name = self._value_names.fresh(f"{name}_{suffix}")
+        new.name, new.shape, new.doc_string = name, old.shape, old.doc_string
+        new.metadata_props.update(old.metadata_props)
+        old.metadata_props.clear()
+        old.doc_string = None
+        if old.producer():
+            old.shape = None  # an output's declared shape is often wrong, and must not spread
+        replace_output(old, new)
+
+    def interpose(
+        self, old: ir.Value, new: ir.Value, readers: Sequence[tuple[ir.Node, int]], suffix: str
+    ) -> None:
+        """Put `new`, which is computed from `old`, in its place for `readers` and in name."""
+        for reader, index in readers:
+            reader.replace_input_with(index, new)
+        self.hand_over(old, new, suffix)
+
+
+def graph_of(value: ir.Value) -> ir.Graph:
+    graph = value.graph
+    assert isinstance(graph, ir.Graph)
+    return graph
+
+
+def replace_output(old: ir.Value, new: ir.Value) -> None:
+    if old.is_graph_output():
+        outputs = graph_of(old).outputs
+        for index in [index for index, output in enumerate(outputs) if output is old]:
+            outputs[index] = new
+
+
+def remove_if_unused(value: ir.Value) -> None:
+    if value.uses() or value.is_graph_output():
+        return
+    if producer := value.producer():
+        graph_of(value).remove(producer, safe=True)
+    else:
+        del graph_of(value).initializers[name_of(value)]

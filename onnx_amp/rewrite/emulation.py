@@ -1,0 +1,56 @@
+"""An FP32 graph that rounds and overflows as a 16-bit one does.
+
+Every operator computes in FP32, and every tensor that the model stores in 16 bits goes through a Cast down and
+a Cast up. That models storage. It does not model a kernel's accumulator, or what an engine fuses.
+"""
+
+import onnx_ir as ir
+
+from onnx_amp.graph.dtypes import FLOAT, PRECISIONS, tensor_dtype
+from onnx_amp.graph.load import ModelSource
+from onnx_amp.graph.ops import EXACT_OPS, op_of
+from onnx_amp.graph.prepare import prepare
+from onnx_amp.graph.types import forget_inferred_types
+from onnx_amp.graph.walk import all_nodes
+from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.widen import is_idle_cast, make_identity, widen_values
+
+
+def emulate(source: ModelSource) -> ir.Model:
+    """The emulation of any mixed model. Its inputs and outputs have the same names, and are FP32."""
+    model = prepare(source).model
+    add_rounding(model)
+    forget_inferred_types(model)
+    return model
+
+
+def add_rounding(model: ir.Model) -> None:
+    """The same, in place, for a prepared model. Each name goes to the rounded tensor."""
+    was = widen_values(model)
+    editor = Editor(model)
+    for node in filter(is_idle_cast, all_nodes(model.graph)):
+        make_identity(node)
+    for value, dtype in was.items():
+        if tensor_dtype(value) and not _is_rounded_already(value, dtype, was, model):
+            readers = value.uses()
+            rounded = editor.cast(editor.cast(value, dtype, PRECISIONS[dtype].value), FLOAT, "rounded")
+            if value.producer():
+                editor.interpose(value, rounded, readers, "exact")
+            else:
+                for node, index in readers:
+                    node.replace_input_with(index, rounded)
+
+
+def _is_rounded_already(
+    value: ir.Value, dtype: ir.DataType, was: dict[ir.Value, ir.DataType], model: ir.Model
+) -> bool:
+    producer = value.producer()
+    if producer is None:
+        return value.graph is not model.graph or not value.is_graph_input()
+    op = op_of(producer)
+    if op in ("Constant", "ConstantOfShape"):
+        return True
+    # A Cast that narrowed is an Identity by now, but its input was not of this type. Pad's fill value was once
+    # an attribute, and Dropout scales.
+    inputs = [each for each in producer.inputs if tensor_dtype(each) is FLOAT]
+    return op in EXACT_OPS and op not in ("Pad", "Dropout") and all(was.get(each) is dtype for each in inputs)  # type: ignore[arg-type]

@@ -1,0 +1,39 @@
+"""Rescaling by powers of two, and the guard of a lone FP32 product. Both are exact in FP32."""
+
+import onnx_ir as ir
+
+from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.dtypes import FLOAT
+from onnx_amp.rewrite.editor import Editor, graph_of, remove_if_unused
+from onnx_amp.rewrite.weights import converted
+
+
+def rescale(editor: Editor, node: ir.Node, shifts: tuple[int, int]) -> None:
+    """f(a, b) + c becomes (f(a / 2**i, b / 2**j) + c / 2**(i+j)) * 2**(i+j)."""
+    total = sum(shifts)
+    for index, (operand, shift) in enumerate(zip(node.inputs, (*shifts, total), strict=False)):
+        if operand is None or not shift:
+            continue
+        if (tensor := constant_of(operand)) is not None:
+            folded = converted(tensor, FLOAT, 2.0**-shift)
+            node.replace_input_with(
+                index, editor.initializer(folded, f"{operand.name}_scaled", graph_of(operand))
+            )
+            remove_if_unused(operand)
+        else:
+            factor = editor.scalar(2.0**-shift, f"{operand.name}_factor", graph_of(operand))
+            node.replace_input_with(index, editor.derive("Mul", [operand, factor], "scaled"))
+    if total:
+        _follow_with(editor, node, "Mul", 2.0**total, "scaled")
+
+
+def guard(editor: Editor, node: ir.Node) -> None:
+    """TensorRT turns Cast, FP32 product, Cast into one 16-bit kernel, unless there is other FP32 work."""
+    _follow_with(editor, node, "Add", 0.0, "unguarded")
+
+
+def _follow_with(editor: Editor, node: ir.Node, op: str, number: float, suffix: str) -> None:
+    result = node.outputs[0]
+    readers = result.uses()
+    operand = editor.scalar(number, f"{result.name}_{op.lower()}", graph_of(result))
+    editor.interpose(result, editor.derive(op, [result, operand], "restored"), readers, suffix)

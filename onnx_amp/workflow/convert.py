@@ -1,0 +1,272 @@
+"""`convert`: prepare, calibrate, plan, rewrite, validate, repair, check and write."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from onnx_amp import progress
+from onnx_amp.accuracy.findings import TensorPeak
+from onnx_amp.accuracy.metrics import Budget, Metric
+from onnx_amp.accuracy.reference import Reference
+from onnx_amp.accuracy.repair import Repair
+from onnx_amp.accuracy.runners import choose_runtime
+from onnx_amp.accuracy.samples import Data, Samples, open_samples
+from onnx_amp.checks import Check, Status
+from onnx_amp.errors import BudgetError, InputError
+from onnx_amp.files import StrPath, same_file
+from onnx_amp.graph.check import find_faults, new_faults
+from onnx_amp.graph.cost import count_macs
+from onnx_amp.graph.dtypes import LOW_DTYPES
+from onnx_amp.graph.interface import input_specs
+from onnx_amp.graph.load import ModelSource, describe
+from onnx_amp.graph.prepare import Prepared, collector_paused, fingerprint, prepare
+from onnx_amp.graph.save import data_path, save
+from onnx_amp.graph.skeleton import Skeleton
+from onnx_amp.graph.summary import summarize
+from onnx_amp.graph.types import forget_inferred_types
+from onnx_amp.graph.walk import all_values
+from onnx_amp.plan import Plan
+from onnx_amp.planning.dataflow import Dataflow
+from onnx_amp.planning.planner import Planner
+from onnx_amp.planning.policy import Policy
+from onnx_amp.planning.review import adopt, hazards
+from onnx_amp.precision import Precision, Runtime
+from onnx_amp.ranges import Ranges
+from onnx_amp.reports.report import FileEntry, Report
+from onnx_amp.rewrite.apply import apply_plan
+from onnx_amp.workflow.assessment import announce, file_entries, require_share, share_check
+from onnx_amp.workflow.baseline import add_baseline
+from onnx_amp.workflow.source import Source, make_ready, refuse_training_graph
+
+DEFAULT_TIME_LIMIT = 300.0
+Names = str | Iterable[str] | None
+
+
+@dataclass
+class ConvertResult:
+    plan: Plan
+    report: Report
+    _content: Callable[[], onnx.ModelProto] = field(repr=False)
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The converted model with its weights. If it was written to a file, it is read on first use."""
+        return self._content()
+
+
+def convert(
+    model: ModelSource,
+    output: StrPath | None = None,
+    *,
+    precision: str | None = None,
+    level: str | None = None,
+    target: str | None = None,
+    keep_ops: Names = None,
+    keep_nodes: Names = None,
+    lower_ops: Names = None,
+    lower_nodes: Names = None,
+    io: str | None = None,
+    weights_only: bool | None = None,
+    policy: StrPath | None = None,
+    plan: Plan | StrPath | None = None,
+    save_plan: StrPath | None = None,
+    data: Data | None = None,
+    max_drift: float | None = None,
+    metric: Metric | Sequence[Metric] | None = None,
+    min_share: float | None = None,
+    runtime: str | None = None,
+    time_limit: float | None = None,
+    baseline: bool | None = None,
+) -> ConvertResult:
+    """Convert a path, a ModelProto or an onnx_ir.Model, which is never changed. Keywords mirror the CLI's flags.
+
+    With `data`, the result is also validated, and repaired if it misses the budget. If it still misses,
+    BudgetError carries the best result found, and `output` is not written.
+    """
+    rules = Policy.assemble(
+        policy,
+        precision=precision,
+        level=level,
+        target=target,
+        io=io,
+        weights_only=weights_only,
+        keep_ops=keep_ops,
+        keep_nodes=keep_nodes,
+        lower_ops=lower_ops,
+        lower_nodes=lower_nodes,
+    )
+    replayed = plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
+    rules = rules.replaying(replayed) if replayed else rules
+    require_share(min_share)
+    if data is None and (max_drift is not None or metric or baseline):
+        raise InputError("--max-drift, --metric and --baseline need samples to measure on: give --data.")
+    if time_limit is not None and not time_limit >= 0:
+        raise InputError(f"--time-limit is in seconds from 0 up, not {time_limit:g}.")
+    budget = Budget.parse(rules.precision, max_drift=max_drift, metric=metric)
+    judge = choose_runtime(Runtime.parse(runtime or Runtime.EMULATED), target=rules.target)
+
+    job = _Conversion(model, rules, replayed)
+    job.refuse_to_overwrite(output, save_plan, also_read=[policy, data])
+    if data is None:
+        chosen = job.plan_without_samples()
+    else:
+        limit = DEFAULT_TIME_LIMIT if time_limit is None else time_limit
+        chosen = job.plan_on(
+            open_samples(data, input_specs(job.prepared.model)), budget, judge, limit, bool(baseline)
+        )
+    result = job.finish(chosen, output, save_plan, min_share)
+    announce(result.report)
+    if failed := result.report.checks_that(Status.FAILED):
+        raise BudgetError(
+            f"The budget is missed, so no model was written. {failed[0].name}: {failed[0].detail}", result
+        )
+    return result
+
+
+class _Conversion:
+    def __init__(self, model: ModelSource, policy: Policy, replayed: Plan | None) -> None:
+        self._model, self._policy, self._replayed = model, policy, replayed
+        label = describe(model)
+        with progress.task("Reading the model"), collector_paused():
+            self.prepared: Prepared = prepare(model)
+            refuse_training_graph(self.prepared.model, label)
+            self._graph = fingerprint(self.prepared.model)
+        if replayed and replayed.graph != self._graph:
+            raise InputError(
+                f"The plan was made for a different graph than {label}'s. Make a new one with --save-plan."
+            )
+        self._report = Report(
+            command="convert", model=label, files=dict(file_entries(source=(model, self.prepared)))
+        )
+        self._ranges = Ranges()
+
+    def refuse_to_overwrite(
+        self, output: StrPath | None, plan: StrPath | None, also_read: list[object]
+    ) -> None:
+        read = [
+            *self.prepared.data_files,
+            *(each for each in (self._model, *also_read) if isinstance(each, str | Path)),
+        ]
+        written = [path for path in (output, output and data_path(output), plan) if path]
+        for position, path in enumerate(written):
+            if any(same_file(path, each) for each in read):
+                raise InputError(
+                    f"Writing {path} would overwrite an input of this conversion. Choose another name."
+                )
+            if any(same_file(path, each) for each in written[:position]):
+                raise InputError(f"The model and the plan cannot both be written to {path}.")
+
+    def plan_without_samples(self) -> Plan:
+        detail = "no samples were given (--data), so overflow that depends on the inputs would go unseen"
+        self._report.checks.append(Check(name="drift", status=Status.NOT_RUN, detail=detail))
+        source = self._make_ready(None)
+        return self._replayed_plan() or self._planner(source, None).plan()
+
+    def plan_on(
+        self, samples: Samples, budget: Budget, runtime: Runtime, time_limit: float, baseline: bool
+    ) -> Plan:
+        source, report = self._make_ready(samples), self._report
+        render = partial(_rendered, self.prepared.model)
+        with Reference(self.prepared.model, samples, label=report.model, calibrate=True) as reference:
+            self._ranges = reference.ranges
+            planner = None if self._replayed else self._planner(source, self._ranges)
+            plan = planner.plan() if planner else self._replayed_plan()
+            assert plan is not None
+            validation = reference.judge(render(plan), runtime, budget)
+            if planner and not validation.passed:
+                macs = count_macs(self.prepared, self._ranges.shapes)
+                repair = Repair(planner, render, macs, reference, budget, runtime)
+                plan, validation, report.search = repair.run(validation, time_limit)
+            report.validation = validation
+            report.checks += validation.checks
+            if runtime is not Runtime.EMULATED:
+                report.prediction = reference.judge(render(plan), Runtime.EMULATED, budget)
+            if baseline:
+                add_baseline(report, self._model, reference, runtime, budget)
+        return plan
+
+    def finish(
+        self, plan: Plan, output: StrPath | None, save_plan: StrPath | None, min_share: float | None
+    ) -> ConvertResult:
+        report, model = self._report, self.prepared.model
+        report.plan, plan.opset = plan, self._opset
+        with progress.task("Converting"), collector_paused():
+            report.warnings = [*self.prepared.warnings, *hazards(plan, self._flow)]
+            macs = count_macs(self.prepared, self._ranges.shapes)
+            apply_plan(model, plan)
+            report.summary = summary = summarize(model, macs)
+            report.peaks = _peaks(model, self._ranges)
+            forget_inferred_types(model)
+            skeleton = Skeleton.of(model)
+            report.checks.insert(0, _validity(skeleton, self.prepared))
+        if (
+            summary.macs
+            and not summary.low_macs
+            and plan.precision is not Precision.FP32
+            and not plan.weights_only
+        ):
+            report.warnings.append(
+                "No multiply-accumulate is 16-bit, so this model will be no faster than FP32."
+            )
+        if min_share is not None:
+            report.checks.append(share_check(summary, min_share))
+        if save_plan is not None:
+            plan.save(save_plan)
+            report.files["plan"] = FileEntry(path=str(save_plan), size=Path(save_plan).stat().st_size)
+        if not report.passed:
+            if output is not None and Path(output).exists():
+                report.warnings.append(f"{output} is from an earlier run, and was left as it was.")
+            return ConvertResult(plan, report, partial(ir.to_proto, model))
+        if output is None:
+            content = ir.to_proto(model)  # now, while the source's file is still what was converted
+            return ConvertResult(plan, report, lambda: content)
+        with progress.task("Writing the model"):
+            size = save(skeleton, output, external=bool(self.prepared.data_files))
+        report.files["model"] = FileEntry(path=str(output), size=size)
+        written = Path(output).resolve()
+        return ConvertResult(plan, report, lambda: onnx.load(written, format="protobuf"))
+
+    def _make_ready(self, samples: Samples | None) -> Source:
+        source = make_ready(
+            self.prepared, self._policy, samples, opset=self._replayed.opset if self._replayed else None
+        )
+        self.prepared, self._opset = source.prepared, source.opset
+        with collector_paused():
+            self._flow = Dataflow(self.prepared.model)
+        return source
+
+    def _planner(self, source: Source, ranges: Ranges | None) -> Planner:
+        with progress.task("Planning"), collector_paused():
+            planner = Planner(self._flow, self._policy, self._graph, ranges=ranges, mixed=source.mixed)
+        self.prepared.warnings += planner.warnings
+        return planner
+
+    def _replayed_plan(self) -> Plan | None:
+        return adopt(self._replayed, self._flow) if self._replayed else None
+
+
+def _rendered(model: ir.Model, plan: Plan) -> ir.Model:
+    copy = model.clone()
+    apply_plan(copy, plan)
+    return copy
+
+
+def _peaks(model: ir.Model, ranges: Ranges) -> list[TensorPeak]:
+    if not ranges.tensors:
+        return []
+    low = {value.name for value in all_values(model.graph) if value.dtype in LOW_DTYPES}
+    return [
+        TensorPeak(tensor=name, peak=found.peak, low=name in low) for name, found in ranges.tensors.items()
+    ]
+
+
+def _validity(converted: Skeleton, source: Prepared) -> Check:
+    faults = find_faults(converted.proto)
+    if added := new_faults(faults, source.faults):
+        raise AssertionError(f"The converted model is invalid, so it was not written: {min(added)}")
+    detail = "ONNX's full check finds only the source's own faults" if faults else "passes ONNX's full check"
+    return Check(name="validity", status=Status.PASSED, detail=detail)

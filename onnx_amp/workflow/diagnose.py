@@ -1,0 +1,46 @@
+"""`diagnose`: where a mixed model's drift starts, and why."""
+
+from onnx_amp.accuracy.diagnose import explain
+from onnx_amp.accuracy.findings import TensorPeak
+from onnx_amp.accuracy.metrics import Budget
+from onnx_amp.accuracy.reference import Reference
+from onnx_amp.accuracy.repair import worst_sample
+from onnx_amp.accuracy.samples import Data, open_samples
+from onnx_amp.accuracy.trace import trace
+from onnx_amp.graph.interface import input_specs
+from onnx_amp.graph.load import ModelSource, describe
+from onnx_amp.graph.prepare import prepare
+from onnx_amp.graph.summary import low_precision_of
+from onnx_amp.graph.walk import name_of
+from onnx_amp.precision import Runtime
+from onnx_amp.reports.report import Report
+from onnx_amp.workflow.assessment import file_entries
+from onnx_amp.workflow.validate import require_same_inputs
+
+
+def diagnose(
+    reference: ModelSource, candidate: ModelSource, data: Data, *, max_drift: float | None = None
+) -> Report:
+    """Trace the worst sample through both models, on the emulated runtime. The answer is `report.diagnosis`."""
+    source, mixed = prepare(reference), prepare(candidate)
+    require_same_inputs(source, mixed, describe(candidate))
+    precision = low_precision_of(mixed.model)
+    budget = Budget.parse(precision, max_drift=max_drift)
+    samples = open_samples(data, input_specs(source.model))
+    with Reference(source.model, samples, label=describe(reference)) as answers:
+        validation = answers.judge(candidate, Runtime.EMULATED, budget)
+    sample = samples.loaders[worst_sample(validation, samples)]()
+    traced = trace(source.model, mixed.model, sample)
+    return Report(
+        command="diagnose",
+        model=describe(candidate),
+        files=dict(file_entries(source=(reference, source), model=(candidate, mixed))),
+        checks=validation.checks,
+        validation=validation,
+        diagnosis=explain(traced, sample.name, precision, budget.max_drift),
+        peaks=[
+            TensorPeak(tensor=name_of(each.value), peak=each.peak, low=each.is_low)
+            for each in traced
+            if each.value.dtype and each.value.dtype.is_floating_point()
+        ],
+    )
