@@ -76,11 +76,17 @@ MISMATCH = Definition(
     "mismatch", meters.Mismatch, Scale.ERROR, (1e-2, 5e-2), percent,
     "an integer, boolean or string output", _is(Kind.DISCRETE), anything, aliases=("mismatch-rate",),
 )
+ACCURACY = Definition(
+    "accuracy", tasks.Accuracy, Scale.TASK, (0.01, 0.01), percent,
+    "samples labelled with the model's classes, and an output with a row of scores for each",
+    tasks.has_class_indices, _is(Kind.CLASSES), aliases=("acc", "top1-accuracy"),
+)
 METRICS = (
     DRIFT,
     MISMATCH,
     Definition(
-        "worst-drift", meters.WorstDrift, Scale.ERROR, (2e-2, 1e-1), small, _FLOATS, is_float, anything,
+        "worst-drift", meters.WorstDrift, Scale.ERROR, (2e-2, 1e-1), small, _FLOATS, is_float,
+        lambda pair: False,  # drift already names its worst sample
     ),
     Definition(
         "max-error", meters.LargestError, Scale.ERROR, None, small, _FLOATS, is_float, anything,
@@ -108,11 +114,7 @@ METRICS = (
         small, _SCORES, _has_classes(2), _is(Kind.TOKENS), aliases=("kld", "kl-div", "kl-divergence"),
         quadratic=True,
     ),
-    Definition(
-        "accuracy", tasks.Accuracy, Scale.TASK, (0.01, 0.01), percent,
-        "samples labelled with the model's classes, and an output with a row of scores for each",
-        tasks.has_class_indices, _is(Kind.CLASSES), aliases=("acc", "top1-accuracy"),
-    ),
+    ACCURACY,
     Definition(
         "few-shot", tasks.FewShot, Scale.TASK, (0.01, 0.01), percent,
         "labelled samples, and an output with an embedding for each", _has_labelled_embeddings,

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from onnx_amp.accuracy.metrics.budget import Budget
+from onnx_amp.accuracy.metrics.kinds import kind_of
 from onnx_amp.accuracy.metrics.limit import Limit
-from onnx_amp.accuracy.metrics.pair import Pair
+from onnx_amp.accuracy.metrics.pair import Pair, as_tensor
 from onnx_amp.accuracy.metrics.result import Validation
 from onnx_amp.accuracy.metrics.tally import Tally
 from onnx_amp.accuracy.samples.sample import Sample, Samples, some
@@ -40,10 +41,7 @@ class Comparison:
         if not outputs:
             detail = f"no {'outputs' if self._samples else 'samples'} were compared ({runtime})"
             verdicts.append((Check(name="samples", status=Status.FAILED, detail=detail), math.inf))
-        broken = not outputs or any(
-            output.metrics.get("mismatch") and output.metrics["mismatch"].value == math.inf
-            for output in outputs
-        )
+        broken = not outputs or any(tally.fault for tally in self._tallies)
         return Validation(
             runtime=runtime,
             data=samples.description,
@@ -58,15 +56,19 @@ class Comparison:
 
     def _start(self, sample: Sample, reference: Arrays) -> None:
         """The first sample shows what the outputs are, and so which limit falls on which."""
-        self._tallies = [Tally(name, sample, reference) for name in reference]
-        previews = {tally.name: tally.preview(sample, reference) for tally in self._tallies}
+        previews = {name: _preview(name, sample, reference) for name in reference}
         placed = [(limit, _outputs_under(limit, previews)) for limit in self._budget.limits]
-        for tally in self._tallies:
-            limits = [limit for limit, outputs in placed if tally.name in outputs]
+        for name, preview in previews.items():
+            limits = [limit for limit, outputs in placed if name in outputs]
             # A limit that names the output replaces a general one on the same metric.
             aimed = {limit.metric for limit in limits if limit.output}
             limits = [limit for limit in limits if limit.output or limit.metric not in aimed]
-            tally.watch(limits, self._budget.max_drift, None if self._brief else previews[tally.name])
+            self._tallies.append(Tally(name, preview, limits, self._budget.max_drift, brief=self._brief))
+
+
+def _preview(name: str, sample: Sample, reference: Arrays) -> Pair:
+    output, _ = as_tensor(reference[name], sample)
+    return Pair(sample, kind_of(name, output, sample), output, output, (reference, reference))
 
 
 def _outputs_under(limit: Limit, outputs: dict[str, Pair]) -> list[str]:

@@ -10,7 +10,7 @@ from onnx_amp.accuracy.metrics.result import Kind
 from onnx_amp.accuracy.samples.sample import Sample
 
 _EMBEDDING = re.compile(r"embed|pool|feat|hidden|(?<![a-z])emb", re.IGNORECASE)
-_SCORES = re.compile(r"logit|prob|class|softmax|score|pred", re.IGNORECASE)
+_SCORES = re.compile(r"logit|prob|class|softmax|score|pred(ictions?|s)?$", re.IGNORECASE)
 _MORE_THAN_TAGS = 256  # a token classifier has fewer classes than even a vocabulary of bytes
 _MORE_THAN_HIDDEN = 20_000  # no hidden state is this wide
 

@@ -92,9 +92,9 @@ def row_blocks(matrix: NDArray[Any]) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(matrix), step))
 
 
-def row_dots(first: Floats, second: Floats) -> Floats:
-    """Not `vecdot`, whose BLAS threads take far longer to wake than these sums take."""
-    return np.asarray(np.einsum("ij,ij->i", first, second))
+def _squares(rows: Floats) -> Floats:
+    """Summed for each row. Not by `vecdot`, whose BLAS threads take longer to wake than the sum takes."""
+    return np.asarray(np.einsum("ij,ij->i", rows, rows))
 
 
 def as_tensor(output: Any, sample: Sample) -> tuple[NDArray[Any], Any]:
@@ -123,14 +123,14 @@ def as_tensor(output: Any, sample: Sample) -> tuple[NDArray[Any], Any]:
 
 
 def _accumulate(sums: Sums, rows: slice, reference: Floats, candidate: Floats) -> None:
-    squares = row_dots(reference, reference), row_dots(candidate, candidate)
+    squares = _squares(reference), _squares(candidate)
     if not (squares[0].max() < _MASKED**2 and squares[1].max() < _MASKED**2):  # also when either is NaN
         _set_aside_extremes(sums, reference, candidate)
-        squares = row_dots(reference, reference), row_dots(candidate, candidate)
+        squares = _squares(reference), _squares(candidate)
     error = np.abs(np.subtract(candidate, reference, out=candidate), out=candidate)
     sums.reference[rows] += squares[0]
     sums.candidate[rows] += squares[1]
-    sums.error[rows] += row_dots(error, error)
+    sums.error[rows] += _squares(error)
     sums.largest[rows] = np.maximum(sums.largest[rows], error.max(axis=1))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.accuracy.metrics.kinds import are_probabilities
-from onnx_amp.accuracy.metrics.pair import Floats, Pair, row_blocks, row_dots
+from onnx_amp.accuracy.metrics.pair import Floats, Pair, row_blocks
 
 # A 16-bit softmax rounds rare classes to 0, which would make every KL divergence infinite.
 _SMALLEST_PROBABILITY = 2.0**-25
@@ -42,7 +42,7 @@ def kl_divergence(pair: Pair) -> Floats:
     for rows in row_blocks(reference):
         log_p, p = _distribution(reference[rows], normalised)
         log_q, _ = _distribution(candidate[rows], normalised)
-        divergences.append(row_dots(p, np.where(p > 0, log_p - log_q, 0)))
+        divergences.append(np.sum(p * (log_p - log_q), axis=1, where=p > 0))
     return np.asarray(np.concatenate(divergences).clip(0))
 
 

@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from onnx_amp.accuracy.metrics.catalog import DRIFT, METRICS, MISMATCH
+from onnx_amp.accuracy.metrics.catalog import ACCURACY, DRIFT, METRICS, MISMATCH, Definition
 from onnx_amp.accuracy.metrics.custom import Custom
-from onnx_amp.accuracy.metrics.kinds import kind_of
 from onnx_amp.accuracy.metrics.limit import Limit
-from onnx_amp.accuracy.metrics.meters import Drift, Meter, Mismatch, UnmeasurableError
+from onnx_amp.accuracy.metrics.meters import Drift, Meter, Mismatch, UnmeasurableError, percent
 from onnx_amp.accuracy.metrics.pair import Pair, as_tensor
 from onnx_amp.accuracy.metrics.result import Figure, Kind, OutputResult
 from onnx_amp.accuracy.samples.sample import Sample, counted
@@ -17,151 +16,154 @@ from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError
 from onnx_amp.runtimes.runner import Arrays
 
-_NEW_NAN, _NEW_INFINITY = "new NaN", "new infinite value"
+_NEW_NAN, _NEW_INFINITY, _LOST_INFINITY = "new NaN", "new infinite value", "lost infinite value"
+_DOUBTFUL_ACCURACY = 0.1
 
 
 class Tally:
-    def __init__(self, name: str, sample: Sample, reference: Arrays) -> None:
-        self.name = name
-        first, _ = as_tensor(reference[name], sample)
-        self.kind = kind_of(name, first, sample)
-        self._main = Mismatch() if self.kind is Kind.DISCRETE else Drift()
-        self._main_metric = MISMATCH if self.kind is Kind.DISCRETE else DRIFT
-        self._meters: dict[str, Meter] = {self._main_metric.name: self._main}
+    def __init__(
+        self, name: str, preview: Pair, limits: Sequence[Limit], max_drift: float, *, brief: bool
+    ) -> None:
+        """`preview` is the first sample's reference against itself."""
+        self._name, self._kind = name, preview.kind
+        self._main = Mismatch() if self._kind is Kind.DISCRETE else Drift()
+        self._main_metric = MISMATCH if self._kind is Kind.DISCRETE else DRIFT
+        self._meters: dict[str, tuple[Definition, Meter]] = {
+            self._main_metric.name: (self._main_metric, self._main)
+        }
         self._limits: list[tuple[str, Limit]] = []
         self._bad_values = Counter[str]()
         self._first_bad_sample = ""
-        self._changed: str | None = None
+        self._incomparable: str | None = None
         self._reference_nans = 0
 
-    def preview(self, sample: Sample, reference: Arrays) -> Pair:
-        """The reference against itself, for asking metrics whether they apply."""
-        array, _ = as_tensor(reference[self.name], sample)
-        return Pair(sample, self.kind, array, array, (reference, reference))
-
-    def watch(self, limits: Sequence[Limit], max_drift: float, unasked_for: Pair | None) -> None:
+        for metric in METRICS:
+            if not brief and metric.accepts(preview) and metric.usual(preview):
+                self._meters.setdefault(metric.name, (metric, metric.meter()))
         if not any(limit.metric is self._main_metric for limit in limits):
             limits = [Limit(self._main_metric, max_drift), *limits]
-        for metric in METRICS:
-            if unasked_for and metric.accepts(unasked_for) and metric.usual(unasked_for):
-                self._meters.setdefault(metric.name, metric.meter())
         for limit in limits:
             key = limit.name
             while limit.metric not in METRICS and key in self._meters:  # two functions with one name
                 key += "'"
-            self._meters.setdefault(key, limit.metric.meter(**limit.options))
+            self._meters.setdefault(key, (limit.metric, limit.metric.meter(**limit.options)))
             self._limits.append((key, limit))
+
+    @property
+    def fault(self) -> str | None:
+        """What fails this output whatever the budget."""
+        if self._incomparable:
+            return self._incomparable
+        if self._bad_values:
+            counts = " and ".join(counted(count, what) for what, count in self._bad_values.items())
+            return f"{counts}, first on {self._first_bad_sample}"
+        return None
 
     def add(self, sample: Sample, reference: Arrays, candidate: Arrays) -> None:
         pair = self._pair(sample, reference, candidate)
         if isinstance(pair, str):
-            self._changed = self._changed or pair
+            self._incomparable = self._incomparable or pair
             self._main.worst.add([sample.name], [math.inf])
         elif not pair.reference.size:
             return
-        elif self.kind is not Kind.DISCRETE and self._count_bad_values(pair):
+        elif self._kind is not Kind.DISCRETE and self._count_bad_values(pair):
             self._first_bad_sample = self._first_bad_sample or sample.name
             self._main.worst.add([sample.name], [math.inf])
-        elif self._fault():
+        elif self.fault:
             self._main.add(pair)  # to rank the samples; the other figures no longer mean anything
         else:
-            for meter in self._meters.values():
-                meter.add(pair)
+            for metric, meter in self._meters.values():
+                if metric.accepts(pair):
+                    meter.add(pair)
 
     def finish(self, runtime: str) -> tuple[OutputResult, list[tuple[Check, float]], list[str]]:
         """The figures, each check with its excess, and notes."""
-        fault, notes = self._fault() or self._nothing_to_compare(), self._notes()
-        figures: dict[str, Figure] = {}
-        if fault:
-            figures[self._main_metric.name] = Figure(value=math.inf, text=fault, worst=self._main.worst.first)
-        for key, meter in () if fault else self._meters.items():
-            try:
-                figures[key] = meter.figure()
-            except UnmeasurableError as error:
-                if any(key == asked for asked, _ in self._limits):
-                    raise InputError(f"Cannot measure {key} of '{self.name}': {error}.") from error
-                if key == "accuracy":
-                    notes.append(f"Accuracy of '{self.name}' was not measured: {error}.")
+        if self._reference_nans and self._reference_nans == self._main.elements and not self.fault:
+            self._incomparable = "the reference model gives only NaN on these samples"
+        figures, notes = self._figures()
         result = OutputResult(
-            name=self.name,
-            kind=self.kind,
-            drift=None if self.kind is Kind.DISCRETE else figures[DRIFT.name].value,
+            name=self._name,
+            kind=self._kind,
+            drift=None if self._kind is Kind.DISCRETE else figures[DRIFT.name].value,
             worst_samples=self._main.worst.all,
             metrics=figures,
             new_nans=self._bad_values[_NEW_NAN],
             new_infinities=self._bad_values[_NEW_INFINITY],
         )
-        checks = [
-            self._check(key, limit, None if fault else figures[key], fault, runtime)
-            for key, limit in self._limits
-        ]
-        return result, checks, notes
+        checks = [self._check(key, limit, figures.get(key), runtime) for key, limit in self._limits]
+        return result, checks, [*notes, *self._caveats(figures)]
 
     def _pair(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Pair | str:
         """Or why the two cannot be compared."""
-        if self.name not in candidate:
+        if self._name not in candidate:
             return "the candidate has no such output"
-        expected, expected_shape = as_tensor(reference[self.name], sample)
-        actual, actual_shape = as_tensor(candidate[self.name], sample)
+        expected, expected_shape = as_tensor(reference[self._name], sample)
+        actual, actual_shape = as_tensor(candidate[self._name], sample)
         if expected_shape != actual_shape:
             return f"the shape changed from {expected_shape} to {actual_shape} on {sample.name}"
-        if (expected.dtype.kind in "OSU") != (actual.dtype.kind in "OSU"):
+        is_text = expected.dtype.kind in "OSU"
+        if is_text != (actual.dtype.kind in "OSU") or (is_text and self._kind is not Kind.DISCRETE):
             return f"the type changed from {expected.dtype} to {actual.dtype}"
-        return Pair(sample, self.kind, expected, actual, (reference, candidate))
+        return Pair(sample, self._kind, expected, actual, (reference, candidate))
 
     def _count_bad_values(self, pair: Pair) -> int:
         sums = pair.sums
+        found = Counter(
+            {
+                _NEW_NAN: sums.new_nans,
+                _NEW_INFINITY: sums.new_infinities,
+                _LOST_INFINITY: sums.lost_infinities,
+            }
+        )
+        self._bad_values += found
         self._reference_nans += sums.reference_nans
-        found = {
-            _NEW_NAN: sums.new_nans,
-            _NEW_INFINITY: sums.new_infinities,
-            "lost infinite value": sums.lost_infinities,
-        }
-        self._bad_values += Counter(found)
-        return sum(found.values())
+        return found.total()
 
-    def _fault(self) -> str | None:
-        """What fails this output whatever the budget."""
-        if self._changed or not self._bad_values:
-            return self._changed
-        counts = " and ".join(counted(count, what) for what, count in self._bad_values.items())
-        return f"{counts}, first on {self._first_bad_sample}"
+    def _figures(self) -> tuple[dict[str, Figure], list[str]]:
+        if self.fault:
+            figure = Figure(value=math.inf, text=self.fault, worst=self._main.worst.first)
+            return {self._main_metric.name: figure}, []
+        figures, notes = {}, []
+        for key, (metric, meter) in self._meters.items():
+            try:
+                figures[key] = meter.figure()
+            except UnmeasurableError as error:
+                if any(key == asked for asked, _ in self._limits):
+                    raise InputError(f"Cannot measure {key} of '{self._name}': {error}.") from error
+                if metric is ACCURACY:
+                    notes.append(f"Accuracy of '{self._name}' was not measured: {error}.")
+        return figures, notes
 
-    def _nothing_to_compare(self) -> str | None:
-        only_nan = self._reference_nans and self._reference_nans == self._main.elements
-        return "the reference model gives only NaN on these samples" if only_nan else None
-
-    def _notes(self) -> list[str]:
-        notes = []
+    def _caveats(self, figures: dict[str, Figure]) -> Iterator[str]:
         if self._reference_nans:
             nans = counted(self._reference_nans, "NaN")
-            notes.append(f"The reference model itself gives {nans} in '{self.name}', which are not compared.")
-        elif self._fault():
-            pass
-        elif not self._main.elements:
-            notes.append(f"'{self.name}' is empty in every sample, so only its shape was compared.")
-        elif isinstance(self._main, Drift) and not self._main.reference:
-            notes.append(f"The reference's '{self.name}' is all zeros, so its drift is the RMS error itself.")
-        return notes
+            yield f"The reference model itself gives {nans} in '{self._name}', which are not compared."
+        elif not self.fault and not self._main.elements:
+            yield f"'{self._name}' is empty in every sample, so only its shape was compared."
+        elif not self.fault and isinstance(self._main, Drift) and not self._main.reference:
+            yield f"The reference's '{self._name}' is all zeros, so its drift is the RMS error itself."
+        accuracy = figures.get(ACCURACY.name)
+        if accuracy and accuracy.reference is not None and accuracy.reference < _DOUBTFUL_ACCURACY:
+            yield (
+                f"The reference model itself gets only {percent(accuracy.reference)} right. "
+                "Check that the labels are numbered as its classes are, from 0."
+            )
 
-    def _check(
-        self, key: str, limit: Limit, figure: Figure | None, fault: str | None, runtime: str
-    ) -> tuple[Check, float]:
-        meter = self._meters[key]
+    def _check(self, key: str, limit: Limit, figure: Figure | None, runtime: str) -> tuple[Check, float]:
+        _, meter = self._meters[key]
         if isinstance(meter, Custom) and meter.gives_verdicts and not limit.stated:
             limit = replace(limit, bound=0)
-        excess = limit.excess(figure) if figure else math.inf
-        found = f"{figure.text}, {limit.describe()}" if figure else fault
-        worst = f"; worst on {figure.worst.sample}" if figure and figure.worst and excess > 1 else ""
+        if self.fault or figure is None:
+            excess, detail = math.inf, self.fault
+        else:
+            excess, detail = limit.excess(figure), f"{figure.text}, {limit.describe()}"
+            if excess > 1 and figure.worst:
+                detail += f"; worst on {figure.worst.sample}"
         check = Check(
-            name=f"{key} of {self.name}",
+            name=f"{key} of {self._name}",
             status=Status.PASSED if excess <= 1 else Status.FAILED,
-            detail=f"{found}{worst} ({runtime})",
-            value=limit.measured(figure)
-            if figure
-            else math.inf
-            if limit.metric is self._main_metric
-            else None,
+            detail=f"{detail} ({runtime})",
+            value=limit.measured(figure) if figure else None,
             limit=limit.bound,
         )
         return check, excess

@@ -91,6 +91,8 @@ class FewShot:
                     kept.append(embeddings.astype(np.float32))
 
     def figure(self) -> Figure:
+        if len({item.shape for kept in self._classes.values() for item in kept}) > 1:
+            raise UnmeasurableError("its width differs from sample to sample")
         classes = [np.stack(kept) for _, kept in sorted(self._classes.items()) if len(kept) > self._shots]
         if len(classes) < self._ways:
             raise UnmeasurableError(

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from onnx_amp.accuracy.samples.sample import some
 from onnx_amp.errors import InputError, near_names
 
-_INDEX = re.compile(r"\+?(-?\d+)(?:[.,]0{1,2})?")  # a spreadsheet may write 4 as 4.0 or 4,00
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d{1,2})?")
 
 
 def resolve(
@@ -21,17 +22,13 @@ def resolve(
     distinct = sorted(set(labels))
     known = _by_name(class_names)
     indices = {label: known[_folded(label)] for label in distinct if _folded(label) in known}
-    numbers = {label: int(found[1]) for label in distinct if (found := _INDEX.fullmatch(label))}
     notes: list[str] = []
     if len(indices) == len(distinct):
         pass
     elif names_only:
         return np.array(labels), notes
-    elif len(numbers) == len(distinct):
-        indices = _in_range(numbers, class_names, origin)
-    elif len(numbers) * 2 > len(distinct):
-        odd = some([repr(label) for label in distinct if label not in numbers])
-        raise InputError(f"{origin}: most labels are class indices, but not {odd}.")
+    elif 2 * sum(bool(_NUMBER.fullmatch(label)) for label in distinct) >= len(distinct):
+        indices = {label: _index(label, class_names, origin) for label in distinct}
     elif len(indices) * 2 > len(distinct):
         unknown = next(label for label in distinct if label not in indices)
         raise InputError(
@@ -48,13 +45,17 @@ def resolve(
     return np.array([indices[label] for label in labels], dtype=np.int64), notes
 
 
-def _in_range(numbers: dict[str, int], class_names: Sequence[str], origin: str) -> dict[str, int]:
-    for label, number in numbers.items():
-        if class_names and not 0 <= number < len(class_names):
-            raise InputError(
-                f"{origin} has the label {label}, and the model's classes are 0 to {len(class_names) - 1}."
-            )
-    return numbers
+def _index(label: str, class_names: Sequence[str], origin: str) -> int:
+    """A spreadsheet may write 4 as 4.0 or 4,00, and NumPy as 4.000000e+00."""
+    number = Decimal(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None
+    may_be_thousands = re.fullmatch(r"[1-9]\d*[.,]\d{3}", label)
+    if number is None or may_be_thousands or number != int(number) or abs(number) >= 2**63:
+        raise InputError(f"{origin}: class indices are whole numbers, not {label!r}.")
+    if class_names and not 0 <= number < len(class_names):
+        raise InputError(
+            f"{origin} has the label {label}, and the model's classes are 0 to {len(class_names) - 1}."
+        )
+    return int(number)
 
 
 def _by_name(class_names: Sequence[str]) -> dict[str, int]:
@@ -68,4 +69,4 @@ def _by_name(class_names: Sequence[str]) -> dict[str, int]:
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name.casefold()).strip() if not _INDEX.fullmatch(name) else name
+    return re.sub(r"[\s_-]+", " ", name.casefold()).strip() if not _NUMBER.fullmatch(name) else name
