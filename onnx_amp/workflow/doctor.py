@@ -24,9 +24,12 @@ def doctor() -> Report:
     """Looks and changes nothing. A missing part is a finding with a remedy, never an error."""
     versions, gpus = _versions(), devices.gpus()
     flavor, building = _builder()
-    findings = [*_gpu(gpus), _onnxruntime(versions), building, _cudart(), _export(versions)]
-    if gpus:
-        findings += _gpu_runtimes()
+    onnxruntime = _onnxruntime(versions)
+    findings = [*_gpu(gpus), onnxruntime, building, _cudart(), _export(versions)]
+    if gpus and flavor:
+        findings.append(_running_engines())
+    if gpus and onnxruntime.ok:
+        findings.append(_running_on_cuda())
     environment = Environment(
         platform=this_platform(),
         versions=versions,
@@ -68,16 +71,19 @@ def _gpu(gpus: list[Gpu]) -> Iterator[Finding]:
 
 
 def _onnxruntime(versions: Mapping[str, str]) -> Finding:
-    present = [package for package in _ONNXRUNTIME if package in versions]
-    if len(present) == 1:
-        return Finding(topic="ONNX Runtime", ok=True, detail=f"{present[0]} {versions[present[0]]}")
+    present = [f"{package} {versions[package]}" for package in _ONNXRUNTIME if package in versions]
+    problem = f"{' and '.join(present)} are both installed, and overwrite each other" if present[1:] else None
+    try:
+        # Uninstalling either package leaves the other's folder without its contents.
+        from onnxruntime import InferenceSession  # noqa: F401
+    except ImportError as error:
+        problem = f"cannot be imported ({error})"
+    remedy = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
     return Finding(
         topic="ONNX Runtime",
-        ok=False,
-        detail="onnxruntime and onnxruntime-gpu are both installed, and overwrite each other"
-        if present
-        else "neither onnxruntime nor onnxruntime-gpu is installed",
-        remedy="pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu",
+        ok=problem is None,
+        detail=problem or "".join(present) or "installed",
+        remedy=remedy if problem else None,
     )
 
 
@@ -99,17 +105,16 @@ def _export(versions: Mapping[str, str]) -> Finding:
     return _from_reason("Exporting", reason, "from PyTorch and model hubs")
 
 
-def _gpu_runtimes() -> Iterator[Finding]:
+def _running_engines() -> Finding:
     from onnx_amp.runtimes.tensorrt import runner
 
-    yield _from_reason("--runtime tensorrt", runner.unavailable(), "available")
-    try:
-        from onnx_amp.runtimes import cuda
-    except ImportError as error:  # what is left after uninstalling one of the two packages
-        reason = f"ONNX Runtime cannot be imported ({error}). Reinstall onnxruntime-gpu"
-        yield _from_reason("--runtime cuda", reason, "")
-    else:
-        yield _from_reason("--runtime cuda", cuda.unavailable(), "available")
+    return _from_reason("--runtime tensorrt", runner.unavailable(), "available")
+
+
+def _running_on_cuda() -> Finding:
+    from onnx_amp.runtimes import cuda
+
+    return _from_reason("--runtime cuda", cuda.unavailable(), "available")
 
 
 def _from_reason(topic: str, reason: str | None, otherwise: str) -> Finding:

@@ -80,7 +80,10 @@ def build_engine(
     found, layers = _read_kernels(library, serialized, manifest, gpu, log, model) if audited else (None, [])
     if found and plan:
         audit.trace(found, layers, model, plan.protected(), network.low_tensors)
-    return Built(serialized, manifest, found, seconds, network.has_attention, failures.causes(log.warnings))
+    remarks = failures.causes(log.warnings)
+    if settings.timing_cache and library.flavor is Flavor.RTX:
+        remarks.append("TensorRT-RTX times no kernels, so the timing cache saves nothing.")
+    return Built(serialized, manifest, found, seconds, network.has_attention, remarks)
 
 
 def _compile(

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -136,7 +137,8 @@ def _quiet_polygraphy() -> Iterator[None]:
     """It prints on standard output, which is for results. Its errors are raised as well."""
     from polygraphy.logger import G_LOGGER
 
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="polygraphy|tensorrt")
         yield
 
 

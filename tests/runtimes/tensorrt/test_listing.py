@@ -1,0 +1,71 @@
+"""The inspector needs a GPU, so its formats are written out here. The log is read for real in test_audit."""
+
+import json
+
+import pytest
+
+from onnx_amp.precision import Precision
+from onnx_amp.runtimes.tensorrt.listing import Tensor, from_inspector, from_log
+
+ROW = (
+    "\nName: k, LayerType: {}, Inputs: [ {{ Name: x, Dimensions: [-1,4], Datatype: BFloat16, "
+    "Format: Linear }}], Constants: [], Outputs: [], TacticName: , StreamId: 0, Metadata: [ONNX Layer: a]"
+)
+
+
+def test_tensorrt_10():
+    convolution = {
+        "Name": "conv + relu",
+        "LayerType": "CaskConvolution",
+        "Inputs": [
+            {
+                "Dimensions": [1, 8, 2, 2],
+                "Format/Datatype": "Channel major FP16 format where channel % 8 == 0",
+            }
+        ],
+        "Outputs": [{"Dimensions": [-1, 8, 2, 2], "Format/Datatype": "N/A due to dynamic shapes"}],
+        "Weights": {"Type": "Half", "Count": 64},
+        "Bias": {"Type": "Float", "Count": 0},
+        "Metadata": "[ONNX Layer: conv[0]]\x1e[ONNX Layer: relu]",
+    }
+    [layer] = from_inspector(json.dumps({"Layers": [convolution], "Bindings": ["x"]}), ["conv[0]", "relu"])
+    assert layer.nodes == ["conv[0]", "relu"]
+    assert (layer.inputs, layer.outputs) == ([Tensor(Precision.FP16, 32)], [Tensor(None, None)])
+    assert layer.constants == [Tensor(Precision.FP16, 64)]
+
+
+def test_tensorrt_11():
+    attention = {
+        "Name": "_gemm_mha_v2_myl0_4",
+        "LayerType": "kgen",
+        "Inputs": [{"Dimensions": [2, 2], "Datatype": "BFloat16", "Format": "Row major linear format"}],
+        "Constants": [{"Dimensions": [1], "Datatype": "Float"}],
+        "Metadata": "[ONNX Layer: scores][ONNX Layer: softmax]",
+    }
+    wait = {"Name": "w", "LayerType": "wait"}
+    [layer] = from_inspector(json.dumps({"Layers": [attention, wait], "I/O Tensors": []}), [])
+    assert (layer.is_fused_attention, layer.nodes, layer.precisions) == (
+        True,
+        ["scores", "softmax"],
+        {Precision.BF16},
+    )
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", "{}", '{"Layers": []}', '{"Layers": ["names only"]}', '{"Layers": [{}]}']
+)
+def test_an_unknown_inspector_format_gives_nothing(text):
+    assert from_inspector(text, []) is None
+
+
+def test_stream_ordering_is_not_a_kernel():
+    [layer] = from_log(["Layers:" + ROW.format("signal") + ROW.format("kgen") + "\n\nI/O Tensors:"], [])
+    assert (layer.kind, layer.inputs) == ("kgen", [Tensor(Precision.BF16, None)])
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [[], ["Layers:"], ["Layers:\nLayer(Myelin): x"], ["Layers:" + ROW.format("kgen") + "\nName: cut sh"]],
+)
+def test_an_unknown_or_partial_log_gives_nothing(messages):
+    assert from_log(messages, []) is None

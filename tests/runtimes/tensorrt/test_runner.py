@@ -1,0 +1,153 @@
+import json
+
+import numpy as np
+import pytest
+from polygraphy.cuda import cuda
+
+from onnx_amp.errors import InputError, UnavailableError
+from onnx_amp.precision import Precision
+from onnx_amp.runtimes.arrays import BFLOAT16
+from onnx_amp.runtimes.results import ShapeRange
+from onnx_amp.runtimes.tensorrt.manifest import manifest_path
+from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner, unavailable
+from onnx_amp.workflow.build import build
+from tests.graphs import normal, parse
+from tests.runtimes.doubles import nvml
+from tests.runtimes.doubles.tensorrt import Machine
+
+
+def negation(element="float"):
+    return parse(f"g ({element}[n, 4] x) => ({element}[n, 4] y) {{ y = Neg(x) }}")
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    return Machine(monkeypatch)
+
+
+@pytest.fixture
+def engine(machine, tmp_path):
+    build(negation(), tmp_path / "m.engine", min_shapes="x:1x4", max_shapes="x:4x4")
+    return tmp_path / "m.engine"
+
+
+def test_results_outlive_the_next_run(engine, capsys):
+    with TensorRTRunner(engine) as runner:
+        first = runner.infer({"x": normal(2, 4, seed=1)})
+        second = runner.infer({"x": normal(2, 4, seed=2)})
+    np.testing.assert_array_equal(first["y"], -normal(2, 4, seed=1))
+    np.testing.assert_array_equal(second["y"], -normal(2, 4, seed=2))
+    assert runner.name.endswith("on Double Ada")
+    assert capsys.readouterr().out == ""
+
+
+def test_device_memory_is_given_back(machine, engine):
+    with TensorRTRunner(engine) as runner:
+        runner.infer({"x": normal(2, 4)})
+        assert machine.device.memory
+    assert not machine.device.memory
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype", "precision"),
+    [("float16", np.float16, Precision.FP16), ("bfloat16", BFLOAT16, Precision.BF16)],
+)
+def test_16_bit_inputs_and_outputs(machine, element, dtype, precision):
+    x = normal(4, 3).T  # not contiguous
+    with TensorRTRunner(negation(element), [{"x": x}]) as runner:
+        y = runner.infer({"x": x})["y"]
+    assert (y.dtype, runner.precision) == (np.float32, precision)
+    np.testing.assert_array_equal(y, -x.astype(dtype).astype(np.float32))
+
+
+def test_a_scratch_engine_covers_every_sample(machine):
+    samples = [{"x": normal(rows, 4)} for rows in (5, 2, 9, 5)]
+    with TensorRTRunner(negation(), samples) as runner:
+        assert [runner.infer(sample)["y"].shape[0] for sample in samples] == [5, 2, 9, 5]
+    assert runner.profiles == [{"x": ShapeRange(min=[2, 4], opt=[5, 4], max=[9, 4])}]
+
+
+def test_scalar_empty_and_shape_inputs(machine):
+    model = parse(
+        """g (float[n] past, float[6] x, float gain, int64[2] size) => (float[?, ?] y) {
+            all = Concat<axis=0>(past, x)
+            scaled = Mul(all, gain)
+            y = Reshape(scaled, size)
+        }"""
+    )
+    feeds = {"past": np.zeros(0), "x": np.arange(6.0), "gain": np.float32(2), "size": np.array([2, 3])}
+    with TensorRTRunner(model, [feeds]) as runner:
+        assert runner.infer(feeds)["y"].tolist() == [[0, 2, 4], [6, 8, 10]]
+        with pytest.raises(InputError, match="'size' is 3x2, and the engine takes 2x3"):
+            runner.infer(feeds | {"size": np.array([3, 2])})
+
+
+def test_a_sample_outside_the_profile_is_explained(engine):
+    with (
+        TensorRTRunner(engine) as runner,
+        pytest.raises(InputError, match="is 5x4, and the engine takes 1x4 to 4x4"),
+    ):
+        runner.infer({"x": normal(5, 4)})
+
+
+def test_the_profile_that_fits_is_selected(machine, engine):
+    machine.blueprints[engine.read_bytes()].profiles.append(
+        {"x": ShapeRange(min=[8, 4], opt=[8, 4], max=[8, 4])}
+    )
+    with TensorRTRunner(engine) as runner:
+        assert [len(runner.infer({"x": normal(rows, 4)})["y"]) for rows in (8, 2)] == [8, 2]
+
+
+def test_integers_are_not_wrapped_silently(machine):
+    with TensorRTRunner(parse("g (int32[1] x) => (int32[1] y) { y = Neg(x) }")) as runner:
+        assert runner.infer({"x": np.array([7])})["y"].tolist() == [-7]
+        with pytest.raises(InputError, match="int32 cannot hold"):
+            runner.infer({"x": np.array([2**40])})
+
+
+def test_a_vectorized_layout_is_refused(machine, engine):
+    machine.blueprints[engine.read_bytes()].layout = "CHW32"
+    with pytest.raises(InputError, match="CHW32"), TensorRTRunner(engine):
+        pass
+
+
+def test_a_cuda_error_is_the_machines_fault(machine, engine):
+    machine.fails_to_run = (
+        "IExecutionContext::enqueueV3: Error Code 1: Cuda Runtime (cudaError 2: out of memory)"
+    )
+    with TensorRTRunner(engine) as runner, pytest.raises(UnavailableError, match="out of memory"):
+        runner.infer({"x": normal(2, 4)})
+
+
+def test_an_engine_from_elsewhere_says_why_it_does_not_load(machine, engine):
+    manifest = json.loads(manifest_path(engine).read_text())
+    manifest |= {"tensorrt_version": "1.0.0", "compute_capabilities": ["12.0"], "target": "Blackwell"}
+    manifest_path(engine).write_text(json.dumps(manifest))
+    machine.blueprints.clear()
+    reasons = r"built by TensorRT-RTX 1\.0\.0.*built for Blackwell, and this is Double Ada \(8\.9\)"
+    with pytest.raises(UnavailableError, match=reasons), TensorRTRunner(engine):
+        pass
+
+
+def test_a_damaged_engine_is_bad_input(engine):
+    engine.write_bytes(engine.read_bytes()[:100])
+    with pytest.raises(InputError, match="Magic tag does not match"), TensorRTRunner(engine):
+        pass
+
+
+def test_no_gpu(monkeypatch):
+    nvml.unplug(monkeypatch)
+    with pytest.raises(UnavailableError, match="no NVIDIA GPU"):
+        TensorRTRunner(negation())
+
+
+def test_rtx_does_not_run_on_hopper(monkeypatch):
+    Machine(monkeypatch, nvml.HOPPER)
+    assert "no code for Double Hopper (9.0)" in unavailable()
+
+
+def test_a_missing_cuda_runtime_is_named(machine, monkeypatch):
+    assert unavailable() is None
+    monkeypatch.setattr(cuda, "G_CUDA", None)
+    monkeypatch.setattr(cuda.util, "find_in_dirs", lambda pattern, folders: ["/missing/libcudart.so"])
+    assert "nvidia-cuda-runtime-cu12" in unavailable()
