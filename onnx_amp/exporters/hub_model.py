@@ -24,13 +24,30 @@ _SENTENCES = ("Half precision keeps about three decimal digits of each number.",
 _SECOND_AXIS = {"input_ids": "sequence", "input_values": "samples"}
 
 
+class Encoder(torch.nn.Module):  # type: ignore[misc]
+    """Half of an encoder-decoder, whose modules keep the paths that they have in the whole."""
+
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.training = False
+
+    def forward(self, **inputs: Any) -> Any:
+        return self.encoder(**inputs)
+
+
 def trace_hub_model(files: HubFiles, options: ExportOptions) -> Traced:
     task = find_task(files.settings("config.json"), options.task)
+    _refuse_unsupported(files)
     files.fetch_weights()
     notes: list[str] = []
     with step(f"Loading {files.location}"), blamed_on_input(f"Cannot load {files.location}"):
         model, outputs = _load(files, task, notes)
-    feeds = _example(files, model)
+    main_input, is_encoder = model.main_input_name, task is FEATURES and model.config.is_encoder_decoder
+    if is_encoder:
+        notes.append("The export is of the encoder alone.")
+        model = model.get_encoder()
+    feeds = _example(files, model, main_input)
     pooling = find_pooling(files, notes) if task is FEATURES and "attention_mask" in feeds else None
 
     def head(result: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,24 +60,29 @@ def trace_hub_model(files: HubFiles, options: ExportOptions) -> Traced:
         return {name: result.get(name) for name in outputs}
 
     if options.dynamic_axes is None:
-        options = options.model_copy(update={"dynamic_axes": _dynamic_axes(feeds, model.main_input_name)})
+        options = options.model_copy(update={"dynamic_axes": _dynamic_axes(feeds, main_input)})
     no_cache = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-    traced = trace_module(model, {**feeds, **no_cache}, options, head)
+    traced = trace_module(Encoder(model) if is_encoder else model, {**feeds, **no_cache}, options, head)
     traced.task, traced.revision, traced.notes = task.name, files.commit, notes + traced.notes
     return traced
 
 
-def _load(files: HubFiles, task: Task, notes: list[str]) -> tuple[Any, list[str]]:
-    """The model, and those of the task's outputs that it has trained weights for."""
+def _refuse_unsupported(files: HubFiles) -> None:
     config = files.settings("config.json")
-    if (
-        "auto_map" in config
-        and config.get("model_type") not in transformers.CONFIG_MAPPING
-        and not files.with_code
-    ):
+    is_built_in = config.get("model_type") in transformers.CONFIG_MAPPING
+    if "auto_map" in config and not is_built_in and not files.with_code:
         raise InputError(
             f"{files.location} needs Python code from its repository. Read it, then pass --trust-remote-code."
         )
+    if "text_config" in config and "vision_config" in config:
+        raise InputError(
+            f"{files.location} takes both text and images. Export the part that you need from Python, "
+            "or as file.py:function."
+        )
+
+
+def _load(files: HubFiles, task: Task, notes: list[str]) -> tuple[Any, list[str]]:
+    """The model, and those of the task's outputs that it has trained weights for."""
     model, loading = getattr(transformers, task.loader).from_pretrained(
         files.folder,
         dtype=torch.float32,
@@ -71,9 +93,8 @@ def _load(files: HubFiles, task: Task, notes: list[str]) -> tuple[Any, list[str]
     missing = sorted(loading["missing_keys"])
     model.config.return_dict = True
     if task is FEATURES and model.config.is_encoder_decoder:
-        notes.append("The export is of the encoder alone.")
-        model, missing = model.get_encoder(), [key for key in missing if key.startswith("encoder.")]
-    elif task is FEATURES and "For" in (architecture := (config.get("architectures") or [""])[0]):
+        missing = [key for key in missing if key.startswith("encoder.")]
+    elif task is FEATURES and "For" in (architecture := (model.config.architectures or [""])[0]):
         notes.append(f"The export leaves out the head of {architecture}, and gives the features before it.")
     # transformers fills what a checkpoint lacks with random numbers. Only an unused part may be so.
     untrained = [key for key in missing if not key.startswith("pooler.") and not key.endswith("_spec_embed")]
@@ -86,26 +107,20 @@ def _load(files: HubFiles, task: Task, notes: list[str]) -> tuple[Any, list[str]
     return model, [name for name in task.outputs if not (lacks_pooler and name == "pooler_output")]
 
 
-def _example(files: HubFiles, model: Any) -> Feeds:
+def _example(files: HubFiles, model: Any, main_input: str) -> Feeds:
     """Inputs to trace with. Made-up content will do: accuracy is measured later, on real samples."""
     preprocessor = hub_preprocessor(files)
-    feeds = preprocessor(_items(preprocessor.modality)) if preprocessor else _from_config(files, model)
-    if model.main_input_name not in feeds:
+    feeds = (
+        preprocessor(_items(preprocessor.modality))
+        if preprocessor
+        else _from_config(files, model.config, main_input)
+    )
+    if main_input not in feeds:
         raise InputError(
-            f"{files.location} takes '{model.main_input_name}', which its preprocessor does not give. "
+            f"{files.location} takes '{main_input}', which its preprocessor does not give. "
             "Export it from Python, or as file.py:function, with example inputs."
         )
     parameters = inspect.signature(model.forward).parameters
-    for name in parameters:  # models that join two modalities, such as CLIP
-        if (
-            name in ("input_ids", "pixel_values")
-            and name not in feeds
-            and hasattr(model.config, "text_config")
-        ):
-            raise InputError(
-                f"{files.location} takes both text and images. Export the part that you need from Python, "
-                "or as file.py:function."
-            )
     return {name: feeds[name] for name in parameters if name in feeds}
 
 
@@ -121,16 +136,16 @@ def _items(modality: Modality) -> list[Any]:
     ]
 
 
-def _from_config(files: HubFiles, model: Any) -> Feeds:
+def _from_config(files: HubFiles, config: Any, main_input: str) -> Feeds:
     """For a checkpoint that was saved without its tokenizer or processor."""
-    random, config = np.random.default_rng(0), model.config
-    if model.main_input_name == "input_ids":
+    random = np.random.default_rng(0)
+    if main_input == "input_ids":
         mask = np.arange(8) < np.array([[8], [5]])
         return {
             "input_ids": random.integers(config.vocab_size, size=(2, 8)),
             "attention_mask": mask.astype(np.int64),
         }
-    if model.main_input_name == "pixel_values":
+    if main_input == "pixel_values":
         size = np.broadcast_to(getattr(config, "image_size", 224), 2)
         return {
             "pixel_values": random.standard_normal((2, getattr(config, "num_channels", 3), *size), np.float32)

@@ -85,6 +85,7 @@ def _trace(
         _make_presentable(model, options)
         inputs = [value.name or "" for value in model.graph.inputs]
         probes = [_read_probe(path, inputs) for path in sorted(folder.glob("probe*.npz"))]
+        tidy.name_output_axes(model, probes)
         return Traced(model, (folder / "version.txt").read_text(), probes)
 
 

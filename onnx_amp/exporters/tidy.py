@@ -1,12 +1,13 @@
 """Clean-up that leaves the arithmetic alone, and BatchNorm folding for those who ask."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from onnx_amp.errors import import_extra
+from onnx_amp.exporters.traced import Probe
 
 _OURS = "onnx_amp."
 
@@ -15,12 +16,38 @@ def fold_constants(model: ir.Model) -> None:
     """Not onnxscript's whole optimizer: that folds BatchNorm, and takes `x + 1e-9` for `x + 0`."""
     optimizer = import_extra("onnxscript.optimizer", "export")
     passes.InlinePass()(model)
-    # The folder writes replacement nodes with no metadata; a value's name is what outlives its producer.
     origins = {output.name: _ours(node) for node in model.graph.all_nodes() for output in node.outputs}
+    learnt = set(model.graph.initializers)
+    transposed = {
+        node.outputs[0].name: f"{weight.name}.T"
+        for node in model.graph
+        if node.op_type == "Transpose" and (weight := node.inputs[0]) and weight.name in learnt
+    }
     optimizer.fold_constants_ir(model, onnx_shape_inference=True)
-    for node in model.graph.all_nodes():
-        node.metadata_props.update(origins.get(node.outputs[0].name, {}))
+    _restore_origins(model, origins)
+    _drop_made_up_biases(model, learnt)
     lift_constants(model)
+    for name, weight in list(model.graph.initializers.items()):
+        if name in transposed and transposed[name] not in model.graph.initializers:
+            weight.name = transposed[name]
+
+
+def _restore_origins(model: ir.Model, origins: Mapping[str | None, dict[str, str]]) -> None:
+    """The folder's new nodes have no metadata. They take that of the node they replace, or of their user."""
+    for node in reversed(list(model.graph.all_nodes())):
+        output = node.outputs[0]
+        if output.name in origins:
+            node.metadata_props.update(origins[output.name])
+        elif users := output.consumers():
+            node.metadata_props.update(_ours(users[0]))
+
+
+def _drop_made_up_biases(model: ir.Model, learnt: set[str]) -> None:
+    """Dynamo gives a bias of zeros to each convolution that has none."""
+    for node in model.graph:
+        bias = node.inputs[2] if node.op_type in ("Conv", "ConvTranspose") and len(node.inputs) > 2 else None
+        if bias and bias.name not in learnt and bias.const_value and not bias.const_value.numpy().any():
+            node.resize_inputs(2)
 
 
 def lift_constants(model: ir.Model) -> None:
@@ -72,6 +99,23 @@ def rename_dimensions(model: ir.Model, names: Mapping[str, str]) -> None:
     for value in all_values(model):
         if value.shape is not None:
             value.shape = ir.Shape(map(readable, value.shape))
+
+
+def name_output_axes(model: ir.Model, probes: Sequence[Probe]) -> None:
+    """An output's dynamic axis takes the name of the input axis whose size it followed on every probe."""
+    names: dict[tuple[int, ...], str] = {}
+    for value in model.graph.inputs:
+        for index, dim in enumerate(value.shape or ()):
+            sizes = tuple(probe.feeds[value.name or ""].shape[index] for probe in probes)
+            if isinstance(dim, ir.SymbolicDim) and dim.value and len(set(sizes)) > 1:
+                names.setdefault(sizes, dim.value)
+    for position, value in enumerate(model.graph.outputs):
+        shapes = [probe.expected[position].shape for probe in probes]
+        if value.shape is not None and {len(shape) for shape in shapes} == {len(value.shape)}:
+            seen = zip(value.shape, zip(*shapes, strict=True), strict=True)
+            value.shape = ir.Shape(
+                dim if isinstance(dim, int) else names.get(sizes, dim) for dim, sizes in seen
+            )
 
 
 def all_values(model: ir.Model) -> Iterator[ir.Value]:

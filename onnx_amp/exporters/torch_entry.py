@@ -43,7 +43,7 @@ def trace_script(path: Path, function: str, example: Any, options: ExportOptions
         example = own_example if example is None else example
         if example is None and not isinstance(model, torch.export.ExportedProgram):
             raise InputError(
-                f"{path}:{function} must return (module, example_inputs); it returned a {type(made).__name__}."
+                f"{path}:{function} must return (module, example_inputs), not a {type(made).__name__}."
             )
         return trace_object(model, example, options)
 

@@ -47,11 +47,20 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         return tuple(self.named_outputs(tensors).values())
 
-    def named_outputs(self, tensors: Sequence[Any]) -> dict[str, Any]:
+    @property
+    def inner(self) -> Any:
+        return self.get_submodule(INNER)
+
+    def call(self, tensors: Sequence[Any]) -> Call:
+        """The module's own arguments, with these tensors in the places of the example's."""
         rest = iter(tensors)
         leaves = [self._constants[i] if i in self._constants else next(rest) for i in range(self._leaf_count)]
         arguments, keywords = pytree.tree_unflatten(leaves, self._structure)
-        result = getattr(self, INNER)(*arguments, **keywords)
+        return arguments, keywords
+
+    def named_outputs(self, tensors: Sequence[Any]) -> dict[str, Any]:
+        arguments, keywords = self.call(tensors)
+        result = self.inner(*arguments, **keywords)
         result = self._head(result, keywords) if self._head else result
         return dict(_named_arrays(result, "" if _fields(result) is not None else "output"))
 

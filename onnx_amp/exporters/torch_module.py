@@ -38,7 +38,13 @@ def finished(traced: Traced) -> Traced:
     with step("Tidying the graph"):
         tidy.fold_constants(traced.model)
         provenance.name_after_modules(traced.model)
+        tidy.name_output_axes(traced.model, traced.probes)
         tidy.strip_debug_text(traced.model)
+    narrow = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    if casts := [n.name for n in traced.model.graph.all_nodes() if n.outputs[0].dtype in narrow]:
+        traced.notes.append(
+            f"The model's own code casts to a 16-bit type, first at {casts[0]}; that is kept."
+        )
     return traced
 
 
@@ -148,8 +154,12 @@ def _dynamo(
 def _torchscript(
     flat: FlatModule, feeds: Feeds, outputs: list[str], axes: DynamicAxes, opset: int
 ) -> tuple[ir.Model, list[str]]:
+    tensors = tensors_of(feeds)
     with provenance.recorded_scopes(flat) as scopes:
         flat(*tensors_of(feeds))
+    # A scripted module is a graph already, and cannot be traced from inside a wrapper.
+    scripted = isinstance(flat.inner, torch.jit.ScriptModule)
+    module, (arguments, keywords) = (flat.inner, flat.call(tensors)) if scripted else (flat, (tensors, {}))
     # A folder, because past 2 GB this exporter writes one file a weight beside the model.
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -157,9 +167,10 @@ def _torchscript(
     ):
         path = Path(folder, "model.onnx")
         torch.onnx.export(
-            flat,
-            tensors_of(feeds),
+            module,
+            arguments,
             str(path),
+            kwargs=keywords or None,
             dynamo=False,
             input_names=list(feeds),
             output_names=outputs,

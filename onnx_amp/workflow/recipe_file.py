@@ -13,7 +13,7 @@ from onnx_amp.documents import parse_document
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.exporters.options import ExportOptions, ImageSteps, Table
 from onnx_amp.exporters.sources import SPELLINGS, Source, find_source
-from onnx_amp.files import StrPath, read_toml
+from onnx_amp.files import StrPath, read_toml, same_file
 from onnx_amp.precision import IO, Level, Precision, Target
 from onnx_amp.runtimes.tensorrt.choices import Flavor
 from onnx_amp.runtimes.tensorrt.profile import parse_shapes
@@ -75,7 +75,7 @@ class RecipeContent(Table):
     version: Literal[1] = 1
     description: str = ""
     source: str
-    depends_on: _Names = []
+    depends_on: _Names = Field(default_factory=list)
     """Patterns for the files that a `file.py:function` reads. Without them, its export is never cached."""
     export: ExportOptions = Field(default_factory=ExportOptions)
     preprocess: PreprocessTable = Field(default_factory=PreprocessTable)
@@ -120,9 +120,16 @@ class RecipeFile:
 
 def recipe_paths() -> dict[str, Path]:
     """By name. Those in ./models hide the bundled ones."""
-    bundled = (Path(str(entry)) for entry in importlib.resources.files("onnx_amp.zoo").iterdir())
-    paths = [*bundled, *Path("models").glob("*.toml")]
-    return dict(sorted({path.stem: path for path in paths if path.suffix == ".toml"}.items()))
+    paths = [*_bundled_folder().glob("*.toml"), *Path("models").glob("[!.]*.toml")]
+    return dict(sorted({path.stem: path for path in paths}.items()))
+
+
+def is_bundled(path: Path) -> bool:
+    return same_file(path.parent, _bundled_folder())
+
+
+def _bundled_folder() -> Path:
+    return Path(str(importlib.resources.files("onnx_amp.zoo")))
 
 
 def read_recipe(path: Path) -> RecipeFile:

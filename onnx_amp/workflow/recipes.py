@@ -2,14 +2,16 @@
 
 import hashlib
 import importlib.metadata
+import re
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from glob import glob
 from pathlib import Path
 from typing import Any
 
+from onnx_amp.accuracy.metrics import Budget
 from onnx_amp.accuracy.samples import BUILT_IN, Data, Samples, open_samples
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_files import files_fingerprint
@@ -19,10 +21,12 @@ from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.result import Export
 from onnx_amp.files import StrPath
 from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.precision import Precision
 from onnx_amp.workflow.export import export_source
 from onnx_amp.workflow.recipe_file import RecipeFile, find_recipe
 
 DEFAULT_DATA = {"image": "photos", "text": "sentences", "audio": "speech"}
+_METRIC_SCRIPT = re.compile(r"[^:,\s][^:,]*\.py(?=:\w)")
 _EXPORTING_PACKAGES = ("torch", "transformers", "timm", "onnxscript")
 
 
@@ -31,6 +35,11 @@ class Recipe:
         self.name = file.name
         self._file, self._content = file, file.content
         self._source = file.source()
+        if metric := self.budget_options.get("metric"):
+            try:
+                Budget.parse(Precision.FP16, metric=metric)  # now, and not after minutes of export
+            except InputError as error:
+                raise file.mistake("budget.metric", error) from error
 
     def export(self, path: StrPath) -> Export:
         return export_source(self._source, self._content.source, self._content.export, path)[1]
@@ -86,7 +95,11 @@ class Recipe:
 
     @property
     def budget_options(self) -> dict[str, Any]:
-        return self._content.budget.model_dump(exclude_none=True)
+        options = self._content.budget.model_dump(exclude_none=True)
+        if "metric" in options:
+            beside = partial(_METRIC_SCRIPT.sub, lambda script: str(self._path(script[0])))
+            options["metric"] = [beside(spec) for spec in options["metric"]]
+        return options
 
     @property
     def build_options(self) -> dict[str, Any]:

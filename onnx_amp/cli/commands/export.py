@@ -14,7 +14,7 @@ def command(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="A recipe, hf:REPO, timm:NAME, file.py:function, a .pt2 file, or a transformers or Paddle folder.",
+            help="A recipe, hf:REPO, timm:NAME, file.py:function, a .pt2 file, or a saved model's folder.",
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The ONNX model to write.")],
@@ -28,7 +28,7 @@ def command(
         list[str] | None,
         typer.Option(
             metavar="INPUT:AXES",
-            help="An input's dynamic axes, such as 'image:0=batch,2=height'. Repeatable.  [default: the batch]",
+            help="Dynamic axes, such as 'image:0=batch,2=height'. Repeatable.  [default: the batch]",
         ),
     ] = None,
     static: Annotated[bool, typer.Option("--static", help="Keep every shape as in the example.")] = False,
