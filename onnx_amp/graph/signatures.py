@@ -102,6 +102,11 @@ def _slots(domain: str, op_type: str, op: str, opset: int, floats: Slots, dtype:
         tuple(index for index in floats.inputs if signature.input(index).variable in moving),
         tuple(index for index in floats.outputs if signature.output(index).variable in moving),
     )
+    # A result with a variable of its own gets its type by a rule that only the operator knows.
+    if any(
+        index not in slots.outputs and dtype in signature.output(index).dtypes for index in floats.outputs
+    ):
+        return None
     main_input_moves = not data or data[0] in slots.inputs
     main_output_moves = not floats.outputs or floats.outputs[0] in slots.outputs
     return slots if main_input_moves and main_output_moves and any(slots) else None

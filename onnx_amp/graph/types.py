@@ -41,7 +41,7 @@ def refresh_types(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
     typed = inferred(model)
     # The interface stays as declared: inference would rename or fix its dynamic dimensions.
     for result, original in zip(typed.graph.output, model.graph.output, strict=True):
-        if original.type.tensor_type.HasField("shape"):
+        if original.type.tensor_type.HasField("shape") or original.type.HasField("sequence_type"):
             result.type.CopyFrom(original.type)
     return typed, declared
 

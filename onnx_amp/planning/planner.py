@@ -126,18 +126,20 @@ class Planner:
                 self._decide(node, FP32, Rule.LEGALITY, why)
 
     def _apply_ranges_and_patterns(self, ranges: Ranges | None) -> None:
-        structures = list(sensitive_structures(self.flow))
-        if ranges is not None and not self._policy.weights_only:
-            # Scaling mends a product's range, and nothing else that a pattern may see in it.
-            beyond_range = {node for node, _ in structures}
-            for node, decision in out_of_range(self.flow, ranges, self._low):
-                earlier = self._decisions.get(node)
-                if earlier is None and not (decision.shifts and node in beyond_range):
-                    self._decisions[node] = decision
-                elif earlier and earlier.is_low and decision.shifts:
-                    self._decisions[node] = replace(earlier, shifts=decision.shifts)
-        for node, reason in *structures, *extreme_constants(self.flow, self._low), *counts(self.flow):
+        matters = not self._policy.weights_only
+        measured = dict(out_of_range(self.flow, ranges, self._low)) if ranges and matters else {}
+        rescaled = {node: decision for node, decision in measured.items() if decision.shifts}
+        for node, decision in rescaled.items():
+            if (asked := self._decisions.get(node)) and asked.is_low:
+                self._decisions[node] = replace(asked, shifts=decision.shifts)
+        # Where both keep a node, the pattern's reason says more. Scaling mends a product's range, so it
+        # outranks an extreme constant, but not the other patterns.
+        for node, reason in sensitive_structures(self.flow):
             self._decide(node, FP32, Rule.PATTERN, reason)
+        self._decisions = rescaled | self._decisions
+        for node, reason in *extreme_constants(self.flow, self._low), *counts(self.flow):
+            self._decide(node, FP32, Rule.PATTERN, reason)
+        self._decisions = measured | self._decisions
 
     def _apply_lists(self) -> None:
         level, opsets = self._policy.level, self.flow.model.opset_imports

@@ -7,10 +7,13 @@ import onnx_ir as ir
 from onnx_amp.graph.ops import CAST_OPS, EXACT_OPS
 from onnx_amp.plan import Decision, Rule
 from onnx_amp.planning.dataflow import Dataflow, reach
-from onnx_amp.planning.lists import BOUNDED, WIDE
+from onnx_amp.planning.lists import BOUNDED, NORMS, WIDE
 from onnx_amp.precision import Precision
 
 _LOSSLESS = EXACT_OPS | CAST_OPS | {"ConstantOfShape"}
+_INTERPOLATING = {"Resize", "Upsample"}
+# A norm, or the first step of a decomposed one. BatchNorm is fused into a convolution, which reads 16 bits.
+_STREAM_READERS = (NORMS - {"BatchNormalization"}) | {"Pow", "ReduceMean", "Mul"}
 
 
 class Propagation:
@@ -21,6 +24,7 @@ class Propagation:
 
     def run(self) -> None:
         self._keep_after_wide_results()
+        self._keep_residual_streams()
         self._lower_between_low_nodes()
         self._lower_lossless_neighbours()
         self._decide(self._flow.nodes, Precision.FP32, "it does not lie between 16-bit nodes")
@@ -46,6 +50,23 @@ class Propagation:
                 if base is None or flow.op[base] not in BOUNDED:
                     wide.add(node)
 
+    def _keep_residual_streams(self) -> None:
+        """A transformer's running sum is read only by FP32 norms and by its own next step.
+
+        Lowering it would save no cast, would round it once a layer, and it is what outgrows FP16 first.
+        """
+        flow = self._flow
+        stream: set[ir.Node] = set()
+        for node in reversed(flow.nodes):
+            if flow.op[node] != "Add" or node in self._decisions or len(flow.variables(node)) < 2:
+                continue
+            readers = flow.consumers(node)
+            if all(reader in self._decisions and not self._is_low(reader) for reader in readers) and any(
+                reader in stream or flow.op[reader] in _STREAM_READERS for reader in readers
+            ):
+                stream.add(node)
+                self._decide([node], Precision.FP32, "it adds to a residual stream that only FP32 nodes read")
+
     def _lower_between_low_nodes(self) -> None:
         """Arithmetic on activations goes low if it joins a low node and another lies ahead.
 
@@ -68,12 +89,12 @@ class Propagation:
     def _lower_lossless_neighbours(self) -> None:
         """A node that only moves or picks values gives the same result on either side of a cast."""
         flow = self._flow
-        lossless = [node for node in flow.nodes if flow.op[node] in _LOSSLESS and node not in self._decisions]
-        for node in lossless:
+        undecided = [node for node in flow.nodes if node not in self._decisions]
+        for node in (node for node in undecided if flow.op[node] in _LOSSLESS):
             sources = [value.producer() for value in flow.inputs[node]]
             if sources and all(self._gives_low(source) for source in sources):
                 self._decide([node], self._precision, "it only moves or picks 16-bit values")
-        for node in reversed(lossless):
+        for node in (node for node in undecided[::-1] if flow.op[node] in _LOSSLESS | _INTERPOLATING):
             readers = flow.consumers(node)
             returned = any(value.is_graph_output() for value in node.outputs)
             if readers and not returned and all(map(self._gives_low, readers)):

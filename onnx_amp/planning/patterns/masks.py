@@ -48,3 +48,6 @@ def softmax_masks(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
     for node in reach(masked, flow.producers, builds_mask):
         yield node, "it carries an attention mask, whose values do not fit 16 bits"
+    for node in flow.of_type(["Attention"]):
+        if len(node.outputs) > 3 and node.outputs[3].name:
+            yield node, "it returns its masked scores, which do not fit 16 bits"

@@ -1,0 +1,100 @@
+"""ONNX's own node tests, converted: every operator, in every form that its authors thought of."""
+
+import warnings
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+
+import onnx_amp
+from onnx_amp.rewrite.emulation import emulate
+from onnx_amp.runtimes.cpu import CpuRunner
+
+TOLERANCE = 2e-2
+pytestmark = pytest.mark.slow
+
+
+def session(model):
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+@pytest.fixture(scope="module")
+def cases():
+    """Those with an FP32 input that ONNX Runtime runs, with its answers."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        collected = collect_testcases(None)
+    runnable = []
+    for case in collected:
+        inputs = case.model.graph.input
+        if all(value.type.tensor_type.elem_type != onnx.TensorProto.FLOAT for value in inputs):
+            continue
+        feeds = {value.name: as_feed(data) for value, data in zip(inputs, case.data_sets[0][0], strict=False)}
+        try:
+            with CpuRunner(case.model) as runner:
+                runnable.append((case.name, case.model, feeds, runner.infer(feeds)))
+        except onnx_amp.InputError:
+            continue
+    assert len(runnable) > 1200
+    return runnable
+
+
+def as_feed(data):
+    if isinstance(data, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(data)
+    return np.asarray(data) if isinstance(data, np.generic) else data
+
+
+def assert_close(actual, expected):
+    if isinstance(expected, list):
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair)
+    elif getattr(expected, "dtype", None) is None or expected.dtype.kind != "f":
+        np.testing.assert_array_equal(actual, expected)
+    else:
+        finite = np.isfinite(expected)
+        np.testing.assert_array_equal(actual[~finite], expected[~finite])
+        actual, expected = actual[finite].astype(np.float64), expected[finite].astype(np.float64)
+        assert np.linalg.norm(actual - expected) <= TOLERANCE * np.linalg.norm(expected)
+
+
+def check(model, feeds, expected, level):
+    in_training = any(a.name == "training_mode" and a.i for node in model.graph.node for a in node.attribute)
+    if in_training:
+        with pytest.raises(onnx_amp.InputError, match="training graph"):
+            onnx_amp.convert(model)
+        return
+    converted = onnx_amp.convert(model, level=level, target="onnxruntime").model
+    onnx.checker.check_model(converted, full_check=True)
+    session(converted)
+    assert converted.graph.input == model.graph.input
+    assert converted.graph.output == model.graph.output
+    with CpuRunner(emulate(converted)) as runner:
+        actual = runner.infer(feeds)
+    for name in expected:
+        assert_close(actual[name], expected[name])
+
+
+def failures(cases, level):
+    failed = {}
+    for name, *case in cases:
+        try:
+            check(*case, level)
+        except Exception as error:
+            failed[name] = f"{type(error).__name__}: {str(error)[:200]}"
+    print(f"{level}: {len(cases) - len(failed)} of {len(cases)} pass", *failed.items(), sep="\n")
+    return failed
+
+
+def test_all_pass_at_o1_and_nearly_all_at_o2(cases):
+    at_o1, at_o2 = failures(cases, "O1"), failures(cases, "O2")
+    assert at_o1 == {}
+    assert len(at_o2) <= 0.01 * len(cases)
+    assert all(
+        message.startswith("AssertionError") and "invalid" not in message for message in at_o2.values()
+    )
