@@ -16,7 +16,7 @@ LEFT, RIGHT, TOP, BOTTOM = 48, 992, 12, 216
 _MOST_MARKS = 450  # about one for every two pixels
 _MOST_GRID_LINES = 7
 _DRIFT_DECADES = -7, 2
-_RANGE_DECADES = -10, 10
+_RANGE_DECADES = -10, 9
 
 
 class Mark(NamedTuple):
@@ -45,6 +45,7 @@ class Chart:
 
 
 def drift_chart(depth: Sequence[NodeDrift], budget: float | None) -> Chart:
+    depth = [node for node in depth if node.drift != 0]  # shape arithmetic would pull the line to the floor
     limits = {f"budget {small(budget)}": budget} if budget else {}
     scale = _LogScale([*(node.drift for node in depth), *limits.values()], _DRIFT_DECADES)
     marks = [
@@ -63,7 +64,7 @@ def range_chart(peaks: Sequence[TensorPeak], precision: Precision) -> Chart:
     half = Precision.FP16
     limits = {
         "FP16 overflows above 65,504": half.largest,
-        "FP16 loses digits below 6.1e-5": half.smallest_normal,
+        "FP16 loses digits below 6.1e-05": half.smallest_normal,
     }
     scale = _LogScale([*(tensor.peak for tensor in peaks), *limits.values()], _RANGE_DECADES)
     marks = []

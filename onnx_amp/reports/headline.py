@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from onnx_amp.accuracy.metrics.result import Validation
 from onnx_amp.checks import Status
 from onnx_amp.reports.report import Report, Verdict
-from onnx_amp.reports.wording import plural
+from onnx_amp.reports.wording import plural, small
 
 
 class Headline(NamedTuple):
@@ -22,8 +23,26 @@ def headline(report: Report) -> Headline | None:
     if report.stop:
         return Headline("Blocked", report.stop.message)
     if report.verdict is Verdict.PASSED:
-        runtime = f" Drift was measured on: {report.validation.runtime}." if report.validation else ""
-        return Headline("Passed", f"{plural(len(passed), 'check')} passed.{runtime}{not_run}")
+        return Headline(
+            "Passed", f"{plural(len(passed), 'check')} passed.{_drift(report.validation)}{not_run}"
+        )
     if report.command in ("convert", "run"):
         return Headline("Not validated", "Drift was not measured. Give sample inputs with --data.")
     return Headline("Not checked", not_run.strip()) if skipped else None
+
+
+def drift_budget(validation: Validation | None) -> float | None:
+    """The limit on the output that drifts most."""
+    checks = (
+        [check for check in validation.checks if check.name.startswith("drift of ")] if validation else []
+    )
+    return max(checks, key=lambda check: check.value or 0.0).limit if checks else None
+
+
+def _drift(validation: Validation | None) -> str:
+    if validation is None:
+        return ""
+    weak = ", on synthetic inputs" if validation.weak_evidence else ""
+    if (budget := drift_budget(validation)) is None:
+        return f" Runtime: {validation.runtime}{weak}."
+    return f" Drift {small(validation.drift)}, budget {small(budget)} ({validation.runtime}{weak})."

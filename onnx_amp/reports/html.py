@@ -13,10 +13,10 @@ from onnx_amp.checks import Status
 from onnx_amp.plan import Plan
 from onnx_amp.precision import Precision
 from onnx_amp.reports import accuracy_sections, charts, model_sections, outline, runtime_sections, wording
-from onnx_amp.reports.headline import headline
+from onnx_amp.reports.headline import drift_budget, headline
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Command, Table
-from onnx_amp.reports.tiles import drift_budget, tiles
+from onnx_amp.reports.tiles import tiles
 
 
 def to_html(report: Report) -> str:

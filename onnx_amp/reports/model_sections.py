@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from onnx_amp.checks import Status
 from onnx_amp.graph.summary import Summary
 from onnx_amp.plan import Plan
 from onnx_amp.precision import Precision
@@ -19,7 +20,9 @@ def export(report: Report) -> Iterator[Block]:
         return
     if done.exporter != "none":
         revision = f" at {done.revision[:10]}" if done.revision else ""
-        yield f"{done.source}{revision}, by {done.exporter}, opset {done.opset}"
+        matched = sum(check.status is Status.PASSED for check in done.checks)
+        checked = f"; outputs match at {plural(matched, 'shape')}" if matched else ""
+        yield f"{done.source}{revision}, by {done.exporter}, opset {done.opset}{checked}"
     if report.command == "export":
         rows = [("task", done.task)] if done.task else []
         rows += [("input", spec) for spec in done.inputs] + [("output", spec) for spec in done.outputs]

@@ -2,34 +2,37 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from onnx_amp.checks import Status
+from onnx_amp.checks import Check, Status
 from onnx_amp.reports import accuracy_sections, model_sections, runtime_sections
-from onnx_amp.reports.report import Report
+from onnx_amp.reports.report import Report, StageRun
 from onnx_amp.reports.section import Block, Section, Table
 from onnx_amp.reports.wording import plural, size
 
 _CHECKS_SHOWN = 14
 
 
-def check_table(report: Report) -> Table:
-    rows = [(check.status, check.name, check.detail) for check in report.checks]
+def check_table(checks: Iterable[Check]) -> Table:
+    """Failures first."""
+    ordered = sorted(checks, key=lambda check: check.status is not Status.FAILED)
+    rows = [(check.status, check.name, check.detail) for check in ordered]
     return Table(("Result", "Check", "Detail"), rows, self_evident=True)
 
 
 def _checks(report: Report) -> Iterator[Block]:
-    """A model with many outputs has many checks; only passes are left out."""
-    table = check_table(report)
-    passes = [row for row in table.rows if row[0] is Status.PASSED]
-    hidden = passes[max(0, _CHECKS_SHOWN - (len(table.rows) - len(passes))) :]
-    if rows := [row for row in table.rows if row not in hidden]:
-        yield Table(table.columns, rows, self_evident=True)
-    if hidden:
+    """Only passes are left out: those that the export's line sums up, and those of very many outputs."""
+    told = report.export.checks if report.export and report.command == "run" else []
+    passes = [check for check in report.checks_that(Status.PASSED) if check not in told]
+    others = [check for check in report.checks if check.status is not Status.PASSED]
+    room = max(0, _CHECKS_SHOWN - len(others))
+    if shown := passes[:room] + others:
+        yield check_table(shown)
+    if hidden := passes[room:]:
         yield f"{plural(len(hidden), 'more check')} passed."
 
 
 def _diagnosis(report: Report) -> Iterator[Block]:
     """A pipeline traces every model for its page, but a pass needs no explaining."""
-    if report.command == "diagnose" or not report.passed:
+    if report.command == "diagnose" or report.checks_that(Status.FAILED):
         yield from accuracy_sections.diagnosis(report)
 
 
@@ -42,11 +45,13 @@ def files(report: Report) -> Iterator[Block]:
 
 
 def stages(report: Report) -> Iterator[Block]:
-    if report.stages:
-        yield ", ".join(
-            f"{stage.name} {f'{stage.seconds:.1f} s' if stage.outcome == 'done' else stage.outcome}"
-            for stage in report.stages
+    def outcome(stage: StageRun) -> str:
+        return (
+            f"{stage.seconds:.1f} s" if stage.outcome == "done" and stage.seconds >= 0.05 else stage.outcome
         )
+
+    if report.stages:
+        yield ", ".join(f"{stage.name} {outcome(stage)}" for stage in report.stages)
 
 
 _OUTLINE: dict[str, Callable[[Report], Iterable[Block]]] = {

@@ -1,6 +1,6 @@
 // Lists the plan's nodes. Only a page of matches is ever in the document, whatever the size of the graph.
 "use strict";
-const FIRST_PAGE = 8;
+const FIRST_PAGE = 5;
 const PAGE = 100;
 const byId = (id) => document.getElementById(id);
 const plan = JSON.parse(byId("plan").textContent);

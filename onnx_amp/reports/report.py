@@ -98,7 +98,7 @@ class Report(Record):
         return self.stop.exit_status if self.stop else 0
 
     def checks_that(self, status: Status) -> list[Check]:
-        return [check for check in self.checks if check.status is status]
+        return [check for check in self.checks if check.status == status]
 
     @classmethod
     def load(cls, path: StrPath) -> Self:

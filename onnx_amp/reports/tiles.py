@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx_amp.accuracy.metrics.result import Validation
+from onnx_amp.reports.headline import drift_budget
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.wording import plural, share, size, small
 
@@ -12,11 +12,6 @@ class Tile(NamedTuple):
     label: str
     figure: str
     note: str
-
-
-def drift_budget(validation: Validation | None) -> float | None:
-    checks = validation.checks if validation else []
-    return min((c.limit for c in checks if c.name.startswith("drift") and c.limit is not None), default=None)
 
 
 def tiles(report: Report) -> Iterator[Tile]:
@@ -32,6 +27,6 @@ def tiles(report: Report) -> Iterator[Tile]:
     if report.timings[1:]:
         timing = report.timings[-1]
         yield Tile("Speed-up", f"{timing.speedup:.2f}x", f"{timing.median_ms:.3f} ms; {timing.runtime}")
-    elif (engine := report.engine) and engine.audit:
-        kernels = plural(len(engine.audit.kernels), "kernel")
-        yield Tile("Engine", kernels, f"{size(engine.size)}; {engine.manifest.runtime}")
+    elif engine := report.engine:
+        kernels = f"{plural(len(engine.audit.kernels), 'kernel')}; " if engine.audit else ""
+        yield Tile("Engine", size(engine.size), f"{kernels}{engine.manifest.runtime}")

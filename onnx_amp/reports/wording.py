@@ -32,13 +32,10 @@ def share(fraction: float) -> str:
 
 
 def small(value: float) -> str:
-    """An error, such as 1.13e-3."""
+    """An error, such as 1.13e-03."""
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else "infinite"
-    if value == 0:
-        return "0"
-    digits, exponent = f"{value:.2e}".split("e")
-    return f"{digits}e{int(exponent)}"
+    return f"{value:.2e}" if value else "0"
 
 
 def tally(counts: Mapping[str, int], limit: int = _NAMES_SHOWN) -> str:

@@ -53,7 +53,7 @@ def _skip(stages: Stages, stage: Stage, error: OnnxAmpError) -> None:
     if stage in job.pipeline.optional or (waivable and job.allow_emulated) or report.stop:
         return
     waiver = " To go ahead on the emulator's word, give --allow-emulated." if waivable else ""
-    message = f"The stage '{stage}' is required and did not run: {reason}.{waiver}"
+    message = f"The required stage '{stage}' did not run: {reason}.{waiver}"
     report.stop = Stop(message=message, exit_status=error.exit_status)
 
 

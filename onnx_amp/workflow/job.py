@@ -8,6 +8,8 @@ from typing import Any
 
 from onnx_amp.accuracy.samples import Data
 from onnx_amp.exporters.sources import OnnxSource, ScriptSource, Source
+from onnx_amp.plan import Plan
+from onnx_amp.planning.policy import Policy
 from onnx_amp.precision import Precision
 from onnx_amp.workflow.out_folder import OutFolder
 from onnx_amp.workflow.pipeline import Pipeline
@@ -40,7 +42,9 @@ class Job:
         )
         budget = {name: value for layer in layers for name, value in layer.items()}
         if metrics := [metric for layer in layers for metric in _listed(layer.get("metric"))]:
-            budget["metric"] = list(dict.fromkeys(metrics))
+            budget["metric"] = [
+                metric for index, metric in enumerate(metrics) if metric not in metrics[:index]
+            ]
         return budget
 
     def convert_options(self, *, has_samples: bool) -> dict[str, Any]:
@@ -50,10 +54,12 @@ class Job:
         precision = {"precision": self.chosen_precision} if self.chosen_precision else {}
         return self.recipe.convert_options | precision | budget
 
-    @property
-    def likely_precision(self) -> Precision:
-        """A policy or a plan may yet choose another."""
-        return self.chosen_precision or self.file.content.convert.precision or Precision.FP16
+    @cached_property
+    def precision(self) -> Precision:
+        """Needed before the conversion, since it names the files."""
+        options = self.convert_options(has_samples=False)
+        policy = Policy.assemble(options.get("policy"), precision=options.get("precision"))
+        return (policy.replaying(Plan.load(options["plan"])) if "plan" in options else policy).precision
 
     @property
     def runs_user_metric(self) -> bool:

@@ -94,8 +94,8 @@ def find_pipeline(name: StrPath) -> Path:
     """A file as given, then ./pipelines/NAME.toml, then the ones that ship with the package."""
     if Path(name).is_file():
         return Path(name)
-    folders = Path(str(files("onnx_amp.pipelines").joinpath("deploy.toml"))).parent, Path("pipelines")
-    known = {path.stem: path for folder in folders for path in folder.glob("*.toml")}
+    folders = Path(str(files("onnx_amp.pipelines"))), Path("pipelines")
+    known = {path.stem: path for folder in folders for path in folder.glob("[!.]*.toml")}
     if str(name) not in known:
         raise InputError(
             f"There is no pipeline '{name}'.{near_names(str(name), known)} "

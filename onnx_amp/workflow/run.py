@@ -83,7 +83,7 @@ def run(
             raise InputError(f"The pipeline {pipeline} has no 'validate' stage, so it takes no samples.")
         earlier = None if compare is None else load_earlier(compare)
         store = Cache(Path(cache_dir or default_folder()), refresh=refresh) if cache else None
-        inputs = list(job.inputs())
+        inputs, precision = list(job.inputs()), job.precision
     except OnnxAmpError as error:
         _record_false_start(report, error, folder, asked)
         raise
@@ -91,6 +91,7 @@ def run(
     if Stage.PACKAGE in job.pipeline.stages:
         folder.refuse_foreign_package()
     with folder.held():
+        folder.clear(precision)
         _carry_out(Stages(job, report, store), earlier, asked)
     return report
 
@@ -112,7 +113,6 @@ def _carry_out(stages: Stages, earlier: Report | None, asked: Destinations) -> N
         files = report.files | _entries(on_disk)
         write.write(Report(command="run", model=report.model, stop=_UNFINISHED, files=files), destinations)
 
-    folder.clear(job.likely_precision)
     checkpoint([(kind, path) for kind, path in on_disk if path.is_file() or not path.exists()])
     try:
         run_stages(stages, earlier, checkpoint)
@@ -134,7 +134,7 @@ def _settle_files(stages: Stages) -> None:
     """Leave nothing that looks approved and is not."""
     report, folder = stages.report, stages.job.folder
     if report.checks_that(Status.FAILED):
-        folder.withdraw(report.plan.precision if report.plan else stages.job.likely_precision)
+        folder.withdraw(stages.job.precision)
         report.files = {role: file for role, file in report.files.items() if role in ("source", "plan")}
     elif not report.passed:
         remove_package(folder.package)

@@ -12,13 +12,12 @@ from onnx_amp.checks import Check, Status
 from onnx_amp.errors import BudgetError, InputError, UnavailableError
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.load import ModelSource, load
-from onnx_amp.graph.save import data_path, save
-from onnx_amp.plan import Plan
+from onnx_amp.graph.save import data_path
 from onnx_amp.precision import Runtime
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.results import Engine
-from onnx_amp.runtimes.tensorrt.manifest import manifest_path
+from onnx_amp.runtimes.tensorrt.manifest import manifest_path, source_hash
 from onnx_amp.workflow.cache import Cache, Made
 from onnx_amp.workflow.cache_keys import key
 from onnx_amp.workflow.job import Job
@@ -43,6 +42,7 @@ class Stages:
     _pending: dict[Stage, Report] = field(default_factory=dict)
     """What one stage measured along its way, for a later one to judge."""
     _hits: dict[str, bool] = field(default_factory=dict)
+    _digests: dict[Path, str] = field(default_factory=dict)
     _rejected: ModelSource | None = None
     _engine_was_run: bool = False
 
@@ -71,27 +71,26 @@ class Stages:
             # Always the emulator, so that the entry serves a GPU runner as well. The engine is run later.
             judge: dict[str, Any] = {"data": samples, "runtime": Runtime.EMULATED} if samples else {}
             try:
-                result = convert(job.folder.source, **options, **judge)
+                result = convert(
+                    job.folder.source, self._model, save_plan=job.folder.plan, **options, **judge
+                )
             except BudgetError as error:
                 self._rejected = error.result.model
                 return Made(error.result.report)
-            path = job.folder.model(result.plan.precision)
-            save(result.model, path)
-            result.plan.save(job.folder.plan)
-            return Made(result.report, [*_with_data(path), job.folder.plan])
+            return Made(result.report, [*_with_data(self._model), job.folder.plan])
 
-        depends = [_with_data(job.folder.source), options, self._samples_key]
+        depends = [self._digest(job.folder.source), options, self._samples_key]
         made, hit = self._get(Stage.CONVERT, None if job.runs_user_metric else depends, make)
         self.report.plan, self.report.summary = made.plan, made.summary
         self.report.peaks, self.report.search = made.peaks, made.search
         self.report.warnings += made.warnings
         if made.validation:
             self._pending[Stage.VALIDATE] = made
-        else:
-            self.report.checks += made.checks
+        else:  # the validate stage says for itself that it did not run
+            self.report.checks += [check for check in made.checks if check.status is not Status.NOT_RUN]
         if made.passed:
             self._list("model", self._model)
-            self._list("plan", job.folder.plan)
+        self._list("plan", job.folder.plan)
         return hit
 
     def validate(self) -> bool:
@@ -105,26 +104,24 @@ class Stages:
     def build(self) -> bool:
         from onnx_amp.workflow.build import build, builder_identity
 
-        options, path = self.job.recipe.build_options, self.job.folder.engine(self._plan.precision)
+        options, path = self.job.recipe.build_options, self.job.folder.engine(self.job.precision)
         identity = builder_identity(options.get("flavor"))
         shaped = any(name.endswith("shapes") for name in options)
         if not (shaped or self._samples or all(map(_is_static, self._inputs))):
             raise NoSamplesError("a dynamic input needs a range: give --data, or shapes in a recipe")
-        audited = Stage.AUDIT in self.job.pipeline.stages
+        plan = self.job.folder.plan if Stage.AUDIT in self.job.pipeline.stages else None
 
         def make() -> Made:
-            plan = self._plan if audited else None
             built = build(self._model, path, data=self._samples, plan=plan, **options)
             return Made(built, [path, manifest_path(path)])
 
-        plan = self.job.folder.plan if audited else None
-        depends = [_with_data(self._model), plan, options, identity, self._samples_key]
+        depends = [self._digest(self._model), plan, options, identity, self._samples_key]
         made, hit = self._get(Stage.BUILD, depends, make)
         self._pending[Stage.AUDIT] = made
         self.report.warnings += made.warnings
         if made.engine:
             self.report.engine = _relocated(made.engine, self._model, path)
-            self.report.versions[identity["flavor"]] = made.engine.manifest.tensorrt_version
+            self.report.versions[made.engine.manifest.flavor.product] = made.engine.manifest.tensorrt_version
         if made.passed:
             self._list("engine", path)
         return hit
@@ -148,7 +145,7 @@ class Stages:
             engine = self.report.files["engine"].path
             return Made(validate(source, engine, samples, runtime=Runtime.TENSORRT, **budget))
 
-        depends = [_with_data(source), machine, budget, self._samples_key]
+        depends = [self._digest(source), machine, budget, self._samples_key]
         made, hit = self._get(Stage.VALIDATE_ENGINE, None if self.job.runs_user_metric else depends, make)
         self.report.prediction, self.report.validation = self.report.validation, made.validation
         self.report.checks += [c.model_copy(update={"name": f"engine {c.name}"}) for c in made.checks]
@@ -175,7 +172,7 @@ class Stages:
             ]
             return Made(timed)
 
-        made, hit = self._get(Stage.BENCH, [_with_data(source), machine, least], make)
+        made, hit = self._get(Stage.BENCH, [self._digest(source), machine, least], make)
         self.report.timings = made.timings
         self.report.checks += made.checks
         return hit
@@ -189,17 +186,21 @@ class Stages:
 
     def diagnose(self) -> None:
         """Trace the drift through the graph. It explains a verdict, and is no part of it."""
-        if Stage.VALIDATE not in self._pending or not (samples := self._samples):
+        validation, samples = self.report.prediction or self.report.validation, self._samples
+        if not (validation and samples):
             return
-        source = self.job.folder.source
+        source, limit = self.job.folder.source, self.job.budget.get("max_drift")
 
         def make() -> Made:
+            from onnx_amp.accuracy.repair import worst_sample
             from onnx_amp.workflow.diagnose import diagnose
 
-            traced = diagnose(source, self._model if self._rejected is None else self._rejected, samples)
+            worst = samples.subset([worst_sample(validation, samples)])  # the rest need not run again
+            model = self._model if self._rejected is None else self._rejected
+            traced = diagnose(source, model, worst, max_drift=limit)
             return Made(Report(command="diagnose", model=traced.model, diagnosis=traced.diagnosis))
 
-        depends = [_with_data(source), _with_data(self._model), self._samples_key]
+        depends = [self._digest(source), self._digest(self._model), self._samples_key, limit]
         try:
             made, _ = self._get("diagnose", depends if self._rejected is None else None, make)
         except (InputError, UnavailableError) as error:
@@ -216,6 +217,12 @@ class Stages:
         self._hits[stage] = hit
         return made.report, hit
 
+    def _digest(self, model: Path) -> str | None:
+        """Several stages depend on each model, which may be gigabytes, so it is read once."""
+        if self.cache and model.exists() and model not in self._digests:
+            self._digests[model] = source_hash(_with_data(model))
+        return self._digests.get(model)
+
     def _list(self, role: str, path: Path) -> None:
         size = sum(file.stat().st_size for file in _with_data(path))
         self.report.files[role] = FileEntry(path=str(path), size=size)
@@ -224,17 +231,12 @@ class Stages:
         """The engine, and what it would run on."""
         engine = self._engine.manifest.engine_sha256
         if reason := devices.no_gpu():
-            raise UnavailableError(f"it needs a GPU, and {reason}")
+            raise UnavailableError(reason)
         return [engine, devices.gpus()[0].name, devices.driver_version()]
 
     @property
-    def _plan(self) -> Plan:
-        assert self.report.plan is not None, "every pipeline converts first"
-        return self.report.plan
-
-    @property
     def _model(self) -> Path:
-        return self.job.folder.model(self._plan.precision)
+        return self.job.folder.model(self.job.precision)
 
     @property
     def _engine(self) -> Engine:

@@ -1,0 +1,139 @@
+import io
+import re
+
+import pytest
+from rich.console import Console
+
+from onnx_amp.checks import Check, Status
+from onnx_amp.plan import Decision, Plan, Rule
+from onnx_amp.precision import Precision
+from onnx_amp.reports.reasons import fp32_reasons
+from onnx_amp.reports.report import FileEntry, Report
+from onnx_amp.reports.terminal import show
+from onnx_amp.reports.wording import share, visible
+from onnx_amp.runtimes.results import Environment, Finding, Gpu, Narrowed
+from tests.reports.examples import GPU, HOSTILE, engine, full_report, summary, timings, validation
+
+
+def shown(report, **console):
+    show(report, Console(file=(file := io.StringIO()), color_system=None, **console))
+    return file.getvalue()
+
+
+def words(report):
+    return re.sub(r" +", " ", shown(report))
+
+
+def test_the_closing_table_answers_the_first_questions():
+    text = words(full_report())
+    assert "FP16: 99.0% of multiply-accumulates, 50.0% of weight bytes; 2 casts" in text
+    assert "Kept FP32 4 Softmax 'net' reaches 70,000 (and the like)" in text
+    assert "emulated FP16" in text
+    assert "model 51.0 MB m.onnx" in text
+    assert text.splitlines()[-1].startswith("PASSED 1 check passed. Drift 1.00e-03, budget 1.00e-02 (emul")
+    assert text.splitlines()[-1].endswith("Not run: bench.")
+
+
+def test_a_pass_is_not_diagnosed_and_a_failure_is():
+    assert "Diagnosis" not in shown(full_report())
+    assert "remedy --keep-nodes net" in words(full_report(drift=0.5))
+
+
+def test_its_length_does_not_grow_with_the_graph():
+    assert shown(full_report(nodes=10_000)).count("\n") == shown(full_report()).count("\n") < 30
+
+
+@pytest.mark.parametrize("width", [40, 80])
+def test_it_fits_a_terminal(width):
+    *table, _verdict = shown(full_report(drift=0.5), force_terminal=True, width=width).splitlines()
+    assert max(map(len, table)) <= width
+
+
+def test_a_log_gets_paths_whole():
+    path = "folder/" * 30 + "model.onnx"
+    assert path in shown(
+        Report(command="convert", model="m", files={"model": FileEntry(path=path)}), width=80
+    )
+
+
+def test_names_are_neither_markup_nor_control_sequences():
+    text = shown(full_report(HOSTILE, drift=0.5))
+    assert visible(HOSTILE) in text
+    assert all(character.isprintable() or character == "\n" for character in text)
+
+
+def test_many_passes_are_folded_and_no_failure_is():
+    checks = [Check(name=f"output{n}", status=Status.PASSED, detail="") for n in range(50)]
+    checks.append(Check(name="last", status=Status.FAILED, detail="too far"))
+    text = words(Report(command="validate", model="m", checks=checks))
+    assert "failed last too far" in text
+    assert "37 more checks passed" in text
+
+
+def test_inspect_lists_ops_and_gives_no_verdict():
+    lines = shown(Report(command="inspect", model="m", summary=summary())).splitlines()
+    assert [line.split() for line in lines[1:]] == [
+        ["Op", "FP16", "FP32", "Other"],
+        ["Conv", "3"],
+        ["Shape", "2"],
+        ["Softmax", "1"],
+    ]
+
+
+def test_the_baseline_stands_beside_ours():
+    report = full_report()
+    report.baseline, report.baseline_summary = validation(float("inf")), summary(1000)
+    assert "onnx_amp 1.00e-03 99.0% passed" in words(report)
+    assert "onnxconverter-common infinite 100% failed" in words(report)
+    report.baseline, report.baseline_error = None, "it does not load"
+    assert "gave no usable model: it does not load" in words(report)
+
+
+def test_build_shows_the_audit_and_the_trtexec_line():
+    built = engine()
+    built.audit.narrowed = [Narrowed(node="head", kernel="x0", evidence="stores FP16 weights")]
+    text = words(Report(command="build", model="m", engine=built))
+    assert "20 kernels (20 fp16), 2 fused attention blocks, 54.0 MB of weights" in text
+    assert "head x0 stores FP16 weights" in text
+    assert "x 1x8 4x8 16x8" in text
+    assert "trtexec --shapes=x" in text
+
+
+def test_bench_names_its_gpu():
+    text = words(Report(command="bench", model="m", timings=timings()))
+    assert "model.fp16.engine FP16 1.000 1.100 1,000.0 0.200 2.00x" in text
+    assert GPU in text
+
+
+def test_doctor_gives_remedies():
+    environment = Environment(
+        platform="Linux",
+        versions={"onnx": "1.24"},
+        driver="580",
+        gpus=[Gpu(index=0, name="Test GPU", compute_capability=(8, 9), memory_bytes=None)],
+        flavor=None,
+        findings=[Finding(topic="TensorRT", ok=False, detail="not installed", remedy="Install it.")],
+    )
+    text = words(Report(command="doctor", model="", environment=environment))
+    assert all(part in text for part in ("onnx 1.24", "0 Test GPU 8.9", "not installed", "Install it."))
+
+
+def test_reasons_fold_over_figures_and_names_strongest_rule_first():
+    reasons = [
+        (Rule.PROPAGATION, "its neighbours are FP32"),
+        (Rule.PROPAGATION, "its neighbours are FP32"),
+        (Rule.RANGE, "'a' reaches 7.1e4"),
+        (Rule.RANGE, "'b/1' reaches 130,000"),
+        (Rule.LEGALITY, "no FP16 kernel"),
+    ]
+    nodes = {str(n): Decision("Add", Precision.FP32, *reason) for n, reason in enumerate(reasons)}
+    groups = fp32_reasons(Plan(graph="", precision=Precision.FP16, nodes=nodes))
+    assert [(group.ops.total(), group.reason) for group in groups] == [
+        (1, "no FP16 kernel"),
+        (2, "'a' reaches 7.1e4 (and the like)"),
+        (2, "its neighbours are FP32"),
+    ]
+
+
+def test_a_share_is_never_rounded_to_all_or_none():
+    assert [share(x) for x in (0, 1e-6, 0.5, 0.99999, 1)] == ["0%", "<0.1%", "50.0%", ">99.9%", "100%"]
