@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from onnx_amp.errors import import_extra
+from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters.traced import Probe
 
+NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _OURS = "onnx_amp."
 
 
@@ -69,6 +70,10 @@ def fold_batchnorms(model: ir.Model) -> None:
         common.fuse_batchnorm_into_conv_transpose_rule,
         common.fuse_batchnorm_into_gemm_rule,
     )
+    passes.LiftConstantsToInitializersPass(size_limit=0)(model)
+    for node in batchnorms(model):
+        if any(value and value.dtype in NARROW for value in node.inputs):
+            raise InputError(f"BatchNorm is folded in FP32, and '{node.name}' is 16-bit. Fold, then convert.")
     # The merged node writes the BatchNorm's output, and should answer to the convolution's name and module.
     before = {
         node.outputs[0].name: (producer.name, _ours(producer))

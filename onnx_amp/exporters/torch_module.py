@@ -40,8 +40,7 @@ def finished(traced: Traced) -> Traced:
         provenance.name_after_modules(traced.model)
         tidy.name_output_axes(traced.model, traced.probes)
         tidy.strip_debug_text(traced.model)
-    narrow = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-    if casts := [n.name for n in traced.model.graph.all_nodes() if n.outputs[0].dtype in narrow]:
+    if casts := [n.name for n in traced.model.graph.all_nodes() if n.outputs[0].dtype in tidy.NARROW]:
         traced.notes.append(
             f"The model's own code casts to a 16-bit type, first at {casts[0]}; that is kept."
         )

@@ -23,8 +23,10 @@ def command(
     from onnx_amp.workflow.recipe_file import find_recipe, read_recipe, recipe_paths
 
     if name is not None:
+        from onnx_amp.workflow.recipes import Recipe
+
         recipe = find_recipe(name)
-        recipe.source()
+        Recipe(recipe)  # checks the source and the metrics
         _emit(recipe.content.model_dump(mode="json", exclude_defaults=True), str(json or "-"))
         return
     rows, mistakes = [], []
