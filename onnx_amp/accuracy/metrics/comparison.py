@@ -34,7 +34,7 @@ class Comparison:
     def finish(self, runtime: str, samples: Samples) -> Validation:
         outputs, verdicts, notes = [], [], list(samples.notes)
         for tally in self._tallies:
-            output, checks, remarks = tally.finish(runtime)
+            output, checks, remarks = tally.finish(runtime, samples.is_subset)
             outputs.append(output)
             verdicts += checks
             notes += remarks

@@ -40,7 +40,7 @@ class Limit:
         if self.bound == math.inf:
             return "no limit"
         if self.metric.scale is Scale.TASK and not self.floor:
-            return f"may drop by {self.bound * 100:g} points"
+            return f"may drop by {self.bound * 100:.2f} points"
         return f"{'at least' if self.floor else 'limit'} {self.metric.show(self.bound)}"
 
     def excess(self, figure: Figure) -> float:

@@ -67,7 +67,7 @@ class Pair:
                 if "mask" in name.casefold() and isinstance(feed, np.ndarray) and feed.ndim == 2:
                     mask = feed[: len(feed) - self.sample.padding]
                     # Masks that mark the padding itself, or that are added to scores, mean the opposite.
-                    keeps = "pad" not in name.casefold() and (mask.dtype.kind in "iub" or mask.min() >= 0)
+                    keeps = "pad" not in name.casefold() and (mask >= 0).all()
                     if mask.shape == self.shape[:2] and keeps and mask.any():
                         return np.asarray(mask != 0).reshape(-1)
         return np.ones(rows, dtype=bool)

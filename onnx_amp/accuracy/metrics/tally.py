@@ -76,11 +76,16 @@ class Tally:
                 if metric.accepts(pair):
                     meter.add(pair)
 
-    def finish(self, runtime: str) -> tuple[OutputResult, list[tuple[Check, float]], list[str]]:
+    def finish(
+        self, runtime: str, is_subset: bool
+    ) -> tuple[OutputResult, list[tuple[Check, float]], list[str]]:
         """The figures, each check with its excess, and notes."""
         if self._reference_nans and self._reference_nans == self._main.elements and not self.fault:
             self._incomparable = "the reference model gives only NaN on these samples"
-        figures, notes = self._figures()
+        figures, unmeasured = self._figures()
+        # A part of the samples may be too small for a metric that the whole can give.
+        if not is_subset and (key := next((key for key, _ in self._limits if key in unmeasured), None)):
+            raise InputError(f"Cannot measure {key} of '{self._name}': {unmeasured[key]}.")
         result = OutputResult(
             name=self._name,
             kind=self._kind,
@@ -90,8 +95,13 @@ class Tally:
             new_nans=self._bad_values[_NEW_NAN],
             new_infinities=self._bad_values[_NEW_INFINITY],
         )
-        checks = [self._check(key, limit, figures.get(key), runtime) for key, limit in self._limits]
-        return result, checks, [*notes, *self._caveats(figures)]
+        checks = [
+            (Check(name=f"{key} of {self._name}", status=Status.NOT_RUN, detail=unmeasured[key]), 0.0)
+            if key in unmeasured
+            else self._check(key, limit, figures.get(key), runtime)
+            for key, limit in self._limits
+        ]
+        return result, checks, list(self._caveats(figures, unmeasured))
 
     def _pair(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Pair | str:
         """Or why the two cannot be compared."""
@@ -119,22 +129,20 @@ class Tally:
         self._reference_nans += sums.reference_nans
         return found.total()
 
-    def _figures(self) -> tuple[dict[str, Figure], list[str]]:
+    def _figures(self) -> tuple[dict[str, Figure], dict[str, str]]:
+        """Those that could be measured, and why the others could not."""
         if self.fault:
             figure = Figure(value=math.inf, text=self.fault, worst=self._main.worst.first)
-            return {self._main_metric.name: figure}, []
-        figures, notes = {}, []
-        for key, (metric, meter) in self._meters.items():
+            return {self._main_metric.name: figure}, {}
+        figures, unmeasured = {}, {}
+        for key, (_, meter) in self._meters.items():
             try:
                 figures[key] = meter.figure()
             except UnmeasurableError as error:
-                if any(key == asked for asked, _ in self._limits):
-                    raise InputError(f"Cannot measure {key} of '{self._name}': {error}.") from error
-                if metric is ACCURACY:
-                    notes.append(f"Accuracy of '{self._name}' was not measured: {error}.")
-        return figures, notes
+                unmeasured[key] = str(error)
+        return figures, unmeasured
 
-    def _caveats(self, figures: dict[str, Figure]) -> Iterator[str]:
+    def _caveats(self, figures: dict[str, Figure], unmeasured: dict[str, str]) -> Iterator[str]:
         if self._reference_nans:
             nans = counted(self._reference_nans, "NaN")
             yield f"The reference model itself gives {nans} in '{self._name}', which are not compared."
@@ -142,6 +150,8 @@ class Tally:
             yield f"'{self._name}' is empty in every sample, so only its shape was compared."
         elif not self.fault and isinstance(self._main, Drift) and not self._main.reference:
             yield f"The reference's '{self._name}' is all zeros, so its drift is the RMS error itself."
+        if ACCURACY.name in unmeasured:
+            yield f"Accuracy of '{self._name}' was not measured: {unmeasured[ACCURACY.name]}."
         accuracy = figures.get(ACCURACY.name)
         if accuracy and accuracy.reference is not None and accuracy.reference < _DOUBTFUL_ACCURACY:
             yield (

@@ -43,7 +43,9 @@ def from_npy(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) ->
         elif path.parent.name in keys and path.parent != root and len(needed) > 1:  # a folder an input
             groups[path.parent.parent, stem][path.parent.name] = path
         elif len(needed) == 1:
-            groups[path.parent, stem][needed[0].name] = path
+            # Of images.npy and labels.npy, the first is the input whatever it is called.
+            beside_labels = len(paths) == 2 and any(other.stem.casefold() in LABEL_KEYS for other in paths)
+            groups[path.parent, "" if beside_labels else stem][needed[0].name] = path
         else:
             groups[path.parent, ""][key or path.stem] = path
     for group in groups.values():

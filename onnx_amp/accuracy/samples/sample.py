@@ -40,6 +40,7 @@ class Samples:
     """What was assumed or left out while reading."""
     identity: Callable[[], str] | None = None
     """Stands for the content, where loading the samples would need a framework."""
+    is_subset: bool = False
 
     def __len__(self) -> int:
         return len(self.loaders)
@@ -55,6 +56,7 @@ class Samples:
             self,
             loaders=[self.loaders[index] for index in chosen],
             description=f"{len(chosen)} of the {len(self)} samples from {self.description}",
+            is_subset=True,
             identity=(lambda: f"{whole()} {chosen}") if whole else None,
         )
 

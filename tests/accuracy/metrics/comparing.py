@@ -4,13 +4,13 @@ from onnx_amp.accuracy.metrics import Budget, Comparison
 from onnx_amp.accuracy.samples import Sample, Samples
 
 
-def compare(*runs, precision="fp16", brief=False, **budget):
+def compare(*runs, precision="fp16", brief=False, is_subset=False, **budget):
     """Each run is (reference, candidate) or (reference, candidate, sample). A bare output is named y."""
     comparison = Comparison(Budget.parse(precision, **budget), brief=brief)
     for index, (reference, candidate, *sample) in enumerate(runs):
         outputs = [side if isinstance(side, dict) else {"y": side} for side in (reference, candidate)]
         comparison.add(sample[0] if sample else Sample(f"run {index}", {}), *outputs)
-    validation = comparison.finish("the test", Samples([], "made-up outputs"))
+    validation = comparison.finish("the test", Samples([], "made-up outputs", is_subset=is_subset))
     assert validation.passed == (validation.excess <= 1)
     return validation
 

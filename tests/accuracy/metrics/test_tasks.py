@@ -116,3 +116,8 @@ def test_few_shot_needs_enough_of_each_class():
     assert "few-shot" not in compare(embedded(noise=0, each=5)).outputs[0].metrics
     with pytest.raises(InputError, match="5 classes with at least 6 items each"):
         compare(embedded(noise=0, each=5), metric="few-shot")
+
+
+def test_a_subset_too_small_for_few_shot_says_so_and_goes_on():
+    validation = compare(embedded(noise=0, each=5), metric="few-shot", is_subset=True)
+    assert [check.status for check in validation.checks] == ["passed", "not run"]

@@ -120,6 +120,13 @@ def test_a_lone_input_needs_no_name(tmp_path):
     assert feeds_of(open_samples(tmp_path / "unnamed.npz", [spec("x", 3)]))[0].tolist() == [0, 1, 2]
 
 
+def test_labels_npy_goes_with_the_array_beside_it(tmp_path):
+    np.save(tmp_path / "images.npy", ramp(2, 3))
+    np.save(tmp_path / "labels.npy", [5, 6])
+    [sample] = open_samples(tmp_path, [spec("x", "batch", 3)])
+    assert (sample.name, sample.labels.tolist()) == ("images.npy", [5, 6])
+
+
 def test_a_generator_is_drawn_once_even_if_it_reuses_its_buffer():
     def refill():
         buffer = np.zeros(1)
