@@ -79,20 +79,19 @@ def baseline(report: Report) -> Iterator[Block]:
     if report.baseline_error:
         yield f"{_BASELINE} gave no usable model: {report.baseline_error}"
     elif report.baseline:
-        ours = report.validation
-        if report.prediction and report.prediction.runtime == report.baseline.runtime:
-            ours = report.prediction
+        measured = filter(None, (report.validation, report.prediction))
+        ours = next((each for each in measured if each.runtime == report.baseline.runtime), None)
         name = "onnx_amp" if report.plan else "candidate"
         rows = [_row(name, ours, report.summary)] if ours else []
         rows.append(_row(_BASELINE, report.baseline, report.baseline_summary))
-        columns = "Converter", "Drift", "16-bit arithmetic", "Budget", "Runtime"
-        yield Table(columns, rows, figures=(1, 2))
+        yield Table(("Converter", "Drift", "16-bit arithmetic", "Budget"), rows, figures=(1, 2))
+        yield f"Runtime: {report.baseline.runtime}."
 
 
 def _row(name: str, validation: Validation, summary: Summary | None) -> tuple[Cell, ...]:
     status = Status.PASSED if validation.passed else Status.FAILED
     low = share(summary.mac_share) if summary else ""
-    return name, small(validation.drift), low, status, validation.runtime
+    return name, small(validation.drift), low, status
 
 
 def diagnosis(report: Report) -> Iterator[Block]:

@@ -28,7 +28,7 @@ def headline(report: Report) -> Headline | None:
         )
     if report.command in ("convert", "run"):
         return Headline("Not validated", "Drift was not measured. Give sample inputs with --data.")
-    return Headline("Not checked", not_run.strip()) if skipped else None
+    return Headline("Done", not_run.strip()) if skipped else None
 
 
 def drift_budget(validation: Validation | None) -> float | None:

@@ -3,12 +3,12 @@
 import base64
 import hashlib
 from collections import Counter
+from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
 import jinja2
 
-from onnx_amp import __version__
 from onnx_amp.checks import Status
 from onnx_amp.plan import Plan
 from onnx_amp.precision import Precision
@@ -29,7 +29,7 @@ def to_html(report: Report) -> str:
         .get_template("page.html.j2")
         .render(
             report=report,
-            version=__version__,
+            version=report.versions.get("onnx_amp") or version("onnx_amp"),
             headline=headline(report),
             tiles=list(tiles(report)),
             ops=_op_rows(report),

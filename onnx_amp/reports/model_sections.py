@@ -36,11 +36,11 @@ def precision(report: Report) -> Iterator[Block]:
     if not (summary := report.summary):
         return
     yield shares(summary)
+    yield from repairs(report)
     if report.command == "inspect":
         yield op_table(summary)
     elif low := {op: n.fp16 + n.bf16 for op, n in summary.ops.items() if n.fp16 + n.bf16 and op != "Cast"}:
         yield f"{summary.precision.upper()} nodes: {tally(low)}"
-    yield from repairs(report)
 
 
 def repairs(report: Report) -> Iterator[str]:

@@ -30,6 +30,7 @@ class PackageManifest(Record):
     precision: Precision | None
     runtime: str | None
     """The one that measured `drift`."""
+    data: str | None
     drift: float | None
     checks: list[Check]
     files: dict[str, str]
@@ -65,6 +66,7 @@ def package(report: Report, repository: Path, *, engine_was_run: bool) -> list[s
             notes=notes,
             precision=report.plan.precision if report.plan else None,
             runtime=report.validation.runtime if report.validation else None,
+            data=report.validation.data if report.validation else None,
             drift=report.validation.drift if report.validation else None,
             checks=report.checks,
             files={
@@ -130,6 +132,8 @@ def _notes(report: Report, *, as_engine: bool, engine_was_run: bool) -> Iterator
     if not engine_was_run:
         timed = "" if report.timings else ", and speed was not measured"
         yield f"The engine was never run on a GPU: drift comes from the emulator{timed}."
+    if report.validation and report.validation.weak_evidence:
+        yield "Drift was measured on synthetic inputs, which says little about real ones."
     if report.engine and as_engine:
         yield f"Serve it from a Triton that has {report.engine.manifest.runtime}."
         return

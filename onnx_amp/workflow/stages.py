@@ -1,7 +1,7 @@
 """What each stage does: fetch or make its files, and add its part to the run's report."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -154,8 +154,14 @@ class Stages:
         return hit
 
     def bench(self) -> bool:
+        least, summary = self.job.pipeline.bench.min_speedup, self.report.summary
+        if (
+            least > 1 and summary and summary.macs and not summary.low_macs
+        ):  # needs no GPU, so is never waived
+            detail = f"no multiply-accumulate is 16-bit, and the pipeline needs a speed-up of {least:g}x"
+            self.report.checks.append(Check(name="16-bit arithmetic", status=Status.FAILED, detail=detail))
+            return False
         machine, source = self._machine(), self.job.folder.source
-        least = self.job.pipeline.bench.min_speedup
         shapes = {name: limits.opt for name, limits in self._engine.manifest.profile.items()}
 
         def make() -> Made:
@@ -208,7 +214,9 @@ class Stages:
         else:
             self.report.diagnosis = made.diagnosis
 
-    def _get(self, stage: str, depends: list[object] | None, make: Callable[[], Made]) -> tuple[Report, bool]:
+    def _get(
+        self, stage: str, depends: Sequence[object] | None, make: Callable[[], Made]
+    ) -> tuple[Report, bool]:
         """`depends` is None where there is no knowing all that the result depends on."""
         if self.cache is None or depends is None:
             made, hit = make(), False

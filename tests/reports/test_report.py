@@ -26,7 +26,7 @@ NO_GPU = Stop(message="There is no GPU.", exit_status=3)
         ("run", ["failed"], {"stop": NO_GPU}, "failed", "Failed", 1),
         ("run", ["passed", "not run"], {}, "unchecked", "Not validated", 0),
         ("convert", [], {}, "unchecked", "Not validated", 0),
-        ("build", ["not run"], {}, "unchecked", "Not checked", 0),
+        ("build", ["not run"], {}, "unchecked", "Done", 0),
         ("export", ["passed"], {}, "passed", "Passed", 0),
     ],
 )

@@ -65,6 +65,12 @@ def test_an_engine_that_is_no_faster_is_withdrawn(gpu, monkeypatch):
     assert not names_in(OUT) & SHIPPABLE
 
 
+def test_a_budget_that_only_fp32_meets_does_not_slip_through_with_no_gpu():
+    report = run("net.toml", pipeline="deploy", allow_emulated=True, max_drift=1e-9)
+    assert (report.exit_status, report.summary.low_macs) == (1, 0)
+    assert not names_in(OUT) & SHIPPABLE
+
+
 def test_an_engine_that_drifts_fails_although_the_emulator_passed(gpu, monkeypatch):
     real = tensorrt.ReferenceEvaluator.run
     monkeypatch.setattr(tensorrt.ReferenceEvaluator, "run", lambda *given: [y * 1.1 for y in real(*given)])
@@ -147,6 +153,11 @@ def test_a_changed_budget_does_not_export_again():
     assert outcomes(quick("own.toml", data="random"))["export"] == "done"
     again = outcomes(quick("own.toml", data="random", max_drift=5e-3))
     assert (again["export"], again["convert"]) == ("cached", "done")
+
+
+def test_a_package_that_rests_on_noise_says_so():
+    quick(data="random")
+    assert "synthetic inputs" in (OUT / "triton/net/manifest.json").read_text()
 
 
 def test_limits_come_from_the_caller_then_the_recipe_then_the_pipeline_and_metrics_add_up():
