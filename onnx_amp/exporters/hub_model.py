@@ -83,7 +83,13 @@ def _refuse_unsupported(files: HubFiles) -> None:
 
 def _load(files: HubFiles, task: Task, notes: list[str]) -> tuple[Any, list[str]]:
     """The model, and those of the task's outputs that it has trained weights for."""
-    model, loading = getattr(transformers, task.loader).from_pretrained(
+    config = files.settings("config.json")
+    architecture = (config.get("architectures") or [""])[0]
+    # AutoModel does not know models that are joined from two others, such as TrOCR.
+    loader = (
+        architecture if task is FEATURES and architecture.endswith("EncoderDecoderModel") else task.loader
+    )
+    model, loading = getattr(transformers, loader).from_pretrained(
         files.folder,
         dtype=torch.float32,
         attn_implementation="eager",  # plain MatMul and Softmax, with no NaN guard between them
@@ -93,8 +99,8 @@ def _load(files: HubFiles, task: Task, notes: list[str]) -> tuple[Any, list[str]
     missing = sorted(loading["missing_keys"])
     model.config.return_dict = True
     if task is FEATURES and model.config.is_encoder_decoder:
-        missing = [key for key in missing if key.startswith("encoder.")]
-    elif task is FEATURES and "For" in (architecture := (model.config.architectures or [""])[0]):
+        missing = [key.removeprefix("encoder.") for key in missing if key.startswith("encoder.")]
+    elif task is FEATURES and "For" in architecture:
         notes.append(f"The export leaves out the head of {architecture}, and gives the features before it.")
     # transformers fills what a checkpoint lacks with random numbers. Only an unused part may be so.
     untrained = [key for key in missing if not key.startswith("pooler.") and not key.endswith("_spec_embed")]

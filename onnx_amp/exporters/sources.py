@@ -175,7 +175,8 @@ class PaddleVisionSource(Source):
     weights: TimmSource | None
 
     def trace(self, options: ExportOptions) -> Traced:
-        return paddle_model.trace_architecture(self.architecture, self.weights and self.weights.hub, options)
+        files = self.weights.hub if self.weights else None
+        return paddle_model.trace_architecture(self.architecture, files, options)
 
     def fingerprint(self) -> str:
         return f"{self.architecture} {self.weights.fingerprint() if self.weights else 'untrained'}"

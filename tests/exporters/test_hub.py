@@ -154,6 +154,17 @@ def test_whisper_gives_its_encoder_on_a_padded_window(tmp_path):
     assert run(result.model, sound)["last_hidden_state"].shape == (1, 50, 8)
 
 
+def test_joined_encoder_decoder_gives_its_encoder(tmp_path):
+    encoder = hf.ViTModel(hf.ViTConfig(image_size=8, patch_size=4, **SMALL))
+    decoder = bert(hf.BertLMHeadModel, is_decoder=True, add_cross_attention=True)
+    record = export(
+        saved(tmp_path, hf.VisionEncoderDecoderModel(encoder=encoder, decoder=decoder))
+    ).report.export
+
+    assert record.inputs == ["pixel_values: float32[batch, 3, 8, 8]"]
+    assert record.outputs[0] == "last_hidden_state: float32[batch, 5, 8]"
+
+
 def test_texts_are_cut_and_padded_on_the_right_even_with_no_pad_token(tmp_path):
     words = tokenizer()
     words.pad_token, words.eos_token, words.padding_side = None, "[SEP]", "left"
