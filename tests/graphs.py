@@ -29,3 +29,18 @@ def weight(rows, columns, seed=1):
 def saved(model, path):
     onnx.save(model, path)
     return path
+
+
+def with_names(model):
+    """Name each node after its first result, so that tests can speak of `deny1` or `scores`."""
+    for node in all_nodes(model.graph):
+        node.name = node.name or node.output[0]
+    return model
+
+
+def all_nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from all_nodes(attribute.g)

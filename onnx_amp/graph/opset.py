@@ -45,21 +45,11 @@ def upgrade(prepared: Prepared, opset: int) -> Prepared:
     skeleton.proto.ir_version = max(source.ir_version, needed)
     model = skeleton.to_model()
     _restore_annotations(source, model)
-    if source.opset_imports[""] < 11:
-        _keep_old_resize_rules(model)
     upgraded = prepare(model)
     if faults := new_faults(upgraded.faults, prepared.faults):
         raise InputError(f"{failure}: {min(faults)}")
     upgraded.warnings, upgraded.data_files = list(prepared.warnings), prepared.data_files
     return upgraded
-
-
-def _keep_old_resize_rules(model: ir.Model) -> None:
-    """Opset 11 changed Resize's default sampling positions, and ONNX's converter does not allow for it."""
-    for node in all_nodes(model.graph):
-        if node.op_type == "Resize" and not node.domain:
-            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-            node.attributes.add(ir.AttrString("nearest_mode", "floor"))
 
 
 def _restore_annotations(source: ir.Model, model: ir.Model) -> None:

@@ -106,4 +106,6 @@ def _write(parts: list[wire.Part], path: Path) -> int:
             yield from [partial(bytes, part)] if isinstance(part, bytes) else part.pieces()
 
     with path.open("wb") as file:
-        return sum(file.write(memoryview(piece)) for piece in in_parallel(jobs()))  # type: ignore[arg-type]
+        for piece in in_parallel(jobs()):
+            file.write(piece if isinstance(piece, bytes) else piece.data)
+    return wire.size_of(parts)

@@ -38,7 +38,7 @@ class Skeleton:
                     shape=ir.Shape(tensor.shape.numpy()),
                     name=tensor.name or "",
                     doc_string=tensor.doc_string,
-                    metadata_props=tensor.metadata_props,
+                    metadata_props=dict(tensor.metadata_props),
                 )
             elif isinstance(tensor, ir.ExternalTensor):
                 placeholder = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)

@@ -50,7 +50,8 @@ def complete_types(model: ir.Model, declared: set[str]) -> None:
     """Carry types past the operators that ONNX cannot see through, by the schemas' type variables."""
     for value in all_values(model.graph):
         if value.const_value is not None and not value.is_graph_input():
-            value.type, value.shape = ir.TensorType(value.const_value.dtype), value.const_value.shape
+            value.type = ir.TensorType(value.const_value.dtype)
+            value.shape = ir.Shape(value.const_value.shape.numpy())
         elif value.name in declared:
             value.meta[_DECLARED] = True
     open_nodes = [

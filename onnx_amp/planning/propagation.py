@@ -11,6 +11,7 @@ from onnx_amp.planning.lists import BOUNDED, NORMS, WIDE
 from onnx_amp.precision import Precision
 
 _LOSSLESS = EXACT_OPS | CAST_OPS | {"ConstantOfShape"}
+_POINTWISE = {"Add", "Div", "Erf", "Mul", "Pow", "Sigmoid", "Sub", "Tanh"}
 _INTERPOLATING = {"Resize", "Upsample"}
 # A norm, or the first step of a decomposed one. BatchNorm is fused into a convolution, which reads 16 bits.
 _STREAM_READERS = (NORMS - {"BatchNormalization"}) | {"Pow", "ReduceMean", "Mul"}
@@ -23,11 +24,30 @@ class Propagation:
         self._precision = precision
 
     def run(self) -> None:
+        self._keep_activations_whole()
         self._keep_after_wide_results()
         self._keep_residual_streams()
         self._lower_between_low_nodes()
         self._lower_lossless_neighbours()
         self._decide(self._flow.nodes, Precision.FP32, "it does not lie between 16-bit nodes")
+
+    def _keep_activations_whole(self) -> None:
+        """An activation written out around an FP32 Pow, as GELU is with x**3, stays FP32 from end to end.
+
+        TensorRT fuses it into its neighbours in either type, but not with casts in the middle.
+        """
+        flow = self._flow
+        for power in flow.of_type(["Pow"]):
+            decision, bases = self._decisions.get(power), flow.variables(power)
+            if (
+                decision
+                and decision.rule in (Rule.LIST, Rule.RANGE)
+                and not decision.is_low
+                and len(bases) == 1
+            ):
+                self._decide(
+                    _function_of(flow, bases[0]), Precision.FP32, "it is in one activation with an FP32 Pow"
+                )
 
     def _keep_after_wide_results(self) -> None:
         """After Exp, Pow or a sum, values stay FP32 until something bounds them."""
@@ -36,7 +56,7 @@ class Propagation:
         for node in flow.nodes:
             sources = [producer for producer in flow.producers(node) if producer in wide]
             decision = self._decisions.get(node)
-            if decision is None and sources:
+            if sources and (decision is None or decision.rule is Rule.PROPAGATION):
                 self._decide([node], Precision.FP32, "it reads a result that may not fit 16 bits")
                 is_ratio = flow.op[node] == "Div" and len(sources) == 2
                 if flow.op[node] not in BOUNDED and not is_ratio:
@@ -111,3 +131,22 @@ class Propagation:
         for node in nodes:
             if node not in self._decisions:
                 self._decisions[node] = Decision(self._flow.op[node], precision, Rule.PROPAGATION, reason)
+
+
+def _function_of(flow: Dataflow, base: ir.Value) -> list[ir.Node]:
+    """The elementwise nodes that compute from `base` alone, or gate such a result; none if it has one reader."""
+    inside = {base}
+
+    def is_part(node: ir.Node) -> bool:
+        alone = flow.op[node] in _POINTWISE and inside.issuperset(flow.variables(node))
+        if alone:
+            inside.update(node.outputs)
+        return alone
+
+    readers = flow.readers[base]
+    nodes = (
+        reach([node for node in readers if is_part(node)], flow.consumers, is_part)
+        if len(readers) > 1
+        else []
+    )
+    return nodes + [gate for node in nodes for gate in flow.consumers(node) if flow.op[gate] == "Mul"]

@@ -1,6 +1,7 @@
 """Checks a plan against a model, since a plan may have been edited by hand or made for other weights."""
 
 from onnx_amp.errors import InputError, near_names
+from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.ops import LINEAR_OPS, MAC_OPS
 from onnx_amp.graph.walk import name_of
 from onnx_amp.plan import Plan, Rule
@@ -28,6 +29,8 @@ def adopt(plan: Plan, flow: Dataflow) -> Plan:
             why = f"it is a {op}, not a {decision.op}"
         elif (decision.shifts or decision.guard) and (op not in LINEAR_OPS or len(flow.inputs[node]) < 2):
             why = "only a Conv, ConvTranspose, Einsum, Gemm or MatMul can be rescaled or guarded"
+        elif decision.shifts and node.outputs[0].dtype is not FLOAT:
+            why = "it is 16-bit in the source, so it cannot be rescaled"
         elif decision.shifts and op == "Einsum" and len(node.inputs) > 2:
             why = "only an Einsum of two operands can be rescaled"
         elif decision.shifts and sum(map(abs, decision.shifts)) > 2 * _LARGEST_SHIFT:

@@ -3,8 +3,9 @@
 from onnx_amp.graph.ops import MOVEMENT_OPS, ops
 from onnx_amp.precision import Precision, Target
 
-# Seen with the TensorRT-RTX 1.7 parser and builder.
-_TENSORRT_LACKS = ops("Celu MeanVarianceNormalization Range")
+# Seen with the TensorRT-RTX 1.7 parser and builder. TensorScatter updates a network input in place, so no
+# Cast may come before it. DeformConv, NonZero and RoiAlign are plugins that RTX lacks, so are untried.
+_TENSORRT_LACKS = ops("Celu MeanVarianceNormalization Range TensorScatter")
 _TENSORRT_LACKS_BF16 = ops(
     "ConvTranspose DeformConv GlobalLpPool GRU HardSwish LpNormalization LpPool Mish NonZero RoiAlign Shrink"
 )

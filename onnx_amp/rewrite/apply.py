@@ -23,11 +23,11 @@ def apply_plan(model: ir.Model, plan: Plan) -> None:
     """Rewrite a prepared model in place. The plan is taken to be legal for it."""
     editor = Editor(model)
     planned = [(node, plan.nodes[name_of(node)]) for node in all_nodes(model.graph)]
-    for node, decision in planned:
+    for node, decision in list(planned):
         if decision.shifts and decision.is_low:
             rescale(editor, node, decision.shifts)
         if decision.guard and not decision.is_low:
-            guard(editor, node)
+            planned.append((guard(editor, node), decision))
 
     made: dict[ir.Value, ir.DataType] = {}
     read: dict[Use, ir.DataType] = {}
@@ -81,11 +81,12 @@ def _settle(
         (stored,) = needed
     if stored is not original:
         _retype_at_source(value, stored, constant)
+    narrow = _before_widening(value)
     for dtype in sorted(needed - {stored}):
         suffix = PRECISIONS[dtype].value
         if constant is not None and constant.size <= _WORTH_COPYING and dtype is not returned:
             twin = editor.initializer(converted(constant, dtype), f"{value.name}_{suffix}", graph_of(value))
-        elif (narrow := _before_widening(value)) and narrow.dtype is dtype is not returned:
+        elif narrow is not None and narrow.dtype is dtype and dtype is not returned:
             twin = narrow
         else:
             twin = editor.cast(value, dtype, suffix)
@@ -96,7 +97,7 @@ def _settle(
         elif dtype is returned:
             twin.shape = value.shape
             replace_output(value, twin)
-    if readers and _before_widening(value):
+    if readers and narrow is not None:
         remove_if_unused(value)
 
 

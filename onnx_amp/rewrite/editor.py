@@ -1,6 +1,6 @@
 """Small graph edits that keep the model sorted, uniquely named and with its interface intact."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,14 +53,14 @@ class Editor:
         value = ir.Value(
             name=self._value_names.fresh(name),
             type=ir.TensorType(tensor.dtype),
-            shape=tensor.shape,
+            shape=ir.Shape(tensor.shape.numpy()),
             const_value=tensor,
         )
         graph.register_initializer(value)
         return value
 
-    def scalar(self, number: float, name: str, graph: ir.Graph) -> ir.Value:
-        return self.initializer(ir.Tensor(np.array(number, np.float32)), name, graph)
+    def scalar(self, number: float, name: str, graph: ir.Graph, dtype: ir.DataType = FLOAT) -> ir.Value:
+        return self.initializer(ir.Tensor(np.array(number, dtype.numpy())), name, graph)
 
     def hand_over(self, old: ir.Value, new: ir.Value, suffix: str) -> None:
         """`new` takes the name, the declaration and any place among the graph's outputs of `old`."""
@@ -75,7 +75,7 @@ class Editor:
         replace_output(old, new)
 
     def interpose(
-        self, old: ir.Value, new: ir.Value, readers: Sequence[tuple[ir.Node, int]], suffix: str
+        self, old: ir.Value, new: ir.Value, readers: Iterable[tuple[ir.Node, int]], suffix: str
     ) -> None:
         """Put `new`, which is computed from `old`, in its place for `readers` and in name."""
         for reader, index in readers:

@@ -27,13 +27,17 @@ def rescale(editor: Editor, node: ir.Node, shifts: tuple[int, int]) -> None:
         _follow_with(editor, node, "Mul", 2.0**total, "scaled")
 
 
-def guard(editor: Editor, node: ir.Node) -> None:
+def guard(editor: Editor, node: ir.Node) -> ir.Node:
     """TensorRT turns Cast, FP32 product, Cast into one 16-bit kernel, unless there is other FP32 work."""
-    _follow_with(editor, node, "Add", 0.0, "unguarded")
+    return _follow_with(editor, node, "Add", 0.0, "unguarded")
 
 
-def _follow_with(editor: Editor, node: ir.Node, op: str, number: float, suffix: str) -> None:
+def _follow_with(editor: Editor, node: ir.Node, op: str, number: float, suffix: str) -> ir.Node:
     result = node.outputs[0]
-    readers = result.uses()
-    operand = editor.scalar(number, f"{result.name}_{op.lower()}", graph_of(result))
-    editor.interpose(result, editor.derive(op, [result, operand], "restored"), readers, suffix)
+    readers, dtype = result.uses(), result.dtype or FLOAT
+    operand = editor.scalar(number, f"{result.name}_{op.lower()}", graph_of(result), dtype)
+    follower = editor.derive(op, [result, operand], "restored", dtype)
+    editor.interpose(result, follower, readers, suffix)
+    added = follower.producer()
+    assert added is not None
+    return added

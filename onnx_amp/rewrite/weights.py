@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx.parser
 import onnx_ir as ir
 from numpy.typing import NDArray
 
@@ -59,12 +59,10 @@ def _cast_session(source: ir.DataType, dtype: ir.DataType) -> Any:
     """ONNX Runtime's Cast gives NumPy's bits, from 15 to 300 times as fast."""
     import onnxruntime as ort
 
-    helper = onnx.helper
-    ends = [
-        [helper.make_tensor_value_info(name, kind, [None])] for name, kind in (("x", source), ("y", dtype))
-    ]
-    graph = helper.make_graph([helper.make_node("Cast", ["x"], ["y"], to=int(dtype))], "cast", *ends)
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : 17]> cast ({source.name.lower()}[N] x) => ({dtype.name.lower()}[N] y)'
+        f" {{ y = Cast<to = {int(dtype)}>(x) }}"
+    )
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1  # pieces are cast in parallel already
     return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

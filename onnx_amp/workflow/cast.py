@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import overload
+from typing import Any, overload
 
 import onnx
 import onnx_ir as ir
@@ -77,7 +77,7 @@ def cast(
 def _as_list(layers: object) -> list[Layer] | None:
     if layers is None:
         return None
-    listed = list(layers) if isinstance(layers, list | tuple) else [layers]
+    listed: list[Any] = list(layers) if isinstance(layers, list | tuple) else [layers]
     for layer in listed:
         if not isinstance(layer, str | type):
             raise TypeError(
