@@ -83,7 +83,8 @@ def kept(report: Report) -> Iterator[Block]:
     if not report.plan or report.plan.precision is Precision.FP32:
         return
     table = reason_table(report.plan)
-    shown = len(table.rows) if report.command == "inspect" else _REASONS_SHOWN
+    folds = report.command != "inspect" and len(table.rows) > _REASONS_SHOWN + 1  # folding takes a line too
+    shown = _REASONS_SHOWN if folds else len(table.rows)
     if table.rows:
         yield Table(table.columns, table.rows[:shown], self_evident=True)
     if hidden := table.rows[shown:]:

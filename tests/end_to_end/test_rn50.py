@@ -35,6 +35,7 @@ def test_rn50_is_converted_validated_built_and_then_cached(tmp_path):
     assert "emulated" in report.validation.runtime.lower()
     assert not report.validation.weak_evidence
     assert (out / "model.fp16.engine").stat().st_size == pytest.approx(54e6, rel=0.1)
+    assert report.engine.audit.kernels, "deploy would be blocked"
 
     again = onnx_amp("run", "rn50", cwd=tmp_path, env={**env, "PYTHONPROFILEIMPORTTIME": "1"})
     assert again.returncode == 0
