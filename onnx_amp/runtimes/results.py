@@ -93,7 +93,7 @@ class Audit(Record):
     opaque: list[str] = []
     """Protected nodes inside a kernel that shows only 16-bit edges: the type inside is not listed."""
     untraced: list[str] = []
-    """Protected nodes that no kernel names, as when they were folded into constants."""
+    """Protected nodes that no kernel names: folded into constants, or fused and left out of the listing."""
     narrowed: list[Narrowed] = []
 
     @property

@@ -1,8 +1,8 @@
 import hashlib
 import json
 import shlex
-import signal
-import threading
+from concurrent.futures import Future
+from unittest.mock import Mock
 
 import numpy as np
 import onnx
@@ -198,6 +198,10 @@ def test_fp32_attention_builds_though_it_has_no_fused_kernel():
     assert "--decomposableAttentions=*" in shlex.split(engine.trtexec)
 
 
+def test_int64_inputs_bring_no_warning():
+    assert build(parse("g (int64[4] x) => (int64[4] y) { y = Neg(x) }")).warnings == []
+
+
 def test_a_changed_input_type_is_reported():
     report = build(parse("g (double[4] x) => (double[4] y) { y = Neg(x) }"))
     assert "'x' is float64 in the model and float32 in the engine." in report.warnings
@@ -206,26 +210,26 @@ def test_a_changed_input_type_is_reported():
 def test_ctrl_c_cancels_the_builder(monkeypatch, tmp_path):
     real, answers = builder._make_monitor, []
 
-    def interrupting(trt, interrupted):
+    def slowed(trt, interrupted):
         monitor = real(trt, interrupted)
         step_complete = type(monitor).step_complete
 
-        def interrupt(self, phase, step):
-            if not answers:
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                interrupted.wait(60)
+        def slow_step(self, phase, step):
+            interrupted.wait(60)  # a long step
             answers.append(step_complete(self, phase, step))
             return answers[-1]
 
-        type(monitor).step_complete = interrupt
+        type(monitor).step_complete = slow_step
         return monitor
 
-    monkeypatch.setattr(builder, "_make_monitor", interrupting)
+    model = saved(dense(1), tmp_path / "m.onnx")
+    monkeypatch.setattr(builder, "_make_monitor", slowed)
+    monkeypatch.setattr(Future, "result", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
-        build(dense(1), tmp_path / "m.engine")
+        build(model, tmp_path / "m.engine")
     assert answers
     assert not any(answers)
-    assert not list(tmp_path.iterdir())
+    assert list(tmp_path.iterdir()) == [model]
 
 
 def test_the_command(tmp_path):

@@ -96,13 +96,13 @@ def _compile(
     monitor = _make_monitor(library.trt, interrupted)
     config = _configure(library, network, profile, settings, monitor)
     with ThreadPoolExecutor(max_workers=1) as pool:
-        building = pool.submit(
-            library.loaders.engine_bytes_from_network,
-            (network.builder, network.definition),
-            config,
-            save_timing_cache=settings.timing_cache,
-        )
         try:
+            building = pool.submit(
+                library.loaders.engine_bytes_from_network,
+                (network.builder, network.definition),
+                config,
+                save_timing_cache=settings.timing_cache,
+            )
             return memoryview(building.result())
         except PolygraphyException:
             return None

@@ -10,8 +10,10 @@ from onnx_amp.errors import InputError, OnnxAmpError, UnavailableError
 from onnx_amp.runtimes.tensorrt.choices import Flavor
 from onnx_amp.runtimes.tensorrt.library import Library
 
-# With no GPU, most failures also log that there is no driver, which is never the cause.
-_NOISE = re.compile(r"cudaError 35|CUDA driver version is insufficient|^Invalid Node - ")
+# With no GPU, most failures also log that there is no driver, which is never the cause. Every int64
+# input and output brings a reminder to bind it as one.
+_NOISE = re.compile(r"cudaError 35|CUDA driver version is insufficient|^Invalid Node - |has Int64 binding")
+_LOCATION = re.compile(r"^\w+\.cpp:\d+: |\[\w+\.(?:cpp|h):\d+: \w+\] ")
 _WRAPPING = re.compile(
     r"^(?:\[[^\]]*\]|\S+:) ?Error Code \d+: [\w ]+ \((?P<cause>.*?)(?: In \w+ at \S+:\d+)?\s*\)?$"
 )
@@ -29,7 +31,8 @@ def causes(messages: Iterable[str]) -> list[str]:
         line = next((line for line in message.splitlines() if line.strip() and not _NOISE.search(line)), None)
         if line:
             wrapped = _WRAPPING.match(line)
-            found.append(" ".join((wrapped["cause"] if wrapped else line).split())[:_LONGEST_CAUSE])
+            cause = _LOCATION.sub("", wrapped["cause"] if wrapped else line)
+            found.append(" ".join(cause.split())[:_LONGEST_CAUSE])
     return list(dict.fromkeys(found))
 
 

@@ -67,15 +67,15 @@ def from_inspector(text: str, node_names: Collection[str]) -> list[Layer] | None
 
 def from_log(messages: Iterable[str], node_names: Collection[str]) -> list[Layer] | None:
     text = next((message for message in messages if message.startswith("Layers:")), "")
-    mentions = _mention(node_names)
+    mention = _mention(node_names)
+    # The builder may add words of its own to a mention, and a name may hold a line break.
+    to_end_of_row = re.compile(rf"(?:{mention.pattern}|[^\n])*")
     layers, position = [], len("Layers:")
-    while row := _ROW.match(text, position):
-        nodes, position = [], row.end()
-        while mention := mentions.match(text, position):
-            nodes.append(mention[1])
-            position = mention.end()
-        tensors = (_from_text(row[part] or "") for part in ("inputs", "constants", "outputs"))
-        inputs, constants, outputs = tensors
+    while (row := _ROW.match(text, position)) and (metadata := to_end_of_row.match(text, row.end())):
+        inputs, constants, outputs = (
+            _from_text(row[part] or "") for part in ("inputs", "constants", "outputs")
+        )
+        nodes, position = mention.findall(metadata[0]), metadata.end()
         layers.append(Layer(row["name"], row["kind"], row["tactic"], inputs, constants, outputs, nodes))
     # Half a listing would give wrong counts, so it must have been read to the blank line that ends it.
     read_to_end = text.startswith("\n\n", position) or not text[position:].strip()
@@ -91,7 +91,7 @@ def _mention(node_names: Collection[str]) -> re.Pattern[str]:
     """Names are printed unescaped, so those that hold the closing bracket are tried first, whole."""
     awkward = sorted((name for name in node_names if "]" in name), key=len, reverse=True)
     name = "|".join([*map(re.escape, awkward), r"[^\]]*"])
-    return re.compile(rf"[\x1e\x1f]*\[ONNX Layer: ({name})\][\x1e\x1f]*")
+    return re.compile(rf"\[ONNX Layer: ({name})\]")
 
 
 def _kernels(layers: list[Layer]) -> list[Layer] | None:

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +18,7 @@ Shapes = str | Mapping[str, str | Sequence[int]]
 
 # Names such as input:0 hold colons, so the shape follows the last one. Quotes let a name hold commas too.
 _ENTRY = re.compile(r"\s*(?:'(?P<quoted>[^']+)'|(?P<name>[^,]+)):(?P<dims>[^,:]*)(?:,|\Z)")
-_LARGEST_DIM = 2**63 - 1
+_DIMS = re.compile(r"[0-9]{1,18}(?:x[0-9]{1,18})*")  # more digits would not fit TensorRT's int64
 
 
 @dataclass(frozen=True)
@@ -104,16 +103,12 @@ def resolve(
 
 
 def _parse_dims(dims: object, name: str, flag: str) -> Shape:
-    parts = [_number(part) for part in dims.strip().split("x")] if isinstance(dims, str) else dims
-    if dims == "scalar":
+    text = "x".join(map(str, dims)) or "scalar" if isinstance(dims, list | tuple) else dims
+    if text == "scalar":
         return []
-    if isinstance(parts, Sequence) and all(isinstance(n, Integral) and 0 <= n <= _LARGEST_DIM for n in parts):
-        return [int(n) for n in parts]
+    if isinstance(text, str) and _DIMS.fullmatch(text.strip()):
+        return [int(size) for size in text.split("x")]
     raise InputError(f"{flag}: {dims!r} is not a shape for {name!r}. Write whole sizes, such as 8x3x224x224.")
-
-
-def _number(text: str) -> int | None:
-    return int(text) if text.isdecimal() else None
 
 
 def _matches(key: str, name: str) -> bool:

@@ -109,6 +109,16 @@ def test_fp32_constants_confirm_a_norm_between_casts():
     assert (check.status, audit.confirmed, audit.kernels_by_precision) == (Status.PASSED, 1, {"mixed": 1})
 
 
+def test_a_convolution_that_the_builder_turns_into_a_product_is_still_traced():
+    """Its mention in the log has a suffix."""
+    model = parse(
+        """g (float16[n, 512, 28, 28] x) => (float16[n, 256, 28, 28] y) { [pointwise] y = Conv(x, w) }""",
+        w=normal(256, 512, 1, 1).astype(np.float16),
+    )
+    kernels = build(model, min_shapes="x:1x512x28x28", max_shapes="x:8x512x28x28").engine.audit.kernels
+    assert [kernel.kind for kernel in kernels if "pointwise" in kernel.nodes] == ["gemm"]
+
+
 def test_what_the_listing_cannot_show_neither_fails_nor_passes():
     audit, check = audited(between_casts("8, 64", "Softmax(wide)", {}), "kept")
     assert (check.status, audit.opaque, audit.confirmed) == (Status.NOT_RUN, ["kept"], 0)

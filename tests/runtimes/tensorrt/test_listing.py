@@ -58,6 +58,11 @@ def test_an_unknown_inspector_format_gives_nothing(text):
     assert from_inspector(text, []) is None
 
 
+def test_a_mention_may_have_a_suffix():
+    layers = from_log(["Layers:" + ROW.format("gemm") + "__gemm_from_conv1x1" + ROW.format("kgen")], [])
+    assert [layer.nodes for layer in layers] == [["a"], ["a"]]
+
+
 def test_stream_ordering_is_not_a_kernel():
     [layer] = from_log(["Layers:" + ROW.format("signal") + ROW.format("kgen") + "\n\nI/O Tensors:"], [])
     assert (layer.kind, layer.inputs) == ("kgen", [Tensor(Precision.BF16, None)])
