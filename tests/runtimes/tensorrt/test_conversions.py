@@ -56,6 +56,14 @@ def test_a_kept_node_stays_fp32_in_the_engine(case, precision):
     assert audit.confirmed == len(kept)
 
 
+@pytest.mark.parametrize("case", ["MatMul", "Conv", "Conv in one dimension"])
+def test_a_kept_first_layer_stays_fp32(case):
+    model = between_16_bit_layers(case)
+    model.graph.node[0].name = "first"
+    audit, check = built(model, keep_nodes=["first"])
+    assert (check.status, audit.confirmed) == (Status.PASSED, 1)
+
+
 def test_a_kept_node_between_16_bit_inputs_and_outputs():
     model = parse("g (float[8, 64] x) => (float[8, 64] y) { [kept] y = MatMul(x, w) }", w=weight(64, 64))
     audit, check = built(model, keep_nodes=["kept"], io="low")
