@@ -67,11 +67,13 @@ class HubPreprocessor:
     @cached_property
     def _processor(self) -> Any:
         folder = self._files.folder
+        # Otherwise the pixels would depend on whether torchvision happens to be installed.
+        settings = {"backend": "pil"} if self.modality == "image" else {}
         with step("Loading the preprocessor"), blamed_on_input(f"Cannot load {self._files.location}"):
             transformers = import_extra("transformers", "export")
             loader = {"text": "AutoTokenizer", "image": "AutoImageProcessor", "audio": "AutoFeatureExtractor"}
             processor = getattr(transformers, loader[self.modality]).from_pretrained(
-                folder, trust_remote_code=self._files.with_code
+                folder, trust_remote_code=self._files.with_code, **settings
             )
         if self.modality == "text":
             # The graph counts positions from the left, and the mask hides whichever token pads.
