@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from onnx_amp.workflow.cast import cast
     from onnx_amp.workflow.convert import ConvertResult, convert
     from onnx_amp.workflow.diagnose import diagnose
-    from onnx_amp.workflow.export import export
+    from onnx_amp.workflow.export import ExportResult, export
     from onnx_amp.workflow.inspect import inspect
     from onnx_amp.workflow.run import run
     from onnx_amp.workflow.validate import validate
@@ -26,6 +26,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BudgetError",
     "ConvertResult",
+    "ExportResult",
     "InputError",
     "OnnxAmpError",
     "OnnxAmpWarning",
@@ -48,6 +49,7 @@ __all__ = [
 # Imported on first use, so that `--help` does not wait for onnx. A function is in workflow/NAME.py unless listed.
 _HOMES = {
     "ConvertResult": "workflow.convert",
+    "ExportResult": "workflow.export",
     "Plan": "plan",
     "Report": "reports.report",
     "is_bfloat16_supported": "runtimes.devices",

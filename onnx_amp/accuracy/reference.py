@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from onnx_amp import progress
 from onnx_amp.accuracy.calibrate import Probes
 from onnx_amp.accuracy.metrics import Budget, Comparison, Validation
-from onnx_amp.accuracy.runners import EMULATED, EMULATION_NOTE, open_runner
+from onnx_amp.accuracy.runners import EMULATED, EMULATION_NOTE, Candidate, open_runner
 from onnx_amp.accuracy.samples import Samples
-from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.ops import RANDOM_OPS, op_of
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_nodes
@@ -51,7 +50,7 @@ class Reference:
 
     def judge(
         self,
-        candidate: ModelSource,
+        candidate: Candidate,
         runtime: Runtime,
         budget: Budget,
         indices: Sequence[int] | None = None,

@@ -14,6 +14,7 @@ from onnx_amp.accuracy.reference import Reference
 from onnx_amp.accuracy.samples import Samples
 from onnx_amp.accuracy.search import Nodes, Search
 from onnx_amp.accuracy.trace import trace
+from onnx_amp.graph.prepare import Prepared, collector_paused
 from onnx_amp.graph.walk import name_of
 from onnx_amp.plan import Plan, Rule
 from onnx_amp.planning.dataflow import reach
@@ -32,7 +33,7 @@ class Repair:
     def __init__(
         self,
         planner: Planner,
-        render: Callable[[Plan], ir.Model],
+        render: Callable[[Plan], Prepared],
         macs: Mapping[str, int],
         reference: Reference,
         budget: Budget,
@@ -64,10 +65,9 @@ class Repair:
             search, kept = self._search(searched, suspects, deadline, _MARGIN if held_out else 1.0)
             trials += search.trials
             plan = self._planner.plan(kept)
-            model = self._render(plan)
-            validation = self._reference.judge(model, self._runtime, self._budget)
+            validation = self._reference.judge(self._render(plan), self._runtime, self._budget)
             if held_out and validation.passed:
-                validation = self._reference.judge(model, self._runtime, self._budget, held_out)
+                validation = self._reference.judge(self._render(plan), self._runtime, self._budget, held_out)
             if validation.passed:
                 break
             suspects = [kept, *suspects]
@@ -90,7 +90,7 @@ class Repair:
 
             def judge(kept: Nodes) -> Validation:
                 started = time.monotonic()
-                with progress.shown_on(None):
+                with progress.shown_on(None), collector_paused():
                     model = self._render(self._planner.plan(kept))
                     result = self._reference.judge(model, self._runtime, self._budget, indices, brief=True)
                 advance(time.monotonic() - started)
@@ -118,7 +118,7 @@ class Repair:
         """Ever wider sets: around the node where the trace goes wrong, then all that feeds it."""
         flow = self._planner.flow
         traced = trace(
-            self._reference.model, self._render(self._first), self._reference.samples.loaders[sample]()
+            self._reference.model, self._render(self._first).model, self._reference.samples.loaders[sample]()
         )
         fault = first_fault(traced, self._budget.max_drift) or max(
             traced, key=lambda each: each.added, default=None

@@ -3,11 +3,15 @@
 from onnx_amp.accuracy.samples import Samples
 from onnx_amp.errors import UnavailableError
 from onnx_amp.graph.load import ModelSource, describe
+from onnx_amp.graph.prepare import Prepared
 from onnx_amp.precision import Runtime, Target
 from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes import cuda, devices
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Runner
+
+Candidate = ModelSource | Prepared
+"""A model, or for TensorRT an engine's path. A prepared one opens faster, and emulating it uses it up."""
 
 EMULATED = "emulated 16-bit storage on the CPU"
 EMULATION_NOTE = (
@@ -37,15 +41,17 @@ def choose_runtime(asked: Runtime, *, require_gpu: bool = False, target: Target 
     raise UnavailableError(f"{subject} run here: {'; '.join(dict.fromkeys(obstacles))}.")
 
 
-def open_runner(candidate: ModelSource, runtime: Runtime, samples: Samples) -> Runner:
-    """`runtime` is not `auto`. For TensorRT, `candidate` may be an engine's path."""
+def open_runner(candidate: Candidate, runtime: Runtime, samples: Samples) -> Runner:
+    """`runtime` is not `auto`."""
+    if runtime is Runtime.EMULATED:
+        label = "the converted model" if isinstance(candidate, Prepared) else describe(candidate)
+        return CpuRunner(emulate(candidate), name=EMULATED, label=label)
+    source = candidate.model if isinstance(candidate, Prepared) else candidate
     if runtime is Runtime.CUDA:
-        return cuda.CudaRunner(candidate)
-    if runtime is Runtime.TENSORRT:
-        from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
+        return cuda.CudaRunner(source)
+    from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
 
-        return TensorRTRunner(candidate, (sample.feeds for sample in samples))
-    return CpuRunner(emulate(candidate), name=EMULATED, label=describe(candidate))
+    return TensorRTRunner(source, (sample.feeds for sample in samples))
 
 
 def _obstacle(runtime: Runtime) -> str | None:

@@ -1,5 +1,6 @@
 """The entry point: finds the commands, and turns errors into exit statuses."""
 
+import gc
 import importlib
 import pkgutil
 import sys
@@ -48,6 +49,7 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 
 def main() -> None:
+    gc.set_threshold(200_000, 10, 10)  # imports and graphs make millions of objects that all stay alive
     warnings.simplefilter("ignore", OnnxAmpWarning)  # reports carry them
     try:
         with progress.shown_on(progress_bar):
@@ -59,3 +61,5 @@ def main() -> None:
         traceback.print_exc()
         print("onnx_amp crashed. This is a bug; please report it with the lines above.", file=sys.stderr)
         sys.exit(CRASH_STATUS)
+    finally:
+        gc.freeze()  # nor need they be scanned on the way out

@@ -24,7 +24,7 @@ def _bars() -> "Progress":
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
     return Progress(
-        *columns, TimeElapsedColumn(), console=Console(stderr=True), transient=True, redirect_stdout=False
+        *columns, TimeElapsedColumn(), console=Console(file=sys.stderr), transient=True, redirect_stdout=False
     )
 
 

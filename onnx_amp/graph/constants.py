@@ -1,5 +1,6 @@
 """Constants, however they are stored."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ def measure(tensors: list[ir.TensorProtocol]) -> list[Extent]:
     jobs: list[tuple[int, Callable[[], tuple[float, float]]]] = []
     ends: list[list[tuple[float, float]]] = []
     for index, tensor in enumerate(tensors):
-        if isinstance(tensor, StreamedTensor):
+        if type(tensor) is StreamedTensor:
             jobs += [(index, partial(_piece_ends, piece, tensor.dtype)) for piece in tensor.pieces()]
             ends.append([])
         else:
@@ -69,4 +70,4 @@ def _ends(array: NDArray[Any]) -> tuple[float, float]:
     if array.itemsize < 4:  # NumPy compares 16-bit floats one at a time
         array = array.astype(np.float32)
     low, high = float(array.min()), float(array.max())
-    return (low, high) if np.isfinite(low) and np.isfinite(high) else _ends(array[np.isfinite(array)])
+    return (low, high) if math.isfinite(low) and math.isfinite(high) else _ends(array[np.isfinite(array)])

@@ -23,10 +23,10 @@ def is_float(value: ir.Value | None) -> bool:
 
 def retype(value: ir.Value, dtype: ir.DataType) -> None:
     """Give the value a new type object. Clones of a model share the old one, so it must not be edited."""
+    value.type = _with_element(value.type, dtype)
 
-    def with_element(kind: ir.TypeProtocol | None) -> ir.TypeProtocol:
-        if isinstance(kind, ir.SequenceType | ir.OptionalType):
-            return type(kind)(with_element(kind.elem_type), denotation=kind.denotation)
-        return ir.TensorType(dtype, denotation=kind.denotation if kind else None)
 
-    value.type = with_element(value.type)
+def _with_element(kind: ir.TypeProtocol | None, dtype: ir.DataType) -> ir.TypeProtocol:
+    if type(kind) is ir.SequenceType or type(kind) is ir.OptionalType:
+        return type(kind)(_with_element(kind.elem_type, dtype), denotation=kind.denotation)
+    return ir.TensorType(dtype, denotation=kind.denotation if kind else None)

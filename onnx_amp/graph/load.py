@@ -33,7 +33,7 @@ _NOT_MODELS = {
         ): "a pickle such as a PyTorch checkpoint, not an ONNX model: see 'onnx_amp export'"
         for protocol in range(2, 6)
     },
-    b"ftrt": "a TensorRT engine, not an ONNX model",
+    **dict.fromkeys([b"ftrt", b"vtrt"], "a TensorRT engine, not an ONNX model"),
     b"\x1f\x8b": "compressed with gzip: unpack it first",
     b"<!doctype html": "a web page, not an ONNX model: the download probably failed",
     b"<html": "a web page, not an ONNX model: the download probably failed",

@@ -26,7 +26,8 @@ class Names:
 
 def make_names_unique(model: ir.Model) -> bool:
     """The first holder of a name keeps it, so the interface never changes. True if a value was renamed."""
-    nodes, values = all_nodes(model.graph), list(all_values(model.graph))
+    nodes = all_nodes(model.graph)
+    values = all_values(model.graph, nodes)
     renamed_values = _rename_repeats(values, Names(values))
     names = Names(nodes)
     for node in nodes:

@@ -40,7 +40,7 @@ class Skeleton:
                     doc_string=tensor.doc_string,
                     metadata_props=dict(tensor.metadata_props),
                 )
-            elif isinstance(tensor, ir.ExternalTensor):
+            elif type(tensor) is ir.ExternalTensor:
                 placeholder = ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
             else:
                 return tensor

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_amp.checks import Record
 from onnx_amp.graph.constants import constant_of
-from onnx_amp.graph.dtypes import PRECISIONS, is_float, tensor_dtype
+from onnx_amp.graph.dtypes import LOW_DTYPES, PRECISIONS, tensor_dtype
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.walk import all_nodes, all_values, name_of
 from onnx_amp.precision import Precision
@@ -46,34 +46,44 @@ class Summary(Record):
 
 def precision_of(node: ir.Node) -> Precision | None:
     """The type of the node's first floating-point result, or failing that, input."""
-    dtypes = map(tensor_dtype, (*node.outputs, *node.inputs))
-    return next((PRECISIONS[dtype] for dtype in dtypes if dtype in PRECISIONS), None)
+    for value in *node.outputs, *node.inputs:
+        if (dtype := tensor_dtype(value)) in PRECISIONS:
+            return PRECISIONS[dtype]
+    return None
 
 
 def low_precision_of(model: ir.Model) -> Precision:
     """The 16-bit type that most of the model's 16-bit values have; FP32 when there are none."""
-    dtypes = Counter(value.dtype for value in all_values(model.graph))
-    low = [dtype for dtype, _ in dtypes.most_common() if dtype in PRECISIONS and dtype.itemsize == 2]
-    return PRECISIONS[low[0]] if low else Precision.FP32
+    return _commonest_low(all_values(model.graph))
+
+
+def _commonest_low(values: list[ir.Value]) -> Precision:
+    dtypes = Counter([value.dtype for value in values])
+    return next(
+        (PRECISIONS[dtype] for dtype, _ in dtypes.most_common() if dtype in LOW_DTYPES), Precision.FP32
+    )
 
 
 def summarize(model: ir.Model, macs: Mapping[str, int]) -> Summary:
     """`model` has its types filled in, and `macs` is by node name."""
     ops: defaultdict[str, Counter[str]] = defaultdict(Counter)
     casts = low_macs = 0
-    for node in all_nodes(model.graph):
-        precision = precision_of(node)
-        ops[op_of(node)][precision or "other"] += 1
-        if op_of(node) == "Cast" and is_float(node.inputs[0]) and is_float(node.outputs[0]):
-            casts += tensor_dtype(node.inputs[0]) is not tensor_dtype(node.outputs[0])
-        if precision in (Precision.FP16, Precision.BF16):
+    nodes = all_nodes(model.graph)
+    values = all_values(model.graph, nodes)
+    stored = [value.const_value for value in values]
+    for node in nodes:
+        op, precision = op_of(node), precision_of(node)
+        ops[op][precision or "other"] += 1
+        if op == "Cast":
+            ends = {tensor_dtype(node.inputs[0]), tensor_dtype(node.outputs[0])}
+            casts += len(ends & PRECISIONS.keys()) == 2
+        elif op == "Constant" and node.outputs[0].const_value is None:
+            stored.append(constant_of(node.outputs[0]))
+        elif precision is not Precision.FP32 and precision is not None:
             low_macs += macs.get(name_of(node), 0)
-    stored = (
-        constant_of(value) if value.producer() else value.const_value for value in all_values(model.graph)
-    )
     weights = [tensor for tensor in stored if tensor is not None and tensor.dtype in PRECISIONS]
     return Summary(
-        precision=low_precision_of(model),
+        precision=_commonest_low(values),
         ops={op: OpCounts(**counts) for op, counts in sorted(ops.items())},
         casts=casts,
         macs=sum(macs.values()),

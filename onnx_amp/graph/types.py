@@ -1,6 +1,7 @@
 """Finds the type of every value afresh, because what exporters and graph editors declare is often stale."""
 
 from contextlib import suppress
+from functools import cache
 
 import onnx
 import onnx_ir as ir
@@ -11,6 +12,7 @@ from onnx_amp.graph.signatures import signature_of
 from onnx_amp.graph.walk import all_nodes, all_values, proto_graphs, subgraphs
 
 _DECLARED = "onnx_amp.declared"
+_is_standard = cache(onnx.defs.has)
 
 
 def inferred(model: onnx.ModelProto, *, data_prop: bool = False) -> onnx.ModelProto:
@@ -31,10 +33,15 @@ def refresh_types(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
         opaque = {
             name
             for node in graph.node
-            if not onnx.defs.has(node.op_type, opsets.get(node.domain, 1), node.domain)
+            if not _is_standard(node.op_type, opsets.get(node.domain, 1), node.domain)
             for name in node.output
         }
-        for info in graph.value_info:
+        weights = {tensor.name for tensor in graph.initializer}
+        for position in reversed(range(len(graph.value_info))):
+            info = graph.value_info[position]
+            if info.name in weights:  # a weight has its own type
+                del graph.value_info[position]
+                continue
             declared.add(info.name)
             if info.name not in opaque:
                 info.ClearField("type")
@@ -48,19 +55,14 @@ def refresh_types(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
 
 def complete_types(model: ir.Model, declared: set[str]) -> None:
     """Carry types past the operators that ONNX cannot see through, by the schemas' type variables."""
-    for value in all_values(model.graph):
-        if value.const_value is not None and not value.is_graph_input():
-            value.type = ir.TensorType(value.const_value.dtype)
-            value.shape = ir.Shape(value.const_value.shape.numpy())
-        elif value.name in declared:
+    nodes = all_nodes(model.graph)
+    values = all_values(model.graph, nodes)
+    for value in values:
+        if value.name in declared:
             value.meta[_DECLARED] = True
-    open_nodes = [
-        node
-        for node in all_nodes(model.graph)
-        if any(
-            value is not None and value.name and value.type is None for value in (*node.inputs, *node.outputs)
-        )
-    ]
+    untyped = [value for value in values if value.type is None]
+    touched = {node for value in untyped for node in (value.producer(), *value.consumers())}
+    open_nodes = [node for node in nodes if node in touched]
     for node in *open_nodes, *reversed(open_nodes), *open_nodes:
         _bind_variables(node, model)
 
@@ -68,7 +70,7 @@ def complete_types(model: ir.Model, declared: set[str]) -> None:
 def forget_inferred_types(model: ir.Model) -> None:
     """Before saving: declare only the values that the source declared, and the results of custom operators."""
     for node in all_nodes(model.graph):
-        if not node.domain and onnx.defs.has(node.op_type):
+        if not node.domain and _is_standard(node.op_type):
             for value in node.outputs:
                 if not (value.is_graph_output() or _DECLARED in value.meta):
                     value.type = value.shape = None

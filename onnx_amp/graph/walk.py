@@ -1,6 +1,6 @@
 """Visits a model's graphs, nodes and values, subgraphs included."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx
 import onnx_ir as ir
@@ -35,12 +35,26 @@ def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
     return graphs
 
 
-def all_values(graph: ir.Graph) -> Iterator[ir.Value]:
-    """Each value once. Omitted optional outputs, which have no name, are left out."""
-    for each in all_graphs(graph):
-        yield from each.inputs
-        yield from (value for value in each.initializers.values() if not value.is_graph_input())
-        yield from (value for node in each for value in node.outputs if value.name)
+def all_values(graph: ir.Graph, nodes: Iterable[ir.Node] | None = None) -> list[ir.Value]:
+    """Each value once, the graph's own before its subgraphs'. Omitted optional outputs are left out.
+
+    Walking a graph is slow, so a caller that has `all_nodes(graph)` passes it.
+    """
+    values: dict[object, list[ir.Value]] = {graph: []}
+    for node in all_nodes(graph) if nodes is None else nodes:
+        values.setdefault(node.graph, []).extend([value for value in node.outputs if value.name])
+        if node.attributes:
+            values.update((inner, []) for inner in subgraphs(node) if inner not in values)
+    return [
+        value
+        for each, results in values.items()
+        if isinstance(each, ir.Graph)
+        for value in (
+            *each.inputs,
+            *(v for v in each.initializers.values() if not v.is_graph_input()),
+            *results,
+        )
+    ]
 
 
 def present_inputs(node: ir.Node) -> list[ir.Value]:

@@ -53,7 +53,7 @@ class Dataflow:
     @cached_property
     def constants(self) -> dict[ir.Value, Extent]:
         """Every FP32 or double constant, also where it has only been reshaped, broadcast or cast since."""
-        stored = {value: constant_of(value) for value in all_values(self.model.graph)}
+        stored = {value: constant_of(value) for value in all_values(self.model.graph, self.nodes)}
         for node in self.of_type(["ConstantOfShape"]):
             stored[node.outputs[0]] = node.attributes.get_tensor("value", ir.tensor([0.0], FLOAT))
         tensors = {

@@ -35,7 +35,8 @@ def obstacle(node: ir.Node, model: ir.Model, precision: Precision, target: Targe
                 else "a sequence or an optional cannot be cast"
             )
     if slots_for(node, DTYPES[precision], model.opset_imports) is None:
-        return f"its schema at opset {model.opset_imports.get(node.domain, 1)} does not let it change to {precision.name}"
-    if signature_of(node, model.opset_imports) and not node.domain and target_lacks(target, op, precision):
+        opset = model.opset_imports.get(node.domain, 1)
+        return f"its schema at opset {opset} does not let it change to {precision.name}"
+    if signature_of(node, model.opset_imports) and not node.domain and target_lacks(target, node, precision):
         return f"the {target} target has no {precision.name} version of it"
     return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_amp.graph.dtypes import LOW_DTYPES
-from onnx_amp.graph.ops import LINEAR_OPS, MOVEMENT_OPS, SHAPE_OPS
+from onnx_amp.graph.ops import CAST_OPS, LINEAR_OPS, MOVEMENT_OPS, SHAPE_OPS
 from onnx_amp.graph.signatures import signature_of
 from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.plan import Decision, Plan, Rule
@@ -18,7 +18,7 @@ from onnx_amp.planning.overrides import resolve_overrides
 from onnx_amp.planning.patterns import counts, extreme_constants, sensitive_structures
 from onnx_amp.planning.policy import Policy
 from onnx_amp.planning.propagation import Propagation
-from onnx_amp.precision import Level, Precision, Target
+from onnx_amp.precision import IO, Level, Precision, Target
 from onnx_amp.ranges import Ranges
 
 FP32 = Precision.FP32
@@ -62,7 +62,7 @@ class Planner:
                 self.flow.op[node], FP32, Rule.SEARCH, "the budget is missed with it in 16 bits"
             )
         if self._policy.target is Target.TENSORRT and not self._policy.weights_only:
-            add_guards(self.flow, decisions)
+            add_guards(self.flow, decisions, self._policy.io)
         return Plan.model_construct(
             graph=self._graph,
             precision=self._policy.precision,
@@ -119,10 +119,18 @@ class Planner:
                 self._decide(node, FP32, Rule.UNTOUCHED, "it is FP32 in a model that is mixed already")
 
     def _keep_what_is_illegal(self) -> None:
+        verdicts: dict[object, tuple[bool, str | None]] = {}  # most nodes are like one that came before
         for node in self._open_nodes():
-            if _has_low_tensor(node):
+            types = [
+                value and (type(value.type), value.dtype) for value in (*node.inputs, None, *node.outputs)
+            ]
+            kind = (self.flow.op[node], *node.attributes, *types)
+            if kind not in verdicts:
+                verdicts[kind] = _has_low_tensor(node), self._obstacle(node)
+            is_low, why = verdicts[kind]
+            if is_low:
                 self._decide(node, None, Rule.UNTOUCHED, "it is 16-bit already")
-            elif why := self._obstacle(node):
+            elif why:
                 self._decide(node, FP32, Rule.LEGALITY, why)
 
     def _apply_ranges_and_patterns(self, ranges: Ranges | None) -> None:
@@ -165,20 +173,21 @@ class Planner:
                 self._decide(node, FP32, Rule.PROPAGATION, "on no list")
 
 
-def add_guards(flow: Dataflow, decisions: dict[ir.Node, Decision]) -> None:
-    """Mark each protected product whose result goes straight to 16 bits: TensorRT would narrow it."""
+def add_guards(flow: Dataflow, decisions: dict[ir.Node, Decision], io: IO) -> None:
+    """Mark each protected product that has an operand straight from 16 bits: TensorRT may narrow it."""
 
     def only_moves(node: ir.Node) -> bool:
-        return flow.op[node] in MOVEMENT_OPS and not decisions[node].is_low
+        return flow.op[node] in MOVEMENT_OPS | CAST_OPS and not decisions[node].is_low
+
+    def arrives_low(value: ir.Value) -> bool:
+        if producer := value.producer():
+            return decisions[producer].is_low or _has_low_tensor(producer)
+        return value.dtype in LOW_DTYPES or (io is IO.LOW and value.is_graph_input())
 
     for node in flow.of_type(LINEAR_OPS):
         if decisions[node].is_protected:
-            readers = (
-                reader
-                for mover in reach([node], flow.consumers, only_moves)
-                for reader in flow.consumers(mover)
-            )
-            if any(decisions[reader].is_low or _has_low_tensor(reader) for reader in readers):
+            movers = reach([node], flow.producers, only_moves)
+            if any(arrives_low(value) for mover in movers for value in flow.variables(mover)):
                 decisions[node] = replace(decisions[node], guard=True)
 
 

@@ -40,7 +40,7 @@ def adopt(plan: Plan, flow: Dataflow) -> Plan:
         if why:
             raise InputError(f"The plan's entry for '{node.name}' cannot be applied: {why}.")
     if plan.target is Target.TENSORRT and not plan.weights_only:
-        add_guards(flow, decisions)
+        add_guards(flow, decisions, plan.io)
     return plan.model_copy(update={"nodes": {name: decisions[node] for name, node in nodes.items()}})
 
 

@@ -1,5 +1,7 @@
 """What each runtime rejects although ONNX allows it."""
 
+import onnx_ir as ir
+
 from onnx_amp.graph.ops import MOVEMENT_OPS, ops
 from onnx_amp.precision import Precision, Target
 
@@ -20,7 +22,10 @@ _ONNXRUNTIME_HAS_BF16 = (
 )
 
 
-def target_lacks(target: Target, op: str, precision: Precision) -> bool:
+def target_lacks(target: Target, node: ir.Node, precision: Precision) -> bool:
+    op = node.op_type
     if target is Target.TENSORRT:
+        if op in ("GRU", "LSTM", "RNN") and any(lengths and lengths.name for lengths in node.inputs[4:5]):
+            return True  # the parser pads short sequences with FP32 zeros, whatever the node's type
         return op in _TENSORRT_LACKS or (precision is Precision.BF16 and op in _TENSORRT_LACKS_BF16)
     return precision is Precision.BF16 and op not in _ONNXRUNTIME_HAS_BF16

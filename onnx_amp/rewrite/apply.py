@@ -8,7 +8,7 @@ from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import DTYPES, FLOAT, LOW_DTYPES, PRECISIONS, is_float, retype, tensor_dtype
 from onnx_amp.graph.ops import SHAPE_OPS, op_of
 from onnx_amp.graph.signatures import slots_for
-from onnx_amp.graph.walk import all_nodes, all_values, name_of
+from onnx_amp.graph.walk import all_values, name_of
 from onnx_amp.plan import Plan
 from onnx_amp.precision import IO
 from onnx_amp.rewrite.editor import Editor, graph_of, remove_if_unused, replace_output
@@ -22,20 +22,19 @@ Use = tuple[ir.Node, int]
 def apply_plan(model: ir.Model, plan: Plan) -> None:
     """Rewrite a prepared model in place. The plan is taken to be legal for it."""
     editor = Editor(model)
-    planned = [(node, plan.nodes[name_of(node)]) for node in all_nodes(model.graph)]
+    planned = [(node, plan.nodes[name_of(node)]) for node in editor.nodes]
     for node, decision in list(planned):
         if decision.shifts and decision.is_low:
             rescale(editor, node, decision.shifts)
         if decision.guard and not decision.is_low:
-            planned.append((guard(editor, node), decision))
+            planned += [(added, decision) for added in guard(editor, node)]
 
     made: dict[ir.Value, ir.DataType] = {}
     read: dict[Use, ir.DataType] = {}
     for node, decision in planned:
         if decision.precision is not None:
             dtype = DTYPES[decision.precision]
-            slots = slots_for(node, dtype, model.opset_imports) if _changes(node, dtype) else None
-            if slots is not None:
+            if _changes(node, dtype) and (slots := slots_for(node, dtype, model.opset_imports)):
                 read.update(((node, index), dtype) for index in slots.inputs)
                 made.update((node.outputs[index], dtype) for index in slots.outputs)
     if plan.weights_only:
@@ -47,14 +46,14 @@ def apply_plan(model: ir.Model, plan: Plan) -> None:
         low = DTYPES[plan.precision]
         made |= {value: low for value in model.graph.inputs if is_float(value) and not value.is_initializer()}
         returned = {value: low for value in model.graph.outputs if is_float(value)}
-    for value in [value for value in all_values(model.graph) if is_float(value)]:
+    affected = {*made, *returned, *(node.inputs[index] for node, index in read)}
+    for value in [value for value in all_values(model.graph) if value in affected]:
         _settle(editor, value, made.get(value), read, returned.get(value))
 
 
 def _changes(node: ir.Node, dtype: ir.DataType) -> bool:
-    return any(
-        is_float(value) and tensor_dtype(value) is not dtype for value in (*node.inputs, *node.outputs)
-    )
+    dtypes = set(map(tensor_dtype, (*node.inputs, *node.outputs)))
+    return not dtypes.isdisjoint(PRECISIONS.keys() - {dtype})
 
 
 def _settle(
@@ -122,7 +121,7 @@ def _retype_at_source(value: ir.Value, dtype: ir.DataType, constant: ir.TensorPr
 
 def _store_weights_low(editor: Editor, read: dict[Use, ir.DataType]) -> None:
     """Narrow the constants that only low nodes read, and widen them again before use."""
-    for value in list(all_values(editor.model.graph)):
+    for value in all_values(editor.model.graph):
         constant, uses = constant_of(value), value.uses()
         needed = {read.get((node, index), FLOAT) for node, index in uses if op_of(node) not in SHAPE_OPS}
         if constant is None or constant.dtype is not FLOAT or constant.size == 1 or value.is_graph_output():

@@ -1,7 +1,6 @@
 """Small graph edits that keep the model sorted, uniquely named and with its interface intact."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,18 +13,31 @@ from onnx_amp.graph.walk import all_nodes, all_values, name_of
 class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
-        self._node_names = Names(all_nodes(model.graph))
-        self._value_names = Names(all_values(model.graph))
+        self.nodes = all_nodes(model.graph)
+        """As they were when editing began."""
+        self._node_names = Names(self.nodes)
+        self._value_names = Names(all_values(model.graph, self.nodes))
 
     def node(
-        self, op: str, inputs: Sequence[ir.Value], name: str, dtype: ir.DataType, **settings: Any
+        self, op: str, inputs: Sequence[ir.Value], name: str, dtype: ir.DataType, **settings: int | list[int]
     ) -> ir.Node:
         """A node with one result, not yet in a graph."""
         result = ir.Value(name=self._value_names.fresh(name), type=ir.TensorType(dtype))
-        return ir.node(op, inputs, settings, outputs=[result], name=self._node_names.fresh(f"{op}_{name}"))
+        attributes = [
+            ir.AttrInt64(key, setting) if isinstance(setting, int) else ir.AttrInt64s(key, setting)
+            for key, setting in settings.items()
+        ]
+        return ir.Node(
+            "", op, inputs, attributes, outputs=[result], name=self._node_names.fresh(f"{op}_{name}")
+        )
 
     def derive(
-        self, op: str, inputs: Sequence[ir.Value], suffix: str, dtype: ir.DataType = FLOAT, **settings: Any
+        self,
+        op: str,
+        inputs: Sequence[ir.Value],
+        suffix: str,
+        dtype: ir.DataType = FLOAT,
+        **settings: int | list[int],
     ) -> ir.Value:
         """`op(*inputs)`, placed straight after the first input is made, so outside any loop that only reads it."""
         value = inputs[0]

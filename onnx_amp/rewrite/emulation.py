@@ -9,16 +9,18 @@ import onnx_ir as ir
 from onnx_amp.graph.dtypes import FLOAT, PRECISIONS, tensor_dtype
 from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.ops import EXACT_OPS, op_of
-from onnx_amp.graph.prepare import prepare
+from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.types import forget_inferred_types
-from onnx_amp.graph.walk import all_nodes
 from onnx_amp.rewrite.editor import Editor
 from onnx_amp.rewrite.widen import is_idle_cast, make_identity, widen_values
 
 
-def emulate(source: ModelSource) -> ir.Model:
-    """The emulation of any mixed model. Its inputs and outputs have the same names, and are FP32."""
-    model = prepare(source).model
+def emulate(source: ModelSource | Prepared) -> ir.Model:
+    """The emulation of any mixed model. Its inputs and outputs have the same names, and are FP32.
+
+    A prepared source is changed in place; any other is left alone.
+    """
+    model = (source if isinstance(source, Prepared) else prepare(source)).model
     add_rounding(model)
     forget_inferred_types(model)
     return model
@@ -28,7 +30,7 @@ def add_rounding(model: ir.Model) -> None:
     """The same, in place, for a prepared model. Each name goes to the rounded tensor."""
     was = widen_values(model)
     editor = Editor(model)
-    for node in filter(is_idle_cast, all_nodes(model.graph)):
+    for node in filter(is_idle_cast, editor.nodes):
         make_identity(node)
     for value, dtype in was.items():
         if tensor_dtype(value) and not _is_rounded_already(value, dtype, was, model):

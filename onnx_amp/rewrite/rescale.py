@@ -27,9 +27,20 @@ def rescale(editor: Editor, node: ir.Node, shifts: tuple[int, int]) -> None:
         _follow_with(editor, node, "Mul", 2.0**total, "scaled")
 
 
-def guard(editor: Editor, node: ir.Node) -> ir.Node:
-    """TensorRT turns Cast, FP32 product, Cast into one 16-bit kernel, unless there is other FP32 work."""
-    return _follow_with(editor, node, "Add", 0.0, "unguarded")
+def guard(editor: Editor, node: ir.Node) -> list[ir.Node]:
+    """TensorRT turns Cast, FP32 product, Cast into one 16-bit kernel, unless there is other FP32 work.
+
+    The work goes before the product: after a convolution, an Add becomes its bias and guards nothing.
+    """
+    added: list[ir.Node | None] = []
+    for index, operand in enumerate(node.inputs[:2]):
+        if operand is not None and constant_of(operand) is None:
+            dtype = operand.dtype or FLOAT
+            zero = editor.scalar(0.0, f"{operand.name}_zero", graph_of(operand), dtype)
+            guarded = editor.derive("Add", [operand, zero], "guarded", dtype)
+            node.replace_input_with(index, guarded)
+            added.append(guarded.producer())
+    return list(filter(None, added))
 
 
 def _follow_with(editor: Editor, node: ir.Node, op: str, number: float, suffix: str) -> ir.Node:

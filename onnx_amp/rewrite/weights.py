@@ -21,9 +21,10 @@ def converted(tensor: ir.TensorProtocol, dtype: ir.DataType, factor: float = 1.0
     def convert(array: NDArray[Any]) -> NDArray[Any]:
         return _cast(array if factor == 1 else array * array.dtype.type(factor), source, dtype)
 
-    if not isinstance(tensor, StreamedTensor):
+    if type(tensor) is not StreamedTensor:
+        array = tensor.numpy()
         return ir.Tensor(
-            convert(tensor.numpy().ravel()).reshape(tensor.shape.numpy()),
+            convert(array.ravel()).reshape(array.shape),
             dtype,
             name=tensor.name,
             doc_string=tensor.doc_string,

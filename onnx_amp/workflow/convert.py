@@ -1,7 +1,7 @@
 """`convert`: prepare, calibrate, plan, rewrite, validate, repair, check and write."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from onnx_amp.graph.save import data_path, save
 from onnx_amp.graph.skeleton import Skeleton
 from onnx_amp.graph.summary import summarize
 from onnx_amp.graph.types import forget_inferred_types
-from onnx_amp.graph.walk import all_values
+from onnx_amp.graph.walk import all_values, name_of
 from onnx_amp.plan import Plan
 from onnx_amp.planning.dataflow import Dataflow
 from onnx_amp.planning.planner import Planner
@@ -170,7 +170,7 @@ class _Conversion:
         self, samples: Samples, budget: Budget, runtime: Runtime, time_limit: float, baseline: bool
     ) -> Plan:
         source, report = self._make_ready(samples), self._report
-        render = partial(_rendered, self.prepared.model)
+        render = partial(_rendered, self.prepared)
         with Reference(self.prepared.model, samples, label=report.model, calibrate=True) as reference:
             self._ranges = reference.ranges
             planner = None if self._replayed else self._planner(source, self._ranges)
@@ -249,18 +249,18 @@ class _Conversion:
         return adopt(self._replayed, self._flow) if self._replayed else None
 
 
-def _rendered(model: ir.Model, plan: Plan) -> ir.Model:
-    copy = model.clone()
+def _rendered(source: Prepared, plan: Plan) -> Prepared:
+    copy = source.model.clone()
     apply_plan(copy, plan)
-    return copy
+    return replace(source, model=copy)
 
 
 def _peaks(model: ir.Model, ranges: Ranges) -> list[TensorPeak]:
-    if not ranges.tensors:
-        return []
-    low = {value.name for value in all_values(model.graph) if value.dtype in LOW_DTYPES}
+    """In graph order."""
     return [
-        TensorPeak(tensor=name, peak=found.peak, low=name in low) for name, found in ranges.tensors.items()
+        TensorPeak(tensor=name_of(value), peak=found.peak, low=value.dtype in LOW_DTYPES)
+        for value in (all_values(model.graph) if ranges.tensors else ())
+        if (found := ranges.tensors.get(name_of(value)))
     ]
 
 

@@ -121,6 +121,7 @@ class TestReplay:
         )
 
     def test_follows_an_edit_and_guards_it(self, model, plan):
+        self.edit(plan, lambda content: content.update(io="low"))  # so that its operand is 16-bit
         self.edit(plan, lambda content: content["nodes"]["block/mm[1]"].update(precision="fp32"))
         result = onnx_amp.convert(model, plan=plan)
         assert stored_types(result.model)["w1"] == "float32"
