@@ -26,9 +26,7 @@ from onnx_amp.workflow.build import build
 
 ALLOWANCE = 1.05
 ENGINE = "model.fp16.engine"
-HEADER = (
-    "| Model | onnx_amp | All FP16 | Kernels | Weights | Audit | Within 5% |\n|---|---|---|---|---|---|---|"
-)
+HEADER = "| Model | onnx_amp | All FP16 | Kernels | Weights | Audit | Within 5% |\n|---|---|---|---|---|---|---|"
 
 
 def built_like(manifest: Manifest, model: Path, plan: Path | None = None) -> Report:
@@ -38,9 +36,7 @@ def built_like(manifest: Manifest, model: Path, plan: Path | None = None) -> Rep
     }
     report = build(model, plan=plan, **shapes)
     if report.engine.audit is None or report.engine.audit.weight_bytes is None:
-        raise UnavailableError(
-            f"The list of kernels from {report.engine.manifest.runtime} was not recognised."
-        )
+        raise UnavailableError(f"The list of kernels from {report.engine.manifest.runtime} was not recognised.")
     return report
 
 
@@ -80,9 +76,7 @@ def compare(folder: Path) -> tuple[str, bool, str]:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", help="folders under --root; by default all that hold an engine")
     parser.add_argument("--root", type=Path, default=Path("build"))
     options = parser.parse_args(arguments)

@@ -30,9 +30,7 @@ def published(name: str) -> tuple[Path, Path]:
             from huggingface_hub import hf_hub_download
 
             model.parent.mkdir(parents=True, exist_ok=True)
-            model.write_bytes(
-                Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes()
-            )
+            model.write_bytes(Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")).read_bytes())
         else:
             onnx_amp.export(name, output=model)
         data = "photos" if name in ("rn50", "dino") else "sentences"
@@ -71,9 +69,7 @@ def three_gibibytes() -> Path:
     weights = []
     with path.with_name("model.onnx.data").open("wb") as data:
         for index in range(48):
-            weight = onnx.TensorProto(
-                name=f"w{index}", data_type=1, dims=matrix.shape, data_location="EXTERNAL"
-            )
+            weight = onnx.TensorProto(name=f"w{index}", data_type=1, dims=matrix.shape, data_location="EXTERNAL")
             for key, value in {
                 "location": "model.onnx.data",
                 "offset": data.tell(),

@@ -54,9 +54,7 @@ def row(name: str, report: Report | None) -> list[str]:
 
 def task_metric(report: Report) -> str:
     outputs = report.validation.outputs if report.validation else []
-    found = (
-        f"{name} {out.metrics[name].text}" for name in TASK_METRICS for out in outputs if name in out.metrics
-    )
+    found = (f"{name} {out.metrics[name].text}" for name in TASK_METRICS for out in outputs if name in out.metrics)
     return next(found, "-")
 
 

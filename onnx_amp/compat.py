@@ -30,9 +30,7 @@ def convert_float_to_float16(
     if not isinstance(model, onnx.ModelProto):
         raise ValueError(f"Expected an ONNX ModelProto, not {type(model)}.")
     if (min_positive_val, max_finite_val) != (_MIN_POSITIVE, _MAX_FINITE):
-        message = (
-            "min_positive_val and max_finite_val are ignored: what does not fit FP16 stays FP32, unclamped."
-        )
+        message = "min_positive_val and max_finite_val are ignored: what does not fit FP16 stays FP32, unclamped."
         warnings.warn(message, OnnxAmpWarning, stacklevel=2)
     # Block lists are usually shared between models, so an entry that matches nothing is no error here.
     ops, names = set(op_block_list or ()), set(node_block_list or ())

@@ -47,8 +47,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise UnavailableError(
-            f"This needs {module}, which cannot be imported ({error}). "
-            f"Install the '{extra}' extra: onnx_amp[{extra}]."
+            f"This needs {module}, which cannot be imported ({error}). Install the '{extra}' extra: onnx_amp[{extra}]."
         ) from error
 
 

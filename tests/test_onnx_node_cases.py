@@ -95,6 +95,4 @@ def test_all_pass_at_o1_and_nearly_all_at_o2(cases):
     at_o1, at_o2 = failures(cases, "O1"), failures(cases, "O2")
     assert at_o1 == {}
     assert len(at_o2) <= 0.01 * len(cases)
-    assert all(
-        message.startswith("AssertionError") and "invalid" not in message for message in at_o2.values()
-    )
+    assert all(message.startswith("AssertionError") and "invalid" not in message for message in at_o2.values())

@@ -10,9 +10,7 @@ from google.protobuf import text_format
 @cache
 def _model_config():
     # Importing tritonclient.grpc would need grpcio, and the schema does not.
-    path = importlib.metadata.distribution("tritonclient").locate_file(
-        "tritonclient/grpc/model_config_pb2.py"
-    )
+    path = importlib.metadata.distribution("tritonclient").locate_file("tritonclient/grpc/model_config_pb2.py")
     return runpy.run_path(str(path))["ModelConfig"]
 
 

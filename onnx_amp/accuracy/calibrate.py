@@ -38,8 +38,7 @@ class Probes:
         ]
         self._names, vector = self._probe(graph)
         shapes = {
-            name_of(value): self._editor.derive("Shape", [value], "shape", _INT64)
-            for value in dict.fromkeys(operands)
+            name_of(value): self._editor.derive("Shape", [value], "shape", _INT64) for value in dict.fromkeys(operands)
         }
         graph.outputs.extend([vector, *shapes.values()])
         self._vector = name_of(vector)
@@ -84,9 +83,7 @@ class Probes:
                 self._same_values.append((name_of(results[0]), name_of(present_inputs(node)[0])))
                 continue
             if op in ("If", "Loop") or (op == "Scan" and self._opset >= 9):
-                inner_names, vector = (
-                    self._probe_branches(node) if op == "If" else self._probe_body(node, graph)
-                )
+                inner_names, vector = self._probe_branches(node) if op == "If" else self._probe_body(node, graph)
                 names += inner_names
                 parts.append(vector)
             for value in results:
@@ -120,14 +117,10 @@ class Probes:
             "Reshape",
             [self._editor.add_output(node, "ranges"), self._constant(graph, np.array([-1, size]))],
         )
-        rows = self._append(
-            graph, "Concat", [rows, self._nothing(graph, 1, size)], axis=0
-        )  # it may never run
+        rows = self._append(graph, "Concat", [rows, self._nothing(graph, 1, size)], axis=0)  # it may never run
         if self._opset < 18:
             return names, self._append(graph, "ReduceMax", [rows], axes=[0], keepdims=0)
-        return names, self._append(
-            graph, "ReduceMax", [rows, self._constant(graph, np.array([0]))], keepdims=0
-        )
+        return names, self._append(graph, "ReduceMax", [rows, self._constant(graph, np.array([0]))], keepdims=0)
 
     def _append(self, graph: ir.Graph, op: str, inputs: list[ir.Value], **settings: Any) -> ir.Value:
         node = self._editor.node(op, inputs, "probe", FLOAT, **settings)

@@ -19,9 +19,7 @@ _DENOMINATOR_LENGTH = 6
 
 def explain(traced: list[Traced], sample: str, precision: Precision, max_drift: float) -> Diagnosis:
     depth = [
-        NodeDrift(
-            node=name_of(node), op=op_of(node), tensor=name_of(each.value), drift=each.drift, added=each.added
-        )
+        NodeDrift(node=name_of(node), op=op_of(node), tensor=name_of(each.value), drift=each.drift, added=each.added)
         for each in traced
         if (node := each.node)
     ]

@@ -73,9 +73,7 @@ class Reference:
         if runner.name == EMULATED:
             validation.notes.append(EMULATION_NOTE)
         if self._own_drift:
-            handling = (
-                "both drew the same random numbers" if runner.name == EMULATED else "the drift includes that"
-            )
+            handling = "both drew the same random numbers" if runner.name == EMULATED else "the drift includes that"
             validation.notes.append(
                 f"The FP32 model's own outputs differ from run to run (drift {self._own_drift:.1e}); here {handling}."
             )
@@ -114,7 +112,4 @@ class Reference:
         )
 
     def _recall(self, index: int) -> Arrays:
-        return {
-            name: np.load(kept) if isinstance(kept, Path) else kept
-            for name, kept in self._answers[index].items()
-        }
+        return {name: np.load(kept) if isinstance(kept, Path) else kept for name, kept in self._answers[index].items()}

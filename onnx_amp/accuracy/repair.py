@@ -84,9 +84,7 @@ class Repair:
     def _search(
         self, indices: Sequence[int], suspects: Sequence[Nodes], deadline: float, allowance: float
     ) -> tuple[Search, Nodes]:
-        with progress.task(
-            "Searching for nodes to keep in FP32", max(deadline - time.monotonic(), 1)
-        ) as advance:
+        with progress.task("Searching for nodes to keep in FP32", max(deadline - time.monotonic(), 1)) as advance:
 
             def judge(kept: Nodes) -> Validation:
                 started = time.monotonic()
@@ -96,9 +94,7 @@ class Repair:
                 advance(time.monotonic() - started)
                 return result
 
-            search = Search(
-                self._costs, cache(self._total_cost), judge, deadline=deadline, allowance=allowance
-            )
+            search = Search(self._costs, cache(self._total_cost), judge, deadline=deadline, allowance=allowance)
             return search, search.run(suspects)
 
     def _total_cost(self, kept: Nodes) -> float:
@@ -120,9 +116,7 @@ class Repair:
         traced = trace(
             self._reference.model, self._render(self._first).model, self._reference.samples.loaders[sample]()
         )
-        fault = first_fault(traced, self._budget.max_drift) or max(
-            traced, key=lambda each: each.added, default=None
-        )
+        fault = first_fault(traced, self._budget.max_drift) or max(traced, key=lambda each: each.added, default=None)
         culprit = self._nodes.get(name_of(fault.node)) if fault and fault.node else None
         if culprit is None:
             return []

@@ -14,9 +14,7 @@ Candidate = ModelSource | Prepared
 """A model, or for TensorRT an engine's path. A prepared one opens faster, and emulating it uses it up."""
 
 EMULATED = "emulated 16-bit storage on the CPU"
-EMULATION_NOTE = (
-    "Emulation rounds every 16-bit tensor. It does not model a GPU kernel's accumulator or fusion."
-)
+EMULATION_NOTE = "Emulation rounds every 16-bit tensor. It does not model a GPU kernel's accumulator or fusion."
 
 
 def choose_runtime(asked: Runtime, *, require_gpu: bool = False, target: Target = Target.TENSORRT) -> Runtime:
@@ -33,11 +31,7 @@ def choose_runtime(asked: Runtime, *, require_gpu: bool = False, target: Target 
         obstacles.append(obstacle)
     if asked is Runtime.AUTO and not require_gpu:
         return Runtime.EMULATED
-    subject = (
-        "A GPU is required, and no GPU runtime can"
-        if asked is Runtime.AUTO
-        else f"The {asked} runtime cannot"
-    )
+    subject = "A GPU is required, and no GPU runtime can" if asked is Runtime.AUTO else f"The {asked} runtime cannot"
     raise UnavailableError(f"{subject} run here: {'; '.join(dict.fromkeys(obstacles))}.")
 
 

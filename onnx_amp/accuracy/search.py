@@ -128,9 +128,7 @@ class Search:
         return nodes[:-1], nodes[-1:]
 
     def _measure(self, nodes: Sequence[str]) -> Group:
-        return Group(
-            tuple(nodes), sum(self._costs[name] for name in nodes), self._error(self._everything - set(nodes))
-        )
+        return Group(tuple(nodes), sum(self._costs[name] for name in nodes), self._error(self._everything - set(nodes)))
 
     def _error(self, kept: Nodes) -> float:
         result, start = self._result(kept), self._result(frozenset())

@@ -67,9 +67,7 @@ def trace(reference: ir.Model, candidate: ir.Model, sample: Sample) -> list[Trac
         traced: dict[ir.Value, Traced] = {}
         for name, value in values.items():
             if name in expected:
-                traced[value] = _compare(
-                    value, expected.pop(name), actual.pop(name), _traced_inputs(value, traced)
-                )
+                traced[value] = _compare(value, expected.pop(name), actual.pop(name), _traced_inputs(value, traced))
     return list(traced.values())
 
 
@@ -97,9 +95,7 @@ def _traced_inputs(value: ir.Value, traced: dict[ir.Value, Traced]) -> list[Trac
     found: list[Traced] = []
     frontier = [value]
     for _ in range(_FARTHEST_INPUT):
-        sources = [
-            source for each in frontier if (node := each.producer()) for source in present_inputs(node)
-        ]
+        sources = [source for each in frontier if (node := each.producer()) for source in present_inputs(node)]
         found += [traced[source] for source in sources if source in traced]
         frontier = [source for source in dict.fromkeys(sources) if source not in traced]
     return found
@@ -117,6 +113,4 @@ def _compare(value: ir.Value, expected: NDArray[Any], actual: NDArray[Any], inpu
     error = math.inf if broken else float(np.linalg.norm(actual - expected))
     drift = error / (float(np.linalg.norm(expected)) or 1.0)
     vanished = int(np.count_nonzero((actual == 0) & (expected != 0)))
-    return Traced(
-        value, drift, float(np.abs(expected).max(initial=0.0)), broken, vanished, bool(masked.any()), inputs
-    )
+    return Traced(value, drift, float(np.abs(expected).max(initial=0.0)), broken, vanished, bool(masked.any()), inputs)

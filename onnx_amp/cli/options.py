@@ -13,9 +13,7 @@ JUnit = Annotated[
     Path | None,
     typer.Option("--junit", metavar="FILE", help="Write JUnit XML, with a test case for each check."),
 ]
-Markdown = Annotated[
-    Path | None, typer.Option("--markdown", metavar="FILE", help="Write the report as Markdown.")
-]
+Markdown = Annotated[Path | None, typer.Option("--markdown", metavar="FILE", help="Write the report as Markdown.")]
 Html = Annotated[
     Path | None,
     typer.Option("--html", metavar="FILE", help="Write the report as one self-contained web page."),

@@ -86,9 +86,7 @@ def _load(files: HubFiles, task: Task, notes: list[str]) -> tuple[Any, list[str]
     config = files.settings("config.json")
     architecture = (config.get("architectures") or [""])[0]
     # AutoModel does not know models that are joined from two others, such as TrOCR.
-    loader = (
-        architecture if task is FEATURES and architecture.endswith("EncoderDecoderModel") else task.loader
-    )
+    loader = architecture if task is FEATURES and architecture.endswith("EncoderDecoderModel") else task.loader
     model, loading = getattr(transformers, loader).from_pretrained(
         files.folder,
         dtype=torch.float32,
@@ -117,9 +115,7 @@ def _example(files: HubFiles, model: Any, main_input: str) -> Feeds:
     """Inputs to trace with. Made-up content will do: accuracy is measured later, on real samples."""
     preprocessor = hub_preprocessor(files)
     feeds = (
-        preprocessor(_items(preprocessor.modality))
-        if preprocessor
-        else _from_config(files, model.config, main_input)
+        preprocessor(_items(preprocessor.modality)) if preprocessor else _from_config(files, model.config, main_input)
     )
     if main_input not in feeds:
         raise InputError(
@@ -137,9 +133,7 @@ def _items(modality: Modality) -> list[Any]:
     if modality == "audio":
         return [random.normal(0, 0.1, length).astype(np.float32) for length in (AUDIO_RATE, AUDIO_RATE // 2)]
     image = import_extra("PIL.Image", "export")
-    return [
-        image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).resize((256, 256)) for _ in range(2)
-    ]
+    return [image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).resize((256, 256)) for _ in range(2)]
 
 
 def _from_config(files: HubFiles, config: Any, main_input: str) -> Feeds:
@@ -153,9 +147,7 @@ def _from_config(files: HubFiles, config: Any, main_input: str) -> Feeds:
         }
     if main_input == "pixel_values":
         size = np.broadcast_to(getattr(config, "image_size", 224), 2)
-        return {
-            "pixel_values": random.standard_normal((2, getattr(config, "num_channels", 3), *size), np.float32)
-        }
+        return {"pixel_values": random.standard_normal((2, getattr(config, "num_channels", 3), *size), np.float32)}
     raise InputError(f"{files.location} has no preprocessor_config.json to tell the shape of its input.")
 
 

@@ -21,9 +21,7 @@ class Task:
 FEATURES = Task("feature-extraction", "AutoModel", outputs=("last_hidden_state", "pooler_output"))
 TASKS = (
     FEATURES,
-    Task(
-        "image-classification", "AutoModelForImageClassification", ("ForImageClassification", "WithTeacher")
-    ),
+    Task("image-classification", "AutoModelForImageClassification", ("ForImageClassification", "WithTeacher")),
     Task("text-classification", "AutoModelForSequenceClassification", ("ForSequenceClassification",)),
     Task("token-classification", "AutoModelForTokenClassification", ("ForTokenClassification",)),
     Task(
@@ -46,9 +44,7 @@ def find_task(config: Mapping[str, Any], chosen: str | None) -> Task:
     if chosen in by_name:
         return by_name[chosen]
     if chosen is not None:
-        raise InputError(
-            f"Unknown task '{chosen}'.{near_names(chosen, by_name)} Tasks: {', '.join(by_name)}."
-        )
+        raise InputError(f"Unknown task '{chosen}'.{near_names(chosen, by_name)} Tasks: {', '.join(by_name)}.")
     architecture = (config.get("architectures") or [""])[0]
     task = next((task for task in TASKS if architecture.endswith(task.architectures)), FEATURES)
     # Audio classifiers such as wav2vec 2.0 borrow the text name for their head.

@@ -72,9 +72,7 @@ def trace_architecture(architecture: str, weights: HubFiles | None, options: Exp
     return traced
 
 
-def _trace(
-    label: str, job: Mapping[str, Any], checkpoint: Mapping[str, Any] | None, options: ExportOptions
-) -> Traced:
+def _trace(label: str, job: Mapping[str, Any], checkpoint: Mapping[str, Any] | None, options: ExportOptions) -> Traced:
     with tempfile.TemporaryDirectory(prefix="onnx_amp-") as name, progress.task("Exporting with paddle2onnx"):
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps({**job, "opset": options.opset}), encoding="utf-8")
@@ -93,9 +91,7 @@ def _interpreter() -> str:
     chosen = os.environ.get(INTERPRETER)
     if python := shutil.which(chosen or ".venv-paddle/bin/python"):
         return python
-    raise _unavailable(
-        f"{INTERPRETER} is {chosen}, which cannot be run" if chosen else f"{INTERPRETER} is not set"
-    )
+    raise _unavailable(f"{INTERPRETER} is {chosen}, which cannot be run" if chosen else f"{INTERPRETER} is not set")
 
 
 def _unavailable(why: str) -> UnavailableError:

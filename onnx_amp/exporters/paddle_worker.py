@@ -33,9 +33,7 @@ def main(folder: Path) -> None:
         optimize_tool=None,  # the default one runs pip
     )
     _record_probes(graph, weights, folder)
-    (folder / "version.txt").write_text(
-        f"Paddle {paddle.__version__} (paddle2onnx {paddle2onnx.__version__})"
-    )
+    (folder / "version.txt").write_text(f"Paddle {paddle.__version__} (paddle2onnx {paddle2onnx.__version__})")
 
 
 def _save_architecture(job: dict[str, Any], folder: Path) -> Path:
@@ -99,9 +97,7 @@ def _random_input(kind: Any, batch: int, other: int) -> Any:
     dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
     random = np.random.default_rng(0)
     # Zeros and ones are valid as ids, token types and masks alike.
-    return (random.standard_normal(shape) if dtype.kind == "f" else random.integers(0, 2, shape)).astype(
-        dtype
-    )
+    return (random.standard_normal(shape) if dtype.kind == "f" else random.integers(0, 2, shape)).astype(dtype)
 
 
 if __name__ == "__main__":

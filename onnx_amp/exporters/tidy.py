@@ -118,9 +118,7 @@ def name_output_axes(model: ir.Model, probes: Sequence[Probe]) -> None:
         shapes = [probe.expected[position].shape for probe in probes]
         if value.shape is not None and {len(shape) for shape in shapes} == {len(value.shape)}:
             seen = zip(value.shape, zip(*shapes, strict=True), strict=True)
-            value.shape = ir.Shape(
-                dim if isinstance(dim, int) else names.get(sizes, dim) for dim, sizes in seen
-            )
+            value.shape = ir.Shape(dim if isinstance(dim, int) else names.get(sizes, dim) for dim, sizes in seen)
 
 
 def all_values(model: ir.Model) -> Iterator[ir.Value]:

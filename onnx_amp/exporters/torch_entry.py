@@ -31,20 +31,14 @@ def trace_script(path: Path, function: str, example: Any, options: ExportOptions
     """The function takes no arguments, and returns `(module, example_inputs)`."""
     with _imported(path) as script:
         if not callable(make := getattr(script, function, None)):
-            own = [
-                name
-                for name, item in vars(script).items()
-                if getattr(item, "__module__", "") == script.__name__
-            ]
+            own = [name for name, item in vars(script).items() if getattr(item, "__module__", "") == script.__name__]
             raise InputError(f"{path} has no function '{function}'.{near_names(function, own)}")
         with step(f"Calling {function}"), blamed_on_input(f"{path}:{function} failed"):
             made = make()
         model, own_example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
         example = own_example if example is None else example
         if example is None and not isinstance(model, torch.export.ExportedProgram):
-            raise InputError(
-                f"{path}:{function} must return (module, example_inputs), not a {type(made).__name__}."
-            )
+            raise InputError(f"{path}:{function} must return (module, example_inputs), not a {type(made).__name__}.")
         return trace_object(model, example, options)
 
 

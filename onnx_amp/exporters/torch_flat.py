@@ -24,9 +24,7 @@ INNER = "onnx_amp_inner"
 class FlatModule(torch.nn.Module):  # type: ignore[misc]
     """Tensors, however nested, become inputs; any other argument becomes a constant of the graph."""
 
-    def __init__(
-        self, module: Any, call: Call, names: Sequence[str] | None = None, head: Head | None = None
-    ) -> None:
+    def __init__(self, module: Any, call: Call, names: Sequence[str] | None = None, head: Head | None = None) -> None:
         super().__init__()
         self.training = False
         self.add_module(INNER, module)

@@ -41,9 +41,7 @@ def finished(traced: Traced) -> Traced:
         tidy.name_output_axes(traced.model, traced.probes)
         tidy.strip_debug_text(traced.model)
     if casts := [n.name for n in traced.model.graph.all_nodes() if n.outputs[0].dtype in tidy.NARROW]:
-        traced.notes.append(
-            f"The model's own code casts to a 16-bit type, first at {casts[0]}; that is kept."
-        )
+        traced.notes.append(f"The model's own code casts to a 16-bit type, first at {casts[0]}; that is kept.")
     return traced
 
 
@@ -108,9 +106,7 @@ def _checked_axes(chosen: DynamicAxes, example: Feeds) -> DynamicAxes:
     return axes
 
 
-def _first_that_works(
-    flat: FlatModule, outputs: list[str], axes: DynamicAxes, options: ExportOptions
-) -> Traced:
+def _first_that_works(flat: FlatModule, outputs: list[str], axes: DynamicAxes, options: ExportOptions) -> Traced:
     # Tracing takes a size of 1 for a constant, and broadcasts accordingly.
     ones = [axis for axis, size in axis_sizes(flat.example, axes).items() if size == 1]
     feeds = resized(flat.example, axes, dict.fromkeys(ones, 2))

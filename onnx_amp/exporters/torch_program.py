@@ -124,10 +124,6 @@ def _symbols(program: Any) -> dict[str, str]:
 def _dynamic_axes(program: Any, names: list[str]) -> DynamicAxes:
     symbols = _symbols(program)
     return {
-        name: {
-            index: symbols[str(size)]
-            for index, size in enumerate(node.meta["val"].shape)
-            if str(size) in symbols
-        }
+        name: {index: symbols[str(size)] for index, size in enumerate(node.meta["val"].shape) if str(size) in symbols}
         for name, node in zip(names, _inputs(program), strict=True)
     }

@@ -30,7 +30,5 @@ def new_faults(after: set[str], before: set[str]) -> set[str]:
 
 
 def _messages(error: Exception) -> set[str]:
-    lines = [
-        " ".join(line.split()) for line in _NODE_CONTEXT.sub("", str(error)).splitlines() if line.strip()
-    ]
+    lines = [" ".join(line.split()) for line in _NODE_CONTEXT.sub("", str(error)).splitlines() if line.strip()]
     return {line for line in lines if not _KNOCK_ON.search(line)} or set(lines[:1]) or {type(error).__name__}

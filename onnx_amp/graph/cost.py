@@ -20,9 +20,7 @@ def count_macs(prepared: Prepared, measured: Mapping[str, Shape] | None = None) 
     """By node name. Shapes come from `measured`, or else from inference at a nominal input size."""
     nodes = [node for node in all_nodes(prepared.model.graph) if op_of(node) in MAC_OPS]
     values = [value for node in nodes for value in (*present_inputs(node)[:3], *node.outputs[:1])]
-    shapes = {
-        name_of(value): value.shape.numpy() for value in values if value.shape and value.shape.is_static()
-    }
+    shapes = {name_of(value): value.shape.numpy() for value in values if value.shape and value.shape.is_static()}
     shapes |= measured or {}
     if any(value.name not in shapes for value in values):
         shapes = _nominal_shapes(prepared.typed) | shapes

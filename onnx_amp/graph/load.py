@@ -28,9 +28,7 @@ _NOT_MODELS = {
     b"version https://git-lfs": "a Git LFS pointer, not the model itself: fetch it with 'git lfs pull'",
     b"PK\x03\x04": "a zip archive such as a PyTorch checkpoint, not an ONNX model: see 'onnx_amp export'",
     **{
-        bytes(
-            [0x80, protocol]
-        ): "a pickle such as a PyTorch checkpoint, not an ONNX model: see 'onnx_amp export'"
+        bytes([0x80, protocol]): "a pickle such as a PyTorch checkpoint, not an ONNX model: see 'onnx_amp export'"
         for protocol in range(2, 6)
     },
     **dict.fromkeys([b"ftrt", b"vtrt"], "a TensorRT engine, not an ONNX model"),
@@ -97,9 +95,7 @@ def _read_file(path: Path, opened: OpenedModel) -> None:
                 if head.startswith(signature) or head.lstrip().lower().startswith(signature):
                     raise InputError(f"{path} is {what}.")
             if head[8:10] == b'{"':
-                raise InputError(
-                    f"{path} holds safetensors weights, not an ONNX model: see 'onnx_amp export'."
-                )
+                raise InputError(f"{path} holds safetensors weights, not an ONNX model: see 'onnx_amp export'.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 _parse(content, partial(file_reader, path.resolve()), opened)
     except OSError as error:
@@ -125,8 +121,7 @@ def _parse(content: wire.Buffer, reader_at: Callable[[int], Reader], opened: Ope
         payloads = [
             found
             for found in wire.fields(content, start, end)
-            if found.number
-            in (onnx.TensorProto.RAW_DATA_FIELD_NUMBER, onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER)
+            if found.number in (onnx.TensorProto.RAW_DATA_FIELD_NUMBER, onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER)
         ]
         if len(payloads) != 1 or payloads[0].end - payloads[0].body < STREAMED_BYTES:
             return [content[start:end]]
@@ -150,21 +145,15 @@ def _attach_external(tensor: onnx.TensorProto, opened: OpenedModel, model_path: 
     if location in opened.weights:
         return
     if model_path is None:
-        raise InputError(
-            f"The data of '{tensor.name}' is in {location}, which is not loaded: pass the model's path."
-        )
+        raise InputError(f"The data of '{tensor.name}' is in {location}, which is not loaded: pass the model's path.")
     path = (model_path.parent / location).resolve()
     # A hub's cache links the model and its data to files that lie side by side elsewhere.
-    if not any(
-        path.is_relative_to(home) for home in (model_path.parent.resolve(), model_path.resolve().parent)
-    ):
+    if not any(path.is_relative_to(home) for home in (model_path.parent.resolve(), model_path.resolve().parent)):
         raise InputError(f"{model_path} names external data outside its own folder: {location}.")
     if not path.is_file():
         raise InputError(f"{model_path} needs the external data file {location}, which is missing.")
     if not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
-        raise InputError(
-            f"{model_path} gives '{tensor.name}' an external data offset or length that is not valid."
-        )
+        raise InputError(f"{model_path} gives '{tensor.name}' an external data offset or length that is not valid.")
     offset, size = int(entries.get("offset", 0)), _size(tensor)
     _require_size(tensor, int(entries.get("length", 0)) or size)
     if path.stat().st_size < offset + size:
@@ -184,9 +173,7 @@ def _size(tensor: onnx.TensorProto) -> int:
     try:
         return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f"The tensor '{tensor.name}' has an unknown element type, {tensor.data_type}."
-        ) from error
+        raise InputError(f"The tensor '{tensor.name}' has an unknown element type, {tensor.data_type}.") from error
 
 
 def _require_size(tensor: onnx.TensorProto, stored: int) -> None:
@@ -208,9 +195,7 @@ def _densify(model: onnx.ModelProto, label: str) -> None:
 
     def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
         if math.prod(sparse.dims) > MAX_SPARSE_ELEMENTS:
-            raise InputError(
-                f"{label} has a sparse tensor past the limit of {MAX_SPARSE_ELEMENTS:,} elements."
-            )
+            raise InputError(f"{label} has a sparse tensor past the limit of {MAX_SPARSE_ELEMENTS:,} elements.")
         values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
         array = np.zeros(sparse.dims, values.dtype)
         array.put(indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, array.shape), values)
@@ -221,6 +206,4 @@ def _densify(model: onnx.ModelProto, label: str) -> None:
         graph.ClearField("sparse_initializer")
     for node in proto_nodes(model):
         if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("sparse_tensor"):
-            node.attribute[0].CopyFrom(
-                onnx.helper.make_attribute("value", dense(node.attribute[0].sparse_tensor))
-            )
+            node.attribute[0].CopyFrom(onnx.helper.make_attribute("value", dense(node.attribute[0].sparse_tensor)))

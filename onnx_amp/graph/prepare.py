@@ -22,9 +22,7 @@ from onnx_amp.graph.types import complete_types, refresh_types
 from onnx_amp.graph.walk import all_graphs, all_nodes, name_of, present_inputs, proto_nodes
 
 OLDEST_OPSET = 7
-_PLAIN_ATTRIBUTES = {
-    ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS")
-}
+_PLAIN_ATTRIBUTES = {ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT", "INTS", "STRING", "STRINGS")}
 
 
 @dataclass
@@ -69,9 +67,7 @@ def prepare(source: ModelSource) -> Prepared:
         prepared.typed = Skeleton.of(model).proto
     if faults:
         prepared.faults = find_faults(prepared.typed)
-        outcome = (
-            "The fault is the source's, and stays" if prepared.faults else "That is mended in the result"
-        )
+        outcome = "The fault is the source's, and stays" if prepared.faults else "That is mended in the result"
         prepared.warnings.append(f"{label} fails ONNX's strict checker ({min(faults)}). {outcome}.")
     return prepared
 
@@ -83,9 +79,7 @@ def fingerprint(model: ir.Model) -> str:
         ends = (*graph.inputs, *graph.outputs, *graph.initializers.values())
         lines += [(value.name, str(value.type), str(value.shape)) for value in ends]
         for node in graph:
-            settings = sorted(
-                (a.name, a.value) for a in node.attributes.values() if a.type in _PLAIN_ATTRIBUTES
-            )
+            settings = sorted((a.name, a.value) for a in node.attributes.values() if a.type in _PLAIN_ATTRIBUTES)
             wiring = [None if value is None else value.name for value in (*node.inputs, *node.outputs)]
             lines.append((node.name, node.domain, node.op_type, wiring, settings))
     return hashlib.sha256(repr(lines).encode()).hexdigest()[:32]
@@ -99,9 +93,7 @@ def _modernise(model: onnx.ModelProto, label: str) -> None:
                 node.domain = "" if node.domain == "ai.onnx" else node.domain
         newest = onnx.defs.onnx_opset_version()
         if not opset.domain and not OLDEST_OPSET <= opset.version <= newest:
-            raise InputError(
-                f"{label} has opset {opset.version}; opsets {OLDEST_OPSET} to {newest} are supported."
-            )
+            raise InputError(f"{label} has opset {opset.version}; opsets {OLDEST_OPSET} to {newest} are supported.")
     if model.ir_version < 4:
         # Until IR version 4 every weight had to be listed as an input, though none could be fed.
         weights = {tensor.name for tensor in model.graph.initializer}

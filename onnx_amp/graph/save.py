@@ -83,9 +83,7 @@ def _external(skeleton: Skeleton, location: str) -> tuple[list[wire.Part], list[
     return _fill_placeholders(skeleton, append), data
 
 
-def _fill_placeholders(
-    skeleton: Skeleton, fill: Callable[[onnx.TensorProto], list[wire.Part]]
-) -> list[wire.Part]:
+def _fill_placeholders(skeleton: Skeleton, fill: Callable[[onnx.TensorProto], list[wire.Part]]) -> list[wire.Part]:
     if skeleton.proto.ByteSize() > _PROTOBUF_LIMIT:
         raise InputError("The graph is over protobuf's 2 GB limit even without its large weights.")
     content = skeleton.proto.SerializeToString(deterministic=True)

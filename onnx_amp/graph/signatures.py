@@ -60,9 +60,7 @@ def lookup(domain: str, op_type: str, opset: int) -> Signature | None:
 
     def parameters(formals: Any) -> tuple[Parameter, ...]:
         return tuple(
-            Parameter(
-                getattr(formal, variable), frozenset(filter(None, map(_DTYPES_BY_TEXT.get, formal.types)))
-            )
+            Parameter(getattr(formal, variable), frozenset(filter(None, map(_DTYPES_BY_TEXT.get, formal.types))))
             for formal in formals
         )
 
@@ -103,9 +101,7 @@ def _slots(domain: str, op_type: str, op: str, opset: int, floats: Slots, dtype:
         tuple(index for index in floats.outputs if signature.output(index).variable in moving),
     )
     # A result with a variable of its own gets its type by a rule that only the operator knows.
-    if any(
-        index not in slots.outputs and dtype in signature.output(index).dtypes for index in floats.outputs
-    ):
+    if any(index not in slots.outputs and dtype in signature.output(index).dtypes for index in floats.outputs):
         return None
     main_input_moves = not data or data[0] in slots.inputs
     main_output_moves = not floats.outputs or floats.outputs[0] in slots.outputs

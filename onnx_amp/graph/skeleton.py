@@ -94,6 +94,4 @@ def _map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.Tenso
             for node in graph:
                 for name, attribute in list(node.attributes.items()):
                     if attribute.type is ir.AttributeType.TENSOR and not attribute.is_ref():
-                        node.attributes[name] = ir.AttrTensor(
-                            name, change(attribute.as_tensor()), attribute.doc_string
-                        )
+                        node.attributes[name] = ir.AttrTensor(name, change(attribute.as_tensor()), attribute.doc_string)

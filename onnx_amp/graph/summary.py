@@ -59,9 +59,7 @@ def low_precision_of(model: ir.Model) -> Precision:
 
 def _commonest_low(values: list[ir.Value]) -> Precision:
     dtypes = Counter([value.dtype for value in values])
-    return next(
-        (PRECISIONS[dtype] for dtype, _ in dtypes.most_common() if dtype in LOW_DTYPES), Precision.FP32
-    )
+    return next((PRECISIONS[dtype] for dtype, _ in dtypes.most_common() if dtype in LOW_DTYPES), Precision.FP32)
 
 
 def summarize(model: ir.Model, macs: Mapping[str, int]) -> Summary:

@@ -48,9 +48,7 @@ class StreamedTensor(ir.LazyTensor):
         data = np.concatenate([piece() for piece in self.pieces()])
         if self.dtype.bitwidth < 8:
             return ir.PackedTensor(data, self.dtype, shape=self.shape, name=self.name)  # type: ignore[return-value]
-        return ir.Tensor(
-            data.view(self.dtype.numpy()).reshape(self.shape.numpy()), self.dtype, name=self.name
-        )
+        return ir.Tensor(data.view(self.dtype.numpy()).reshape(self.shape.numpy()), self.dtype, name=self.name)
 
 
 def file_reader(path: Path, offset: int) -> Reader:

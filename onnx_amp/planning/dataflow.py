@@ -76,9 +76,7 @@ class Dataflow:
     def learned(self) -> set[ir.Value]:
         """Activations: values downstream of a layer. They are of modest size, unlike raw inputs and counts."""
         layers = [
-            node
-            for node in self.of_type(MAC_OPS | {"Gather"})
-            if self.op[node] != "Gather" or self.is_embedding(node)
+            node for node in self.of_type(MAC_OPS | {"Gather"}) if self.op[node] != "Gather" or self.is_embedding(node)
         ]
         return {value for node in reach(layers, self.consumers) for value in self.outputs[node]}
 

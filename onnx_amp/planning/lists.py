@@ -18,9 +18,7 @@ DENY = {
     **dict.fromkeys(SOFTMAXES, "it sums exponentials"),
     **dict.fromkeys(SUMS | ops("GlobalAveragePool ReduceMean"), "it accumulates many terms"),
     **dict.fromkeys(GROWTH, "it magnifies errors and can overflow"),
-    **dict.fromkeys(
-        ops("Log Log1p LogCumSumExp ReduceLogSum ReduceLogSumExp Softplus"), "it needs the range of FP32"
-    ),
+    **dict.fromkeys(ops("Log Log1p LogCumSumExp ReduceLogSum ReduceLogSumExp Softplus"), "it needs the range of FP32"),
     **dict.fromkeys(ops("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"), "it is a loss"),
 }
 """Stay FP32, and why."""

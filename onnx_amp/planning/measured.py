@@ -79,18 +79,10 @@ def _shifts(
     shifts = [least(peak) for peak in operands]
     total = allowed(result)
     wanted = (
-        sum(shifts)
-        if sum(shifts) in total
-        else total.start
-        if sum(shifts) < total.start
-        else round(math.log2(result))
+        sum(shifts) if sum(shifts) in total else total.start if sum(shifts) < total.start else round(math.log2(result))
     )
     # Scaling a weight is free, so weights go first; among equals, the larger operand.
     for index in sorted((0, 1), key=lambda index: (not is_weight[index], -operands[index])):
         span = allowed(operands[index])
         shifts[index] = min(max(wanted - shifts[1 - index], span.start), span.stop - 1)
-    return (
-        (shifts[0], shifts[1])
-        if sum(shifts) in total and max(map(abs, (*shifts, sum(shifts)))) < 120
-        else None
-    )
+    return (shifts[0], shifts[1]) if sum(shifts) in total and max(map(abs, (*shifts, sum(shifts)))) < 120 else None

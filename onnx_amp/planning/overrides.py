@@ -24,13 +24,9 @@ class Override(NamedTuple):
 
 def resolve_overrides(nodes: list[ir.Node], policy: Policy) -> dict[ir.Node, Override]:
     """An override by node makes an exception to one by op. Any other disagreement is an error."""
-    by_op = _resolve(
-        nodes, "ops", policy.keep_ops, policy.lower_ops, lambda node: {op_of(node), node.op_type}
-    )
+    by_op = _resolve(nodes, "ops", policy.keep_ops, policy.lower_ops, lambda node: {op_of(node), node.op_type})
     by_node = _resolve(nodes, "nodes", policy.keep_nodes, policy.lower_nodes, _node_names)
-    in_force = {
-        override for node, override in by_op.items() if by_node.get(node, override).low == override.low
-    }
+    in_force = {override for node, override in by_op.items() if by_node.get(node, override).low == override.low}
     for node, override in by_op.items():
         if override not in in_force:
             raise InputError(f"{by_node[node].flag} contradicts {override.flag}, which names no other node.")
@@ -79,20 +75,14 @@ def _resolve(
             named[name].append(node)
     for verb, entries in ("keep", keep), ("lower", lower):
         # Commas separate patterns, unless the whole entry is a name.
-        for pattern in (
-            p for e in entries for p in ([e] if e in named else map(str.strip, e.split(","))) if p
-        ):
+        for pattern in (p for e in entries for p in ([e] if e in named else map(str.strip, e.split(","))) if p):
             override = Override(verb == "lower", f"--{verb}-{kind} {pattern}")
             matches = (
-                [pattern]
-                if pattern in named
-                else list(filter(re.compile(fnmatch.translate(pattern)).match, named))
+                [pattern] if pattern in named else list(filter(re.compile(fnmatch.translate(pattern)).match, named))
             )
             if not matches:
                 raise InputError(f"{override.flag} matches nothing in the model.{near_names(pattern, named)}")
             for node in (node for name in matches for node in named[name]):
                 if found.setdefault(node, override).low != override.low:
-                    raise InputError(
-                        f"{override.flag} contradicts {found[node].flag}: both match '{node.name}'."
-                    )
+                    raise InputError(f"{override.flag} contradicts {found[node].flag}: both match '{node.name}'.")
     return found

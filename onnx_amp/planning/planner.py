@@ -58,9 +58,7 @@ class Planner:
         """`keep` names low nodes that the search moves to FP32."""
         decisions = dict(self._decisions)
         for node in (node for node in self.flow.nodes if node.name in keep):
-            decisions[node] = Decision(
-                self.flow.op[node], FP32, Rule.SEARCH, "the budget is missed with it in 16 bits"
-            )
+            decisions[node] = Decision(self.flow.op[node], FP32, Rule.SEARCH, "the budget is missed with it in 16 bits")
         if self._policy.target is Target.TENSORRT and not self._policy.weights_only:
             add_guards(self.flow, decisions, self._policy.io)
         return Plan.model_construct(
@@ -88,9 +86,7 @@ class Planner:
         for node in self.flow.nodes:
             op = self.flow.op[node]
             if op == "Constant":
-                self._decide(
-                    node, None, Rule.UNTOUCHED, "a constant is stored in the type that its readers need"
-                )
+                self._decide(node, None, Rule.UNTOUCHED, "a constant is stored in the type that its readers need")
             elif op in SHAPE_OPS or not (self.flow.inputs[node] or self.flow.outputs[node]):
                 self._decide(node, None, Rule.UNTOUCHED, "it reads and writes no FP32 values")
 
@@ -121,9 +117,7 @@ class Planner:
     def _keep_what_is_illegal(self) -> None:
         verdicts: dict[object, tuple[bool, str | None]] = {}  # most nodes are like one that came before
         for node in self._open_nodes():
-            types = [
-                value and (type(value.type), value.dtype) for value in (*node.inputs, None, *node.outputs)
-            ]
+            types = [value and (type(value.type), value.dtype) for value in (*node.inputs, None, *node.outputs)]
             kind = (self.flow.op[node], *node.attributes, *types)
             if kind not in verdicts:
                 verdicts[kind] = _has_low_tensor(node), self._obstacle(node)
@@ -158,17 +152,13 @@ class Planner:
             elif op in (DENY_AT_O2 if level is Level.O2 else DENY):
                 self._decide(node, FP32, Rule.LIST, f"on the deny list: {DENY[op]}")
             elif node.domain or signature_of(node, opsets) is None:
-                self._decide(
-                    node, FP32, Rule.LEGALITY, "not an ONNX operator, so it is lowered only on request"
-                )
+                self._decide(node, FP32, Rule.LEGALITY, "not an ONNX operator, so it is lowered only on request")
             elif level is Level.OD:
                 self._decide(node, FP32, Rule.PROPAGATION, "level OD lowers the allow list only")
             elif self.flow.is_embedding(node):
                 self._decide(node, self._low, Rule.LIST, "it reads an embedding table")
             elif level is Level.O2 and op != "Identity":
-                self._decide(
-                    node, self._low, Rule.LIST, "level O2 lowers all that is legal and not sensitive"
-                )
+                self._decide(node, self._low, Rule.LIST, "level O2 lowers all that is legal and not sensitive")
             elif op not in FOLLOW:
                 self._decide(node, FP32, Rule.PROPAGATION, "on no list")
 

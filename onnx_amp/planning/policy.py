@@ -11,9 +11,7 @@ from onnx_amp.files import StrPath, read_toml
 from onnx_amp.plan import Plan
 from onnx_amp.precision import IO, Level, Precision, Target
 
-Patterns = Annotated[
-    tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)
-]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)]
 
 
 class Policy(BaseModel):
@@ -46,12 +44,8 @@ class Policy(BaseModel):
 
     def replaying(self, plan: Plan) -> "Policy":
         """The policy that `plan` was made with, as far as applying it needs. Options may repeat it, not change it."""
-        fixed = Policy(
-            precision=plan.precision, target=plan.target, io=plan.io, weights_only=plan.weights_only
-        )
+        fixed = Policy(precision=plan.precision, target=plan.target, io=plan.io, weights_only=plan.weights_only)
         for key in sorted(self.model_fields_set):
             if getattr(self, key) != getattr(fixed, key):
-                raise InputError(
-                    f"--{key.replace('_', '-')} cannot change a plan that is replayed. Edit the plan."
-                )
+                raise InputError(f"--{key.replace('_', '-')} cannot change a plan that is replayed. Edit the plan.")
         return fixed

@@ -39,15 +39,8 @@ class Propagation:
         flow = self._flow
         for power in flow.of_type(["Pow"]):
             decision, bases = self._decisions.get(power), flow.variables(power)
-            if (
-                decision
-                and decision.rule in (Rule.LIST, Rule.RANGE)
-                and not decision.is_low
-                and len(bases) == 1
-            ):
-                self._decide(
-                    _function_of(flow, bases[0]), Precision.FP32, "it is in one activation with an FP32 Pow"
-                )
+            if decision and decision.rule in (Rule.LIST, Rule.RANGE) and not decision.is_low and len(bases) == 1:
+                self._decide(_function_of(flow, bases[0]), Precision.FP32, "it is in one activation with an FP32 Pow")
 
     def _keep_after_wide_results(self) -> None:
         """After Exp, Pow or a sum, values stay FP32 until something bounds them."""
@@ -62,11 +55,7 @@ class Propagation:
                 if flow.op[node] not in BOUNDED and not is_ratio:
                     wide.add(node)
             elif decision and decision.rule is Rule.LIST and flow.op[node] in WIDE:
-                base = (
-                    node.inputs[0].producer()
-                    if flow.op[node] == "Pow" and node.inputs[0] is not None
-                    else None
-                )
+                base = node.inputs[0].producer() if flow.op[node] == "Pow" and node.inputs[0] is not None else None
                 if base is None or flow.op[base] not in BOUNDED:
                     wide.add(node)
 
@@ -97,11 +86,7 @@ class Propagation:
         ahead = set(reach(low, flow.producers))
 
         def is_between(node: ir.Node) -> bool:
-            return (
-                node not in self._decisions
-                and node in ahead
-                and not flow.learned.isdisjoint(flow.inputs[node])
-            )
+            return node not in self._decisions and node in ahead and not flow.learned.isdisjoint(flow.inputs[node])
 
         between = reach(low, lambda node: flow.producers(node) + flow.consumers(node), is_between)
         self._decide(between, self._precision, "it lies between 16-bit nodes")
@@ -144,9 +129,5 @@ def _function_of(flow: Dataflow, base: ir.Value) -> list[ir.Node]:
         return alone
 
     readers = flow.readers[base]
-    nodes = (
-        reach([node for node in readers if is_part(node)], flow.consumers, is_part)
-        if len(readers) > 1
-        else []
-    )
+    nodes = reach([node for node in readers if is_part(node)], flow.consumers, is_part) if len(readers) > 1 else []
     return nodes + [gate for node in nodes for gate in flow.consumers(node) if flow.op[gate] == "Mul"]

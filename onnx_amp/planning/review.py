@@ -17,9 +17,7 @@ def adopt(plan: Plan, flow: Dataflow) -> Plan:
     """The plan as it will be applied, or an error that names the entry that cannot be."""
     nodes = {name_of(node): node for node in flow.nodes}
     if unknown := [name for name in plan.nodes if name not in nodes]:
-        raise InputError(
-            f"The plan names a node that the model lacks: '{unknown[0]}'.{near_names(unknown[0], nodes)}"
-        )
+        raise InputError(f"The plan names a node that the model lacks: '{unknown[0]}'.{near_names(unknown[0], nodes)}")
     if missing := [name for name in nodes if name not in plan.nodes]:
         raise InputError(f"The plan has no entry for the node '{missing[0]}'.")
     decisions = {nodes[name]: decision for name, decision in plan.nodes.items()}

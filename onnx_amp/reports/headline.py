@@ -23,9 +23,7 @@ def headline(report: Report) -> Headline | None:
     if report.stop:
         return Headline("Blocked", report.stop.message)
     if report.verdict is Verdict.PASSED:
-        return Headline(
-            "Passed", f"{plural(len(passed), 'check')} passed.{_drift(report.validation)}{not_run}"
-        )
+        return Headline("Passed", f"{plural(len(passed), 'check')} passed.{_drift(report.validation)}{not_run}")
     if report.command in ("convert", "run"):
         return Headline("Not validated", "Drift was not measured. Give sample inputs with --data.")
     return Headline("Done", not_run.strip()) if skipped else None
@@ -33,9 +31,7 @@ def headline(report: Report) -> Headline | None:
 
 def drift_budget(validation: Validation | None) -> float | None:
     """The limit on the output that drifts most."""
-    checks = (
-        [check for check in validation.checks if check.name.startswith("drift of ")] if validation else []
-    )
+    checks = [check for check in validation.checks if check.name.startswith("drift of ")] if validation else []
     return max(checks, key=lambda check: check.value or 0.0).limit if checks else None
 
 

@@ -52,9 +52,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=lambda value: wording.visible(value) if type(value) is str else value,
     )
-    environment.filters.update(
-        plural=wording.plural, share=wording.share, size=wording.size, small=wording.small
-    )
+    environment.filters.update(plural=wording.plural, share=wording.share, size=wording.size, small=wording.small)
     environment.tests.update(
         table=lambda block: isinstance(block, Table),
         command=lambda block: isinstance(block, Command),

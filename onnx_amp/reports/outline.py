@@ -38,17 +38,13 @@ def _diagnosis(report: Report) -> Iterator[Block]:
 
 def files(report: Report) -> Iterator[Block]:
     if report.files:
-        rows = [
-            (role, size(file.size) if file.size else "", file.path) for role, file in report.files.items()
-        ]
+        rows = [(role, size(file.size) if file.size else "", file.path) for role, file in report.files.items()]
         yield Table(("File", "Size", "Path"), rows, figures=(1,), self_evident=True)
 
 
 def stages(report: Report) -> Iterator[Block]:
     def outcome(stage: StageRun) -> str:
-        return (
-            f"{stage.seconds:.1f} s" if stage.outcome == "done" and stage.seconds >= 0.05 else stage.outcome
-        )
+        return f"{stage.seconds:.1f} s" if stage.outcome == "done" and stage.seconds >= 0.05 else stage.outcome
 
     if report.stages:
         yield ", ".join(f"{stage.name} {outcome(stage)}" for stage in report.stages)

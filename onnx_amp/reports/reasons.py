@@ -31,6 +31,4 @@ def fp32_reasons(plan: Plan) -> list[ReasonGroup]:
             group.ops[decision.op] += 1
             group.wordings[decision.reason] += 1
     strength = list(Rule)
-    return [
-        groups[key] for key in sorted(groups, key=lambda k: (strength.index(k[0]), -groups[k].ops.total()))
-    ]
+    return [groups[key] for key in sorted(groups, key=lambda k: (strength.index(k[0]), -groups[k].ops.total()))]

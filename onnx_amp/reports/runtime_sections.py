@@ -56,9 +56,7 @@ def protection_table(audit: Audit) -> Table:
     """What became of the nodes that the plan keeps in FP32 for accuracy."""
     counts = {
         "are in a kernel that shows FP32": audit.confirmed,
-        "are inside a fused kernel with 16-bit edges, whose inner types TensorRT does not list": len(
-            audit.opaque
-        ),
+        "are inside a fused kernel with 16-bit edges, whose inner types TensorRT does not list": len(audit.opaque),
         "are named by no kernel, as when folded into constants": len(audit.untraced),
         "are computed or stored in 16 bits": len(audit.narrowed),
     }

@@ -27,9 +27,7 @@ class Editor:
             ir.AttrInt64(key, setting) if isinstance(setting, int) else ir.AttrInt64s(key, setting)
             for key, setting in settings.items()
         ]
-        return ir.Node(
-            "", op, inputs, attributes, outputs=[result], name=self._node_names.fresh(f"{op}_{name}")
-        )
+        return ir.Node("", op, inputs, attributes, outputs=[result], name=self._node_names.fresh(f"{op}_{name}"))
 
     def derive(
         self,
@@ -86,9 +84,7 @@ class Editor:
             old.shape = None  # an output's declared shape is often wrong, and must not spread
         replace_output(old, new)
 
-    def interpose(
-        self, old: ir.Value, new: ir.Value, readers: Iterable[tuple[ir.Node, int]], suffix: str
-    ) -> None:
+    def interpose(self, old: ir.Value, new: ir.Value, readers: Iterable[tuple[ir.Node, int]], suffix: str) -> None:
         """Put `new`, which is computed from `old`, in its place for `readers` and in name."""
         for reader, index in readers:
             reader.replace_input_with(index, new)

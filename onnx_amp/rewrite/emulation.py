@@ -43,9 +43,7 @@ def add_rounding(model: ir.Model) -> None:
                     node.replace_input_with(index, rounded)
 
 
-def _is_rounded_already(
-    value: ir.Value, dtype: ir.DataType, was: dict[ir.Value, ir.DataType], model: ir.Model
-) -> bool:
+def _is_rounded_already(value: ir.Value, dtype: ir.DataType, was: dict[ir.Value, ir.DataType], model: ir.Model) -> bool:
     producer = value.producer()
     if producer is None:
         return value.graph is not model.graph or not value.is_graph_input()

@@ -16,9 +16,7 @@ def rescale(editor: Editor, node: ir.Node, shifts: tuple[int, int]) -> None:
             continue
         if (tensor := constant_of(operand)) is not None:
             folded = converted(tensor, FLOAT, 2.0**-shift)
-            node.replace_input_with(
-                index, editor.initializer(folded, f"{operand.name}_scaled", graph_of(operand))
-            )
+            node.replace_input_with(index, editor.initializer(folded, f"{operand.name}_scaled", graph_of(operand)))
             remove_if_unused(operand)
         else:
             factor = editor.scalar(2.0**-shift, f"{operand.name}_factor", graph_of(operand))

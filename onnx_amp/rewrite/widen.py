@@ -45,9 +45,7 @@ def widen(model: ir.Model, *, keep_interface: bool) -> None:
 
 def widen_values(model: ir.Model) -> dict[ir.Value, ir.DataType]:
     """Retype values, constants and attributes. Returns the type that each changed value had."""
-    was = {
-        value: dtype for value in all_values(model.graph) if (dtype := value.dtype) and dtype in LOW_DTYPES
-    }
+    was = {value: dtype for value in all_values(model.graph) if (dtype := value.dtype) and dtype in LOW_DTYPES}
     for value in was:
         retype(value, FLOAT)
         if value.const_value is not None:

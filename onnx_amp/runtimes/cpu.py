@@ -53,9 +53,7 @@ class CpuRunner:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         model = open_model(self._source)
         _pin_seeds(model.proto)
-        self._input_types = {
-            value.name: value.type.tensor_type.elem_type for value in model.proto.graph.input
-        }
+        self._input_types = {value.name: value.type.tensor_type.elem_type for value in model.proto.graph.input}
         with ExitStack() as files:
             path = files.enter_context(scratch_copy(model))
             try:

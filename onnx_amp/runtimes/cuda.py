@@ -48,22 +48,17 @@ class CudaRunner:
         model = open_model(self._source)
         graph = model.proto.graph
         if any(not value.type.HasField("tensor_type") for value in (*graph.input, *graph.output)):
-            raise InputError(
-                f"{describe(self._source)} takes or gives more than tensors, so needs the emulator."
-            )
+            raise InputError(f"{describe(self._source)} takes or gives more than tensors, so needs the emulator.")
         self._defaults = {weight.name for weight in graph.initializer}
         self._input_types = {
-            value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-            for value in graph.input
+            value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type) for value in graph.input
         }
         with contextlib.ExitStack() as files:
             path = files.enter_context(scratch_copy(model))
             with self._explaining("load"):
                 session = _open_session(str(path))
             if _PROVIDER not in session.get_providers():
-                raise UnavailableError(
-                    f"ONNX Runtime fell back to the CPU, which hides FP16 error. {_LIBRARIES}."
-                )
+                raise UnavailableError(f"ONNX Runtime fell back to the CPU, which hides FP16 error. {_LIBRARIES}.")
             _warn_of_cpu_products(session)
             self._session, self._files = session, files.pop_all()
         return self
@@ -134,9 +129,7 @@ def _warn_of_cpu_products(session: Any) -> None:
 
 def _to_value(array: NDArray[Any]) -> Any:
     if array.dtype == BFLOAT16:  # ONNX Runtime does not know ml_dtypes
-        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(
-            array.view(np.uint16), onnx.TensorProto.BFLOAT16
-        )
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), onnx.TensorProto.BFLOAT16)
     return ort.OrtValue.ortvalue_from_numpy(array)
 
 

@@ -85,9 +85,7 @@ def _visible(handles: list[Any]) -> Iterator[Any]:
         elif entry.startswith("GPU-"):
             named = [handle for handle in handles if pynvml.nvmlDeviceGetUUID(handle).startswith(entry)]
         elif entry.startswith("MIG-"):
-            named = [
-                pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(pynvml.nvmlDeviceGetHandleByUUID(entry))
-            ]
+            named = [pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(pynvml.nvmlDeviceGetHandleByUUID(entry))]
         else:
             return
         if len(named) != 1:

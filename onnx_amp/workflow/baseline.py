@@ -17,9 +17,7 @@ from onnx_amp.precision import Runtime
 from onnx_amp.reports.report import Report
 
 
-def add_baseline(
-    report: Report, source: ModelSource, reference: Reference, runtime: Runtime, budget: Budget
-) -> None:
+def add_baseline(report: Report, source: ModelSource, reference: Reference, runtime: Runtime, budget: Budget) -> None:
     """Whatever becomes of the baseline, it never changes the verdict."""
     from onnxconverter_common.float16 import convert_float_to_float16
 
@@ -31,9 +29,7 @@ def add_baseline(
         report.baseline_error = f"it fails to convert the model: {type(error).__name__}: {error}"
         return
     try:
-        if faults := new_faults(
-            find_faults(open_model(converted).proto), find_faults(open_model(source).proto)
-        ):
+        if faults := new_faults(find_faults(open_model(converted).proto), find_faults(open_model(source).proto)):
             raise InputError(min(faults))
         prepared = prepare(converted)
         report.baseline_summary = summarize(prepared.model, count_macs(prepared, reference.ranges.shapes))

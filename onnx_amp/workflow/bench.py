@@ -51,9 +51,7 @@ def bench(
         if isinstance(model, str | os.PathLike) and not os.access(model, os.R_OK):
             raise InputError(f"Cannot read {model}: there is no such file, or no permission.")
     if reason := devices.no_gpu():
-        raise UnavailableError(
-            f"bench needs a GPU, and {reason}. The emulator's time says nothing about speed."
-        )
+        raise UnavailableError(f"bench needs a GPU, and {reason}. The emulator's time says nothing about speed.")
 
     feeds: Arrays = {}
     timings = []

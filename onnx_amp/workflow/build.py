@@ -66,9 +66,7 @@ def build(
     )
     graph = load(model)
     sources = model_files(model) if isinstance(model, str | os.PathLike) else []
-    _check_destinations(
-        output, timing_cache, [*sources, *([plan] if isinstance(plan, str | os.PathLike) else [])]
-    )
+    _check_destinations(output, timing_cache, [*sources, *([plan] if isinstance(plan, str | os.PathLike) else [])])
     plan = _plan_of(graph, plan)
 
     with on_disk(model) as path:

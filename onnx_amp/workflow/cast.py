@@ -25,9 +25,7 @@ _BATCH_NORM = "BatchNormalization"
 
 
 @overload
-def cast(
-    model: ir.Model, dtype: str = ..., excluded_layers: Layers = ..., device: str | None = ...
-) -> ir.Model: ...
+def cast(model: ir.Model, dtype: str = ..., excluded_layers: Layers = ..., device: str | None = ...) -> ir.Model: ...
 @overload
 def cast(
     model: onnx.ModelProto | StrPath,
@@ -80,9 +78,7 @@ def _as_list(layers: object) -> list[Layer] | None:
     listed: list[Any] = list(layers) if isinstance(layers, list | tuple) else [layers]
     for layer in listed:
         if not isinstance(layer, str | type):
-            raise TypeError(
-                f"excluded_layers takes op types or module classes, one or a list, not {layer!r}."
-            )
+            raise TypeError(f"excluded_layers takes op types or module classes, one or a list, not {layer!r}.")
     return listed
 
 
@@ -96,9 +92,7 @@ def _nodes_of(layer: Layer, nodes: list[ir.Node]) -> list[ir.Node]:
                 "Export it with onnx_amp.export, or exclude an op type."
             )
         return [node for node in nodes if classes[node] == f"{layer.__module__}.{layer.__qualname__}"]
-    found = [
-        node for node in nodes if layer in (node.op_type, classes[node], classes[node].rpartition(".")[2])
-    ]
+    found = [node for node in nodes if layer in (node.op_type, classes[node], classes[node].rpartition(".")[2])]
     if not found and not onnx.defs.has(layer):
         known = {name for node in nodes for name in (node.op_type, classes[node].rpartition(".")[2])}
         raise InputError(

@@ -115,9 +115,7 @@ def convert(
         chosen = job.plan_without_samples()
     else:
         limit = DEFAULT_TIME_LIMIT if time_limit is None else time_limit
-        chosen = job.plan_on(
-            open_samples(data, input_specs(job.prepared.model)), budget, judge, limit, bool(baseline)
-        )
+        chosen = job.plan_on(open_samples(data, input_specs(job.prepared.model)), budget, judge, limit, bool(baseline))
     result = job.finish(chosen, output, save_plan, min_share)
     announce(result.report)
     if failed := result.report.checks_that(Status.FAILED):
@@ -139,14 +137,10 @@ class _Conversion:
             raise InputError(
                 f"The plan was made for a different graph than {label}'s. Make a new one with --save-plan."
             )
-        self._report = Report(
-            command="convert", model=label, files=dict(file_entries(source=(model, self.prepared)))
-        )
+        self._report = Report(command="convert", model=label, files=dict(file_entries(source=(model, self.prepared))))
         self._ranges = Ranges()
 
-    def refuse_to_overwrite(
-        self, output: StrPath | None, plan: StrPath | None, also_read: list[object]
-    ) -> None:
+    def refuse_to_overwrite(self, output: StrPath | None, plan: StrPath | None, also_read: list[object]) -> None:
         read = [
             *self.prepared.data_files,
             *(each for each in (self._model, *also_read) if isinstance(each, str | Path)),
@@ -154,9 +148,7 @@ class _Conversion:
         written = [path for path in (output, output and data_path(output), plan) if path]
         for position, path in enumerate(written):
             if any(same_file(path, each) for each in read):
-                raise InputError(
-                    f"Writing {path} would overwrite an input of this conversion. Choose another name."
-                )
+                raise InputError(f"Writing {path} would overwrite an input of this conversion. Choose another name.")
             if any(same_file(path, each) for each in written[:position]):
                 raise InputError(f"The model and the plan cannot both be written to {path}.")
 
@@ -166,9 +158,7 @@ class _Conversion:
         source = self._make_ready(None)
         return self._replayed_plan() or self._planner(source, None).plan()
 
-    def plan_on(
-        self, samples: Samples, budget: Budget, runtime: Runtime, time_limit: float, baseline: bool
-    ) -> Plan:
+    def plan_on(self, samples: Samples, budget: Budget, runtime: Runtime, time_limit: float, baseline: bool) -> Plan:
         source, report = self._make_ready(samples), self._report
         render = partial(_rendered, self.prepared)
         with Reference(self.prepared.model, samples, label=report.model, calibrate=True) as reference:
@@ -203,15 +193,8 @@ class _Conversion:
             forget_inferred_types(model)
             skeleton = Skeleton.of(model)
             report.checks.insert(0, _validity(skeleton, self.prepared))
-        if (
-            summary.macs
-            and not summary.low_macs
-            and plan.precision is not Precision.FP32
-            and not plan.weights_only
-        ):
-            report.warnings.append(
-                "No multiply-accumulate is 16-bit, so this model will be no faster than FP32."
-            )
+        if summary.macs and not summary.low_macs and plan.precision is not Precision.FP32 and not plan.weights_only:
+            report.warnings.append("No multiply-accumulate is 16-bit, so this model will be no faster than FP32.")
         if min_share is not None:
             report.checks.append(share_check(summary, min_share))
         if save_plan is not None:

@@ -18,9 +18,7 @@ from onnx_amp.workflow.assessment import file_entries
 from onnx_amp.workflow.validate import require_same_inputs
 
 
-def diagnose(
-    reference: ModelSource, candidate: ModelSource, data: Data, *, max_drift: float | None = None
-) -> Report:
+def diagnose(reference: ModelSource, candidate: ModelSource, data: Data, *, max_drift: float | None = None) -> Report:
     """Trace the worst sample through both models, on the emulated runtime. The answer is `report.diagnosis`."""
     source, mixed = prepare(reference), prepare(candidate)
     require_same_inputs(source, mixed, describe(candidate))

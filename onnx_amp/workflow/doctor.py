@@ -64,9 +64,7 @@ def _gpu(gpus: list[Gpu]) -> Iterator[Finding]:
             topic=precision.upper(),
             ok=supported,
             detail=f"{gpus[0].name} has compute capability {gpus[0].capability}; {needed} is needed",
-            remedy=None
-            if supported
-            else "Choose another --precision, or another GPU with CUDA_VISIBLE_DEVICES.",
+            remedy=None if supported else "Choose another --precision, or another GPU with CUDA_VISIBLE_DEVICES.",
         )
 
 

@@ -78,9 +78,7 @@ def export(
     model, record = export_source(found, label, options, output)
     files = {"model": FileEntry(path=record.path, size=record.size)} if output is not None else {}
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else label
-    return ExportResult(
-        model, Report(command="export", model=name, export=record, checks=record.checks, files=files)
-    )
+    return ExportResult(model, Report(command="export", model=name, export=record, checks=record.checks, files=files))
 
 
 def export_source(
@@ -127,9 +125,7 @@ def _options(base: ExportOptions, chosen: Mapping[str, Any]) -> ExportOptions:
         return ExportOptions.model_validate(base.model_dump() | given)
     except ValidationError as error:
         mistake = error.errors()[0]
-        raise InputError(
-            f"Option '{mistake['loc'][0]}': {mistake['msg']}; got {mistake['input']!r}."
-        ) from error
+        raise InputError(f"Option '{mistake['loc'][0]}': {mistake['msg']}; got {mistake['input']!r}.") from error
 
 
 def _with_example(source: Source, example: Any) -> Source:
@@ -143,9 +139,7 @@ def _with_example(source: Source, example: Any) -> Source:
 def _check_destination(output: Path, source: Source) -> None:
     """Before the export, which may take minutes."""
     if output.is_dir():
-        raise InputError(
-            f"Cannot write {output}: it is a folder. Name a file, such as {output / 'model.onnx'}."
-        )
+        raise InputError(f"Cannot write {output}: it is a folder. Name a file, such as {output / 'model.onnx'}.")
     for path in source.files():
         if same_file(path, output) or same_file(path, data_path(output)):
             raise InputError(f"Writing {output} would overwrite the source, {path}.")

@@ -62,9 +62,7 @@ def _compare(stages: Stages, earlier: Report) -> None:
     checks = regressions(report, earlier, stages.job.pipeline.regression)
     report.checks += checks
     if earlier.model != report.model:
-        report.warnings.append(
-            f"The report given to --compare is of '{earlier.model}', not '{report.model}'."
-        )
+        report.warnings.append(f"The report given to --compare is of '{earlier.model}', not '{report.model}'.")
     if not report.stop and all(check.status is Status.NOT_RUN for check in checks):
         message = "The report given to --compare shares no figure with this run."
         report.stop = Stop(message=message, exit_status=InputError.exit_status)

@@ -19,9 +19,7 @@ def inspect(model: ModelSource, *, plan: Plan | StrPath | None = None) -> Report
     if reasons:
         names = {node.name for node in all_nodes(prepared.model.graph)}
         # A conversion removes nothing but constants that it has rescaled and Casts that it has made idle.
-        lasting = (
-            name for name, decision in reasons.nodes.items() if decision.op not in CAST_OPS | {"Constant"}
-        )
+        lasting = (name for name, decision in reasons.nodes.items() if decision.op not in CAST_OPS | {"Constant"})
         if missing := next((name for name in lasting if name not in names), None):
             raise InputError(f"The plan is not for {describe(model)}, which has no node '{missing}'.")
     return Report(

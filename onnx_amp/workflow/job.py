@@ -42,9 +42,7 @@ class Job:
         )
         budget = {name: value for layer in layers for name, value in layer.items()}
         if metrics := [metric for layer in layers for metric in _listed(layer.get("metric"))]:
-            budget["metric"] = [
-                metric for index, metric in enumerate(metrics) if metric not in metrics[:index]
-            ]
+            budget["metric"] = [metric for index, metric in enumerate(metrics) if metric not in metrics[:index]]
         return budget
 
     def convert_options(self, *, has_samples: bool) -> dict[str, Any]:

@@ -62,9 +62,7 @@ class OutFolder:
         for kind, path in wanted:
             others = [*self._artifacts(), *(self.report(other) for other in Format if other is not kind)]
             if any(same_file(path, other) for other in others):
-                raise InputError(
-                    f"The {kind} report cannot go to {path}, which is another output of the run."
-                )
+                raise InputError(f"The {kind} report cannot go to {path}, which is another output of the run.")
 
     def refuse_foreign_package(self) -> None:
         if self.package.exists() and not is_package(self.package):
@@ -113,9 +111,7 @@ class OutFolder:
     def _earlier_files(self) -> set[Path]:
         """By name, since the folder may have been moved, or reached from elsewhere."""
         try:
-            return {
-                self.path / Path(file["path"]).name for file in read_json(self.report())["files"].values()
-            }
+            return {self.path / Path(file["path"]).name for file in read_json(self.report())["files"].values()}
         except (InputError, KeyError, TypeError, AttributeError):
             return set()
 

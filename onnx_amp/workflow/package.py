@@ -69,9 +69,7 @@ def package(report: Report, repository: Path, *, engine_was_run: bool) -> list[s
             data=report.validation.data if report.validation else None,
             drift=report.validation.drift if report.validation else None,
             checks=report.checks,
-            files={
-                p.relative_to(folder).as_posix(): sha256(p) for p in sorted(folder.rglob("*")) if p.is_file()
-            },
+            files={p.relative_to(folder).as_posix(): sha256(p) for p in sorted(folder.rglob("*")) if p.is_file()},
             source_sha256=source_hash(model_files(report.files["source"].path)),
             engine=report.engine.manifest if report.engine else None,
             versions=report.versions,
@@ -123,9 +121,7 @@ def _config(report: Report, name: str, platform: str) -> str:
         ports = [*built.inputs, *built.outputs]
         batches = all(port.shape[:1] == [-1] and not port.is_shape_tensor for port in ports)
         return triton.config(name, platform, batch if batches else 0, built.inputs, built.outputs)
-    return triton.config(
-        name, platform, batch, list(map(triton.port_of, inputs)), list(map(triton.port_of, outputs))
-    )
+    return triton.config(name, platform, batch, list(map(triton.port_of, inputs)), list(map(triton.port_of, outputs)))
 
 
 def _notes(report: Report, *, as_engine: bool, engine_was_run: bool) -> Iterator[str]:

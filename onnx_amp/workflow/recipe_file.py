@@ -146,9 +146,7 @@ def find_recipe(model: StrPath) -> RecipeFile:
     known = recipe_paths()
     if text in known:
         return read_recipe(known[text])
-    hint = (
-        f" Did you mean 'hf:{text}'?" if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) else near_names(text, known)
-    )
+    hint = f" Did you mean 'hf:{text}'?" if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) else near_names(text, known)
     raise InputError(
         f"Unknown model '{text}'.{hint} The recipes are {', '.join(known)}. "
         f"A model may also be a .toml recipe, {SPELLINGS}."

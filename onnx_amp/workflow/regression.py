@@ -77,9 +77,7 @@ def _kernels(now: Report, earlier: Report, margin: float) -> Check | None:
     if not (new and new.audit and old and old.audit):
         return _one_sided(name, bool(new and new.audit), bool(old and old.audit))
     if (new.manifest.flavor, new.manifest.target) != (old.manifest.flavor, old.manifest.target):
-        return _not_run(
-            name, f"the earlier engine was built by {old.manifest.runtime} for {old.manifest.target}"
-        )
+        return _not_run(name, f"the earlier engine was built by {old.manifest.runtime} for {old.manifest.target}")
     count, was = len(new.audit.kernels), len(old.audit.kernels)
     limit = math.floor(round(was * (1 + margin), 6))
     detail = f"{count} kernels, was {was}, limit {limit} ({new.manifest.runtime})"

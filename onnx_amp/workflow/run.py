@@ -25,9 +25,7 @@ from onnx_amp.workflow.recipe_file import find_recipe, name_for
 from onnx_amp.workflow.regression import load_earlier
 from onnx_amp.workflow.stages import Stages
 
-_UNFINISHED = Stop(
-    message="The run has not finished: it is under way, or was killed.", exit_status=CRASH_STATUS
-)
+_UNFINISHED = Stop(message="The run has not finished: it is under way, or was killed.", exit_status=CRASH_STATUS)
 
 
 def run(

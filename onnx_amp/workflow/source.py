@@ -40,9 +40,7 @@ def refuse_training_graph(model: ir.Model, label: str) -> None:
     for node in all_nodes(model.graph):
         op = op_of(node)
         if op == "BatchNormalization":
-            training = bool(node.attributes.get_int("training_mode", 0)) or any(
-                v.uses() for v in node.outputs[1:]
-            )
+            training = bool(node.attributes.get_int("training_mode", 0)) or any(v.uses() for v in node.outputs[1:])
         else:
             mode = constant_of(node.inputs[2]) if op == "Dropout" and len(node.inputs) > 2 else None
             training = mode is not None and bool(np.any(mode.numpy()))
@@ -53,9 +51,7 @@ def refuse_training_graph(model: ir.Model, label: str) -> None:
             )
 
 
-def make_ready(
-    prepared: Prepared, policy: Policy, samples: Samples | None, *, opset: int | None = None
-) -> Source:
+def make_ready(prepared: Prepared, policy: Policy, samples: Samples | None, *, opset: int | None = None) -> Source:
     """`opset` is a replayed plan's. `prepared` is changed, and gains the warnings."""
     model, wanted = prepared.model, policy.precision
     has = low_precision_of(model)
@@ -65,9 +61,7 @@ def make_ready(
             return Source(prepared)
         widen(model, keep_interface=policy.io is IO.KEEP)
         if any(value.dtype in LOW_DTYPES for value in (*model.graph.inputs, *model.graph.outputs)):
-            prepared.warnings.append(
-                f"Inputs and outputs stay {has.name}. With --io low they become FP32 too."
-            )
+            prepared.warnings.append(f"Inputs and outputs stay {has.name}. With --io low they become FP32 too.")
         return Source(prepared, mixed=has)
     if has is not Precision.FP32 and _computes_low(model):
         if has is wanted:
@@ -92,13 +86,9 @@ def _computes_low(model: ir.Model) -> bool:
     return any(precision_of(node) in (Precision.FP16, Precision.BF16) for node in layers or nodes)
 
 
-def _with_bf16_opset(
-    prepared: Prepared, policy: Policy, samples: Samples | None, opset: int | None
-) -> Source:
+def _with_bf16_opset(prepared: Prepared, policy: Policy, samples: Samples | None, opset: int | None) -> Source:
     current = prepared.model.opset_imports[""]
-    lowered = {op_of(node) for node in all_nodes(prepared.model.graph) if precision_of(node)} & (
-        ALLOW | FOLLOW
-    )
+    lowered = {op_of(node) for node in all_nodes(prepared.model.graph) if precision_of(node)} & (ALLOW | FOLLOW)
     opset = opset or opset_for_bf16(() if policy.weights_only else lowered, current)
     if opset <= current:
         return Source(prepared)
@@ -109,13 +99,9 @@ def _with_bf16_opset(
     except InputError as error:
         if current < FIRST_BF16_OPSET:
             raise InputError(f"BF16 needs opset {FIRST_BF16_OPSET} or later. {error}") from error
-        prepared.warnings.append(
-            f"{str(error).rstrip('.')}. Operators that lack BF16 at opset {current} stay FP32."
-        )
+        prepared.warnings.append(f"{str(error).rstrip('.')}. Operators that lack BF16 at opset {current} stay FP32.")
         return Source(prepared)
-    upgraded.warnings.append(
-        f"BF16 needs opset {opset}, so the model was moved there from {current}. {outcome}"
-    )
+    upgraded.warnings.append(f"BF16 needs opset {opset}, so the model was moved there from {current}. {outcome}")
     return Source(upgraded, opset=opset)
 
 

@@ -71,9 +71,7 @@ class Stages:
             # Always the emulator, so that the entry serves a GPU runner as well. The engine is run later.
             judge: dict[str, Any] = {"data": samples, "runtime": Runtime.EMULATED} if samples else {}
             try:
-                result = convert(
-                    job.folder.source, self._model, save_plan=job.folder.plan, **options, **judge
-                )
+                result = convert(job.folder.source, self._model, save_plan=job.folder.plan, **options, **judge)
             except BudgetError as error:
                 self._rejected = error.result.model
                 return Made(error.result.report)
@@ -155,9 +153,7 @@ class Stages:
 
     def bench(self) -> bool:
         least, summary = self.job.pipeline.bench.min_speedup, self.report.summary
-        if (
-            least > 1 and summary and summary.macs and not summary.low_macs
-        ):  # needs no GPU, so is never waived
+        if least > 1 and summary and summary.macs and not summary.low_macs:  # needs no GPU, so is never waived
             detail = f"no multiply-accumulate is 16-bit, and the pipeline needs a speed-up of {least:g}x"
             self.report.checks.append(Check(name="16-bit arithmetic", status=Status.FAILED, detail=detail))
             return False
@@ -173,9 +169,7 @@ class Stages:
             mixed = timed.timings[-1]
             detail = f"{mixed.speedup:.2f}x the FP32 engine, at least {least:g}x needed ({mixed.runtime})"
             status = Status.PASSED if mixed.speedup >= least else Status.FAILED
-            timed.checks = [
-                Check(name="speed-up", status=status, detail=detail, value=mixed.speedup, limit=least)
-            ]
+            timed.checks = [Check(name="speed-up", status=status, detail=detail, value=mixed.speedup, limit=least)]
             return Made(timed)
 
         made, hit = self._get(Stage.BENCH, [self._digest(source), machine, least], make)
@@ -214,9 +208,7 @@ class Stages:
         else:
             self.report.diagnosis = made.diagnosis
 
-    def _get(
-        self, stage: str, depends: Sequence[object] | None, make: Callable[[], Made]
-    ) -> tuple[Report, bool]:
+    def _get(self, stage: str, depends: Sequence[object] | None, make: Callable[[], Made]) -> tuple[Report, bool]:
         """`depends` is None where there is no knowing all that the result depends on."""
         if self.cache is None or depends is None:
             made, hit = make(), False
@@ -259,9 +251,7 @@ class Stages:
     @cached_property
     def _samples(self) -> Samples | None:
         return (
-            self.job.recipe.samples(self._inputs, self.job.data)
-            if Stage.VALIDATE in self.job.pipeline.stages
-            else None
+            self.job.recipe.samples(self._inputs, self.job.data) if Stage.VALIDATE in self.job.pipeline.stages else None
         )
 
     @cached_property

@@ -30,9 +30,7 @@ def model_name(name: str) -> str:
 
 def port_of(spec: TensorSpec) -> Port:
     if not spec.is_tensor or spec.dtype is None or spec.shape is None:
-        raise InputError(
-            f"Triton serves only tensors of a declared type and rank, and '{spec.name}' is not one."
-        )
+        raise InputError(f"Triton serves only tensors of a declared type and rank, and '{spec.name}' is not one.")
     shape = [dim if isinstance(dim, int) else -1 for dim in spec.shape]
     return Port(name=spec.name, dtype=spec.dtype.name, shape=shape)
 

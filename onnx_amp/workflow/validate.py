@@ -47,9 +47,7 @@ def validate(
     if engine and not engine.is_file():
         raise InputError(f"Cannot read {engine}: there is no such file.")
     if engine and asked not in (Runtime.AUTO, Runtime.TENSORRT):
-        raise InputError(
-            f"{engine} is a TensorRT engine, which the {asked} runtime cannot run. Give its ONNX model."
-        )
+        raise InputError(f"{engine} is a TensorRT engine, which the {asked} runtime cannot run. Give its ONNX model.")
     graph = model if engine else candidate
     if graph is None and min_share is not None:
         raise InputError("--min-share is read from an ONNX model: give the engine's with --model.")
@@ -57,9 +55,7 @@ def validate(
     mixed = None if graph is None else prepare(graph)
     chosen = choose_runtime(Runtime.TENSORRT if engine else asked, require_gpu=bool(require_gpu))
 
-    report = Report(
-        command="validate", model=describe(candidate), files=dict(file_entries(source=(reference, source)))
-    )
+    report = Report(command="validate", model=describe(candidate), files=dict(file_entries(source=(reference, source))))
     precision = engine_precision(engine) if engine else None
     if engine:
         report.files["engine"] = FileEntry(path=str(engine), size=engine.stat().st_size)
@@ -69,9 +65,7 @@ def validate(
         report.summary = summarize(mixed.model, count_macs(mixed))
         precision = report.summary.precision
         if precision is Precision.FP32:
-            report.warnings.append(
-                f"{describe(graph)} has no 16-bit tensors. --min-share makes that a failure."
-            )
+            report.warnings.append(f"{describe(graph)} has no 16-bit tensors. --min-share makes that a failure.")
         if faults := new_faults(mixed.original_faults, source.original_faults):
             # Emulation widens every type, so it would run a model whose types no runtime accepts.
             report.checks.append(
@@ -80,14 +74,10 @@ def validate(
         if min_share is not None:
             report.checks.append(share_check(report.summary, min_share))
     if low_precision_of(source.model) is not Precision.FP32:
-        report.warnings.append(
-            f"The reference, {describe(reference)}, has 16-bit tensors itself. They are emulated."
-        )
+        report.warnings.append(f"The reference, {describe(reference)}, has 16-bit tensors itself. They are emulated.")
 
     budget = Budget.parse(precision or Precision.FP16, max_drift=max_drift, metric=metric)
-    with Reference(
-        source.model, open_samples(data, input_specs(source.model)), label=describe(reference)
-    ) as answers:
+    with Reference(source.model, open_samples(data, input_specs(source.model)), label=describe(reference)) as answers:
         report.validation = answers.judge(candidate, chosen, budget)
         report.checks += report.validation.checks
         if chosen is not Runtime.EMULATED and graph is not None:

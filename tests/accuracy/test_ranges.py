@@ -16,9 +16,7 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("x_scale", "w_scale"), [(300, 512), (1e6, 1), (1e-7, 1), (1, 2**20), (1e-3, 2**-12)]
-)
+@pytest.mark.parametrize(("x_scale", "w_scale"), [(300, 512), (1e6, 1), (1e-7, 1), (1, 2**20), (1e-3, 2**-12)])
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_a_product_is_rescaled_and_stays_exact_in_fp32(product, x_scale, w_scale):
     x_shape, y_shape, w = PRODUCTS[product]

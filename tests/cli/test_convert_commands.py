@@ -15,7 +15,8 @@ from tests.graphs import normal, parse, saved, weight, with_names
 def folder(tmp_path):
     model = parse(
         """g (float[N,16] x) => (float[N,16] y) {
-            h = MatMul(x, w) squares = Mul(h, h) root = Sqrt(squares) p = Tanh(root) back = Div(root, p) y = MatMul(back, w) }""",
+            h = MatMul(x, w) squares = Mul(h, h) root = Sqrt(squares)
+            p = Tanh(root) back = Div(root, p) y = MatMul(back, w) }""",
         w=weight(16, 16),
     )
     saved(with_names(model), tmp_path / "m.onnx")
@@ -25,9 +26,7 @@ def folder(tmp_path):
 
 
 def test_convert_then_inspect(folder):
-    done = onnx_amp(
-        "convert", "m.onnx", "-o", "out.onnx", "--keep-ops", "Tanh", "--save-plan", "p.json", cwd=folder
-    )
+    done = onnx_amp("convert", "m.onnx", "-o", "out.onnx", "--keep-ops", "Tanh", "--save-plan", "p.json", cwd=folder)
     assert done.returncode == 0
     assert "not run" in done.stdout.lower()
     shown = onnx_amp("inspect", "out.onnx", "--plan", "p.json", cwd=folder)
@@ -55,9 +54,7 @@ def test_samples_mend_it_and_the_baseline_is_shown(folder):
 
 
 def test_a_missed_budget_exits_1_and_writes_no_model(folder):
-    done = onnx_amp(
-        "convert", "m.onnx", "-o", "out.onnx", "--data", "wild.npz", "--lower-ops", "Mul", cwd=folder
-    )
+    done = onnx_amp("convert", "m.onnx", "-o", "out.onnx", "--data", "wild.npz", "--lower-ops", "Mul", cwd=folder)
     assert done.returncode == 1
     assert not (folder / "out.onnx").exists()
 
@@ -91,9 +88,7 @@ def test_a_missing_gpu_exits_3(folder, flags):
 
 def test_a_crash_has_a_status_of_its_own(folder):
     script = "import onnx_amp.workflow.convert as c, onnx_amp.cli.app as a; c.apply_plan = None; a.main()"
-    done = subprocess.run(
-        [sys.executable, "-c", script, "convert", "m.onnx"], cwd=folder, capture_output=True
-    )
+    done = subprocess.run([sys.executable, "-c", script, "convert", "m.onnx"], cwd=folder, capture_output=True)
     assert done.returncode == 70
 
 

@@ -107,9 +107,7 @@ def test_a_cached_rerun_loads_no_framework_and_gives_the_same_files(project, out
     shutil.rmtree(out)
     result = onnx_amp(*EMULATED, cwd=project, env={**ENV, "PYTHONPROFILEIMPORTTIME": "1"})
     assert result.returncode == 0
-    assert {outcomes(report_in(out))[name] for name in ("convert", "validate", "build", "audit")} == {
-        "cached"
-    }
+    assert {outcomes(report_in(out))[name] for name in ("convert", "validate", "build", "audit")} == {"cached"}
     assert {name: sha256(out / name) for name in before} == before
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "onnx_amp.workflow.run" in imported
@@ -145,9 +143,7 @@ def test_runs_at_once_share_the_work_and_the_folder(project, out):
     shutil.rmtree(project / "cache")
     with ThreadPoolExecutor() as pool:
         flags = [(), (), ("--out", "other")]
-        results = list(
-            pool.map(lambda more: onnx_amp(*EMULATED, "--json", "-", *more, cwd=project, env=ENV), flags)
-        )
+        results = list(pool.map(lambda more: onnx_amp(*EMULATED, "--json", "-", *more, cwd=project, env=ENV), flags))
     assert [result.returncode for result in results] == [0, 0, 0]
     builds = sorted(outcomes(Report.model_validate_json(result.stdout))["build"] for result in results)
     assert builds == ["cached", "cached", "done"]

@@ -39,9 +39,7 @@ def test_rn50_is_converted_validated_built_and_then_cached(tmp_path):
 
     again = onnx_amp("run", "rn50", cwd=tmp_path, env={**env, "PYTHONPROFILEIMPORTTIME": "1"})
     assert again.returncode == 0
-    assert [stage.outcome for stage in Report.load(out / "report.json").stages] == ["cached"] * 4 + [
-        "not run"
-    ]
+    assert [stage.outcome for stage in Report.load(out / "report.json").stages] == ["cached"] * 4 + ["not run"]
     imported = {line.rpartition("|")[2].strip() for line in again.stderr.splitlines()}
     assert "onnx_amp.workflow.run" in imported
     assert not imported & {"torch", "transformers", "tensorrt", "tensorrt_rtx"}

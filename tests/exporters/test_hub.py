@@ -69,9 +69,7 @@ def test_image_classifier_with_its_own_preprocessing(tmp_path):
     assert recipe.preprocessor.class_names == ["cat", "dog"]
     assert (recipe.preprocessor([Image.new("RGB", (50, 40), "white")])["pixel_values"] == 2).all()
     photos = next(iter(recipe.samples(input_specs(result.model)))).feeds
-    np.testing.assert_allclose(
-        run(result.model, photos)["logits"], in_pytorch(classifier, photos).logits, atol=1e-5
-    )
+    np.testing.assert_allclose(run(result.model, photos)["logits"], in_pytorch(classifier, photos).logits, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +84,7 @@ def test_text_classifier_honours_the_padding_mask(kind, shape, tmp_path):
     assert result.report.export.outputs == [f"logits: float32[{shape}]"]
     feeds = hub_preprocessor(HubFiles(tmp_path))(TEXTS)
     assert not feeds["attention_mask"].all()
-    np.testing.assert_allclose(
-        run(result.model, feeds)["logits"], in_pytorch(classifier, feeds).logits, atol=1e-4
-    )
+    np.testing.assert_allclose(run(result.model, feeds)["logits"], in_pytorch(classifier, feeds).logits, atol=1e-4)
 
 
 def test_masked_language_model_gives_its_encoder_without_the_untrained_pooler(tmp_path):
@@ -157,9 +153,7 @@ def test_whisper_gives_its_encoder_on_a_padded_window(tmp_path):
 def test_joined_encoder_decoder_gives_its_encoder(tmp_path):
     encoder = hf.ViTModel(hf.ViTConfig(image_size=8, patch_size=4, **SMALL))
     decoder = bert(hf.BertLMHeadModel, is_decoder=True, add_cross_attention=True)
-    record = export(
-        saved(tmp_path, hf.VisionEncoderDecoderModel(encoder=encoder, decoder=decoder))
-    ).report.export
+    record = export(saved(tmp_path, hf.VisionEncoderDecoderModel(encoder=encoder, decoder=decoder))).report.export
 
     assert record.inputs == ["pixel_values: float32[batch, 3, 8, 8]"]
     assert record.outputs[0] == "last_hidden_state: float32[batch, 5, 8]"

@@ -13,9 +13,7 @@ def test_resizes_the_short_side_crops_the_centre_and_normalises():
     batch = ImagePreprocessor(steps)([Image.fromarray(pixels)] * 2)["pixel_values"]
 
     assert (batch.shape, batch.dtype) == ((2, 3, 2, 2), np.float32)
-    np.testing.assert_allclose(
-        batch, np.broadcast_to(np.reshape([1, 0, -1], (3, 1, 1)), batch.shape), atol=1e-6
-    )
+    np.testing.assert_allclose(batch, np.broadcast_to(np.reshape([1, 0, -1], (3, 1, 1)), batch.shape), atol=1e-6)
 
 
 def test_timm_config_gives_the_steps():

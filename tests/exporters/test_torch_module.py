@@ -74,9 +74,7 @@ def test_graph_matches_the_module_at_an_unseen_batch(net, images, exporter, tmp_
     assert (record.batchnorms, record.folded_batchnorms, record.notes) == (1, 0, [])
     assert [check.status for check in record.checks] == [Status.PASSED] * 2
     batch = torch.randn(7, 3, 8, 8)
-    np.testing.assert_allclose(
-        run(tmp_path / "m.onnx", image=batch)["output"], net(batch).detach(), atol=1e-5
-    )
+    np.testing.assert_allclose(run(tmp_path / "m.onnx", image=batch)["output"], net(batch).detach(), atol=1e-5)
 
 
 @both_exporters

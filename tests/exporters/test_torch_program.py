@@ -31,9 +31,7 @@ def saved(module, path, dtype=torch.float32):
     return path
 
 
-@pytest.mark.parametrize(
-    ("dtype", "autocast"), [(torch.float32, False), (torch.float16, False), (torch.float32, True)]
-)
+@pytest.mark.parametrize(("dtype", "autocast"), [(torch.float32, False), (torch.float16, False), (torch.float32, True)])
 def test_program_becomes_an_fp32_graph_with_its_dynamic_batch(dtype, autocast, tmp_path):
     module = Net(autocast).to(dtype).eval()
     result = export(saved(module, tmp_path / "net.pt2", dtype))

@@ -52,9 +52,7 @@ def assert_as_predicted(model, report, record):
 
 
 def test_the_engine_drifts_as_predicted(model, built, record):
-    assert_as_predicted(
-        model, validate(model.source, model.engine, model.samples, runtime="tensorrt"), record
-    )
+    assert_as_predicted(model, validate(model.source, model.engine, model.samples, runtime="tensorrt"), record)
 
 
 def test_onnx_runtime_drifts_as_predicted(model, record):

@@ -14,9 +14,7 @@ RUNNERS = {"tensorrt": TensorRTRunner, "cuda": lambda model, samples: CudaRunner
 
 
 @pytest.mark.parametrize("runtime", RUNNERS)
-@pytest.mark.parametrize(
-    ("element", "dtype"), [("float", np.float32), ("float16", np.float16), ("bfloat16", BFLOAT16)]
-)
+@pytest.mark.parametrize(("element", "dtype"), [("float", np.float32), ("float16", np.float16), ("bfloat16", BFLOAT16)])
 def test_results_are_exact_and_outlive_the_next_run(runtime, element, dtype):
     model = parse(f"g ({element}[n, 4] x) => ({element}[n, 4] y) {{ y = Add(x, x) }}")
     samples = [{"x": normal(rows, 4, seed=seed)} for seed, rows in enumerate([2, 2, 5, 1])]

@@ -50,9 +50,7 @@ def torch():
     import torch
 
     if DEVICE == "cuda" and not torch.cuda.is_available():
-        pytest.fail(
-            f"PyTorch {torch.__version__} cannot use CUDA. Install a CUDA build of it.", pytrace=False
-        )
+        pytest.fail(f"PyTorch {torch.__version__} cannot use CUDA. Install a CUDA build of it.", pytrace=False)
     return torch
 
 
@@ -76,8 +74,7 @@ def test_the_emulator_predicts_the_drift(torch, record, layer, element):
     exact = computed(torch, function, "float64", "cpu", x, *weights.values())
     real = computed(torch, function, element, DEVICE, x, *weights.values())
     measured, predicted = (
-        float(np.linalg.norm(y - exact) / np.linalg.norm(exact))
-        for y in (real, emulated(element, nodes, x, weights))
+        float(np.linalg.norm(y - exact) / np.linalg.norm(exact)) for y in (real, emulated(element, nodes, x, weights))
     )
     record(runtime=f"PyTorch {torch.__version__} {DEVICE}", measured=measured, emulated=predicted)
     assert predicted / AGREEMENT <= measured <= predicted * AGREEMENT

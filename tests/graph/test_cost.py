@@ -23,6 +23,4 @@ def test_multiply_accumulates(op, x, w, macs):
 
 def test_samples_give_the_real_sizes():
     model = parse("g (float[N,T,8] x) => (float[N,T,4] y) { y = MatMul(x, w) }", w=np.ones((8, 4)))
-    assert (
-        onnx_amp.convert(model, data={"x": np.ones((2, 7, 8), np.float32)}).report.summary.macs == 2 * 7 * 32
-    )
+    assert onnx_amp.convert(model, data={"x": np.ones((2, 7, 8), np.float32)}).report.summary.macs == 2 * 7 * 32

@@ -176,9 +176,7 @@ def test_functions_that_would_expand_past_the_node_limit():
     for level in range(26):
         op, domain = (f"F{level - 1}", "local") if level else ("Relu", "")
         body = [helper.make_node(op, [a], [b], domain=domain) for a, b in ("xt", "ty")]
-        proto.functions.append(
-            helper.make_function("local", f"F{level}", ["x"], ["y"], body, proto.opset_import)
-        )
+        proto.functions.append(helper.make_function("local", f"F{level}", ["x"], ["y"], body, proto.opset_import))
     with pytest.raises(InputError, match="more nodes than the limit of 1,000,000"):
         onnx_amp.convert(proto)
 

@@ -66,9 +66,7 @@ def test_nodes_match_by_module_path(model, key, value):
 
 
 def test_an_override_that_cannot_apply_or_overflows_says_so():
-    model = parse(
-        "g (float a) => (float[N] y) { steps = Range(a, stop, a) y = Mul(steps, big) }", stop=9.0, big=1e9
-    )
+    model = parse("g (float a) => (float[N] y) { steps = Range(a, stop, a) y = Mul(steps, big) }", stop=9.0, big=1e9)
     with pytest.warns(OnnxAmpWarning) as heard:
         assert kept(converted(model, lower_ops=["Range", "Mul"])) == {"steps"}
     assert "'steps' stays FP32" in str(heard[0].message)
@@ -115,10 +113,7 @@ class TestReplay:
         plan.write_text(json.dumps(content))
 
     def test_gives_the_same_bytes(self, model, plan):
-        assert (
-            onnx_amp.convert(model, plan=plan).model.SerializeToString()
-            == self.first.model.SerializeToString()
-        )
+        assert onnx_amp.convert(model, plan=plan).model.SerializeToString() == self.first.model.SerializeToString()
 
     def test_follows_an_edit_and_guards_it(self, model, plan):
         self.edit(plan, lambda content: content.update(io="low"))  # so that its operand is 16-bit

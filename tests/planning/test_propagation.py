@@ -60,9 +60,7 @@ def test_a_wide_result_stays_fp32_until_it_is_bounded():
 
 
 def test_a_lone_node_between_fp32_nodes_is_not_worth_two_casts():
-    model = chain(
-        "allow1 = MatMul(x, w1) a = Softmax(allow1) lone = Tanh(a) b = Softmax(lone) y = MatMul(b, w2)"
-    )
+    model = chain("allow1 = MatMul(x, w1) a = Softmax(allow1) lone = Tanh(a) b = Softmax(lone) y = MatMul(b, w2)")
     assert kept(converted(model, X)) == {"a", "lone", "b"}
 
 

@@ -19,9 +19,7 @@ GPU = "TensorRT 11.4 on Test GPU"
 
 def validation(drift=1e-3, runtime="emulated FP16", name="logits"):
     status = Status.PASSED if drift <= 1e-2 else Status.FAILED
-    check = Check(
-        name=f"drift of {name}", status=status, detail=f"{drift:.2e} ({runtime})", value=drift, limit=1e-2
-    )
+    check = Check(name=f"drift of {name}", status=status, detail=f"{drift:.2e} ({runtime})", value=drift, limit=1e-2)
     output = OutputResult(
         name=name,
         kind=Kind.CLASSES,
@@ -61,17 +59,13 @@ def engine(kernels=20, flavor="rtx", name="x"):
     )
     audit = Audit(
         origin="build log",
-        kernels=[
-            Kernel(name=f"{name}{n}", kind="gemm", precision="fp16", nodes=[name]) for n in range(kernels)
-        ],
+        kernels=[Kernel(name=f"{name}{n}", kind="gemm", precision="fp16", nodes=[name]) for n in range(kernels)],
         fused_attention=2,
         weight_bytes=54_000_000,
         activation_bytes=None,
         confirmed=1,
     )
-    return Engine(
-        manifest=manifest, audit=audit, size=54_000_000, seconds=1, trtexec=f"trtexec --shapes={name}"
-    )
+    return Engine(manifest=manifest, audit=audit, size=54_000_000, seconds=1, trtexec=f"trtexec --shapes={name}")
 
 
 def timings(median_ms=1.0, runtime=GPU, batch=4):
@@ -110,9 +104,7 @@ def full_report(name="net", nodes=12, drift=1e-3):
         for index, node in enumerate(names)
     ]
     measured = validation(drift, name=name)
-    finding = Finding(
-        node=name, op=name, tensor=name, kind="overflow", cause=name, remedy=f"--keep-nodes {name}"
-    )
+    finding = Finding(node=name, op=name, tensor=name, kind="overflow", cause=name, remedy=f"--keep-nodes {name}")
     return Report(
         command="run",
         model=name,
@@ -128,21 +120,16 @@ def full_report(name="net", nodes=12, drift=1e-3):
             StageRun(name="convert", outcome="done", seconds=2),
         ],
         versions={"onnx_amp": "0.1.0"},
-        export=Export(
-            source=name, exporter="PyTorch", path=name, size=1, opset=18, inputs=[name], outputs=[name]
-        ),
+        export=Export(source=name, exporter="PyTorch", path=name, size=1, opset=18, inputs=[name], outputs=[name]),
         summary=summary(op=name),
         search=SearchSummary(
             trials=3, seconds=2, timed_out=False, kept=names[:1], search_samples=4, held_out_samples=4
         ),
         validation=measured,
         engine=engine(name=name),
-        diagnosis=Diagnosis(
-            runtime="emulated FP16", sample=name, first=finding, worst=depth[:3], depth=depth
-        ),
+        diagnosis=Diagnosis(runtime="emulated FP16", sample=name, first=finding, worst=depth[:3], depth=depth),
         plan=Plan(graph="0", precision=Precision.FP16, nodes=decisions),
         peaks=[
-            TensorPeak(tensor=node, peak=2.0 ** (index % 18), low=index % 18 < 16)
-            for index, node in enumerate(names)
+            TensorPeak(tensor=node, peak=2.0 ** (index % 18), low=index % 18 < 16) for index, node in enumerate(names)
         ],
     )

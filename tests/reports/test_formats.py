@@ -21,9 +21,7 @@ def parsed(report):
     return [part for token in tokens for part in token.children or [token]]
 
 
-@pytest.mark.parametrize(
-    "name", [HOSTILE, "- item", "1. item", "> quote", "_a_ ~~b~~ c_d", "```", "    code"]
-)
+@pytest.mark.parametrize("name", [HOSTILE, "- item", "1. item", "> quote", "_a_ ~~b~~ c_d", "```", "    code"])
 def test_a_name_changes_nothing_in_markdown_but_its_text(name):
     tokens, plain = parsed(full_report(name, drift=0.5)), parsed(full_report(drift=0.5))
     assert [token.type for token in tokens] == [token.type for token in plain]

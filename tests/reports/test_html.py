@@ -104,6 +104,4 @@ def test_thinning_keeps_the_one_bad_node():
     depth[4321].drift = math.nan
     chart = charts.drift_chart(depth, None)
     assert len(chart.marks) < 500
-    assert [(mark.label, mark.y) for mark in chart.marks if mark.tone == "bad"] == [
-        ("n4321 (Add): NaN", charts.TOP)
-    ]
+    assert [(mark.label, mark.y) for mark in chart.marks if mark.tone == "bad"] == [("n4321 (Add): NaN", charts.TOP)]

@@ -51,9 +51,7 @@ def test_it_fits_a_terminal(width):
 
 def test_a_log_gets_paths_whole():
     path = "folder/" * 30 + "model.onnx"
-    assert path in shown(
-        Report(command="convert", model="m", files={"model": FileEntry(path=path)}), width=80
-    )
+    assert path in shown(Report(command="convert", model="m", files={"model": FileEntry(path=path)}), width=80)
 
 
 def test_names_are_neither_markup_nor_control_sequences():

@@ -15,9 +15,7 @@ from onnx_amp.rewrite.weights import converted as converted_weight
 from tests.conversion import drift, plain_session, run
 from tests.graphs import normal, parse, weight, with_names
 
-SQUARE_ROOT = (
-    "g (float[1] x) => (float[1] y) { h = Cast<to=10>(x) s = Mul(h, h) r = Sqrt(s) y = Cast<to=1>(r) }"
-)
+SQUARE_ROOT = "g (float[1] x) => (float[1] y) { h = Cast<to=10>(x) s = Mul(h, h) r = Sqrt(s) y = Cast<to=1>(r) }"
 
 
 def test_an_overflow_that_plain_onnx_runtime_hides():
@@ -51,9 +49,7 @@ def test_it_agrees_with_onnx_reference_in_fp16(body):
 
 
 def test_another_converters_model():
-    model = with_names(
-        parse("g (float[4,8] x) => (float[4,8] y) { h = MatMul(x, w) y = Tanh(h) }", w=weight(8, 8))
-    )
+    model = with_names(parse("g (float[4,8] x) => (float[4,8] y) { h = MatMul(x, w) y = Tanh(h) }", w=weight(8, 8)))
     theirs = convert_float_to_float16(copy.deepcopy(model), keep_io_types=True)
     assert 1e-4 < onnx_amp.validate(model, theirs, {"x": normal(4, 8)}).validation.drift < 1e-3
 
@@ -69,14 +65,10 @@ def test_its_drift_is_that_of_pytorchs_16_bit_kernels(precision, dtype):
     kernels = {f"k{i}": conv.weight.detach().numpy() for i, conv in enumerate(convolutions)}
     model = parse(f"g (float[2,16,12,12] t0) => (float[2,16,12,12] t6) {{ {body} }}", opset=22, **kernels)
     x = normal(2, 16, 12, 12)
-    emulated = onnx_amp.convert(
-        model, precision=precision, level="O2", data={"t0": x}
-    ).report.validation.drift
+    emulated = onnx_amp.convert(model, precision=precision, level="O2", data={"t0": x}).report.validation.drift
     with torch.no_grad():
         exact = network(torch.from_numpy(x)).numpy()
-        real = (
-            network.to(getattr(torch, dtype))(torch.from_numpy(x).to(getattr(torch, dtype))).float().numpy()
-        )
+        real = network.to(getattr(torch, dtype))(torch.from_numpy(x).to(getattr(torch, dtype))).float().numpy()
     assert emulated == pytest.approx(drift(real, exact), rel=0.2)
 
 

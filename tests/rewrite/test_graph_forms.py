@@ -44,12 +44,8 @@ LOOPS = {
 @pytest.mark.parametrize("data", [None, X])
 @pytest.mark.parametrize("loop", LOOPS)
 def test_loops_with_carried_state(loop, data):
-    body = LOOPS[loop].replace(
-        "BODY", "inner = MatMul(s, w) t = Add(inner, h) next = Tanh(t) each = Relu(inner)"
-    )
-    model = graph(
-        f"h = MatMul(x, w) {body}", outputs="float[4,16] last, float[3,4,16] all", steps=3, rows=W[:3]
-    )
+    body = LOOPS[loop].replace("BODY", "inner = MatMul(s, w) t = Add(inner, h) next = Tanh(t) each = Relu(inner)")
+    model = graph(f"h = MatMul(x, w) {body}", outputs="float[4,16] last, float[3,4,16] all", steps=3, rows=W[:3])
     assert low(converted(model, X, data=data)) >= {"h", "inner"}
 
 
@@ -89,9 +85,7 @@ def sparse(name):
     ],
 )
 def test_every_form_of_constant(attribute):
-    model = graph(
-        "h = MatMul(x, w) m = Mul(h, c) p = MatMul(m, w) y = ReduceMax<keepdims=0>(p)", outputs="float y"
-    )
+    model = graph("h = MatMul(x, w) m = Mul(h, c) p = MatMul(m, w) y = ReduceMax<keepdims=0>(p)", outputs="float y")
     model.graph.node.insert(0, helper.make_node("Constant", [], ["c"], **attribute))
     result = converted(model, X)
     assert result.model.graph.node[1].attribute[0].t.data_type == onnx.TensorProto.FLOAT16
@@ -126,9 +120,7 @@ def test_a_weight_needed_in_both_types():
 
 
 def test_initializers_that_are_inputs_or_outputs():
-    model = graph(
-        "y = MatMul(x, w)", inputs=", float[16,16] w", outputs="float[4,16] y, float[16,16] w, float[4,16] x"
-    )
+    model = graph("y = MatMul(x, w)", inputs=", float[16,16] w", outputs="float[4,16] y, float[16,16] w, float[4,16] x")
     assert low(converted(model, {**X, "w": W * 2})) == {"y"}
 
 
@@ -141,7 +133,8 @@ def test_ir_version_3_weights_are_not_inputs():
 
 def test_missing_repeated_and_colliding_names():
     model = graph(
-        "[Cast_x_fp16] x_fp16 = MatMul(x, w) [same] y_fp16 = Clip(x_fp16, , top) [same] r = Relu(y_fp16) y = MatMul(r, w)",
+        "[Cast_x_fp16] x_fp16 = MatMul(x, w) [same] y_fp16 = Clip(x_fp16, , top)"
+        " [same] r = Relu(y_fp16) y = MatMul(r, w)",
         top=1.0,
     )
     result = onnx_amp.convert(model)
@@ -190,9 +183,9 @@ def test_unknown_ops(domain, lower):
     )
     result = onnx_amp.convert(model, lower_ops=lower)
     assert kept(result) == (set() if lower else {"plugin"})
-    assert [
-        (v.name, v.type.tensor_type.elem_type) for v in result.model.graph.value_info if v.name == "a"
-    ] == [("a", 10 if lower else 1)]
+    assert [(v.name, v.type.tensor_type.elem_type) for v in result.model.graph.value_info if v.name == "a"] == [
+        ("a", 10 if lower else 1)
+    ]
 
 
 def test_doubles_and_integers_are_left_alone():
@@ -207,9 +200,7 @@ def test_doubles_and_integers_are_left_alone():
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_annotations_survive(precision):
-    model = parse(
-        "g (float[batch,2,H,W] x) => (float[batch,2,H,W] y) { [conv] y = Conv(x, k) }", k=normal(2, 2, 1, 1)
-    )
+    model = parse("g (float[batch,2,H,W] x) => (float[batch,2,H,W] y) { [conv] y = Conv(x, k) }", k=normal(2, 2, 1, 1))
     model.doc_string, model.producer_name, model.graph.doc_string = "about", "maker", "graph"
     model.graph.output[0].doc_string = model.graph.node[0].doc_string = "described"
     for holder in model, model.graph.node[0]:
@@ -222,9 +213,7 @@ def test_annotations_survive(precision):
 
 
 def test_an_onnx_ir_source_is_never_changed():
-    model = ir.from_proto(
-        parse("g (float[4,64] x) => (float[4,64] y) { y = MatMul(x, w) }", w=weight(64, 64))
-    )
+    model = ir.from_proto(parse("g (float[4,64] x) => (float[4,64] y) { y = MatMul(x, w) }", w=weight(64, 64)))
     before = ir.to_proto(model).SerializeToString()
     assert stored_types(onnx_amp.convert(model).model) == {"w": "float16"}
     assert ir.to_proto(model).SerializeToString() == before
@@ -269,9 +258,9 @@ class TestConvertedModels:
     def test_widening_a_16_bit_interface(self, io, element):
         narrow = converted(graph("y = MatMul(x, w)"), io="low").model
         result = converted(narrow, X, precision="fp32", io=io)
-        assert {
-            v.type.tensor_type.elem_type for v in (*result.model.graph.input, *result.model.graph.output)
-        } == {element}
+        assert {v.type.tensor_type.elem_type for v in (*result.model.graph.input, *result.model.graph.output)} == {
+            element
+        }
         assert result.report.summary.low_macs == 0
 
 
@@ -279,7 +268,8 @@ class TestConvertedModels:
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_the_opset_upgrade_for_bf16_keeps_the_answers(mode, op, opset):
     model = parse(
-        f'g (float[1,2,4,4] x) => (float[1,2,12,12] y) {{ h = Conv(x, k) u = {op}<mode="{mode}">(h, s) y = Softmax(u) }}',
+        "g (float[1,2,4,4] x) => (float[1,2,12,12] y)"
+        f' {{ h = Conv(x, k) u = {op}<mode="{mode}">(h, s) y = Softmax(u) }}',
         opset=opset,
         ir_version=5,
         k=normal(2, 2, 1, 1),

@@ -66,9 +66,7 @@ def test_any_plan_gives_a_valid_model_that_widens_back(seed):
     expected = run(model, feeds)
     for result in first, second:
         added = [
-            (node.input[0], node.attribute[0].i)
-            for node in casts(result.model)
-            if node.name not in result.plan.nodes
+            (node.input[0], node.attribute[0].i) for node in casts(result.model) if node.name not in result.plan.nodes
         ]
         assert len(added) == len(set(added))
         widened = converted(result.model, precision="fp32", named=False)

@@ -61,8 +61,7 @@ def test_products_left_on_the_cpu_are_reported(monkeypatch):
 def test_16_bit_inputs_and_outputs(monkeypatch, element, dtype):
     Provider(monkeypatch)
     model = parse(
-        f"g ({element}[n, 3] x, {element} s) => ({element}[3, n] y, {element} t) "
-        "{ y = Transpose(x) t = Identity(s) }"
+        f"g ({element}[n, 3] x, {element} s) => ({element}[3, n] y, {element} t) {{ y = Transpose(x) t = Identity(s) }}"
     )
     with CudaRunner(model) as runner:
         result = runner.infer({"x": normal(3, 2).T, "s": np.float32(1.5)})
@@ -82,8 +81,6 @@ def test_an_input_with_a_default_may_be_left_out(monkeypatch):
 
 def test_a_missing_kernel_is_named(monkeypatch):
     Provider(monkeypatch)
-    model = parse(
-        "g (bfloat16[1, 1, 2, 2] x) => (bfloat16[1, 1, 3, 3] y) { y = ConvTranspose(x, x) }", opset=22
-    )
+    model = parse("g (bfloat16[1, 1, 2, 2] x) => (bfloat16[1, 1, 3, 3] y) { y = ConvTranspose(x, x) }", opset=22)
     with pytest.raises(InputError, match=r"cannot load.*ConvTranspose"), CudaRunner(model):
         pass

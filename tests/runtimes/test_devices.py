@@ -55,7 +55,5 @@ def test_an_unknown_device_is_a_value_error(supported, device):
 def test_gpus_are_those_that_cuda_would_see(monkeypatch, visible, expected):
     nvml.plug_in(monkeypatch, nvml.TURING, nvml.ADA)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [(gpu.index, gpu.name) for gpu in devices.gpus()] == [
-        (i, f"Double {n}") for i, n in enumerate(expected)
-    ]
+    assert [(gpu.index, gpu.name) for gpu in devices.gpus()] == [(i, f"Double {n}") for i, n in enumerate(expected)]
     assert ("CUDA_VISIBLE_DEVICES" in (devices.no_gpu() or "")) == (not expected)

@@ -30,9 +30,7 @@ def test_execution_is_timed_apart_from_the_copies(engine):
     assert [wide.median_ms, wide.p95_ms] == pytest.approx([1e3 * FP32_SECONDS] * 2)
     assert [wide.speedup, mixed.speedup] == pytest.approx([1, FP32_SECONDS / LOW_SECONDS])
     assert mixed.throughput == pytest.approx(1 / LOW_SECONDS)
-    assert [mixed.upload_ms, mixed.download_ms] == pytest.approx(
-        [1e3 * UPLOAD_SECONDS, 1e3 * DOWNLOAD_SECONDS]
-    )
+    assert [mixed.upload_ms, mixed.download_ms] == pytest.approx([1e3 * UPLOAD_SECONDS, 1e3 * DOWNLOAD_SECONDS])
 
 
 @pytest.mark.parametrize("given", [{"shapes": "x:5x4"}, {"data": [{"x": normal(5, 4)}]}])

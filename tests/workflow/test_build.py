@@ -83,8 +83,7 @@ def test_samples_give_the_range():
 def test_input_names_are_only_text(tmp_path):
     name = "in[0]:$(touch it) x"
     model = parse(
-        f'g (float[n] "{name}", float[2] "[b]") => (float[n] y, float[2] z) '
-        f'{{ y = Neg("{name}") z = Neg("[b]") }}'
+        f'g (float[n] "{name}", float[2] "[b]") => (float[n] y, float[2] z) {{ y = Neg("{name}") z = Neg("[b]") }}'
     )
     path = saved(model, tmp_path / "a model; b.onnx")
     arguments = shlex.split(build(path, shapes=f"{name}:5").engine.trtexec)
@@ -165,8 +164,7 @@ def test_another_models_plan_is_refused():
             "must have same input types",
         ),
         (
-            "(float[1, 8, 4] b, float[1, 1, 8] s) => (int64[?, 3] y) "
-            "{ [culprit] y = NonMaxSuppression(b, s) }",
+            "(float[1, 8, 4] b, float[1, 1, 8] s) => (int64[?, 3] y) { [culprit] y = NonMaxSuppression(b, s) }",
             "RTX does not implement NonMaxSuppression",
         ),
         (
@@ -190,9 +188,7 @@ def test_shapes_that_contradict_each_other_give_the_builders_reason():
 
 def test_fp32_attention_builds_though_it_has_no_fused_kernel():
     heads = "float[1, 2, 16, 32]"
-    model = parse(
-        f"g ({heads} q, {heads} k, {heads} v) => ({heads} y) {{ y = Attention(q, k, v) }}", opset=23
-    )
+    model = parse(f"g ({heads} q, {heads} k, {heads} v) => ({heads} y) {{ y = Attention(q, k, v) }}", opset=23)
     engine = build(model).engine
     assert engine.audit.fused_attention == 0
     assert "--decomposableAttentions=*" in shlex.split(engine.trtexec)

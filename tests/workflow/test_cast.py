@@ -101,15 +101,11 @@ class TestCompat:
         assert {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)} == {element}
 
     def test_block_lists_may_name_what_is_absent(self, model):
-        result = convert_float_to_float16(
-            model, op_block_list=["Gemm", "TopK"], node_block_list=["head", "gone"]
-        )
+        result = convert_float_to_float16(model, op_block_list=["Gemm", "TopK"], node_block_list=["head", "gone"])
         assert in_fp32(result) == {"w", "s", "v"}
 
     def test_nothing_is_clamped(self):
-        model = parse(
-            "g (float[1,2] x) => (float[1,2] y) { y = MatMul(x, w) }", w=np.eye(2) * 30000 + normal(2, 2)
-        )
+        model = parse("g (float[1,2] x) => (float[1,2] y) { y = MatMul(x, w) }", w=np.eye(2) * 30000 + normal(2, 2))
         with pytest.warns(OnnxAmpWarning, match="ignored"):
             result = convert_float_to_float16(model, max_finite_val=5000)
         assert onnx.numpy_helper.to_array(result.graph.initializer[0]).max() == 30000

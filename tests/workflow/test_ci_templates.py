@@ -72,9 +72,7 @@ def test_the_action_makes_plain_names(tmp_path):
     assert named == (0, ["model=my-models---net--1", "pipeline=deploy"])
 
 
-@pytest.mark.parametrize(
-    ("data", "status", "verdict"), [("inputs.npz", 0, "passed"), ("no such; file", 2, "blocked")]
-)
+@pytest.mark.parametrize(("data", "status", "verdict"), [("inputs.npz", 0, "passed"), ("no such; file", 2, "blocked")])
 def test_the_action_passes_on_the_status_and_the_verdict(project, data, status, verdict):
     (project / "onnx_amp").symlink_to(sys.prefix)
     given = {"MODEL": "net.onnx", "PIPELINE": "quick.toml", "OUT": "out", "DATA": data}

@@ -81,9 +81,7 @@ def _outputs_under(limit: Limit, outputs: dict[str, Pair]) -> list[str]:
         )
     possible = [name for name in named if metric.accepts(outputs[name])]
     if not possible:
-        found = some(
-            [f"{name}: {outputs[name].reference.dtype}{list(outputs[name].shape)}" for name in named]
-        )
+        found = some([f"{name}: {outputs[name].reference.dtype}{list(outputs[name].shape)}" for name in named])
         unlabelled = all(pair.sample.labels is None for pair in outputs.values()) and "label" in metric.needs
         has = "The samples have no labels" if unlabelled else f"The model gives {found}"
         raise InputError(f"The metric {metric.name} needs {metric.needs}. {has}.")

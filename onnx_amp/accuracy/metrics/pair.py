@@ -81,9 +81,7 @@ class Pair:
         for span in row_blocks(reference):
             for start in range(0, reference.shape[1], _BLOCK):
                 block = span, slice(start, start + _BLOCK)
-                _accumulate(
-                    sums, span, reference[block].astype(np.float64), candidate[block].astype(np.float64)
-                )
+                _accumulate(sums, span, reference[block].astype(np.float64), candidate[block].astype(np.float64))
         return sums
 
 

@@ -21,16 +21,12 @@ _DOUBTFUL_ACCURACY = 0.1
 
 
 class Tally:
-    def __init__(
-        self, name: str, preview: Pair, limits: Sequence[Limit], max_drift: float, *, brief: bool
-    ) -> None:
+    def __init__(self, name: str, preview: Pair, limits: Sequence[Limit], max_drift: float, *, brief: bool) -> None:
         """`preview` is the first sample's reference against itself."""
         self._name, self._kind = name, preview.kind
         self._main = Mismatch() if self._kind is Kind.DISCRETE else Drift()
         self._main_metric = MISMATCH if self._kind is Kind.DISCRETE else DRIFT
-        self._meters: dict[str, tuple[Definition, Meter]] = {
-            self._main_metric.name: (self._main_metric, self._main)
-        }
+        self._meters: dict[str, tuple[Definition, Meter]] = {self._main_metric.name: (self._main_metric, self._main)}
         self._limits: list[tuple[str, Limit]] = []
         self._bad_values = Counter[str]()
         self._first_bad_sample = ""
@@ -76,9 +72,7 @@ class Tally:
                 if metric.accepts(pair):
                     meter.add(pair)
 
-    def finish(
-        self, runtime: str, is_subset: bool
-    ) -> tuple[OutputResult, list[tuple[Check, float]], list[str]]:
+    def finish(self, runtime: str, is_subset: bool) -> tuple[OutputResult, list[tuple[Check, float]], list[str]]:
         """The figures, each check with its excess, and notes."""
         if self._reference_nans and self._reference_nans == self._main.elements and not self.fault:
             self._incomparable = "the reference model gives only NaN on these samples"

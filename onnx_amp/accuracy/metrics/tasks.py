@@ -70,9 +70,7 @@ class Accuracy:
 class FewShot:
     """Nearest-prototype accuracy on unit-length embeddings, both models on the same seeded episodes."""
 
-    def __init__(
-        self, ways: int = 5, shots: int = 5, queries: int = 15, episodes: int = 100, seed: int = 0
-    ) -> None:
+    def __init__(self, ways: int = 5, shots: int = 5, queries: int = 15, episodes: int = 100, seed: int = 0) -> None:
         self._ways, self._shots, self._queries = ways, shots, queries
         self._episodes, self._seed = episodes, seed
         self._classes: dict[Any, list[NDArray[np.float32]]] = defaultdict(list)
@@ -133,6 +131,4 @@ def _paired(
         f"{percent(scores[0])} to {percent(scores[1])}: {change * 100:+.2f} points "
         f"(95% interval {low * 100:+.2f} to {high * 100:+.2f}; {basis})"
     )
-    return Figure(
-        value=change, text=text, worst=worst, reference=scores[0], candidate=scores[1], interval=interval
-    )
+    return Figure(value=change, text=text, worst=worst, reference=scores[0], candidate=scores[1], interval=interval)

@@ -75,13 +75,9 @@ def _cuts(
         elif cut := _forced_cut(value.shape, spec):
             cuts[spec] = cut
         elif not fits((1, *value.shape), spec.shape):
-            raise bundle.mismatch(
-                f"'{spec.name}' has the wrong shape.{_layout_hint(value.shape, spec)}", inputs
-            )
+            raise bundle.mismatch(f"'{spec.name}' has the wrong shape.{_layout_hint(value.shape, spec)}", inputs)
 
-    free = {
-        spec: shape[0] for spec, shape in whole.items() if spec.shape and not isinstance(spec.shape[0], int)
-    }
+    free = {spec: shape[0] for spec, shape in whole.items() if spec.shape and not isinstance(spec.shape[0], int)}
     if not cuts:
         if batch_size and _hold_separate_items(free, whole, inputs):
             return {spec: _Cut(length, batch_size) for spec, length in free.items()}
@@ -150,9 +146,7 @@ def _remarks(matched: Matched, cuts: dict[TensorSpec, _Cut]) -> Iterable[str]:
 
 
 def _load(origin: str, matched: Matched, cuts: dict[TensorSpec, _Cut], index: int) -> Sample:
-    feeds = {
-        spec.name: _feed(value, spec, cuts.get(spec), index, origin) for spec, value in matched.values.items()
-    }
+    feeds = {spec.name: _feed(value, spec, cuts.get(spec), index, origin) for spec, value in matched.values.items()}
     lead = max(cuts.values(), key=lambda cut: cut.rows or 0, default=None)
     labels = _labels(matched.labels, lead, index, origin)
     if lead is None:
@@ -161,9 +155,7 @@ def _load(origin: str, matched: Matched, cuts: dict[TensorSpec, _Cut], index: in
         return Sample(f"{origin}[{index}]", feeds, labels)
     rows = range(lead.length)[index * lead.rows : (index + 1) * lead.rows]
     items = tuple(f"{origin}[{row}]" for row in rows)
-    name = (
-        origin if lead.count == 1 else items[0] if len(rows) == 1 else f"{origin}[{rows.start}:{rows.stop}]"
-    )
+    name = origin if lead.count == 1 else items[0] if len(rows) == 1 else f"{origin}[{rows.start}:{rows.stop}]"
     return Sample(name, feeds, labels, items, lead.rows - len(rows) if lead.fixed else 0)
 
 

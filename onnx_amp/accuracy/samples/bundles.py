@@ -128,9 +128,7 @@ def _decoded(value: Any, origin: str) -> Any:
     if not isinstance(value, dict):
         return value
     if not isinstance(value.get("array"), str):
-        raise InputError(
-            f"{origin} is not a NumPy array. PyTorch tensors are pickles, which are never loaded."
-        )
+        raise InputError(f"{origin} is not a NumPy array. PyTorch tensors are pickles, which are never loaded.")
     try:
         return np.lib.format.read_array(io.BytesIO(base64.b64decode(value["array"])), allow_pickle=False)
     except (ValueError, EOFError) as error:

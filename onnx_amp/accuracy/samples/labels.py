@@ -52,9 +52,7 @@ def _index(label: str, class_names: Sequence[str], origin: str) -> int:
     if number is None or may_be_thousands or number != int(number) or abs(number) >= 2**63:
         raise InputError(f"{origin}: class indices are whole numbers, not {label!r}.")
     if class_names and not 0 <= number < len(class_names):
-        raise InputError(
-            f"{origin} has the label {label}, and the model's classes are 0 to {len(class_names) - 1}."
-        )
+        raise InputError(f"{origin} has the label {label}, and the model's classes are 0 to {len(class_names) - 1}.")
     return int(number)
 
 

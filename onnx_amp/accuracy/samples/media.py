@@ -55,16 +55,12 @@ def samples_from(
             "Use a recipe (`onnx_amp run RECIPE --data ...`), or save the model's inputs as an .npz file."
         )
     if preprocessor.modality != media.modality:
-        raise InputError(
-            f"{media.origin} holds {noun}s, and the model takes {_NOUNS[preprocessor.modality]}s."
-        )
+        raise InputError(f"{media.origin} holds {noun}s, and the model takes {_NOUNS[preprocessor.modality]}s.")
 
     items, labels, notes = _classes_in_turn(media.items), None, list[str]()
     if items and all(item.label is not None for item in items):
         written = [str(item.label) for item in items]
-        labels, notes = resolve(
-            written, preprocessor.class_names, media.origin, names_only=media.labels_are_names
-        )
+        labels, notes = resolve(written, preprocessor.class_names, media.origin, names_only=media.labels_are_names)
         labels = labels[:limit]
     items = items[:limit]
     fixed = _fixed_batch(inputs)

@@ -32,10 +32,7 @@ def from_files(root: Path, files: Sequence[Path], modality: Modality, table: Pat
         notes.append(f"Left out {counted(len(unlisted), 'file')} with no label: {some(unlisted)}.")
         files = [file for file in files if file in labels]
     read: Callable[[Path], Any] = read_image if modality == "image" else _read_sound
-    items = [
-        Item(_name(file, root), partial(read, file), partial(sha256, file), labels.get(file))
-        for file in files
-    ]
+    items = [Item(_name(file, root), partial(read, file), partial(sha256, file), labels.get(file)) for file in files]
     return Media(str(table or root), modality, items, notes=notes)
 
 

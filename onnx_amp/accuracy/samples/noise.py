@@ -27,9 +27,7 @@ def random_samples(inputs: Sequence[TensorSpec], limit: int | None) -> Samples:
                 "can have them. Pass real samples."
             )
     shapes = _shapes(needed)
-    return Samples(
-        [partial(_draw, shapes, seed) for seed in range(limit or _COUNT)], "random inputs", weak=True
-    )
+    return Samples([partial(_draw, shapes, seed) for seed in range(limit or _COUNT)], "random inputs", weak=True)
 
 
 def _shapes(inputs: Sequence[TensorSpec]) -> dict[TensorSpec, list[int]]:

@@ -43,9 +43,7 @@ def open_samples(
     if batch_size < 1 or (limit is not None and limit < 1):
         raise InputError("The batch size and the number of samples must be at least 1.")
     opener = _Opener(inputs, preprocessor, batch_size, limit)
-    samples = (
-        opener.named(data) if isinstance(data, str | os.PathLike) else opener.python(data, "the given data")
-    )
+    samples = opener.named(data) if isinstance(data, str | os.PathLike) else opener.python(data, "the given data")
     if not len(samples):
         raise InputError(f"There are no samples in {samples.description}.")
     return samples
@@ -111,9 +109,7 @@ class _Opener:
             if suffix in suffixes:
                 return self._media(_read_media(path, [path], modality))
         if suffix in _PICKLES:
-            raise InputError(
-                f"{path} is a pickle, which is never loaded. Save it with np.savez(file, **feeds)."
-            )
+            raise InputError(f"{path} is a pickle, which is never loaded. Save it with np.savez(file, **feeds).")
         raise InputError(
             f"Cannot read samples from {path}. Use .npz, .npy, Polygraphy's .json, a load_data() script, "
             "a folder of ONNX test data, or with a recipe, images, .wav files or a .txt file."
@@ -128,9 +124,7 @@ class _Opener:
             return self._arrays(bundles.from_test_data(chosen, root, self._inputs), str(root), None)
         for suffix, read in _READERS.items():
             if chosen := _with_suffix(files, [suffix]):
-                if suffix == ".json" and len(chosen) < len(
-                    _with_suffix(files, media_files.SUFFIXES["image"])
-                ):
+                if suffix == ".json" and len(chosen) < len(_with_suffix(files, media_files.SUFFIXES["image"])):
                     break  # annotations beside images
                 samples = self._arrays(read(chosen, root, self._inputs), str(root), self._batch_size)
                 return _noting_strays(samples, root, set(files) - set(chosen))

@@ -8,9 +8,7 @@ from numpy.typing import NDArray
 from onnx_amp.exporters.preprocess import AUDIO_RATE
 
 # The first three resonances of the vocal tract in Hz, roughly, for the vowels a, e, i, o and u.
-_VOWELS = np.array(
-    [[730, 1090, 2440], [530, 1840, 2480], [270, 2290, 3010], [570, 840, 2410], [300, 870, 2240]]
-)
+_VOWELS = np.array([[730, 1090, 2440], [530, 1840, 2480], [270, 2290, 3010], [570, 840, 2410], [300, 870, 2240]])
 _BANDWIDTHS = np.array([90, 110, 170])
 
 

@@ -39,9 +39,7 @@ class StoredArray:
             path, offset = self.locate()
             # Mapped anew for each read, so that the pages of earlier rows are not kept resident.
             flat = np.memmap(path, self.dtype, "r", offset, (math.prod(self.shape),))
-            return np.array(
-                flat.reshape(self.shape, order="F" if self.fortran_order else "C")[rows], order="C"
-            )
+            return np.array(flat.reshape(self.shape, order="F" if self.fortran_order else "C")[rows], order="C")
 
 
 Value = NDArray[Any] | StoredArray | list[Any]

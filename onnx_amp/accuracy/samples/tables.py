@@ -59,9 +59,7 @@ def read_labels(table: Path, files: Sequence[Path]) -> dict[Path, str]:
         if header and len(header) > 1 and any(cells[len(header) :]):
             raise InputError(f"{where} has more cells than the header. Put quotes around {delimiter!r}.")
         if labels.setdefault(matches[0], label) != label:
-            raise InputError(
-                f"{where}: {name} is labelled {label!r} here and {labels[matches[0]]!r} earlier."
-            )
+            raise InputError(f"{where}: {name} is labelled {label!r} here and {labels[matches[0]]!r} earlier.")
     return labels
 
 
@@ -72,9 +70,7 @@ def read_texts(table: Path) -> list[tuple[int, str, str | None]]:
             column = _find(header, TEXT_HEADERS)
             if column is not None and delimiter != " " and len(header) > 1:
                 return _texts(table, header, rows[start + 1 :], column)
-    rows = [
-        (line, [text.strip()]) for line, text in enumerate(read_text(table).split("\n"), 1) if text.strip()
-    ]
+    rows = [(line, [text.strip()]) for line, text in enumerate(read_text(table).split("\n"), 1) if text.strip()]
     if rows and _find([rows[0][1][0].strip('"')], TEXT_HEADERS) is not None:
         return [(line, ",".join(cells), None) for line, cells in _readings(table)[","][1:]]
     raise InputError(f"{table} needs a header with a column named 'text', and optionally one named 'label'.")
@@ -85,9 +81,7 @@ def _texts(table: Path, header: list[str], body: list[Row], column: int) -> list
     texts = []
     for line, cells in body:
         if any(cells[len(header) :]):
-            raise InputError(
-                f"{table}, line {line} has more cells than the header. Put quotes around its text."
-            )
+            raise InputError(f"{table}, line {line} has more cells than the header. Put quotes around its text.")
         if cells == header or not _cell(cells, column):
             continue
         label = None if label_column is None else _cell(cells, label_column)
@@ -151,9 +145,7 @@ def _label_column(table: Path, header: list[str], body: list[Row], file_column: 
         return named
     others = {i for _, cells in body for i, cell in enumerate(cells) if cell and i != file_column}
     if len(others) != 1:
-        raise InputError(
-            f"{table}: cannot tell which column holds the labels. Name it 'label' in a header row."
-        )
+        raise InputError(f"{table}: cannot tell which column holds the labels. Name it 'label' in a header row.")
     return others.pop()
 
 
@@ -175,12 +167,7 @@ def _tidy(cell: str) -> str:
     cell = cell.strip().strip("\ufeff\u200b")
     for opening, closing in (('="', '"'), ('"', '"'), ("'", "'")):
         inner = cell[len(opening) : -1]
-        if (
-            len(cell) > len(opening)
-            and cell.startswith(opening)
-            and cell.endswith(closing)
-            and closing not in inner
-        ):
+        if len(cell) > len(opening) and cell.startswith(opening) and cell.endswith(closing) and closing not in inner:
             return inner
     return cell
 

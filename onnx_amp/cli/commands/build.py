@@ -9,14 +9,10 @@ from onnx_amp.runtimes.tensorrt.choices import Compatibility, Flavor
 
 
 def command(
-    model: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="An ONNX model. Its types are the engine's.")
-    ],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model. Its types are the engine's.")],
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="The engine.  [default: beside MODEL, as .engine]"
-        ),
+        typer.Option("--output", "-o", metavar="FILE", help="The engine.  [default: beside MODEL, as .engine]"),
     ] = None,
     shapes: Annotated[
         str | None, typer.Option(metavar="SPEC", help="One shape for each dynamic input: ids:4x64,mask:4x64.")
@@ -27,9 +23,7 @@ def command(
     data: Data = None,
     plan: Annotated[
         Path | None,
-        typer.Option(
-            metavar="FILE", help="The conversion's plan. Fail if a node that it protects is narrowed."
-        ),
+        typer.Option(metavar="FILE", help="The conversion's plan. Fail if a node that it protects is narrowed."),
     ] = None,
     flavor: Annotated[
         Flavor, typer.Option(help="auto takes TensorRT where it has a GPU, and otherwise TensorRT-RTX.")

@@ -21,9 +21,7 @@ def command(
     model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The FP32 model. It is never changed.")],
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", metavar="OUT.onnx", help="Without it, no model is written: a dry run."
-        ),
+        typer.Option("--output", "-o", metavar="OUT.onnx", help="Without it, no model is written: a dry run."),
     ] = None,
     precision: Annotated[Precision | None, _choice("fp32 widens a 16-bit model.  [default: fp16]")] = None,
     level: Annotated[
@@ -35,9 +33,7 @@ def command(
     keep_nodes: Annotated[list[str] | None, _patterns("NAME", "Keep these nodes or modules in FP32.")] = None,
     lower_ops: Annotated[list[str] | None, _patterns("OP", "Lower these op types.")] = None,
     lower_nodes: Annotated[list[str] | None, _patterns("NAME", "Lower these nodes or modules.")] = None,
-    io: Annotated[
-        IO | None, _choice("low: inputs and outputs take the precision too.  [default: keep]")
-    ] = None,
+    io: Annotated[IO | None, _choice("low: inputs and outputs take the precision too.  [default: keep]")] = None,
     weights_only: Annotated[
         bool, typer.Option("--weights-only", help="Store weights in 16 bits, and compute in FP32.")
     ] = False,
@@ -50,9 +46,7 @@ def command(
     max_drift: options.MaxDrift = None,
     metric: options.Metrics = None,
     min_share: options.MinShare = None,
-    runtime: Annotated[
-        Runtime | None, _choice("What judges the result and the search.  [default: emulated]")
-    ] = None,
+    runtime: Annotated[Runtime | None, _choice("What judges the result and the search.  [default: emulated]")] = None,
     time_limit: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="For the search; 0 turns it off.  [default: 300]")
     ] = None,

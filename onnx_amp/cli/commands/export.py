@@ -18,12 +18,8 @@ def command(
         ),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The ONNX model to write.")],
-    input_names: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Names for the inputs, in order.")
-    ] = None,
-    output_names: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Names for the outputs, in order.")
-    ] = None,
+    input_names: Annotated[str | None, typer.Option(metavar="A,B", help="Names for the inputs, in order.")] = None,
+    output_names: Annotated[str | None, typer.Option(metavar="A,B", help="Names for the outputs, in order.")] = None,
     dynamic: Annotated[
         list[str] | None,
         typer.Option(

@@ -15,9 +15,7 @@ def command(
     ],
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="The recipe to write.  [default: models/NAME.toml]"
-        ),
+        typer.Option("--output", "-o", metavar="FILE", help="The recipe to write.  [default: models/NAME.toml]"),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:

@@ -24,9 +24,7 @@ def command(
     ] = False,
     model: Annotated[
         Path | None,
-        typer.Option(
-            metavar="MODEL.onnx", help="What the engine was built from, for the emulator's prediction."
-        ),
+        typer.Option(metavar="MODEL.onnx", help="What the engine was built from, for the emulator's prediction."),
     ] = None,
     json: options.Json = None,
     junit: options.JUnit = None,

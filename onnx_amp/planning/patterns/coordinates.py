@@ -85,11 +85,7 @@ def _makers(flow: Dataflow, values: Iterable[ir.Value | None]) -> list[ir.Node]:
     def backwards(node: ir.Node) -> list[ir.Node]:
         return [] if flow.op[node] in BOUNDED else flow.producers(node)
 
-    direct = [
-        producer
-        for value in values
-        if value is not None and is_float(value) and (producer := value.producer())
-    ]
+    direct = [producer for value in values if value is not None and is_float(value) and (producer := value.producer())]
     return reach(filter(is_maker, direct), backwards, is_maker)
 
 
@@ -106,9 +102,7 @@ def _is_geometric(flow: Dataflow, node: ir.Node) -> bool:
     else:
         first, second = (value.shape if value is not None else None for value in node.inputs[:2])
         depths = [first[0 if node.attributes.get_int("transA", 0) else -1]] if first else []
-        depths += (
-            [second[-1 if node.attributes.get_int("transB", 0) else -min(2, len(second))]] if second else []
-        )
+        depths += [second[-1 if node.attributes.get_int("transB", 0) else -min(2, len(second))]] if second else []
         if known := [depth for depth in depths if isinstance(depth, int)]:
             return known[0] <= _LONGEST_GEOMETRIC_SUM
     return flow.learned.isdisjoint(flow.inputs[node])

@@ -37,14 +37,8 @@ def extreme_constants(flow: Dataflow, precision: Precision) -> Iterator[tuple[ir
         op = flow.op[node]
         is_layer = op in MAC_OPS or flow.is_embedding(node)
         limit = precision.largest if is_layer or op in MOVEMENT_OPS else huge
-        holds = any(
-            not _fits(flow, node, value, limit, tiny)
-            for value in flow.inputs[node]
-            if value in flow.constants
-        )
-        holds |= any(
-            flow.constants[value].peak > limit for value in flow.outputs[node] if value in flow.constants
-        )
+        holds = any(not _fits(flow, node, value, limit, tiny) for value in flow.inputs[node] if value in flow.constants)
+        holds |= any(flow.constants[value].peak > limit for value in flow.outputs[node] if value in flow.constants)
         holds |= op == "Pad" and limit < abs(node.attributes.get_float("value", 0.0)) < math.inf
         carried = [estimates[value] for value in flow.inputs[node] if value in estimates]
         if op == "Attention":  # its mask is never an activation, whatever it was made from
@@ -60,9 +54,7 @@ def extreme_constants(flow: Dataflow, precision: Precision) -> Iterator[tuple[ir
         if op not in BOUNDED and op != "Attention" and flow.inputs[node]:
             result = _result(flow, node, estimates)
             if abs(result.size) > huge or (result.sure and 0 < abs(result.size) < tiny):
-                estimates.update(
-                    (value, result) for value in flow.outputs[node] if value not in flow.constants
-                )
+                estimates.update((value, result) for value in flow.outputs[node] if value not in flow.constants)
 
 
 def _fits(flow: Dataflow, node: ir.Node, constant: ir.Value, limit: float, tiny: float) -> bool:
@@ -73,9 +65,7 @@ def _fits(flow: Dataflow, node: ir.Node, constant: ir.Value, limit: float, tiny:
         tensor = constant_of(constant)
         magnitudes = np.abs(tensor.numpy() if tensor is not None else extent.peak)
         return not np.any((magnitudes > 0) & (magnitudes < max(tiny, 1 / limit)))
-    is_bias = extent.size > 1 and (
-        op in ("Add", "Sub") or (op in MAC_OPS and constant not in node.inputs[:2])
-    )
+    is_bias = extent.size > 1 and (op in ("Add", "Sub") or (op in MAC_OPS and constant not in node.inputs[:2]))
     return is_bias or not 0 < extent.peak < tiny
 
 
@@ -96,8 +86,7 @@ def _result(flow: Dataflow, node: ir.Node, estimates: dict[ir.Value, Estimate]) 
         return Estimate(size, all(each.sure for each in operands))
     if op == "Clip":
         floor, ceiling = (
-            flow.constants.get(value) if value is not None else None
-            for value in (*node.inputs, None, None)[1:3]
+            flow.constants.get(value) if value is not None else None for value in (*node.inputs, None, None)[1:3]
         )
         size = max(sizes[0], floor.low if floor else -math.inf)
         return Estimate(min(size, ceiling.high) if ceiling and floor else size, operands[0].sure)

@@ -22,9 +22,7 @@ def softmax_masks(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
     def is_on_the_way(node: ir.Node) -> bool:
         scales = flow.op[node] in ("Div", "Mul") and len(flow.variables(node)) == 1
-        return (
-            scales or flow.op[node] in _MASKING or flow.op[node] in RESHAPE_OPS or flow.op[node] in CAST_OPS
-        )
+        return scales or flow.op[node] in _MASKING or flow.op[node] in RESHAPE_OPS or flow.op[node] in CAST_OPS
 
     def is_mask(value: ir.Value) -> bool:
         if value in flow.constants:
@@ -32,14 +30,10 @@ def softmax_masks(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
         return value not in flow.learned
 
     softmaxes = flow.of_type(SOFTMAXES) + [
-        node
-        for node in flow.of_type(["Exp"])
-        if any(flow.op[each] == "ReduceSum" for each in flow.consumers(node))
+        node for node in flow.of_type(["Exp"]) if any(flow.op[each] == "ReduceSum" for each in flow.consumers(node))
     ]
     approach = reach(softmaxes, flow.producers, is_on_the_way)
-    masking = [
-        node for node in approach if flow.op[node] in _MASKING and any(map(is_mask, flow.inputs[node]))
-    ]
+    masking = [node for node in approach if flow.op[node] in _MASKING and any(map(is_mask, flow.inputs[node]))]
     ends, between = set(softmaxes), set(approach)
     masked = reach(masking, lambda node: [] if node in ends else flow.consumers(node), between.__contains__)
 

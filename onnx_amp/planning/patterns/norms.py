@@ -23,13 +23,9 @@ def normalisations(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     """
     for reduction in flow.of_type(_REDUCTIONS):
         before = _statistic(flow, reduction)
-        squares = flow.op[reduction] in ("ReduceL2", "ReduceSumSquare") or any(
-            _is_square(flow, n) for n in before
-        )
+        squares = flow.op[reduction] in ("ReduceL2", "ReduceSumSquare") or any(_is_square(flow, n) for n in before)
         after = _up_to_division(flow, reduction)
-        if after and (
-            squares or any(flow.op[node] in ("Abs", "Exp") for node in before) or flow.op[reduction] in SUMS
-        ):
+        if after and (squares or any(flow.op[node] in ("Abs", "Exp") for node in before) or flow.op[reduction] in SUMS):
             for node in *before, *after:
                 yield node, "part of a decomposed normalisation"
 
@@ -41,9 +37,7 @@ def guarded_denominators(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     """
     for guard in flow.of_type(ops("Add Clip Max")):
         bounds = guard.inputs[1:2] if flow.op[guard] == "Clip" else guard.inputs
-        floors = [
-            flow.constants[value].high for value in bounds if value is not None and value in flow.constants
-        ]
+        floors = [flow.constants[value].high for value in bounds if value is not None and value in flow.constants]
         floors.append(guard.attributes.get_float("min", 0.0))
         if any(0 < floor <= _LARGEST_EPSILON for floor in floors) and (after := _up_to_division(flow, guard)):
             for node in *_statistic(flow, guard), *after:
@@ -66,9 +60,7 @@ def _statistic(flow: Dataflow, start: ir.Node) -> list[ir.Node]:
         if op in ("Add", "Sub") and statistics:
             return True
         passes_on = op in _TRANSPARENT or (op in _ADJUSTMENTS and len(flow.variables(node)) == 1)
-        return passes_on and any(
-            flow.op[n] in _REDUCTIONS or flow.op[n] == "Sqrt" for n in flow.producers(node)
-        )
+        return passes_on and any(flow.op[n] in _REDUCTIONS or flow.op[n] == "Sqrt" for n in flow.producers(node))
 
     return reach([start], flow.producers, is_part)
 
@@ -82,20 +74,13 @@ def _up_to_division(flow: Dataflow, start: ir.Node) -> list[ir.Node]:
         for node in flow.readers[value]:
             op, alone = flow.op[node], len(flow.variables(node)) == 1
             divides = op == "Div" and node.inputs[1] is value
-            exponent = (
-                flow.constants.get(node.inputs[1]) if op == "Pow" and node.inputs[1] is not None else None
-            )
-            inverts = (
-                op == "Reciprocal" or (divides and alone) or (exponent is not None and exponent.high < 0)
-            )
+            exponent = flow.constants.get(node.inputs[1]) if op == "Pow" and node.inputs[1] is not None else None
+            inverts = op == "Reciprocal" or (divides and alone) or (exponent is not None and exponent.high < 0)
             if inverts or divides or op == "Log" or (inverted and op == "Mul"):
                 found += [*path, node]
             passes_on = op in _TRANSPARENT or op in ("Pow", "Sqrt") or (op in _ADJUSTMENTS and alone)
             combines = (
-                op == "Sub"
-                and not inverted
-                and flow.op[path[-1]] in _REDUCTIONS
-                and _both_statistics(flow, node)
+                op == "Sub" and not inverted and flow.op[path[-1]] in _REDUCTIONS and _both_statistics(flow, node)
             )
             if (inverts or passes_on or combines) and len(paths) < _LONGEST_CHAIN:
                 paths.append(([*path, node], inverted or inverts))

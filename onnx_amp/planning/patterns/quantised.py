@@ -13,9 +13,7 @@ _QUANTIZERS = ops("QuantizeLinear com.microsoft.QuantizeLinear")
 
 def quantised_layers(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     """op(DQ(a), DQ(b)), up to the next Q: runtimes fuse this into an integer kernel, unless a Cast is in the way."""
-    dequantised = set(
-        reach(flow.of_type(_DEQUANTIZERS), flow.consumers, lambda node: flow.op[node] in RESHAPE_OPS)
-    )
+    dequantised = set(reach(flow.of_type(_DEQUANTIZERS), flow.consumers, lambda node: flow.op[node] in RESHAPE_OPS))
     if not dequantised:
         return
     layers = [

@@ -33,8 +33,7 @@ def describe(
     return Audit(
         origin=origin,
         kernels=[
-            Kernel(name=layer.name, kind=layer.kind, precision=_overall(layer), nodes=layer.nodes)
-            for layer in layers
+            Kernel(name=layer.name, kind=layer.kind, precision=_overall(layer), nodes=layer.nodes) for layer in layers
         ],
         fused_attention=sum(layer.is_fused_attention for layer in layers),
         weight_bytes=weight_bytes,
@@ -54,9 +53,7 @@ def trace(
     for name in protected:
         node, kernels = nodes.get(name), homes[name]
         if node is not None and (evidence := _narrowing(node, kernels, low)):
-            audit.narrowed.append(
-                Narrowed(node=name, kernel=kernels[0].name if kernels else "", evidence=evidence)
-            )
+            audit.narrowed.append(Narrowed(node=name, kernel=kernels[0].name if kernels else "", evidence=evidence))
         elif not kernels:
             audit.untraced.append(name)
         elif any(Precision.FP32 in kernel.precisions for kernel in kernels):
@@ -67,13 +64,9 @@ def trace(
 
 def verdict(audit: Audit | None, plan: Plan | None) -> Check:
     if audit is None:
-        return Check(
-            name=_CHECK, status=Status.NOT_RUN, detail="TensorRT's list of kernels was not recognised"
-        )
+        return Check(name=_CHECK, status=Status.NOT_RUN, detail="TensorRT's list of kernels was not recognised")
     if plan is None:
-        return Check(
-            name=_CHECK, status=Status.NOT_RUN, detail="no plan to compare the kernels with (--plan)"
-        )
+        return Check(name=_CHECK, status=Status.NOT_RUN, detail="no plan to compare the kernels with (--plan)")
     if audit.narrowed:
         named = [f"{found.node!r} {found.evidence}" for found in audit.narrowed[:_NAMES_SHOWN]]
         more = len(audit.narrowed) - len(named)

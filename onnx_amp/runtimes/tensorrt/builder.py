@@ -119,9 +119,7 @@ def _configure(
     shapes = library.loaders.Profile()
     for port in network.inputs:
         limits = profile.get(port.name) or ShapeRange(min=port.shape, opt=port.shape, max=port.shape)
-        shapes.add(
-            glob.escape(port.name), limits.min, limits.opt, limits.max
-        )  # Polygraphy's keys are patterns
+        shapes.add(glob.escape(port.name), limits.min, limits.opt, limits.max)  # Polygraphy's keys are patterns
     options = {
         "profiles": [shapes],
         "profiling_verbosity": trt.ProfilingVerbosity.DETAILED,  # the audit has nothing to read otherwise
@@ -132,9 +130,7 @@ def _configure(
     if settings.workspace_mib is not None:
         options["memory_pool_limits"] = {trt.MemoryPoolType.WORKSPACE: settings.workspace_mib << 20}
     if settings.hardware_compatibility is not Compatibility.NONE:
-        options["hardware_compatibility_level"] = _compatibility_level(
-            library, settings.hardware_compatibility
-        )
+        options["hardware_compatibility_level"] = _compatibility_level(library, settings.hardware_compatibility)
     if library.flavor is Flavor.RTX:
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 

@@ -14,9 +14,7 @@ from onnx_amp.runtimes.tensorrt.library import Library
 # input and output brings a reminder to bind it as one.
 _NOISE = re.compile(r"cudaError 35|CUDA driver version is insufficient|^Invalid Node - |has Int64 binding")
 _LOCATION = re.compile(r"^\w+\.cpp:\d+: |\[\w+\.(?:cpp|h):\d+: \w+\] ")
-_WRAPPING = re.compile(
-    r"^(?:\[[^\]]*\]|\S+:) ?Error Code \d+: [\w ]+ \((?P<cause>.*?)(?: In \w+ at \S+:\d+)?\s*\)?$"
-)
+_WRAPPING = re.compile(r"^(?:\[[^\]]*\]|\S+:) ?Error Code \d+: [\w ]+ \((?P<cause>.*?)(?: In \w+ at \S+:\d+)?\s*\)?$")
 _NO_IMPLEMENTATION = re.compile(
     r"plugin.*not (?:found|registered)|no runners that implement|No importer registered|^false$",
     re.IGNORECASE,

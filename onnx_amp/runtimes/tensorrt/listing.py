@@ -72,9 +72,7 @@ def from_log(messages: Iterable[str], node_names: Collection[str]) -> list[Layer
     to_end_of_row = re.compile(rf"(?:{mention.pattern}|[^\n])*")
     layers, position = [], len("Layers:")
     while (row := _ROW.match(text, position)) and (metadata := to_end_of_row.match(text, row.end())):
-        inputs, constants, outputs = (
-            _from_text(row[part] or "") for part in ("inputs", "constants", "outputs")
-        )
+        inputs, constants, outputs = (_from_text(row[part] or "") for part in ("inputs", "constants", "outputs"))
         nodes, position = mention.findall(metadata[0]), metadata.end()
         layers.append(Layer(row["name"], row["kind"], row["tactic"], inputs, constants, outputs, nodes))
     # Half a listing would give wrong counts, so it must have been read to the blank line that ends it.

@@ -11,9 +11,7 @@ from onnx_amp.runtimes.tensorrt.manifest import misfits
 from onnx_amp.runtimes.tensorrt.network import load_plugins
 
 
-def load_engine(
-    library: Library, serialized: bytes | memoryview, manifest: Manifest | None, label: str
-) -> Any:
+def load_engine(library: Library, serialized: bytes | memoryview, manifest: Manifest | None, label: str) -> Any:
     """TensorRT has the last word on what loads. The manifest only explains a refusal."""
     from polygraphy.exception import PolygraphyException
 
@@ -22,9 +20,7 @@ def load_engine(
         try:
             return library.loaders.engine_from_bytes(serialized, library.trt.Runtime(library.logger))
         except PolygraphyException as error:
-            reasons = (
-                misfits(manifest, library.flavor, library.version, devices.gpus()[0]) if manifest else []
-            )
+            reasons = misfits(manifest, library.flavor, library.version, devices.gpus()[0]) if manifest else []
             if reasons:
                 raise UnavailableError(
                     f"{label} does not fit this machine: {'; '.join(reasons)}. Build it again here."

@@ -23,9 +23,7 @@ class Network:
         trt.init_libnvinfer_plugins(library.logger, "")
         self.builder = trt.Builder(library.logger)
         # Opt-in on TensorRT 10; later releases have no other mode.
-        self.definition = self.builder.create_network(
-            1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-        )
+        self.definition = self.builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self.parser = trt.OnnxParser(self.definition, library.logger)  # owns the weights, so must be kept
         if not self.parser.parse_from_file(str(path)):
             raise failures.parse_failure(library, self.parser)
@@ -39,9 +37,7 @@ class Network:
         results = (layer.get_output(i) for layer in layers for i in range(layer.num_outputs))
         self.inputs = [_port(tensor, tensor.is_shape_tensor) for tensor in inputs]
         self.outputs = [_port(tensor, False) for tensor in outputs]
-        self.low_tensors = {
-            t.name: _LOW[t.dtype.name] for t in (*inputs, *results) if t and t.dtype.name in _LOW
-        }
+        self.low_tensors = {t.name: _LOW[t.dtype.name] for t in (*inputs, *results) if t and t.dtype.name in _LOW}
 
     @property
     def precision(self) -> Precision:

@@ -144,9 +144,7 @@ def _fed(port: Port, feeds: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
 
 def _no_range(ports: Sequence[Port]) -> str:
     described = ", ".join(
-        f"{port.name!r} (its values set a shape)"
-        if port.is_shape_tensor
-        else f"{port.name!r} ({spell(port.shape)})"
+        f"{port.name!r} (its values set a shape)" if port.is_shape_tensor else f"{port.name!r} ({spell(port.shape)})"
         for port in ports
     )
     return (
@@ -159,9 +157,7 @@ def _check(port: Port, limits: ShapeRange) -> None:
     pattern = [-1] * int(np.prod(port.shape)) if port.is_shape_tensor else port.shape
     for shape in (limits.min, limits.opt, limits.max):
         if len(shape) != len(pattern) or any(f not in (-1, d) for f, d in zip(pattern, shape, strict=True)):
-            raise InputError(
-                f"{spell(shape)} does not fit the input {port.name!r}, which is {spell(pattern)}."
-            )
+            raise InputError(f"{spell(shape)} does not fit the input {port.name!r}, which is {spell(pattern)}.")
     if not covers(limits, limits.opt):
         raise InputError(
             f"The shapes of {port.name!r} must not shrink from min to opt to max, but they are "

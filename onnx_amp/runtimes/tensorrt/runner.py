@@ -63,9 +63,7 @@ class TensorRTRunner:
     def __enter__(self) -> Self:
         engine = load_engine(self._library, self._serialized(), self._manifest, describe(self._source))
         self.inputs = _inputs(engine, describe(self._source))
-        self.profiles = [
-            _profile(engine, index, self.inputs) for index in range(engine.num_optimization_profiles)
-        ]
+        self.profiles = [_profile(engine, index, self.inputs) for index in range(engine.num_optimization_profiles)]
         runner = self._library.loaders.TrtRunner(engine)
         with self._explaining():
             runner.activate()
@@ -101,9 +99,7 @@ class TensorRTRunner:
             except OSError as error:
                 raise InputError(f"Cannot read {self._path}: {error.strerror}.") from error
         with on_disk(self._source) as path:
-            built = build_engine(
-                self._library, path, shapes=self._shapes, samples=self._samples, audited=False
-            )
+            built = build_engine(self._library, path, shapes=self._shapes, samples=self._samples, audited=False)
         self._manifest = built.manifest
         return built.serialized
 
@@ -142,9 +138,7 @@ def _inputs(engine: Any, label: str) -> list[Port]:
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     for name in names:
         if (layout := engine.get_tensor_format(name).name) != "LINEAR":
-            raise InputError(
-                f"{label} lays {name!r} out as {layout}. Only linear inputs and outputs are read."
-            )
+            raise InputError(f"{label} lays {name!r} out as {layout}. Only linear inputs and outputs are read.")
     return [
         Port(
             name=name,

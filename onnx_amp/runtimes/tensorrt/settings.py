@@ -57,9 +57,7 @@ def fit_to(library: Library, settings: Settings, gpu: Gpu | None) -> Settings:
             )
         return settings
     if settings.hardware_compatibility is not Compatibility.NONE:
-        raise InputError(
-            "TensorRT-RTX ignores --hardware-compatibility. Name GPUs with --compute-capability."
-        )
+        raise InputError("TensorRT-RTX ignores --hardware-compatibility. Name GPUs with --compute-capability.")
     for capability in settings.compute_capabilities:
         if capability not in library.rtx_targets:
             raise InputError(

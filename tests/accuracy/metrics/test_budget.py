@@ -95,9 +95,7 @@ def test_a_limit_that_is_just_met_passes():
     assert validation.passed
 
 
-@pytest.mark.parametrize(
-    ("bound", "passed"), [(">=30", True), (">=31", False), ("=31", True), ("<=30", False)]
-)
+@pytest.mark.parametrize(("bound", "passed"), [(">=30", True), (">=31", False), ("=31", True), ("<=30", False)])
 def test_a_function_from_a_file(tmp_path, bound, passed):
     (tmp_path / "mine.py").write_text(
         "import numpy as np\ndef snr(a, b):\n    return 10 * np.log10((a**2).sum() / ((a - b)**2).sum())"
@@ -129,9 +127,7 @@ def test_a_function_may_ask_for_the_sample_and_cannot_change_the_outputs():
     assert REFERENCE["logits"].all()
 
 
-@pytest.mark.parametrize(
-    ("function", "message"), [(lambda a, b: a[9], "IndexError"), (lambda a, b: None, "a number")]
-)
+@pytest.mark.parametrize(("function", "message"), [(lambda a, b: a[9], "IndexError"), (lambda a, b: None, "a number")])
 def test_a_faulty_function_is_bad_input(function, message):
     with pytest.raises(InputError, match=message):
         compare(RUN, metric=function)

@@ -159,14 +159,10 @@ def test_metrics_follow_the_kind_of_output(name, shape, feed, kind, extra):
     assert set(compare(run, brief=True).outputs[0].metrics) == {"drift"}
 
 
-@pytest.mark.parametrize(
-    "metric", ["drift=1e-4", "worst-drift=1e-4", "max-error=1e-4", "cosine=0.9999999", "kl=1e-8"]
-)
+@pytest.mark.parametrize("metric", ["drift=1e-4", "worst-drift=1e-4", "max-error=1e-4", "cosine=0.9999999", "kl=1e-8"])
 def test_excess_grows_linearly_with_the_error(metric):
     reference, noise = normal(8, 100), normal(8, 100, seed=1)
-    once, twice = (
-        compare((reference, reference + noise * size), metric=metric).excess for size in (1e-3, 2e-3)
-    )
+    once, twice = (compare((reference, reference + noise * size), metric=metric).excess for size in (1e-3, 2e-3))
     assert twice / once == pytest.approx(2, rel=0.01)
 
 

@@ -13,9 +13,7 @@ def classified(right, lost, gained, wrong):
     """A run whose true class is always 1."""
     reference = np.repeat([1, 1, 0, 0], [right, lost, gained, wrong])
     candidate = np.repeat([1, 0, 1, 0], [right, lost, gained, wrong])
-    sample = Sample(
-        "all", {}, np.ones(len(reference), int), tuple(f"item {i}" for i in range(len(reference)))
-    )
+    sample = Sample("all", {}, np.ones(len(reference), int), tuple(f"item {i}" for i in range(len(reference))))
     return np.eye(2)[reference], np.eye(2)[candidate], sample
 
 

@@ -20,11 +20,7 @@ def feeds_of(samples, name="x"):
 
 
 def labels_of(samples):
-    return {
-        item: label
-        for sample in samples
-        for item, label in zip(sample.items, sample.labels.tolist(), strict=True)
-    }
+    return {item: label for sample in samples for item, label in zip(sample.items, sample.labels.tolist(), strict=True)}
 
 
 @dataclass

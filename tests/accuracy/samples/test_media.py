@@ -18,9 +18,7 @@ def paint(folder, *names):
 
 
 def opened(data, preprocessor=None, **options):
-    return open_samples(
-        data, SUMMARY, preprocessor=preprocessor or Summariser(class_names=CLASSES), **options
-    )
+    return open_samples(data, SUMMARY, preprocessor=preprocessor or Summariser(class_names=CLASSES), **options)
 
 
 def test_any_image_becomes_upright_rgb(tmp_path):

@@ -155,9 +155,7 @@ def test_memory_does_not_grow_with_the_samples(tmp_path, form):
         if form == "generator":
             data = ({"x": np.ones((8, 50_000), np.float32)} for _ in range(rows // 8))
         tracemalloc.start()
-        assert (
-            sum(len(sample.feeds["x"]) for sample in open_samples(data, [spec("x", "batch", 50_000)])) == rows
-        )
+        assert sum(len(sample.feeds["x"]) for sample in open_samples(data, [spec("x", "batch", 50_000)])) == rows
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most

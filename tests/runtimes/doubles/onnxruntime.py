@@ -34,9 +34,7 @@ class Provider:
             def get_provider_graph_assignment_info(self):
                 parts = super().get_provider_graph_assignment_info()
                 return [
-                    SimpleNamespace(
-                        ep_name=part.ep_name if node.op_type in on_cpu else CUDA, get_nodes=[node].copy
-                    )
+                    SimpleNamespace(ep_name=part.ep_name if node.op_type in on_cpu else CUDA, get_nodes=[node].copy)
                     for part in parts
                     for node in part.get_nodes()
                 ]

@@ -74,9 +74,7 @@ class Machine:
     def _deserialize(self, serialized):
         if bytes(serialized) in self.blueprints:
             return self._engine(self.blueprints[bytes(serialized)])
-        self._log_error(
-            "IRuntime::deserializeCudaEngine: Error Code 1: Serialization (Magic tag does not match)"
-        )
+        self._log_error("IRuntime::deserializeCudaEngine: Error Code 1: Serialization (Magic tag does not match)")
         return None
 
     def _engine(self, blueprint):
@@ -100,9 +98,7 @@ class Machine:
         def bounds(name, index):
             return list(blueprint.profiles[index][name].model_dump().values())
 
-        engine.get_tensor_profile_shape.side_effect = lambda name, index: list(
-            map(trt.Dims, bounds(name, index))
-        )
+        engine.get_tensor_profile_shape.side_effect = lambda name, index: list(map(trt.Dims, bounds(name, index)))
         engine.get_tensor_profile_values.side_effect = lambda index, name: bounds(name, index)
         engine.create_execution_context.side_effect = lambda: self._context(blueprint)
         inspector = create_autospec(trt.EngineInspector, instance=True)
@@ -155,9 +151,7 @@ class Machine:
         context.set_input_shape.side_effect = set_shape
         context.get_tensor_address.side_effect = addresses.get
         context.set_tensor_address.side_effect = lambda name, address: not addresses.update({name: address})
-        context.set_output_allocator.side_effect = lambda name, allocator: (
-            not allocators.update({name: allocator})
-        )
+        context.set_output_allocator.side_effect = lambda name, allocator: not allocators.update({name: allocator})
         context.set_optimization_profile_async.side_effect = select_profile
         context.execute_async_v3.side_effect = execute
         return context

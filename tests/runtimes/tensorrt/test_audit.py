@@ -103,9 +103,7 @@ def test_a_model_that_disagrees_with_its_plan_fails():
 
 def test_fp32_constants_confirm_a_norm_between_casts():
     statistics = {name: abs(normal(16, seed=seed)) for seed, name in enumerate(["s", "b", "m", "v"])}
-    audit, check = audited(
-        between_casts("1, 16, 8, 8", "BatchNormalization(wide, s, b, m, v)", statistics), "kept"
-    )
+    audit, check = audited(between_casts("1, 16, 8, 8", "BatchNormalization(wide, s, b, m, v)", statistics), "kept")
     assert (check.status, audit.confirmed, audit.kernels_by_precision) == (Status.PASSED, 1, {"mixed": 1})
 
 

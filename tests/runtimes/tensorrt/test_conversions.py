@@ -134,9 +134,7 @@ def test_batch_norm_is_confirmed_beside_16_bit_convolutions(precision):
             a = Conv(x, w) b = BatchNormalization(a, gain, bias, mean, variance) c = Relu(b) y = Conv(c, w)
         }""",
         w=normal(16, 16, 3, 3),
-        **{
-            name: abs(normal(16, seed=seed)) for seed, name in enumerate(["gain", "bias", "mean", "variance"])
-        },
+        **{name: abs(normal(16, seed=seed)) for seed, name in enumerate(["gain", "bias", "mean", "variance"])},
     )
     audit, check = built(model, precision=precision)
     assert (check.status, audit.confirmed, audit.opaque) == (Status.PASSED, 1, [])

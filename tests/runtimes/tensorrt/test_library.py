@@ -72,8 +72,6 @@ def test_the_path_for_ordinary_tensorrt(tmp_path):
     (tmp_path / "tensorrt.py").write_text("from tensorrt_rtx import *\n__version__ = '11.4.0'\n")
     script = f"import sys; sys.path.append({str(tmp_path)!r})\n{ORDINARY_BUILD}"
     root = Path(__file__).parents[3]
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=False
-    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True, check=False)
     assert done.stdout.startswith("TensorRT 11.4.0 ['8.0+']"), done.stderr
     assert "--hardwareCompatibilityLevel=ampere+" in done.stdout

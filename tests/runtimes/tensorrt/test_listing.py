@@ -51,9 +51,7 @@ def test_tensorrt_11():
     )
 
 
-@pytest.mark.parametrize(
-    "text", ["", "[]", "{}", '{"Layers": []}', '{"Layers": ["names only"]}', '{"Layers": [{}]}']
-)
+@pytest.mark.parametrize("text", ["", "[]", "{}", '{"Layers": []}', '{"Layers": ["names only"]}', '{"Layers": [{}]}'])
 def test_an_unknown_inspector_format_gives_nothing(text):
     assert from_inspector(text, []) is None
 

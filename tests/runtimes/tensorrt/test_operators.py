@@ -58,9 +58,7 @@ def buildable():
     by_op = {}
     for model in filter(None, map(with_one_input, cases)):
         by_op.setdefault(model.graph.node[0].op_type, []).append(model)
-    tried = {
-        op: models[:: math.ceil(len(models) / TRIES)] for op, models in by_op.items() if op not in LEFT_OUT
-    }
+    tried = {op: models[:: math.ceil(len(models) / TRIES)] for op, models in by_op.items() if op not in LEFT_OUT}
     return {op: model for op, models in tried.items() if (model := next(filter(builds, models), None))}
 
 
@@ -88,9 +86,7 @@ def with_lengths(op, gates):
 # Forms that the first of ONNX's cases miss, or that build in none of them.
 OTHER_FORMS = {
     **{f"{op} with lengths": with_lengths(op, gates) for op, gates in [("RNN", 1), ("GRU", 3), ("LSTM", 4)]},
-    "Einsum": parse(
-        'g (float[2, 8] x) => (float[2, 8] y) { y = Einsum<equation="ab,bc->ac">(x, w) }', w=normal(8, 8)
-    ),
+    "Einsum": parse('g (float[2, 8] x) => (float[2, 8] y) { y = Einsum<equation="ab,bc->ac">(x, w) }', w=normal(8, 8)),
     "TensorScatter": parse(
         "g (float[1, 2, 8, 4] cache, float[1, 2, 1, 4] new, int64[1] at) => (float[1, 2, 8, 4] y) "
         "{ y = TensorScatter(cache, new, at) }",

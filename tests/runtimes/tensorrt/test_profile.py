@@ -48,9 +48,7 @@ def test_bad_spellings_name_the_flag(text):
 )
 def test_a_missing_bound_is_copied(flags, rows):
     low, usual, high = ([count, 8] for count in rows)
-    assert resolve([IDS, FIXED], ShapeRequest.parse(**flags), ()) == {
-        "ids": ShapeRange(min=low, opt=usual, max=high)
-    }
+    assert resolve([IDS, FIXED], ShapeRequest.parse(**flags), ()) == {"ids": ShapeRange(min=low, opt=usual, max=high)}
 
 
 def test_samples_give_the_range_and_the_commonest_is_tuned_for():

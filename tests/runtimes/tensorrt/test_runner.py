@@ -91,9 +91,7 @@ def test_a_sample_outside_the_profile_is_explained(engine):
 
 
 def test_the_profile_that_fits_is_selected(machine, engine):
-    machine.blueprints[engine.read_bytes()].profiles.append(
-        {"x": ShapeRange(min=[8, 4], opt=[8, 4], max=[8, 4])}
-    )
+    machine.blueprints[engine.read_bytes()].profiles.append({"x": ShapeRange(min=[8, 4], opt=[8, 4], max=[8, 4])})
     with TensorRTRunner(engine) as runner:
         assert [len(runner.infer({"x": normal(rows, 4)})["y"]) for rows in (8, 2)] == [8, 2]
 
@@ -112,9 +110,7 @@ def test_a_vectorized_layout_is_refused(machine, engine):
 
 
 def test_a_cuda_error_is_the_machines_fault(machine, engine):
-    machine.fails_to_run = (
-        "IExecutionContext::enqueueV3: Error Code 1: Cuda Runtime (cudaError 2: out of memory)"
-    )
+    machine.fails_to_run = "IExecutionContext::enqueueV3: Error Code 1: Cuda Runtime (cudaError 2: out of memory)"
     with TensorRTRunner(engine) as runner, pytest.raises(UnavailableError, match="out of memory"):
         runner.infer({"x": normal(2, 4)})
 
