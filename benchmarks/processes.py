@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import NamedTuple
 
 # A child inherits its parent's peak memory, so each command is started by a small interpreter of its own.
@@ -32,10 +33,11 @@ class Cost(NamedTuple):
         return self.failure or f"{self.seconds:.{1 if self.seconds > 1 else 2}f} s / {self.megabytes:,.0f} MB"
 
 
-def measure(command: list, *, repeats: int = 1, limit: float = 300) -> Cost:
+def measure(command: list, *, repeats: int = 1, limit: float = 300, before: Callable[[], None] = lambda: None) -> Cost:
     """The fastest of `repeats` runs. Linux only."""
     costs = []
     for _ in range(repeats):
+        before()
         os.sync()  # or one command pays for writing out the files of the one before
         with tempfile.NamedTemporaryFile("r") as report:
             launcher = [sys.executable, "-S", "-c", _LAUNCHER, report.name, str(limit), *map(str, command)]
