@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from onnx_amp.workflow.bench import bench
     from onnx_amp.workflow.build import build
     from onnx_amp.workflow.cast import cast
-    from onnx_amp.workflow.convert import ConvertResult, convert
+    from onnx_amp.workflow.conversion import ConvertResult
+    from onnx_amp.workflow.convert import convert
     from onnx_amp.workflow.diagnose import diagnose
     from onnx_amp.workflow.export import ExportResult, export
     from onnx_amp.workflow.inspect import inspect
@@ -48,7 +49,7 @@ __all__ = [
 
 # Imported on first use, so that `--help` does not wait for onnx. A function is in workflow/NAME.py unless listed.
 _HOMES = {
-    "ConvertResult": "workflow.convert",
+    "ConvertResult": "workflow.conversion",
     "ExportResult": "workflow.export",
     "Plan": "plan",
     "Report": "reports.report",
