@@ -18,6 +18,7 @@ from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality
 from onnx_amp.exporters.quiet import blamed_on_input, step
 from onnx_amp.exporters.torch_module import trace_module
 from onnx_amp.exporters.traced import BATCH, Feeds, Traced
+from onnx_amp.phrases import some
 
 # Of unequal length, so that the trace goes through the padding mask and not a shortcut for full batches.
 _SENTENCES = ("Half precision keeps about three decimal digits of each number.", "That is often enough.")
@@ -104,7 +105,7 @@ def _load(files: HubFiles, task: Task, notes: list[str]) -> tuple[Any, list[str]
     untrained = [key for key in missing if not key.startswith("pooler.") and not key.endswith("_spec_embed")]
     if untrained:
         raise InputError(
-            f"{files.location} has no weights for {', '.join(untrained[:3])}, which the task '{task.name}' "
+            f"{files.location} has no weights for {some(untrained)}, which the task '{task.name}' "
             "needs. Choose the task that it was trained for."
         )
     lacks_pooler = any(key.startswith("pooler.") for key in missing)

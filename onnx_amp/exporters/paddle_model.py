@@ -20,7 +20,7 @@ from onnx_amp.exporters import tidy
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
 from onnx_amp.exporters.options import ExportOptions
-from onnx_amp.exporters.quiet import VERBOSE, blamed_on_input
+from onnx_amp.exporters.quiet import VERBOSE, blamed_on_input, uncoloured
 from onnx_amp.exporters.traced import BATCH, Probe, Traced, renamed
 
 INTERPRETER = "ONNX_AMP_PADDLE_PYTHON"
@@ -107,7 +107,7 @@ def _run_worker(label: str, folder: Path) -> None:
     # -I: this environment's PYTHONPATH would bring our newer onnx along.
     command = [python, "-I", str(_WORKER), str(folder)]
     run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
-    log = re.sub(r"\x1b\[[0-9;]*m", "", run.stdout.decode(errors="replace"))
+    log = uncoloured(run.stdout.decode(errors="replace"))
     if os.environ.get(VERBOSE):
         print(log, file=sys.stderr)
     if run.returncode == 0:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 import torch
 
-from onnx_amp.exporters.tidy import all_values
 from onnx_amp.exporters.torch_flat import INNER
+from onnx_amp.graph.walk import all_values
 
 MODULE_KEY = "onnx_amp.module"
 CLASSES_KEY = "onnx_amp.classes"
@@ -80,7 +80,7 @@ def name_after_modules(model: ir.Model) -> None:
         name = f"{path}/{node.op_type}" if path else node.op_type
         node.name = f"{name}_{taken[name]}" if taken[name] else name
         taken[name] += 1
-    values = list(all_values(model))
+    values = all_values(model.graph)
     names = {value.name for value in values}
     for value in values:
         name = re.sub(rf"/?{INNER}[./_]?", "", value.name or "")

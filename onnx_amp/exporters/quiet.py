@@ -15,7 +15,6 @@ from onnx_amp.errors import InputError, OnnxAmpError
 
 VERBOSE = "ONNX_AMP_VERBOSE"
 _CAUSE_LENGTH = 300
-_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 @contextmanager
@@ -48,8 +47,12 @@ def cause(error: BaseException) -> str:
         logging.getLogger(__name__).error("The full error:", exc_info=error)
     while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):
         error = error.__cause__
-    line = _COLOURS.sub("", str(error)).strip().partition("\n")[0].rstrip(".: ")
+    line = uncoloured(str(error)).strip().partition("\n")[0].rstrip(".: ")
     return f"{type(error).__name__}: {line[:_CAUSE_LENGTH]}." if line else f"{type(error).__name__}."
+
+
+def uncoloured(text: str) -> str:
+    return re.sub(r"\x1b\[[0-9;]*m", "", text)
 
 
 class _Mute(io.TextIOBase):

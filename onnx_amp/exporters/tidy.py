@@ -1,15 +1,16 @@
 """Clean-up that leaves the arithmetic alone, and BatchNorm folding for those who ask."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters.traced import Probe
+from onnx_amp.graph.dtypes import LOW_DTYPES
+from onnx_amp.graph.walk import all_values
 
-NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _OURS = "onnx_amp."
 
 
@@ -72,7 +73,7 @@ def fold_batchnorms(model: ir.Model) -> None:
     )
     passes.LiftConstantsToInitializersPass(size_limit=0)(model)
     for node in batchnorms(model):
-        if any(value and value.dtype in NARROW for value in node.inputs):
+        if any(value and value.dtype in LOW_DTYPES for value in node.inputs):
             raise InputError(f"BatchNorm is folded in FP32, and '{node.name}' is 16-bit. Fold, then convert.")
     # The merged node writes the BatchNorm's output, and should answer to the convolution's name and module.
     before = {
@@ -101,7 +102,7 @@ def rename_dimensions(model: ir.Model, names: Mapping[str, str]) -> None:
             return dim
         return dim.value and re.sub(r"[\w.]+", lambda word: names.get(word[0], word[0]), dim.value)
 
-    for value in all_values(model):
+    for value in all_values(model.graph):
         if value.shape is not None:
             value.shape = ir.Shape(map(readable, value.shape))
 
@@ -121,15 +122,9 @@ def name_output_axes(model: ir.Model, probes: Sequence[Probe]) -> None:
             value.shape = ir.Shape(dim if isinstance(dim, int) else names.get(sizes, dim) for dim, sizes in seen)
 
 
-def all_values(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
-        yield from [*graph.inputs, *graph.initializers.values()]
-        yield from (output for node in graph for output in node.outputs)
-
-
 def strip_debug_text(model: ir.Model) -> None:
     """Exporters leave stack traces and file paths in a model, which would travel wherever it is shipped."""
-    for value in all_values(model):
+    for value in all_values(model.graph):
         value.doc_string = None
         value.metadata_props.clear()
     for graph in model.graphs():

@@ -17,6 +17,7 @@ from onnx_amp.exporters.quiet import VERBOSE, blamed_on_input, cause, step
 from onnx_amp.exporters.torch_eval import differences_from_eval, eval_copy, plain_fp32, unwrapped
 from onnx_amp.exporters.torch_flat import FlatModule, Head, as_call, tensors_of
 from onnx_amp.exporters.traced import BATCH, Feeds, Probe, Traced, axis_sizes, other_sizes, renamed, resized
+from onnx_amp.graph.dtypes import LOW_DTYPES
 
 
 def trace_module(module: Any, example: Any, options: ExportOptions, head: Head | None = None) -> Traced:
@@ -40,7 +41,7 @@ def finished(traced: Traced) -> Traced:
         provenance.name_after_modules(traced.model)
         tidy.name_output_axes(traced.model, traced.probes)
         tidy.strip_debug_text(traced.model)
-    if casts := [n.name for n in traced.model.graph.all_nodes() if n.outputs[0].dtype in tidy.NARROW]:
+    if casts := [n.name for n in traced.model.graph.all_nodes() if n.outputs[0].dtype in LOW_DTYPES]:
         traced.notes.append(f"The model's own code casts to a 16-bit type, first at {casts[0]}; that is kept.")
     return traced
 

@@ -11,9 +11,9 @@ from typing import Any, Self
 from onnx_amp.accuracy.metrics.catalog import DRIFT, METRICS, Definition, Scale, anything, is_float
 from onnx_amp.accuracy.metrics.custom import Custom, Function
 from onnx_amp.accuracy.metrics.limit import Limit
-from onnx_amp.accuracy.samples.scripts import function_from
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.precision import Precision
+from onnx_amp.scripts import function_from
 
 Metric = str | Function | Mapping[Any, float | str | None]
 """A spec such as "logits:top1>=0.99", a function, or either as a key to its limit: {psnr: ">=40"}."""

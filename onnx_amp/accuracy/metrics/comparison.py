@@ -10,9 +10,10 @@ from onnx_amp.accuracy.metrics.limit import Limit
 from onnx_amp.accuracy.metrics.pair import Pair, as_tensor
 from onnx_amp.accuracy.metrics.result import Validation
 from onnx_amp.accuracy.metrics.tally import Tally
-from onnx_amp.accuracy.samples.sample import Sample, Samples, some
+from onnx_amp.accuracy.samples.sample import Sample, Samples
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError, near_names
+from onnx_amp.phrases import some
 from onnx_amp.runtimes.runner import Arrays
 
 

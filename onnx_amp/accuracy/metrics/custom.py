@@ -9,8 +9,8 @@ import numpy as np
 from onnx_amp.accuracy.metrics.meters import UnmeasurableError, Worst, small
 from onnx_amp.accuracy.metrics.pair import Pair
 from onnx_amp.accuracy.metrics.result import Figure
-from onnx_amp.accuracy.samples.scripts import user_code
 from onnx_amp.errors import InputError
+from onnx_amp.scripts import user_code
 
 Function = Callable[..., Any]
 """Takes one output of the reference and of the candidate, and returns a number or a verdict."""

@@ -43,6 +43,10 @@ class Worst:
     def first(self) -> SampleFigure | None:
         return next(iter(self.all), None)
 
+    def figure(self) -> Figure:
+        value = self.first.value if self.first else 0.0
+        return Figure(value=value, text=small(value), worst=self.first)
+
 
 class Drift:
     """Relative L2 of all samples taken as one vector."""
@@ -67,8 +71,7 @@ class Drift:
 
 class WorstDrift(Drift):
     def figure(self) -> Figure:
-        value = self.worst.first.value if self.worst.first else 0.0
-        return Figure(value=value, text=small(value), worst=self.worst.first)
+        return self.worst.figure()
 
 
 class LargestError:
@@ -79,8 +82,7 @@ class LargestError:
         self.worst.add(pair.items, _by_item(pair, pair.sums.largest).max(1))
 
     def figure(self) -> Figure:
-        value = self.worst.first.value if self.worst.first else 0.0
-        return Figure(value=value, text=small(value), worst=self.worst.first)
+        return self.worst.figure()
 
 
 class Mismatch:

@@ -11,9 +11,10 @@ from onnx_amp.accuracy.metrics.limit import Limit
 from onnx_amp.accuracy.metrics.meters import Drift, Meter, Mismatch, UnmeasurableError, percent
 from onnx_amp.accuracy.metrics.pair import Pair, as_tensor
 from onnx_amp.accuracy.metrics.result import Figure, Kind, OutputResult
-from onnx_amp.accuracy.samples.sample import Sample, counted
+from onnx_amp.accuracy.samples.sample import Sample
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError
+from onnx_amp.phrases import counted
 from onnx_amp.runtimes.runner import Arrays
 
 _NEW_NAN, _NEW_INFINITY, _LOST_INFINITY = "new NaN", "new infinite value", "lost infinite value"

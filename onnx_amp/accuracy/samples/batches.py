@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from onnx_amp.accuracy.samples.feeds import Bundle, Matched, as_labels, match, typed
-from onnx_amp.accuracy.samples.sample import Loader, Sample, Samples, counted, padded, some
+from onnx_amp.accuracy.samples.sample import Loader, Sample, Samples
 from onnx_amp.accuracy.samples.stored import Value
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import Dim, TensorSpec
+from onnx_amp.phrases import counted, some
 
 _BATCH_AXIS = re.compile(r"batch|^(n|b|bs|bsz)$", re.IGNORECASE)
 # What exporters call an axis that the user did not name: s77, unk__12, p2o.DynamicDimension.0.
@@ -168,10 +172,15 @@ def _feed(value: Value, spec: TensorSpec, cut: _Cut | None, index: int, origin: 
         return array if spec.shape is not None and array.ndim == len(spec.shape) else list(array)
     array = value[...] if cut is None else value[_rows(cut, index)]
     if cut and cut.fixed and cut.rows:
-        array = padded(array, cut.rows)
+        array = _padded(array, cut.rows)
     if spec.shape is not None and array.ndim != len(spec.shape):
         array = array[None] if array.ndim < len(spec.shape) else array[0, ...]
     return typed(array, spec, origin)
+
+
+def _padded(array: NDArray[Any], rows: int) -> NDArray[Any]:
+    """Fill a short batch with copies of its own rows, which keep every range as it is."""
+    return array if len(array) == rows else array[np.arange(rows) % len(array)]
 
 
 def _rows(cut: _Cut, index: int) -> slice:

@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.accuracy.samples.sample import some
 from onnx_amp.accuracy.samples.stored import StoredArray, Value
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.phrases import some
 
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 _LISTED = 12

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.accuracy.samples.sample import some
 from onnx_amp.errors import InputError, near_names
+from onnx_amp.phrases import some
 
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d{1,2})?")
 

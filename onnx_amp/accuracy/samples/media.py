@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from onnx_amp.accuracy.samples.batches import fits
 from onnx_amp.accuracy.samples.feeds import Bundle, match, required, typed
 from onnx_amp.accuracy.samples.labels import resolve
-from onnx_amp.accuracy.samples.sample import Sample, Samples, counted
+from onnx_amp.accuracy.samples.sample import Sample, Samples
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.preprocess import Modality, Preprocessor
 from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.phrases import counted, some
 
 _NOUNS = {"image": "image", "text": "text", "audio": "sound"}
 
@@ -103,7 +104,7 @@ def _load(
     labels: NDArray[Any] | None,
 ) -> Sample:
     names = tuple(item.name for item in items)
-    name = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+    name = some(names, 1)
     rows = fixed or len(items)
     loaded = list(itertools.islice(itertools.cycle([item.load() for item in items]), rows))
     arrays = preprocessor(loaded)

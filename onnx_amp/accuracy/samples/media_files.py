@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.accuracy.samples.media import Item, Media
-from onnx_amp.accuracy.samples.sample import counted, some
 from onnx_amp.accuracy.samples.tables import LABEL_HEADERS, TEXT_HEADERS, read_labels, read_texts
 from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality
 from onnx_amp.files import read_text, sha256
+from onnx_amp.phrases import counted, some
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 SUFFIXES: dict[Modality, tuple[str, ...]] = {

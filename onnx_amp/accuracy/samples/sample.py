@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.runtimes.runner import Arrays
@@ -72,19 +71,3 @@ class Samples:
                     digest.update(f"{name} {array.dtype} {array.shape}".encode())
                     digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
         return digest.hexdigest()
-
-
-def padded(array: NDArray[Any], rows: int) -> NDArray[Any]:
-    """Fill a short batch with copies of its own rows, which keep every range as it is."""
-    return array if len(array) == rows else array[np.arange(rows) % len(array)]
-
-
-def counted(count: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith(("s", "ch")) else "s")
-    return f"{count:,} {noun if count == 1 else plural}"
-
-
-def some(names: Sequence[str], shown: int = 3) -> str:
-    """The first few names, and how many more there are."""
-    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
-    return ", ".join(names[:shown]) + more

@@ -1,5 +1,6 @@
 """Works out what the user's data is, and opens it."""
 
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,12 +12,13 @@ from onnx_amp.accuracy.samples import batches, builtin, bundles, media, media_fi
 from onnx_amp.accuracy.samples.feeds import Bundle
 from onnx_amp.accuracy.samples.media import Media
 from onnx_amp.accuracy.samples.noise import random_samples
-from onnx_amp.accuracy.samples.sample import Samples, counted, some
-from onnx_amp.accuracy.samples.scripts import function_from, user_code
+from onnx_amp.accuracy.samples.sample import Samples
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.exporters.preprocess import Modality, Preprocessor
 from onnx_amp.files import StrPath
 from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.phrases import counted, some
+from onnx_amp.scripts import function_from, user_code
 
 Data = StrPath | Samples | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 """A path, a built-in set's name, arrays by input name, an iterable of those, or a function that gives one."""
@@ -166,8 +168,13 @@ def _label_table(root: Path, files: list[Path]) -> Path | None:
 
 
 def _guarded(entries: Iterator[Any], origin: str) -> Iterator[Any]:
-    with user_code(origin):
-        yield from entries
+    """Guards each draw, and not our own work between two."""
+    while True:
+        with user_code(origin):
+            drawn = list(itertools.islice(entries, 1))
+        if not drawn:
+            return
+        yield drawn.pop()
 
 
 def _files_under(root: Path) -> list[Path]:

@@ -1,0 +1,59 @@
+"""Runs a function from a user's Python file."""
+
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from onnx_amp.errors import InputError, OnnxAmpError, near_names
+
+
+@contextmanager
+def user_code(origin: str) -> Iterator[None]:
+    """An error in the user's code is bad input, and is reported with its line."""
+    try:
+        with redirect_stdout(sys.stderr):  # a stray print would corrupt `--json -`
+            yield
+    except OnnxAmpError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if not Path(frame.filename).is_relative_to(Path(__file__).parent)
+        ]
+        where = f" at {Path(frames[0].filename).name}, line {frames[0].lineno}" if frames else ""
+        raise InputError(f"{origin} failed{where}: {type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def function_from(
+    path: Path, name: str, guard: Callable[[str], AbstractContextManager[None]] = user_code
+) -> Iterator[Callable[..., Any]]:
+    """Within the block the file's neighbours can be imported, as under `python file.py`.
+
+    The file's top level runs inside `guard(str(path))`.
+    """
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    module = types.ModuleType(path.stem if path.stem not in sys.modules else f"{path.stem}_script")
+    module.__file__ = str(path.resolve())
+    folder = str(path.resolve().parent)
+    sys.modules[module.__name__] = module  # dataclasses and pickle look classes up there
+    sys.path.insert(0, folder)
+    try:
+        with guard(str(path)):
+            # Compiled afresh: cached bytecode misses an edit made within the same second.
+            exec(compile(source, path, "exec"), vars(module))
+        if not callable(function := vars(module).get(name)):
+            own = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
+            raise InputError(f"{path} has no function '{name}'.{near_names(name, own)}")
+        yield function
+    finally:
+        sys.modules.pop(module.__name__, None)
+        sys.path.remove(folder)
