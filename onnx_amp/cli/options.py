@@ -38,6 +38,7 @@ Metrics = Annotated[
     list[str] | None,
     typer.Option("--metric", metavar="SPEC", help="A further budget, such as 'top1>=0.99'. Repeatable."),
 ]
+Baseline = Annotated[bool, typer.Option("--baseline", help="Add a row for onnxconverter-common on the same samples.")]
 MinShare = Annotated[
     float | None,
     typer.Option(

@@ -1,5 +1,7 @@
-"""How every command ends: the closing table, the report files, and the exit status."""
+"""Where every command's result goes: the closing table, the report files, and the exit status."""
 
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,6 +9,13 @@ import typer
 
 if TYPE_CHECKING:
     from onnx_amp.reports.report import Report
+
+
+def protect(*kept: Iterable[Path | None], **reports: Path | None) -> None:
+    """Before the work: no report may replace one of the command's inputs or other outputs."""
+    from onnx_amp.reports import write
+
+    write.refuse_to_overwrite(write.destinations(**reports), filter(None, chain(*kept)))
 
 
 def finish(

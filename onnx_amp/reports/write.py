@@ -13,6 +13,7 @@ from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.reports.report import Report
 
 STANDARD_OUTPUT = Path("-")
+_NEVER_READ = ".html", ".md", ".xml"
 
 
 class Format(StrEnum):
@@ -36,10 +37,22 @@ def destinations(**paths: StrPath | None) -> Destinations:
 
 
 def refuse_to_overwrite(wanted: Destinations, kept: Iterable[StrPath]) -> None:
-    for other in kept:
-        for kind, path in wanted:
+    """A folder in `kept` stands for the files that it holds. `kept` is not read unless a file is wanted."""
+    on_disk = [(kind, path) for kind, path in wanted if path != STANDARD_OUTPUT]
+    for kind, path in on_disk:
+        if os.path.isdir(path):  # noqa: PTH112 - Path's raises on long names
+            raise InputError(f"Cannot write the {kind} report to {path}: it is a folder.")
+    for other in kept if on_disk else ():
+        for kind, path in on_disk:
             if same_file(path, other):
                 raise InputError(f"The {kind} report would overwrite {other}. Give it another name.")
+            if _is_read_from(path, other):
+                raise InputError(f"The {kind} report would overwrite {path}, in the input folder {other}.")
+
+
+def _is_read_from(path: Path, folder: StrPath) -> bool:
+    inside = (path.parent.resolve() / path.name).is_relative_to(Path(folder).resolve())
+    return inside and path.suffix not in _NEVER_READ and os.path.isfile(path)  # noqa: PTH113
 
 
 def render(report: Report, kind: Format) -> str:

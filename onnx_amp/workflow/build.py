@@ -23,6 +23,7 @@ from onnx_amp.runtimes.tensorrt.choices import Flavor
 from onnx_amp.runtimes.tensorrt.manifest import manifest_path, write_manifest
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, Shapes
 from onnx_amp.runtimes.tensorrt.settings import parse_settings
+from onnx_amp.workflow.inputs import of_data
 
 if TYPE_CHECKING:
     from onnx_amp.accuracy.samples import Data
@@ -66,7 +67,8 @@ def build(
     )
     graph = load(model)
     sources = model_files(model) if isinstance(model, str | os.PathLike) else []
-    _check_destinations(output, timing_cache, [*sources, *([plan] if isinstance(plan, str | os.PathLike) else [])])
+    read = [*sources, *settings.plugins, *of_data(data), *([plan] if isinstance(plan, str | os.PathLike) else [])]
+    _check_destinations(output, timing_cache, read)
     plan = _plan_of(graph, plan)
 
     with on_disk(model) as path:

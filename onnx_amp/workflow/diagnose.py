@@ -7,8 +7,9 @@ from onnx_amp.accuracy.reference import Reference
 from onnx_amp.accuracy.repair import worst_sample
 from onnx_amp.accuracy.samples import Data, open_samples
 from onnx_amp.accuracy.trace import trace
+from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.graph.interface import input_specs
-from onnx_amp.graph.load import ModelSource, describe
+from onnx_amp.graph.load import ModelSource, describe, load
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.summary import low_precision_of
 from onnx_amp.graph.walk import name_of
@@ -42,3 +43,16 @@ def diagnose(reference: ModelSource, candidate: ModelSource, data: Data, *, max_
             if each.value.dtype and each.value.dtype.is_floating_point()
         ],
     )
+
+
+def add_diagnosis(
+    report: Report, reference: ModelSource, candidate: ModelSource, data: Data, *, max_drift: float | None = None
+) -> None:
+    """Trace the worst sample of a finished validation. It explains the verdict, and is no part of it."""
+    if validation := report.prediction or report.validation:
+        try:
+            samples = open_samples(data, input_specs(load(reference)))
+            worst = samples.subset([worst_sample(validation, samples)])
+            report.diagnosis = diagnose(reference, candidate, worst, max_drift=max_drift).diagnosis
+        except (InputError, UnavailableError) as error:
+            report.warnings.append(f"The drift could not be traced through the graph: {error}")

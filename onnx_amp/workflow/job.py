@@ -1,9 +1,7 @@
 """What a run was asked to do: a recipe and a pipeline, with the caller's overrides on top."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from onnx_amp.accuracy.samples import Data
@@ -70,13 +68,6 @@ class Job:
         if isinstance(self._source, ScriptSource):
             return bool(self.file.content.depends_on)
         return not isinstance(self._source, OnnxSource)
-
-    def inputs(self) -> Iterator[Path]:
-        """The user's files that the recipe leads to."""
-        yield from self._source.files()
-        yield from (value for value in self.recipe.convert_options.values() if isinstance(value, Path))
-        if self.file.content.samples.data:
-            yield self.file.folder / self.file.content.samples.data
 
     @cached_property
     def _source(self) -> Source:

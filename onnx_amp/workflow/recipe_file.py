@@ -4,6 +4,7 @@ import importlib.resources
 import os
 import re
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,8 +16,9 @@ from onnx_amp.exporters.options import ExportOptions, ImageSteps, Table
 from onnx_amp.exporters.sources import SPELLINGS, Source, find_source
 from onnx_amp.files import StrPath, read_toml, same_file
 from onnx_amp.precision import IO, Level, Precision, Target
-from onnx_amp.runtimes.tensorrt.choices import Flavor
+from onnx_amp.runtimes.tensorrt.choices import Compatibility, Flavor
 from onnx_amp.runtimes.tensorrt.profile import parse_shapes
+from onnx_amp.runtimes.tensorrt.settings import parse_capabilities
 
 
 def _readable_shapes(shapes: Any) -> Any:
@@ -69,6 +71,14 @@ class BuildTable(Table):
     opt_shapes: _Shapes = None
     max_shapes: _Shapes = None
     flavor: Annotated[Flavor, BeforeValidator(Flavor.parse)] | None = None
+    workspace: PositiveInt | None = None
+    """In MiB."""
+    optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
+    tf32: bool | None = None
+    timing_cache: str | None = None
+    plugins: _Names | None = None
+    hardware_compatibility: Annotated[Compatibility, BeforeValidator(Compatibility.parse)] | None = None
+    compute_capabilities: Annotated[list[str], BeforeValidator(parse_capabilities)] | None = None
 
 
 class RecipeContent(Table):
@@ -113,6 +123,18 @@ class RecipeFile:
         if source is None:
             raise self.mistake(key, f"Found no model at '{text}'. Expected {SPELLINGS}.")
         return source
+
+    def dependencies(self) -> list[Path]:
+        found = []
+        for pattern in self.content.depends_on:
+            # Path.glob refuses absolute patterns.
+            matches = glob(pattern, root_dir=self.folder, recursive=True)  # noqa: PTH207
+            paths = [self.folder / match for match in matches]
+            files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
+            if not files:
+                raise self.mistake("depends_on", f"No file matches '{pattern}'.")
+            found += [file for file in files if "__pycache__" not in file.parts]
+        return found
 
     def mistake(self, key: str, problem: str | Exception) -> InputError:
         return InputError(f"{self.path}: key '{key}': {problem}" if self.path else str(problem))

@@ -2,12 +2,10 @@
 
 import hashlib
 import importlib.metadata
-import re
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
-from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +21,10 @@ from onnx_amp.files import StrPath
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.precision import Precision
 from onnx_amp.workflow.export import export_source
+from onnx_amp.workflow.inputs import METRIC_SCRIPT
 from onnx_amp.workflow.recipe_file import RecipeFile, find_recipe
 
 DEFAULT_DATA = {"image": "photos", "text": "sentences", "audio": "speech"}
-_METRIC_SCRIPT = re.compile(r"[^:,\s][^:,]*\.py(?=:\w)")
 _EXPORTING_PACKAGES = ("torch", "transformers", "timm", "onnxscript")
 
 
@@ -47,7 +45,7 @@ class Recipe:
     def source_fingerprint(self) -> str:
         """Changes whenever the export might. It is new on every call where that cannot be known."""
         weights = self._source.fingerprint()
-        depends = self._dependencies()
+        depends = self._file.dependencies()
         if weights is None and not depends:
             return uuid.uuid4().hex
         files = files_fingerprint([*depends, *self._source.files()]) if depends else ""
@@ -97,13 +95,18 @@ class Recipe:
     def budget_options(self) -> dict[str, Any]:
         options = self._content.budget.model_dump(exclude_none=True)
         if "metric" in options:
-            beside = partial(_METRIC_SCRIPT.sub, lambda script: str(self._path(script[0])))
+            beside = partial(METRIC_SCRIPT.sub, lambda script: str(self._path(script[0])))
             options["metric"] = [beside(spec) for spec in options["metric"]]
         return options
 
     @property
     def build_options(self) -> dict[str, Any]:
-        return self._content.build.model_dump(exclude_none=True)
+        options = self._content.build.model_dump(exclude_none=True)
+        if "plugins" in options:
+            options["plugins"] = [self._path(plugin) for plugin in options["plugins"]]
+        if "timing_cache" in options:  # as text: every build rewrites it, so its content must not key the cache
+            options["timing_cache"] = str(self._path(options["timing_cache"]))
+        return options
 
     def _path(self, text: str) -> Path:
         return self._file.folder / Path(text).expanduser()
@@ -112,18 +115,6 @@ class Recipe:
         """A built-in set's name means that set, whatever lies in the working folder."""
         name = data.removeprefix("builtin:")
         return f"builtin:{name}" if name in BUILT_IN else str(self._path(data).absolute())
-
-    def _dependencies(self) -> list[Path]:
-        found = []
-        for pattern in self._content.depends_on:
-            # Path.glob refuses absolute patterns.
-            matches = glob(pattern, root_dir=self._file.folder, recursive=True)  # noqa: PTH207
-            paths = [self._file.folder / match for match in matches]
-            files = [file for path in paths for file in (path, *path.rglob("*")) if file.is_file()]
-            if not files:
-                raise self._file.mistake("depends_on", f"No file matches '{pattern}'.")
-            found += [file for file in files if "__pycache__" not in file.parts]
-        return found
 
 
 def load_recipe(model: StrPath) -> Recipe:

@@ -14,6 +14,7 @@ from onnx_amp.precision import Precision
 from onnx_amp.reports import write
 from onnx_amp.reports.report import FileEntry, Report, Stop
 from onnx_amp.reports.write import Destinations, Format
+from onnx_amp.workflow import inputs
 from onnx_amp.workflow.cache import Cache, default_folder
 from onnx_amp.workflow.cache_keys import library_versions
 from onnx_amp.workflow.gate import run_stages
@@ -59,11 +60,10 @@ def run(
     folder = OutFolder(Path("build", name) if out is None else Path(out))
     asked = write.destinations(json=json, junit=junit, markdown=markdown, html=html)
     folder.refuse_reports(asked)
-    _protect(
-        [path for path in (model, pipeline, data, compare) if isinstance(path, str | os.PathLike)],
-        folder,
-        asked,
-    )
+    read = [*inputs.of_source(model), *inputs.of_data(data), *inputs.of_metrics(metric)]
+    with suppress(InputError):  # told below, where it is recorded too
+        read.append(find_pipeline(pipeline))
+    _protect([*read, *filter(None, [compare])], folder, asked)
 
     report = Report(command="run", model=name, pipeline=Path(pipeline).stem, versions=library_versions())
     limits = {"max_drift": max_drift, "metric": metric, "min_share": min_share}
@@ -81,11 +81,10 @@ def run(
             raise InputError(f"The pipeline {pipeline} has no 'validate' stage, so it takes no samples.")
         earlier = None if compare is None else load_earlier(compare)
         store = Cache(Path(cache_dir or default_folder()), refresh=refresh) if cache else None
-        inputs, precision = list(job.inputs()), job.precision
+        precision = job.precision
     except OnnxAmpError as error:
         _record_false_start(report, error, folder, asked)
         raise
-    _protect(inputs, folder, asked)
     if Stage.PACKAGE in job.pipeline.stages:
         folder.refuse_foreign_package()
     with folder.held():
@@ -94,8 +93,8 @@ def run(
     return report
 
 
-def _protect(inputs: Sequence[StrPath], folder: OutFolder, asked: Destinations) -> None:
-    present = [path for path in inputs if os.path.exists(path)]  # noqa: PTH110 - Path's raises on long names
+def _protect(read: Sequence[StrPath], folder: OutFolder, asked: Destinations) -> None:
+    present = [path for path in read if os.path.exists(path)]  # noqa: PTH110 - Path's raises on long names
     folder.refuse_to_overwrite(present)
     write.refuse_to_overwrite(asked, present)
 

@@ -145,6 +145,7 @@ class Stages:
 
         depends = [self._digest(source), machine, budget, self._samples_key]
         made, hit = self._get(Stage.VALIDATE_ENGINE, None if self.job.runs_user_metric else depends, make)
+        # The conversion was judged by the emulator, so the prediction need not be run again.
         self.report.prediction, self.report.validation = self.report.validation, made.validation
         self.report.checks += [c.model_copy(update={"name": f"engine {c.name}"}) for c in made.checks]
         self.report.warnings += made.warnings

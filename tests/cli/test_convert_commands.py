@@ -101,3 +101,19 @@ def test_help_imports_nothing_heavy():
 
 def test_every_public_name_exists():
     assert all(callable(getattr(api, name)) for name in api.__all__)
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("convert m.onnx -o new.onnx --data tame.npz", 0),
+        ("convert m.onnx -o new.onnx --data wild.npz --lower-ops Mul", 1),
+        ("validate m.onnx out.onnx --data tame.npz", 0),
+    ],
+)
+def test_a_page_traces_the_drift_through_the_graph(folder, line, status):
+    api.convert(folder / "m.onnx", folder / "out.onnx")
+    done = onnx_amp(*line.split(), "--html", "page.html", "--json", "-", cwd=folder)
+    assert done.returncode == status
+    assert json.loads(done.stdout)["diagnosis"]["depth"]
+    assert json.loads(onnx_amp(*line.split(), "--json", "-", cwd=folder).stdout)["diagnosis"] is None

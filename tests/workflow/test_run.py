@@ -255,3 +255,12 @@ def test_a_comparison_that_compares_nothing_blocks():
     Path("earlier.json").write_text(earlier.model_dump_json())
     assert quick(compare="earlier.json").exit_status == 2
     assert "triton" not in names_in(OUT)
+
+
+def test_a_recipe_gives_the_builder_its_settings():
+    settings = 'workspace = 256\noptimization_level = 1\ntf32 = true\ntiming_cache = "t.cache"\n'
+    Path("net.toml").write_text(f"{Path('net.toml').read_text()}{settings}compute_capabilities = [8.9]\n")
+    used = run("net.toml").engine.manifest.settings
+    assert (used.workspace_mib, used.optimization_level, used.tf32) == (256, 1, True)
+    assert (used.timing_cache, used.compute_capabilities) == ("t.cache", ["8.9"])
+    assert outcomes(run("net.toml"))["build"] == "cached"

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from onnx_amp.cli.options import Data, Json
-from onnx_amp.cli.output import finish
+from onnx_amp.cli.output import finish, protect
 
 
 def command(
@@ -21,6 +21,8 @@ def command(
     json: Json = None,
 ) -> None:
     """Measure latency and throughput on the GPU, side by side."""
+    from onnx_amp.workflow import inputs
     from onnx_amp.workflow.bench import bench
 
+    protect(inputs.of_models(*models), inputs.of_data(data), json=json)
     finish(bench(models, shapes=shapes, data=data, warmup=warmup, duration=duration), json=json)

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from onnx_amp.cli.options import Data, Json
-from onnx_amp.cli.output import finish
+from onnx_amp.cli.output import finish, protect
 from onnx_amp.runtimes.tensorrt.choices import Compatibility, Flavor
 
 
@@ -50,11 +50,16 @@ def command(
     json: Json = None,
 ) -> None:
     """Build a strongly typed TensorRT engine, and audit its kernels."""
+    from onnx_amp.runtimes.tensorrt.manifest import manifest_path
+    from onnx_amp.workflow import inputs
     from onnx_amp.workflow.build import build
 
+    output = output or model.parent / f"{model.stem}.engine"
+    others = [plan, timing_cache, *(plugin or ()), output, manifest_path(output) if output.name else None]
+    protect(inputs.of_models(model), inputs.of_data(data), others, json=json)
     report = build(
         model,
-        output or model.parent / f"{model.stem}.engine",
+        output,
         shapes=shapes,
         min_shapes=min_shapes,
         opt_shapes=opt_shapes,

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from onnx_amp.cli import options
-from onnx_amp.cli.output import finish
+from onnx_amp.cli.output import finish, protect
 from onnx_amp.errors import BudgetError
 from onnx_amp.precision import IO, Level, Precision, Runtime, Target
 
@@ -50,16 +50,19 @@ def command(
     time_limit: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="For the search; 0 turns it off.  [default: 300]")
     ] = None,
-    baseline: Annotated[
-        bool, typer.Option("--baseline", help="Add a row for onnxconverter-common on the same samples.")
-    ] = False,
+    baseline: options.Baseline = False,
     json: options.Json = None,
     markdown: options.Markdown = None,
     html: options.Html = None,
 ) -> None:
     """Convert a model to FP16 or BF16, within a budget if given samples."""
+    from onnx_amp.graph.save import data_path
+    from onnx_amp.workflow import inputs
     from onnx_amp.workflow.convert import convert
 
+    others = [policy, plan, save_plan, output, data_path(output) if output and output.name else None]
+    read = inputs.of_models(model), inputs.of_data(data), inputs.of_metrics(metric)
+    protect(*read, others, json=json, markdown=markdown, html=html)
     try:
         result = convert(
             model,
@@ -86,4 +89,9 @@ def command(
         )
     except BudgetError as error:
         result = error.result
+    if html and data:
+        from onnx_amp.workflow.diagnose import add_diagnosis
+
+        written = output if result.report.passed else None
+        add_diagnosis(result.report, model, written or result.model, data, max_drift=max_drift)
     finish(result.report, json=json, markdown=markdown, html=html)

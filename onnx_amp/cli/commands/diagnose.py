@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from onnx_amp.cli import options
-from onnx_amp.cli.output import finish
+from onnx_amp.cli.output import finish, protect
 
 
 def command(
@@ -17,8 +17,10 @@ def command(
     html: options.Html = None,
 ) -> None:
     """Find where a mixed model's drift starts, and why."""
+    from onnx_amp.workflow import inputs
     from onnx_amp.workflow.diagnose import diagnose
 
     assert data is not None  # it has no default, so typer requires it
 
+    protect(inputs.of_models(reference, candidate), inputs.of_data(data), json=json, markdown=markdown, html=html)
     finish(diagnose(reference, candidate, data, max_drift=max_drift), json=json, markdown=markdown, html=html)

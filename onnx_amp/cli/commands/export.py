@@ -54,11 +54,14 @@ def command(
     json: Json = None,
 ) -> None:
     """Export a model as an FP32 eval graph, checked against its framework."""
-    from onnx_amp.cli.output import finish
+    from onnx_amp.cli.output import finish, protect
+    from onnx_amp.graph.save import data_path
+    from onnx_amp.workflow import inputs
     from onnx_amp.workflow.export import export
 
     if static and dynamic:
         raise InputError("Give --static or --dynamic, not both.")
+    protect(inputs.of_source(source), [output, data_path(output) if output.name else None], json=json)
     result = export(
         source,
         output=output,

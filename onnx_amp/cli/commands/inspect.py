@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from onnx_amp.cli import options
-from onnx_amp.cli.output import finish
+from onnx_amp.cli.output import finish, protect
 
 
 def command(
@@ -13,6 +13,8 @@ def command(
     json: options.Json = None,
 ) -> None:
     """Show precision by op type, the 16-bit shares and the casts."""
+    from onnx_amp.workflow import inputs
     from onnx_amp.workflow.inspect import inspect
 
+    protect(inputs.of_models(model), [plan], json=json)
     finish(inspect(model, plan=plan), json=json)

@@ -8,6 +8,7 @@ import typer
 
 from onnx_amp.cli.display import printable
 from onnx_amp.cli.options import Json
+from onnx_amp.cli.output import protect
 from onnx_amp.errors import InputError
 from onnx_amp.files import write_text
 
@@ -20,8 +21,10 @@ def command(
     json: Json = None,
 ) -> None:
     """List the recipes: the bundled ones, and those in ./models."""
+    from onnx_amp.workflow import inputs
     from onnx_amp.workflow.recipe_file import find_recipe, read_recipe, recipe_paths
 
+    protect(recipe_paths().values() if name is None else inputs.of_source(name), json=json)
     if name is not None:
         from onnx_amp.workflow.recipes import Recipe
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from onnx_amp.cli import options
-from onnx_amp.cli.output import finish
+from onnx_amp.cli.output import finish, protect
 from onnx_amp.precision import Runtime
 
 
@@ -19,9 +19,7 @@ def command(
     metric: options.Metrics = None,
     min_share: options.MinShare = None,
     require_gpu: Annotated[bool, typer.Option("--require-gpu", help="Exit 3 rather than emulate.")] = False,
-    baseline: Annotated[
-        bool, typer.Option("--baseline", help="Add a row for onnxconverter-common on the same samples.")
-    ] = False,
+    baseline: options.Baseline = False,
     model: Annotated[
         Path | None,
         typer.Option(metavar="MODEL.onnx", help="What the engine was built from, for the emulator's prediction."),
@@ -32,10 +30,13 @@ def command(
     html: options.Html = None,
 ) -> None:
     """Measure a mixed model or an engine against FP32."""
+    from onnx_amp.workflow import inputs
     from onnx_amp.workflow.validate import validate
 
     assert data is not None  # it has no default, so typer requires it
 
+    read = inputs.of_models(reference, candidate, model), inputs.of_data(data), inputs.of_metrics(metric)
+    protect(*read, json=json, junit=junit, markdown=markdown, html=html)
     report = validate(
         reference,
         candidate,
@@ -48,4 +49,8 @@ def command(
         baseline=baseline,
         model=model,
     )
+    if html and (graph := report.files.get("model")):  # an engine alone has no tensors to trace
+        from onnx_amp.workflow.diagnose import add_diagnosis
+
+        add_diagnosis(report, reference, graph.path, data, max_drift=max_drift)
     finish(report, json=json, junit=junit, markdown=markdown, html=html)

@@ -34,8 +34,6 @@ def parse_settings(
     for plugin in libraries:
         if not plugin.is_file():
             raise InputError(f"The plugin library {plugin} does not exist.")
-    listed = [compute_capabilities] if isinstance(compute_capabilities, str | float) else compute_capabilities
-    capabilities = [_capability(part) for entry in listed for part in str(entry).split(",")]
     return Settings(
         workspace_mib=workspace_mib,
         optimization_level=optimization_level,
@@ -43,8 +41,14 @@ def parse_settings(
         timing_cache=None if timing_cache is None else str(timing_cache),
         plugins=[str(plugin.resolve()) for plugin in libraries],
         hardware_compatibility=Compatibility.parse(hardware_compatibility or "none"),
-        compute_capabilities=list(dict.fromkeys(capabilities)),
+        compute_capabilities=parse_capabilities(compute_capabilities),
     )
+
+
+def parse_capabilities(given: object) -> list[str]:
+    """From one, several, or several joined by commas."""
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return list(dict.fromkeys(_capability(part) for entry in listed for part in str(entry).split(",")))
 
 
 def fit_to(library: Library, settings: Settings, gpu: Gpu | None) -> Settings:
