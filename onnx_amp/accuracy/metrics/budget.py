@@ -109,9 +109,9 @@ def _built_in(metric: Definition, bound: str | None, precision: Precision, *, is
     if is_share and 1 < number < math.inf:
         raise InputError(f"{name} is a fraction, so write {number:g}% or {number / 100:g}, not {number:g}.")
     if metric.scale is Scale.TASK and not is_drop:
-        if operator == "=" and number >= 0.5:
+        if operator != ">=" and 0.5 <= number < math.inf:
             raise InputError(
-                f"{name}={number:g} would let {name} drop by {number:.0%}. "
+                f"{name}{operator}{number:g} would let {name} drop by {number:.0%}. "
                 f"For a floor, write '{name}>={number:g}'; for the largest drop, {name}=0.01."
             )
         return Limit(metric, number, floor=operator == ">=")

@@ -1,6 +1,7 @@
 """A user's own function as a metric."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,13 +18,15 @@ Function = Callable[..., Any]
 
 
 class Custom:
-    """The mean of the function's results over the samples."""
+    """The mean of the function's results, in which a batch counts once for each of its items."""
 
     def __init__(self, name: str, function: Function, *, higher_is_better: bool) -> None:
         self._name, self._function = name, function
         self._higher_is_better = higher_is_better
         self._worst = Worst(higher_is_better=higher_is_better)
-        self._total, self._count = 0.0, 0
+        self._total, self._count = 0.0, 0.0
+        # Such as the SNR of an exact match. In a mean, one would outweigh any number of bad results.
+        self._unbeatable = math.inf if higher_is_better else -math.inf
         self.gives_verdicts = False
         try:
             self._parameters = set(inspect.signature(function).parameters)
@@ -45,15 +48,19 @@ class Custom:
             raise InputError(f"The metric {self._name} must return a number, and returned {returned!r}.")
         self.gives_verdicts = result.dtype.kind == "b"
         # A verdict counts as the share of successes against a floor, and of failures against a ceiling.
-        value = float(np.mean(~result if self.gives_verdicts and not self._higher_is_better else result))
+        scores = ~result if self.gives_verdicts and not self._higher_is_better else result
+        bounded = scores[scores != self._unbeatable]
+        value = float(bounded.mean(dtype=np.float64)) if bounded.size else self._unbeatable
         self._worst.add([pair.sample.name], [value])
-        self._total += value
-        self._count += 1
+        if bounded.size:
+            weight = len(pair.items) * bounded.size / scores.size
+            self._total += weight * value
+            self._count += weight
 
     def figure(self) -> Figure:
-        if not self._count:
+        if not self._worst.first:
             raise UnmeasurableError("the output is empty in every sample")
-        value = self._total / self._count
+        value = self._total / self._count if self._count else self._unbeatable
         text = small(value) if abs(value) < 0.1 else f"{value:.6g}"
         if self.gives_verdicts:
             text = f"{value:.1%} {'true' if self._higher_is_better else 'false'}"

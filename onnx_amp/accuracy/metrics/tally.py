@@ -156,8 +156,8 @@ class Tally:
 
     def _check(self, key: str, limit: Limit, figure: Figure | None, runtime: str) -> tuple[Check, float]:
         _, meter = self._meters[key]
-        if isinstance(meter, Custom) and meter.gives_verdicts and not limit.stated:
-            limit = replace(limit, bound=0)
+        if isinstance(meter, Custom) and meter.gives_verdicts:
+            limit = _on_verdicts(limit)
         if self.fault or figure is None:
             excess, detail = math.inf, self.fault
         else:
@@ -172,3 +172,15 @@ class Tally:
             limit=limit.bound,
         )
         return check, excess
+
+
+def _on_verdicts(limit: Limit) -> Limit:
+    """For a function that returns booleans, a ceiling bounds the share that are false."""
+    if not limit.stated:
+        return replace(limit, bound=0)
+    if not limit.floor and 0.5 <= limit.bound < math.inf:
+        raise InputError(
+            f"{limit.name} returns true or false, and a limit of {limit.bound:g} would let {limit.bound:.0%} be "
+            f"false. For the share that must be true, write '{limit.name}>={limit.bound:g}'."
+        )
+    return limit

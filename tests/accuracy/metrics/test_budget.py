@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from onnx_amp.accuracy.metrics import Budget
+from onnx_amp.accuracy.samples import Sample
 from onnx_amp.errors import InputError
 from tests.accuracy.metrics.comparing import compare, figure
 from tests.graphs import normal
@@ -51,6 +52,7 @@ def test_several_metrics_and_bf16_defaults():
         ("kl=-1", "negative"),
         ("cosine=1e-3", "Write cosine=0.999"),
         ("accuracy=0.9", "accuracy>=0.9"),
+        ("accuracy<=0.9", "accuracy>=0.9"),
         ("max-error", "needs a limit"),
         ("few-shot(way=3)", "Its options are ways"),
         ("few-shot(ways=1)", "from 2 up"),
@@ -131,3 +133,24 @@ def test_a_function_may_ask_for_the_sample_and_cannot_change_the_outputs():
 def test_a_faulty_function_is_bad_input(function, message):
     with pytest.raises(InputError, match=message):
         compare(RUN, metric=function)
+
+
+def test_an_exact_match_does_not_outweigh_bad_samples():
+    def snr(a, b):
+        return 10 * np.log10((a**2).sum() / ((a - b) ** 2).sum())
+
+    exact, bad = (np.ones(2), np.ones(2)), (np.ones(2), np.full(2, 1.1))
+    validation = compare(exact, bad, max_drift=np.inf, metric={snr: ">=40"})
+    assert (validation.passed, figure(validation, "snr").value) == (False, pytest.approx(20))
+    assert compare(exact, metric={snr: ">=40"}).passed
+
+
+def test_a_short_batch_counts_for_its_items_alone():
+    full = np.zeros((3, 1)), np.zeros((3, 1)), Sample("full", {}, items=("a", "b", "c"))
+    short = np.zeros((1, 1)), np.ones((1, 1)), Sample("short", {}, items=("d",))
+    assert figure(compare(full, short, metric=lambda a, b: np.abs(a - b).mean()), "lambda").value == 0.25
+
+
+def test_a_verdict_cannot_be_given_a_limit_that_passes_anything():
+    with pytest.raises(InputError, match="allclose>=1"):
+        compare(RUN, metric={np.allclose: "100%"})
