@@ -14,12 +14,13 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from onnx_amp.accuracy.samples.feeds import LABEL_KEYS, Bundle, as_array, required, unnamed
+from onnx_amp.accuracy.samples.json_list import json_entries
 from onnx_amp.accuracy.samples.stored import Spool, Value, open_npy, open_npz
-from onnx_amp.documents import read_json
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import TensorSpec
 
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
+_RESULT_KEYS = ("output", "outputs")
 _MOST_GENERATED = 10_000  # an endless generator must not fill the disk
 
 
@@ -33,7 +34,10 @@ def from_npy(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) ->
     """Files whose names differ only by an input's name, as 7_ids.npy and 7_mask.npy do, go together."""
     needed = required(inputs)
     keys = sorted([*(spec.name for spec in inputs), *LABEL_KEYS], key=len, reverse=True)
-    patterns = {key: re.compile(rf"(?<![^\W_]){re.escape(_plain(key))}(?![^\W\d_])") for key in keys}
+    patterns = {key: _as_word(key) for key in keys}
+    if any(patterns[spec.name].search(_plain(path.stem)) for spec in inputs for path in paths):
+        # Beside input_0.npy, output_0.npy is no sample, although its shape may fit.
+        patterns |= {key: _as_word(key) for key in _RESULT_KEYS}
     groups: dict[tuple[Path, str], dict[str, Path]] = defaultdict(dict)
     for path in paths:
         stem = _plain(path.stem)
@@ -48,8 +52,9 @@ def from_npy(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) ->
             groups[path.parent, "" if beside_labels else stem][needed[0].name] = path
         else:
             groups[path.parent, ""][key or path.stem] = path
+    results = {*LABEL_KEYS, *_RESULT_KEYS} - {spec.name for spec in inputs}
     for group in groups.values():
-        name = " + ".join(_name(path, root) for key, path in group.items() if key not in LABEL_KEYS)
+        name = " + ".join(_name(path, root) for key, path in group.items() if key not in results)
         first = _name(next(iter(group.values())), root)
         yield Bundle(name or first, {key: open_npy(path) for key, path in group.items()})
 
@@ -58,16 +63,15 @@ def from_json(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) -
     """Polygraphy's inputs, or the same layout with nested lists of numbers."""
     spool = Spool()
     for path in paths:
-        content, name = read_json(path), _name(path, root)
-        entries = content if isinstance(content, list) else [content]
-        for index, entry in enumerate(entries):
+        name = _name(path, root)
+        for index, (entry, is_alone) in enumerate(json_entries(path)):
             if not isinstance(entry, dict) or "polygraphy_class" in entry:
                 raise InputError(
                     f"{path} does not hold inputs. It needs a list of objects with an array for each name, "
                     "as `polygraphy run --save-inputs` writes."
                 )
             values = {key: _decoded(value, f"'{key}' in {path}") for key, value in entry.items()}
-            yield _bundle(f"{name}[{index}]" if len(entries) > 1 else name, values, inputs, spool)
+            yield _bundle(name if is_alone else f"{name}[{index}]", values, inputs, spool)
 
 
 def is_test_input(path: Path) -> bool:
@@ -144,6 +148,10 @@ def _read_proto(path: Path, *, is_tensor: bool) -> tuple[str, Any]:
         return sequence.name, numpy_helper.to_list(sequence)
     except (OSError, DecodeError, TypeError, ValueError, KeyError) as error:
         raise InputError(f"Cannot read {path} as an ONNX tensor: {error}") from error
+
+
+def _as_word(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![^\W_]){re.escape(_plain(key))}(?![^\W\d_])")
 
 
 def _plain(name: str) -> str:

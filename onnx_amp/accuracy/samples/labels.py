@@ -37,7 +37,8 @@ def resolve(
         )
     elif len(distinct) == len(class_names) and not indices:
         indices = {label: index for index, label in enumerate(distinct)}
-        notes.append(f"Labels were numbered in sorted order, as torchvision does: {some(distinct)}.")
+        meanings = [f"{label!r} is {name!r}" for label, name in zip(distinct, class_names, strict=True)]
+        notes.append(f"Labels were numbered in sorted order, as torchvision does: {some(meanings)}.")
     else:
         if class_names:
             notes.append(f"Accuracy was not measured: the model has no classes named {some(distinct)}.")

@@ -59,7 +59,10 @@ def samples_from(
         raise InputError(f"{media.origin} holds {noun}s, and the model takes {_NOUNS[preprocessor.modality]}s.")
 
     items, labels, notes = _classes_in_turn(media.items), None, list[str]()
-    if items and all(item.label is not None for item in items):
+    unlabelled = [item.name for item in items if item.label is None]
+    if 0 < len(unlabelled) < len(items):
+        notes.append(f"Labels were not used, as there is none for {some(unlabelled)}.")
+    elif items and not unlabelled:
         written = [str(item.label) for item in items]
         labels, notes = resolve(written, preprocessor.class_names, media.origin, names_only=media.labels_are_names)
         labels = labels[:limit]

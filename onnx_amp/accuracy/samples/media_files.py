@@ -111,7 +111,8 @@ def _json_lines(path: Path) -> list[tuple[int, str, str | None]]:
         text = next((fields[key] for key in TEXT_HEADERS if key in fields), None)
         if not isinstance(text, str):
             raise InputError(f"{path}, line {number} has no string under 'text'.")
-        texts.append((number, text, next((str(fields[key]) for key in LABEL_HEADERS if key in fields), None)))
+        label = next((str(fields[key]) for key in LABEL_HEADERS if fields.get(key) is not None), None)
+        texts.append((number, text, label))
     return texts
 
 

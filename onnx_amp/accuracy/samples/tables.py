@@ -65,15 +65,26 @@ def read_labels(table: Path, files: Sequence[Path]) -> dict[Path, str]:
 
 def read_texts(table: Path) -> list[tuple[int, str, str | None]]:
     """The line, text and label of each row under a header that has a text column."""
-    for delimiter, rows in _readings(table).items():
-        for start, (_, header) in enumerate(rows):
-            column = _find(header, TEXT_HEADERS)
-            if column is not None and delimiter != " " and len(header) > 1:
-                return _texts(table, header, rows[start + 1 :], column)
-    rows = [(line, [text.strip()]) for line, text in enumerate(read_text(table).split("\n"), 1) if text.strip()]
-    if rows and _find([rows[0][1][0].strip('"')], TEXT_HEADERS) is not None:
-        return [(line, ",".join(cells), None) for line, cells in _readings(table)[","][1:]]
-    raise InputError(f"{table} needs a header with a column named 'text', and optionally one named 'label'.")
+    readings = _readings(table)
+    headers = [
+        (line, header, rows[start + 1 :], column)
+        for delimiter, rows in readings.items()
+        for start, (line, header) in enumerate(rows)
+        if (column := _find(header, TEXT_HEADERS)) is not None
+        if delimiter != " " and len(header) > 1
+    ]
+    first = readings[","][:1]
+    is_title = any(_find(header, LABEL_HEADERS) is not None for _, header, _, _ in headers)
+    if first and len(first[0][1]) == 1 and _find(first[0][1], TEXT_HEADERS) == 0 and not is_title:
+        headers.append((*first[0], readings[","][1:], 0))
+    if not headers:
+        raise InputError(f"{table} needs a header with a column named 'text', and optionally one named 'label'.")
+    # The first, since a later text may itself read like a header: "Content, not form".
+    _, header, body, column = min(headers, key=lambda found: (found[0], -len(found[1])))
+    if len(header) > 1:
+        return _texts(table, header, body, column)
+    lines = read_text(table).split("\n")  # with one column, an unquoted comma is part of the text
+    return [(line, cells[0] if len(cells) == 1 else lines[line - 1].strip(), None) for line, cells in body]
 
 
 def _texts(table: Path, header: list[str], body: list[Row], column: int) -> list[tuple[int, str, str | None]]:
@@ -98,16 +109,22 @@ class _FileIndex:
         self._suffixes = {file.suffix.casefold() for file in files}
         self._exact = {file.relative_to(root).as_posix(): file for file in files}
         self._by_tail: dict[str, list[Path]] = defaultdict(list)
+        self._by_path: dict[str, list[Path]] = defaultdict(list)
         for relative, file in self._exact.items():
             path = PurePosixPath(_folded(relative))
+            for spelling in (path, path.with_suffix("")):
+                self._by_path[str(spelling)].append(file)
             for tail in {*_tails(path), *_tails(path.with_suffix(""))}:
                 self._by_tail[tail].append(file)
 
     def find(self, cell: str) -> list[Path]:
         if cell in self._exact:
             return [self._exact[cell]]
-        tails = _tails(PurePosixPath(_folded(cell)))
-        return next((self._by_tail[tail] for tail in tails if tail in self._by_tail), [])
+        whole, *shorter = _tails(PurePosixPath(_folded(cell))) or [""]
+        if whole in self._by_tail:
+            return self._by_tail[whole]
+        # A longer path must end with all of the file's own: train/1.jpg is not val/1.jpg.
+        return next((self._by_path[tail] for tail in shorter if tail in self._by_path), [])
 
     def names_a_file(self, cell: str) -> bool:
         """True for a missing file too, whose row must not pass for a header."""

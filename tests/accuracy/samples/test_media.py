@@ -176,3 +176,31 @@ def test_media_that_cannot_be_used_is_explained(tmp_path):
         opened(tmp_path, Summariser("text"))
     with pytest.raises(InputError, match="Use a recipe"):
         open_samples(tmp_path, SUMMARY)
+
+
+def test_a_path_does_not_match_a_namesake_in_another_folder(tmp_path):
+    (paint(tmp_path, "val/1.png", "val/2.png") / "labels.csv").write_text("/data/val/2.png,0\ntrain/1.png,1")
+    with pytest.raises(InputError, match=r"line 2: no file in its folder is named 'train/1\.png'"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("text\nHello, world\nContent, not form\nBye", ["Hello, world", "Content, not form", "Bye"]),
+        ("label;text\n0;Hello\n1;Good, review, bad\n0;Bye", ["Bye", "Good, review, bad", "Hello"]),
+        ("Review\ntext,label\nHello,0", ["Hello"]),
+    ],
+)
+def test_a_text_is_not_taken_for_the_header(tmp_path, content, texts):
+    (tmp_path / "texts.csv").write_text(content)
+    preprocessor = Summariser("text")
+    list(opened(tmp_path / "texts.csv", preprocessor))
+    assert sorted(preprocessor.seen) == sorted(texts)
+
+
+def test_labels_that_some_texts_lack_are_noted(tmp_path):
+    (tmp_path / "texts.jsonl").write_text('{"text": "a", "label": "oak"}\n{"text": "b", "label": null}')
+    samples = opened(tmp_path / "texts.jsonl", Summariser("text"))
+    assert [sample.labels for sample in samples] == [None]
+    assert "none for texts.jsonl:2" in samples.notes[0]

@@ -10,7 +10,7 @@ import onnx
 import pytest
 from polygraphy.json import save_json
 
-from onnx_amp.accuracy.samples import open_samples
+from onnx_amp.accuracy.samples import json_list, open_samples
 from onnx_amp.errors import InputError
 from tests.accuracy.samples.inputs import feeds_of, ramp, spec
 
@@ -226,3 +226,41 @@ def test_missing_data_is_explained(tmp_path):
         open_samples("randon", INPUTS)
     with pytest.raises(InputError, match="holds no files"):
         open_samples(tmp_path, INPUTS)
+
+
+def test_saved_outputs_are_not_fed_as_inputs(tmp_path):
+    for index in range(2):
+        np.save(tmp_path / f"input_{index}.npy", ramp(1, 3))
+        np.save(tmp_path / f"output_{index}.npy", -ramp(1, 3))
+    samples = open_samples(tmp_path, [spec("input", 1, 3)])
+    assert [sample.name for sample in samples] == ["input_0.npy", "input_1.npy"]
+    assert "output" in samples.notes[0]
+
+
+def test_a_long_json_list_is_not_held_in_memory(tmp_path):
+    save_json([{"x": ramp(1, 50_000) + index} for index in range(100)], str(path := tmp_path / "inputs.json"))
+    tracemalloc.start()
+    firsts = [sample.feeds["x"][0, 0] for sample in open_samples(path, [spec("x", 1, 50_000)])]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert firsts == list(range(100))
+    assert peak < path.stat().st_size / 3
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 3, 7, 64])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_json_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, chunk, encoding):
+    monkeypatch.setattr(json_list, "_CHUNK", chunk)
+    path, text = tmp_path / "x.json", '[{"x": [1]} ,\n {"x": [22], "note": "é],"},{"x": [3]}\n]\n'
+    path.write_text(text, encoding)
+    assert [feed.item() for feed in feeds_of(open_samples(path, [spec("x", 1)]))] == [1, 22, 3]
+    for broken in text[:-3], text + text:
+        path.write_text(broken, encoding)
+        with pytest.raises(InputError, match="not valid JSON"):
+            open_samples(path, [spec("x", 1)])
+
+
+def test_what_a_script_prints_stays_off_standard_output(tmp_path, capsys):
+    (path := tmp_path / "x.py").write_text("print(1)\ndef load_data():\n    print(2)\n    yield {'x': [0]}")
+    open_samples(path, [spec("x", 1)])
+    assert capsys.readouterr() == ("", "1\n2\n")
