@@ -1,6 +1,7 @@
 """Turns labels as users write them into the model's class indices."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
@@ -68,4 +69,5 @@ def _by_name(class_names: Sequence[str]) -> dict[str, int]:
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name.casefold()).strip() if not _NUMBER.fullmatch(name) else name
+    name = unicodedata.normalize("NFKC", name)  # macOS stores a folder's accents apart from their letters
+    return name if _NUMBER.fullmatch(name) else re.sub(r"[\s_-]+", " ", name.casefold()).strip()

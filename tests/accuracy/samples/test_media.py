@@ -47,6 +47,7 @@ def test_a_fixed_batch_is_filled(tmp_path):
     ("folders", "class_names", "expected"),
     [
         (["Tabby_Cat", "tench"], CLASSES, [1, 0]),
+        (["cafe\u0301", "bar"], ("café", "pub", "bar"), [0, 2]),
         (["4", "02"], CLASSES, [4, 2]),
         (["cat", "dog"], ("dog", "cat"), [1, 0]),
         (["n02", "n01"], ("LABEL_0", "LABEL_1"), [1, 0]),
