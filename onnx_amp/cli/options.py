@@ -1,9 +1,23 @@
 """The flags that several commands share, so that they are spelt and explained once."""
 
+import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from onnx_amp.errors import InputError
+
+
+def _not_a_folder(path: Path | None) -> Path | None:
+    if path is not None and (not path.name or os.path.isdir(path)):  # noqa: PTH112 - Path's raises on long names
+        raise InputError(f"Cannot write {path}: it is a folder. Name a file in it.")
+    return path
+
+
+def output_option(metavar: str, help: str) -> Any:
+    return typer.Option("--output", "-o", metavar=metavar, help=help, callback=_not_a_folder)
+
 
 Json = Annotated[
     Path | None,

@@ -64,9 +64,10 @@ def test_a_report_may_not_replace_another_file_of_the_command(line):
     assert contents() == before
 
 
-def test_a_folder_is_refused_before_the_work():
+@pytest.mark.parametrize("flags", ["-o out.onnx --json samples", "-o samples", "-o ."])
+def test_a_folder_is_refused_before_the_work(flags):
     with pytest.raises(onnx_amp.InputError, match="is a folder"):
-        app(["convert", "net.onnx", "-o", "out.onnx", "--json", "samples"], standalone_mode=False)
+        app(f"convert net.onnx {flags}".split(), standalone_mode=False)
     assert not Path("out.onnx").exists()
 
 

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from onnx_amp.cli.options import Data, Json
+from onnx_amp.cli.options import Data, Json, output_option
 from onnx_amp.cli.output import finish, protect
 from onnx_amp.runtimes.tensorrt.choices import Compatibility, Flavor
 
@@ -12,7 +12,7 @@ def command(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model. Its types are the engine's.")],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="The engine.  [default: beside MODEL, as .engine]"),
+        output_option("FILE", "The engine.  [default: beside MODEL, as .engine]"),
     ] = None,
     shapes: Annotated[
         str | None, typer.Option(metavar="SPEC", help="One shape for each dynamic input: ids:4x64,mask:4x64.")
@@ -55,7 +55,7 @@ def command(
     from onnx_amp.workflow.build import build
 
     output = output or model.parent / f"{model.stem}.engine"
-    others = [plan, timing_cache, *(plugin or ()), output, manifest_path(output) if output.name else None]
+    others = [plan, timing_cache, *(plugin or ()), output, manifest_path(output)]
     protect(inputs.of_models(model), inputs.of_data(data), others, json=json)
     report = build(
         model,

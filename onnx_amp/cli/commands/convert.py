@@ -21,7 +21,7 @@ def command(
     model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="The FP32 model. It is never changed.")],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="OUT.onnx", help="Without it, no model is written: a dry run."),
+        options.output_option("OUT.onnx", "Without it, no model is written: a dry run."),
     ] = None,
     precision: Annotated[Precision | None, _choice("fp32 widens a 16-bit model.  [default: fp16]")] = None,
     level: Annotated[
@@ -60,7 +60,7 @@ def command(
     from onnx_amp.workflow import inputs
     from onnx_amp.workflow.convert import convert
 
-    others = [policy, plan, save_plan, output, data_path(output) if output and output.name else None]
+    others = [policy, plan, save_plan, output, output and data_path(output)]
     read = inputs.of_models(model), inputs.of_data(data), inputs.of_metrics(metric)
     protect(*read, others, json=json, markdown=markdown, html=html)
     try:

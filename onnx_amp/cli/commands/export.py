@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from onnx_amp.cli.options import Json
+from onnx_amp.cli.options import Json, output_option
 from onnx_amp.errors import InputError
 
 
@@ -17,7 +17,7 @@ def command(
             help="A recipe, hf:REPO, timm:NAME, file.py:function, a .pt2 file, or a saved model's folder.",
         ),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The ONNX model to write.")],
+    output: Annotated[Path, output_option("FILE", "The ONNX model to write.")],
     input_names: Annotated[str | None, typer.Option(metavar="A,B", help="Names for the inputs, in order.")] = None,
     output_names: Annotated[str | None, typer.Option(metavar="A,B", help="Names for the outputs, in order.")] = None,
     dynamic: Annotated[
@@ -61,7 +61,7 @@ def command(
 
     if static and dynamic:
         raise InputError("Give --static or --dynamic, not both.")
-    protect(inputs.of_source(source), [output, data_path(output) if output.name else None], json=json)
+    protect(inputs.of_source(source), [output, data_path(output)], json=json)
     result = export(
         source,
         output=output,
