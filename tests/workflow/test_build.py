@@ -236,3 +236,11 @@ def test_the_command(tmp_path):
     assert json.loads(done.stdout)["engine"]["audit"]["kernels"][0]["nodes"] == ["product"]
     assert is_engine(tmp_path / "m.fp16.engine")
     assert onnx_amp("build", "m.fp16.onnx", "--flavor", "tensorrt", cwd=tmp_path, env=hidden).returncode == 3
+
+
+def test_a_range_from_the_samples_that_refuses_one_item_is_told():
+    model, data = parse("g (float[n,4] x) => (float[n,4] y) { y = Neg(x) }"), {"x": np.ones((8, 4), np.float32)}
+    assert "'x' only at 8x4," in build(model, data=data).warnings[0]
+    assert build(model, shapes="x:8x4").warnings == []
+    with pytest.raises(InputError, match="--shapes x:8x4 "):
+        build(model)

@@ -25,7 +25,7 @@ from onnx_amp.runtimes.tensorrt.library import Library, Log
 from onnx_amp.runtimes.tensorrt.loader import inspect_engine
 from onnx_amp.runtimes.tensorrt.manifest import misfits, source_hash, this_platform
 from onnx_amp.runtimes.tensorrt.network import Network, load_plugins
-from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, resolve
+from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, remarks_on, resolve
 from onnx_amp.runtimes.tensorrt.settings import fit_to, target
 
 
@@ -49,13 +49,13 @@ def build_engine(
     plan: Plan | None = None,
     audited: bool = True,
 ) -> Built:
-    gpu = next(iter(devices.gpus()), None)
+    gpu, shapes = next(iter(devices.gpus()), None), shapes or ShapeRequest()
     settings = fit_to(library, settings or Settings(), gpu)
     model = load(path)
     with library.listening() as log, progress.task(f"Building the engine with {library.name}"):
         load_plugins(library, settings.plugins)
         network = Network(library, path)
-        profile = resolve(network.inputs, shapes or ShapeRequest(), samples)
+        profile = resolve(network.inputs, shapes, samples)
         started = time.perf_counter()
         serialized = _compile(library, network, profile, settings)
         seconds = time.perf_counter() - started
@@ -80,7 +80,7 @@ def build_engine(
     found, layers = _read_kernels(library, serialized, manifest, gpu, log, model) if audited else (None, [])
     if found and plan:
         audit.trace(found, layers, model, plan.protected(), network.low_tensors)
-    remarks = failures.causes(log.warnings)
+    remarks = [*failures.causes(log.warnings), *remarks_on(network.inputs, shapes, profile)]
     if settings.timing_cache and library.flavor is Flavor.RTX:
         remarks.append("TensorRT-RTX times no kernels, so the timing cache saves nothing.")
     return Built(serialized, manifest, found, seconds, network.has_attention, remarks)

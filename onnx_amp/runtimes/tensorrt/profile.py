@@ -102,6 +102,20 @@ def resolve(
     return {port.name: ranges[port.name] for port in inputs if needs_range(port)}
 
 
+def remarks_on(inputs: Sequence[Port], request: ShapeRequest, profile: Mapping[str, ShapeRange]) -> list[str]:
+    """Samples come in full batches, so a range that spans them may refuse a single item."""
+    for port in inputs:
+        limits = profile.get(port.name)
+        is_batched = not port.is_shape_tensor and port.shape[:1] == [-1]
+        if limits and is_batched and limits.min[0] > 1 and not request.range_of(port):
+            span = " to ".join(dict.fromkeys([spell(limits.min), spell(limits.max)]))
+            return [
+                f"The engine takes {port.name!r} only at {span}, as in the samples. For other sizes, give "
+                "--min-shapes and --max-shapes to `build`, or min_shapes and max_shapes in a recipe."
+            ]
+    return []
+
+
 def _parse_dims(dims: object, name: str, flag: str) -> Shape:
     text = "x".join(map(str, dims)) or "scalar" if isinstance(dims, list | tuple) else dims
     if text == "scalar":
@@ -147,9 +161,11 @@ def _no_range(ports: Sequence[Port]) -> str:
         f"{port.name!r} (its values set a shape)" if port.is_shape_tensor else f"{port.name!r} ({spell(port.shape)})"
         for port in ports
     )
+    first = ports[0]
+    sizes = [8] * int(np.prod(first.shape)) if first.is_shape_tensor else [8 if d < 0 else d for d in first.shape]
     return (
         f"An engine needs a range for each dynamic input, and there is none for {described}. Give --shapes "
-        "NAME:8x3x224x224 for one size, --min-shapes, --opt-shapes and --max-shapes for a range, or --data."
+        f"{first.name}:{spell(sizes)} for one size, --min-shapes, --opt-shapes and --max-shapes for a range, or --data."
     )
 
 
