@@ -1,4 +1,4 @@
-"""Counts and lists, as messages and reports word them."""
+"""Counts, lists and names, as messages and reports word them."""
 
 from collections.abc import Sequence
 
@@ -12,3 +12,8 @@ def some(names: Sequence[str], shown: int = 3) -> str:
     """The first few names, and how many more there are."""
     more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + more
+
+
+def visible(text: str) -> str:
+    """One line, with control characters spelt out: a model's names may hold anything."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -33,11 +33,6 @@ class Precision(Choice):
         return 2.0**-14 if self is Precision.FP16 else 2.0**-126
 
     @property
-    def epsilon(self) -> float:
-        """The gap between 1 and the next value."""
-        return {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}[self]
-
-    @property
     def default_drift(self) -> float:
         """The relative L2 budget that applies when the user states none."""
         return 5e-2 if self is Precision.BF16 else 1e-2

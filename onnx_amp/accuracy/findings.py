@@ -43,12 +43,21 @@ class Finding(Record):
     remedy: str
 
 
+class Overflow(Record):
+    node: str
+    op: str
+    peak: float
+    """Of its result in the FP32 model."""
+
+
 class Diagnosis(Record):
     runtime: str
     sample: str
     """The sample that was traced: the one with the worst drift."""
     first: Finding | None
     """The first tensor that goes wrong, if one does."""
+    overflows: list[Overflow] = []
+    """The other 16-bit products whose results do not fit, largest first. An earlier fault can hide them."""
     worst: list[NodeDrift]
     """The nodes that add the most error, worst first."""
     depth: list[NodeDrift]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
+from onnx_amp.phrases import visible
 from onnx_amp.progress import Advance
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 def printable(text: str) -> str:
     """Names from a model must not reach the terminal as control sequences."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+    return "\n".join(map(visible, text.split("\n")))
 
 
 @cache

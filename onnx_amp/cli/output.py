@@ -38,9 +38,9 @@ def finish(
 
 def conclude(report: "Report", *, quiet: bool) -> None:
     """With `quiet`, standard output carries a document, so only a refusal is shown, on standard error."""
+    from onnx_amp.phrases import visible
     from onnx_amp.reports.headline import headline
     from onnx_amp.reports.terminal import show
-    from onnx_amp.reports.wording import visible
 
     if not quiet:
         show(report)

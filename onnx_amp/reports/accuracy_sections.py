@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from onnx_amp.accuracy.metrics.result import OutputResult, Validation
 from onnx_amp.checks import Status
 from onnx_amp.graph.summary import Summary
+from onnx_amp.phrases import counted
 from onnx_amp.precision import Precision
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, Cell, Table
-from onnx_amp.reports.wording import plural, share, small
+from onnx_amp.reports.wording import share, small
 
 _OUTPUTS_SHOWN = 6
 _NODES_SHOWN = 6
@@ -32,7 +33,7 @@ def provenance(report: Report) -> Iterator[str]:
     """Who measured the drift, on what, and how far to trust it."""
     if not (validation := report.validation):
         return
-    yield f"Runtime: {validation.runtime}. Data: {validation.data}, {plural(validation.samples, 'run')}."
+    yield f"Runtime: {validation.runtime}. Data: {validation.data}, {counted(validation.samples, 'run')}."
     if report.prediction:
         yield f"The emulator predicted a drift of {small(report.prediction.drift)}."
     notes = [note for note in validation.notes if note not in report.warnings]
@@ -103,6 +104,9 @@ def diagnosis(report: Report) -> Iterator[Block]:
         yield Table(("Finding", "Detail"), rows, self_evident=True)
     else:
         yield "No tensor overflows, vanishes or loses its accuracy."
+    if overflows := traced.overflows[:_NODES_SHOWN]:
+        yield "These products overflow in their own right. Converting with --data rescales them."
+        yield Table(("Reaches", "Op", "Node"), [(f"{o.peak:,.0f}", o.op, o.node) for o in overflows], figures=(0,))
     if worst := traced.worst[:_NODES_SHOWN]:
         nodes = [(small(node.added), small(node.drift), node.op, node.node) for node in worst]
         yield Table(("Adds", "Drift", "Op", "Node"), nodes, figures=(0, 1))

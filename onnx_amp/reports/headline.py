@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from onnx_amp.accuracy.metrics.result import Validation
 from onnx_amp.checks import Status
+from onnx_amp.phrases import counted
 from onnx_amp.reports.report import Report, Verdict
-from onnx_amp.reports.wording import plural, small
+from onnx_amp.reports.wording import small
 
 
 class Headline(NamedTuple):
@@ -18,12 +19,16 @@ def headline(report: Report) -> Headline | None:
     passed, skipped = report.checks_that(Status.PASSED), report.checks_that(Status.NOT_RUN)
     not_run = f" Not run: {', '.join(check.name for check in skipped)}." if skipped else ""
     if failed := report.checks_that(Status.FAILED):
-        others = f" And {plural(len(failed) - 1, 'more failed check')}." if failed[1:] else ""
+        others = f" And {counted(len(failed) - 1, 'more failed check')}." if failed[1:] else ""
         return Headline("Failed", f"{failed[0].name}: {failed[0].detail.rstrip('.')}.{others}")
     if report.stop:
         return Headline("Blocked", report.stop.message)
     if report.verdict is Verdict.PASSED:
-        return Headline("Passed", f"{plural(len(passed), 'check')} passed.{_drift(report.validation)}{not_run}")
+        unchanged = report.search and report.summary and report.summary.macs and not report.summary.low_macs
+        caveat = " The search had to keep every layer in FP32." if unchanged else ""
+        return Headline(
+            "Passed", f"{counted(len(passed), 'check')} passed.{_drift(report.validation)}{caveat}{not_run}"
+        )
     if report.command in ("convert", "run"):
         return Headline("Not validated", "Drift was not measured. Give sample inputs with --data.")
     return Headline("Done", not_run.strip()) if skipped else None

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from onnx_amp.checks import Status
+from onnx_amp.phrases import counted, visible
 from onnx_amp.plan import Plan
 from onnx_amp.precision import Precision
 from onnx_amp.reports import accuracy_sections, charts, model_sections, outline, runtime_sections, wording
@@ -50,9 +51,9 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: wording.visible(value) if type(value) is str else value,
+        finalize=lambda value: visible(value) if type(value) is str else value,
     )
-    environment.filters.update(plural=wording.plural, share=wording.share, size=wording.size, small=wording.small)
+    environment.filters.update(counted=counted, share=wording.share, size=wording.size, small=wording.small)
     environment.tests.update(
         table=lambda block: isinstance(block, Table),
         command=lambda block: isinstance(block, Command),
@@ -79,9 +80,9 @@ def _node_rows(plan: Plan) -> dict[str, Any]:
     """For the page's script. Reasons repeat, so each row points into one list of them."""
     reasons = {reason: index for index, reason in enumerate(Counter(d.reason for d in plan.nodes.values()))}
     return {
-        "reasons": [wording.visible(reason) for reason in reasons],
+        "reasons": [visible(reason) for reason in reasons],
         "rows": [
-            [wording.visible(name), wording.visible(d.op), (d.precision or "").upper(), reasons[d.reason]]
+            [visible(name), visible(d.op), (d.precision or "").upper(), reasons[d.reason]]
             for name, d in plan.nodes.items()
         ],
     }

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from onnx_amp.checks import Status
 from onnx_amp.graph.summary import Summary
+from onnx_amp.phrases import counted
 from onnx_amp.plan import Plan
 from onnx_amp.precision import Precision
 from onnx_amp.reports.reasons import fp32_reasons
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, Table
-from onnx_amp.reports.wording import plural, share, size, tally
+from onnx_amp.reports.wording import share, size, tally
 
 _REASONS_SHOWN = 8
 _OPS_IN_A_REASON = 3
@@ -21,7 +22,7 @@ def export(report: Report) -> Iterator[Block]:
     if done.exporter != "none":
         revision = f" at {done.revision[:10]}" if done.revision else ""
         matched = sum(check.status is Status.PASSED for check in done.checks)
-        checked = f"; outputs match at {plural(matched, 'shape')}" if matched else ""
+        checked = f"; outputs match at {counted(matched, 'shape')}" if matched else ""
         yield f"{done.source}{revision}, by {done.exporter}, opset {done.opset}{checked}"
     if report.command == "export":
         rows = [("task", done.task)] if done.task else []
@@ -45,17 +46,17 @@ def precision(report: Report) -> Iterator[Block]:
 
 def repairs(report: Report) -> Iterator[str]:
     if report.plan and (rescaled := sum(1 for decision in report.plan.nodes.values() if decision.shifts)):
-        yield f"Rescaled by powers of two to stay in range: {plural(rescaled, 'node')}"
+        yield f"Rescaled by powers of two to stay in range: {counted(rescaled, 'node')}"
     if search := report.search:
         cut = ", when its time ran out" if search.timed_out else ""
         judged = (
-            f"Drift is reported on {plural(search.held_out_samples, 'sample')} that it never saw."
+            f"Drift is reported on {counted(search.held_out_samples, 'sample')} that it never saw."
             if search.held_out_samples
             else "There were too few samples to hold any out."
         )
         yield (
-            f"The search moved {plural(len(search.kept), 'node')} to FP32 in "
-            f"{plural(search.trials, 'trial')} and {search.seconds:.0f} s{cut}. {judged}"
+            f"The search moved {counted(len(search.kept), 'node')} to FP32 in "
+            f"{counted(search.trials, 'trial')} and {search.seconds:.0f} s{cut}. {judged}"
         )
 
 
@@ -65,7 +66,7 @@ def shares(summary: Summary) -> str:
     parts = [f"{share(summary.mac_share)} of multiply-accumulates"] if summary.macs else []
     parts += [f"{share(summary.weight_share)} of weight bytes"] if summary.weight_bytes else []
     held = f": {', '.join(parts)}" if parts else ""
-    return f"{summary.precision.upper()}{held}; {plural(summary.casts, 'cast')}"
+    return f"{summary.precision.upper()}{held}; {counted(summary.casts, 'cast')}"
 
 
 def op_table(summary: Summary) -> Table:
@@ -88,7 +89,7 @@ def kept(report: Report) -> Iterator[Block]:
     if table.rows:
         yield Table(table.columns, table.rows[:shown], self_evident=True)
     if hidden := table.rows[shown:]:
-        yield f"{plural(len(hidden), 'more reason')}: see the plan, or the page that --html writes."
+        yield f"{counted(len(hidden), 'more reason')}: see the plan, or the page that --html writes."
 
 
 def reason_table(plan: Plan) -> Table:

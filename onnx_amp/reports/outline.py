@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from onnx_amp.checks import Check, Status
+from onnx_amp.phrases import counted
 from onnx_amp.reports import accuracy_sections, model_sections, runtime_sections
 from onnx_amp.reports.report import Report, StageRun
 from onnx_amp.reports.section import Block, Section, Table
-from onnx_amp.reports.wording import plural, size
+from onnx_amp.reports.wording import size
 
 _CHECKS_SHOWN = 14
 
@@ -27,7 +28,7 @@ def _checks(report: Report) -> Iterator[Block]:
     if shown := passes[:room] + others:
         yield check_table(shown)
     if hidden := passes[room:]:
-        yield f"{plural(len(hidden), 'more check')} passed."
+        yield f"{counted(len(hidden), 'more check')} passed."
 
 
 def _diagnosis(report: Report) -> Iterator[Block]:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from onnx_amp.phrases import counted
 from onnx_amp.reports.headline import drift_budget
 from onnx_amp.reports.report import Report
-from onnx_amp.reports.wording import plural, share, size, small
+from onnx_amp.reports.wording import share, size, small
 
 
 class Tile(NamedTuple):
@@ -28,5 +29,5 @@ def tiles(report: Report) -> Iterator[Tile]:
         timing = report.timings[-1]
         yield Tile("Speed-up", f"{timing.speedup:.2f}x", f"{timing.median_ms:.3f} ms; {timing.runtime}")
     elif engine := report.engine:
-        kernels = f"{plural(len(engine.audit.kernels), 'kernel')}; " if engine.audit else ""
+        kernels = f"{counted(len(engine.audit.kernels), 'kernel')}; " if engine.audit else ""
         yield Tile("Engine", size(engine.size), f"{kernels}{engine.manifest.runtime}")

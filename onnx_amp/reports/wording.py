@@ -6,15 +6,6 @@ from collections.abc import Mapping
 _NAMES_SHOWN = 8
 
 
-def visible(text: str) -> str:
-    """One line, with control characters spelt out: a model's names may hold anything."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def size(count: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:

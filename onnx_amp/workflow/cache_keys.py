@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -17,9 +18,13 @@ _PRESENTATION = "cli", "reports"
 
 @cache
 def library_versions() -> dict[str, str]:
+    return {"onnx_amp": onnx_amp.__version__, **installed_versions(_LIBRARIES)}
+
+
+def installed_versions(packages: Iterable[str]) -> dict[str, str]:
     """Read from metadata, since importing some of them takes longer than a cached run."""
-    versions = {"onnx_amp": onnx_amp.__version__}
-    for name in _LIBRARIES:
+    versions = {}
+    for name in packages:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions

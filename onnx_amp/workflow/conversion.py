@@ -1,6 +1,6 @@
 """One conversion, step by step: prepare, calibrate, plan, validate, repair, rewrite, check and write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from onnx_amp.graph.cost import count_macs
 from onnx_amp.graph.dtypes import LOW_DTYPES
 from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.prepare import Prepared, collector_paused, fingerprint, prepare
-from onnx_amp.graph.save import data_path, save
+from onnx_amp.graph.save import save
 from onnx_amp.graph.skeleton import Skeleton
 from onnx_amp.graph.summary import summarize
 from onnx_amp.graph.types import forget_inferred_types
@@ -68,17 +68,13 @@ class Conversion:
         self._report = Report(command="convert", model=label, files=dict(file_entries(source=(model, self.prepared))))
         self._ranges = Ranges()
 
-    def refuse_to_overwrite(self, output: StrPath | None, plan: StrPath | None, also_read: list[object]) -> None:
-        read = [
-            *self.prepared.data_files,
-            *(each for each in (self._model, *also_read) if isinstance(each, str | Path)),
-        ]
-        written = [path for path in (output, output and data_path(output), plan) if path]
-        for position, path in enumerate(written):
+    def refuse_to_overwrite(self, written: Sequence[StrPath], also_read: Sequence[object]) -> None:
+        read = [each for each in (self._model, *self.prepared.data_files, *also_read) if isinstance(each, str | Path)]
+        for path in written:
             if any(same_file(path, each) for each in read):
-                raise InputError(f"Writing {path} would overwrite an input of this conversion. Choose another name.")
-            if any(same_file(path, each) for each in written[:position]):
-                raise InputError(f"The model and the plan cannot both be written to {path}.")
+                raise InputError(
+                    f"Writing {path} would overwrite another file of this conversion. Choose another name."
+                )
 
     def plan_without_samples(self) -> Plan:
         detail = "no samples were given (--data), so overflow that depends on the inputs would go unseen"

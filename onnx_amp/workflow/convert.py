@@ -1,6 +1,7 @@
 """`convert`: reads the options, runs a `Conversion`, and turns a missed budget into an error."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from onnx_amp.accuracy.metrics import Budget, Metric
 from onnx_amp.accuracy.runners import choose_runtime
@@ -10,6 +11,7 @@ from onnx_amp.errors import BudgetError, InputError
 from onnx_amp.files import StrPath
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import ModelSource
+from onnx_amp.graph.save import data_path
 from onnx_amp.plan import Plan
 from onnx_amp.planning.policy import Policy
 from onnx_amp.precision import Runtime
@@ -64,6 +66,8 @@ def convert(
     replayed = plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)
     rules = rules.replaying(replayed) if replayed else rules
     require_share(min_share)
+    if output is not None and Path(output).is_dir():
+        raise InputError(f"Cannot write {output}: it is a folder.")
     if data is None and (max_drift is not None or metric or baseline):
         raise InputError("--max-drift, --metric and --baseline need samples to measure on: give --data.")
     if time_limit is not None and not time_limit >= 0:
@@ -72,7 +76,10 @@ def convert(
     judge = choose_runtime(Runtime.parse(runtime or Runtime.EMULATED), target=rules.target)
 
     job = Conversion(model, rules, replayed)
-    job.refuse_to_overwrite(output, save_plan, also_read=[policy, data])
+    if output is not None:
+        job.refuse_to_overwrite([output, data_path(output)], also_read=[policy, data, plan, save_plan])
+    if save_plan is not None:  # it may replace the plan that is replayed
+        job.refuse_to_overwrite([save_plan], also_read=[policy, data])
     if data is None:
         chosen = job.plan_without_samples()
     else:

@@ -15,6 +15,7 @@ from onnx_amp.runtimes.runner import Runner
 
 # Two FP32 runtimes differ by 1e-7 to 1e-4, through the order of their sums. A wrong graph is far off.
 TOLERANCE = 1e-3
+_MASK = 1e4
 
 
 def check_export(traced: Traced) -> list[Check]:
@@ -67,5 +68,6 @@ def _distance(expected: NDArray[Any], actual: NDArray[Any]) -> float:
     finite = np.isfinite(expected) & np.isfinite(actual)
     if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
         return math.inf
+    finite &= (expected != actual) | (np.abs(expected) < _MASK)  # a mask's fill would drown every error
     error = np.linalg.norm(expected[finite] - actual[finite])
     return float(error / (np.linalg.norm(expected[finite]) or 1.0))

@@ -1,10 +1,8 @@
 """A recipe at work: its export, its samples, and the options that it gives each stage."""
 
 import hashlib
-import importlib.metadata
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +18,7 @@ from onnx_amp.exporters.result import Export
 from onnx_amp.files import StrPath
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.precision import Precision
+from onnx_amp.workflow.cache_keys import installed_versions
 from onnx_amp.workflow.export import export_source
 from onnx_amp.workflow.inputs import METRIC_SCRIPT
 from onnx_amp.workflow.recipe_file import RecipeFile, find_recipe
@@ -49,7 +48,13 @@ class Recipe:
         if weights is None and not depends:
             return uuid.uuid4().hex
         files = files_fingerprint([*depends, *self._source.files()]) if depends else ""
-        parts = (self._content.source, weights, files, self._content.export.model_dump_json(), _versions())
+        parts = (
+            self._content.source,
+            weights,
+            files,
+            self._content.export.model_dump_json(),
+            installed_versions(_EXPORTING_PACKAGES),
+        )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     @cached_property
@@ -120,11 +125,3 @@ class Recipe:
 def load_recipe(model: StrPath) -> Recipe:
     """From a recipe's name or path, or from any source that `export` takes, an .onnx file included."""
     return Recipe(find_recipe(model))
-
-
-def _versions() -> dict[str, str]:
-    versions = {}
-    for package in _EXPORTING_PACKAGES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions

@@ -8,10 +8,10 @@ from markdown_it import MarkdownIt
 
 from onnx_amp.cli.output import finish
 from onnx_amp.errors import InputError
+from onnx_amp.phrases import visible
 from onnx_amp.reports.junit import to_junit
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.reports.report import FileEntry, Report, Stop
-from onnx_amp.reports.wording import visible
 from onnx_amp.reports.write import append_job_summary
 from tests.reports.examples import HOSTILE, full_report
 

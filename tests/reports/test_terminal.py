@@ -5,12 +5,13 @@ import pytest
 from rich.console import Console
 
 from onnx_amp.checks import Check, Status
+from onnx_amp.phrases import visible
 from onnx_amp.plan import Decision, Plan, Rule
 from onnx_amp.precision import Precision
 from onnx_amp.reports.reasons import fp32_reasons
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.reports.terminal import show
-from onnx_amp.reports.wording import share, visible
+from onnx_amp.reports.wording import share
 from onnx_amp.runtimes.results import Environment, Finding, Gpu, Narrowed
 from tests.reports.examples import GPU, HOSTILE, engine, full_report, summary, timings, validation
 
