@@ -1,17 +1,17 @@
 """The floating-point dataflow of a prepared model, with the facts about it that several rules share."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 import onnx_ir as ir
 
-from onnx_amp.graph.constants import Extent, constant_of, measure
-from onnx_amp.graph.dtypes import FLOAT, is_float
-from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, RESHAPE_OPS, SHAPE_OPS, op_of, ops
-from onnx_amp.graph.walk import all_nodes, all_values, subgraphs
+from onnx_amp.graph.constants import Extent
+from onnx_amp.graph.dtypes import is_float, tensor_dtype
+from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, SHAPE_OPS, op_of
+from onnx_amp.graph.walk import all_nodes, subgraphs
+from onnx_amp.planning.known import known_extents
 
-_CARRIES_A_CONSTANT = RESHAPE_OPS | CAST_OPS | ops("Expand Tile")
 _SMALLEST_TABLE = 1024  # elements
 
 
@@ -29,6 +29,11 @@ class Dataflow:
             self._by_op[self.op[node]].append(node)
             for value in dict.fromkeys(self.inputs[node]):
                 self.readers[value].append(node)
+        self.origins = dict(pair for loop in self.of_type(["Loop", "Scan"]) for pair in _body_inputs(loop))
+        """Where each input of a loop's body comes from."""
+        for inner, origins in self.origins.items():
+            for origin in origins:
+                self.readers[origin] = list(dict.fromkeys(self.readers[origin] + self.readers[inner]))
 
     def _float_inputs(self, node: ir.Node) -> list[ir.Value]:
         op = self.op[node]
@@ -41,7 +46,13 @@ class Dataflow:
         return [node for op in sorted(types) for node in self._by_op.get(op, ())]
 
     def producers(self, node: ir.Node) -> list[ir.Node]:
-        return [producer for value in self.inputs[node] if (producer := value.producer())]
+        return self.producers_of(self.inputs[node])
+
+    def producers_of(self, values: list[ir.Value]) -> list[ir.Node]:
+        """An input of a loop's body comes from outside the loop, and from the iteration before."""
+        if self.origins:
+            values = [origin for value in values for origin in self.origins.get(value, (value,))]
+        return [producer for value in values if (producer := value.producer())]
 
     def consumers(self, node: ir.Node) -> list[ir.Node]:
         return [reader for value in self.outputs[node] for reader in self.readers[value]]
@@ -52,20 +63,29 @@ class Dataflow:
 
     @cached_property
     def constants(self) -> dict[ir.Value, Extent]:
-        """Every FP32 or double constant, also where it has only been reshaped, broadcast or cast since."""
-        stored = {value: constant_of(value) for value in all_values(self.model.graph, self.nodes)}
-        for node in self.of_type(["ConstantOfShape"]):
-            stored[node.outputs[0]] = node.attributes.get_tensor("value", ir.tensor([0.0], FLOAT))
-        tensors = {
-            value: tensor
-            for value, tensor in stored.items()
-            if tensor is not None and tensor.dtype in (FLOAT, ir.DataType.DOUBLE)
+        """Every FP32 or double constant, also where it has been reshaped, cast or computed from numbers."""
+        invariants = {
+            inner: outer[0]
+            for inner, outer in self.origins.items()
+            if all(_is_copy(again, inner) for again in outer[1:])
         }
-        extents = dict(zip(tensors, measure(list(tensors.values())), strict=True))
-        for node in self.nodes:
-            if self.op[node] in _CARRIES_A_CONSTANT and node.inputs[0] in extents and self.outputs[node]:
-                extents[node.outputs[0]] = extents[node.inputs[0]]
-        return extents
+        return known_extents(self.model.graph, self.op, invariants)
+
+    @cached_property
+    def from_integers(self) -> set[ir.Value]:
+        """Floats made of integers, booleans and constants alone: lengths, positions and masks."""
+        casts = [node for node in self.of_type(CAST_OPS) if self.outputs[node] and not self.inputs[node]]
+        casts = [node for node in casts if node.inputs[0] is not None and not _is_fractional(node.inputs[0])]
+        found = {node.outputs[0] for node in casts}
+
+        def joins(node: ir.Node) -> bool:
+            pure = self.op[node] not in MAC_OPS and found.issuperset(self.variables(node))
+            if pure:
+                found.update(self.outputs[node])
+            return pure
+
+        reach(casts, self.consumers, joins)
+        return found
 
     def is_embedding(self, node: ir.Node) -> bool:
         """A Gather of rows from a large constant table."""
@@ -78,7 +98,32 @@ class Dataflow:
         layers = [
             node for node in self.of_type(MAC_OPS | {"Gather"}) if self.op[node] != "Gather" or self.is_embedding(node)
         ]
-        return {value for node in reach(layers, self.consumers) for value in self.outputs[node]}
+        learned = {value for node in reach(layers, self.consumers) for value in self.outputs[node]}
+        learned.update([inner for inner, origins in self.origins.items() if origins[0] in learned])
+        return learned
+
+
+def _body_inputs(loop: ir.Node) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
+    """Each float input of the body, with its outer value and, for a state, what the body returns for it."""
+    for body in subgraphs(loop):
+        scanned = loop.attributes.get_int("num_scan_inputs", 0)
+        states, returned = len(body.inputs) - scanned, [*([] if scanned else [None]), *body.outputs]
+        # Counted from the end, as Scan has one more input at opset 8.
+        for index, outer in zip(reversed(range(len(body.inputs))), reversed(loop.inputs), strict=False):
+            if outer is not None and is_float(body.inputs[index]):
+                again = returned[index : index + 1] if index < states else []
+                yield body.inputs[index], [outer, *(value for value in again if value is not None)]
+
+
+def _is_copy(value: ir.Value | None, original: ir.Value) -> bool:
+    while value is not None and (producer := value.producer()) and op_of(producer) == "Identity":
+        value = producer.inputs[0]
+    return value is original
+
+
+def _is_fractional(value: ir.Value) -> bool:
+    dtype = tensor_dtype(value)
+    return dtype is None or dtype.is_floating_point()
 
 
 def reach(

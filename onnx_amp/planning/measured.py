@@ -21,9 +21,9 @@ def out_of_range(flow: Dataflow, ranges: Ranges, precision: Precision) -> Iterat
     ceiling, floor = precision.largest / HEADROOM, precision.smallest_normal * _FOOTROOM
 
     def peak(value: ir.Value) -> float:
-        if value in flow.constants:
-            return flow.constants[value].peak
         measured = ranges.tensors.get(name_of(value))
+        if value in flow.constants and not (measured and value.is_graph_input()):  # samples may replace a default
+            return flow.constants[value].peak
         return measured.peak if measured else 0.0
 
     def fits(value: ir.Value) -> bool:

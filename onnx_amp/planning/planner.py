@@ -139,7 +139,8 @@ class Planner:
         for node, reason in sensitive_structures(self.flow):
             self._decide(node, FP32, Rule.PATTERN, reason)
         self._decisions = rescaled | self._decisions
-        for node, reason in *extreme_constants(self.flow, self._low), *counts(self.flow):
+        extremes = extreme_constants(self.flow, self._low, calibrated=ranges is not None)
+        for node, reason in *extremes, *counts(self.flow):
             self._decide(node, FP32, Rule.PATTERN, reason)
         self._decisions = measured | self._decisions
 

@@ -8,13 +8,23 @@ from onnx_amp.planning.dataflow import Dataflow
 from onnx_amp.planning.patterns.coordinates import angles, counts, positions
 from onnx_amp.planning.patterns.extremes import extreme_constants
 from onnx_amp.planning.patterns.masks import softmax_masks
-from onnx_amp.planning.patterns.norms import guarded_denominators, normalisations
-from onnx_amp.planning.patterns.quantised import quantised_layers
+from onnx_amp.planning.patterns.norms import guarded_denominators, magnitudes, normalisations
+from onnx_amp.planning.patterns.quantised import integer_products, quantised_layers
 
 __all__ = ["counts", "extreme_constants", "sensitive_structures"]
+_MATCHERS = (
+    quantised_layers,
+    integer_products,
+    normalisations,
+    guarded_denominators,
+    magnitudes,
+    angles,
+    positions,
+    softmax_masks,
+)
 
 
 def sensitive_structures(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     """Where two matchers find one node, the first gives the reason."""
-    for matcher in quantised_layers, normalisations, guarded_denominators, angles, positions, softmax_masks:
+    for matcher in _MATCHERS:
         yield from matcher(flow)

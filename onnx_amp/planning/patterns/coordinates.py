@@ -27,6 +27,7 @@ _POSITION_INPUTS = {
 }
 _TYPED_APART = ops("OneHot Resize Upsample")  # their data can be low while their positions are not
 _LONGEST_GEOMETRIC_SUM = 4  # homogeneous 3D coordinates
+_LARGEST_WEIGHT = 16.0
 
 
 def positions(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
@@ -85,8 +86,17 @@ def _makers(flow: Dataflow, values: Iterable[ir.Value | None]) -> list[ir.Node]:
     def backwards(node: ir.Node) -> list[ir.Node]:
         return [] if flow.op[node] in BOUNDED else flow.producers(node)
 
-    direct = [producer for value in values if value is not None and is_float(value) and (producer := value.producer())]
+    direct = flow.producers_of([value for value in values if value is not None and is_float(value)])
     return reach(filter(is_maker, direct), backwards, is_maker)
+
+
+def _projects_positions(flow: Dataflow, node: ir.Node) -> bool:
+    """Integers times anything, or a table far larger than a layer's weights times a raw input or probabilities."""
+    operands = flow.inputs[node][:2]
+    peaks = [flow.constants[value].peak for value in operands if value in flow.constants]
+    counted = flow.from_integers.issuperset(flow.variables(node))
+    averages = any(flow.op[producer] == "Softmax" for producer in flow.producers(node))
+    return counted or (max(peaks, default=0) > _LARGEST_WEIGHT and (averages or flow.learned.isdisjoint(operands)))
 
 
 def _is_geometric(flow: Dataflow, node: ir.Node) -> bool:
@@ -95,6 +105,8 @@ def _is_geometric(flow: Dataflow, node: ir.Node) -> bool:
         return True  # it reads offsets, and is kept as a sink
     if flow.op[node] not in ("Einsum", "Gemm", "MatMul") or len(node.inputs) < 2:
         return False
+    if _projects_positions(flow, node):
+        return True
     if flow.op[node] == "Einsum":
         operands, _, result = node.attributes.get_string("equation", "").partition("->")
         if set(filter(str.isalpha, operands)) <= set(result):

@@ -9,6 +9,7 @@ from onnx_amp.planning.dataflow import Dataflow, reach
 from onnx_amp.planning.lists import SOFTMAXES
 
 _MASKING = ops("Add Max Sub Sum Where")
+_KEEPS_A_MASK = _MASKING | RESHAPE_OPS | CAST_OPS | ops("Clip Concat ReduceMax Slice")
 _SMALLEST_MASK = 100.0
 
 
@@ -22,10 +23,11 @@ def softmax_masks(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
     def is_on_the_way(node: ir.Node) -> bool:
         scales = flow.op[node] in ("Div", "Mul") and len(flow.variables(node)) == 1
-        return scales or flow.op[node] in _MASKING or flow.op[node] in RESHAPE_OPS or flow.op[node] in CAST_OPS
+        return scales or flow.op[node] in _KEEPS_A_MASK
 
     def is_mask(value: ir.Value) -> bool:
-        if value in flow.constants:
+        # An input that defaults to zeros is there to be fed.
+        if value in flow.constants and (not value.is_graph_input() or flow.constants[value].peak):
             return flow.constants[value].peak >= _SMALLEST_MASK
         return value not in flow.learned
 

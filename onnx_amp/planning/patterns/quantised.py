@@ -4,11 +4,29 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from onnx_amp.graph.ops import MAC_OPS, RESHAPE_OPS, ops
+from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, RESHAPE_OPS, ops
 from onnx_amp.planning.dataflow import Dataflow, reach
 
 _DEQUANTIZERS = ops("DequantizeLinear com.microsoft.DequantizeLinear")
 _QUANTIZERS = ops("QuantizeLinear com.microsoft.QuantizeLinear")
+
+
+def integer_products(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
+    """float(MatMulInteger(a, b) + bias) * (scale_a * scale_b): the sum is huge and the scale is tiny."""
+
+    def readers(node: ir.Node) -> list[ir.Node]:
+        return [] if flow.op[node] in CAST_OPS else list(node.outputs[0].consumers())
+
+    def is_on_the_way(node: ir.Node) -> bool:
+        return flow.op[node] == "Add" or flow.op[node] in RESHAPE_OPS or flow.op[node] in CAST_OPS
+
+    def scales(node: ir.Node) -> bool:
+        return flow.op[node] in ("Div", "Mul") or flow.op[node] in RESHAPE_OPS
+
+    sums = reach(flow.of_type(["ConvInteger", "MatMulInteger"]), readers, is_on_the_way)
+    casts = [node for node in sums if flow.op[node] in CAST_OPS]
+    for node in reach(reach(casts, flow.consumers, scales), flow.producers, scales):
+        yield node, "it scales an integer product, which does not fit 16 bits"
 
 
 def quantised_layers(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
