@@ -13,6 +13,11 @@ from onnx_amp.files import StrPath, write_text
 from onnx_amp.precision import IO, Precision, Target
 
 
+def are_exact_shifts(shifts: tuple[int, int]) -> bool:
+    """Whether FP32 holds every factor that rescaling by these needs."""
+    return max(map(abs, (*shifts, sum(shifts)))) < 120
+
+
 class Rule(StrEnum):
     """What settled a node's precision, strongest first."""
 

@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Iterable
 
-from onnx_amp.accuracy.findings import Diagnosis, Finding, NodeDrift
+from onnx_amp.accuracy.findings import Diagnosis, Finding, NodeDrift, Overflow
 from onnx_amp.accuracy.runners import EMULATED
 from onnx_amp.accuracy.trace import Traced
 from onnx_amp.graph.ops import LINEAR_OPS, op_of
@@ -12,7 +12,7 @@ from onnx_amp.graph.walk import name_of
 from onnx_amp.precision import Precision
 
 _WORST_SHOWN = 10
-_MOST_NAMED = 40
+_MOST_NAMED = 20
 _DIVISIONS = ("Div", "Log", "Pow", "Reciprocal", "Mul")
 _DENOMINATOR_LENGTH = 6
 
@@ -26,7 +26,14 @@ def explain(traced: list[Traced], sample: str, precision: Precision, max_drift: 
     worst = sorted((each for each in depth if each.added), key=lambda each: -each.added)[:_WORST_SHOWN]
     origin = first_fault(traced, max_drift)
     first = _finding(origin, traced, precision) if origin else None
-    return Diagnosis(runtime=EMULATED, sample=sample, first=first, worst=worst, depth=depth)
+    # After the first fault the candidate's values mean little, so these are judged by the FP32 model's.
+    overflows = [
+        Overflow(node=name_of(node), op=op_of(node), peak=each.peak)
+        for each in sorted(traced, key=lambda each: -each.peak)
+        if each is not origin and each.is_low and each.peak > precision.largest
+        if (node := each.node) and op_of(node) in LINEAR_OPS
+    ]
+    return Diagnosis(runtime=EMULATED, sample=sample, first=first, overflows=overflows, worst=worst, depth=depth)
 
 
 def first_fault(traced: list[Traced], max_drift: float) -> Traced | None:
@@ -100,7 +107,9 @@ def _vanished_near(origin: Traced, precision: Precision) -> list[Traced]:
 
 
 def _keep(tensors: Iterable[Traced]) -> str:
-    names = list(dict.fromkeys(name_of(node) for each in tensors if (node := each.node)))
-    if not 0 < len(names) <= _MOST_NAMED:
-        return ""
-    return ", or with " + " ".join(f"--keep-nodes {shlex.quote(name)}" for name in names)
+    """Flags that keep their nodes: by name, or by op type where there are too many to name."""
+    nodes = [node for each in tensors if (node := each.node)]
+    flags = dict.fromkeys(f"--keep-nodes {shlex.quote(name_of(node))}" for node in nodes)
+    if len(flags) > _MOST_NAMED:
+        flags = dict.fromkeys(f"--keep-ops {shlex.quote(node.op_type)}" for node in nodes if node.op_type != "Cast")
+    return f", or with {' '.join(flags)}" if flags else ""

@@ -67,7 +67,9 @@ class Repair:
             plan = self._planner.plan(kept)
             validation = self._reference.judge(self._render(plan), self._runtime, self._budget)
             if held_out and validation.passed:
+                overall = f"On all {len(everything)} samples, the searched ones too, drift is {validation.drift:.2e}."
                 validation = self._reference.judge(self._render(plan), self._runtime, self._budget, held_out)
+                validation.notes.append(overall)
             if validation.passed:
                 break
             suspects = [kept, *suspects]

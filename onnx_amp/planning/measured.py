@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnx_amp.graph.ops import LINEAR_OPS
 from onnx_amp.graph.walk import name_of
-from onnx_amp.plan import Decision, Rule
+from onnx_amp.plan import Decision, Rule, are_exact_shifts
 from onnx_amp.planning.dataflow import Dataflow
 from onnx_amp.precision import Precision
 from onnx_amp.ranges import Ranges
@@ -85,4 +85,5 @@ def _shifts(
     for index in sorted((0, 1), key=lambda index: (not is_weight[index], -operands[index])):
         span = allowed(operands[index])
         shifts[index] = min(max(wanted - shifts[1 - index], span.start), span.stop - 1)
-    return (shifts[0], shifts[1]) if sum(shifts) in total and max(map(abs, (*shifts, sum(shifts)))) < 120 else None
+    pair = shifts[0], shifts[1]
+    return pair if sum(pair) in total and are_exact_shifts(pair) else None

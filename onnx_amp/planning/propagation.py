@@ -66,6 +66,7 @@ class Propagation:
         """
         flow = self._flow
         stream: set[ir.Node] = set()
+        reason = "it carries a residual stream that only FP32 nodes read"
         for node in reversed(flow.nodes):
             if flow.op[node] != "Add" or node in self._decisions or len(flow.variables(node)) < 2:
                 continue
@@ -74,7 +75,20 @@ class Propagation:
                 reader in stream or flow.op[reader] in _STREAM_READERS for reader in readers
             ):
                 stream.add(node)
-                self._decide([node], Precision.FP32, "it adds to a residual stream that only FP32 nodes read")
+                self._decide([node], Precision.FP32, reason)
+                for producer in flow.producers(node):
+                    self._decide(self._affine_after_fp32(producer), Precision.FP32, reason)
+
+    def _affine_after_fp32(self, last: ir.Node) -> list[ir.Node]:
+        """The gain and bias of a decomposed norm that end in `last`. In BERT the stream runs through them."""
+        flow = self._flow
+
+        def is_affine(node: ir.Node) -> bool:
+            return node not in self._decisions and flow.op[node] in ("Add", "Mul") and len(flow.variables(node)) == 1
+
+        chain = reach(filter(is_affine, [last]), flow.producers, is_affine)
+        sources = [self._decisions.get(source) for node in chain[-1:] for source in flow.producers(node)]
+        return chain if any(source and source.rule is Rule.PATTERN for source in sources) else []
 
     def _lower_between_low_nodes(self) -> None:
         """Arithmetic on activations goes low if it joins a low node and another lies ahead.

@@ -4,13 +4,11 @@ from onnx_amp.errors import InputError, near_names
 from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.ops import LINEAR_OPS, MAC_OPS
 from onnx_amp.graph.walk import name_of
-from onnx_amp.plan import Plan, Rule
+from onnx_amp.plan import Plan, Rule, are_exact_shifts
 from onnx_amp.planning.dataflow import Dataflow
 from onnx_amp.planning.legality import obstacle
 from onnx_amp.planning.planner import add_guards
 from onnx_amp.precision import IO, Target
-
-_LARGEST_SHIFT = 120
 
 
 def adopt(plan: Plan, flow: Dataflow) -> Plan:
@@ -31,7 +29,7 @@ def adopt(plan: Plan, flow: Dataflow) -> Plan:
             why = "it is 16-bit in the source, so it cannot be rescaled"
         elif decision.shifts and op == "Einsum" and len(node.inputs) > 2:
             why = "only an Einsum of two operands can be rescaled"
-        elif decision.shifts and sum(map(abs, decision.shifts)) > 2 * _LARGEST_SHIFT:
+        elif decision.shifts and not are_exact_shifts(decision.shifts):
             why = "its shifts are beyond the range of FP32"
         elif decision.precision and decision.is_low and not (plan.weights_only and op in MAC_OPS):
             why = obstacle(node, flow.model, decision.precision, plan.target)

@@ -22,7 +22,10 @@ def rescale(editor: Editor, node: ir.Node, shifts: tuple[int, int]) -> None:
             factor = editor.scalar(2.0**-shift, f"{operand.name}_factor", graph_of(operand))
             node.replace_input_with(index, editor.derive("Mul", [operand, factor], "scaled"))
     if total:
-        _follow_with(editor, node, "Mul", 2.0**total, "scaled")
+        result = node.outputs[0]
+        readers = result.uses()
+        factor = editor.scalar(2.0**total, f"{result.name}_factor", graph_of(result))
+        editor.interpose(result, editor.derive("Mul", [result, factor], "restored"), readers, "scaled")
 
 
 def guard(editor: Editor, node: ir.Node) -> list[ir.Node]:
@@ -39,14 +42,3 @@ def guard(editor: Editor, node: ir.Node) -> list[ir.Node]:
             node.replace_input_with(index, guarded)
             added.append(guarded.producer())
     return list(filter(None, added))
-
-
-def _follow_with(editor: Editor, node: ir.Node, op: str, number: float, suffix: str) -> ir.Node:
-    result = node.outputs[0]
-    readers, dtype = result.uses(), result.dtype or FLOAT
-    operand = editor.scalar(number, f"{result.name}_{op.lower()}", graph_of(result), dtype)
-    follower = editor.derive(op, [result, operand], "restored", dtype)
-    editor.interpose(result, follower, readers, suffix)
-    added = follower.producer()
-    assert added is not None
-    return added

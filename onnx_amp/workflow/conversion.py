@@ -72,9 +72,7 @@ class Conversion:
         read = [each for each in (self._model, *self.prepared.data_files, *also_read) if isinstance(each, str | Path)]
         for path in written:
             if any(same_file(path, each) for each in read):
-                raise InputError(
-                    f"Writing {path} would overwrite another file of this conversion. Choose another name."
-                )
+                raise InputError(f"Writing {path} would overwrite another file of this conversion. Rename it.")
 
     def plan_without_samples(self) -> Plan:
         detail = "no samples were given (--data), so overflow that depends on the inputs would go unseen"

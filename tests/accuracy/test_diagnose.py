@@ -39,6 +39,13 @@ def test_it_names_the_node_the_cause_and_flags_that_mend_it(body, weights, scale
     assert onnx_amp.validate(model, mended, feeds).passed
 
 
+def test_a_product_that_overflows_behind_an_earlier_fault_is_named_too():
+    model, candidate = pair(NORM.replace("y =", "unit =") + " y = MatMul(unit, v)", v=weight(16, 16) * 5e4)
+    diagnosis = onnx_amp.diagnose(model, candidate, {"x": normal(4, 16) * 300}).diagnosis
+    assert diagnosis.first.node == "squares"
+    assert [(each.node, each.op) for each in diagnosis.overflows] == [("y", "MatMul")]
+
+
 def test_the_worst_sample_and_the_worst_node():
     model, candidate = pair("a = Add(h, c) b = Sub(a, c) y = Relu(b)", c=100.0)
     samples = [{"x": normal(4, 16) * scale} for scale in (10, 0.1, 1)]

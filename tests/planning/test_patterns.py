@@ -102,6 +102,16 @@ def test_weights_out_of_range(level, scale):
     assert kept(converted(model, {"x": normal(4, 16)}, level=level)) == {"wide", "out"}
 
 
+def test_a_gemm_whose_factor_is_out_of_range(level):
+    model = between_layers("wide = Gemm<alpha=1000000.0>(h, eye) out = Div(wide, c)", c=1e6)
+    assert kept(converted(model, {"x": normal(4, 16)}, level=level)) == {"wide", "out"}
+
+
+def test_a_division_by_a_large_count(level):
+    model = between_layers("count = Cast<to=1>(n) up = Mul(h, c) out = Div(up, count)", inputs=", int64 n", c=1000.0)
+    assert kept(converted(model, {"x": normal(4, 16), "n": np.array(70_000)}, level=level)) == {"count", "out"}
+
+
 def test_a_constant_that_normalises_a_raw_input(level):
     model = parse(
         "g (float[4,16] pcm) => (float[4,16] y) { wave = Div(pcm, full) y = MatMul(wave, w) }",

@@ -128,6 +128,7 @@ class TestReplay:
             (lambda c: c["nodes"].pop("softmax"), "no entry for the node 'softmax'"),
             (lambda c: c["nodes"]["softmax"].update(precision="fp8"), "nodes.softmax.precision"),
             (lambda c: c["nodes"]["softmax"].update(shifts=[1, 0]), "can be rescaled"),
+            (lambda c: c["nodes"]["block/mm2"].update(shifts=[100, 100]), "beyond the range"),
             (lambda c: c.update(version=2), "Upgrade onnx_amp"),
         ],
     )

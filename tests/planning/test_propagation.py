@@ -74,6 +74,15 @@ def test_a_residual_stream_stays_fp32():
     assert low(converted(model, X)) == {"allow1", "bias", "allow2", "y"}
 
 
+def test_a_stream_that_runs_through_a_decomposed_norm_is_not_rounded_there():
+    model = chain(
+        """h = MatMul(x, w1) norm = ReduceL2(h) unit = Div(h, norm) gain = Mul(unit, s) bias = Add(gain, s)
+        allow1 = MatMul(bias, w2) stream = Add(bias, allow1) n = LayerNormalization(stream, s) y = MatMul(n, w1)""",
+        s=np.ones(16),
+    )
+    assert low(converted(model, X)) == {"h", "allow1", "y"}
+
+
 def test_a_gated_gelu_stays_fp32_from_end_to_end():
     model = chain(
         """h = MatMul(x, w1) gate = MatMul(x, w2) half = Mul(h, c) cube = Pow(h, three) inner = Add(h, cube)

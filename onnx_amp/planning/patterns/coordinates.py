@@ -66,7 +66,15 @@ def counts(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     def onwards(node: ir.Node) -> list[ir.Node]:
         return [] if flow.op[node] in BOUNDED else flow.consumers(node)
 
-    for node in reach(starts, onwards, is_arithmetic_on_counts):
+    counting = reach(starts, onwards, is_arithmetic_on_counts)
+    # A mean over an image divides by a count far above 65504.
+    divisions = [
+        reader
+        for node in counting
+        for reader in onwards(node)
+        if flow.op[reader] == "Div" and reader.inputs[1] in node.outputs
+    ]
+    for node in *counting, *divisions:
         yield node, "it computes with integers, which may be too large for 16 bits to count"
 
 

@@ -63,6 +63,7 @@ def extreme_constants(
         made = [flow.constants[value].peak for value in flow.outputs[node] if value in flow.constants]
         holds |= bool(made) and (made[0] > limit or 0 < made[0] < tiny)
         holds |= op == "Pad" and limit < abs(node.attributes.get_float("value", 0.0)) < math.inf
+        holds |= op == "Gemm" and not tiny <= abs(node.attributes.get_float("alpha", 1.0) or 1.0) <= huge
         carried = [estimates[value] for value in flow.inputs[node] if value in estimates]
         if is_layer and carried:
             # A bias or a mask goes into the result as it is, whatever it was made from.
@@ -116,7 +117,7 @@ def _result(flow: Dataflow, node: ir.Node, estimates: dict[ir.Value, Estimate]) 
     sizes = [each.size for each in operands]
     if op in ("Div", "Mul") or op in MAC_OPS:
         first, second = (*sizes, 1.0)[:2]
-        size = first / (second or 1.0) if op == "Div" else first * second
+        size = first / (second or 1.0) if op == "Div" else first * second * node.attributes.get_float("alpha", 1.0)
         if any(value in flow.learned and value not in estimates for value in values):
             size = abs(size)
         product = Estimate(size, all(each.sure for each in operands))
