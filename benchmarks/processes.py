@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 # A child inherits its parent's peak memory, so each command is started by a small interpreter of its own.
 _LAUNCHER = """
-import os, resource, subprocess, sys, time
+import resource, signal, subprocess, sys, time
 report, limit, command = sys.argv[1], float(sys.argv[2]), sys.argv[3:]
 with open("/proc/self/oom_score_adj", "w") as score:
     score.write("1000")
 started = time.perf_counter()
-try:
-    status = subprocess.run(command, timeout=limit).returncode
-except subprocess.TimeoutExpired:
-    status = 124
+child = subprocess.Popen(command)
+signal.signal(signal.SIGALRM, lambda *_: child.kill())  # waiting with a timeout would poll, in steps of 50 ms
+signal.alarm(int(limit))
+status = child.wait()
 seconds = time.perf_counter() - started
+status = 124 if seconds >= limit else status
 with open(report, "w") as file:
     print(seconds, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024, status, file=file)
 """
