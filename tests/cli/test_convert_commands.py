@@ -35,7 +35,7 @@ def test_convert_then_inspect(folder):
 
 
 def test_an_overflow_that_plain_onnx_runtime_calls_fine(folder):
-    mixed = api.convert(folder / "m.onnx", folder / "out.onnx").model
+    mixed = api.convert(folder / "m.onnx", folder / "out.onnx", lower_ops=["Mul", "Sqrt"]).model
     assert np.isfinite(plain_session(mixed).run(None, dict(np.load(folder / "wild.npz")))[0]).all()
     assert onnx_amp("validate", "m.onnx", "out.onnx", "--data", "tame.npz", cwd=folder).returncode == 0
     done = onnx_amp("validate", "m.onnx", "out.onnx", "--data", "wild.npz", "--json", "-", cwd=folder)
