@@ -59,6 +59,11 @@ def test_a_missed_budget_exits_1_and_writes_no_model(folder):
     assert not (folder / "out.onnx").exists()
 
 
+def test_batches_with_no_rows_are_no_samples(folder):
+    report = api.validate(folder / "m.onnx", folder / "m.onnx", {"x": normal(0, 16)})
+    assert [check.name for check in report.checks if check.status == "failed"] == ["samples"]
+
+
 def test_min_share_fails_a_model_that_is_fp32(folder):
     assert not api.validate(folder / "m.onnx", folder / "m.onnx", folder / "tame.npz", min_share=0.9).passed
 

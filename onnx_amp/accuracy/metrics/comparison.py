@@ -23,6 +23,7 @@ class Comparison:
         self._budget, self._brief = budget, brief
         self._tallies: list[Tally] = []
         self._samples = 0
+        self._empty_batches = 0
 
     def add(self, sample: Sample, reference: Arrays, candidate: Arrays) -> None:
         with np.errstate(all="ignore"):  # NaN and infinity are counted, not warned of
@@ -31,6 +32,7 @@ class Comparison:
             for tally in self._tallies:
                 tally.add(sample, reference, candidate)
         self._samples += 1
+        self._empty_batches += any(map(_is_empty, sample.feeds.values())) and all(map(_is_empty, reference.values()))
 
     def finish(self, runtime: str, samples: Samples) -> Validation:
         outputs, verdicts, notes = [], [], list(samples.notes)
@@ -39,8 +41,8 @@ class Comparison:
             outputs.append(output)
             verdicts += checks
             notes += remarks
-        if not outputs:
-            detail = f"no {'outputs' if self._samples else 'samples'} were compared ({runtime})"
+        if not outputs or self._empty_batches == self._samples:
+            detail = f"no {'outputs' if self._samples > self._empty_batches else 'samples'} were compared ({runtime})"
             verdicts.append((Check(name="samples", status=Status.FAILED, detail=detail), math.inf))
         broken = not outputs or any(tally.fault for tally in self._tallies)
         return Validation(
@@ -70,6 +72,10 @@ class Comparison:
 def _preview(name: str, sample: Sample, reference: Arrays) -> Pair:
     output, _ = as_tensor(reference[name], sample)
     return Pair(sample, kind_of(name, output, sample), output, output, (reference, reference))
+
+
+def _is_empty(tensor: object) -> bool:
+    return isinstance(tensor, np.ndarray) and not tensor.size
 
 
 def _outputs_under(limit: Limit, outputs: dict[str, Pair]) -> list[str]:
