@@ -73,10 +73,9 @@ class Reference:
         if runner.name == EMULATED:
             validation.notes.append(EMULATION_NOTE)
         if self._own_drift:
+            extent = "even in shape" if np.isinf(self._own_drift) else f"drift {self._own_drift:.1e}"
             handling = "both drew the same random numbers" if runner.name == EMULATED else "the drift includes that"
-            validation.notes.append(
-                f"The FP32 model's own outputs differ from run to run (drift {self._own_drift:.1e}); here {handling}."
-            )
+            validation.notes.append(f"The FP32 model's own outputs differ from run to run ({extent}); here {handling}.")
         return validation
 
     def _run(self) -> None:
