@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnx_amp import progress
 from onnx_amp.accuracy.calibrate import Probes
@@ -99,16 +98,12 @@ class Reference:
             self.ranges = probes.ranges()
 
     def _remember(self, results: Arrays) -> None:
-        def store(position: int, result: NDArray[Any]) -> Any:
-            if not isinstance(result, np.ndarray) or result.dtype == object:
-                return result  # sequences, maps and strings are small, and would need pickling
-            path = Path(self._folder.name, f"{len(self._answers)}-{position}.npy")
-            np.save(path, result)
-            return path
-
-        self._answers.append(
-            {name: store(*entry) for name, entry in zip(results, enumerate(results.values()), strict=True)}
-        )
+        kept: dict[str, Any] = dict(results)  # sequences, maps and strings are small, and would need pickling
+        for position, (name, result) in enumerate(results.items()):
+            if isinstance(result, np.ndarray) and result.dtype != object:
+                kept[name] = Path(self._folder.name, f"{len(self._answers)}-{position}.npy")
+                np.save(kept[name], result)
+        self._answers.append(kept)
 
     def _recall(self, index: int) -> Arrays:
         return {name: np.load(kept) if isinstance(kept, Path) else kept for name, kept in self._answers[index].items()}

@@ -38,7 +38,7 @@ def choose_runtime(asked: Runtime, *, require_gpu: bool = False, target: Target 
 def open_runner(candidate: Candidate, runtime: Runtime, samples: Samples) -> Runner:
     """`runtime` is not `auto`."""
     if runtime is Runtime.EMULATED:
-        label = "the converted model" if isinstance(candidate, Prepared) else describe(candidate)
+        label = candidate.label if isinstance(candidate, Prepared) else describe(candidate)
         return CpuRunner(emulate(candidate), name=EMULATED, label=label)
     source = candidate.model if isinstance(candidate, Prepared) else candidate
     if runtime is Runtime.CUDA:

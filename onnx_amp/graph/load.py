@@ -24,6 +24,7 @@ from onnx_amp.graph.walk import proto_graphs, proto_nodes
 
 ModelSource = StrPath | onnx.ModelProto | ir.Model
 
+ENGINE_MAGIC = (b"ftrt", b"ptrt", b"vtrt")
 _NOT_MODELS = {
     b"version https://git-lfs": "a Git LFS pointer, not the model itself: fetch it with 'git lfs pull'",
     b"PK\x03\x04": "a zip archive such as a PyTorch checkpoint, not an ONNX model: see 'onnx_amp export'",
@@ -31,7 +32,7 @@ _NOT_MODELS = {
         bytes([0x80, protocol]): "a pickle such as a PyTorch checkpoint, not an ONNX model: see 'onnx_amp export'"
         for protocol in range(2, 6)
     },
-    **dict.fromkeys([b"ftrt", b"vtrt"], "a TensorRT engine, not an ONNX model"),
+    **dict.fromkeys(ENGINE_MAGIC, "a TensorRT engine, not an ONNX model"),
     b"\x1f\x8b": "compressed with gzip: unpack it first",
     b"<!doctype html": "a web page, not an ONNX model: the download probably failed",
     b"<html": "a web page, not an ONNX model: the download probably failed",

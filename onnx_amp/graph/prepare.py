@@ -30,6 +30,8 @@ class Prepared:
     model: ir.Model
     typed: onnx.ModelProto
     """The same graph without weights, for further shape inference."""
+    label: str
+    """What messages call it."""
     faults: set[str] = field(default_factory=set)
     """What the checker still finds in it. A conversion may keep these, and add none."""
     original_faults: set[str] = field(default_factory=set)
@@ -62,7 +64,7 @@ def prepare(source: ModelSource) -> Prepared:
     model = _deserialise(Skeleton(typed, skeleton.weights), label)
     renamed_values = make_names_unique(model)
     complete_types(model, declared)
-    prepared = Prepared(model, typed, original_faults=faults, data_files=opened.data_files)
+    prepared = Prepared(model, typed, label, original_faults=faults, data_files=opened.data_files)
     if faults or renamed_values:
         prepared.typed = Skeleton.of(model).proto
     if faults:

@@ -1,7 +1,6 @@
 """The parts of a report that `convert`, `validate` and `diagnose` share."""
 
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -15,7 +14,7 @@ from onnx_amp.graph.summary import Summary
 from onnx_amp.reports.report import FileEntry, Report
 
 
-def file_entries(**roles: tuple[ModelSource, Prepared]) -> Mapping[str, FileEntry]:
+def file_entries(**roles: tuple[ModelSource, Prepared]) -> dict[str, FileEntry]:
     """An entry for each model that is a file."""
     return {
         role: FileEntry(

@@ -65,7 +65,7 @@ class Conversion:
             raise InputError(
                 f"The plan was made for a different graph than {label}'s. Make a new one with --save-plan."
             )
-        self._report = Report(command="convert", model=label, files=dict(file_entries(source=(model, self.prepared))))
+        self._report = Report(command="convert", model=label, files=file_entries(source=(model, self.prepared)))
         self._ranges = Ranges()
 
     def refuse_to_overwrite(self, written: Sequence[StrPath], also_read: Sequence[object]) -> None:
@@ -157,7 +157,7 @@ class Conversion:
 def _rendered(source: Prepared, plan: Plan) -> Prepared:
     copy = source.model.clone()
     apply_plan(copy, plan)
-    return replace(source, model=copy)
+    return replace(source, model=copy, label="the converted model")
 
 
 def _peaks(model: ir.Model, ranges: Ranges) -> list[TensorPeak]:

@@ -33,7 +33,7 @@ def diagnose(reference: ModelSource, candidate: ModelSource, data: Data, *, max_
     return Report(
         command="diagnose",
         model=describe(candidate),
-        files=dict(file_entries(source=(reference, source), model=(candidate, mixed))),
+        files=file_entries(source=(reference, source), model=(candidate, mixed)),
         checks=validation.checks,
         validation=validation,
         diagnosis=explain(traced, sample.name, precision, budget.max_drift),

@@ -25,7 +25,7 @@ def inspect(model: ModelSource, *, plan: Plan | StrPath | None = None) -> Report
     return Report(
         command="inspect",
         model=describe(model),
-        files=dict(file_entries(model=(model, prepared))),
+        files=file_entries(model=(model, prepared)),
         warnings=prepared.warnings,
         summary=summarize(prepared.model, count_macs(prepared)),
         plan=reasons,

@@ -55,7 +55,7 @@ def validate(
     mixed = None if graph is None else prepare(graph)
     chosen = choose_runtime(Runtime.TENSORRT if engine else asked, require_gpu=bool(require_gpu))
 
-    report = Report(command="validate", model=describe(candidate), files=dict(file_entries(source=(reference, source))))
+    report = Report(command="validate", model=describe(candidate), files=file_entries(source=(reference, source)))
     precision = engine_precision(engine) if engine else None
     if engine:
         report.files["engine"] = FileEntry(path=str(engine), size=engine.stat().st_size)
@@ -78,10 +78,10 @@ def validate(
 
     budget = Budget.parse(precision or Precision.FP16, max_drift=max_drift, metric=metric)
     with Reference(source.model, open_samples(data, input_specs(source.model)), label=describe(reference)) as answers:
-        report.validation = answers.judge(candidate, chosen, budget)
+        report.validation = answers.judge(mixed if mixed and chosen is Runtime.EMULATED else candidate, chosen, budget)
         report.checks += report.validation.checks
-        if chosen is not Runtime.EMULATED and graph is not None:
-            report.prediction = answers.judge(graph, Runtime.EMULATED, budget)
+        if chosen is not Runtime.EMULATED and mixed:
+            report.prediction = answers.judge(mixed, Runtime.EMULATED, budget)
         if baseline:
             add_baseline(report, reference, answers, chosen, budget)
     announce(report)

@@ -11,15 +11,13 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnx_amp.checks import Check, Status
+from onnx_amp.graph.ops import CAST_OPS, LINEAR_OPS, RESHAPE_OPS
 from onnx_amp.plan import Plan
 from onnx_amp.precision import Precision
 from onnx_amp.runtimes.results import Audit, Kernel, Narrowed
 from onnx_amp.runtimes.tensorrt.listing import Layer
 
 _CHECK = "engine audit"
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
-_CASTS = frozenset({"Cast", "CastLike"})
-_VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 _LOW = frozenset({Precision.FP16, Precision.BF16})
 _NAMES_SHOWN = 3
 
@@ -93,9 +91,9 @@ def _overall(layer: Layer) -> str:
 
 
 def _narrowing(node: ir.Node, kernels: Sequence[Layer], low: Collection[str]) -> str | None:
-    if node.op_type not in _CASTS and any(output.name in low for output in node.outputs):
+    if node.op_type not in CAST_OPS and any(output.name in low for output in node.outputs):
         return "is 16-bit in the model itself"
-    if node.op_type not in _PRODUCTS or not kernels:
+    if node.op_type not in LINEAR_OPS or not kernels:
         return None
     # The builder merges the weights of products that share an input, so a larger constant counts too.
     if (size := max(map(_weight_size, node.inputs[:2]))) > 1:
@@ -115,7 +113,7 @@ def _is_matrix_kernel(kernel: Layer) -> bool:
 
 def _weight_size(value: ir.Value | None) -> int:
     """The number of elements of an FP32 constant, however it is reshaped on its way; otherwise 0."""
-    while value is not None and (producer := value.producer()) is not None and producer.op_type in _VIEWS:
+    while value is not None and (producer := value.producer()) is not None and producer.op_type in RESHAPE_OPS:
         value = producer.inputs[0]
     tensor = ir.convenience.get_const_tensor(value) if value is not None else None
     return tensor.size if tensor is not None and tensor.dtype is ir.DataType.FLOAT else 0

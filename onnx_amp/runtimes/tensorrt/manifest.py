@@ -7,12 +7,12 @@ from pathlib import Path
 
 from onnx_amp.documents import parse_document, read_json
 from onnx_amp.files import StrPath, sha256, write_text
+from onnx_amp.graph.load import ENGINE_MAGIC
 from onnx_amp.precision import Precision
 from onnx_amp.runtimes.results import Gpu, Manifest
 from onnx_amp.runtimes.tensorrt.choices import Flavor
 
 _SUFFIXES = frozenset({".engine", ".plan", ".trt"})
-_MAGIC = (b"ftrt", b"ptrt", b"vtrt")
 
 
 def is_engine(path: StrPath) -> bool:
@@ -22,7 +22,7 @@ def is_engine(path: StrPath) -> bool:
             start = file.read(4)
     except OSError:
         start = b""
-    return start in _MAGIC or Path(path).suffix.lower() in _SUFFIXES
+    return start in ENGINE_MAGIC or Path(path).suffix.lower() in _SUFFIXES
 
 
 def manifest_path(engine: StrPath) -> Path:
