@@ -289,3 +289,10 @@ def test_an_upgrade_that_changes_the_answers_is_refused(monkeypatch):
     model = parse("g (float[2,3,4] x) => (float[2,3,4] y) { y = Softmax<axis=1>(x) }", opset=11)
     with pytest.raises(InputError, match="changes its answers"):
         onnx_amp.convert(model, precision="bf16")
+
+
+def test_an_empty_first_batch_is_no_sign_of_changed_answers():
+    model = parse("g (float[N,16] x) => (float[N,16] y) { h = MatMul(x, w) y = Dropout(h) }", opset=12, w=W)
+    report = onnx_amp.convert(model, precision="bf16", data=[{"x": normal(0, 16)}, X]).report
+    assert report.plan.opset == 13
+    assert not any("run to run" in note for note in report.validation.notes)

@@ -41,7 +41,8 @@ class Comparison:
             outputs.append(output)
             verdicts += checks
             notes += remarks
-        if not outputs or self._empty_batches == self._samples:
+        # A brief comparison is a probe, which may well land on one empty batch among good ones.
+        if not outputs or (self._empty_batches == self._samples and not self._brief):
             detail = f"no {'outputs' if self._samples > self._empty_batches else 'samples'} were compared ({runtime})"
             verdicts.append((Check(name="samples", status=Status.FAILED, detail=detail), math.inf))
         broken = not outputs or any(tally.fault for tally in self._tallies)
