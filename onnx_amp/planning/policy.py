@@ -40,7 +40,10 @@ class Policy(BaseModel):
                 settings[key] = (*settings.get(key, ()), *added)
             elif given is not None:
                 settings[key] = given
-        return parse_document(cls, settings, "Options")
+        policy = parse_document(cls, settings, "Options")
+        if policy.weights_only and policy.io is IO.LOW:
+            raise InputError("--weights-only computes in FP32, so it cannot be combined with --io low.")
+        return policy
 
     def replaying(self, plan: Plan) -> "Policy":
         """The policy that `plan` was made with, as far as applying it needs. Options may repeat it, not change it."""

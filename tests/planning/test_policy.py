@@ -45,6 +45,7 @@ def test_overrides(model, options, expected):
         ({"keep_ops": ["Softmax"], "lower_nodes": ["softmax"]}, "contradicts"),
         ({"level": "O3"}, "choose from OD, O1, O2"),
         ({"max_drift": 1e-3}, "give --data"),
+        ({"weights_only": True, "io": "low"}, "cannot be combined"),
         ({"min_share": 90}, "fraction"),
     ],
 )
