@@ -87,6 +87,25 @@ def test_the_action_passes_on_the_status_and_the_verdict(project, data, status, 
     assert not list(project.glob("=*")), "the > in a metric was read as a redirection"
 
 
+@pytest.mark.parametrize(
+    ("status", "reported", "verdict"),
+    [
+        (0, "unchecked", "unchecked"),
+        (1, "failed", "failed"),
+        (1, "passed", "blocked"),
+        (2, "passed", "blocked"),
+        (2, "failed", "blocked"),
+        (70, "passed", "blocked"),
+    ],
+)
+def test_the_action_believes_a_report_only_if_the_status_agrees(tmp_path, status, reported, verdict):
+    for name, script in ("onnx_amp", f"exit {status}"), ("python", f'exec "{sys.executable}" "$@"'):
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "report.json").write_text(f'{{"verdict": "{reported}"}}')
+    assert action_step("run", tmp_path, OUT=".", BIN=str(tmp_path)) == (status, [f"verdict={verdict}"])
+
+
 @pytest.mark.parametrize(("system", "scripts"), [("Linux", "bin"), ("Windows", "Scripts")])
 def test_the_action_finds_the_environments_programs(tmp_path, system, scripts):
     """Python is a script here, which lays an environment out as that system's does and notes its arguments."""
