@@ -34,7 +34,7 @@ class HubFiles:
         """Holds the configuration; the weights come with `fetch_weights`."""
         if isinstance(self.location, Path):
             return self.location
-        return self._download(_SETTINGS + (_CODE if self.with_code else []), self._revision)
+        return self._download("settings", _SETTINGS + (_CODE if self.with_code else []), self._revision)
 
     @property
     def commit(self) -> str | None:
@@ -43,7 +43,7 @@ class HubFiles:
     def fetch_weights(self) -> list[Path]:
         for pattern in _WEIGHTS:
             if self.commit and not self._holds_all(pattern):
-                self._download([pattern], self.commit)
+                self._download("weights", [pattern], self.commit)
             if files := sorted(self.folder.glob(pattern)):
                 return files
         raise InputError(f"{self.location} has no weights: neither model.safetensors nor pytorch_model.bin.")
@@ -72,12 +72,12 @@ class HubFiles:
         """True for one unsharded file. Of shards, some may be missing after an interrupted download."""
         return (self.folder / pattern.replace("*", "")).is_file()
 
-    def _download(self, patterns: list[str], revision: str | None) -> Path:
+    def _download(self, what: str, patterns: list[str], revision: str | None) -> Path:
         hub = import_extra("huggingface_hub", "export")
         errors = import_extra("huggingface_hub.errors", "export")
         name = f"'{self.location}'"
         try:
-            with step(f"Fetching {self.location}"):
+            with step(f"Fetching the {what} of {self.location}"):
                 return Path(
                     hub.snapshot_download(
                         self.location,

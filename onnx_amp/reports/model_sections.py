@@ -14,6 +14,7 @@ from onnx_amp.text import commonest, counted, percent, size
 
 _REASONS_SHOWN = 8
 _OPS_IN_A_REASON = 3
+_NO_WORK = "Cast", "Constant"
 
 
 def export(report: Report) -> Iterator[Block]:
@@ -43,7 +44,7 @@ def precision(report: Report) -> Iterator[Block]:
     yield from repairs(report)
     if report.command == "inspect":
         yield op_table(summary)
-    elif low := {op: n.fp16 + n.bf16 for op, n in summary.ops.items() if n.fp16 + n.bf16 and op != "Cast"}:
+    elif low := {op: n.fp16 + n.bf16 for op, n in summary.ops.items() if n.fp16 + n.bf16 and op not in _NO_WORK}:
         yield f"{summary.precision.upper()} nodes: {commonest(low)}"
 
 
