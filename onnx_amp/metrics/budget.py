@@ -15,6 +15,7 @@ from onnx_amp.metrics.catalog import (
     METRICS,
     MISMATCH,
     PARTS,
+    UNPADDED,
     TASK_METRICS,
     Definition,
     Scale,
@@ -62,7 +63,7 @@ class Budget:
     def for_stress(self) -> Self:
         """One made-up input has no labels, and is too little for a mean such as top-1 agreement."""
         return replace(
-            self, limits=tuple(each for each in self.limits if each.metric in (DRIFT, MISMATCH, PARTS, FLIPS))
+            self, limits=tuple(each for each in self.limits if each.metric in (DRIFT, UNPADDED, MISMATCH, PARTS, FLIPS))
         )
 
 

@@ -64,6 +64,10 @@ def _has_classes(fewest: int) -> Test:
     return lambda pair: holds_floats(pair) and len(pair.shape) > 0 and pair.shape[-1] >= fewest
 
 
+def _has_a_mask(pair: Pair) -> bool:
+    return holds_floats(pair) and pair.attention_mask is not None
+
+
 def _has_labelled_embeddings(pair: Pair) -> bool:
     return holds_floats(pair) and len(pair.shape) in (2, 3) and labelled.has_labels(pair)
 
@@ -85,6 +89,11 @@ MISMATCH = Definition(
     "an integer, boolean or string output", _is(Kind.DISCRETE), anything, aliases=("mismatch-rate",),
     reads_aligned=True,
 )
+# Padding that is accurate would water down the drift of the real positions, so they are held to its limit too.
+UNPADDED = Definition(
+    "unpadded-drift", partial(meters.Drift, with_padding=False), Scale.ERROR, _BUDGETS, number,
+    "an attention mask, and an output with a vector for each of its entries", _has_a_mask, anything, reads_aligned=True,
+)
 # These two follow from each output's drift budget, and `Tally` makes their meters.
 PARTS = Definition(
     "worst-part", parts.Parts, Scale.ERROR, (0.1, 0.5), number, "an output", anything, anything, reads_aligned=True,
@@ -99,6 +108,7 @@ ACCURACY = Definition(
 )
 METRICS = (
     DRIFT,
+    UNPADDED,
     MISMATCH,
     PARTS,
     FLIPS,

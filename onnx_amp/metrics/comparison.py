@@ -8,7 +8,7 @@ import numpy as np
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.metrics.budget import Budget
-from onnx_amp.metrics.catalog import PARTS, TASK_METRICS, Scale
+from onnx_amp.metrics.catalog import PARTS, TASK_METRICS, UNPADDED, Scale
 from onnx_amp.metrics.kinds import kind_of
 from onnx_amp.metrics.limit import Limit
 from onnx_amp.metrics.pair import Pair, as_tensor
@@ -160,8 +160,10 @@ class Comparison:
 
 def _smooth_drift(output: OutputResult) -> float:
     """A part's drift counts as a share of its own, looser limit."""
-    part = output.metrics.get(PARTS.name)
-    return max(output.drift or 0.0, part.value / LOOSER if part and output.drift is not None else 0.0)
+    if output.drift is None:
+        return 0.0
+    shares = {UNPADDED.name: 1.0, PARTS.name: 1 / LOOSER}
+    return max([output.drift, *(each.value * shares[name] for name, each in output.metrics.items() if name in shares)])
 
 
 def _preview(name: str, sample: Sample, reference: Arrays) -> Pair:

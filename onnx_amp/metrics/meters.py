@@ -54,13 +54,14 @@ class Worst:
 class Drift:
     """Relative L2 of all samples taken as one vector."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_padding: bool = True) -> None:
+        self._with_padding = with_padding
         self.worst = Worst()
         self.error = self.reference = 0.0
         self.elements = 0
 
     def add(self, pair: Pair) -> None:
-        sums = pair.sums.rows.grouped(len(pair.items))
+        sums = (pair.sums.rows if self._with_padding else pair.real_rows).grouped(len(pair.items))
         errors, references = sums.error, sums.reference
         size = pair.reference.size // len(pair.items)
         self.worst.add(pair.items, (relative(e, r, size) for e, r in zip(errors, references, strict=True)))

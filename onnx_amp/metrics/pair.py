@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.metrics.distance import Compared, compared
 from onnx_amp.metrics.kinds import vector_shape
-from onnx_amp.metrics.moments import Sums, row_blocks, take_sums
+from onnx_amp.metrics.moments import Moments, Sums, row_blocks, take_sums
 from onnx_amp.metrics.result import Kind
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.feeds import keeps_positions
@@ -42,15 +42,20 @@ class Pair:
         """Both outputs as matrices whose rows run along the last axis."""
         return self.reference.reshape(-1, self.shape[-1]), self.candidate.reshape(-1, self.shape[-1])
 
+    @cached_property
+    def attention_mask(self) -> NDArray[Any] | None:
+        """The input that has an entry for each vector of this output, if there is one."""
+        for name, feed in self.sample.feeds.items() if len(self.shape) == 3 else ():
+            if isinstance(feed, np.ndarray) and keeps_positions(name, feed):
+                mask = feed[: len(feed) - self.sample.padding]
+                if mask.shape == self.shape[:2] and mask.any():
+                    return mask
+        return None
+
     def real_positions(self, rows: int) -> NDArray[np.bool_]:
         """False for the vectors that an attention mask marks as padding."""
-        if len(self.shape) == 3 and rows == self.shape[0] * self.shape[1]:
-            for name, feed in self.sample.feeds.items():
-                if isinstance(feed, np.ndarray) and keeps_positions(name, feed):
-                    mask = feed[: len(feed) - self.sample.padding]
-                    if mask.shape == self.shape[:2] and mask.any():
-                        return np.asarray(mask != 0).reshape(-1)
-        return np.ones(rows, dtype=bool)
+        mask = self.attention_mask
+        return np.asarray(mask != 0).reshape(-1) if mask is not None and mask.size == rows else np.ones(rows, bool)
 
     @cached_property
     def compared(self) -> Compared:
@@ -64,6 +69,12 @@ class Pair:
     @cached_property
     def sums(self) -> Sums:
         return take_sums(self.compared, self.width, self.real_positions(self.reference.size // self.width))
+
+    @property
+    def real_rows(self) -> Moments:
+        """The sums of each vector, with zeros for padding."""
+        rows = self.sums.rows
+        return Moments(rows.table * self.real_positions(len(rows.count)))
 
     @cached_property
     def best(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

@@ -71,7 +71,7 @@ class Parts:
     def add(self, pair: Pair) -> None:
         self._variety.add(pair.sample)
         shape = pair.shape if len(pair.shape) > 1 else (len(pair.items), pair.width)
-        rows = Moments(pair.sums.rows.table * pair.real_positions(math.prod(shape[:-1])))
+        rows = pair.real_rows
         self._kind, self._last_axis = pair.kind, len(shape) - 1
         self._is_a_wave &= math.prod(shape[1:-1]) <= _MOST_TRACKS and shape[-1] >= _SHORTEST_WAVE
         if self._peak <= 1:

@@ -11,7 +11,7 @@ import numpy as np
 from onnx_amp.checks import Check
 from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError
-from onnx_amp.metrics.catalog import ACCURACY, DRIFT, FLIPS, METRICS, MISMATCH, PARTS, Definition
+from onnx_amp.metrics.catalog import ACCURACY, DRIFT, FLIPS, METRICS, MISMATCH, PARTS, UNPADDED, Definition
 from onnx_amp.metrics.custom import Custom
 from onnx_amp.metrics.decisions import Flips, ScoreFlips, is_decision
 from onnx_amp.metrics.limit import Limit
@@ -72,16 +72,20 @@ class Tally:
         self._stated, self._is_unsquashed, self._is_open_ended = limits, is_unsquashed, is_open_ended
         if not stated:
             limits = [Limit(self._main_metric, max_drift), *limits]
-        self._add_limits([*limits, *self._implied_limits()], preview)
+        self._add_limits([*limits, *self._implied_limits(preview)], preview)
         for metric in METRICS:
             if not brief and metric not in (PARTS, FLIPS) and metric.accepts(preview) and metric.usual(preview):
                 self._meters.setdefault(metric.name, (metric, metric.meter()))
 
-    def _implied_limits(self) -> Iterator[Limit]:
+    def _implied_limits(self, preview: Pair) -> Iterator[Limit]:
         """They follow from the main one, unless the user has set them."""
         flips = self.bound if self._counts_ties else self.bound / STRICTER
-        for metric, bound in (PARTS, self.bound * LOOSER), (FLIPS, flips):
-            if bound < math.inf and all(limit.metric is not metric for limit in self._stated):
+        for metric, bound in (UNPADDED, self.bound), (PARTS, self.bound * LOOSER), (FLIPS, flips):
+            if (
+                bound < math.inf
+                and metric.accepts(preview)
+                and all(limit.metric is not metric for limit in self._stated)
+            ):
                 yield Limit(metric, bound)
 
     def _add_limits(self, limits: Sequence[Limit], preview: Pair) -> None:

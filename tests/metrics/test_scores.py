@@ -55,3 +55,35 @@ def test_padding_counts_for_drift_but_not_for_token_metrics():
     validation = compare(({"logits": reference}, {"logits": candidate}, sample))
     assert [figure(validation, name).value for name in ("next-token", "kl", "cosine")] == [1, 0, 1]
     assert figure(validation, "drift").worst.sample == "short"
+
+
+def texts_with_errors(real, padding):
+    """The first batch has no padding. The others have 4 tokens in 100."""
+    for seed, length in enumerate([4, 100, 100, 100]):
+        mask, reference = np.arange(length)[None] < 4, normal(1, length, 300, seed=seed)
+        candidate = reference * np.where(mask, 1 + real, 1 + padding)[..., None].astype(np.float32)
+        yield {"states": reference}, {"states": candidate}, Sample(f"text {seed}", {"attention_mask": mask.astype(int)})
+
+
+def failed(validation):
+    return [check.name for check in validation.checks if check.status == "failed"]
+
+
+def test_accurate_padding_hides_no_error_in_the_real_tokens():
+    validation = compare(*texts_with_errors(real=0.025, padding=0))
+    assert failed(validation) == ["unpadded-drift of states"]
+    assert figure(validation, "unpadded-drift").value == pytest.approx(0.025, rel=1e-3)
+    assert validation.smooth_drift >= figure(validation, "unpadded-drift").value
+    assert compare(*texts_with_errors(real=0.025, padding=0), max_drift=0.03).passed
+
+
+def test_an_error_in_the_padding_fails_unless_the_user_lets_it_off():
+    assert failed(compare(*texts_with_errors(real=0.002, padding=0.05))) == ["drift of states"]
+    let_off = ["states:drift=inf", "states:unpadded-drift"]
+    assert compare(*texts_with_errors(real=0.002, padding=0.05), metric=let_off).passed
+    assert not compare(*texts_with_errors(real=0.02, padding=0.05), metric=let_off).passed
+
+
+def test_an_output_with_no_attention_mask_has_no_unpadded_drift():
+    reference = normal(2, 3, 300)
+    assert "unpadded-drift" not in compare((reference, reference)).outputs[0].metrics
