@@ -72,7 +72,7 @@ class Reference:
         self._probes = Probes(probed, of_ranges=calibrate)
         forget_inferred_types(probed)
         used = {op_of(node) for node in all_nodes(model.graph)}
-        with CpuRunner(probed, label=label, in_order=calibrate) as runner:
+        with CpuRunner(probed, label=label, in_order=True) as runner:
             # No two runs of a model that draws random numbers agree, and a test would use up some of its draws.
             infer = None if used & RANDOM_OPS else lambda feeds: self._probes.removed_from(runner.infer(feeds))
             self.samples = settled(samples, infer, for_engine=for_engine)

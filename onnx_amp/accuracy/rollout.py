@@ -60,7 +60,7 @@ class RolloutReference(ABC):
                 add_rounding(probed)
                 probes[name] = Probes(probed, of_ranges=calibrate)
                 forget_inferred_types(probed)
-                runners[name] = stack.enter_context(CpuRunner(probed, label=name or label, in_order=calibrate))
+                runners[name] = stack.enter_context(CpuRunner(probed, label=name or label, in_order=True))
             rollout = Rollout(runners, probes)
             self._run_samples(rollout)
             self.ranges: dict[str, Ranges] = {name: each.ranges() for name, each in probes.items()}
