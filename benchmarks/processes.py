@@ -1,10 +1,13 @@
 """Time and peak memory of whole processes."""
 
+import compileall
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 # A child inherits its parent's peak memory, so each command is started by a small interpreter of its own.
@@ -34,6 +37,12 @@ class Cost(NamedTuple):
         return self.failure or f"{self.seconds:.{1 if self.seconds > 1 else 2}f} s / {self.megabytes:,.0f} MB"
 
 
+@cache
+def compile_package(home: Path = Path(__file__).parents[1]) -> None:
+    """pip compiles what it installs, the peers included. With no bytecode, a checkout would be timed compiling."""
+    compileall.compile_dir(home / "onnx_amp", quiet=1)
+
+
 def measure(
     command: list,
     *,
@@ -43,6 +52,7 @@ def measure(
     allowed: Collection[int] = (0,),
 ) -> Cost:
     """The fastest of `repeats` runs, each of which must exit with an `allowed` status. Linux only."""
+    compile_package()
     costs = []
     for _ in range(repeats):
         before()

@@ -16,7 +16,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 import onnx_amp
-from benchmarks.processes import measure
+from benchmarks.processes import compile_package, measure
 from benchmarks.subjects import HOME
 from onnx_amp.samples.speech import babble
 from onnx_amp.text import percent
@@ -93,6 +93,7 @@ def main() -> None:
                     np.savez(samples / f"{index}.npz", **each)
                 package = subprocess.check_output(["git", "archive", commit, "onnx_amp"], cwd=Path(__file__).parents[1])
                 subprocess.run(["tar", "-xC", scratch], input=package, check=True)
+                compile_package(scratch)
                 print(f"| {' | '.join([name, commit, *row(scratch, model, samples, scratch)])} |", flush=True)
 
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
 
 from onnx_amp.choices import Runtime, Target
 from onnx_amp.errors import UnavailableError
@@ -17,9 +20,13 @@ from onnx_amp.samples import Sample
 
 @dataclass(frozen=True)
 class SummingLow:
-    """A model that is to be emulated with FP16 accumulators. It is left as it is."""
+    """A model that is to be emulated with FP16 accumulators, as often as need be. That uses up `prepared`."""
 
     prepared: Prepared
+
+    @cached_property
+    def emulation(self) -> ir.Model:
+        return emulate(self.prepared, sums_in_fp16=True)
 
 
 Candidate = ModelSource | Prepared | SummingLow
@@ -51,8 +58,7 @@ def choose_runtime(asked: Runtime, *, require_gpu: bool = False, target: Target 
 def open_runner(candidate: Candidate, runtime: Runtime, samples: Iterable[Sample]) -> Runner:
     """`runtime` is not `auto`."""
     if isinstance(candidate, SummingLow):
-        model = emulate(candidate.prepared.copy(), sums_in_fp16=True)
-        return CpuRunner(model, name=_SUMMING_LOW, label=candidate.prepared.label)
+        return CpuRunner(candidate.emulation, name=_SUMMING_LOW, label=candidate.prepared.label)
     if runtime is Runtime.EMULATED:
         label = candidate.label if isinstance(candidate, Prepared) else describe(candidate)
         return CpuRunner(emulate(candidate), name=EMULATED, label=label)
