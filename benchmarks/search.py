@@ -1,7 +1,8 @@
 """The 16-bit search on speech models, whose first plans miss the budget: `python -m benchmarks.search [MODEL ...]`.
 
 The peer is an earlier commit of onnx_amp, by default the last release. Each conversion is a whole process, with the
-default budget and time limit. Phonemes come from espeak-ng, which must be installed.
+default budget and time limit, and is judged by drift, as the release has no tasks. Phonemes come from espeak-ng, which
+must be installed.
 """
 
 import argparse
@@ -65,11 +66,12 @@ def wav2vec2() -> Subject:
 SUBJECTS = {"piper": piper, "kokoro": kokoro, "wav2vec2": wav2vec2}
 
 
-def row(code: Path, model: Path, samples: Path, scratch: Path) -> list[str]:
-    """`code` is the folder that holds the package."""
+def row(commit: str, model: Path, samples: Path, scratch: Path) -> list[str]:
+    """`scratch` holds that commit's package."""
     path = scratch / "report.json"
     convert = "-m", "onnx_amp", "convert", model.resolve(), "-o", scratch / "converted.onnx", "--data", samples
-    cost = measure(["env", "-C", code, sys.executable, *convert, "--json", path], limit=900, allowed=(0, 1))
+    flags = ["--json", path] if commit == RELEASE else ["--json", path, "--task", "none"]
+    cost = measure(["env", "-C", scratch, sys.executable, *convert, *flags], limit=900, allowed=(0, 1))
     report = onnx_amp.Report.load(path)
     search, drift, share = report.search, report.validation.drift, percent(report.summary.mac_share)
     searched = ["0", "-"] if search is None else [str(search.trials), f"{search.seconds:.0f} s"]
@@ -94,7 +96,7 @@ def main() -> None:
                 package = subprocess.check_output(["git", "archive", commit, "onnx_amp"], cwd=Path(__file__).parents[1])
                 subprocess.run(["tar", "-xC", scratch], input=package, check=True)
                 compile_package(scratch)
-                print(f"| {' | '.join([name, commit, *row(scratch, model, samples, scratch)])} |", flush=True)
+                print(f"| {' | '.join([name, commit, *row(commit, model, samples, scratch)])} |", flush=True)
 
 
 if __name__ == "__main__":

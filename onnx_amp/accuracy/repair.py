@@ -60,18 +60,20 @@ class Repair:
         """The best plan found, and its validation: on samples that the search never saw, if there are enough."""
         everything = list(range(len(self._answers.samples)))
         hard = self._failed_stress(missed)
-        worst = drifting_samples(missed, self._answers.samples)[0]
+        drifting = drifting_samples(missed, self._answers.samples)
+        worst, smallest_first = drifting[0], sorted(drifting, key=self._size_of_sample)
         some_of_them = sorted({worst, *everything[worst % 2 :: 2][: MOST_SEARCHED - 1]})
         can_split = self._answers.has_separate_samples and len(everything) >= FEWEST_TO_SPLIT
         splits = [some_of_them, everything] if can_split else [everything]
-        telling = self._answers.samples.loaders[worst]()
+        telling = self._answers.samples.loaders[smallest_first[0]]()  # a trace holds every activation
         if only_stress_fails(missed):
             splits, telling = [[], *splits[-1:]], next(each for each in self._answers.stress if each.name in hard)
         accumulators_suffice = only_low_sums_fail(missed) and bool(self._accumulator_costs)
         likely = self._suspects(missed, telling) if self._may_search and not accumulators_suffice else []
         for searched in splits:
             terms = self._trials.terms(searched, [index for index in everything if index not in searched], hard)
-            terms = terms._replace(probe=self._probe(missed, searched))
+            if len(searched) > 1 and self._answers.has_separate_samples:
+                terms = terms._replace(probe=next((index for index in smallest_first if index in searched), None))
             kept = Nodes() if accumulators_suffice else self._to_keep(terms, likely, missed)
             plan = self._conversion.plan(self._nodes_of(kept))
             validation = missed if accumulators_suffice else self._trials.validate(plan, terms)
@@ -84,17 +86,8 @@ class Repair:
         nodes = [node for name in self._costs if name in kept for node in self._members[name]]
         return plan, validation, self._trials.summary(nodes, terms)
 
-    def _probe(self, missed: Validation, searched: Sequence[int]) -> int | None:
-        """The smallest sample that drifts about as much as any."""
-        if len(searched) < 2 or not self._answers.has_separate_samples:
-            return None
-        samples = self._answers.samples
-        sizes = {
-            index: sum(map(np.size, samples.loaders[index]().feeds.values()))
-            for index in drifting_samples(missed, samples)
-            if index in searched
-        }
-        return min(sizes, key=sizes.__getitem__, default=None)
+    def _size_of_sample(self, index: int) -> int:
+        return sum(map(np.size, self._answers.samples.loaders[index]().feeds.values()))
 
     def _failed_stress(self, validation: Validation) -> list[str]:
         return [each.name for each in failed_stress(validation, is_held=self._budget.stress)]
