@@ -84,6 +84,8 @@ def compare(name: str, arguments: argparse.Namespace, scratch: Path) -> None:
                 given,
             ],
         }
+        if arguments.no_budget:
+            del commands["onnx_amp"]
         for converter, command in commands.items():
             cost = measure(command, limit=_LONGEST)
             figures = ["-"] * 4 if cost.failure else judged(source, output, held_out)
@@ -96,6 +98,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--modelopt-python", required=True)
     parser.add_argument("--types", nargs="+", choices=["int8", "fp8"], default=["int8", "fp8"])
     parser.add_argument("--photos", type=Path, help="a folder of photos, in place of the built-in ones")
+    parser.add_argument("--no-budget", action="store_true", help="only the conversions that quantise everything")
     arguments = parser.parse_args(argv)
     print(HEADER)
     for name in arguments.recipes:
