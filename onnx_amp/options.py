@@ -108,7 +108,7 @@ class BudgetTable(Options):
     min_share = Option[float | None](
         amount("a fraction from 0 to 1, such as 0.9", 1),
         None,
-        "Fail when less than this share of multiply-accumulates is 16-bit, such as 0.9.",
+        "Fail when less than this share of multiply-accumulates is in the precision, or lower.",
         "FRACTION",
     )
 

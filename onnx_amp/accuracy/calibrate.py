@@ -11,8 +11,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.cost import counted_tensors
 from onnx_amp.graph.dtypes import FLOAT, is_float, tensor_dtype
-from onnx_amp.graph.ops import MAC_OPS, RESHAPE_OPS, op_of
+from onnx_amp.graph.ops import RESHAPE_OPS, op_of
 from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.ranges import Ranges, TensorRange
 from onnx_amp.rewrite.editor import Editor
@@ -33,13 +34,7 @@ class Probes:
         self._opset = model.opset_imports.setdefault("", 18)
         self._same_values: list[tuple[str, str]] = []
         graph = model.graph
-        operands = [
-            value
-            for node in graph
-            if op_of(node) in MAC_OPS
-            for value in (*present_inputs(node)[:3], *node.outputs[:1])
-            if value.name
-        ]
+        operands = [value for node in graph for value in counted_tensors(node)]
         self._names, vector = self._probe(graph)
         shapes = {
             name_of(value): self._editor.derive("Shape", [value], "shape", _INT64) for value in dict.fromkeys(operands)

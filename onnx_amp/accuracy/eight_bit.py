@@ -18,11 +18,10 @@ from onnx_amp.accuracy.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, Terms, Tria
 from onnx_amp.choices import EightBit
 from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.graph.types import return_only
-from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
 from onnx_amp.plan import Plan, Quantisation, Rule
 from onnx_amp.planning.eight_bit import quantisable, with_eight_bits
-from onnx_amp.planning.scales import Spread, Technique, quantisations
+from onnx_amp.planning.scales import Spread, Spreads, Technique, quantisations
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.samples import Samples
 
@@ -109,7 +108,7 @@ class EightBitSearch:
         return with_eight_bits(self._fp16, self._graph.flow, chosen, kept)
 
     def _best_techniques(
-        self, spreads: dict[str, Spread], samples: Sequence[int]
+        self, spreads: Spreads, samples: Sequence[int]
     ) -> tuple[list[Technique], dict[str, Quantisation]]:
         """Each is kept if it lessens the drift with every layer quantised."""
         used: list[Technique] = []
@@ -122,16 +121,18 @@ class EightBitSearch:
         return used, best
 
 
-def measure_spreads(source: ir.Model, layers: Sequence[Layer], samples: Samples) -> dict[str, Spread]:
-    """By the name of each layer's activation. Those of one sample are held at a time."""
-    spreads = {name_of(layer.activation): Spread(layer.inputs, layer.channel_axis) for layer in layers}
+def measure_spreads(source: ir.Model, layers: Sequence[Layer], samples: Samples) -> Spreads:
+    """Holds one sample's activations at a time."""
+    spreads = {layer.reads: Spread(layer.inputs, layer.channel_axis) for layer in layers}
     if not spreads:
         return spreads
     model = source.clone()
     values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
-    return_only(model, [value for value in values if value.name in spreads])
+    names = {name for name, _ in spreads}
+    return_only(model, [value for value in values if value.name in names])
     with CpuRunner(model) as runner:
         for sample in progress.track(samples, "Measuring the activations"):
-            for name, activation in runner.infer(sample.feeds).items():
-                spreads[name].add(activation)
+            activations = runner.infer(sample.feeds)
+            for (name, _), spread in spreads.items():
+                spread.add(activations[name])
     return spreads

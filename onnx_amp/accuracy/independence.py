@@ -9,11 +9,9 @@ from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
 from onnx_amp.graph.load import ModelSource
-from onnx_amp.graph.prepare import prepare
-from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.metrics.distance import compared, squares
 from onnx_amp.metrics.pair import as_tensor
-from onnx_amp.rewrite.widen import widen
+from onnx_amp.rewrite.widen import widened_copy
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample, Samples
@@ -46,10 +44,7 @@ def settled_for(model: ModelSource, samples: Samples, *, for_engine: bool = Fals
     if samples.untested is None or (for_engine and not samples.untested.is_named_batch):
         return settled(samples, None, for_engine=for_engine)
     try:
-        widened = prepare(model).model
-        widen(widened, keep_interface=False)
-        forget_inferred_types(widened)
-        with CpuRunner(widened) as runner:
+        with CpuRunner(widened_copy(model)) as runner:
             return settled(samples, runner.infer)
     except InputError:  # only TensorRT can run it, as with a plugin, so the axis's name must do
         return replace(samples, untested=None)

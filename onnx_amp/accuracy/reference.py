@@ -30,7 +30,7 @@ from onnx_amp.metrics.picks import Picks
 from onnx_amp.metrics.task import Task
 from onnx_amp.metrics.tasks import recognise
 from onnx_amp.metrics.tasks.reading import Clues
-from onnx_amp.rewrite.emulation import add_rounding
+from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays, Runner
 from onnx_amp.samples import Sample, Samples
@@ -65,7 +65,7 @@ class Reference:
         self._own_drift = 0.0
 
         probed = model.clone()
-        add_rounding(probed)  # a reference that has 16-bit parts of its own must round them too
+        widen_under_the_same_names(probed)  # Otherwise a broken 16-bit model would agree with itself.
         selection = find_selection(probed)
         self._tail = Tail(probed, selection) if selection else None
         self._hidden = set(self._tail.witnesses.values()) if self._tail else set()

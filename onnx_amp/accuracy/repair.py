@@ -19,10 +19,12 @@ from onnx_amp.accuracy.search import Nodes, Search
 from onnx_amp.accuracy.stress import failed_stress, only_stress_fails
 from onnx_amp.accuracy.suspects import suspects
 from onnx_amp.accuracy.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, Terms, Trials
-from onnx_amp.choices import IO, Runtime
+from onnx_amp.choices import IO, Precision, Runtime
+from onnx_amp.graph.summary import low_precision_of
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
 from onnx_amp.plan import Plan, Rule
+from onnx_amp.planning.planner import runs_low
 from onnx_amp.samples import Sample
 from onnx_amp.text import qualified
 
@@ -48,11 +50,12 @@ class Repair:
         own_costs = {
             name: macs.get(name, 0) / total + _ELEMENTWISE_COST / len(self._names) for name in self._first.nodes
         }
+        self._low = {name for node, name in self._names.items() if runs_low(node, self._first.nodes[name])}
         self._accumulator_costs = {name: own_costs[name] for name in conversion.open_accumulators(self._first)}
         self._costs: defaultdict[str, float] = defaultdict(float)
         self._members: defaultdict[str, list[str]] = defaultdict(list)
         for name, decision in self._first.nodes.items():
-            if decision.is_low and decision.rule is not Rule.OVERRIDE:
+            if name in self._low and decision.rule is not Rule.OVERRIDE:
                 self._costs[leaders.get(name, name)] += own_costs[name]
                 self._members[leaders.get(name, name)].append(name)
 
@@ -107,9 +110,13 @@ class Repair:
         return kept
 
     def _is_the_reference(self, plan: Plan) -> bool:
-        """Then it has no error. FP32 itself may miss a stated metric, though, and a GPU has other kernels."""
+        """Returns whether the plan is all FP32, and so needs no trial.
+
+        FP32 itself may miss a stated metric, though, and a GPU has other kernels.
+        """
         rounds = plan.io is IO.LOW or plan.io_names or any(decision.is_low for decision in plan.nodes.values())
-        return not (rounds or self._budget.limits) and self._runtime is Runtime.EMULATED
+        is_mixed = any(low_precision_of(model) is not Precision.FP32 for model in self._conversion.models.values())
+        return not (rounds or is_mixed or self._budget.limits) and self._runtime is Runtime.EMULATED
 
     def _to_accumulate(self, terms: Terms, kept: Nodes) -> Nodes:
         """If nothing less is found to do, all of them."""
@@ -134,7 +141,7 @@ class Repair:
         nodes = self._nodes_of(kept)
 
         def is_low(node: ir.Node | None) -> bool:
-            return node is not None and self._names[node] not in nodes and self._first.nodes[self._names[node]].is_low
+            return node is not None and self._names[node] not in nodes and self._names[node] in self._low
 
         casts = sum(
             any(is_low(reader) != is_low(value.producer()) for reader in readers)

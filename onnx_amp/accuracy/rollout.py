@@ -13,7 +13,7 @@ from onnx_amp.choices import Runtime
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.metrics import Budget, Validation
 from onnx_amp.ranges import Ranges
-from onnx_amp.rewrite.emulation import add_rounding
+from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.arrays import shape_only
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays, Runner
@@ -57,7 +57,7 @@ class RolloutReference(ABC):
             runners = {}
             for name, model in graphs.items():
                 probed = model.clone()
-                add_rounding(probed)
+                widen_under_the_same_names(probed)
                 probes[name] = Probes(probed, of_ranges=calibrate)
                 forget_inferred_types(probed)
                 runners[name] = stack.enter_context(CpuRunner(probed, label=name or label, in_order=True))

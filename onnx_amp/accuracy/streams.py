@@ -19,7 +19,7 @@ from onnx_amp.graph.links import Links, state_links
 from onnx_amp.metrics import Budget, Comparison, Validation
 from onnx_amp.metrics.pair import as_tensor
 from onnx_amp.metrics.steps import Curve
-from onnx_amp.rewrite.emulation import emulate
+from onnx_amp.rewrite.widen import widened_copy
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Data, Sample, Samples, open_samples
@@ -40,7 +40,7 @@ def open_stream(data: Data, model: ir.Model, state: Sequence[str]) -> Samples:
 
 def step_feeds(samples: Samples, model: ir.Model, state: Sequence[str]) -> Iterator[Arrays]:
     """Each step's, with the FP32 model's state."""
-    with CpuRunner(emulate(model)) as runner:
+    with CpuRunner(widened_copy(model)) as runner:
         yield from (feeds for _, feeds, _ in _steps(Rollout({"": runner}), samples, model, _links(model, state)))
 
 

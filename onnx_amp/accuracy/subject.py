@@ -11,15 +11,17 @@ from onnx_amp.accuracy.generator import find_generator
 from onnx_amp.accuracy.reference import Reference
 from onnx_amp.accuracy.runners import Candidate
 from onnx_amp.accuracy.streams import StreamReference, open_stream
+from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.choices import Runtime, TaskName
 from onnx_amp.errors import InputError
 from onnx_amp.graph.folder import is_folder, open_folder
 from onnx_amp.graph.interface import input_specs, output_specs
-from onnx_amp.graph.links import Links, likely_state, state_links
+from onnx_amp.graph.links import Links, state_links, states_by_name
 from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.metrics import Budget, Validation
 from onnx_amp.options import RolloutOptions
+from onnx_amp.planning.patterns.states import likely_states
 from onnx_amp.ranges import Ranges
 from onnx_amp.samples import Data, Sample, Samples, open_samples
 
@@ -68,7 +70,7 @@ class OneStep:
         brief: bool = False,
     ) -> Validation:
         validation = self.reference.judge(candidates[self.graph], runtime, budget, indices, stress=stress, brief=brief)
-        validation.warnings += _unfed_state(self.reference.model)
+        validation.warnings += () if brief else _unfed_state(self.reference.model)
         return validation
 
 
@@ -118,7 +120,11 @@ class Subject:
 
 
 def _unfed_state(model: ir.Model) -> Iterator[str]:
-    if pairs := likely_state(output_specs(model), input_specs(model)):
+    pairs = states_by_name(output_specs(model), input_specs(model))
+    if not pairs and len(model.graph.inputs) > 1 and len(model.graph.outputs) > 1:
+        outputs = {state.name: output.name for state, output in likely_states(Dataflow(model))}
+        pairs = [f"{output}={state}" for state, output in outputs.items()]
+    if pairs:
         yield (
             "The model seems to have state, and was judged one step at a time, so errors that add up go unseen. "
             f"Give --state {shlex.quote(','.join(pairs))}, with samples that are the steps of a stream."

@@ -16,6 +16,7 @@ from onnx_amp.graph.types import return_only
 from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.metrics.distance import compared
 from onnx_amp.rewrite.emulation import add_rounding
+from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -62,7 +63,10 @@ def trace(reference: ir.Model, candidate: ir.Model, sample: Sample) -> list[Trac
     values = {name_of(value): value for value in _computed(candidate)}
     names = [name for name in map(name_of, _computed(reference)) if name in values]
     with progress.task("Tracing every tensor"):
-        expected, actual = _run(reference, names, sample), _run(candidate, names, sample)
+        widened, rounding = reference.clone(), candidate.clone()
+        widen_under_the_same_names(widened)
+        add_rounding(rounding)
+        expected, actual = _run(widened, names, sample), _run(rounding, names, sample)
         traced: dict[ir.Value, TracedTensor] = {}
         for name, value in values.items():
             if name in expected:
@@ -78,9 +82,7 @@ def _computed(model: ir.Model) -> Iterator[ir.Value]:
             yield value
 
 
-def _run(source: ir.Model, names: Collection[str], sample: Sample) -> Arrays:
-    model = source.clone()
-    add_rounding(model)
+def _run(model: ir.Model, names: Collection[str], sample: Sample) -> Arrays:
     wanted = set(names)
     return_only(model, [value for value in _computed(model) if value.name in wanted])
     with CpuRunner(model) as runner:

@@ -1,79 +1,192 @@
-"""Multiply-accumulates by node: the measure of how much of a model's work is 16-bit."""
+"""Multiply-accumulates by node: the measure of how much of a model's work is in each precision."""
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import onnx
 import onnx_ir as ir
 
-from onnx_amp.graph.ops import MAC_OPS, RECURRENT_OPS, op_of
+from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.ops import op_of, ops
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.types import inferred
-from onnx_amp.graph.walk import all_nodes, name_of, present_inputs, proto_graphs
+from onnx_amp.graph.walk import all_nodes, name_of, nodes_inside, present_inputs, proto_graphs
 
 Shape = tuple[int, ...]
 _NOMINAL_SIZE = 128  # of a dynamic dimension other than the batch
+_OPERANDS_READ = 4
+_ENDLESS = 2**31 - 1  # Exporters give a while loop such a count of steps.
 
 
-def count_macs(prepared: Prepared, measured: Mapping[str, Shape] | None = None) -> dict[str, int]:
-    """By node name. Shapes come from `measured`, or else from inference at a nominal input size."""
-    nodes = [node for node in all_nodes(prepared.model.graph) if op_of(node) in MAC_OPS]
-    tensors = {node: [*node.outputs[:1], *present_inputs(node)[:3]] for node in nodes}
-    values = dict.fromkeys(value for each in tensors.values() for value in each)
-    shapes = {name_of(value): value.shape.numpy() for value in values if value.shape and value.shape.is_static()}
-    shapes |= measured or {}
-    if any(value.name not in shapes for value in values):
-        shapes = _nominal_shapes(prepared.typed) | shapes
-
-    ends = {node: [shapes.get(name_of(value)) for value in each] for node, each in tensors.items()}
-    known = {node: _macs(node, *ends[node]) for node in tensors}
-    # Where inference gives up, a weight is taken to be used as often as the typical other weight is.
-    sizes = {node: math.prod(each[2] or ()) if len(each) > 2 else 1 for node, each in ends.items()}
-    uses = [macs // sizes[node] for node, macs in known.items() if macs and sizes[node]]
-    typical = int(statistics.median(uses)) if uses else _NOMINAL_SIZE
-    return {name_of(node): sizes[node] * typical if macs is None else macs for node, macs in known.items()}
+class _UnknownError(Exception):
+    """A rule needs a shape that is not known."""
 
 
-def _macs(
-    node: ir.Node,
-    result: Shape | None = None,
-    first: Shape | None = None,
-    second: Shape | None = None,
-    third: Shape | None = None,
-) -> int | None:
-    op = op_of(node)
-    if op == "Einsum":
-        return _einsum_macs(node, [first, second, third][: len(node.inputs)])
-    if not second:
-        return None
-    if op == "ConvTranspose":
-        return math.prod(first) * math.prod(second[1:]) if first else None
-    if op in RECURRENT_OPS:
-        return math.prod(first[:2]) * (math.prod(second) + math.prod(third)) if first and third else None
-    if result is None:
-        return None
-    if op == "Attention":
-        return 2 * math.prod(result) * second[-2]
-    if op == "Gemm":
-        return math.prod(result) * second[-1 if node.attributes.get_int("transB", 0) else 0]
-    if op == "MatMul":
-        return math.prod(result) * second[-min(2, len(second))]
-    return math.prod(result) * math.prod(second[1:])
+class _Product:
+    """A node, with the shapes of its tensors."""
+
+    def __init__(self, node: ir.Node, shapes: Mapping[str, Shape]) -> None:
+        self.node, self._shapes = node, shapes
+
+    def operand(self, index: int) -> Shape:
+        return self._of(self.node.inputs[index] if index < len(self.node.inputs) else None)
+
+    @property
+    def result(self) -> Shape:
+        return self._of(self.node.outputs[0])
+
+    def setting(self, name: str) -> int:
+        return self.node.attributes.get_int(name, 0)
+
+    def _of(self, value: ir.Value | None) -> Shape:
+        if value is None or value.name not in self._shapes:
+            raise _UnknownError
+        return self._shapes[name_of(value)]
 
 
-def _einsum_macs(node: ir.Node, operands: list[Shape | None]) -> int | None:
-    terms = node.attributes.get_string("equation", "").replace(" ", "").partition("->")[0].split(",")
+def _matrices(product: _Product, weights: int = 1) -> int:
+    second = product.operand(weights)
+    return math.prod(product.result) * second[-1 if product.setting("transB") else -min(2, len(second))]
+
+
+def _convolution(product: _Product, weights: int = 1) -> int:
+    return math.prod(product.result) * math.prod(product.operand(weights)[1:])
+
+
+def _transposed_convolution(product: _Product) -> int:
+    return math.prod(product.operand(0)) * math.prod(product.operand(1)[1:])
+
+
+def _recurrent(product: _Product) -> int:
+    return math.prod(product.operand(0)[:2]) * (math.prod(product.operand(1)) + math.prod(product.operand(2)))
+
+
+def _packed_weights(product: _Product) -> int:
+    return math.prod(product.operand(0)) * product.setting("N")
+
+
+def _attention(product: _Product) -> int:
+    """Counts the scores and the mean of the values. Queries that come packed with their keys attend to themselves."""
+    has_keys = len(product.node.inputs) > 1 and product.node.inputs[1] is not None
+    return 2 * math.prod(product.result) * (product.operand(1)[-2] if has_keys else product.operand(0)[1])
+
+
+def _projected_attention(product: _Product) -> int:
+    """ONNX Runtime's Attention also holds the layer that makes the queries, keys and values."""
+    tokens, width = product.operand(0), product.operand(1)[-1]
+    return math.prod(tokens) * width + 2 * math.prod(tokens[:-1]) * tokens[-2] * width // 3
+
+
+def _einsum(product: _Product) -> int:
+    terms = product.node.attributes.get_string("equation", "").replace(" ", "").partition("->")[0].split(",")
     sizes: dict[str, int] = {}
-    for term, shape in zip(terms, operands, strict=False):
-        if shape is None:
-            return None
-        head, _, tail = term.partition("...")
+    for index, term in enumerate(terms[:_OPERANDS_READ]):
+        shape, (head, _, tail) = product.operand(index), term.partition("...")
         middle = shape[len(head) : len(shape) - len(tail)]
         labelled = [*zip(head, shape, strict=False), *zip(tail[::-1], shape[::-1], strict=False)]
         for label, size in *labelled, ("...", math.prod(middle)):
             sizes[label] = max(size, sizes.get(label, 0))
     return math.prod(sizes.values())
+
+
+def _of_onnx_runtime(names: str) -> frozenset[str]:
+    return frozenset(f"com.microsoft.{name}" for name in names.split())
+
+
+_FUSED_MATRICES = _of_onnx_runtime(
+    "DynamicQuantizeMatMul FusedGemm FusedMatMul FusedMatMulActivation GemmFastGelu MatMulIntegerToFloat "
+    "TransposeMatMul"
+)
+_FAMILIES: dict[frozenset[str], Callable[[_Product], int]] = {
+    ops("Gemm MatMul MatMulInteger") | _FUSED_MATRICES: _matrices,
+    ops("QLinearMatMul com.microsoft.QGemm"): partial(_matrices, weights=3),
+    ops("Conv ConvInteger DeformConv") | _of_onnx_runtime("FusedConv NhwcConv NhwcFusedConv"): _convolution,
+    ops("QLinearConv"): partial(_convolution, weights=3),
+    ops("ConvTranspose"): _transposed_convolution,
+    ops("GRU LSTM RNN"): _recurrent,
+    ops("Einsum"): _einsum,
+    ops("Attention") | _of_onnx_runtime("GroupQueryAttention MultiHeadAttention"): _attention,
+    _of_onnx_runtime("Attention QAttention"): _projected_attention,
+    _of_onnx_runtime("MatMulBnb4 MatMulNBits"): _packed_weights,
+}
+_RULES = {op: rule for family, rule in _FAMILIES.items() for op in family}
+
+_WITHOUT_PRODUCTS = _of_onnx_runtime(
+    "BiasAdd BiasGelu BiasSplitGelu DequantizeLinear EmbedLayerNormalization FastGelu GatherBlockQuantized Gelu "
+    "GroupNorm QuantizeLinear QuickGelu RotaryEmbedding SkipGroupNorm SkipLayerNormalization "
+    "SkipSimplifiedLayerNormalization"
+)
+
+
+def counted_tensors(node: ir.Node) -> list[ir.Value]:
+    """Returns the tensors whose shapes give the node's work. A node with no products has none."""
+    if op_of(node) not in _RULES:
+        return []
+    return [value for value in (*node.inputs[:_OPERANDS_READ], *node.outputs[:1]) if value is not None and value.name]
+
+
+def count_macs(prepared: Prepared, measured: Mapping[str, Shape] | None = None) -> dict[str, int]:
+    """By node name. Shapes come from `measured`, or else from inference at a nominal input size."""
+    every_node = all_nodes(prepared.model.graph)
+    nodes = [node for node in every_node if op_of(node) in _RULES or (_is_opaque(node) and _weight_size(node))]
+    values = dict.fromkeys(value for node in nodes for value in counted_tensors(node))
+    shapes = {name_of(value): value.shape.numpy() for value in values if value.shape and value.shape.is_static()}
+    shapes |= measured or {}
+    if any(value.name not in shapes for value in values):
+        shapes = _nominal_shapes(prepared.typed) | shapes
+    known = {node: _macs(_Product(node, shapes)) for node in nodes}
+    # Where there is no rule or no shape, a weight is taken to be used as often as the typical other weight is.
+    sizes = {node: _weight_size(node) or _second_operand_size(node, shapes) for node in nodes}
+    uses = [macs // sizes[node] for node, macs in known.items() if macs and sizes[node]]
+    typical = int(statistics.median(uses)) if uses else _NOMINAL_SIZE
+    counts = {name_of(node): sizes[node] * typical if macs is None else macs for node, macs in known.items()}
+    for loop in (node for node in every_node if op_of(node) in ("Loop", "Scan")):
+        steps = _steps(loop) or 1
+        counts |= {name: counts[name] * steps for name in map(name_of, nodes_inside(loop)) if name in counts}
+    return counts
+
+
+def uncounted(model: ir.Model) -> Iterator[str]:
+    """Yields the op type of each node whose work `count_macs` can only guess at, or misses."""
+    for node in all_nodes(model.graph):
+        is_open_loop = op_of(node) in ("Loop", "Scan") and _steps(node) is None
+        if _is_opaque(node) or (is_open_loop and any(op_of(inner) in _RULES for inner in nodes_inside(node))):
+            yield op_of(node)
+
+
+def _macs(product: _Product) -> int | None:
+    try:
+        return _RULES[op_of(product.node)](product) if op_of(product.node) in _RULES else None
+    except (_UnknownError, IndexError):
+        return None
+
+
+def _is_opaque(node: ir.Node) -> bool:
+    """Returns whether it is an operator from outside ONNX that may hold products, for all that is known."""
+    return bool(node.domain) and op_of(node) not in _RULES and op_of(node) not in _WITHOUT_PRODUCTS
+
+
+def _weight_size(node: ir.Node) -> int:
+    weights = (constant_of(value) for value in present_inputs(node)[1:])
+    return sum(tensor.size for tensor in weights if tensor is not None and len(tensor.shape) > 1)
+
+
+def _second_operand_size(node: ir.Node, shapes: Mapping[str, Shape]) -> int:
+    operands: Sequence[ir.Value] = present_inputs(node)[1:2]
+    return math.prod(size for value in operands for size in shapes.get(name_of(value), ()))
+
+
+def _steps(loop: ir.Node) -> int | None:
+    """Returns how often a loop's body runs at most, if the graph says so."""
+    if op_of(loop) == "Scan":
+        scanned, axes = loop.inputs[-1], loop.attributes.get_ints("scan_input_axes", [0])
+        size = scanned.shape[axes[-1]] if scanned is not None and scanned.shape else None
+        return size if isinstance(size, int) and size > 0 else None
+    count = constant_of(loop.inputs[0])
+    steps = int(count.numpy().item()) if count is not None else 0
+    return steps if 0 < steps < _ENDLESS else None
 
 
 def _nominal_shapes(typed: onnx.ModelProto) -> dict[str, Shape]:

@@ -33,6 +33,11 @@ class Layer(NamedTuple):
     output_axis: int
 
     @property
+    def reads(self) -> tuple[str, int]:
+        """The activation's name and its channel axis. Layers that agree on both can share their statistics."""
+        return self.activation.name or "", self.channel_axis
+
+    @property
     def inputs(self) -> int:
         return int(self.weights.shape.numpy()[self.input_axis])
 

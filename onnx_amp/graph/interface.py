@@ -30,14 +30,14 @@ class TensorSpec:
 
 
 def input_specs(model: ir.Model) -> list[TensorSpec]:
-    return [_spec(value, has_default=value.is_initializer()) for value in model.graph.inputs]
+    return [spec_of(value, has_default=value.is_initializer()) for value in model.graph.inputs]
 
 
 def output_specs(model: ir.Model) -> list[TensorSpec]:
-    return [_spec(value, has_default=False) for value in model.graph.outputs]
+    return [spec_of(value) for value in model.graph.outputs]
 
 
-def _spec(value: ir.Value, *, has_default: bool) -> TensorSpec:
+def spec_of(value: ir.Value, *, has_default: bool = False) -> TensorSpec:
     shape = None if value.shape is None else tuple(_dim(dim) for dim in value.shape)
     dtype = value.dtype.numpy() if value.dtype else None
     is_tensor = not isinstance(value.type, ir.SequenceType | ir.OptionalType)

@@ -54,12 +54,12 @@ def state_links(entries: Sequence[str], outputs: Sequence[TensorSpec], inputs: S
     for output, name in links.pairs:
         if sum(to == name for _, to in links.pairs) > 1:
             raise InputError(f"--state feeds more than one output to '{name}'.")
-        if not _could_feed(given[output], taken[name]):
+        if not could_feed(given[output], taken[name]):
             raise InputError(f"--state: the output {given[output]} does not fit the input {taken[name]}.")
     return links
 
 
-def likely_state(outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> list[str]:
+def states_by_name(outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> list[str]:
     """What --state would be, if the names and shapes suggest any."""
     if Links.matching([CACHE], [spec.name for spec in outputs], [spec.name for spec in inputs]).pairs:
         return [CACHE]
@@ -67,11 +67,11 @@ def likely_state(outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) ->
         f"{output.name}={spec.name}"
         for spec in inputs
         for output in outputs
-        if _could_feed(output, spec) and len(inputs) > 1 and _is_named_alike(output.name, spec.name)
+        if could_feed(output, spec) and len(inputs) > 1 and _is_named_alike(output.name, spec.name)
     ]
 
 
-def _could_feed(output: TensorSpec, spec: TensorSpec) -> bool:
+def could_feed(output: TensorSpec, spec: TensorSpec) -> bool:
     if output.shape is None or spec.shape is None:
         return output.dtype == spec.dtype
     sizes = [pair for pair in zip(output.shape, spec.shape, strict=False) if all(isinstance(n, int) for n in pair)]

@@ -18,6 +18,11 @@ MATRIX_OPS = ops("Einsum Gemm MatMul")
 RECURRENT_OPS = ops("GRU LSTM RNN")
 MAC_OPS = LINEAR_OPS | RECURRENT_OPS | ops("Attention DeformConv")
 """Where the multiply-accumulates are."""
+INTEGER_PRODUCTS = ops(
+    "ConvInteger MatMulInteger QLinearConv QLinearMatMul com.microsoft.DynamicQuantizeMatMul "
+    "com.microsoft.MatMulIntegerToFloat com.microsoft.QAttention com.microsoft.QGemm"
+)
+"""They multiply in 8 bits, whatever the type of their result."""
 
 RESHAPE_OPS = ops("DepthToSpace Flatten Identity Reshape SpaceToDepth Squeeze Transpose Unsqueeze")
 """The result holds exactly the values of the first input."""

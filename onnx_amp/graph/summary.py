@@ -2,18 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import onnx_ir as ir
 
 from onnx_amp.checks import Check, Record
 from onnx_amp.choices import EightBit, Precision, Target
 from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.cost import uncounted
 from onnx_amp.graph.dtypes import FLOAT, LOW_DTYPES, PRECISIONS, tensor_dtype
 from onnx_amp.graph.eight_bit import DEQUANTIZERS, eight_bit_of
-from onnx_amp.graph.ops import LINEAR_OPS, op_of
+from onnx_amp.graph.ops import INTEGER_PRODUCTS, LINEAR_OPS, op_of
 from onnx_amp.graph.products import low_type_around
 from onnx_amp.graph.walk import all_nodes, all_values, name_of
-from onnx_amp.text import percent
+from onnx_amp.text import percent, some
 
 
 class OpCounts(Record):
@@ -38,6 +40,8 @@ class Summary(Record):
     low_macs: int
     """Those in 16 bits or fewer."""
     eight_bit_macs: int = 0
+    uncounted: list[str] = []
+    """The op types whose work could only be estimated, or not counted at all."""
     fp32_accumulators: int = 0
     """16-bit products that ask for one."""
     weight_bytes: int
@@ -48,11 +52,11 @@ class Summary(Record):
     def joined(cls, parts: Collection["Summary"]) -> "Summary":
         """Of a folder's graphs together."""
         ops: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for op, counts in (entry for part in parts for entry in part.ops.items()):
-            ops[op].update(counts.model_dump())
-        totals = {
-            name: sum(getattr(part, name) for part in parts) for name in cls.model_fields.keys() - {"precision", "ops"}
-        }
+        for op, nodes in (entry for part in parts for entry in part.ops.items()):
+            ops[op].update(nodes.model_dump())
+        counts = cls.model_fields.keys() - {"precision", "ops", "uncounted"}
+        totals: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in counts}
+        totals["uncounted"] = sorted({op for part in parts for op in part.uncounted})
         precision = next((part.precision for part in parts if part.precision is not Precision.FP32), Precision.FP32)
         return cls(precision=precision, ops={op: OpCounts(**ops[op]) for op in sorted(ops)}, **totals)
 
@@ -101,7 +105,8 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
     values = all_values(model.graph, nodes)
     stored = [value.const_value for value in values]
     for node in nodes:
-        op, precision = op_of(node), eight_bit_of(node) or precision_of(node, target)
+        op = op_of(node)
+        precision = EightBit.INT8 if op in INTEGER_PRODUCTS else eight_bit_of(node) or precision_of(node, target)
         ops[op][precision or "other"] += 1
         if isinstance(precision, EightBit):
             low_macs, eight_bit_macs = (total + macs.get(name_of(node), 0) for total in (low_macs, eight_bit_macs))
@@ -123,14 +128,17 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
         macs=sum(macs.values()),
         low_macs=low_macs,
         eight_bit_macs=eight_bit_macs,
+        uncounted=sorted(set(uncounted(model))),
         fp32_accumulators=accumulators,
         weight_bytes=sum(tensor.nbytes for tensor in weights),
         low_weight_bytes=sum(tensor.nbytes for tensor in weights if tensor.dtype.itemsize <= 2),
     )
 
 
-def share_check(summary: Summary, min_share: float) -> Check:
+def share_check(summary: Summary, min_share: float, precision: Precision | EightBit) -> Check:
     """A model that is FP32 by mistake is accurate, so no other check would catch it."""
-    share = summary.mac_share
-    detail = f"{percent(share)} of multiply-accumulates are 16-bit, against at least {percent(min_share)}"
-    return Check.judged("16-bit share", share >= min_share, detail, share, min_share)
+    bits, share = (8, summary.eight_bit_share) if isinstance(precision, EightBit) else (16, summary.mac_share)
+    detail = f"{percent(share)} of multiply-accumulates are {bits}-bit, against at least {percent(min_share)}"
+    if summary.uncounted:
+        detail += f"; the work inside {some(summary.uncounted)} could not be counted exactly"
+    return Check.judged(f"{bits}-bit share", share >= min_share, detail, share, min_share)

@@ -125,7 +125,7 @@ def convert(
             )
     skeletons = _rewrite(conversion, chosen, measured, report)
     if options.min_share is not None and report.summary:
-        report.checks.append(share_check(report.summary, options.min_share))
+        report.checks.append(share_check(report.summary, options.min_share, chosen.eight_bit or chosen.precision))
     if options.save_plan:
         chosen.save(options.save_plan)
         report.files["plan"] = FileEntry.of(options.save_plan)

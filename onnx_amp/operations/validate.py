@@ -20,10 +20,8 @@ from onnx_amp.graph.eight_bit import eight_bit_in
 from onnx_amp.graph.folder import is_folder, open_folder
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import ModelSource, describe
-from onnx_amp.graph.ops import MAC_OPS, op_of
 from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.summary import Summary, low_precision_of, share_check, summarize
-from onnx_amp.graph.walk import all_nodes
 from onnx_amp.metrics import Budget, Metric
 from onnx_amp.option_types import State
 from onnx_amp.options import ValidateOptions
@@ -83,12 +81,13 @@ def validate(
         report.files |= source_entries("model", graph, mixed)
         precision = _examine(subject, mixed, describe(graph), report)
     if any(low_precision_of(source.model) is not Precision.FP32 for source in subject.graphs.values()):
-        report.warnings.append(f"The reference, {subject.label}, has 16-bit tensors itself. They are emulated.")
+        report.warnings.append(f"The reference, {subject.label}, has 16-bit tensors itself. It was widened to FP32.")
 
+    aimed_at = next(filter(None, (eight_bit_in(each.model) for each in mixed.values())), precision or Precision.FP16)
     if any(eight_bit_in(source.model) for source in subject.graphs.values()):  # so its 8 bits add no error
         precision = Precision.FP16 if isinstance(precision, EightBit) else precision
     else:
-        precision = next(filter(None, (eight_bit_in(each.model) for each in mixed.values())), precision)
+        precision = aimed_at
     budget = Budget.parse(
         precision or Precision.FP16, max_drift=options.max_drift, metric=options.metric, stress=options.stress
     )
@@ -100,7 +99,7 @@ def validate(
             [summarize(each.model, macs[name], options.target) for name, each in mixed.items()]
         )
         if options.min_share is not None:
-            report.checks.append(share_check(report.summary, options.min_share))
+            report.checks.append(share_check(report.summary, options.min_share, aimed_at))
     judge = Judge(answers, chosen, budget, options.target)
     report.validation = judge(mixed if mixed and chosen is Runtime.EMULATED else candidates)
     report.checks += report.validation.checks
@@ -158,8 +157,8 @@ def _examine(subject: Subject, mixed: Mapping[str, Prepared], label: str, report
 def _macs(source: Prepared, mixed: Prepared, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     """At the samples' shapes, as `convert` counts them, if the candidate still has the reference's products."""
     measured = count_macs(source, shapes)
-    products = {node.name for node in all_nodes(mixed.model.graph) if op_of(node) in MAC_OPS}
-    return measured if products == measured.keys() else count_macs(mixed)
+    nominal = count_macs(mixed)
+    return measured if nominal.keys() == measured.keys() else nominal
 
 
 def require_same_inputs(reference: Prepared, candidate: Prepared, label: str) -> None:

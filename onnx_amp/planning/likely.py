@@ -2,6 +2,9 @@
 
 A bound is the worst case, and there is none after an input of unknown size. This is the usual case. It helps the
 planner where there is neither a bound nor a sample, and is never part of a proof.
+
+Where the samples ran a node, they show its sizes, and no guess overrules them. The exception is a mask or a fill that
+they never set to work. A node that no sample ran is guessed at as if there were no samples at all.
 """
 
 import math
@@ -12,13 +15,16 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.graph.constants import constant_of, median_magnitude
 from onnx_amp.graph.ops import LINEAR_OPS, MAC_OPS, RESHAPE_OPS, op_of, ops
-from onnx_amp.graph.walk import present_inputs, subgraphs
+from onnx_amp.graph.walk import name_of, present_inputs, subgraphs
 from onnx_amp.planning.lists import BOUNDED, NORMS
 from onnx_amp.planning.patterns.norms import normalisations
 from onnx_amp.planning.patterns.sums import terms_summed
+from onnx_amp.ranges import Ranges
 
 _DROPS_NEGATIVES = ops("Elu Exp Gelu GlobalMaxPool MaxPool ReduceLogSumExp ReduceMax Relu Softplus")
 _KEEPS_THE_SIZE = _DROPS_NEGATIVES | RESHAPE_OPS | ops("Add Sub")
+_FILLING = ops("Clip Concat Max Min Pad ScatterElements ScatterND Where")  # They may pass a constant on.
+_CREST = 4.0  # of a measured peak over the likely size
 _ORDINARY_FACTOR = 8.0  # up to this, factors are many and mostly cancel, so they are not multiplied up
 _CERTAIN_FACTOR = 4096.0
 _WIDEST_GUESS = 2.0**20  # a product can be rescaled for both this and 1
@@ -45,31 +51,53 @@ class Likely(NamedTuple):
 ORDINARY = Likely(-1.0, 1.0, 1.0)
 
 
-def likely_sizes(flow: Dataflow, *, calibrated: bool) -> dict[ir.Value, Likely]:
-    """Those that are not ordinary. Samples show what weights and raw inputs do, but may not show a mask at work."""
-    return _Sizes(flow, calibrated).found
+def likely_sizes(flow: Dataflow, ranges: Ranges | None) -> dict[ir.Value, Likely]:
+    """Returns the sizes that are not ordinary, and that the samples have not shown already."""
+    return _Sizes(flow, ranges or Ranges()).found
 
 
 class _Sizes:
-    def __init__(self, flow: Dataflow, calibrated: bool) -> None:
-        self._flow, self._calibrated = flow, calibrated
+    def __init__(self, flow: Dataflow, ranges: Ranges) -> None:
+        self._flow, self._ranges = flow, ranges
         self.found: dict[ir.Value, Likely] = {}
         written_out = [node for node, _ in normalisations(flow)]
         self._quotients = {n for n in written_out if flow.op[n] in ("Div", "Mul") and len(set(flow.variables(n))) == 2}
         # Only a norm ahead lets training grow a map without limit. Elsewhere a large gain undoes a small one.
         norms = [*flow.of_type(NORMS - {"BatchNormalization"}), *self._quotients]
-        self._before_a_norm = set() if calibrated else set(reach(norms, flow.producers))
+        self._before_a_norm = {node for node in reach(norms, flow.producers) if not ranges.covers(node)}
+        self._measured: set[ir.Value] = set()
+        """Those in `found` that are no guess."""
         for node in flow.nodes:
+            if ranges.tensors and not ranges.covers(node):
+                self._take_measured_operands(node)
             for value in filter(flow.origins.__contains__, flow.inputs[node]) if flow.origins else ():
                 self._record(value, self._of(flow.origins[value][0]))
             if flow.op[node] in ("If", "Loop", "Scan"):
                 for body in subgraphs(node):
                     for value, returned in zip(reversed(node.outputs), reversed(body.outputs), strict=False):
                         self._record(value, _hull([self._of(returned), self.found.get(value, self._of(returned))]))
-            elif flow.op[node] not in BOUNDED and node not in self._quotients and not self._stays_ordinary(node):
+            elif flow.op[node] not in BOUNDED and node not in self._quotients and self._needs_a_guess(node):
                 result = self._result(node)
                 for value in flow.outputs[node]:
                     self._record(value, result)
+
+    def _take_measured_operands(self, node: ir.Node) -> None:
+        """What a node that never ran would read from the rest of the graph may be large."""
+        operands = (self._flow.origins.get(value, [value])[0] for value in self._flow.variables(node))
+        for value in (each for each in operands if self._ranges.has(each) and each not in self.found):
+            if (peak := self._ranges.peak(value) / _CREST) > _ORDINARY_FACTOR:
+                self.found[value] = Likely(-peak, peak, 1.0)
+                self._measured.add(value)
+
+    def _needs_a_guess(self, node: ir.Node) -> bool:
+        is_open = not self._ranges.covers(node) or self._flow.op[node] in _FILLING
+        return (is_open or any(map(self._may_do_more, self._flow.variables(node)))) and not self._stays_ordinary(node)
+
+    def _may_do_more(self, value: ir.Value) -> bool:
+        """Returns whether the value may hold a mask that the samples did not show, or may be a switch for one."""
+        seen = self._ranges.tensors.get(name_of(value))
+        is_guessed = value in self.found and value not in self._measured
+        return is_guessed or value in self._flow.from_integers or seen is None or seen.low == seen.high
 
     def _stays_ordinary(self, node: ir.Node) -> bool:
         """A short cut for most nodes: those that read no floats, or add or rectify ordinary ones."""
@@ -82,6 +110,8 @@ class _Sizes:
 
     def _record(self, value: ir.Value, size: Likely) -> None:
         """A modest divisor is usually there to make something large ordinary, so only what is faint counts as small."""
+        if self._ranges.has(value) and size.peak <= _CREST * self._ranges.peak(value):
+            return  # The samples have shown as much.
         if (size.peak > _ORDINARY_FACTOR or 0 < size.peak < _FAINT) and value not in self._flow.constants:
             low, high, least = (math.copysign(min(max(abs(n), 1 / _EXTREME), _EXTREME), n) if n else n for n in size)
             self.found[value] = Likely(low, high, least)
@@ -133,7 +163,7 @@ class _Sizes:
             return result
         # The constant may well be there to bring a raw input to an ordinary size.
         is_mask = min(first.low, second.low) < -_CERTAIN_FACTOR
-        if result.peak < 1 or (self._calibrated and not is_mask):
+        if result.peak < 1 or (self._ranges.covers(node) and not is_mask):
             return ORDINARY
         return Likely(result.low, 1.0, 1.0) if is_mask else result._replace(least=1.0)
 

@@ -80,7 +80,7 @@ class Planner:
         spans = Spans(flow, self._low, ranges)
         self._keep_what_is_illegal()
         self._lower_the_ways_of_named_ends()
-        risks = risky_products(flow, macs, calibrated=ranges is not None)
+        risks = risky_products(flow, macs, ranges or Ranges())
         self._apply_ranges_and_patterns(spans, risks)
         self._apply_lists()
         Propagation(flow, self._decisions, self._low).run()
@@ -228,6 +228,12 @@ class Planner:
                 self._decide(node, self._low, Rule.LIST, "level O2 lowers all that is legal and not sensitive")
             elif op not in FOLLOW:
                 self._decide(node, FP32, Rule.PROPAGATION, "on no list")
+
+
+def runs_low(node: ir.Node, decision: Decision) -> bool:
+    """Returns whether the plan lowers the node, or leaves it in the 16 bits that the source gave it."""
+    is_left = decision.precision is None and decision.op not in SHAPE_OPS | {"Constant"} and not decision.dropped
+    return decision.is_low or (is_left and _has_low_tensor(node))
 
 
 def may_sum_low(node: ir.Node, decision: Decision, plan: Plan) -> bool:

@@ -61,6 +61,8 @@ class Spread:
     def add(self, activation: NDArray[Any]) -> None:
         channels = len(self.peaks)
         rows = np.moveaxis(activation, self._axis, -1).reshape(-1, channels)
+        if not np.isfinite(rows.sum(dtype=np.float64)):  # A missing value has no size to make room for.
+            rows = rows[np.isfinite(rows).all(1)]
         for part in np.array_split(rows, rows.size // _AT_ONCE + 1):
             magnitudes = np.fmin(np.abs(part), np.float32(Precision.FP16.largest))
             bins = (magnitudes.astype(np.float16).view(np.uint16) >> _DROPPED_BITS) + np.arange(channels) * _BINS
@@ -71,16 +73,20 @@ class Spread:
         self._rows += len(rows)
 
 
+Spreads = Mapping[tuple[str, int], Spread]
+"""By what each layer `reads`."""
+
+
 def quantisations(
-    layers: Sequence[Layer], spreads: Mapping[str, Spread], kind: EightBit, techniques: Collection[Technique]
+    layers: Sequence[Layer], spreads: Spreads, kind: EightBit, techniques: Collection[Technique]
 ) -> dict[str, Quantisation]:
     """By node name. Layers that read one activation agree on it, so that it is quantised once."""
     readers = defaultdict(list)
     for layer in layers:
-        readers[name_of(layer.activation)].append(layer)
+        readers[layer.reads].append(layer)
     found = {}
-    for name, group in readers.items():
-        spread = spreads[name]
+    for read, group in readers.items():
+        spread = spreads[read]
         smoothing = _smoothing(group, spread) if Technique.SMOOTHING in techniques else ()
         scale = _activation_scale(spread, kind, techniques, group, smoothing)
         for layer in group:

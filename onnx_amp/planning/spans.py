@@ -33,12 +33,12 @@ class Spans:
     """From the samples if there are any, and from the sizes that the weights make likely."""
 
     def __init__(self, flow: Dataflow, precision: Precision, ranges: Ranges | None) -> None:
-        self._flow, self._precision, self._ranges = flow, precision, ranges
-        self._likely = likely_sizes(flow, calibrated=ranges is not None)
+        self._flow, self._precision, self._ranges = flow, precision, ranges or Ranges()
+        self._likely = likely_sizes(flow, ranges)
 
     def of(self, value: ir.Value) -> Span:
         name, largest = self._precision.name, self._precision.largest
-        measured = self._ranges.tensors.get(name_of(value)) if self._ranges else None
+        measured = self._ranges.tensors.get(name_of(value))
         if (extent := self._flow.constants.get(value)) and not (measured and value.is_graph_input()):
             # Samples may replace a default. The patterns judge the tiny constants.
             problem = f"a constant overflows {name}" if extent.peak > largest else None
@@ -49,7 +49,7 @@ class Spans:
             return Span(max(most, HEADROOM * peak), peak, f"on the samples a tensor overflows {name} or comes close")
         if most > largest:
             return Span(most, peak or likely.least, f"weights or constants make a tensor too large for {name}")
-        if self._ranges:
+        if measured:
             vanishes = 0 < peak < self._precision.faintest_peak
             return Span(HEADROOM * peak, peak, f"on the samples a tensor vanishes in {name}" if vanishes else None)
         if likely.peak < self._precision.smallest_normal:
@@ -61,12 +61,12 @@ class Spans:
         flow = self._flow
         for node in flow.nodes:
             values = flow.outputs[node] + flow.inputs[node]
-            if self._ranges is None and self._likely.keys().isdisjoint(values):
+            if not self._ranges.tensors and self._likely.keys().isdisjoint(values):
                 continue
             if problem := next((span.problem for value in values if (span := self.of(value)).problem), None):
                 op = flow.op[node]
                 shifts = self.shifts(node, [self.of(value) for value in values])
-                if shifts and (self._ranges or not self._lifts_on_a_guess(node, shifts)):
+                if shifts and (self._ranges.covers(node) or not self._lifts_on_a_guess(node, shifts)):
                     yield node, Decision(op, self._precision, Rule.RANGE, f"rescaled: {problem}", shifts)
                 else:
                     yield node, Decision(op, Precision.FP32, Rule.RANGE, problem)

@@ -14,7 +14,7 @@ from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.rewrite.editor import Editor
 from onnx_amp.rewrite.low_sums import low_sums, round_sums
-from onnx_amp.rewrite.widen import is_idle_cast, make_identity, widen_values
+from onnx_amp.rewrite.widen import widen_under_the_same_names
 
 
 def emulate(source: ModelSource | Prepared, *, sums_in_fp16: bool = False) -> ir.Model:
@@ -33,10 +33,8 @@ def emulate(source: ModelSource | Prepared, *, sums_in_fp16: bool = False) -> ir
 
 def add_rounding(model: ir.Model) -> None:
     """The same, in place, for a prepared model. Each name goes to the rounded tensor."""
-    was = widen_values(model)
+    was = widen_under_the_same_names(model)
     editor = Editor(model)
-    for node in filter(is_idle_cast, editor.nodes):
-        make_identity(node)
     for value, dtype in was.items():
         if tensor_dtype(value) and not _is_rounded_already(value, dtype, was, model):
             readers = value.uses()

@@ -4,7 +4,10 @@ import onnx_ir as ir
 
 from onnx_amp.errors import InputError
 from onnx_amp.graph.dtypes import FLOAT, LOW_DTYPES, PRECISIONS, retype, tensor_dtype
+from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.ops import op_of
+from onnx_amp.graph.prepare import prepare
+from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_nodes, all_values, graph_of
 from onnx_amp.rewrite.editor import Editor
 from onnx_amp.rewrite.weights import converted
@@ -24,9 +27,9 @@ def widen(model: ir.Model, *, keep_interface: bool) -> None:
     """Widen a prepared model in place, and drop the Casts that are left with nothing to do."""
     fed = [value for value in model.graph.inputs if value.dtype in LOW_DTYPES and not value.is_initializer()]
     returned = [value for value in model.graph.outputs if value.dtype in LOW_DTYPES and value.producer()]
-    was = widen_values(model)
+    was = _widen_values(model)
     for node in all_nodes(model.graph):
-        if is_idle_cast(node) and (node.inputs[0] in was or node.outputs[0] in was):
+        if _is_idle_cast(node) and (node.inputs[0] in was or node.outputs[0] in was):
             _bypass(node)
     if not keep_interface:
         return
@@ -43,7 +46,23 @@ def widen(model: ir.Model, *, keep_interface: bool) -> None:
             node.replace_input_with(index, widened)
 
 
-def widen_values(model: ir.Model) -> dict[ir.Value, ir.DataType]:
+def widened_copy(source: ModelSource) -> ir.Model:
+    """Returns any model in FP32 from end to end, ready to run."""
+    model = prepare(source).model
+    widen(model, keep_interface=False)
+    forget_inferred_types(model)
+    return model
+
+
+def widen_under_the_same_names(model: ir.Model) -> dict[ir.Value, ir.DataType]:
+    """Widens in place and removes no tensor, so that each can still be found by name. Returns their earlier types."""
+    was = _widen_values(model)
+    for node in filter(_is_idle_cast, all_nodes(model.graph)):
+        _make_identity(node)
+    return was
+
+
+def _widen_values(model: ir.Model) -> dict[ir.Value, ir.DataType]:
     """Retype values, constants and attributes. Returns the type that each changed value had."""
     was = {value: dtype for value in all_values(model.graph) if (dtype := value.dtype) and dtype in LOW_DTYPES}
     for value in was:
@@ -58,11 +77,11 @@ def widen_values(model: ir.Model) -> dict[ir.Value, ir.DataType]:
     return was
 
 
-def is_idle_cast(node: ir.Node) -> bool:
+def _is_idle_cast(node: ir.Node) -> bool:
     return op_of(node) == "Cast" and tensor_dtype(node.inputs[0]) is tensor_dtype(node.outputs[0]) is FLOAT
 
 
-def make_identity(node: ir.Node) -> None:
+def _make_identity(node: ir.Node) -> None:
     node.op_type = "Identity"
     node.attributes.clear()
 
@@ -85,7 +104,7 @@ def _bypass(cast: ir.Node) -> None:
     graph = graph_of(result)
     if result.is_graph_output():
         if source.is_graph_output() or source.producer() is None or source.graph is not graph:
-            make_identity(cast)  # an output needs a name, and so a node, of its own
+            _make_identity(cast)  # an output needs a name, and so a node, of its own
             return
         source.name, source.shape, source.doc_string = result.name, result.shape, result.doc_string
         source.metadata_props.update(result.metadata_props)

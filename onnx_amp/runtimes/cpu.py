@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
 from onnx_amp.graph.load import ModelSource, describe, open_model
-from onnx_amp.graph.ops import RANDOM_OPS
+from onnx_amp.graph.ops import RANDOM_OPS, SHAPE_OPS
 from onnx_amp.graph.save import scratch_copy
-from onnx_amp.graph.walk import proto_nodes
+from onnx_amp.graph.walk import proto_graphs, proto_nodes, proto_subgraphs
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.runtimes.sessions import quiet_options
 
@@ -51,6 +51,8 @@ class CpuRunner:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         model = open_model(self._source)
         _pin_seeds(model.proto)
+        if _has_racing_scatter(model.proto):
+            options.intra_op_num_threads = 1
         self._input_types = {value.name: value.type.tensor_type.elem_type for value in model.proto.graph.input}
         with ExitStack() as files:
             path = files.enter_context(scratch_copy(model))
@@ -91,6 +93,22 @@ def _pin_seeds(model: onnx.ModelProto) -> None:
         if all(attribute.name != "seed" for attribute in node.attribute):
             seed = zlib.crc32(f"{node.op_type}{position}".encode()) >> 8  # fits a float's mantissa
             node.attribute.append(onnx.helper.make_attribute("seed", float(seed)))
+
+
+def _has_racing_scatter(model: onnx.ModelProto) -> bool:
+    """Returns whether a ScatterND may write to one place twice. ONNX Runtime's threads then lose updates at random.
+
+    One that only overwrites, at places that follow from shapes alone, is an assignment to a slice.
+    """
+    scatters = [node for node in proto_nodes(model) if node.op_type == "ScatterND"]
+    if any(attribute.s != b"none" for node in scatters for attribute in node.attribute):
+        return True
+    from_data = {value.name for graph in proto_graphs(model) for value in graph.input}
+    for node in proto_nodes(model) if scatters else ():
+        has_body = any(proto_subgraphs(node))
+        if has_body or (node.op_type not in SHAPE_OPS and not from_data.isdisjoint(node.input)):
+            from_data.update(node.output)
+    return any(node.input[1] in from_data for node in scatters)
 
 
 def _cause(error: Exception) -> str:

@@ -15,6 +15,7 @@ from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.planning.lists import NORMS
 from onnx_amp.planning.patterns.differences import expanded_distances
 from onnx_amp.planning.patterns.sums import long_sums
+from onnx_amp.ranges import Ranges
 
 _ONE_LAUNCH = 2**23  # multiply-accumulates that take a GPU less time than starting a kernel
 _CHEAP_SHARE = 0.01
@@ -33,20 +34,19 @@ class _Risk(NamedTuple):
 
 
 def risky_products(
-    flow: Dataflow, count_macs: Callable[[], Mapping[str, int]], *, calibrated: bool
+    flow: Dataflow, count_macs: Callable[[], Mapping[str, int]], ranges: Ranges
 ) -> Iterator[tuple[ir.Node, str]]:
-    """Distances and long sums are kept whatever they cost, unless there are samples for the search to go by."""
-    if not calibrated:
-        yield from long_sums(flow)
+    """Distances and long sums are kept whatever they cost, unless samples ran them for the search to go by."""
+    yield from ((node, reason) for node, reason in long_sums(flow) if not ranges.covers(node))
     distances = [_Risk(*found, "it is a term of a distance, which cancels") for found in expanded_distances(flow)]
     heads = [*_phases(flow), *_quotients_under_atan(flow), *_routers(flow)]
-    if not (risks := [*distances, *heads, *_poses(flow), *(() if calibrated else _scalers(flow))]):
+    if not (risks := [*distances, *heads, *_poses(flow), *_scalers(flow, ranges)]):
         return
     macs = count_macs()
     total = sum(macs.values())
     for risk in risks:
         is_cheap = macs.get(name_of(risk.product), 0) <= max(_ONE_LAUNCH, _CHEAP_SHARE * total)
-        if is_cheap or (risk in distances and not calibrated):
+        if is_cheap or (risk in distances and not ranges.covers(risk.product)):
             yield from ((node, risk.reason) for node in (risk.product, *risk.way))
     for risk in _phases(flow):
         # A phase sums the errors of every layer before it, so the whole of a small head is kept.
@@ -137,14 +137,14 @@ def _offsets_after(flow: Dataflow, product: ir.Node) -> list[ir.Node]:
     return [node for node in flow.consumers(product) if flow.op[node] in ("Add", "Sub")]
 
 
-def _scalers(flow: Dataflow) -> Iterator[_Risk]:
+def _scalers(flow: Dataflow, ranges: Ranges) -> Iterator[_Risk]:
     """A first layer with a standard scaler folded in.
 
     The weights on a feature are as small as its spread is large, and the bias takes off the features' means.
     """
     for product in flow.of_type(["Gemm", "MatMul"]):
         x, weights = (*product.inputs, None)[:2]
-        tensor = constant_of(weights) if x not in flow.learned else None
+        tensor = constant_of(weights) if x not in flow.learned and not ranges.covers(product) else None
         if tensor is None or len(tensor.shape) != 2 or not 0 < tensor.size <= _LARGEST_SCALER:
             continue
         by_feature = np.abs(tensor.numpy()).max(0 if product.attributes.get_int("transB", 0) else 1)

@@ -1,11 +1,14 @@
-"""The arithmetic that carries a state: a Loop's, a Scan's, or one that is fed back from step to step."""
+"""The arithmetic that carries a state: a Loop's, a Scan's, or one that may be fed back from step to step."""
 
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
-from onnx_amp.graph.ops import MAC_OPS, MOVEMENT_OPS
+from onnx_amp.graph.dtypes import is_float
+from onnx_amp.graph.interface import spec_of
+from onnx_amp.graph.links import could_feed
+from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, MOVEMENT_OPS
 from onnx_amp.graph.walk import through_branches
 from onnx_amp.planning.lists import BOUNDED
 
@@ -15,26 +18,57 @@ _ENDS_A_STATE = MAC_OPS | BOUNDED | {"Loop", "Scan"}
 def carried_states(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     """state = state * decay + update. Rounded at every step, it forgets an update below a thousandth of itself.
 
-    A decay of 0.9995 becomes 1, so the way to it is kept too. A layer or a Tanh makes the state anew, and ends this.
+    A decay of 0.9995 becomes 1, so the way to it is kept too, and so is the small rate that scales the update.
+    A layer or a Tanh makes the state anew, and ends this.
     """
 
-    def is_arithmetic(node: ir.Node) -> bool:
-        return flow.op[node] not in _ENDS_A_STATE
-
     def towards_the_decay(node: ir.Node) -> list[ir.Node]:
-        return flow.producers(node) if is_arithmetic(node) and flow.op[node] != "Exp" else []
+        return flow.producers(node) if flow.op[node] not in _ENDS_A_STATE | {"Exp"} else []
 
-    states = {state: returned for state, (_, *returned) in flow.origins.items()}
-    states |= {state: through_branches(output) for state, output in flow.fed_back.items() if not is_cache(flow, state)}
-    for state, returned in states.items():
-        ahead = set(reach(filter(is_arithmetic, flow.readers[state]), flow.consumers, is_arithmetic))
-        last = [node for node in flow.producers_of(returned) if node in ahead]
-        inside = reach(last, flow.producers, ahead.__contains__)
+    states = [(state, returned) for state, (_, *returned) in flow.origins.items()]
+    fed_back = [(state, output) for state, output in flow.fed_back.items() if not is_cache(flow, state)]
+    states += [(state, through_branches(output)) for state, output in (*fed_back, *likely_states(flow))]
+    for state, returned in states:
+        inside = _updating(flow, state, returned)
         carried = {state, *(value for node in inside for value in node.outputs)}
         factors = [v for node in inside if flow.op[node] == "Mul" for v in flow.variables(node) if v not in carried]
         decays = reach(flow.producers_of(factors), towards_the_decay)
-        for node in *inside, *(node for node in decays if flow.op[node] not in MAC_OPS):
+        terms = [source for node in inside for source in flow.producers(node) if flow.is_scaling(source)]
+        rates = reach(terms, flow.producers, flow.is_scaling)
+        for node in *inside, *rates, *(node for node in decays if flow.op[node] not in MAC_OPS):
             yield node, "it carries a state, whose errors would add up"
+
+
+def likely_states(flow: Dataflow) -> list[tuple[ir.Value, ir.Value]]:
+    """Returns each input that an output of its own shape updates by arithmetic, together with that output.
+
+    The caller may feed such an output back. A state is updated from something, so the model has another input too.
+    """
+    graph = flow.model.graph
+    inputs = [value for value in graph.inputs if is_float(value) and value not in flow.fed_back]
+    fed = [value for value in graph.inputs if not value.is_initializer()]
+    found = []
+    for state in (value for value in inputs if any(other is not value for other in fed)):
+        arithmetic = [node for node in _ahead(flow, state) if flow.op[node] not in MOVEMENT_OPS | CAST_OPS | {"If"}]
+        updated = set(reach(arithmetic, flow.consumers, lambda node: flow.op[node] not in _ENDS_A_STATE))
+        outputs = [value for value in graph.outputs if value.producer() in updated]
+        found += [(state, output) for output in outputs if could_feed(spec_of(output), spec_of(state))]
+    return found
+
+
+def _ahead(flow: Dataflow, state: ir.Value) -> list[ir.Node]:
+    """Returns the nodes that the state reaches before anything makes it anew."""
+
+    def keeps_it(node: ir.Node) -> bool:
+        return flow.op[node] not in _ENDS_A_STATE
+
+    return reach(filter(keeps_it, flow.readers[state]), flow.consumers, keeps_it)
+
+
+def _updating(flow: Dataflow, state: ir.Value, returned: list[ir.Value]) -> list[ir.Node]:
+    """Returns the nodes on the way from the state to what is returned in its place."""
+    ahead = set(_ahead(flow, state))
+    return reach([node for node in flow.producers_of(returned) if node in ahead], flow.producers, ahead.__contains__)
 
 
 def is_cache(flow: Dataflow, state: ir.Value) -> bool:
