@@ -31,6 +31,11 @@ class Precision(Choice):
         return {"fp32": 3.4028234663852886e38, "fp16": 65504.0, "bf16": 3.3895313892515355e38}[self]
 
     @cached_property
+    def overflow_from(self) -> float:
+        """The least value that rounds to infinity: half a step above the largest."""
+        return self.largest * (2 - self.step / 2) / (2 - self.step)
+
+    @cached_property
     def smallest_normal(self) -> float:
         """Below this, values lose digits and then become zero."""
         return 2.0**-14 if self is Precision.FP16 else 2.0**-126

@@ -32,6 +32,10 @@ class InputError(OnnxAmpError, ValueError):
     exit_status = 2
 
 
+class ShapeError(InputError):
+    """An input's shape is outside what a model declares, or outside an engine's profiles."""
+
+
 class UnavailableError(OnnxAmpError, RuntimeError):
     """A required package, runtime or device is missing."""
 

@@ -104,7 +104,7 @@ class BudgetTable(Options):
         "L2",
     )
     metric = Option(types.METRICS, [], "A further budget, such as 'top1>=0.99'. Repeatable.", "SPEC")
-    stress = Option(types.SWITCH, False, "Hold the stress inputs to the budget too.")
+    stress = Option(types.SWITCH, False, "Hold the stress inputs to the budget, and not to 5 times it.")
     min_share = Option[float | None](
         amount("a fraction from 0 to 1, such as 0.9", 1),
         None,
@@ -113,10 +113,10 @@ class BudgetTable(Options):
     )
 
 
-class BuildTable(Options):
-    """A recipe's [build]."""
+class ShapeOptions(Options):
+    """What an engine takes. A verdict covers the largest of these shapes."""
 
-    subject = "Engine"
+    subject = "Shapes"
     shapes = Option(types.SHAPES, None, "One shape for each dynamic input: ids:4x64,mask:4x64.", "SPEC")
     min_shapes = Option(types.SHAPES, None, "The smallest shapes.", "SPEC")
     opt_shapes = Option(types.SHAPES, None, "The shapes to tune for.", "SPEC")
@@ -128,6 +128,12 @@ class BuildTable(Options):
         "AXIS=MIN:OPT:MAX",
         flag="--profile",
     )
+
+
+class BuildTable(ShapeOptions):
+    """A recipe's [build]."""
+
+    subject = "Engine"
     flavor = Option(choice(Flavor), Flavor.AUTO, "auto takes TensorRT where it has a GPU, and otherwise TensorRT-RTX.")
     workspace = Option[int | None](
         whole_number("a positive number of MiB", 1, 2**40 - 1), None, "Limit a kernel's scratch memory.", "MIB"
@@ -197,11 +203,11 @@ class ReportOptions(PageOptions):
     junit = Option(types.FILE_WRITTEN, None, "Write JUnit XML, with a test case for each check.", "FILE")
 
 
-class ConvertOptions(ConvertTable, DataOption, BudgetTable):
+class ConvertOptions(ConvertTable, DataOption, BudgetTable, ShapeOptions):
     NEED_SAMPLES = "max_drift", "metric", "stress", "task", "baseline"
 
 
-class ValidateOptions(DataOption, BudgetTable, RolloutOptions):
+class ValidateOptions(DataOption, BudgetTable, RolloutOptions, ShapeOptions):
     runtime = Option(choice(Runtime), Runtime.AUTO, "auto: TensorRT, else CUDA, else the emulator.")
     require_gpu = Option(types.SWITCH, False, "Exit 3 rather than emulate.")
     target = Policy.target

@@ -88,6 +88,8 @@ class Plan(BaseModel):
     precision: Precision
     eight_bit: EightBit | None = None
     """The type of the nodes that have a `quantisation`. BatchNorm is then folded first."""
+    weights: str | None = None
+    """Fingerprint of the weights that the 8-bit scales were measured with."""
     target: Target = Target.TENSORRT
     io: IO = IO.KEEP
     io_names: list[str] = []
@@ -128,7 +130,7 @@ class Plan(BaseModel):
 
     def save(self, path: StrPath) -> None:
         """Write JSON with one node a line, so that a plan can be reviewed, edited and diffed."""
-        left_out = {"nodes", *(name for name in ("io_names", "eight_bit") if not getattr(self, name))}
+        left_out = {"nodes", *(name for name in ("io_names", "eight_bit", "weights") if not getattr(self, name))}
         header = json.dumps(self.model_dump(mode="json", exclude=left_out), indent=2).removesuffix("\n}")
         nodes = self.model_dump(mode="json", include={"nodes"}, exclude_defaults=True)["nodes"]
         lines = ",\n".join(f"    {json.dumps(name)}: {json.dumps(node)}" for name, node in nodes.items())

@@ -4,6 +4,7 @@ Each tensor is reduced to two numbers, its maximum and its negated minimum, so t
 branches, iterations and samples) is a maximum. Each graph gathers its numbers into one vector.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -26,15 +27,15 @@ _IDLE_OPS = RESHAPE_OPS | {"Constant"}  # exporters write an If of these for a s
 class Probes:
     """Adds the probes to a prepared FP32 model, in place, and reads them from its results."""
 
-    def __init__(self, model: ir.Model, *, of_ranges: bool = True) -> None:
-        """Without `of_ranges`, only the products' shapes and the branches that run are watched."""
-        self._of_ranges = of_ranges
+    def __init__(self, model: ir.Model, *, watched: Collection[str] | None = None, of_shapes: bool = True) -> None:
+        """`watched` names the tensors whose ranges are wanted, and by default all are. The shapes are the products'."""
+        self._watched = watched
         self._branches: dict[str, str] = {}
         self._editor = Editor(model)
         self._opset = model.opset_imports.setdefault("", 18)
         self._same_values: list[tuple[str, str]] = []
         graph = model.graph
-        operands = [value for node in graph for value in counted_tensors(node)]
+        operands = [value for node in graph if of_shapes for value in counted_tensors(node)]
         self._names, vector = self._probe(graph)
         shapes = {
             name_of(value): self._editor.derive("Shape", [value], "shape", _INT64) for value in dict.fromkeys(operands)
@@ -44,6 +45,9 @@ class Probes:
         self._outputs = {self._vector, *map(name_of, shapes.values())}
         self._shape_outputs = {name: name_of(shape) for name, shape in shapes.items()}
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self.reset()
+
+    def reset(self) -> None:
         self._maxima: NDArray[Any] = np.full(2 * len(self._names), -np.inf, np.float32)
 
     def collect(self, results: Arrays) -> None:
@@ -56,7 +60,7 @@ class Probes:
         return {name: result for name, result in results.items() if name not in self._outputs}
 
     def idle_branches(self) -> list[str]:
-        """The branches of If nodes that compute something and that no run has taken."""
+        """Describes each branch or loop body that computes something, and that no run has entered."""
         ran = {name for name, high in zip(self._names, self._maxima[::2], strict=True) if high == 0}
         return [words for marker, words in self._branches.items() if marker not in ran]
 
@@ -75,7 +79,8 @@ class Probes:
         parts: list[ir.Value] = []
 
         def watch(value: ir.Value) -> None:
-            if self._of_ranges and value.name and tensor_dtype(value) is FLOAT and constant_of(value) is None:
+            is_wanted = self._watched is None or value.name in self._watched
+            if is_wanted and value.name and tensor_dtype(value) is FLOAT and constant_of(value) is None:
                 high = self._editor.derive("ReduceMax", [value], "max", keepdims=0)
                 depth = self._editor.derive(
                     "Neg", [self._editor.derive("ReduceMin", [value], "min", keepdims=0)], "neg"
@@ -88,7 +93,7 @@ class Probes:
             watch(value)
         for node in nodes:
             op, results = op_of(node), list(node.outputs)
-            if op in RESHAPE_OPS and constant_of(node.inputs[0]) is None:
+            if self._watched is None and op in RESHAPE_OPS and constant_of(node.inputs[0]) is None:
                 self._same_values.append((name_of(results[0]), name_of(present_inputs(node)[0])))
                 continue
             if op in ("If", "Loop") or (op == "Scan" and self._opset >= 9):
@@ -123,7 +128,7 @@ class Probes:
 
     def _probe_body(self, node: ir.Node, graph: ir.Graph) -> tuple[list[str], ir.Value]:
         body = node.attributes["body"].as_graph()
-        names, vector = self._probe(body)
+        names, vector = self._probe_branch(body, f"the body of '{node.name}'")
         if not names:
             return names, self._nothing(graph, 0)
         size = 2 * len(names)

@@ -16,6 +16,7 @@ from onnx_amp.analysis.induction import Induction
 from onnx_amp.analysis.proof import Prover
 from onnx_amp.choices import IO, Accumulate, Precision
 from onnx_amp.errors import InputError
+from onnx_amp.graph.constants import weights_fingerprint
 from onnx_amp.graph.cost import count_macs
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.links import named_ends
@@ -62,6 +63,16 @@ class Conversion:
         self.graphs: dict[str, Graph] = {}
         # Another opset is tried on a sample, if that is all that one run of a graph needs.
         samples = None if subject.links.pairs else samples
+        self._weights = (
+            weights_fingerprint(each.model for each in subject.graphs.values()) if policy.precision.eight_bit else None
+        )
+        self.has_stale_scales = bool(replayed and replayed.weights not in (None, self._weights))
+        """A replayed plan's 8-bit scales were measured with other weights."""
+        if self.has_stale_scales and samples is None:
+            raise InputError(
+                f"The plan's 8-bit scales were measured with other weights than {subject.label}'s, and would clip. "
+                "Give --data, so that the same layers get new ones."
+            )
         for name, prepared in subject.graphs.items():
             refuse_training_graph(prepared.model, prepared.label)
             with collector_paused():
@@ -122,6 +133,8 @@ class Conversion:
             parts[name] = planner.plan(_within(name, keep), _within(name, accumulate))
         for name, part in parts.items():
             part.opset = self.graphs[name].opset
+            # With no samples, nothing shows that the scales of a plan that names no weights suit these.
+            part.weights = self._weights if self.graphs[name].ranges else part.weights
         return Plan.joined(parts)
 
     def open_accumulators(self, plan: Plan) -> list[str]:
@@ -172,6 +185,11 @@ class Conversion:
         graph = self.graphs[name]
         plan, warnings = adopt(replayed.part(name), graph.flow)
         self._adopted[name], self.provers[name] = plan, Prover(graph.flow, plan, given)
+        if plan.eight_bit and not (plan.weights or graph.ranges):
+            warnings.append(
+                "The plan does not say which weights its 8-bit scales were measured with, and after retraining they "
+                "clip. Replay it once with --data and --save-plan, so that it does."
+            )
         return warnings + outgrown(plan, graph.flow, self.provers[name], graph.ranges)
 
     def _treat_alike(self, twins: list[tuple[str, ir.Node]]) -> None:

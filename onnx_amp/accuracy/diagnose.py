@@ -4,8 +4,8 @@ import math
 import shlex
 from collections.abc import Iterable
 
+from onnx_amp.accuracy.emulator import EMULATED
 from onnx_amp.accuracy.findings import Diagnosis, Finding, NodeDrift, Overflow
-from onnx_amp.accuracy.runners import EMULATED
 from onnx_amp.accuracy.trace import TracedTensor
 from onnx_amp.choices import Precision
 from onnx_amp.graph.ops import LINEAR_OPS, op_of

@@ -11,20 +11,26 @@ import onnx_ir as ir
 from onnx_amp import progress
 from onnx_amp.accuracy.conversion import Conversion
 from onnx_amp.accuracy.findings import Quantising
+from onnx_amp.accuracy.held_out import split_for_scales
 from onnx_amp.accuracy.judge import Judge, only_low_sums_fail
 from onnx_amp.accuracy.search import Nodes
-from onnx_amp.accuracy.stress import failed_stress
-from onnx_amp.accuracy.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, Terms, Trials
+from onnx_amp.accuracy.stress import LargestInput, failed_stress
+from onnx_amp.accuracy.trials import MOST_SEARCHED, Terms, Trials
 from onnx_amp.choices import EightBit
+from onnx_amp.errors import InputError
 from onnx_amp.graph.eight_bit import Layer
+from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.types import return_only
+from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
 from onnx_amp.plan import Plan, Quantisation, Rule
 from onnx_amp.planning.eight_bit import quantisable, with_eight_bits
 from onnx_amp.planning.scales import Spread, Spreads, Technique, quantisations
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.samples import Samples
+from onnx_amp.text import counted
 
+_FEWEST_ROWS = 8  # of an activation, for its scale
 _BROKEN = 1e6  # stands for an infinite drift
 _LEAST_COST = 1e-4  # of a layer, where all the multiply-accumulates cost 1
 
@@ -40,19 +46,19 @@ class EightBitSearch:
         self._layers = quantisable(self._graph.flow, fp16, kind)
 
     def run(self) -> tuple[Plan, Validation, Quantising]:
-        samples = self._judge.answers.samples
-        everything = range(len(samples))
-        seen, held_out = (everything[::2], everything[1::2]) if len(samples) >= FEWEST_TO_SPLIT else (everything, [])
-        spreads = measure_spreads(self._graph.flow.model, self._layers, samples.subset(seen))
-        techniques, chosen = self._best_techniques(spreads, (held_out or seen)[:MOST_SEARCHED])
+        seen, held_out, spreads = self._calibrated(self._layers)
+        techniques, chosen = self._best_techniques(spreads, held_out[:MOST_SEARCHED])
 
         total = sum(self._graph.macs.values()) or 1
         open_layers = [name for name in chosen if self._fp16.nodes[name].rule is not Rule.OVERRIDE]
         costs = {name: self._graph.macs[name] / total + _LEAST_COST for name in open_layers}
-        hard: list[str] = []
+        hard = [each.name for each in self._judge.answers.stress if isinstance(each, LargestInput)]
         ranked = cache(partial(self._ranked, chosen, costs, seen[:1], self._trials.terms(seen, held_out, []).deadline))
-        for searched, unseen in (seen[:MOST_SEARCHED], held_out), (everything, []):
-            terms = self._trials.terms(searched, unseen, hard)
+        for is_last in False, True:
+            terms = self._trials.terms(seen[:MOST_SEARCHED], held_out, hard)
+            if is_last:  # The held-out samples now steer the search too, though they still set no scale.
+                others = [index for index in range(len(self._judge.answers.samples)) if index not in held_out]
+                terms = self._trials.terms(others, [], hard)._replace(apart=held_out)
             kept, is_met = self._trials.search(
                 "layers to keep in 16 bits",
                 costs,
@@ -64,11 +70,34 @@ class EightBitSearch:
             plan, validation = self._validated(self._plan(chosen, kept if is_met else costs), terms)
             if validation.passed:
                 break
-            hard = [each.name for each in failed_stress(validation, is_held=self._judge.budget.stress)]
+            hard = [*hard, *(each.name for each in failed_stress(validation))]
         else:
             plan, validation = self._validated(self._plan(chosen, costs), terms)
         left = [name for name in costs if not plan.nodes[name].quantisation]
         return plan, validation, Quantising(techniques=list(techniques), search=self._trials.summary(left, terms))
+
+    def rescaled(self) -> tuple[Plan, Validation]:
+        """Gives the layers that a replayed plan has in 8 bits new scales, for the weights that it now meets."""
+        before = self._fp16.nodes
+        layers = [layer for layer in self._layers if before[name_of(layer.node)].quantisation]
+        nodes = {name: replace(each, quantisation=None) for name, each in before.items()}
+        self._fp16, self._layers = self._fp16.model_copy(update={"nodes": nodes}), layers
+        seen, held_out, spreads = self._calibrated(layers)
+        _, chosen = self._best_techniques(spreads, held_out[:MOST_SEARCHED])
+        plan = self._plan(chosen)
+        return plan, self._trials.validate(plan, self._trials.terms(seen, held_out, []))
+
+    def _calibrated(self, layers: Sequence[Layer]) -> tuple[list[int], list[int], Spreads]:
+        """Returns the samples that set the scales, those that are held out, and what the first showed."""
+        samples, model = self._judge.answers.samples, self._graph.flow.model
+        seen, held_out = split_for_scales(samples, input_specs(model))
+        spreads = measure_spreads(model, layers, samples.subset(seen))
+        if (rows := max((spread.rows for spread in spreads.values()), default=_FEWEST_ROWS)) < _FEWEST_ROWS:
+            raise InputError(
+                f"8 bits need more samples: the half that sets the scales gave each layer {counted(rows, 'row')}, "
+                f"and it needs {_FEWEST_ROWS}. Give a few dozen different ones from real traffic."
+            )
+        return seen, held_out, spreads
 
     def _ranked(
         self, chosen: dict[str, Quantisation], costs: dict[str, float], samples: Sequence[int], deadline: float

@@ -1,35 +1,59 @@
 """How much a pass shows: what the samples held, and what they left untried."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.batches import is_batched
+from onnx_amp.samples.stress import peaks_by_row
 from onnx_amp.samples.variety import Variety
 from onnx_amp.text import counted, some
 
-_THIN = 8  # items
+THIN = 8  # items
+
+
+class Size(NamedTuple):
+    """How much one sample asks of a sum."""
+
+    elements: int
+    """Of its inputs."""
+    peak: float
+    """The largest magnitude in the FP32 model's outputs."""
 
 
 class Evidence:
     def __init__(self, inputs: Sequence[TensorSpec]) -> None:
-        self._batched = [spec.name for spec in inputs if len(spec.shape or ()) > 1 and _may_hold_items(spec)]
-        self._variety = Variety()
+        self._batched = [spec.name for spec in inputs if may_hold_items(spec)]
+        self.variety = Variety()
         self.items: list[int] = []
-        """How many separate inputs each sample holds."""
+        """How many separate inputs each sample holds, without those that the FP32 model has no answer for."""
+        self.sizes: list[Size] = []
+        self._unanswered = 0
 
-    def observe(self, sample: Sample) -> None:
-        self._variety.add(sample)
+    def observe(self, sample: Sample, outputs: Arrays) -> None:
+        """`outputs` are the FP32 model's."""
+        self.variety.add(sample.feeds)
+        self.variety.add({f"output {name}": output for name, output in outputs.items()})
         rows = (len(feed) for name in self._batched if isinstance(feed := sample.feeds.get(name), np.ndarray))
-        self.items.append(len(sample.items) or next(rows, 1))
+        count = len(sample.items) or next(rows, 1)
+        peak = peaks_by_row(outputs, count + sample.padding)[:count]
+        unanswered = int(np.isnan(peak).sum())
+        self._unanswered += unanswered
+        self.items.append(count - unanswered)
+        elements = sum(feed.size for feed in sample.feeds.values() if isinstance(feed, np.ndarray))
+        self.sizes.append(Size(elements, float(np.nan_to_num(peak, posinf=0).max(initial=0))))
 
     def warnings(self, idle_branches: Sequence[str]) -> Iterator[str]:
-        if sum(self.items) < _THIN:
-            yield f"The evidence is thin: {counted(sum(self.items), 'sample')}. Give {_THIN} or more from real traffic."
-        elif not self._variety.is_varied:
-            yield "The evidence is thin: the samples are all much the same input."
+        if self._unanswered:
+            yield f"The FP32 model gives only NaN for {counted(self._unanswered, 'sample')}, which do not count."
+        if sum(self.items) < THIN:
+            yield f"The evidence is thin: {counted(sum(self.items), 'sample')}. Give {THIN} or more from real traffic."
+        elif not self.variety.is_varied:
+            yield "The evidence is thin: the samples are all much the same input, so no variation was checked."
         yield from untried(idle_branches)
 
 
@@ -38,8 +62,11 @@ def untried(idle_branches: Sequence[str]) -> Iterator[str]:
         yield f"No sample ran {some(idle_branches)}, so nothing was measured there."
 
 
-def _may_hold_items(spec: TensorSpec) -> bool:
-    return is_batched(spec) or isinstance((spec.shape or (None,))[0], int)
+def may_hold_items(spec: TensorSpec) -> bool:
+    """Returns whether its first axis may be a batch."""
+    if not spec.is_tensor or spec.shape is None or len(spec.shape) < 2:
+        return False
+    return is_batched(spec) or isinstance(spec.shape[0], int)
 
 
 def narrowings(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> Iterator[str]:

@@ -1,10 +1,10 @@
 """A generator's reference: FP32 runs free on each prompt, and a candidate is then given FP32's tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, count, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,17 @@ import onnx_ir as ir
 
 from onnx_amp import progress
 from onnx_amp.accuracy.evidence import Evidence
-from onnx_amp.accuracy.generator import Generator, Route, Step, Tokens, find_generator
-from onnx_amp.accuracy.reference import is_undefined
+from onnx_amp.accuracy.generator import DECODER_PROMPT, Generator, Route, Step, Tokens, find_generator
+from onnx_amp.accuracy.largest import Built, Largest
 from onnx_amp.accuracy.rollout import Rollout, RolloutReference
-from onnx_amp.accuracy.stress import add_stress, judge_stress
+from onnx_amp.accuracy.stress import LargestInput, Run, StressJudge, is_undefined, legal_inputs
 from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import HubPreprocessor, has_tokenizer, hub_preprocessor
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.graph.folder import Folder
 from onnx_amp.graph.interface import TensorSpec, input_specs
+from onnx_amp.graph.links import CACHE_INPUTS
 from onnx_amp.graph.load import load
 from onnx_amp.graph.metadata import About
 from onnx_amp.graph.prepare import prepare
@@ -31,6 +32,7 @@ from onnx_amp.metrics.tasks.generation import LOGITS, Generation
 from onnx_amp.metrics.tasks.reading import Clues, item_names
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import BATCH_SIZE, Data, Sample, Samples, open_samples
+from onnx_amp.samples.repeats import without_repeats
 from onnx_amp.samples.sample import Loader
 from onnx_amp.samples.stored import recalled
 from onnx_amp.samples.stress import Stress
@@ -76,7 +78,7 @@ def feeds_by_graph(folder: Folder, data: Data, max_new_tokens: int) -> dict[str,
         return {name: [sample.feeds for sample in samples] for name in folder.graphs}
     endless = replace(generator, settings={**generator.settings, "eos_token_id": None})
     graphs = {name: prepare(path).model for name, path in folder.graphs.items()}
-    return GenerationReference(folder, endless, graphs, samples, max_new_tokens, calibrate=False).feeds
+    return GenerationReference(folder, endless, graphs, samples, max_new_tokens, Built(), calibrate=False).feeds
 
 
 @dataclass
@@ -97,11 +99,12 @@ class GenerationReference(RolloutReference):
         graphs: Mapping[str, ir.Model],
         prompts: Samples,
         most: int,
+        built: Built,
         *,
         calibrate: bool,
     ) -> None:
         self._folder, self._generator, self._most = folder, generator, most
-        routes = generator.routes
+        routes, prompts = generator.routes, without_repeats(prompts, generator.prompt_inputs)
         # A folder with two kinds of decoder has each prompt run by both.
         self._routes = [route for _ in prompts.loaders for route in routes]
         named = [partial(_by, load, route if routes[1:] else None) for load in prompts.loaders for route in routes]
@@ -111,26 +114,52 @@ class GenerationReference(RolloutReference):
         self._answers: list[_Answer] = []
         """Of the samples, then of the stress inputs."""
         self._is_speech = False
-        super().__init__(graphs, label=str(folder.path), calibrate=calibrate)
+        super().__init__(graphs, built, label=str(folder.path), calibrate=calibrate)
 
     def _run_samples(self, rollout: Rollout) -> None:
         for index, sample in enumerate(progress.track(self.samples, "Generating with the FP32 model")):
             self._answers.append(self._generate(rollout, self._routes[index], sample, self._most))
             self._is_speech = any(feed.dtype.kind == "f" and feed.ndim < 4 for feed in sample.feeds.values())
             if self._routes[index] == self._routes[0]:
-                self._evidence.observe(sample)
-                self._hard.observe(sample)
+                outputs = recalled(self._answers[-1].logits[0])
+                self._evidence.observe(sample, outputs)
+                self._hard.observe(sample, outputs)
+        self.sizes = [size for size in self._evidence.sizes for _ in self._generator.routes]
 
-    def _run_stress(self, rollout: Rollout) -> None:
-        """An input is legal if the FP32 model takes it and stays finite."""
-        for attempts in () if self.samples.is_subset else self._hard.inputs():
-            for sample in attempts:
-                with suppress(InputError):
-                    answers = [self._generate(rollout, r, sample, _STRESS_STEPS) for r in self._generator.routes]
-                    if not any(is_undefined(recalled(kept)[LOGITS]) for each in answers for kept in each.logits):
-                        self._answers += answers
-                        self.stress.append(sample)
-                        break
+    def _run_stress(self, rollout: Rollout, largest: Mapping[str, Largest]) -> None:
+        def take(sample: Sample) -> bool:
+            answers = [self._generate(rollout, route, sample, _STRESS_STEPS) for route in self._generator.routes]
+            if is_legal := not any(is_undefined(recalled(kept)[LOGITS]) for each in answers for kept in each.logits):
+                self._answers += answers
+            return is_legal
+
+        if not self.samples.is_subset:
+            inputs = chain(self._hard.inputs(), self._at_largest_shapes(largest))
+            self.stress, self._uncovered = legal_inputs(inputs, take)
+
+    def _at_largest_shapes(self, largest: Mapping[str, Largest]) -> Iterator[Iterator[Sample]]:
+        """Yields the encoder's largest input, and a text that is as long as the decoder's engines take.
+
+        A decoder keeps the rows of a batch apart, or it could not generate for them, so one row will do.
+        """
+        encoder = self._generator.encoder
+        if encoder:
+            yield from largest[encoder].inputs(self._hard.at, lambda: True)
+        decoders = [each for name, each in largest.items() if name != encoder]
+        length = max(each.longest(_grows_with_the_text) for each in decoders)
+        if length > (seen := max(each.longest_seen(_grows_with_the_text) for each in decoders)):
+            lengths = takewhile(lambda each: each > seen, (length >> halvings for halvings in count()))
+            yield (LargestInput(f"a text of {each} tokens, the longest", self._long_text(each)) for each in lengths)
+
+    def _long_text(self, length: int) -> Arrays:
+        """Returns a prompt whose last step reaches that length. The decoder gets all the tokens before in one run."""
+        start = max(length - _STRESS_STEPS - len(self._generator.fixed_tokens()), 1)
+        if self._generator.encoder is None:
+            return self._hard.at({spec.name: [1, start] for spec in self._generator.prompt_inputs})
+        prompt = self._hard.at({})
+        texts = [each.tokens[row, :end] for each in self._answers for row, end in enumerate(each.lengths)]
+        rows = len(prompt[self._generator.prompt_inputs[0].name])
+        return prompt | {DECODER_PROMPT: np.tile(np.resize(np.concatenate(texts), start - 1), (rows, 1))}
 
     def _generate(self, rollout: Rollout, route: Route, sample: Sample, most: int) -> _Answer:
         tokens, running, logits = [], [], []
@@ -144,33 +173,44 @@ class GenerationReference(RolloutReference):
         self, rollout: Rollout, budget: Budget, indices: Sequence[int] | None, stress: Sequence[str] | None, brief: bool
     ) -> Validation:
         indices = range(len(self.samples)) if indices is None else indices
-        samples, count = self.samples.subset(indices), len(self._generator.routes)
+        samples, routes = self.samples.subset(indices), len(self._generator.routes)
         validation = Validation(runtime=rollout.name, data=samples.description, samples=0)
         if indices:
             task, curve = self._task(brief), Curve(self._most)
-            comparison = Comparison(budget, [task], brief=brief, unsquashed=[LOGITS])
+            comparison = Comparison(
+                budget, [task], brief=brief, is_varied=self._evidence.variety.is_varied, unsquashed=[LOGITS]
+            )
             for index in progress.track(indices, f"Validating ({rollout.name})"):
                 sample = self.samples.loaders[index]()
-                self._force(rollout, sample, self._answers[index], comparison, None if brief else curve)
+                self._force(rollout, sample, self._answers[index], comparison.add, None if brief else curve)
                 if not brief or any(limit.metric.name in _OF_TEXTS for limit in budget.limits):
                     self._run_free(rollout, sample, self._answers[index], task)
             validation = comparison.finish(rollout.name, samples)
             validation.samples, validation.steps = len(indices), curve.points()
-        hard = [(n, sample) for n, sample in enumerate(self.stress) if stress is None or sample.name in stress]
-        outcomes = []
-        for place, sample in progress.track(hard, "Trying stress inputs") if hard else ():
-            comparison = Comparison(budget.for_stress(), [self._task(True)], brief=True, unsquashed=[LOGITS])
-            with suppress(InputError):  # an engine's profile may refuse it
-                for answer in self._answers[len(self.samples) + place * count :][:count]:
-                    self._force(rollout, sample, answer, comparison, None)
-                outcomes.append(judge_stress(sample.name, comparison, rollout.name, is_repeatable=True))
-        add_stress(validation, outcomes, [sample.name for _, sample in hard], is_held=budget.stress)
-        validation.items = sum(self._evidence.items[index] for index in {index // count for index in indices})
+
+        def run(sample: Sample) -> list[Run]:
+            runs: list[Run] = []
+            place = [each.name for each in self.stress].index(sample.name)
+            for answer in self._answers[len(self.samples) + place * routes :][:routes]:
+                self._force(rollout, sample, answer, lambda *each: runs.append(Run(*each)), None)
+            return runs
+
+        def compare(budget: Budget) -> Comparison:
+            return Comparison(budget, [self._task(True)], brief=True, unsquashed=[LOGITS])
+
+        hard = [each for each in self.stress if stress is None or each.name in stress]
+        StressJudge(budget, compare, rollout.overflow).judge(validation, hard, run)
+        validation.items = sum(self._evidence.items[index] for index in {index // routes for index in indices})
         validation.warnings[:0] = self._evidence.warnings(())
         return validation
 
     def _force(
-        self, rollout: Rollout, sample: Sample, answer: _Answer, comparison: Comparison, curve: Curve | None
+        self,
+        rollout: Rollout,
+        sample: Sample,
+        answer: _Answer,
+        add: Callable[[Sample, Arrays, Arrays], None],
+        curve: Curve | None,
     ) -> None:
         steps = self._generator.steps(rollout, answer.route, sample.feeds, answer.tokens.shape[1], answer.tokens)
         names = item_names(sample, len(answer.tokens))
@@ -184,7 +224,7 @@ class GenerationReference(RolloutReference):
                     steps_of_one = Sample(
                         name, {"tokens": answer.tokens[row : row + 1, start:][:, : min(left, _WINDOW)]}
                     )
-                    comparison.add(steps_of_one, {LOGITS: ours[rows]}, {LOGITS: theirs[rows]})
+                    add(steps_of_one, {LOGITS: ours[rows]}, {LOGITS: theirs[rows]})
             if curve:
                 for offset, (logits, _, is_running) in enumerate(window):
                     curve.add(start + offset, {LOGITS: ours[is_running, offset]}, {LOGITS: logits[is_running]})
@@ -217,6 +257,10 @@ class GenerationReference(RolloutReference):
     def _tokenizer(self) -> HubPreprocessor | None:
         files = HubFiles(self._folder.path)
         return HubPreprocessor(files, "text") if has_tokenizer(files) else None
+
+
+def _grows_with_the_text(name: str) -> bool:
+    return name == "input_ids" or (name.startswith(CACHE_INPUTS) and ".encoder." not in name)
 
 
 def _by(load: Loader, route: Route | None) -> Sample:

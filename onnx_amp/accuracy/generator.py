@@ -20,6 +20,8 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.text import some
 
 _ENCODED = "last_hidden_state=encoder_hidden_states"
+DECODER_PROMPT = "tokens after the start"
+"""An entry that a prompt may have beside the encoder's inputs."""
 _BRANCH = "use_cache_branch"
 _CAUSAL = "ForCausalLM", "LMHeadModel"
 Tokens = NDArray[np.int64]
@@ -62,7 +64,7 @@ class Generator:
     ) -> Iterator[Step]:
         """Up to `most`, and until every row has ended. With `given`, of [batch, steps], those tokens are chosen."""
         known = self._start(rollout, prompt)
-        rows, fixed = len(known["input_ids"]), self._fixed_tokens()
+        rows, fixed = len(known["input_ids"]), self.fixed_tokens()
         is_running = np.ones(rows, bool)
         for index in range(len(fixed) + most):
             logits = self._run(rollout, route.later if index else route.first, known, is_first=not index)
@@ -86,14 +88,15 @@ class Generator:
                 "input_ids": np.take_along_axis(ids, order, 1),
                 "attention_mask": np.take_along_axis(mask, order, 1),
             }
-        encoded = rollout.run(self.encoder, prompt)
+        encoded = rollout.run(self.encoder, {name: feed for name, feed in prompt.items() if name != DECODER_PROMPT})
         known = {name: encoded[output] for output, name in self.links.pairs if output in encoded}
         rows, length = known["encoder_hidden_states"].shape[:2]
         if not (start := self._listed("decoder_start_token_id") or self._listed("bos_token_id")):
             raise InputError("The folder's config.json has no decoder_start_token_id, so decoding cannot start.")
+        ids = np.insert(prompt.get(DECODER_PROMPT, np.zeros((rows, 0), np.int64)), 0, start[0], axis=1)
         return known | {
-            "input_ids": np.full((rows, 1), start[0]),
-            "attention_mask": np.ones((rows, 1), np.int64),
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
             "encoder_attention_mask": prompt.get("attention_mask", np.ones((rows, length), np.int64)),
         }
 
@@ -116,7 +119,7 @@ class Generator:
             raise InputError(f"The candidate's {graph} has no output '{LOGITS}'.")
         return np.array(results[LOGITS][:, -1], np.float32)
 
-    def _fixed_tokens(self) -> list[list[int]]:
+    def fixed_tokens(self) -> list[list[int]]:
         """The choices at each place before the text begins. Whisper names a language, a task and a style there."""
         if self.encoder is None:
             return []

@@ -1,6 +1,6 @@
 """Tests on the model itself whether it treats the rows of its first axis apart, as a batch must."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
+from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.graph.load import ModelSource
 from onnx_amp.metrics.distance import compared, squares
 from onnx_amp.metrics.pair import as_tensor
@@ -48,6 +49,20 @@ def settled_for(model: ModelSource, samples: Samples, *, for_engine: bool = Fals
             return settled(samples, runner.infer)
     except InputError:  # only TensorRT can run it, as with a plugin, so the axis's name must do
         return replace(samples, untested=None)
+
+
+def has_independent_rows(infer: Infer, sample: Sample, inputs: Sequence[TensorSpec]) -> bool:
+    """Tests it on the first two rows of a sample, or on its one row twice."""
+    free = [
+        spec.name for spec in inputs if spec.name in sample.feeds and spec.shape and not isinstance(spec.shape[0], int)
+    ]
+    if not all(len(sample.feeds[name]) for name in free):
+        return False
+    together, alone = (
+        Sample(sample.name, sample.feeds | {name: sample.feeds[name].take(rows, 0, mode="wrap") for name in free})
+        for rows in ([0, 1], [1])
+    )
+    return rows_are_independent(infer, together, alone)
 
 
 def rows_are_independent(infer: Infer, together: Sample, alone: Sample) -> bool:

@@ -4,19 +4,21 @@ A GPU's figure is the truth. The emulator gives two: `drift` is with FP32 accumu
 and the other is with FP16 accumulators in every product that does not ask for better.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx_amp.accuracy.runners import Candidate, SummingLow
+from onnx_amp.accuracy.stress import LargestInput
 from onnx_amp.accuracy.subject import Answers
 from onnx_amp.checks import Check, Status
 from onnx_amp.choices import Runtime, Target
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.metrics import Budget, Validation
 from onnx_amp.metrics.result import LowSums
+from onnx_amp.rewrite.expansion import unmeasured
 from onnx_amp.rewrite.low_sums import low_sums
 from onnx_amp.samples import Samples
-from onnx_amp.text import counted, number
+from onnx_amp.text import counted, number, some
 
 _CHECK = "FP16 accumulators"
 _FEWEST_ITEMS = 4
@@ -44,11 +46,16 @@ class Judge:
         products = sum(len(low_sums(each.model)) for each in prepared.values()) if is_open else 0
         summing_low = {name: SummingLow(each.copy()) for name, each in prepared.items() if products}
 
+        doubts = _unmeasured(prepared.values()) if self.runtime is Runtime.EMULATED and not brief else []
         validation = self.answers.judge(candidates, self.runtime, self.budget, indices, stress=stress, brief=brief)
+        validation.warnings += doubts
         if not products or not (validation.passed or brief):
             return validation
-        stress = stress if self.budget.stress else []
-        found = None if brief else self._on_a_few(summing_low, validation, indices)
+        # Only the stress inputs that are held to the budget itself are worth this slower run.
+        is_held = self.budget.stress_slack == 1
+        held = [each.name for each in self.answers.stress if is_held or isinstance(each, LargestInput)]
+        stress = [name for name in held if stress is None or name in stress]
+        found = None if brief else self._on_a_few(summing_low, validation, indices, stress)
         found = found or self.answers.judge(summing_low, self.runtime, self.budget, indices, stress=stress, brief=brief)
         validation.low_sums = LowSums(products=products, drift=found.drift, items=found.items or found.samples)
         validation.checks.append(_check(found, validation.low_sums))
@@ -57,19 +64,32 @@ class Judge:
         return validation
 
     def _on_a_few(
-        self, candidates: Mapping[str, Candidate], best: Validation, indices: Sequence[int] | None
+        self, candidates: Mapping[str, Candidate], best: Validation, indices: Sequence[int] | None, stress: list[str]
     ) -> Validation | None:
-        """From the sample that drifts most onwards. None if that does not settle it, as for a stated metric."""
+        """Judges the sample that drifts most, and then those with the longest sums and the largest values.
+
+        Returns None if that does not settle it, as for a stated metric.
+        """
         indices = range(len(self.answers.samples)) if indices is None else indices
-        if self.budget.limits or self.budget.stress or not self.answers.has_separate_samples:
+        if self.budget.limits or self.budget.stress_slack == 1 or not self.answers.has_separate_samples:
             return None
-        count = -(-_FEWEST_ITEMS * len(indices) // (best.items or len(indices) or 1))
-        if count >= len(indices) or best.excess > _FAR_WITHIN:
+        count = max(-(-_FEWEST_ITEMS * len(indices) // (best.items or len(indices) or 1)), 1)
+        if count >= len(indices) or best.excess_on_samples > _FAR_WITHIN:
             return None
-        worst = drifting_samples(best, self.answers.samples.subset(indices))[0]
-        few = sorted([*indices[worst:], *indices[:worst]][:count])
-        found = self.answers.judge(candidates, self.runtime, self.budget, few, stress=[], brief=True)
-        return found if found.excess <= _FAR_WITHIN else None
+        worst = indices[drifting_samples(best, self.answers.samples.subset(indices))[0]]
+        sizes = {index: self.answers.sizes[index] for index in indices}
+        longest, loudest = (max(sizes, key=lambda index: sizes[index][::step]) for step in (1, -1))
+        stand_out = [each for each, part in ((longest, 0), (loudest, 1)) if sizes[each][part] > 2 * sizes[worst][part]]
+        few = list(dict.fromkeys([worst, *stand_out, *sorted(sizes, key=sizes.__getitem__, reverse=True)]))
+        few = sorted(few[: max(count, len({worst, *stand_out}))])
+        found = self.answers.judge(candidates, self.runtime, self.budget, few, stress=stress, brief=True)
+        return found if found.excess_on_samples <= _FAR_WITHIN else None
+
+
+def _unmeasured(candidates: Iterable[Prepared]) -> list[str]:
+    if ops := sorted({op for each in candidates for op in unmeasured(each.model)}):
+        return [f"The emulator computes inside {some(ops)} in FP32, so only a GPU can show its 16-bit error."]
+    return []
 
 
 def _check(found: Validation, sums: LowSums) -> Check:

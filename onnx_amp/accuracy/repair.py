@@ -16,7 +16,7 @@ from onnx_amp.accuracy.conversion import Conversion
 from onnx_amp.accuracy.findings import SearchSummary
 from onnx_amp.accuracy.judge import Judge, drifting_samples, only_low_sums_fail
 from onnx_amp.accuracy.search import Nodes, Search
-from onnx_amp.accuracy.stress import failed_stress, only_stress_fails
+from onnx_amp.accuracy.stress import LargestInput, failed_stress, only_stress_fails
 from onnx_amp.accuracy.suspects import suspects
 from onnx_amp.accuracy.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, Terms, Trials
 from onnx_amp.choices import IO, Precision, Runtime
@@ -69,6 +69,8 @@ class Repair:
         can_split = self._answers.has_separate_samples and len(everything) >= FEWEST_TO_SPLIT
         splits = [some_of_them, everything] if can_split else [everything]
         telling = self._answers.samples.loaders[smallest_first[0]]()  # a trace holds every activation
+        if only_low_sums_fail(missed):  # Its check does not say which input it failed on.
+            hard = [each.name for each in self._answers.stress if isinstance(each, LargestInput)]
         if only_stress_fails(missed):
             splits, telling = [[], *splits[-1:]], next(each for each in self._answers.stress if each.name in hard)
         accumulators_suffice = only_low_sums_fail(missed) and bool(self._accumulator_costs)
@@ -93,7 +95,7 @@ class Repair:
         return sum(map(np.size, self._answers.samples.loaders[index]().feeds.values()))
 
     def _failed_stress(self, validation: Validation) -> list[str]:
-        return [each.name for each in failed_stress(validation, is_held=self._budget.stress)]
+        return [each.name for each in failed_stress(validation)]
 
     def _to_keep(self, terms: Terms, likely: Sequence[Nodes], missed: Validation) -> Nodes:
         def plan(kept: Nodes) -> Plan:

@@ -4,17 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_amp.accuracy.calibrate import Probes
+from onnx_amp.accuracy.emulator import overflow_in
+from onnx_amp.accuracy.evidence import Size
+from onnx_amp.accuracy.largest import Built, Largest
 from onnx_amp.accuracy.runners import Candidate, note_runtime, open_runner
+from onnx_amp.checks import Check
 from onnx_amp.choices import Runtime
+from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.metrics import Budget, Validation
 from onnx_amp.ranges import Ranges
 from onnx_amp.rewrite.widen import widen_under_the_same_names
-from onnx_amp.runtimes.arrays import shape_only
+from onnx_amp.runtimes.arrays import FeedsByShape
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays, Runner
 from onnx_amp.samples import Sample, Samples
@@ -28,7 +32,7 @@ class Rollout:
         self.name = next(iter(runners.values())).name
         self.graphs = list(runners)
         self._runners, self._probes = runners, probes
-        self.seen: dict[str, dict[object, Arrays]] = {graph: {} for graph in runners}
+        self.seen = {graph: FeedsByShape() for graph in runners}
         """Where it has probes: for each graph, stand-ins for the feeds of each shape that it was given."""
 
     def run(self, graph: str, feeds: Arrays) -> Arrays:
@@ -36,21 +40,24 @@ class Rollout:
         if self._probes is None:
             return results
         self._probes[graph].collect(results)
-        shapes = tuple((name, np.shape(feed)) for name, feed in feeds.items())
-        if shapes not in self.seen[graph]:
-            self.seen[graph][shapes] = {name: shape_only(feed) for name, feed in feeds.items()}
+        self.seen[graph].add(feeds)
         return self._probes[graph].removed_from(results)
+
+    def overflow(self) -> str | None:
+        return overflow_in(*self._runners.values())
 
 
 class RolloutReference(ABC):
     """As `Reference`, for a model that runs on its own state. The answers are kept on disk, a few steps at a time."""
 
     samples: Samples
+    sizes: Sequence[Size] = ()
     has_separate_samples = True
     """Whether some of the samples can be run without the others."""
 
-    def __init__(self, graphs: Mapping[str, ir.Model], *, label: str, calibrate: bool) -> None:
+    def __init__(self, graphs: Mapping[str, ir.Model], built: Built, *, label: str, calibrate: bool) -> None:
         self.stress: list[Sample] = []
+        self._uncovered: list[Check] = []
         self._spool = Spool()
         probes: dict[str, Probes] = {}
         with ExitStack() as stack:
@@ -58,16 +65,17 @@ class RolloutReference(ABC):
             for name, model in graphs.items():
                 probed = model.clone()
                 widen_under_the_same_names(probed)
-                probes[name] = Probes(probed, of_ranges=calibrate)
+                probes[name] = Probes(probed, watched=None if calibrate else ())
                 forget_inferred_types(probed)
                 runners[name] = stack.enter_context(CpuRunner(probed, label=name or label, in_order=True))
             rollout = Rollout(runners, probes)
             self._run_samples(rollout)
             self.ranges: dict[str, Ranges] = {name: each.ranges() for name, each in probes.items()}
-            self.feeds = {name: list(seen.values()) for name, seen in rollout.seen.items()}
+            self.feeds = {name: seen.feeds for name, seen in rollout.seen.items()}
             """For each graph, feeds of every shape that the samples gave it."""
             self._idle_branches = [branch for each in probes.values() for branch in each.idle_branches()]
-            self._run_stress(rollout)
+            largest = {name: built.of(name, input_specs(model), self.feeds[name]) for name, model in graphs.items()}
+            self._run_stress(rollout, largest)
         self.stress_ranges = {name: each.ranges() for name, each in probes.items()}
 
     def judge(
@@ -82,15 +90,15 @@ class RolloutReference(ABC):
     ) -> Validation:
         with self._opened(candidates, runtime) as rollout:
             validation = self._compare(rollout, budget, indices, stress, brief)
+        validation.checks += self._uncovered
         note_runtime(validation, runtime)
         return validation
 
     @abstractmethod
     def _run_samples(self, rollout: Rollout) -> None: ...
 
-    def _run_stress(self, rollout: Rollout) -> None:
-        """By default there are no stress inputs."""
-        return
+    @abstractmethod
+    def _run_stress(self, rollout: Rollout, largest: Mapping[str, Largest]) -> None: ...
 
     @abstractmethod
     def _compare(

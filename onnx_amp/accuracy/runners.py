@@ -6,10 +6,11 @@ from functools import cached_property
 
 import onnx_ir as ir
 
+from onnx_amp.accuracy.emulator import Emulator
 from onnx_amp.choices import Runtime, Target
 from onnx_amp.errors import UnavailableError
-from onnx_amp.graph.load import ModelSource, describe
-from onnx_amp.graph.prepare import Prepared
+from onnx_amp.graph.load import ModelSource
+from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.metrics import Validation
 from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes import cuda, devices
@@ -32,7 +33,6 @@ class SummingLow:
 Candidate = ModelSource | Prepared | SummingLow
 """A model, or for TensorRT an engine's path. A prepared one opens faster, and emulating it uses it up."""
 
-EMULATED = "emulated 16-bit storage on the CPU"
 _SUMMING_LOW = "emulated 16-bit storage and accumulators on the CPU"
 EMULATION_NOTE = "Emulation rounds every 16-bit tensor. It does not model what an engine fuses."
 
@@ -60,8 +60,7 @@ def open_runner(candidate: Candidate, runtime: Runtime, samples: Iterable[Sample
     if isinstance(candidate, SummingLow):
         return CpuRunner(candidate.emulation, name=_SUMMING_LOW, label=candidate.prepared.label)
     if runtime is Runtime.EMULATED:
-        label = candidate.label if isinstance(candidate, Prepared) else describe(candidate)
-        return CpuRunner(emulate(candidate), name=EMULATED, label=label)
+        return Emulator(candidate if isinstance(candidate, Prepared) else prepare(candidate))
     source = candidate.model if isinstance(candidate, Prepared) else candidate
     if runtime is Runtime.CUDA:
         return cuda.CudaRunner(source)

@@ -1,7 +1,8 @@
 """A model that is fed its own state: the samples, in order, are the steps of one stream."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 
 from onnx_amp import progress
 from onnx_amp.accuracy.evidence import untried
+from onnx_amp.accuracy.largest import Built, Largest
 from onnx_amp.accuracy.rollout import Rollout, RolloutReference
+from onnx_amp.accuracy.stress import Run, StressJudge, is_undefined, legal_inputs
 from onnx_amp.analysis.squashing import unsquashed_outputs
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import TensorSpec, input_specs, output_specs
@@ -25,6 +28,7 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Data, Sample, Samples, open_samples
 from onnx_amp.samples.batches import is_batched
 from onnx_amp.samples.stored import recalled
+from onnx_amp.samples.stress import resized
 from onnx_amp.text import counted
 
 _FEWEST_WINDOWS, _LONGEST_WINDOW = 64, 32
@@ -104,18 +108,42 @@ class StreamReference(RolloutReference):
     has_separate_samples = False
 
     def __init__(
-        self, graph: str, model: ir.Model, samples: Samples, state: Sequence[str], *, label: str, calibrate: bool
+        self,
+        graph: str,
+        model: ir.Model,
+        samples: Samples,
+        state: Sequence[str],
+        built: Built,
+        *,
+        label: str,
+        calibrate: bool,
     ) -> None:
         self.samples, self._model, self._links = samples, model, _links(model, state)
         self._window = min(max(len(samples) // _FEWEST_WINDOWS, 1), _LONGEST_WINDOW)
         self._unsquashed = unsquashed_outputs(model)
         self._answers: list[dict[str, Any]] = []
-        super().__init__({graph: model}, label=label, calibrate=calibrate)
+        self._last_feeds: Arrays = {}
+        self._stress_answers: dict[str, dict[str, Any]] = {}
+        super().__init__({graph: model}, built, label=label, calibrate=calibrate)
 
     def _run_samples(self, rollout: Rollout) -> None:
         self._answers = [
             self._spool.keep_results(results) for _, results in self._windows(rollout, "Running the FP32 model")
         ]
+
+    def _run_stress(self, rollout: Rollout, largest: Mapping[str, Largest]) -> None:
+        """A stream's only stress input is its last step, with its state, grown to the largest shapes."""
+        [graph] = rollout.graphs
+
+        def take(sample: Sample) -> bool:
+            results = rollout.run(graph, sample.feeds)
+            if is_legal := not any(map(is_undefined, results.values())):
+                self._stress_answers[sample.name] = self._spool.keep_results(results)
+            return is_legal
+
+        self.stress, self._uncovered = legal_inputs(
+            largest[graph].inputs(partial(resized, self._last_feeds), lambda: False), take
+        )
 
     def _compare(
         self, rollout: Rollout, budget: Budget, indices: Sequence[int] | None, stress: Sequence[str] | None, brief: bool
@@ -129,6 +157,15 @@ class StreamReference(RolloutReference):
         validation.samples = validation.items = steps
         validation.steps = curve.points()
         curve.judge(validation)
+
+        def run(sample: Sample) -> list[Run]:
+            return [
+                Run(sample, recalled(self._stress_answers[sample.name]), rollout.run(rollout.graphs[0], sample.feeds))
+            ]
+
+        hard = [each for each in self.stress if stress is None or each.name in stress]
+        make = partial(Comparison, brief=True, unsquashed=self._unsquashed)
+        StressJudge(budget, make, rollout.overflow).judge(validation, hard, run)
         validation.notes.append(
             f"The samples ran as one stream of {counted(steps, 'step')}, each model on its own state."
         )
@@ -147,6 +184,7 @@ class StreamReference(RolloutReference):
             labels = []
             for sample, feeds, results in islice(steps, self._window):
                 labels.append(sample.labels)
+                self._last_feeds = feeds
                 for name, result in results.items():
                     # A cache holds all its earlier steps, so only the last one is kept.
                     if name in fed_back and np.shape(result) != np.shape(feeds.get(fed_back[name], result)):

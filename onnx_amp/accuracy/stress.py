@@ -1,66 +1,153 @@
-"""What the stress inputs mean for a verdict. A new NaN or infinity fails it, and high drift is a warning."""
+"""What the stress inputs mean for a verdict.
+
+A new NaN, a new infinity or an overflow fails it. So does drift past their allowance, and less drift is a warning.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from onnx_amp import progress
 from onnx_amp.checks import Check, Status
-from onnx_amp.metrics import Comparison, Validation
+from onnx_amp.errors import InputError, ShapeError
+from onnx_amp.metrics import Budget, Comparison, Validation
 from onnx_amp.metrics.result import StressResult
-from onnx_amp.samples import Samples
-from onnx_amp.text import some
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.samples import Sample, Samples
+from onnx_amp.text import number, some
 
 _CHECK = "stress inputs"
 
 
-class Outcome(NamedTuple):
-    result: StressResult
-    excess: float
-    smooth_drift: float
+@dataclass(frozen=True)
+class LargestInput(Sample):
+    """An ordinary input at the largest shapes that an engine takes. It is held to the budget itself."""
 
 
-def judge_stress(name: str, comparison: Comparison, runtime: str, *, is_repeatable: bool) -> Outcome:
-    """A model that draws random numbers has no one right answer here, so only NaN and infinity count."""
-    found, broken = comparison.finish(runtime, Samples([], name, is_subset=True)), comparison.has_new_non_finite
-    if not (broken or is_repeatable):
-        return Outcome(StressResult(name=name, drift=math.nan, broken=False), 0.0, 0.0)
-    failed = [check for check in found.checks if check.status is Status.FAILED]
-    worst = max(failed, key=lambda check: (check.value == math.inf, check.value == found.drift), default=None)
-    miss = f"{worst.name}: {worst.detail}" if worst else None
-    return Outcome(
-        StressResult(name=name, drift=found.drift, broken=broken, miss=miss), found.excess, found.smooth_drift
-    )
+def legal_inputs(
+    inputs: Iterable[Iterable[Sample]], take: Callable[[Sample], bool]
+) -> tuple[list[Sample], list[Check]]:
+    """Returns the first attempt at each input that the FP32 model takes, and a check for shapes that stay uncovered.
+
+    `take` runs that model, and keeps its outputs if they are finite. It returns whether they are.
+    """
+    legal, uncovered = [], []
+    for attempts in inputs:
+        refused = []
+        for sample in attempts:
+            with suppress(InputError):
+                if take(sample):
+                    legal.append(sample)
+                    break
+            refused += [sample.name] * isinstance(sample, LargestInput)
+        else:
+            reasons = (f"the FP32 model fails, or is not finite, on an input made for {name}" for name in refused[:1])
+            uncovered += [Check.not_run("largest shapes", reason) for reason in reasons]
+    return legal, uncovered
 
 
-def failed_stress(validation: Validation, *, is_held: bool) -> list[StressResult]:
-    return [result for result in validation.stress if result.broken or (is_held and result.miss)]
+def is_undefined(output: object) -> bool:
+    """-inf is a mask, or the log of nothing."""
+    return isinstance(output, np.ndarray) and output.dtype.kind == "f" and not output.max(initial=0) < np.inf
+
+
+class Run(NamedTuple):
+    """What both models gave. A generator has one for each row of a stress input."""
+
+    sample: Sample
+    reference: Arrays
+    candidate: Arrays
+
+
+@dataclass(frozen=True)
+class StressJudge:
+    budget: Budget
+    comparison: Callable[[Budget], Comparison]
+    overflow: Callable[[], str | None]
+    """Says what overflowed inside the candidate since it was last asked."""
+    is_repeatable: bool = True
+    """A model that draws random numbers has no one right answer here, so its drift does not count."""
+
+    def judge(self, validation: Validation, inputs: Sequence[Sample], run: Callable[[Sample], Iterable[Run]]) -> None:
+        """Adds the stress inputs to a verdict on the samples, together with any overflow on those."""
+        if (overflow := self.overflow()) and validation.drift < math.inf:
+            detail = f"{overflow} ({validation.runtime})"
+            validation.checks.append(Check.judged("overflow on the samples", False, detail, None, None))
+            validation.excess = validation.smooth_drift = math.inf
+        validation.excess_on_samples = validation.excess
+        refused = []
+        for sample in progress.track(inputs, "Trying stress inputs") if inputs else ():
+            try:
+                runs = list(run(sample))
+            except ShapeError:
+                refused.append(sample.name)
+            except InputError as error:
+                fault = f"FP32 runs it, and the candidate does not: {error}"
+                validation.stress.append(StressResult(name=sample.name, drift=math.inf, broken=True, fault=fault))
+            else:
+                validation.stress.append(self._result(validation, sample, runs))
+        if refused:
+            validation.notes.append(f"The candidate does not take the shapes of these stress inputs: {some(refused)}.")
+        self._add_check(validation)
+
+    def _result(self, validation: Validation, sample: Sample, runs: Sequence[Run]) -> StressResult:
+        found, is_broken = self._compared(runs, 1.0, validation.runtime)
+        miss, overflow = _worst_miss(found), self.overflow()
+        if overflow or is_broken:
+            return StressResult(name=sample.name, drift=found.drift, broken=True, miss=miss, fault=overflow or miss)
+        if not self.is_repeatable:
+            return StressResult(name=sample.name, drift=math.nan, broken=False)
+        slack = 1.0 if isinstance(sample, LargestInput) else self.budget.stress_slack
+        result = StressResult(name=sample.name, drift=found.drift, broken=False, miss=miss)
+        if slack < math.inf:
+            allowed = self._compared(runs, slack, validation.runtime)[0] if miss and slack > 1 else found
+            result.fault = _worst_miss(allowed)
+            if result.fault or slack == 1:
+                validation.excess = max(validation.excess, allowed.excess)
+                validation.smooth_drift = max(validation.smooth_drift, allowed.smooth_drift / slack)
+        if miss and not result.fault:
+            validation.warnings.append(
+                f"Over budget on the stress input '{sample.name}': {miss}. --stress holds it to the budget."
+            )
+        return result
+
+    def _compared(self, runs: Sequence[Run], slack: float, runtime: str) -> tuple[Validation, bool]:
+        """Returns the verdict under `slack` times the budget, and whether an output has a new NaN or infinity."""
+        comparison = self.comparison(self.budget.for_stress(slack))
+        for run in runs:
+            comparison.add(*run)
+        return comparison.finish(runtime, Samples([], "a stress input", is_subset=True)), comparison.has_new_non_finite
+
+    def _add_check(self, validation: Validation) -> None:
+        slack = self.budget.stress_slack
+        if failed := failed_stress(validation):
+            detail = f"on '{failed[0].name}', {failed[0].fault}"
+            validation.checks.append(Check.judged(_CHECK, False, detail, None, None))
+            if any(result.broken for result in failed):
+                validation.excess = validation.smooth_drift = math.inf
+        elif validation.stress:
+            within = "within budget" if slack == 1 else f"within {number(slack)} times the budget"
+            outcome = within if slack < math.inf and self.is_repeatable else "no new NaN or infinity"
+            names = some([result.name for result in validation.stress], 4)
+            detail = f"{outcome} on {names} ({validation.runtime})"
+            validation.checks.append(Check.judged(_CHECK, True, detail, None, None))
+        elif slack == 1:
+            validation.checks.append(Check.not_run(_CHECK, "none could be derived from the samples and run"))
+
+
+def failed_stress(validation: Validation) -> list[StressResult]:
+    return [result for result in validation.stress if result.fault]
 
 
 def only_stress_fails(validation: Validation) -> bool:
     return validation.fails_only(_CHECK)
 
 
-def add_stress(validation: Validation, outcomes: Sequence[Outcome], tried: Sequence[str], *, is_held: bool) -> None:
-    """`is_held` holds them to the budget, as --stress does."""
-    validation.stress = results = [outcome.result for outcome in outcomes]
-    if refused := [name for name in tried if all(result.name != name for result in results)]:
-        validation.notes.append(f"The candidate does not accept these stress inputs: {some(refused)}.")
-    if not results:
-        if is_held:
-            validation.checks.append(Check.not_run(_CHECK, "none could be derived from the samples and run"))
-        return
-    for result, excess, smooth_drift in outcomes:
-        if result.broken or is_held:
-            validation.excess = max(validation.excess, excess)
-            validation.smooth_drift = max(validation.smooth_drift, smooth_drift)
-        elif result.miss:
-            validation.warnings.append(
-                f"Over budget on the stress input '{result.name}': {result.miss}. --stress holds it to the budget."
-            )
-    failed = failed_stress(validation, is_held=is_held)
-    if failed:
-        detail = f"on '{failed[0].name}', {failed[0].miss}"
-    else:
-        outcome = "within budget" if is_held else "no new NaN or infinity"
-        detail = f"{outcome} on {some([result.name for result in results], 4)} ({validation.runtime})"
-    validation.checks.append(Check.judged(_CHECK, not failed, detail, None, None))
+def _worst_miss(found: Validation) -> str | None:
+    failed = [check for check in found.checks if check.status is Status.FAILED]
+    worst = max(failed, key=lambda check: (check.value == math.inf, check.value == found.drift), default=None)
+    return f"{worst.name}: {worst.detail}" if worst else None

@@ -2,12 +2,15 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Protocol
 
 import onnx_ir as ir
 
+from onnx_amp.accuracy.evidence import Size
 from onnx_amp.accuracy.generation import GenerationReference, open_prompts
 from onnx_amp.accuracy.generator import find_generator
+from onnx_amp.accuracy.largest import Built
 from onnx_amp.accuracy.reference import Reference
 from onnx_amp.accuracy.runners import Candidate
 from onnx_amp.accuracy.streams import StreamReference, open_stream
@@ -33,6 +36,7 @@ class Answers(Protocol):
 
     samples: Samples
     stress: list[Sample]
+    sizes: Sequence[Size]
     has_separate_samples: bool
     ranges: dict[str, Ranges]
     stress_ranges: dict[str, Ranges]
@@ -57,6 +61,7 @@ class OneStep:
     def __init__(self, graph: str, reference: Reference) -> None:
         self.graph, self.reference = graph, reference
         self.samples, self.stress = reference.samples, reference.stress
+        self.sizes: Sequence[Size] = reference.evidence.sizes
         self.ranges, self.stress_ranges = {graph: reference.ranges}, {graph: reference.stress_ranges}
 
     def judge(
@@ -99,23 +104,31 @@ class Subject:
         models: Mapping[str, ir.Model],
         samples: Samples,
         task: TaskName | None,
+        built: Built,
         *,
         calibrate: bool = False,
         for_engine: bool = False,
     ) -> Answers:
-        """Runs `models`, which are its graphs in FP32, on the samples."""
+        """Runs `models`, which are its graphs in FP32, on the samples and at the largest shapes that are built."""
+        built.check_names([spec for model in models.values() for spec in input_specs(model)])
         if self.folder and self.generator:
             if task not in _OF_GENERATORS:
                 raise InputError(f"--task {task}: {self.label} holds a generator, which is judged by its tokens.")
             most = self._options.max_new_tokens
-            return GenerationReference(self.folder, self.generator, models, samples, most, calibrate=calibrate)
+            return GenerationReference(self.folder, self.generator, models, samples, most, built, calibrate=calibrate)
         [(name, model)] = models.items()
         if self._options.state:
             if task not in (None, TaskName.NONE):
                 raise InputError(f"--task {task} does not apply to a stream, whose outputs are judged by their drift.")
-            return StreamReference(name, model, samples, self._options.state, label=self.label, calibrate=calibrate)
+            return StreamReference(
+                name, model, samples, self._options.state, built, label=self.label, calibrate=calibrate
+            )
+        largest = partial(built.of, name, input_specs(model))
         return OneStep(
-            name, Reference(model, samples, label=self.label, calibrate=calibrate, for_engine=for_engine, task=task)
+            name,
+            Reference(
+                model, samples, label=self.label, largest=largest, calibrate=calibrate, for_engine=for_engine, task=task
+            ),
         )
 
 

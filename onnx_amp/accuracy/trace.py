@@ -16,6 +16,7 @@ from onnx_amp.graph.types import return_only
 from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.metrics.distance import compared
 from onnx_amp.rewrite.emulation import add_rounding
+from onnx_amp.rewrite.expansion import expanded
 from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
@@ -63,7 +64,7 @@ def trace(reference: ir.Model, candidate: ir.Model, sample: Sample) -> list[Trac
     values = {name_of(value): value for value in _computed(candidate)}
     names = [name for name in map(name_of, _computed(reference)) if name in values]
     with progress.task("Tracing every tensor"):
-        widened, rounding = reference.clone(), candidate.clone()
+        widened, rounding = reference.clone(), expanded(candidate.clone())
         widen_under_the_same_names(widened)
         add_rounding(rounding)
         expected, actual = _run(widened, names, sample), _run(rounding, names, sample)

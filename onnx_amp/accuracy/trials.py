@@ -36,6 +36,8 @@ class Terms(NamedTuple):
     late_gain: float = LATE_GAIN
     probe: int | None = None
     """One of the samples, on which groups of nodes may be measured."""
+    apart: Sequence[int] = ()
+    """More samples to search on, which must pass by themselves."""
 
 
 class Trials:
@@ -72,6 +74,8 @@ class Trials:
             def judge(samples: Sequence[int], chosen: Nodes) -> Validation:
                 started = time.monotonic()
                 result = self.briefly(plan(chosen), samples, terms.stress)
+                if terms.apart:
+                    result = max(result, self.briefly(plan(chosen), terms.apart), key=lambda each: each.excess)
                 advance(time.monotonic() - started)
                 return result
 
@@ -93,11 +97,11 @@ class Trials:
     def validate(self, plan: Plan, terms: Terms) -> Validation:
         """It must pass on every sample. The figures are then those of the samples that the search never saw."""
         whole = self._judge(self._conversion.render(plan))
-        if not (terms.samples and terms.held_out and whole.passed):
+        if not (terms.samples and (others := terms.held_out or terms.apart) and whole.passed):
             return whole
         # What is slow to judge, the stress inputs and FP16 accumulators, has passed and need not run again.
         best_case = replace(self._judge, target=Target.ONNXRUNTIME)
-        unseen = best_case(self._conversion.render(plan), terms.held_out, stress=[])
+        unseen = best_case(self._conversion.render(plan), others, stress=[])
         measured = {check.name: check for check in unseen.checks if check.status is not Status.NOT_RUN}
         unseen.checks = list(({check.name: check for check in whole.checks} | measured).values())
         unseen.stress, unseen.low_sums, unseen.warnings = whole.stress, whole.low_sums, whole.warnings
@@ -110,6 +114,6 @@ class Trials:
             seconds=time.monotonic() - self._started,
             timed_out=self._timed_out,
             kept=kept,
-            search_samples=len(terms.samples),
+            search_samples=len(terms.samples) + len(terms.apart),
             held_out_samples=len(terms.held_out),
         )

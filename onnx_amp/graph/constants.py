@@ -1,7 +1,8 @@
 """Constants, however they are stored."""
 
+import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp.graph.ops import op_of
-from onnx_amp.graph.tensors import Bytes, StreamedTensor, in_parallel
+from onnx_amp.graph.tensors import Bytes, StreamedTensor, in_parallel, streamed
+from onnx_amp.graph.walk import all_values
 
 _ENOUGH_FOR_AN_RMS = 1 << 14  # elements
 
@@ -62,6 +64,23 @@ def measure(tensors: list[ir.TensorProtocol]) -> list[Extent]:
     for (index, _), found in zip(jobs, in_parallel(job for _, job in jobs), strict=True):
         pieces[index].append(found)
     return [each[0] if len(each) == 1 else _joined(each) for each in pieces]
+
+
+def weights_fingerprint(models: Iterable[ir.Model]) -> str:
+    """Returns a hash of the values of all the constants, however and in whichever order they are stored."""
+    values = (value for model in models for value in all_values(model.graph))
+    tensors = (value.const_value if value.is_initializer() else constant_of(value) for value in values)
+    digests = in_parallel(partial(_digest, tensor) for tensor in tensors if tensor is not None)
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]
+
+
+def _digest(tensor: ir.TensorProtocol) -> bytes:
+    if tensor.dtype is ir.DataType.STRING:
+        return hashlib.sha256(repr(tensor.numpy().tolist()).encode()).digest()
+    digest = hashlib.sha256()
+    for piece in streamed(tensor).pieces():
+        digest.update(piece().data)
+    return digest.digest()
 
 
 def median_magnitude(tensor: ir.TensorProtocol) -> float:

@@ -30,6 +30,8 @@ from onnx_amp.text import percent
 Metric = str | Function | Mapping[Any, float | str | None]
 """A spec such as "logits:top1>=0.99", a function, or either as a key to its limit: {psnr: ">=40"}."""
 
+_STRESS_SLACK = 5.0
+_MOST_STRESS_FLIPS = 0.5  # An extreme input saturates the scores, and the picks among the least are then arbitrary.
 _BOUND = re.compile(r"\s*(?P<operator>[<>]=?|==?|[≤≥])?\s*(?P<number>[^<>=≤≥]*?)\s*")
 _SPEC = re.compile(r"(?P<target>[^<>=≤≥]*?)\s*(?:\((?P<options>[^()]*)\))?\s*(?P<bound>[<>=≤≥].*)?")
 _NEXT_SPEC = re.compile(r",\s*(?=[^\W\d])(?![^()]*\))")
@@ -40,8 +42,8 @@ class Budget:
     max_drift: float
     """Bounds the drift of each float output and the mismatch of each other, unless a limit names it."""
     limits: tuple[Limit, ...] = ()
-    stress: bool = False
-    """Whether the stress inputs are held to it too."""
+    stress_slack: float = _STRESS_SLACK
+    """How many times as far a stress input may drift."""
 
     @classmethod
     def parse(
@@ -58,13 +60,15 @@ class Budget:
         limits = [_limit(subject, bound, precision, drift) for subject, bound in _entries(metric)]
         if max_drift is not None and any(limit.metric is DRIFT and not limit.output for limit in limits):
             limits.append(Limit(DRIFT, drift))  # both were asked for, so neither replaces the other
-        return cls(drift, tuple(limits), stress)
+        return cls(drift, tuple(limits), 1.0 if stress else math.inf if named.eight_bit else _STRESS_SLACK)
 
-    def for_stress(self) -> Self:
-        """One made-up input has no labels, and is too little for a mean such as top-1 agreement."""
-        return replace(
-            self, limits=tuple(each for each in self.limits if each.metric in (DRIFT, UNPADDED, MISMATCH, PARTS, FLIPS))
-        )
+    def for_stress(self, slack: float) -> Self:
+        """Returns it `slack` times as wide. One made-up input has no labels, and is too little for a mean."""
+        limits = [each for each in self.limits if each.metric in (DRIFT, UNPADDED, MISMATCH, PARTS, FLIPS)]
+        wider = [replace(each, bound=slack * each.bound) for each in limits]
+        if slack > 1 and self.max_drift < math.inf and all(each.metric is not FLIPS for each in limits):
+            wider.append(Limit(FLIPS, _MOST_STRESS_FLIPS))
+        return replace(self, max_drift=slack * self.max_drift, limits=tuple(wider))
 
 
 def _entries(metric: Metric | Sequence[Metric] | None) -> Iterator[tuple[str | Function, str | None]]:

@@ -28,17 +28,20 @@ class Comparison:
         tasks: Sequence[Task] = (),
         *,
         brief: bool = False,
+        is_varied: bool = False,
         hidden: Collection[str] = (),
         unsquashed: Collection[str] = (),
         open_ended: Collection[str] = (),
     ) -> None:
         """`brief` measures only what the budget bounds, which is all that a search needs.
 
+        `is_varied` says that the samples are known to differ. Otherwise those that are compared must show it.
+
         `hidden` names what the reference's answers hold for the tasks alone. `unsquashed` names the outputs
         that the graph shows not to be probabilities, and `open_ended` those whose last axis has no fixed length.
         """
         self._budget, self._tasks, self._brief, self._hidden = budget, tasks, brief, hidden
-        self._unsquashed, self._open_ended = unsquashed, open_ended
+        self._unsquashed, self._open_ended, self._is_varied = unsquashed, open_ended, is_varied
         self._tallies: dict[str, Tally] = {}
         self._samples = 0
         self._empty_batches = 0
@@ -153,6 +156,7 @@ class Comparison:
                 limits,
                 self._budget.max_drift,
                 brief=self._brief,
+                is_varied=self._is_varied,
                 is_unsquashed=name in self._unsquashed,
                 is_open_ended=name in self._open_ended,
             )

@@ -15,11 +15,16 @@ _FEW_CLASSES = 8  # too few for their spread to be a scale
 _PEAK_SHARE = 1 / 8  # a score far above the others is rounded more coarsely than they are
 
 
-def is_decision(pair: Pair, name: str) -> bool:
-    """Whether its largest value along the last axis may be the model's answer."""
-    if pair.kind in (Kind.DISCRETE, Kind.EMBEDDING) or not pair.shape or pair.shape[-1] < 2:
-        return False
-    return pair.kind is not Kind.TENSOR or len(pair.shape) == 2 or (len(pair.shape) == 3 and is_named_as_scores(name))
+def is_decision(pair: Pair) -> bool:
+    """Returns whether its largest value along the last axis may be the model's answer, whatever its name."""
+    return pair.kind is not Kind.DISCRETE and len(pair.shape) in (2, 3) and pair.shape[-1] >= 2
+
+
+def looks_like_scores(pair: Pair, name: str) -> bool:
+    """Returns whether its choices are worth showing even when none has changed."""
+    if pair.kind is Kind.TENSOR:
+        return len(pair.shape) == 2 or is_named_as_scores(name)
+    return pair.kind is not Kind.EMBEDDING
 
 
 class Flips:
@@ -58,7 +63,11 @@ class ScoreFlips(Flips):
         ours, theirs = pair.best
         real = pair.real_positions(len(ours))
         flipped = real & (ours != theirs)
-        clear = real & clear_flips(pair, self._drift, may_be_probabilities=self._may_be_probabilities)
+        # Without a row for each item or for each token, its last axis may be time or space.
+        may_be_flat = pair.runs_along_tokens != (len(pair.shape) == 3)
+        clear = real & clear_flips(
+            pair, self._drift, may_be_probabilities=self._may_be_probabilities, may_be_flat=may_be_flat
+        )
         for name, rows in zip(pair.items, np.arange(len(ours)).reshape(len(pair.items), -1), strict=False):
             first = rows[clear[rows].argmax()]
             tied = int(flipped[rows].sum() - clear[rows].sum())
@@ -66,15 +75,17 @@ class ScoreFlips(Flips):
             self.count(name, int(real[rows].sum()), int(clear[rows].sum()), tied, example)
 
 
-def clear_flips(pair: Pair, drift: float, *, may_be_probabilities: bool = True) -> NDArray[np.bool_]:
+def clear_flips(
+    pair: Pair, drift: float, *, may_be_probabilities: bool = True, may_be_flat: bool = False
+) -> NDArray[np.bool_]:
     """For each vector of scores, whether the candidate chose otherwise where the reference's choice was clear."""
     clear = np.zeros(len(pair.best[0]), bool)
     for row in np.flatnonzero(np.not_equal(*pair.best)).tolist():
-        clear[row] = _margin(pair, row, may_be_probabilities) > LOOSER * drift
+        clear[row] = _margin(pair, row, may_be_probabilities, may_be_flat) > LOOSER * drift
     return clear
 
 
-def _margin(pair: Pair, row: int, may_be_probabilities: bool) -> float:
+def _margin(pair: Pair, row: int, may_be_probabilities: bool, may_be_flat: bool) -> float:
     """By how much the reference preferred its choice, as a share of the spread of its scores."""
     scores: Floats = pair.vectors[0][row].astype(np.float64)
     aside = pair.compared.aside
@@ -85,6 +96,7 @@ def _margin(pair: Pair, row: int, may_be_probabilities: bool) -> float:
     if not len(values := scores[kept]):
         return 0.0
     spread = max(values.std(), _PEAK_SHARE * (values.max() - values.mean()))
-    if is_probability or pair.kind is Kind.TENSOR or len(values) < _FEW_CLASSES:
+    is_clipped = np.count_nonzero(values == values.min()) > 1  # Its spread is only what the clip has left.
+    if is_probability or may_be_flat or is_clipped or len(values) < _FEW_CLASSES:
         spread = max(spread, 1.0)  # a logit's own unit
     return float((scores[pair.best[0][row]] - scores[pair.best[1][row]]) / spread)

@@ -1,4 +1,4 @@
-"""Guesses what an output is for. That picks the metrics to show and the choices to check, never the drift."""
+"""Guesses what an output is for. That picks the metrics to show, and never changes a default check."""
 
 import re
 from typing import Any

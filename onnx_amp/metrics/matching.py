@@ -1,5 +1,6 @@
 """Pairs the rows of two tables, whatever their order and number."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.moments import Floats
+from onnx_amp.metrics.parts import SMALL_PART
 
 Indices = NDArray[np.intp]
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -23,17 +25,27 @@ class Columns:
     """The size of a value in each column, below which its own size is no measure."""
     key: int
     """The column that best tells rows apart."""
+    maps: tuple[slice, ...] = ()
+    """Runs of columns that are one thing, such as an instance's mask. Rounding changes a few pixels of any mask."""
 
     @classmethod
-    def of(cls, table: Floats, exact: NDArray[np.bool_]) -> Self:
+    def of(cls, table: Floats, exact: NDArray[np.bool_], maps: Sequence[slice] = ()) -> Self:
+        exact = exact.copy()
+        for run in maps:
+            exact[run] = False
         sizes = [np.abs(column[column != 0]) for column in table.T]
         typical = np.array([np.median(size) if size.size else 1.0 for size in sizes])
         distinct = [len(np.unique(column)) for column in table[:1024].T]
-        return cls(exact, typical, int(np.argmax(distinct)))
+        return cls(exact, typical, int(np.argmax(distinct)), tuple(maps))
 
     def distance(self, ours: Floats, theirs: Floats) -> Floats:
         """The largest relative difference in each pair of rows. The two broadcast."""
-        apart = np.abs(ours - theirs) / np.maximum(np.abs(ours), self.typical)
+        differences = np.abs(ours - theirs)
+        apart = differences / np.maximum(np.abs(ours), self.typical)
+        for run in self.maps:
+            least = min(SMALL_PART, run.stop - run.start) * np.median(self.typical[run])
+            mass = np.maximum(np.abs(ours[..., run]).sum(-1, keepdims=True), least)
+            apart[..., run] = differences[..., run].sum(-1, keepdims=True) / mass
         return np.asarray(np.where(self.exact & (apart > 0), np.inf, apart).max(-1))
 
     def have_near(self, rows: Floats, among: Floats, within: float) -> NDArray[np.bool_]:

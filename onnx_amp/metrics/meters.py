@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.distance import relative
-from onnx_amp.metrics.moments import Floats
+from onnx_amp.metrics.moments import Floats, Moments
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, SampleFigure
 from onnx_amp.text import number, percent
@@ -61,7 +61,10 @@ class Drift:
         self.elements = 0
 
     def add(self, pair: Pair) -> None:
-        sums = (pair.sums.rows if self._with_padding else pair.real_rows).grouped(len(pair.items))
+        rows = pair.sums.rows
+        if not self._with_padding and pair.attention_mask is not None:
+            rows = Moments(rows.table * pair.attention_mask.reshape(-1))
+        sums = rows.grouped(len(pair.items))
         errors, references = sums.error, sums.reference
         size = pair.reference.size // len(pair.items)
         self.worst.add(pair.items, (relative(e, r, size) for e, r in zip(errors, references, strict=True)))

@@ -14,7 +14,7 @@ from onnx_amp.metrics.kinds import vector_shape
 from onnx_amp.metrics.moments import Moments, Sums, row_blocks, take_sums
 from onnx_amp.metrics.result import Kind
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples.feeds import keeps_positions
+from onnx_amp.samples.padding import Positions, padding_mask, possible_masks
 from onnx_amp.samples.sample import Sample
 
 
@@ -43,19 +43,30 @@ class Pair:
         return self.reference.reshape(-1, self.shape[-1]), self.candidate.reshape(-1, self.shape[-1])
 
     @cached_property
-    def attention_mask(self) -> NDArray[Any] | None:
-        """The input that has an entry for each vector of this output, if there is one."""
-        for name, feed in self.sample.feeds.items() if len(self.shape) == 3 else ():
-            if isinstance(feed, np.ndarray) and keeps_positions(name, feed):
-                mask = feed[: len(feed) - self.sample.padding]
-                if mask.shape == self.shape[:2] and mask.any():
-                    return mask
-        return None
+    def runs_along_tokens(self) -> bool:
+        """Whether its first two axes are those of an integer input, so that it has something for each token."""
+        feeds = (feed for feed in self.sample.feeds.values() if isinstance(feed, np.ndarray) and feed.ndim == 2)
+        return any(feed.dtype.kind in "iu" and self._fits(feed) for feed in feeds)
+
+    @cached_property
+    def attention_mask(self) -> Positions | None:
+        """The input that may mark which of its vectors are real. That guess only adds a check."""
+        masks = [self._padding_mask] if self._padding_mask is not None else []
+        masks += [mask for _, mask in possible_masks(self.sample.feeds)] if len(self.shape) == 3 else []
+        return next((mask[: self.shape[0]] for mask in masks if self._fits(mask)), None)
+
+    @cached_property
+    def _padding_mask(self) -> Positions | None:
+        found = padding_mask(self.sample.feeds) if len(self.shape) == 3 else None
+        return found[1] if found and self._fits(found[1]) else None
+
+    def _fits(self, feed: NDArray[Any]) -> bool:
+        return (len(feed) - self.sample.padding, feed.shape[1]) == self.shape[:2]
 
     def real_positions(self, rows: int) -> NDArray[np.bool_]:
-        """False for the vectors that an attention mask marks as padding."""
-        mask = self.attention_mask
-        return np.asarray(mask != 0).reshape(-1) if mask is not None and mask.size == rows else np.ones(rows, bool)
+        """False for the vectors at which the inputs show padding."""
+        mask = None if self._padding_mask is None else self._padding_mask[: self.shape[0]]
+        return mask.reshape(-1) if mask is not None and mask.size == rows else np.ones(rows, bool)
 
     @cached_property
     def compared(self) -> Compared:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.distance import squares
-from onnx_amp.metrics.moments import Floats, Moments, row_blocks
+from onnx_amp.metrics.distance import Compared
+from onnx_amp.metrics.moments import Floats, Moments, take_sums
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.result import Figure, Kind, SampleFigure
-from onnx_amp.samples.variety import Variety
+from onnx_amp.metrics.result import Figure, SampleFigure
+from onnx_amp.samples.variety import Variety, some_of_each
 from onnx_amp.text import number, percent
 
 LOOSER = 10.0
@@ -28,6 +28,7 @@ ENOUGH = 8  # values, for their size to be no accident
 _FEW = 16  # channels, each of which may be a quantity of its own
 NARROW = 128  # a longer axis runs over space, time or features of one kind
 _POSITION_SLACK = 3.0  # a transformer may magnify rounding twentyfold at one token, and none at the next
+_SMALL_CHANNEL_SLACK = 5.0
 _MOST_TRACKS, _SHORTEST_WAVE = 2, 1024
 _FAINT_PROBABILITY = 1e-3
 _PIXELS = 16.0  # a channel this large is no kin of one within [0, 1]
@@ -35,7 +36,7 @@ _NO_ACCIDENT = 3  # values that all vanish, where others are zero too
 _FP32_NOISE = 1e-5  # beside the typical value, as where a sum is zero in theory
 _SATURATED = 1e-2  # the least variation that counts for values within [-1, 1], as a share of their size
 _OFFSET_KEPT = 0.2  # of a sample's size, however little it varies
-_SMALL_PART = 40  # elements. Rounding alone may flip a few of any class.
+SMALL_PART = 40  # elements. Rounding alone may flip a few of any class.
 _MOST_CLASSES = 4096
 
 
@@ -53,26 +54,30 @@ class Part(NamedTuple):
 
 
 class Parts:
-    def __init__(self, output: str, *, may_be_probabilities: bool = True, may_be_a_wave: bool = False) -> None:
+    def __init__(
+        self, output: str, *, is_varied: bool = False, may_be_probabilities: bool = True, may_be_a_wave: bool = False
+    ) -> None:
         self._output, self._is_a_wave = output, may_be_a_wave
         self._faint = _FAINT_PROBABILITY if may_be_probabilities else 0.0
-        self._variety = Variety()
+        self._variety = Variety(is_varied)
         self._whole = Moments.zeros(1)
         self._samples = _Samples()
         self._stacks = _Samples()
         self._steps = _Steps()
         self._channels: dict[int, Moments] = {}
+        self._with_masks = Moments.zeros(1)
+        """The channels of a narrow output with its masks left in, since a large offset looks like a mask."""
         self._largest_sample = 0
         self.has_wiped = False
         """Whether the last figure found a part that is all zeros."""
         self._peak = self._within_rows = 0.0
-        self._kind, self._last_axis = Kind.TENSOR, 0
+        self._has_tokens, self._last_axis = False, 0
 
     def add(self, pair: Pair) -> None:
-        self._variety.add(pair.sample)
         shape = pair.shape if len(pair.shape) > 1 else (len(pair.items), pair.width)
+        self._variety.add({**pair.sample.feeds, "": pair.reference.reshape(shape)})
         rows = pair.real_rows
-        self._kind, self._last_axis = pair.kind, len(shape) - 1
+        self._has_tokens, self._last_axis = len(shape) == 3 and pair.runs_along_tokens, len(shape) - 1
         self._is_a_wave &= math.prod(shape[1:-1]) <= _MOST_TRACKS and shape[-1] >= _SHORTEST_WAVE
         if self._peak <= 1:
             self._peak = float(pair.compared.reference.max())
@@ -90,6 +95,8 @@ class Parts:
         }
         if pair.sums.columns is not None:
             slices[len(shape) - 1] = pair.sums.columns
+        if pair.compared.masked is not None and shape[-1] <= _FEW:
+            self._with_masks = self._with_masks.plus(_columns_with_masks(pair))
         for axis, found in slices.items():
             self._channels[axis] = self._channels[axis].plus(found) if axis in self._channels else found
 
@@ -126,13 +133,15 @@ class Parts:
         is_shown = (channels.nonzero >= ENOUGH) & is_dense & self._variety.is_varied
         stands_alone = is_shown & ((width <= NARROW) | is_wiped) | (is_wiped & (width <= _FEW) & (not self._has_zeros))
         scale = np.where(stands_alone & is_real, size, np.maximum(size, typical))
+        # However small it is beside the others, a channel that the samples show must keep its sign and rough size.
+        scale = np.where(is_shown & is_real, np.minimum(scale, _SMALL_CHANNEL_SLACK * size), scale)
         is_time = axis == self._last_axis and self._is_a_wave and not self._whole.is_probability[0]
         if is_time:  # a wave crosses zero where it is loudest, and its median is in a pause
             scale = np.maximum(size, np.sqrt(self._whole.reference[0] / self._whole.count[0]))
         elif axis == self._last_axis and width > _FEW:
             scale = np.minimum(scale, self._without_offsets(scale))
         scale = np.maximum(scale, self._faint * channels.is_probability)
-        holds_positions = is_time or (axis < self._last_axis and (self._kind is not Kind.TENSOR or width > NARROW))
+        holds_positions = is_time or (axis < self._last_axis and (self._has_tokens or width > NARROW))
         if holds_positions:
             scale = np.where(is_wiped | is_score, scale, _POSITION_SLACK * scale)
 
@@ -161,10 +170,23 @@ class Parts:
         if whole.count[0] >= ENOUGH and (is_varied or self._largest_sample >= ENOUGH):
             drift = _about_the_mean(whole, whole.error, whole.variation, self._faint)[0]
             yield Part(float(drift), "the variation of {output} about its mean")
-        if self._steps.elements >= ENOUGH and is_varied:
-            scaled = whole.count / self._steps.elements
-            drift = _about_the_mean(whole, scaled * self._steps.error, scaled * self._steps.variation, self._faint)[0]
+        error, variation, elements = self._steps.totals()
+        if elements >= ENOUGH and is_varied:
+            scaled = whole.count / elements
+            drift = _about_the_mean(whole, scaled * error, scaled * variation, self._faint)[0]
             yield Part(float(drift), "the variation of {output} from sample to sample")
+        channels = self._with_masks
+        drifts = _about_the_mean(channels, channels.error, channels.variation, 0.0) * (channels.nonzero >= ENOUGH)
+        if is_varied and drifts.any():
+            yield Part(float(drifts.max()), f"the variation in channel {drifts.argmax()} of {{output}}")
+
+
+def _columns_with_masks(pair: Pair) -> Moments:
+    is_finite = np.isfinite(pair.reference) & np.isfinite(pair.candidate)
+    both = Compared(np.where(is_finite, pair.reference, 0), np.where(is_finite, pair.candidate, 0), ~is_finite)
+    columns = take_sums(both, pair.width, pair.real_positions(pair.reference.size // pair.width)).columns
+    assert columns is not None
+    return columns
 
 
 def _about_the_mean(slices: Moments, error: Floats, variation: Floats, faint: float) -> Floats:
@@ -180,6 +202,8 @@ class _Sample(NamedTuple):
     name: str
     wiped: int
     """How many values it had, if it is now all zeros."""
+    badness: float
+    """What ranks it among the samples of its size."""
 
 
 class _Samples:
@@ -200,13 +224,14 @@ class _Samples:
         octaves = np.frexp(size)[1]
         self._sizes.update(octaves[size > 0].tolist())
         keys = 2 * np.where(size > 0, octaves, -2000) + stands_alone
-        order = np.lexsort((error / np.where(size > 0, size, 1), keys))
+        badness = error / np.where(stands_alone, size, 1)
+        order = np.lexsort((badness, keys))
         for row in order[np.append(np.diff(keys[order]) != 0, True)].tolist():
             name = pair.items[row] if by_item else f"row {row} of {pair.sample.name}"
             wiped = int(samples.nonzero[row]) if samples.candidate[row] == 0 else 0
-            found = _Sample(float(error[row]), float(size[row]), name, wiped)
+            found = _Sample(float(error[row]), float(size[row]), name, wiped, float(badness[row]))
             key = int(keys[row]) // 2, bool(stands_alone[row])
-            if key not in self._worst or found.error > self._worst[key].error:
+            if key not in self._worst or found.badness > self._worst[key].badness:
                 self._worst[key] = found
 
     def parts(self, floor: float, has_zeros: bool) -> Iterator[Part]:
@@ -222,26 +247,28 @@ class _Samples:
 
 
 class _Steps:
-    """How the samples differ from the first. Unlike a mean, that needs no second pass and no table of sums."""
+    """How each element varies about its own mean, among the samples of one shape. Their order does not matter."""
 
     def __init__(self) -> None:
-        self._first: tuple[NDArray[Any], NDArray[Any]] | None = None
-        self.error = self.variation = 0.0
-        self.elements = 0
+        self._sums: dict[int, Floats] = {}
+        """By the size of a sample: for some of its elements, the count and the sums and squares of value and error."""
 
     def add(self, pair: Pair, samples: int) -> None:
-        if pair.compared.aside is not None or pair.kind is Kind.TOKENS:  # masks move, and so do words
-            return
-        reference, candidate = (side.reshape(samples, -1) for side in (pair.reference, pair.candidate))
-        for rows in row_blocks(reference):
-            ours, theirs = reference[rows], candidate[rows]
-            if self._first is None:
-                self._first = ours[0].copy(), theirs[0].copy()
-            if ours[0].shape == self._first[0].shape:
-                step = ours - self._first[0]
-                self.variation += squares(step) / 2
-                self.error += squares(theirs - self._first[1] - step) / 2
-                self.elements += step.size
+        both, size = pair.compared, pair.reference.size // samples
+        reference, candidate = (
+            some_of_each(side.reshape(samples, size)).astype(np.float64) for side in (both.reference, both.candidate)
+        )
+        counts = np.ones_like(reference) if both.aside is None else ~some_of_each(both.aside.reshape(samples, size))
+        error = candidate - reference
+        terms = np.stack([each.sum(0) for each in (counts, reference, reference**2, error, error**2)])
+        self._sums[size] = self._sums.get(size, 0) + terms
+
+    def totals(self) -> tuple[float, float, float]:
+        """Returns the squares of the error and of the reference about each element's mean, and how many those are."""
+        count, total, squared, error, squared_error = np.hstack([np.zeros((5, 0)), *self._sums.values()])
+        about_the_mean = (squared_error - error**2 / count.clip(1), squared - total**2 / count.clip(1))
+        errors, variation = (float(each.clip(0).sum()) for each in about_the_mean)
+        return errors, variation, float((count - 1).clip(0).sum())
 
 
 class Classes:
@@ -258,7 +285,7 @@ class Classes:
         reference, candidate = pair.reference.reshape(-1), pair.candidate.reshape(-1)
         changed = np.asarray(reference != candidate)
         by_item = changed.reshape(len(pair.items), -1)
-        shares = by_item.sum(1) / max(by_item.shape[1], _SMALL_PART)
+        shares = by_item.sum(1) / max(by_item.shape[1], SMALL_PART)
         name = pair.items[int(shares.argmax())]
         self._worst_sample = max(self._worst_sample, Part(float(shares.max()), f"{{output}} on {name}", sample=name))
         if len(self._members) <= _MOST_CLASSES:
@@ -270,7 +297,7 @@ class Classes:
         found = [(self._worst_sample, f"changes in {percent(self._worst_sample.drift)} of its elements")]
         for label in self._lost.keys() | self._gained.keys() if len(self._members) <= _MOST_CLASSES else ():
             members, lost, gained = self._members[label], self._lost[label], self._gained[label]
-            part = Part(max(lost, gained) / max(members, _SMALL_PART), f"class {label!r} of {{output}}")
+            part = Part(max(lost, gained) / max(members, SMALL_PART), f"class {label!r} of {{output}}")
             found.append((part, f"loses {lost:,} of its {members:,} elements and gains {gained:,}"))
         part, changed = max(found, key=lambda entry: (entry[0].drift, entry[1]))
         return part.figure(self._output, changed)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import StringConstraints, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
 from onnx_amp.checks import Check, Record, Status
 
@@ -105,9 +105,11 @@ class StressResult(Record):
     name: str
     drift: float
     broken: bool
-    """It gave a new NaN or infinity."""
+    """It gave a new NaN or infinity, overflowed inside the graph, or made the candidate fail."""
     miss: str | None = None
-    """The first limit that it is over, as its check words it."""
+    """The first limit of the budget that it is over, as its check words it."""
+    fault: str | None = None
+    """Why it fails the verdict, if it does."""
 
 
 class StepDrift(Record):
@@ -149,6 +151,8 @@ class Validation(Record):
     """Why a pass says less than it seems to."""
     excess: float = 0.0
     """The worst check's measured error over its allowance: at most 1 exactly when all pass."""
+    excess_on_samples: float = Field(0.0, exclude=True)
+    """The same without the stress inputs."""
     smooth_drift: float = 0.0
     """The worst float output's drift, or infinity if any output is broken."""
 

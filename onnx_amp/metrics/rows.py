@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx_amp.metrics.decisions import Flips
 from onnx_amp.metrics.matching import Columns, Indices, Matching, match
 from onnx_amp.metrics.moments import Floats
-from onnx_amp.metrics.parts import LOOSER
+from onnx_amp.metrics.parts import LOOSER, NARROW
 from onnx_amp.metrics.task import Aligned
 from onnx_amp.metrics.ties import NEAR, is_rounding, is_settled
 from onnx_amp.runtimes.runner import Arrays
@@ -19,6 +19,7 @@ from onnx_amp.samples import Sample
 from onnx_amp.text import number, some
 
 _RIVAL = 0.25  # this near, another row stands for the same thing, as a box that NMS might have kept instead
+_MOST_COLUMNS = 16  # that may be flags of their own, and no mask
 _LEAST_PADDING = 8
 _PLACES_TO_ONE = 10  # a row may move by one place for this many in its ranking
 
@@ -69,7 +70,10 @@ class RowTable:
         is_whole = (rows == np.round(rows)).all(0)
         if is_whole.all() and not (others == np.round(others)).all():  # it is empty or all padding, and shows nothing
             return Columns.of(others, np.zeros_like(may_be))
-        return Columns.of(rows, may_be & is_whole)
+        ends = list(accumulate((shape[2] for shape in self._shapes), initial=0))
+        wide = (run for run in map(slice, ends, ends[1:]) if run.stop - run.start > _MOST_COLUMNS)
+        maps = [run for run in wide if _is_a_mask(rows[:, run], is_whole[run])]
+        return Columns.of(rows, may_be & is_whole, maps)
 
 
 class _List:
@@ -159,8 +163,18 @@ class RowJudge:
             ours, theirs = ours[lists, our_rows], theirs[lists, their_rows]
             if not field.whole_is_exact and ours.dtype.kind in "iu" and ours.shape[1] > 1:  # rounded coordinates
                 ours = np.where(is_rounding(ours, theirs, self._drift), theirs, ours)
+            elif ours.dtype.kind == "f" and ours.shape[1] > _MOST_COLUMNS and len(np.union1d(ours, theirs)) == 2:
+                # A mask of floats may change as many pixels as one of booleans. In a norm, a few would be too many.
+                ours = np.where((ours != theirs).mean(1, keepdims=True) <= self._drift, theirs, ours)
             aligned[field.name] = Aligned(ours, theirs, is_rows=True)
         return aligned
+
+
+def _is_a_mask(columns: Floats, is_whole: NDArray[np.bool_]) -> bool:
+    """Returns whether these columns hold a mask's two levels or its probabilities, and not so many indices."""
+    if is_whole.all():
+        return len(np.unique(columns)) <= 2
+    return bool(columns.min() >= 0 and columns.max() <= 1 and columns.shape[1] > NARROW)
 
 
 def _example(rows: _List, found: Matching) -> str:

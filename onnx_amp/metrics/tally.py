@@ -13,7 +13,7 @@ from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError
 from onnx_amp.metrics.catalog import ACCURACY, DRIFT, FLIPS, METRICS, MISMATCH, PARTS, UNPADDED, Definition
 from onnx_amp.metrics.custom import Custom
-from onnx_amp.metrics.decisions import Flips, ScoreFlips, is_decision
+from onnx_amp.metrics.decisions import Flips, ScoreFlips, is_decision, looks_like_scores
 from onnx_amp.metrics.limit import Limit
 from onnx_amp.metrics.meters import Drift, Meter, Mismatch, UnmeasurableError
 from onnx_amp.metrics.pair import Pair, as_tensor
@@ -45,6 +45,7 @@ class Tally:
         max_drift: float,
         *,
         brief: bool,
+        is_varied: bool,
         is_unsquashed: bool,
         is_open_ended: bool,
     ) -> None:
@@ -70,6 +71,8 @@ class Tally:
         self._counts_ties = bool(stated) and self._kind is Kind.DISCRETE
         self._is_for_own_metrics = self.bound == math.inf and any(limit.metric not in METRICS for limit in limits)
         self._stated, self._is_unsquashed, self._is_open_ended = limits, is_unsquashed, is_open_ended
+        self._is_varied = is_varied
+        self._shows_choices = looks_like_scores(preview, name) or any(each.metric is FLIPS for each in limits)
         if not stated:
             limits = [Limit(self._main_metric, max_drift), *limits]
         self._add_limits([*limits, *self._implied_limits(preview)], preview)
@@ -96,12 +99,15 @@ class Tally:
             self._limits.append((key, limit))
             if limit.metric is PARTS:
                 parts = Parts(
-                    self.name, may_be_probabilities=not self._is_unsquashed, may_be_a_wave=self._is_open_ended
+                    self.name,
+                    is_varied=self._is_varied,
+                    may_be_probabilities=not self._is_unsquashed,
+                    may_be_a_wave=self._is_open_ended,
                 )
                 self._meters[key] = PARTS, Classes(self.name) if self._kind is Kind.DISCRETE else parts
             elif limit.metric is not FLIPS:
                 self._meters.setdefault(key, (limit.metric, limit.metric.meter(**limit.options)))
-            elif is_decision(preview, self.name):
+            elif is_decision(preview):
                 self._meters[key] = FLIPS, ScoreFlips(self.tie, may_be_probabilities=not self._is_unsquashed)
 
     @property
@@ -167,6 +173,8 @@ class Tally:
         if self._reference_nans and self._reference_nans == self._seen and not self.fault:
             self._incomparable = "the reference model gives only NaN on these samples"
         figures, unmeasured = self._figures()
+        if not self._shows_choices and FLIPS.name in figures and not figures[FLIPS.name].value:
+            del figures[FLIPS.name]
         if flips and not self.fault:
             figures[FLIPS.name] = flips.figure()
         if (

@@ -14,9 +14,12 @@ from onnx_amp.accuracy.baseline import judge_baseline
 from onnx_amp.accuracy.conversion import Conversion
 from onnx_amp.accuracy.eight_bit import EightBitSearch
 from onnx_amp.accuracy.findings import TensorPeak
+from onnx_amp.accuracy.held_out import refuse_noise
 from onnx_amp.accuracy.judge import Judge
+from onnx_amp.accuracy.largest import Built
 from onnx_amp.accuracy.repair import Repair
 from onnx_amp.accuracy.runners import choose_runtime
+from onnx_amp.accuracy.stress import failed_stress
 from onnx_amp.accuracy.subject import Subject
 from onnx_amp.analysis.proof import Proof
 from onnx_amp.checks import Check, Status
@@ -43,7 +46,9 @@ from onnx_amp.planning.policy import settle_policy
 from onnx_amp.ranges import Ranges
 from onnx_amp.reports.report import FileEntry, Report, announce, source_entries
 from onnx_amp.rewrite.apply import apply_plan
+from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples import Data
+from onnx_amp.shapes import Shapes
 from onnx_amp.text import qualified
 
 Names = str | Iterable[str] | None
@@ -93,6 +98,11 @@ def convert(
     runtime: str | None = None,
     time_limit: float | None = None,
     baseline: bool | None = None,
+    shapes: Shapes | None = None,
+    min_shapes: Shapes | None = None,
+    opt_shapes: Shapes | None = None,
+    max_shapes: Shapes | None = None,
+    profiles: str | Iterable[str] = (),
 ) -> ConvertResult:
     """Convert a file, a folder, a ModelProto or an onnx_ir.Model, which is never changed. Keywords mirror the flags.
 
@@ -110,13 +120,16 @@ def convert(
         raise InputError(f"--precision {rules.precision} is for one graph that runs once: not a folder, or --state.")
     report = Report(command="convert", model=subject.label, files=source_entries("source", model, subject.graphs))
     samples = None if data is None else subject.samples(data)
+    if samples and rules.precision.eight_bit and not replayed:
+        refuse_noise(samples)
     conversion = Conversion(subject, rules, replayed, options.input_range, samples)
     if samples is None:
         report.checks.append(Check.not_run("drift", "no samples were given (--data)"))
         conversion.decide(None)
         chosen, measured = conversion.plan(), {}
     else:
-        answers = subject.answers(conversion.models, samples, options.task, calibrate=True)
+        built = Built(ShapeRequest.of(options))
+        answers = subject.answers(conversion.models, samples, options.task, built, calibrate=True)
         judge = Judge(answers, chosen_runtime, budget, rules.target)
         chosen, measured = _plan_on(judge, conversion, report, options.time_limit), answers.ranges
         if options.baseline:
@@ -156,8 +169,13 @@ def _plan_on(judge: Judge, conversion: Conversion, report: Report, time_limit: f
     answers = judge.answers
     conversion.decide(answers.ranges)
     plan = conversion.plan()
-    validation = judge(conversion.render(plan))
-    if conversion.can_search and any(result.broken for result in validation.stress):
+    if conversion.has_stale_scales and plan.eight_bit:
+        refuse_noise(answers.samples)
+        plan, validation = EightBitSearch(conversion, judge, plan, plan.eight_bit, time_limit).rescaled()
+        report.warnings.append("The plan's 8-bit scales were for other weights, so they were measured again.")
+    else:
+        validation = judge(conversion.render(plan))
+    if conversion.can_search and failed_stress(validation):
         # Their ranges may show a cure that costs nothing, such as rescaling a product.
         conversion.decide(answers.stress_ranges)
         plan = conversion.plan()

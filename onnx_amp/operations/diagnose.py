@@ -7,6 +7,7 @@ from onnx_amp.accuracy.diagnose import explain
 from onnx_amp.accuracy.findings import TensorPeak
 from onnx_amp.accuracy.independence import settled_for
 from onnx_amp.accuracy.judge import drifting_samples
+from onnx_amp.accuracy.largest import Built
 from onnx_amp.accuracy.streams import step_feeds
 from onnx_amp.accuracy.stress import only_stress_fails
 from onnx_amp.accuracy.subject import Answers, Subject
@@ -43,7 +44,7 @@ def diagnose(
     precision = low_precision_of(mixed.model)
     budget = Budget.parse(precision, max_drift=options.max_drift)
     samples = subject.samples(data)
-    answers = subject.answers({"": source.model}, samples, TaskName.NONE if samples.is_subset else None)
+    answers = subject.answers({"": source.model}, samples, TaskName.NONE if samples.is_subset else None, Built())
     validation = answers.judge({"": candidate}, Runtime.EMULATED, budget)
     if options.state:
         sample = _worst_step(validation, step_feeds(samples, source.model, options.state))
@@ -76,7 +77,7 @@ def _worst_step(validation: Validation, steps: Iterator[Arrays]) -> Sample:
 
 def _broken_stress(validation: Validation, answers: Answers) -> Sample | None:
     """The stress input to trace, where only it shows a fault."""
-    broken = [result.name for result in validation.stress if result.broken and only_stress_fails(validation)]
+    broken = [result.name for result in validation.stress if result.fault and only_stress_fails(validation)]
     return next((sample for sample in answers.stress if sample.name in broken), None)
 
 

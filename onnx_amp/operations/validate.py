@@ -2,13 +2,14 @@
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from onnx_amp.accuracy.baseline import judge_baseline
 from onnx_amp.accuracy.evidence import narrowings
 from onnx_amp.accuracy.judge import Judge
+from onnx_amp.accuracy.largest import Built
 from onnx_amp.accuracy.runners import choose_runtime
 from onnx_amp.accuracy.subject import Subject
 from onnx_amp.checks import Check, Status
@@ -26,8 +27,10 @@ from onnx_amp.metrics import Budget, Metric
 from onnx_amp.option_types import State
 from onnx_amp.options import ValidateOptions
 from onnx_amp.reports.report import FileEntry, Report, announce, source_entries
-from onnx_amp.runtimes.tensorrt.manifest import engine_precision, is_engine
+from onnx_amp.runtimes.tensorrt.manifest import engine_precision, is_engine, read_manifest
+from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples import Data
+from onnx_amp.shapes import Shapes
 from onnx_amp.text import qualified
 
 
@@ -47,6 +50,11 @@ def validate(
     require_gpu: bool | None = None,
     target: str | None = None,
     baseline: bool | None = None,
+    shapes: Shapes | None = None,
+    min_shapes: Shapes | None = None,
+    opt_shapes: Shapes | None = None,
+    max_shapes: Shapes | None = None,
+    profiles: str | Iterable[str] = (),
     model: ModelSource | None = None,
 ) -> Report:
     """A missed budget is no error: read `report.passed`. Keywords mirror the CLI's flags.
@@ -92,7 +100,9 @@ def validate(
         precision or Precision.FP16, max_drift=options.max_drift, metric=options.metric, stress=options.stress
     )
     models = {name: source.model for name, source in subject.graphs.items()}
-    answers = subject.answers(models, subject.samples(data), options.task, for_engine=bool(engines))
+    manifests = {name: read_manifest(each) for name, each in candidates.items() if is_engine(each)}
+    built = Built(ShapeRequest.of(options), {name: each.profiles for name, each in manifests.items() if each})
+    answers = subject.answers(models, subject.samples(data), options.task, built, for_engine=bool(engines))
     if mixed:
         macs = {name: _macs(subject.graphs[name], each, answers.ranges[name].shapes) for name, each in mixed.items()}
         report.summary = Summary.joined(

@@ -1,6 +1,10 @@
 """The default precision of each operator. One that is on no list stays FP32, except at level O2."""
 
-from onnx_amp.graph.ops import CAST_OPS, EXACT_OPS, MAC_OPS, ops
+import onnx_ir as ir
+
+from onnx_amp.choices import Level
+from onnx_amp.graph.composite import SCATTERS, is_unmeasurable, reduction_of
+from onnx_amp.graph.ops import CAST_OPS, EXACT_OPS, MAC_OPS, op_of, ops
 
 ALLOW = MAC_OPS
 """Go low: this is where 16 bits buy speed."""
@@ -22,7 +26,7 @@ DENY = {
     **dict.fromkeys(ops("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"), "it is a loss"),
 }
 """Stay FP32, and why."""
-DENY_AT_O2 = ops("BatchNormalization")
+_DENY_AT_O2 = ops("BatchNormalization")
 
 FOLLOW = (EXACT_OPS | CAST_OPS) | ops(
     "Add ArgMax ArgMin AveragePool Celu Clip Col2Im ConstantOfShape Div Elu Equal Erf GeGLU Gelu Greater "
@@ -32,7 +36,16 @@ FOLLOW = (EXACT_OPS | CAST_OPS) | ops(
 )
 """Take the precision of their neighbours, so that casts are few."""
 
-WIDE = SUMS | GROWTH
+WIDE = SUMS | GROWTH | SCATTERS
 """The result may not fit 16 bits, so what reads it stays FP32 too."""
 BOUNDED = NORMS | SOFTMAXES | ops("Cos Erf Hardmax HardSigmoid Log Sigmoid Sign Sin Softsign Tanh")
 """The result is modest whatever comes in, so FP32 need not spread past them."""
+
+
+def denial(node: ir.Node, level: Level, opset: int) -> str | None:
+    """Returns why the node stays FP32 at this level, if the lists say that it does."""
+    if reduction_of(node) == "add":
+        return "it adds to a running total, which a kernel keeps in the type of its result"
+    if is_unmeasurable(node, opset):
+        return "it rounds values inside itself, where they cannot be measured"
+    return DENY.get(op_of(node)) if level is not Level.O2 or op_of(node) in _DENY_AT_O2 else None

@@ -35,7 +35,7 @@ from onnx_amp.planning.conflicts import target_conflicts
 from onnx_amp.planning.cures import free_cures
 from onnx_amp.planning.fusion import for_fusion
 from onnx_amp.planning.legality import obstacle
-from onnx_amp.planning.lists import ALLOW, DENY, DENY_AT_O2, FOLLOW
+from onnx_amp.planning.lists import ALLOW, FOLLOW, denial
 from onnx_amp.planning.overrides import resolve_overrides
 from onnx_amp.planning.patterns import counts, differences, extreme_constants, risky_products, sensitive_structures
 from onnx_amp.planning.propagation import Propagation
@@ -214,10 +214,11 @@ class Planner:
         level, opsets = self._policy.level, self.flow.model.opset_imports
         for node in self._open_nodes():
             op = self.flow.op[node]
-            if op in ALLOW:
+            only_stores_weights = self._policy.weights_only and op in ALLOW
+            if not only_stores_weights and (why := denial(node, level, opsets.get("", 0))):
+                self._decide(node, FP32, Rule.LIST, f"on the deny list: {why}")
+            elif op in ALLOW:
                 self._decide(node, self._low, Rule.LIST, "on the allow list")
-            elif op in (DENY_AT_O2 if level is Level.O2 else DENY):
-                self._decide(node, FP32, Rule.LIST, f"on the deny list: {DENY[op]}")
             elif node.domain or signature_of(node, opsets) is None:
                 self._decide(node, FP32, Rule.LEGALITY, "not an ONNX operator, so it is lowered only on request")
             elif level is Level.OD:

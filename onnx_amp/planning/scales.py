@@ -43,11 +43,11 @@ class Spread:
         self.negatives = np.zeros_like(self.counts)
         """How many of those were below zero."""
         self.peaks, self._sums = np.zeros(channels, np.float32), np.zeros(channels)
-        self._axis, self._rows = axis, 0
+        self._axis, self.rows = axis, 0
 
     @property
     def means(self) -> NDArray[np.float64]:
-        return self._sums / max(self._rows, 1)
+        return self._sums / max(self.rows, 1)
 
     def mean_losses(self, steps: NDArray[np.float64]) -> NDArray[np.float64]:
         """What INT8 takes off each channel's mean: by clipping, and by rounding values near zero.
@@ -56,7 +56,7 @@ class Spread:
         """
         values = np.fmin(_MIDDLES.astype(np.float64), self.peaks[:, None]) / steps[:, None]
         lost = np.where(values < _BIASED_STEPS, values - np.rint(values), (values - EightBit.INT8.largest).clip(0))
-        return np.asarray((lost * (self.counts - 2 * self.negatives)).sum(1) * steps / max(self._rows, 1))
+        return np.asarray((lost * (self.counts - 2 * self.negatives)).sum(1) * steps / max(self.rows, 1))
 
     def add(self, activation: NDArray[Any]) -> None:
         channels = len(self.peaks)
@@ -70,7 +70,7 @@ class Spread:
             self.negatives += np.bincount(bins[part < 0], minlength=self.counts.size).reshape(self.counts.shape)
             self.peaks = np.maximum(self.peaks, magnitudes.max(0, initial=0))
             self._sums += part.sum(0, dtype=np.float64)
-        self._rows += len(rows)
+        self.rows += len(rows)
 
 
 Spreads = Mapping[tuple[str, int], Spread]

@@ -1,14 +1,21 @@
-"""Derives a few hard but legal inputs from the samples: the kinds that traffic has and sample sets lack."""
+"""Derives a few hard but legal inputs from the samples: the kinds that traffic has and sample sets lack.
+
+They depend on the samples' values alone, and not on their order, their names or their missing values.
+"""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from onnx_amp.analysis.zero_points import ZeroPoints
 from onnx_amp.graph.interface import TensorSpec
-from onnx_amp.samples.feeds import channel_axis, keeps_positions
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.samples.feeds import channel_axis
+from onnx_amp.samples.padding import is_binary, padding_mask, possible_masks
+from onnx_amp.samples.repeats import batched_feeds
 from onnx_amp.samples.sample import Sample
 
 _LENGTHS = 512, 256, 128, 64  # tokens. The model's own limit shows only when it is tried.
@@ -23,72 +30,103 @@ Attempts = list[Sample]
 
 
 class Stress:
-    def __init__(self, inputs: Sequence[TensorSpec]) -> None:
+    def __init__(self, inputs: Sequence[TensorSpec], zero_points: ZeroPoints | None = None) -> None:
         self._specs = {spec.name: spec for spec in inputs if spec.is_tensor and not spec.has_default}
-        self._longest: dict[str, Any] = {}
+        self._zero_points = zero_points or {}
+        self._base: Arrays = {}
+        """The largest item, and among equals the one with the largest outputs. Each stress input changes it."""
+        self._rank = (False, -1, 0.0)
         self._main = ""
+        self._is_text = False
         self._ends: tuple[NDArray[Any], NDArray[Any]] | None = None
-        self._text: list[int] = []
+        self._texts: list[list[int]] = []
+        self._tokens = Counter[int]()
         self._padding = 0
 
-    def observe(self, sample: Sample) -> None:
+    def observe(self, sample: Sample, outputs: Arrays | None = None) -> None:
+        """`outputs` are the FP32 model's."""
         feeds = {name: feed for name, feed in sample.feeds.items() if name in self._specs and feed.ndim and feed.size}
-        self._main = self._main or _main_input(feeds)
-        if self._main not in feeds:
-            return
-        main = feeds[self._main]
-        if not self._longest or main[0].size > self._longest[self._main][0].size:
-            self._longest = self._one_item(sample)
-        if _is_tokens(self._main, main):
-            mask = next((feed for name, feed in feeds.items() if _is_mask(name, feed, main)), np.ones(main.shape)) != 0
-            self._text += main[mask][: _LENGTHS[0] - len(self._text)].tolist()
-            self._padding = int(main[~mask][0]) if not mask.all() else self._padding
-        else:
-            self._widen_range(main)
+        if not self._main:
+            self._main = _main_input(feeds)
+            self._is_text = self._main in feeds and feeds[self._main].dtype.kind == "i"
+        self._consider(sample, feeds, outputs or {})
+        if self._main in feeds and self._is_text:
+            self._add_texts(feeds)
+        elif self._main in feeds:
+            self._widen_range(feeds[self._main])
 
     def inputs(self) -> Iterator[Attempts]:
-        if self._text:
+        if self._main not in self._base:
+            return
+        if self._tokens:
             yield from filter(None, self._of_text())
         elif self._ends:
-            yield from (
-                [Sample(name, self._longest | {self._main: signal})] for name, signal in self._of_signal(*self._ends)
-            )
+            base = self._finite_base()
+            yield from ([Sample(name, base | {self._main: signal})] for name, signal in self._of_signal(base))
 
-    def _one_item(self, sample: Sample) -> dict[str, Any]:
-        """The batch's first row, where the model lets the batch shrink."""
-        cut = {name for name, spec in self._specs.items() if spec.shape and not isinstance(spec.shape[0], int)}
-        can_shrink = sample.items and self._main in cut
-        return {
-            name: feed[:1].copy() if can_shrink and name in cut and len(feed) == len(sample.items) else feed
-            for name, feed in sample.feeds.items()
-        }
+    def at(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+        """Returns an ordinary input of these shapes, made by repeating what the samples hold."""
+        if self._tokens and self._main in self._base and self._main in shapes:
+            length = shapes[self._main][1]
+            return resized(self._with_text("", self._text(), length, length).feeds, shapes)
+        return resized(self._finite_base(), shapes)
 
-    def _is_free(self, axis: int) -> bool:
-        shape = self._specs[self._main].shape
+    def _consider(self, sample: Sample, feeds: Arrays, outputs: Arrays) -> None:
+        """Takes a single row of the batch, where the model lets the batch shrink."""
+        batched = batched_feeds(sample, list(self._specs.values()))
+        can_shrink = batched and all(name in self._specs and self._is_free(name, 0) for name in batched)
+        rows = len(sample.items) + sample.padding if can_shrink else 1
+        loudness = np.nan_to_num(peaks_by_row(outputs, rows), nan=-1, posinf=0)
+        row = int(loudness.argmax())
+        item = {name: sample.feeds[name][row : row + 1].copy() for name in batched if can_shrink}
+        rank = bool(loudness[row] >= 0), sum(feed.size for feed in (feeds | item).values()), float(loudness[row])
+        if rank > self._rank:
+            self._base, self._rank = sample.feeds | item, rank
+
+    def _is_free(self, name: str, axis: int) -> bool:
+        shape = self._specs[name].shape
         return shape is None or not isinstance(shape[axis], int)
 
+    def _add_texts(self, feeds: Arrays) -> None:
+        tokens = feeds[self._main]
+        real = self._mask_in(feeds)[1]
+        texts = [row[is_real].tolist() for row, is_real in zip(tokens, real, strict=True) if is_real.any()]
+        self._tokens.update(token for text in texts for token in text)
+        self._texts = sorted([*self._texts, *texts], key=lambda text: (-len(text), text))[: _LENGTHS[0]]
+        self._padding = int(tokens[~real][0]) if not real.all() else self._padding
+
+    def _mask_in(self, feeds: Arrays) -> tuple[str, NDArray[np.bool_]]:
+        """Returns the name of the tokens' attention mask, if they have one, and their real positions."""
+        shape = feeds[self._main].shape
+        fullest_first = sorted(possible_masks(feeds), key=lambda mask: -mask[1].sum())
+        masks = (mask for mask in (padding_mask(feeds), *fullest_first) if mask and mask[1].shape == shape)
+        return next(masks, ("", np.ones(shape, bool)))
+
+    def _text(self) -> NDArray[Any]:
+        return np.array([token for text in self._texts for token in text])
+
     def _of_text(self) -> Iterator[Attempts]:
-        seen, text = self._longest[self._main].shape[1], np.array(self._text)
-        longer = [length for length in _LENGTHS if length > seen and self._is_free(1)]
+        seen, text = self._base[self._main].shape[1], self._text()
+        longer = [length for length in _LENGTHS if length > seen and self._is_free(self._main, 1)]
         # The commonest token may be one that only ever starts or ends a text, so the first is kept and the next taken.
-        ranked = [token for token, _ in Counter(self._text).most_common() if token != self._text[0]]
-        repeated = np.array([self._text[0], *(ranked or self._text)[:1] * _LENGTHS[0]])
+        commonest = max(self._tokens, key=lambda token: (token != text[0], self._tokens[token], -token))
         lengths = [*(length for length in longer if length <= _REPEATED), seen]
+        repeated = np.array([text[0], *[commonest] * max(lengths)])
         yield [self._with_text("one token repeated", repeated, length, length) for length in lengths]
         yield [self._with_text(f"a text of {length} tokens", text, length, length) for length in longer]
-        if any(_is_mask(name, feed, self._longest[self._main]) for name, feed in self._longest.items()):
+        if self._mask_in(self._base)[0]:
             yield [self._with_text("heavy padding", text, length, min(2, length)) for length in lengths]
 
     def _with_text(self, name: str, text: NDArray[Any], length: int, real: int) -> Sample:
-        tokens, is_real = self._longest[self._main], np.arange(length) < real
-        feeds = dict(self._longest)
-        for key, feed in self._longest.items():
+        feeds, is_real = self._finite_base(), np.arange(length) < real
+        tokens, (mask, _) = feeds[self._main], self._mask_in(feeds)
+        for key, feed in self._base.items():
             if key == self._main:
                 row = np.where(is_real, np.resize(text, length), self._padding)
-            elif _is_mask(key, feed, tokens):
+            elif key == mask:
                 row = is_real
-            elif isinstance(feed, np.ndarray) and feed.shape == tokens.shape:  # positions count on, and types stay
-                row = feed[0, 0] + np.arange(length) * ("position" in key.casefold())
+            elif isinstance(feed, np.ndarray) and feed.shape == tokens.shape:  # Positions count on, and types stay.
+                row = feed[0].min() + np.arange(length) if _counts(feed) else np.full(length, feeds[key][0, 0])
             else:
                 continue
             feeds[key] = np.tile(row, (len(tokens), 1)).astype(feed.dtype)
@@ -97,45 +135,113 @@ class Stress:
     def _widen_range(self, signal: NDArray[Any]) -> None:
         """For each channel of an image or feature of a table, since they have ranges of their own."""
         kept = channel_axis(signal)
-        if kept is None and not self._is_free(-1) and 1 < signal.ndim < 4 and signal.shape[-1] <= _MOST_FEATURES:
+        has_features = not self._is_free(self._main, -1) and 1 < signal.ndim < 4 and signal.shape[-1] <= _MOST_FEATURES
+        if kept is None and has_features:
             kept = signal.ndim - 1
         axes = tuple(axis for axis in range(signal.ndim) if axis != kept)
         low, high = signal.min(axes, keepdims=True), signal.max(axes, keepdims=True)
+        if not np.isfinite([low, high]).all():
+            finite = np.where(np.isfinite(signal), signal, np.nan)
+            low, high = (end.reduce(finite, axes, keepdims=True) for end in (np.fmin, np.fmax))
         if self._ends is None or self._ends[0].shape == low.shape:
             before = self._ends or (low, high)
             self._ends = np.fmin(before[0], low), np.fmax(before[1], high)
 
-    def _of_signal(self, low: NDArray[Any], high: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
-        signal = self._longest[self._main]
-        if low.ndim != signal.ndim or np.broadcast_shapes(low.shape, signal.shape) != signal.shape:
+    def _range_of(self, signal: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]] | None:
+        """A channel that never had a finite value gets zero."""
+        if self._ends is None or not _broadcasts_to(self._ends[0], signal):
+            return None
+        return np.nan_to_num(self._ends[0]), np.nan_to_num(self._ends[1])
+
+    def _finite_base(self) -> Arrays:
+        """A NaN would spread to the outputs, and hide the rest. An infinity stays in the other inputs, as a mask."""
+        base = dict(self._base)
+        for name, feed in self._base.items():
+            if isinstance(feed, np.ndarray) and feed.dtype.kind == "f":
+                ends = self._range_of(feed) if name == self._main else None
+                if (missing := ~np.isfinite(feed) if ends else np.isnan(feed)).any():
+                    known = feed[np.isfinite(feed)]
+                    usual = ends[0] / 2 + ends[1] / 2 if ends else np.median(known) if known.size else 0
+                    base[name] = np.where(missing, usual, feed).astype(feed.dtype)
+        return base
+
+    def _of_signal(self, base: Arrays) -> Iterator[tuple[str, NDArray[Any]]]:
+        signal = base[self._main]
+        if not (ends := self._range_of(signal)):
             return
+        low, high = ends
+
+        def filled(values: NDArray[Any]) -> NDArray[Any]:
+            return np.broadcast_to(np.clip(values, low, high), signal.shape).astype(signal.dtype)
+
         if channel_axis(signal) is not None:
-            yield "a black frame", np.zeros_like(signal) + low
-            yield "a white frame", np.zeros_like(signal) + high
+            yield "a black frame", filled(low)
+            yield "a white frame", filled(high)
             return
-        yield "silence", np.clip(np.zeros_like(signal), low, high)
+        yield "silence", filled(np.zeros(1))
+        points = [each for each in self._zero_points.get(self._main, ()) if _broadcasts_to(each, signal)]
+        for count, point in enumerate(points, 1):
+            yield f"an input that the graph's shift {count} takes to zero", filled(point)
         middle = (low.astype(np.float64) + high) / 2
-        yield "clipping", np.clip(middle + _LOUDER * (signal - middle), low, high).astype(signal.dtype)
-        axes = [axis for axis in range(min(1, signal.ndim - 1), signal.ndim) if self._is_free(axis)]
+        yield "clipping", filled(middle + _LOUDER * (signal - middle))
+        axes = [axis for axis in range(min(1, signal.ndim - 1), signal.ndim) if self._is_free(self._main, axis)]
         if len(axes) == 1 and signal.size * _LONGER <= _LONGEST_SIGNAL:
             yield f"an input {_LONGER} times as long", np.concatenate([signal] * _LONGER, axes[0])
 
 
-def _main_input(feeds: dict[str, NDArray[Any]]) -> str:
-    """The token ids, or else the largest signal."""
-    tokens = [name for name, feed in feeds.items() if _is_tokens(name, feed)]
-    signals = [
-        name
-        for name, feed in feeds.items()
-        if feed.size > 1 and (feed.dtype.kind == "f" or feed.dtype == np.uint8) and "mask" not in name.casefold()
+def peaks_by_row(outputs: Arrays, rows: int) -> NDArray[Any]:
+    """Returns the largest magnitude in each row of the float outputs, and NaN for a row that holds nothing else.
+
+    An output that has no such rows counts for all of them.
+    """
+    floats = [
+        each for each in outputs.values() if isinstance(each, np.ndarray) and each.dtype.kind == "f" and each.size
     ]
-    return next(iter(tokens), "") or max(signals, key=lambda name: feeds[name].size, default="")
+    peaks = np.full(rows, np.nan if floats else 0.0)
+    for output in floats:
+        by_row = output.reshape(rows if output.shape[:1] == (rows,) else 1, -1)
+        peaks = np.fmax(peaks, np.fmax(np.fmax.reduce(by_row, 1), -np.fmin.reduce(by_row, 1)))
+    return peaks
 
 
-def _is_tokens(name: str, feed: NDArray[Any]) -> bool:
-    is_table = feed.dtype.kind == "i" and feed.ndim == 2 and feed.shape[1] > 1
-    return is_table and feed.min() >= 0 and feed.max() > 1 and "position" not in name.casefold()
+def resized(feeds: Arrays, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+    """Returns the feeds repeated or cut to these shapes. An empty one is filled with zeros."""
+    found = dict(feeds)
+    for name in shapes.keys() & feeds.keys():
+        feed, shape = feeds[name], shapes[name]
+        if feed.size:
+            found[name] = feed[np.ix_(*(np.arange(new) % old for new, old in zip(shape, feed.shape, strict=True)))]
+        else:
+            found[name] = np.zeros(shape, feed.dtype)
+    return found
 
 
-def _is_mask(name: str, feed: Any, tokens: NDArray[Any]) -> bool:
-    return isinstance(feed, np.ndarray) and feed.shape == tokens.shape and keeps_positions(name, feed)
+def _broadcasts_to(values: NDArray[Any], signal: NDArray[Any]) -> bool:
+    sizes = zip(values.shape[::-1], signal.shape[::-1], strict=False)
+    return values.ndim <= signal.ndim and all(size in (1, wanted) for size, wanted in sizes)
+
+
+def _main_input(feeds: Arrays) -> str:
+    """Returns the name of the token ids, or else of the largest signal. Positions and masks come last."""
+    tokens = [name for name, feed in feeds.items() if _may_be_tokens(feed)]
+    signals = [name for name, f in feeds.items() if f.size > 1 and (f.dtype.kind == "f" or f.dtype == np.uint8)]
+    if tokens and not (signals and all(_counts(feeds[name]) for name in tokens)):
+        return min(tokens, key=lambda name: _counts(feeds[name]))
+    return max(signals, key=lambda name: (not _is_mask(feeds[name]), feeds[name].size), default="")
+
+
+def _may_be_tokens(feed: NDArray[Any]) -> bool:
+    return feed.dtype.kind == "i" and feed.ndim == 2 and feed.shape[1] > 1 and feed.min() >= 0 and feed.max() > 1
+
+
+def _counts(feed: NDArray[Any]) -> bool:
+    """Returns whether it holds positions: a row goes up by one, or stays or falls where the padding is."""
+    if feed.dtype.kind != "i" or is_binary(feed):
+        return False
+    steps = np.diff(feed)
+    return bool(steps.size and steps.max() == 1 and (steps < 0).sum(1).max() <= 1)
+
+
+def _is_mask(feed: NDArray[Any]) -> bool:
+    """Returns whether it holds no more than two values."""
+    return bool(((feed == feed.min()) | (feed == feed.max())).all())

@@ -1,35 +1,46 @@
-"""Whether the samples differ, or are one input many times over."""
+"""Tells whether the samples differ, or are much the same input many times over."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.samples.sample import Sample
+_MOVED = 0.25  # of an element's own size, from its least value to its greatest
+_MANY = 0.25  # of the elements that are not always zero
+_MOST_FOLLOWED = 4099  # elements of a row. It is a prime, so that no axis keeps step with them.
 
-_DIFFERENT = 0.1  # of the first one's own variation
+
+def some_of_each(rows: NDArray[Any]) -> NDArray[Any]:
+    """Returns a matrix of the same elements of each row, spread evenly over it."""
+    flat = rows.reshape(len(rows), -1)
+    size = flat.shape[1]
+    return flat if size <= _MOST_FOLLOWED else flat[:, np.arange(_MOST_FOLLOWED) * size // _MOST_FOLLOWED]
 
 
 class Variety:
-    def __init__(self) -> None:
-        self.is_varied = False
-        self._first: dict[str, NDArray[Any]] = {}
+    """Each element is held against its own size, so that neither a large one nor a missing one speaks for the rest."""
 
-    def add(self, sample: Sample) -> None:
-        for name, feed in sample.feeds.items():
-            if not self.is_varied and isinstance(feed, np.ndarray) and feed.size:
-                rows = _rows(feed)
-                first = self._first.setdefault(name, rows[0].copy())
-                self.is_varied = any(_differs(row, first) for row in rows)
+    def __init__(self, is_varied: bool = False) -> None:
+        self.is_varied = is_varied
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._ends: dict[str, tuple[NDArray[Any], NDArray[Any]]] = {}
 
+    def add(self, tensors: Mapping[str, Any]) -> None:
+        """Takes one run's tensors. The first axis of each holds its items, unless that is its only axis."""
+        for name, tensor in tensors.items():
+            if not self.is_varied and isinstance(tensor, np.ndarray) and tensor.size:
+                self.is_varied = self._has_moved(name, tensor if tensor.ndim > 1 else tensor.reshape(1, -1))
 
-def _rows(feed: NDArray[Any]) -> NDArray[Any]:
-    """Along the first axis that is longer than 1. The last axis holds one row's features."""
-    return feed.reshape(next((size for size in feed.shape[:-1] if size > 1), 1), -1)
-
-
-def _differs(row: NDArray[Any], first: NDArray[Any]) -> bool:
-    if row.shape != first.shape or row.dtype.kind != "f" or row.size == 1:
-        return not np.array_equal(row, first)
-    # A constant added to every element is no new input: the planes of a blank frame differ so.
-    return bool(np.std(row - first) > _DIFFERENT * np.std(first) + 1e-6 * np.abs(first).max())
+    def _has_moved(self, name: str, rows: NDArray[Any]) -> bool:
+        if self._shapes.setdefault(name, rows.shape[1:]) != rows.shape[1:]:
+            return True
+        if rows.dtype.kind != "f":
+            first, _ = self._ends.setdefault(name, (rows[0].copy(), rows[0]))
+            return bool((rows != first).any())
+        rows = some_of_each(rows)
+        low, high = self._ends.get(name, (rows[0], rows[0]))
+        low, high = self._ends[name] = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
+        with np.errstate(invalid="ignore", over="ignore"):
+            sizes = np.maximum(-low, high)
+            return bool(np.count_nonzero(high - low > _MOVED * sizes) > _MANY * np.count_nonzero(sizes > 0))

@@ -206,3 +206,73 @@ def test_the_page_counts_the_layers_that_are_in_eight_bits():
     page = to_html(report)
     assert "4 FP16 or less" in page
     assert '["second", "Conv", "INT8"' in page
+
+
+def two_layers(gain=1.0):
+    text = "g (float[batch,32] x) => (float[batch,32] y) { h = MatMul(x, a) r = Relu(h) y = MatMul(r, b) }"
+    return with_names(parse(text, a=weight(32, 32) * np.float32(gain), b=weight(32, 32, seed=2)))
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("random", "cannot come from random inputs"),
+        ({"x": normal(5, 32)}, "only 5 different samples"),
+        ({"x": np.tile(normal(4, 32), (16, 1))}, "only 4 different samples"),
+        ([{"x": normal(64, 32)}], "in one batch"),
+        ([{"x": np.roll(normal(16, 32), turn, 0)} for turn in range(4)], "their copies"),
+        ([{"x": normal(1, 32, seed=seed)} for seed in range(8)], "gave each layer 4 rows"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_samples_that_cannot_both_set_and_judge_scales_are_refused(data, cause):
+    with pytest.raises(onnx_amp.InputError, match=cause):
+        onnx_amp.convert(two_layers(), precision="int8", data=data)
+
+
+def test_the_figure_is_from_rows_that_set_no_scale():
+    """Every other batch is four times as loud, so scales from the quiet ones clip it."""
+    batches = [{"x": normal(8, 32, seed=seed, scale=1 + 3 * (seed % 2))} for seed in range(8)]
+    report = onnx_amp.convert(two_layers(), precision="int8", data=batches * 2, max_drift=np.inf).report
+    alone = onnx_amp.validate(
+        two_layers(), onnx_amp.convert(two_layers(), plan=report.plan).model, batches[1::2], max_drift=1
+    )
+    assert report.validation.drift == pytest.approx(alone.validation.drift)
+
+
+def test_a_plan_on_retrained_weights_gets_new_scales_or_is_refused(tmp_path):
+    data, plan = {"x": normal(256, 32)}, tmp_path / "plan.json"
+    first = onnx_amp.convert(two_layers(), precision="int8", data=data, max_drift=0.04, save_plan=plan)
+    assert onnx_amp.convert(two_layers(), plan=plan).model == first.model
+    with pytest.raises(onnx_amp.InputError, match="other weights"):
+        onnx_amp.convert(two_layers(4), plan=plan)
+    again = onnx_amp.convert(two_layers(4), plan=plan, data=data, max_drift=0.04, save_plan=plan)
+    assert again.report.summary.eight_bit_share == 1
+    assert again.plan.nodes["y"].quantisation.scale == pytest.approx(
+        4 * first.plan.nodes["y"].quantisation.scale, rel=0.1
+    )
+    assert onnx_amp.convert(two_layers(4), plan=plan).model == again.model
+
+
+def test_a_plan_that_names_no_weights_replays_and_learns_them_from_samples():
+    data = {"x": normal(256, 32)}
+    first = onnx_amp.convert(two_layers(), precision="int8", data=data, max_drift=0.04)
+    stored = first.plan.model_copy(update={"weights": None})
+    replayed = onnx_amp.convert(two_layers(), plan=stored)
+    assert (replayed.model, replayed.plan.weights) == (first.model, None)
+    assert "does not say which weights" in " ".join(replayed.report.warnings)
+    assert onnx_amp.convert(two_layers(), plan=stored, data=data, max_drift=0.04).plan.weights == first.plan.weights
+
+
+def test_the_least_share_is_of_eight_bits():
+    options = {"precision": "int8", "data": {"x": normal(64, 32)}, "min_share": 0.9}
+    assert onnx_amp.convert(two_layers(), max_drift=0.08, **options).report.passed
+    with pytest.raises(onnx_amp.BudgetError, match="0% of multiply-accumulates are 8-bit"):
+        onnx_amp.convert(two_layers(), max_drift=2e-3, **options)
+
+
+def test_layers_may_read_one_tensor_along_different_axes():
+    text = "g (float[batch,16,48] x) => (float[batch,16,48] y) { a = Conv(x, w) b = MatMul(x, v) y = Add(a, b) }"
+    model = parse(text, w=normal(16, 16, 1, scale=0.25), v=weight(48, 48))
+    report = onnx_amp.convert(model, precision="int8", data={"x": normal(16, 16, 48)}, max_drift=0.08).report
+    assert report.summary.eight_bit_share == 1

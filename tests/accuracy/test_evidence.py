@@ -61,7 +61,8 @@ def warnings_of(model, data, candidate=None):
 
 def test_thin_samples_are_warned_of():
     assert "thin: 3 samples" in warnings_of(net(), {"x": normal(3, 16)})
-    assert "much the same" in warnings_of(net(), {"x": np.tile(normal(1, 16), (32, 1))})
+    assert "thin: 1 sample" in warnings_of(net(), {"x": np.tile(normal(1, 16), (32, 1))})
+    assert "much the same" in warnings_of(net(), {"x": normal(1, 16) + normal(32, 16, scale=1e-3)})
     assert not warnings_of(net(), {"x": normal(8, 16)})
     assert not warnings_of(net(), [{"x": normal(8, 16)}])
 
@@ -161,19 +162,32 @@ def test_a_length_that_the_model_refuses_gives_way_to_a_shorter_one():
     assert [each.name for each in stress] == ["one token repeated", "a text of 128 tokens"]
 
 
-def test_high_drift_on_a_stress_input_is_a_warning_until_it_is_held_to_the_budget():
-    """On silence the two products cancel, and what is left is mostly their rounding."""
+def cancelling_on_silence(remainder):
+    """On silence the two products nearly cancel, and the smaller the remainder, the more of it is their rounding."""
     text = """g (float[batch,16] x) => (float[batch,16] y) {
         shifted = Add(x, level) a = MatMul(shifted, w) b = Sub(a, nearly) y = MatMul(b, v) }"""
     level, w = normal(16), weight(16, 16)
-    model = with_names(parse(text, level=level, w=w, nearly=level @ w + normal(16) / 500, v=weight(16, 16, seed=3)))
-    data = {"x": normal(32, 16)}
+    nearly = level @ w + normal(16) * np.float32(remainder)
+    return with_names(parse(text, level=level, w=w, nearly=nearly, v=weight(16, 16, seed=3)))
+
+
+def test_drift_on_a_stress_input_is_a_warning_up_to_five_times_the_budget():
+    model, data = cancelling_on_silence(1 / 60), {"x": normal(32, 16)}
     warned = onnx_amp.convert(model, data=data).report
     assert warned.summary.mac_share == 1
     assert any("stress input 'silence'" in warning and "--stress" in warning for warning in warned.warnings)
     assert not onnx_amp.validate(model, onnx_amp.convert(model).model, data, stress=True).passed
     held = onnx_amp.convert(model, data=data, stress=True).report
     assert (held.passed, held.summary.mac_share, held.warnings) == (True, 0.5, [])
+
+
+def test_more_drift_than_that_fails_and_is_repaired():
+    model, data = cancelling_on_silence(1 / 500), {"x": normal(32, 16)}
+    report = onnx_amp.validate(model, onnx_amp.convert(model).model, data, runtime="emulated")
+    assert [check.name for check in report.checks_that("failed")] == ["stress inputs"]
+    mended = onnx_amp.convert(model, data=data).report
+    assert mended.summary.mac_share == 0.5
+    assert max(each.drift for each in mended.validation.stress) < 0.05
 
 
 def test_a_stress_input_that_misses_names_its_worst_output():

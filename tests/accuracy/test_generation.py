@@ -154,3 +154,12 @@ def test_the_command_line(tmp_path):
     arguments = "--data", "prompts.npz", "--max-new-tokens", "4", "--html", "report.html"
     done = command("convert", "source", "-o", "out", *arguments, cwd=tmp_path)
     assert (done.returncode, "100% of 32 steps" in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+@either_kind
+def test_the_verdict_covers_the_longest_text_that_is_built_for(make, tmp_path):
+    source = make(tmp_path / "source")
+    axis = "past_sequence_length" if make is causal else "past_decoder_sequence_length"
+    report = onnx_amp.convert(source, data=PROMPTS, profiles=f"{axis}=1:8:200").report
+    assert report.validation.stress[-1].name == "a text of 200 tokens, the longest"
+    assert 0 < report.validation.stress[-1].drift < 1e-2

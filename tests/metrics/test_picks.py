@@ -250,3 +250,32 @@ def test_labels_may_be_strings():
     body = "i = ArgMax<axis=1, keepdims=0>(a) y = Gather(names, i)"
     model = ending_in("string[batch] y", body, names=np.array(list("abcdefghij"), object))
     assert validated(model, model, ROWS).passed
+
+
+def instances(ending="masks = Greater(maps, zero)", kind="bool", **changes):
+    text = f"""g (float[64,16] x) => (float[4] scores, {kind}[4,20,20] masks) {{
+        a = MatMul(x, w) flat = Reshape(a, all) scores, i = TopK(flat, k) picked = Gather(x, i)
+        pixels = MatMul(picked, bases) maps = Reshape(pixels, frames) {ending} }}"""
+    constants = {"all": [-1], "k": [4], "frames": [4, 20, 20], "zero": 0.0}
+    return parse(text, **{"w": weight(16, 1), "bases": normal(16, 400), **constants, **changes})
+
+
+CANDIDATES = [{"x": normal(64, 16, seed=seed)} for seed in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind"),
+    [
+        ("masks = Greater(maps, zero)", "bool"),
+        ("on = Greater(maps, zero) masks = Cast<to=1>(on)", "float"),
+        ("on = Greater(maps, zero) masks = Cast<to=2>(on)", "uint8"),
+        ("masks = Sigmoid(maps)", "float"),
+    ],
+)
+def test_an_instance_keeps_its_place_when_a_few_pixels_of_its_mask_change(ending, kind):
+    model = instances(ending, kind)
+    report = validated(model, model, CANDIDATES)
+    assert report.passed, failures(report)
+    bases = normal(16, 400)
+    bases[:, :100] *= -1
+    assert not validated(model, instances(ending, kind, bases=bases), CANDIDATES[:4]).passed

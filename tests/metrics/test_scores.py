@@ -51,7 +51,8 @@ def test_padding_counts_for_drift_but_not_for_token_metrics():
     reference = normal(2, 3, 300)
     candidate = reference.copy()
     candidate[1, 2] *= -1
-    sample = Sample("texts", {"attention_mask": np.array([[1, 1, 1], [1, 1, 0]])}, items=("long", "short"))
+    feeds = {"input_ids": np.array([[5, 6, 7], [5, 8, 0]]), "attention_mask": np.array([[1, 1, 1], [1, 1, 0]])}
+    sample = Sample("texts", feeds, items=("long", "short"))
     validation = compare(({"logits": reference}, {"logits": candidate}, sample))
     assert [figure(validation, name).value for name in ("next-token", "kl", "cosine")] == [1, 0, 1]
     assert figure(validation, "drift").worst.sample == "short"

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError, near_names
+from onnx_amp.options import ShapeOptions
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
 from onnx_amp.runtimes.tensorrt.axes import name_at, names_in, places_of, unnamed
 from onnx_amp.shapes import AxisRanges, Shape, Shapes, axes_among, parse_profile, parse_shapes
@@ -40,6 +41,10 @@ class ShapeRequest:
         shared = _joined(axes_among(min_shapes), axes_among(shapes) | axes_among(opt_shapes), axes_among(max_shapes))
         by_axis = [shared | parse_profile(profile) for profile in profiles] or [shared]
         return cls(parse_shapes(min_shapes), opt, parse_shapes(max_shapes), by_axis)
+
+    @classmethod
+    def of(cls, options: ShapeOptions) -> Self:
+        return cls.parse(options.shapes, options.min_shapes, options.opt_shapes, options.max_shapes, options.profiles)
 
     def by_axis(self) -> list[AxisRanges]:
         """One entry for each profile."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.choices import Flavor, Precision
-from onnx_amp.errors import InputError, UnavailableError
+from onnx_amp.errors import InputError, ShapeError, UnavailableError
 from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.save import on_disk
 from onnx_amp.runtimes import devices
@@ -134,7 +134,7 @@ class TensorRTRunner:
         if all(outside):
             told = [f"in profile {index}, {why}" for index, why in enumerate(outside)] if outside[1:] else outside
             advice = ". Build with --data, or with wider --min-shapes and --max-shapes, or --profile"
-            raise InputError(
+            raise ShapeError(
                 f"A sample does not fit {describe(self._source)}: {'; '.join(map(str, told))}"
                 f"{advice * any(map(needs_range, self.inputs))}."
             )

@@ -1,0 +1,41 @@
+"""Finds the input that says which positions of a batch are real, from its values and never from its name."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Positions = NDArray[np.bool_]
+"""[item, position], true where the position is real."""
+
+
+def possible_masks(feeds: Mapping[str, Any]) -> Iterator[tuple[str, Positions]]:
+    """Yields each input of zeros and ones that has its ones side by side in each row, as an attention mask does."""
+    for name, feed in feeds.items():
+        if isinstance(feed, np.ndarray) and feed.ndim == 2 and is_binary(feed) and feed.any():
+            ones = feed != 0
+            if (np.diff(ones, prepend=False, append=False).sum(1) <= 2).all():
+                yield name, ones
+
+
+def padding_mask(feeds: Mapping[str, Any]) -> tuple[str, Positions] | None:
+    """Returns the mask that another input bears out, by holding one and the same filler wherever the mask has 0."""
+    masks = [(name, real) for name, real in possible_masks(feeds) if _has_filler(feeds, real)]
+    return min(masks, key=lambda mask: mask[1].sum(), default=None)
+
+
+def is_binary(feed: NDArray[Any]) -> bool:
+    if feed.dtype.kind not in "biuf" or not feed.size or feed.flat[0] not in (0, 1):
+        return False
+    return bool(((feed == 0) | (feed == 1)).all())
+
+
+def _has_filler(feeds: Mapping[str, Any], real: Positions) -> bool:
+    for feed in feeds.values():
+        is_beside = isinstance(feed, np.ndarray) and feed.shape[:2] == real.shape and feed.dtype.kind in "iuf"
+        if is_beside and not is_binary(feed):
+            filler = feed[~real]
+            if np.array_equal(filler[1:], filler[:-1], equal_nan=True):
+                return True
+    return False

@@ -1,0 +1,106 @@
+"""Leaves out the inputs that were given before. A copy is no new evidence, and would weigh twice in every mean."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.samples.padding import padding_mask
+from onnx_amp.samples.sample import Loader, Sample, Samples
+from onnx_amp.text import counted
+
+
+class Distinct:
+    """Iterating over it reads the samples once. `samples` then gives the same again, without the search."""
+
+    def __init__(self, given: Samples, inputs: Sequence[TensorSpec]) -> None:
+        self._given, self._inputs = given, inputs
+        self._loaders: list[Loader] = []
+        self._repeats = 0
+
+    def __len__(self) -> int:
+        """Counts the repeats too, so it is only good for showing progress."""
+        return len(self._given)
+
+    def __iter__(self) -> Iterator[Sample]:
+        seen: set[bytes] = set()
+        for load in self._given.loaders:
+            sample = load()
+            batched = batched_feeds(sample, self._inputs)
+            keys, new = row_keys(sample, batched, len(sample.items)), []
+            for row, key in enumerate(keys):
+                if key not in seen:
+                    seen.add(key)
+                    new.append(row)
+            self._repeats += len(keys) - len(new)
+            if len(new) == len(keys):
+                self._loaders.append(load)
+                yield sample
+            elif new:
+                self._loaders.append(partial(_load_rows, load, batched, new))
+                yield _with_rows(sample, batched, new)
+
+    @property
+    def samples(self) -> Samples:
+        if not self._repeats:
+            return self._given
+        note = f"{counted(self._repeats, 'sample')} repeated an earlier one. Each input counts once."
+        return replace(self._given, loaders=self._loaders, notes=[*self._given.notes, note])
+
+
+def without_repeats(samples: Samples, inputs: Sequence[TensorSpec]) -> Samples:
+    distinct = Distinct(samples, inputs)
+    deque(distinct, maxlen=0)
+    return distinct.samples
+
+
+def batched_feeds(sample: Sample, inputs: Sequence[TensorSpec]) -> list[str]:
+    """Returns the names of the feeds that have a row for each item. It is empty if the sample has no items."""
+    rows = len(sample.items) + sample.padding
+    names = [name for name, feed in sample.feeds.items() if isinstance(feed, np.ndarray) and feed.shape[:1] == (rows,)]
+    free = {spec.name for spec in inputs if spec.shape and not isinstance(spec.shape[0], int)}
+    return ([name for name in names if name in free] or names) if sample.items else []
+
+
+def row_keys(sample: Sample, batched: Sequence[str], rows: int) -> list[bytes]:
+    """Returns a hash of each row, or one of the whole sample if nothing is `batched`. Padding does not count."""
+    shared = hashlib.blake2b()
+    for name in sorted(sample.feeds.keys() - batched):
+        _add(shared, sample.feeds[name])
+    _, real = padding_mask(sample.feeds) or ("", None)
+    keys = []
+    for row in range(rows if batched else 0):
+        digest = shared.copy()
+        for feed in (sample.feeds[name] for name in sorted(batched)):
+            _add(digest, feed[row][real[row]] if real is not None and feed.shape[:2] == real.shape else feed[row])
+        keys.append(digest.digest())
+    return keys or [shared.digest()]
+
+
+def _add(digest: "hashlib.blake2b", feed: Any) -> None:
+    for array in map(np.asarray, feed if isinstance(feed, list) else [feed]):
+        digest.update(repr(array.shape).encode())
+        digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+
+
+def _load_rows(load: Loader, batched: Sequence[str], rows: list[int]) -> Sample:
+    return _with_rows(load(), batched, rows)
+
+
+def _with_rows(sample: Sample, batched: Sequence[str], rows: list[int]) -> Sample:
+    """The batch keeps its size, since an engine may take no other. Copies of the rows fill it."""
+    size = len(sample.items) + sample.padding
+    has_labels = sample.labels is not None and len(sample.labels) == len(sample.items)
+    return replace(
+        sample,
+        feeds=sample.feeds | {name: sample.feeds[name][np.resize(rows, size)] for name in batched},
+        labels=sample.labels[rows] if has_labels and sample.labels is not None else sample.labels,
+        items=tuple(sample.items[row] for row in rows),
+        padding=size - len(rows),
+        truths=tuple(sample.truths[row] for row in rows if sample.truths),
+    )
