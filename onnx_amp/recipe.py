@@ -31,7 +31,7 @@ class PreprocessTable(UserModel):
     image_size: ImageSize | None = None
     """For a hub model's processor, in place of its own."""
     max_length: PositiveInt | None = None
-    """Tokens kept of each text."""
+    """Tokens kept of each text or pair. By default, as many as the model takes."""
 
 
 class SamplesTable(UserModel):

@@ -1,5 +1,6 @@
 """Preprocessing as a transformers model's own files describe it."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,26 +12,34 @@ from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
 from onnx_amp.exporters.placement import measure_placement
-from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality, Placement, stacked
+from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality, Placement, Text, stacked
 from onnx_amp.exporters.quiet import blamed_on_input, step
+from onnx_amp.exporters.text_limits import position_limit, real_limit
+from onnx_amp.graph.interface import TensorSpec
 
 DEFAULT_MAX_LENGTH = 128
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "spiece.model")
+_TOKEN_TYPES = "token_type_ids"
+_ANSWER_ROOM = 32  # tokens, which is what a generator writes by default
+_FRAMES_A_SECOND = 100  # of a filter bank
 
 
 def hub_preprocessor(files: HubFiles, max_length: int | None = None) -> "HubPreprocessor | None":
     """None when the model came without a tokenizer or a processor."""
+    if settings := _processor_settings(files):
+        return HubPreprocessor(files, "audio" if "sampling_rate" in settings else "image")
+    if has_tokenizer(files):
+        return HubPreprocessor(files, "text", max_length)
+    return None
+
+
+def _processor_settings(files: HubFiles) -> Any:
     processors = files.settings("processor_config.json") or {}
-    settings = (
+    return (
         files.settings("preprocessor_config.json")
         or processors.get("image_processor")
         or processors.get("feature_extractor")
     )
-    if settings:
-        return HubPreprocessor(files, "audio" if "sampling_rate" in settings else "image")
-    if has_tokenizer(files):
-        return HubPreprocessor(files, "text", max_length or DEFAULT_MAX_LENGTH)
-    return None
 
 
 def has_tokenizer(files: HubFiles) -> bool:
@@ -42,7 +51,7 @@ class HubPreprocessor:
         self,
         files: HubFiles,
         modality: Modality,
-        max_length: int = DEFAULT_MAX_LENGTH,
+        max_length: int | None = None,
         image_size: tuple[int, int] | None = None,
         *,
         is_chat: bool = False,
@@ -52,6 +61,8 @@ class HubPreprocessor:
         self._files = files
         self._max_length = max_length
         self._image_size = image_size
+        self._fixed_length: int | None = None
+        self._takes_token_types = False
         self._placements: dict[tuple[int, int], Placement] = {}
 
     def at_size(self, height: int, width: int) -> "HubPreprocessor":
@@ -61,6 +72,17 @@ class HubPreprocessor:
     def as_chat(self) -> "HubPreprocessor":
         """Each text becomes a user's turn, if the tokenizer has a template for that."""
         return HubPreprocessor(self._files, self.modality, self._max_length, is_chat=True)
+
+    def for_inputs(self, inputs: Sequence[TensorSpec]) -> "HubPreprocessor":
+        """The same tokenizer, giving the length and the token types that this graph takes."""
+        if self.modality != "text":
+            return self
+        fitted = copy.copy(self)
+        shapes = (spec.shape for spec in inputs if spec.name == "input_ids" or len(inputs) == 1)
+        length = next((shape[1] for shape in shapes if shape and len(shape) == 2), None)
+        fitted._fixed_length = length if isinstance(length, int) and length > 0 else None
+        fitted._takes_token_types = any(spec.name == _TOKEN_TYPES for spec in inputs)
+        return fitted
 
     def spell(self, tokens: Sequence[int]) -> str:
         return str(self._processor.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
@@ -73,30 +95,43 @@ class HubPreprocessor:
         labels = config.get("id2label") or {}
         return [str(labels[index]) for index in sorted(labels, key=int)]
 
+    @cached_property
+    def sampling_rate(self) -> int:
+        return int((_processor_settings(self._files) or {}).get("sampling_rate") or AUDIO_RATE)
+
+    @cached_property
+    def token_limit(self) -> int | None:
+        """The most tokens that the model is fed, or None if nothing sets a limit."""
+        stated = self._max_length or self._fixed_length or real_limit(self._processor.model_max_length)
+        if self._max_length and self._has_template:
+            stated = self._max_length + self._template_length
+        positions = position_limit(self._files.settings("config.json") or {})
+        if positions and self._is_chat:  # the answer takes positions too
+            positions -= min(_ANSWER_ROOM, positions // 2)
+        return min(filter(None, (stated, self._fixed_length, positions)), default=None)
+
     @property
     def fingerprint(self) -> str:
-        settings = self.modality, self._max_length, self._image_size, self._is_chat
+        settings = self.modality, self._max_length, self._image_size, self._is_chat, self._fixed_length
         return f"{self._files.fingerprint(weights=False)} {settings}"
 
+    def cut_of(self, item: Any) -> str | None:
+        """Says how a text or a sound is cut, or returns None if the model gets all of it."""
+        if self.modality == "text" and (limit := self.token_limit):
+            is_cut = self._length(self._turn(item) if self._has_template else item) > limit
+            is_asked = self._max_length is not None and limit >= self._max_length
+            whose = "the recipe's max_length" if is_asked else "the most that the model takes"
+            return f"Cut to {self._max_length if is_asked else limit:,} tokens, {whose}" if is_cut else None
+        if self.modality == "audio" and (window := self._window) and len(item) > window:
+            return f"Cut to {window / self.sampling_rate:g} seconds, the most that the model takes"
+        return None
+
     def __call__(self, items: Sequence[Any]) -> dict[str, NDArray[Any]]:
-        processor = self._processor
-        settings: dict[str, Any] = {}
-        if self.modality == "text":
-            limit = min(self._max_length, processor.model_max_length)
-            settings = {"padding": True, "truncation": True, "max_length": limit}
-            if self._is_chat and processor.chat_template:
-                with blamed_on_input(f"Cannot apply the chat template of {self._files.location}"):
-                    turns = [[{"role": "user", "content": text}] for text in items]
-                    items = processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-                # The template writes the special tokens, and its end must not be cut off.
-                settings |= {"add_special_tokens": False, "max_length": min(2 * limit, processor.model_max_length)}
-        elif self.modality == "audio":
-            # A spectrogram model such as Whisper has a fixed window, which its extractor pads to.
-            padding = "max_length" if hasattr(processor, "n_samples") else True
-            settings = {"sampling_rate": AUDIO_RATE, "padding": padding}
         with blamed_on_input(f"Cannot preprocess the samples for {self._files.location}"):
-            is_image = self.modality == "image"
-            batch = self._images(items) if is_image else processor(list(items), return_tensors="np", **settings)
+            if self.modality == "text":
+                batch = self._texts(items)
+            else:
+                batch = self._sounds(items) if self.modality == "audio" else self._images(items)
         arrays = {name: np.asarray(array) for name, array in batch.items()}
         return {name: a.astype(np.float32) if a.dtype == np.float64 else a for name, a in arrays.items()}
 
@@ -105,6 +140,62 @@ class HubPreprocessor:
         for size in set(sizes) - self._placements.keys():
             self._placements[size] = measure_placement(lambda images: self(images)[IMAGE_INPUT], size)
         return [self._placements[size] for size in sizes]
+
+    def _texts(self, texts: Sequence[Text]) -> dict[str, Any]:
+        settings = {"truncation": self.token_limit is not None, "max_length": self.token_limit}
+        if self._takes_token_types:
+            settings["return_token_type_ids"] = True
+        if self._has_template:
+            texts = [self._turn(self._within_template(text)) for text in texts]
+        encoded = [self._encode(text, **settings) for text in texts]
+        padding = "max_length" if self._fixed_length else "longest"
+        return dict(self._processor.pad(encoded, padding=padding, max_length=self._fixed_length, return_tensors="np"))
+
+    def _encode(self, text: Text, **settings: Any) -> dict[str, list[int]]:
+        # Only in a batch is an empty second text still part of a pair. A template writes its own special tokens.
+        batch = self._processor([text], add_special_tokens=not self._has_template, verbose=False, **settings)
+        return {name: rows[0] for name, rows in batch.items()}
+
+    def _length(self, text: Text) -> int:
+        return len(self._encode(text)["input_ids"])
+
+    @property
+    def _has_template(self) -> bool:
+        return self._is_chat and bool(self._processor.chat_template)
+
+    @cached_property
+    def _template_length(self) -> int:
+        return self._length(self._turn(""))
+
+    def _turn(self, text: Text) -> str:
+        if not isinstance(text, str):
+            raise InputError(f"The samples are pairs, and the chat template of {self._files.location} takes one text.")
+        with blamed_on_input(f"Cannot apply the chat template of {self._files.location}"):
+            turn = [{"role": "user", "content": text}]
+            return str(self._processor.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
+
+    def _within_template(self, text: Text) -> Text:
+        """Cuts the text itself, since the end of the template is what asks for an answer."""
+        tokens = self._encode(text)["input_ids"]
+        while self.token_limit and tokens and (excess := self._length(self._turn(text)) - self.token_limit) > 0:
+            tokens = tokens[:-excess]
+            text = self._processor.decode(tokens, clean_up_tokenization_spaces=False)
+        return text
+
+    def _sounds(self, waves: Sequence[NDArray[Any]]) -> dict[str, Any]:
+        # A spectrogram model such as Whisper has a fixed window, which its extractor pads to.
+        padding = "max_length" if hasattr(self._processor, "n_samples") else True
+        return dict(
+            self._processor(list(waves), return_tensors="np", sampling_rate=self.sampling_rate, padding=padding)
+        )
+
+    @cached_property
+    def _window(self) -> int | None:
+        """The most of a sound that the extractor keeps: Whisper's and CLAP's count samples, and AST's frames."""
+        extractor = self._processor
+        if hasattr(extractor, "num_mel_bins") and (frames := getattr(extractor, "max_length", None)):
+            return int(frames * self.sampling_rate // _FRAMES_A_SECOND)
+        return real_limit(getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None))
 
     def _images(self, images: Sequence[Any]) -> dict[str, Any]:
         """Some processors keep each image's aspect, and leave it to their caller to make a batch of them."""

@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Modality = Literal["image", "text", "audio"]
+Text = str | tuple[str, str]
+"""One text, or a pair that the tokenizer joins."""
 AUDIO_RATE = 16_000
+"""The rate of a model whose files name no other."""
 
 
 class Placement(NamedTuple):
@@ -38,7 +41,7 @@ class Preprocessor(Protocol):
         """Changes whenever the same items would give other arrays."""
 
     def __call__(self, items: Sequence[Any]) -> dict[str, NDArray[Any]]:
-        """One batch, by input name, from RGB PIL images, strings, or mono float arrays at AUDIO_RATE."""
+        """One batch, by input name, from RGB PIL images, texts, or mono float arrays at the model's rate."""
 
     def placements(self, sizes: Sequence[tuple[int, int]]) -> list[Placement]:
         """For one batch of images of these widths and heights, so that their labels can follow them."""

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.documents import read_json
-from onnx_amp.errors import InputError, import_extra
+from onnx_amp.errors import InputError
 from onnx_amp.exporters.preprocess import Placement
-from onnx_amp.files import read_text, real_path, sha256
+from onnx_amp.files import name_under, read_text, real_path, sha256
+from onnx_amp.samples.masks import find_masks, read_mask
+from onnx_amp.text import counted, some
 
-_MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "segmentationclass")
 _ANY_JSON = "*.[jJ][sS][oO][nN]"
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
@@ -50,6 +51,7 @@ class Annotations(NamedTuple):
     by_image: dict[Path, Annotation]
     files: set[Path]
     """Those that they come from."""
+    notes: Sequence[str] = ()
 
 
 def find_annotations(root: Path, images: Sequence[Path]) -> Annotations | None:
@@ -63,34 +65,11 @@ def annotation_files(root: Path, images: Sequence[Path]) -> Iterator[Path]:
 
 
 def _masks(root: Path, files: Sequence[Path]) -> Annotations | None:
-    def is_mask(file: Path) -> bool:
-        folders = [part.casefold() for part in file.relative_to(root).parts[:-1]]
-        return file.suffix.casefold() == ".png" and any(folder in _MASK_FOLDERS for folder in folders)
-
-    masks = {file.stem: file for file in files if is_mask(file)}
-    pairs = {file: masks[file.stem] for file in files if file.stem in masks and not is_mask(file)}
-    found = {image: Annotation(partial(_read_mask, mask), partial(sha256, mask)) for image, mask in pairs.items()}
-    return Annotations("masks", found, set(filter(is_mask, files))) if found else None
-
-
-def _read_mask(path: Path, size: Size, placement: Placement, fed: Size) -> NDArray[np.int32]:
-    pillow = import_extra("PIL.Image", "export")
-    try:
-        with pillow.open(path) as stored:
-            mask = np.asarray(stored).astype(np.int32)  # of a palette image, the indices
-    except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the mask {path}: {error}.") from error
-    if mask.ndim == 3:
-        if (mask[..., 1:3] != mask[..., :1]).any() and mask.shape[2] > 2:
-            raise InputError(f"The mask {path} is in colour. Save it with a class index for each pixel.")
-        mask = mask[..., 0]
-    if mask.shape[::-1] != size:
-        raise InputError(f"The mask {path} is {mask.shape[1]}x{mask.shape[0]}, and its image is {size[0]}x{size[1]}.")
-    columns, rows = (
-        np.floor((np.arange(fed[axis]) + 0.5 - placement[axis + 2]) / placement[axis]).astype(int) for axis in (0, 1)
-    )
-    inside = ((rows >= 0) & (rows < size[1]))[:, None] & ((columns >= 0) & (columns < size[0]))
-    return np.where(inside, mask[rows.clip(0, size[1] - 1)][:, columns.clip(0, size[0] - 1)], -1).astype(np.int32)
+    pairs, masks = find_masks(root, files)
+    found = {image: Annotation(partial(read_mask, mask), partial(sha256, mask)) for image, mask in pairs.items()}
+    unpaired = [name_under(mask, root) for mask in sorted(masks - set(pairs.values()))]
+    notes = [f"Left out {counted(len(unpaired), 'mask')} with no image: {some(unpaired)}."] if unpaired else []
+    return Annotations("masks", found, masks, notes) if found else None
 
 
 def _coco_files(root: Path) -> list[Path]:

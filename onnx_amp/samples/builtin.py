@@ -4,15 +4,17 @@ import importlib.resources
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.errors import UnavailableError, import_extra
+from onnx_amp.exporters.preprocess import AUDIO_RATE
 from onnx_amp.files import sha256
+from onnx_amp.samples.images import DeepPicture, Picture, read_image
 from onnx_amp.samples.media import Item, Media
-from onnx_amp.samples.media_files import read_image, text_item
+from onnx_amp.samples.media_files import text_item
+from onnx_amp.samples.sounds import Sound
 from onnx_amp.samples.speech import babble
 
 # Each is CC0 or in the public domain, says its docstring in skimage.data, and comes inside the wheel.
@@ -58,7 +60,7 @@ def digits(limit: int | None) -> Media:
 
 def speech(limit: int | None) -> Media:
     items = [
-        Item(f"utterance {seed + 1}", partial(babble, seed), partial(_speech_identity, seed))
+        Item(f"utterance {seed + 1}", partial(_utterance, seed), partial(_speech_identity, seed))
         for seed in range(limit or _UTTERANCES)
     ]
     return Media("built-in synthetic speech", "audio", items, weak=True)
@@ -72,21 +74,26 @@ SETS: dict[str, Callable[[int | None], Media]] = {
 }
 
 
-def _crop(file: Path, seed: int | None) -> Any:
-    image = read_image(file)
-    if seed is None:
-        return image
+def _crop(file: Path, seed: int | None) -> Picture | DeepPicture:
+    picture = read_image(file)
+    if seed is None or isinstance(picture, DeepPicture):
+        return picture
+    image = picture.image
     random = np.random.default_rng(seed)
     side = int(min(image.size) * random.uniform(0.45, 0.85))
     left, top = (int(random.integers(extent - side + 1)) for extent in image.size)
-    return image.crop((left, top, left + side, top + side))
+    return Picture(image.crop((left, top, left + side, top + side)))
 
 
-def _enlarged(pixels: NDArray[np.uint8]) -> Any:
+def _enlarged(pixels: NDArray[np.uint8]) -> Picture:
     """With a margin, so that a preprocessor's centre crop takes none of the strokes."""
     pillow = import_extra("PIL.Image", "export")
     grey = (np.pad(pixels, 1) * (255 / 16)).astype(np.uint8)
-    return pillow.fromarray(grey).resize((256, 256), pillow.Resampling.BICUBIC).convert("RGB")
+    return Picture(pillow.fromarray(grey).resize((256, 256), pillow.Resampling.BICUBIC).convert("RGB"))
+
+
+def _utterance(seed: int) -> Sound:
+    return Sound(babble(seed), AUDIO_RATE)
 
 
 def _speech_identity(seed: int) -> str:

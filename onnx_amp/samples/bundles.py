@@ -44,20 +44,22 @@ def from_npy(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) ->
         stem = _plain(path.stem)
         key = next((key for key, pattern in patterns.items() if pattern.search(stem)), None)
         if key and len(paths) > 1:
-            groups[path.parent, patterns[key].sub("", stem, count=1)][key] = path
+            group = path.parent, patterns[key].sub("", stem, count=1)
         elif path.parent.name in keys and path.parent != root and len(needed) > 1:  # a folder an input
-            groups[path.parent.parent, stem][path.parent.name] = path
+            group, key = (path.parent.parent, path.stem), path.parent.name
         elif len(needed) == 1:
             # Of images.npy and labels.npy, the first is the input whatever it is called.
             beside_labels = len(paths) == 2 and any(other.stem.casefold() in LABEL_KEYS for other in paths)
-            groups[path.parent, "" if beside_labels else stem][needed[0].name] = path
+            group, key = (path.parent, "" if beside_labels else path.stem), needed[0].name
         else:
-            groups[path.parent, ""][key or path.stem] = path
+            group, key = (path.parent, ""), key or path.stem
+        if groups[group].setdefault(key, path) != path:
+            raise InputError(f"{groups[group][key]} and {path} both read as '{key}' of one sample. Rename one of them.")
     results = {*LABEL_KEYS, *_RESULT_KEYS} - {spec.name for spec in inputs}
-    for group in groups.values():
-        name = " + ".join(name_under(path, root) for key, path in group.items() if key not in results)
-        first = name_under(next(iter(group.values())), root)
-        yield Bundle(name or first, {key: open_npy(path) for key, path in group.items()})
+    for files in groups.values():
+        name = " + ".join(name_under(path, root) for key, path in files.items() if key not in results)
+        first = name_under(next(iter(files.values())), root)
+        yield Bundle(name or first, {key: open_npy(path) for key, path in files.items()})
 
 
 def from_json(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) -> Iterator[Bundle]:
@@ -94,13 +96,19 @@ def from_test_data(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpe
         yield _bundle(name_under(folder, root), values, inputs, spool)
 
 
-def from_objects(entries: Iterable[Any], inputs: Sequence[TensorSpec], limit: int | None) -> Iterator[Bundle]:
+def from_objects(entries: Iterable[Any], inputs: Sequence[TensorSpec]) -> Iterator[Bundle]:
     """Anything but a list is drawn once and kept on disk, so that both models see the same values."""
     spool = None if isinstance(entries, list | tuple) else Spool()
     for index, entry in enumerate(entries):
+        yield from_object(f"sample {index}", entry, inputs, spool)
+
+
+def bounded(entries: Iterable[Any], limit: int | None) -> Iterator[Any]:
+    """Yields the entries, and refuses a generator that seems to have no end."""
+    for index, entry in enumerate(entries):
         if index == _MOST_GENERATED and limit is None and not isinstance(entries, Sized):
             raise InputError(f"The data is still going after {index:,} samples. Make it end sooner.")
-        yield from_object(f"sample {index}", entry, inputs, spool)
+        yield entry
 
 
 def from_object(name: str, entry: Any, inputs: Sequence[TensorSpec], spool: Spool | None = None) -> Bundle:

@@ -114,7 +114,10 @@ def as_array(value: Any, origin: str) -> NDArray[Any]:
         return array
     if not all(isinstance(element, str | bytes) for element in array.flat):
         raise InputError(f"{origin} is not an array of numbers or strings, but a {type(value).__name__}.")
-    texts = [text.decode(errors="replace") if isinstance(text, bytes) else text for text in array.flat]
+    try:
+        texts = [text.decode() if isinstance(text, bytes) else text for text in array.flat]
+    except UnicodeDecodeError as error:
+        raise InputError(f"{origin} holds bytes that are not text in UTF-8.") from error
     return np.array(texts, dtype=str).reshape(array.shape)
 
 

@@ -5,21 +5,24 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
-from onnx_amp.exporters.preprocess import Modality, Preprocessor
+from onnx_amp.exporters.hub_preprocess import HubPreprocessor
+from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality, Preprocessor, Text
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.annotations import Annotation
 from onnx_amp.samples.batches import fits
 from onnx_amp.samples.feeds import Bundle, images_in, match, required, typed
+from onnx_amp.samples.images import DeepPicture, Picture, white_level
 from onnx_amp.samples.labels import resolve
 from onnx_amp.samples.sample import Sample, Samples
+from onnx_amp.samples.sounds import Sound
 from onnx_amp.text import counted, some
 
 _NOUNS = {"image": "image", "text": "text", "audio": "sound"}
@@ -28,8 +31,7 @@ _NOUNS = {"image": "image", "text": "text", "audio": "sound"}
 @dataclass(frozen=True)
 class Item:
     name: str
-    load: Callable[[], Any]
-    """An RGB image, a string or a mono waveform."""
+    load: Callable[[], Picture | DeepPicture | Sound | Text]
     identity: Callable[[], str]
     label: str | None = None
     annotation: Annotation | None = None
@@ -46,6 +48,65 @@ class Media:
     """The label "3" means a class of that name, and never the class at index 3."""
     annotated_with: str | None = None
     annotation_files: Collection[Path] = ()
+
+
+class _Reader:
+    """Loads items as the preprocessor takes them, and records each way in which the model gets less than the file."""
+
+    def __init__(self, items: Sequence[Item], preprocessor: Preprocessor) -> None:
+        self._items, self._noun = items, _NOUNS[preprocessor.modality]
+        self._hub = preprocessor if isinstance(preprocessor, HubPreprocessor) else None
+        self._changes: dict[str, tuple[str, ...]] = {}
+
+    def read(self, item: Item) -> Any:
+        loaded = item.load()
+        content: Any
+        if isinstance(loaded, Sound):
+            sound = loaded.at_rate(self._hub.sampling_rate if self._hub else AUDIO_RATE)
+            content, changes = sound.wave, sound.changes
+        elif isinstance(loaded, Picture | DeepPicture):
+            picture = loaded.scaled(self._white) if isinstance(loaded, DeepPicture) else loaded
+            content, changes = picture.image, picture.changes
+        else:
+            content, changes = loaded, ()
+        if item.name not in self._changes:
+            cut = self._hub.cut_of(content) if self._hub else None
+            self._changes[item.name] = (*changes, cut) if cut else changes
+        return content
+
+    def notes(self) -> list[str]:
+        names: dict[str, list[str]] = defaultdict(list)
+        for item in self._items:
+            if item.name not in self._changes:
+                self.read(item)
+            for change in self._changes[item.name]:
+                names[change].append(item.name)
+        total = counted(len(self._items), self._noun)
+        return [f"{change}: {len(found):,} of {total} ({some(found)})." for change, found in names.items()]
+
+    @cached_property
+    def _white(self) -> int:
+        return white_level(picture for item in self._items if isinstance(picture := item.load(), DeepPicture))
+
+
+class _Notes(Sequence[str]):
+    """Notes that are completed when they are first read, so that a cached run loads no tokenizer and no image."""
+
+    def __init__(self, known: Sequence[str], later: Callable[[], list[str]]) -> None:
+        self._known, self._later = known, later
+
+    @cached_property
+    def _all(self) -> list[str]:
+        return [*self._known, *self._later()]
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._all[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self._all == list(other)
 
 
 def samples_from(
@@ -78,7 +139,10 @@ def samples_from(
     fixed = _fixed_batch(inputs)
     rows = fixed or batch_size
     spans = [slice(start, start + rows) for start in range(0, len(items), rows)]
-    load = partial(_load, inputs, preprocessor, fixed)
+    if isinstance(preprocessor, HubPreprocessor):
+        preprocessor = preprocessor.for_inputs(inputs)
+    reader = _Reader(items, preprocessor)
+    load = partial(_load, inputs, preprocessor, reader, fixed)
 
     def identity() -> str:
         content = [
@@ -92,7 +156,7 @@ def samples_from(
         [partial(load, items[span], None if labels is None else labels[span]) for span in spans],
         f"{media.origin} ({counted(len(items), f'labelled {noun}' if is_labelled else noun)})",
         media.weak,
-        [*media.notes, *notes],
+        _Notes([*media.notes, *notes], reader.notes),
         identity,
         annotated_with=media.annotated_with,
     )
@@ -114,6 +178,7 @@ def _fixed_batch(inputs: Sequence[TensorSpec]) -> int | None:
 def _load(
     inputs: Sequence[TensorSpec],
     preprocessor: Preprocessor,
+    reader: _Reader,
     fixed: int | None,
     items: Sequence[Item],
     labels: NDArray[Any] | None,
@@ -121,7 +186,7 @@ def _load(
     names = tuple(item.name for item in items)
     name = some(names, 1)
     rows = fixed or len(items)
-    loaded = list(itertools.islice(itertools.cycle([item.load() for item in items]), rows))
+    loaded = list(itertools.islice(itertools.cycle([reader.read(item) for item in items]), rows))
     arrays = named_for(inputs, preprocessor(loaded))
     bundle = Bundle(f"{name}, preprocessed", arrays)
     feeds = {}

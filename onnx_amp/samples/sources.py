@@ -8,13 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.exporters.preprocess import Modality, Preprocessor
 from onnx_amp.files import StrPath, in_home, real_path
 from onnx_amp.graph.interface import TensorSpec
-from onnx_amp.samples import batches, builtin, bundles, media, media_files
+from onnx_amp.samples import batches, builtin, bundles, media, media_files, texts
 from onnx_amp.samples.annotations import annotation_files
 from onnx_amp.samples.feeds import Bundle
+from onnx_amp.samples.json_list import json_entries
 from onnx_amp.samples.media import Media
 from onnx_amp.samples.noise import random_samples
 from onnx_amp.samples.sample import Samples
@@ -30,6 +33,7 @@ BUILT_IN = ("random", *builtin.SETS)
 _READERS = {".npz": bundles.from_npz, ".npy": bundles.from_npy, ".json": bundles.from_json}
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 _MEDIA_SUFFIXES = tuple(itertools.chain(*media_files.SUFFIXES.values()))
+_LITTER = (".DS_Store", "__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 _LABEL_TABLES = ("labels.csv", "labels.tsv", "label.csv", "metadata.csv")
 
 
@@ -92,6 +96,8 @@ class _Opener:
     ) -> None:
         self._inputs, self._preprocessor = inputs, preprocessor
         self._batch_size, self._limit = batch_size, limit
+        self._modality = preprocessor.modality if preprocessor else None
+        self._class_names = preprocessor.class_names if preprocessor else ()
 
     def named(self, data: StrPath) -> Samples:
         require_data(data)
@@ -113,30 +119,53 @@ class _Opener:
             with user_code(origin):
                 data = data()
             data = _guarded(data, origin) if isinstance(data, Iterator) else data
+        if self._modality == "text" and isinstance(data, np.ndarray) and data.dtype.kind in "UO":
+            data = data.tolist()
+        if isinstance(data, Mapping) and self._is_text(data):
+            data = [data]
         if isinstance(data, Mapping) or hasattr(data, "__array__"):
             return self._arrays([bundles.from_object("data", data, self._inputs)], origin, self._batch_size)
         if not isinstance(data, Iterable) or isinstance(data, str | bytes):
             raise InputError(f"Expected dicts of arrays from {origin}, but got a {type(data).__name__}.")
-        if isinstance(data, list | tuple) and data and all(isinstance(entry, str) for entry in data):
-            texts = [media_files.text_item(f"text {index}", text) for index, text in enumerate(data)]
-            return self._media(Media(origin, "text", texts))
-        return self._arrays(bundles.from_objects(data, self._inputs, self._limit), origin, None)
+        if isinstance(data, list | tuple):
+            first = list(data[:1])
+        else:
+            entries = bundles.bounded(data, self._limit)
+            first = list(itertools.islice(entries, 1))
+            data = itertools.chain(first, entries)
+        if first and (isinstance(first[0], str) or self._is_text(first[0])):
+            return self._texts(data, origin)
+        return self._arrays(bundles.from_objects(data, self._inputs), origin, None)
+
+    def _is_text(self, entry: Any) -> bool:
+        return self._modality == "text" and texts.is_text(entry, [spec.name for spec in self._inputs])
+
+    def _holds_texts(self, json_file: Path) -> bool:
+        return self._modality == "text" and self._is_text(next(json_entries(json_file), [None])[0])
+
+    def _texts(self, data: Iterable[Any], origin: str) -> Samples:
+        rows = (row for entry in data for row in texts.rows_of(entry))
+        named = ((f"text {index}", row) for index, row in enumerate(itertools.islice(rows, self._limit)))
+        entries, notes = texts.from_objects(named, origin)
+        return self._media(Media(origin, "text", [media_files.text_item(*entry) for entry in entries], notes=notes))
 
     def _file(self, path: Path) -> Samples:
         suffix = path.suffix.casefold()
+        if suffix == ".json" and self._holds_texts(path):
+            return self._media(self._read_media(path, [path], "text"))
         if suffix in _READERS:
             return self._arrays(_READERS[suffix]([path], path, self._inputs), str(path), self._batch_size)
         if suffix == ".pb":
             return self._arrays(bundles.from_test_data([path], path.parent, self._inputs), str(path), None)
-        modality = self._preprocessor.modality if self._preprocessor else None
+        modality = self._modality
         if suffix in media_files.TABLE_SUFFIXES and modality in ("image", "audio"):
             files = _with_suffix(_files_under(path.parent), media_files.SUFFIXES[modality])
             if not files:
                 raise InputError(f"There are no {modality} files in the folder of {path}.")
-            return self._media(media_files.from_files(path.parent, files, modality, path))
+            return self._media(self._read_media(path.parent, files, modality, path))
         for modality, suffixes in media_files.SUFFIXES.items():
             if suffix in suffixes:
-                return self._media(_read_media(path, [path], modality))
+                return self._media(self._read_media(path, [path], modality))
         if suffix in _PICKLES:
             raise InputError(f"{path} is a pickle, which is never loaded. Save it with np.savez(file, **feeds).")
         raise InputError(
@@ -145,36 +174,45 @@ class _Opener:
         )
 
     def _folder(self, root: Path) -> Samples:
-        files = _files_under(root)
-        wanted = [self._preprocessor.modality] if self._preprocessor else []
-        if found := self._media_among(root, files, wanted):
+        files, unread = _listing(root)
+        if found := self._media_among(root, files, unread, [self._modality] if self._modality else []):
             return found
         if chosen := [file for file in files if bundles.is_test_input(file)]:
-            return self._arrays(bundles.from_test_data(chosen, root, self._inputs), str(root), None)
+            samples = self._arrays(bundles.from_test_data(chosen, root, self._inputs), str(root), None)
+            strays = [file for file in files if not bundles.is_test_input(file) and not file.match("output_*.pb")]
+            return replace(samples, notes=[*samples.notes, *_skipped(root, strays, unread)])
         for suffix, read in _READERS.items():
             if chosen := _with_suffix(files, [suffix]):
                 if suffix == ".json" and len(chosen) < len(_with_suffix(files, media_files.SUFFIXES["image"])):
                     break  # annotations beside images
                 samples = self._arrays(read(chosen, root, self._inputs), str(root), self._batch_size)
-                return _noting_strays(samples, root, set(files) - set(chosen))
-        if found := self._media_among(root, files, ["image", "audio"]):
+                return replace(samples, notes=[*samples.notes, *_skipped(root, set(files) - set(chosen), unread)])
+        if found := self._media_among(root, files, unread, ["image", "audio"]):
             return found
         held = f"only {some([file.name for file in files])}" if files else "no files"
         raise InputError(f"There are no samples in {root}: it holds {held}.")
 
-    def _media_among(self, root: Path, files: list[Path], modalities: Sequence[Modality]) -> Samples | None:
+    def _media_among(
+        self, root: Path, files: list[Path], unread: list[Path], modalities: Sequence[Modality]
+    ) -> Samples | None:
         has_arrays = bool(_with_suffix(files, [".npz", ".npy"]))
         for modality in modalities:
             chosen = _with_suffix(files, media_files.SUFFIXES[modality])
             if modality == "text":
                 chosen = [file for file in chosen if file.stem.casefold() not in ("readme", "license")]
+                chosen += [file for file in _with_suffix(files, [".json"]) if not chosen and self._holds_texts(file)]
             if chosen and not (modality == "text" and has_arrays):
                 table = None if modality == "text" else _label_table(root, files)
-                found = _read_media(root, chosen, modality, table)
+                found = self._read_media(root, chosen, modality, table)
                 used = {file.absolute() for file in found.annotation_files}
                 strays = {file for file in files if file.absolute() not in used} - {*chosen, table}
-                return _noting_strays(self._media(found), root, strays)
+                return self._media(replace(found, notes=[*found.notes, *_skipped(root, strays, unread)]))
         return None
+
+    def _read_media(self, root: Path, files: list[Path], modality: Modality, table: Path | None = None) -> Media:
+        if modality == "text":
+            return media_files.from_text_files(root, files, self._class_names)
+        return media_files.from_files(root, files, modality, table, self._class_names)
 
     def _arrays(self, found: Iterable[Bundle], origin: str, batch_size: int | None) -> Samples:
         return batches.samples_from(found, self._inputs, origin, batch_size=batch_size, limit=self._limit)
@@ -183,12 +221,6 @@ class _Opener:
         return media.samples_from(
             found, self._inputs, self._preprocessor, batch_size=self._batch_size, limit=self._limit
         )
-
-
-def _read_media(root: Path, files: list[Path], modality: Modality, table: Path | None = None) -> Media:
-    if modality == "text":
-        return media_files.from_text_files(root, files)
-    return media_files.from_files(root, files, modality, table)
 
 
 def _label_table(root: Path, files: list[Path]) -> Path | None:
@@ -207,25 +239,43 @@ def _guarded(entries: Iterator[Any], origin: str) -> Iterator[Any]:
 
 
 def _files_under(root: Path) -> list[Path]:
-    """All but hidden files, with 2 before 10. Linked folders are followed once, since data sets use them."""
-    files, seen = [], set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        real = real_path(folder)
-        subfolders[:] = [] if real in seen else sorted(name for name in subfolders if _is_visible(name))
-        files += [] if real in seen else [Path(folder, name) for name in names if _is_visible(name)]
+    return _listing(root)[0]
+
+
+def _listing(root: Path) -> tuple[list[Path], list[Path]]:
+    """Returns the files, with 2 before 10, and the files and folders that are hidden or cannot be listed.
+
+    Linked folders are followed once, since data sets use them.
+    """
+    files, unread, seen = [], [], set()
+    walk = os.walk(root, followlinks=True, onerror=lambda error: unread.append(Path(error.filename)))
+    for folder, subfolders, names in walk:
+        if (real := real_path(folder)) in seen:
+            subfolders.clear()
+            continue
         seen.add(real)
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+        unread += [Path(folder, name) for name in (*subfolders, *names) if name[0] == "." and not _is_litter(name)]
+        subfolders[:] = sorted(filter(_is_visible, subfolders))
+        files += [Path(folder, name) for name in filter(_is_visible, names)]
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file))), unread
+
+
+def _is_litter(name: str) -> bool:
+    """Operating systems and tools leave these, and the user never gave them."""
+    return name.startswith(("._", ".git")) or name in _LITTER
 
 
 def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+    return not name.startswith(".") and not _is_litter(name)
 
 
 def _with_suffix(files: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
     return [file for file in files if file.suffix.casefold() in suffixes]
 
 
-def _noting_strays(samples: Samples, root: Path, strays: Iterable[Path | None]) -> Samples:
-    names = sorted(file.relative_to(root).as_posix() for file in strays if file)
-    note = f"Skipped {counted(len(names), 'other file')} in {root}: {some(names)}."
-    return replace(samples, notes=[*samples.notes, note]) if names else samples
+def _skipped(root: Path, strays: Iterable[Path], unread: Iterable[Path]) -> list[str]:
+    notes = []
+    for paths, noun in (strays, "other file"), (unread, "hidden or unreadable name"):
+        if names := sorted(path.relative_to(root).as_posix() for path in paths):
+            notes.append(f"Skipped {counted(len(names), noun)} in {root}: {some(names)}.")
+    return notes

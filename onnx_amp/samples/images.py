@@ -1,0 +1,126 @@
+"""Reads image files of any depth, and turns them into the 8-bit RGB that preprocessors take."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_amp.errors import InputError, import_extra
+
+_INTEGER_WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))  # the depths that sensors have
+_FLOAT_WHITES = (1, 255)
+_FEWEST_LEVELS = 16  # of 256. With fewer, the model would be judged on frames that are nearly blank.
+_PAGED_SUFFIXES = (".tif", ".tiff", ".gif")
+_REMEDY = "Scale the images to 8 bits as your own code does, or save the model's inputs as an .npz file."
+
+
+@dataclass(frozen=True)
+class Picture:
+    image: Any
+    """An RGB image of Pillow's."""
+    changes: tuple[str, ...] = ()
+    """What reading did to it, for the report."""
+
+
+@dataclass(frozen=True)
+class DeepPicture:
+    """An image of more than 8 bits. Its file does not say which value is white."""
+
+    path: Path
+    values: NDArray[Any]
+    changes: tuple[str, ...] = ()
+    is_high_byte: bool = False
+    """Pillow reads only the high byte of 16-bit colour, so white can only be 65,535."""
+
+    def scaled(self, white: int) -> Picture:
+        levels = np.rint(self.values.astype(np.float64) * (255 / white)).astype(np.uint8)
+        image = import_extra("PIL.Image", "export").fromarray(levels).convert("RGB")
+        return Picture(image, (*self.changes, f"Scaled to 8 bits, with {white:,} taken as white"))
+
+
+@contextmanager
+def opened_image(path: Path) -> Iterator[Any]:
+    pillow = import_extra("PIL.Image", "export")
+    try:
+        with pillow.open(path) as stored:
+            yield stored
+    except pillow.UnidentifiedImageError as error:
+        raise InputError(
+            f"Cannot read the image {path}: it is damaged, or has pixels that Pillow does not read, "
+            f"such as colour in floats. {_REMEDY}"
+        ) from error
+    except (OSError, ValueError, SyntaxError, EOFError, pillow.DecompressionBombError) as error:
+        raise InputError(f"Cannot read the image {path}: {error}.") from error
+
+
+def page_count(path: Path) -> int:
+    """Returns the pages of a TIFF or the frames of a GIF. A damaged file is refused later, if it is used."""
+    if path.suffix.casefold() in _PAGED_SUFFIXES:
+        with suppress(InputError), opened_image(path) as stored:
+            return int(getattr(stored, "n_frames", 1))
+    return 1
+
+
+def read_image(path: Path, page: int | None = None) -> Picture | DeepPicture:
+    """Returns the picture as a viewer shows it."""
+    with opened_image(path) as stored:
+        changes: tuple[str, ...] = ()
+        if page is not None:
+            stored.seek(page)
+        elif getattr(stored, "is_animated", False) and stored.format != "MPO":  # a camera's JPEG holds its preview too
+            changes = ("Only the first of several frames was used",)
+        is_16_bit = any(f";16{order}" in str(tile[3]) for tile in stored.tile for order in "BLN")
+        image = import_extra("PIL.ImageOps", "export").exif_transpose(stored)
+        if image.mode.startswith(("I", "F")):
+            return DeepPicture(path, np.asarray(image), changes)
+        rgb, flattening = _without_alpha(image)
+        if is_16_bit:
+            return DeepPicture(path, np.asarray(rgb).astype(np.uint16) * 257, changes + flattening, is_high_byte=True)
+        return Picture(rgb, changes + flattening)
+
+
+def _without_alpha(image: Any) -> tuple[Any, tuple[str, ...]]:
+    """Dropping the alpha channel would turn black strokes on a transparent ground into a black frame."""
+    if not ({"A", "a"} & set(image.getbands()) or "transparency" in image.info):
+        return image.convert("RGB"), ()
+    rgba = image.convert("RGBA")
+    least, most = rgba.getchannel("A").getextrema()
+    if least == 255 or most == 0:  # some programs leave an unused alpha channel at zero
+        return rgba.convert("RGB"), ()
+    pillow = import_extra("PIL.Image", "export")
+    on_white = pillow.alpha_composite(pillow.new("RGBA", rgba.size, "white"), rgba).convert("RGB")
+    is_blank = all(low == 255 for low, _ in on_white.getextrema())
+    if is_blank:  # the strokes are white
+        on_black = pillow.alpha_composite(pillow.new("RGBA", rgba.size, "black"), rgba).convert("RGB")
+        return on_black, ("Transparent parts were filled with black",)
+    return on_white, ("Transparent parts were filled with white",)
+
+
+def white_level(pictures: Iterable[DeepPicture]) -> int:
+    """Returns the least usual white that clips no value. One level serves the whole set, so a dark image stays dark."""
+    low, high, brightest = np.inf, -np.inf, Path()
+    are_whole, has_high_bytes = True, False
+    for picture in pictures:
+        values = picture.values
+        if not np.isfinite(values).all():
+            raise InputError(f"{picture.path} has pixels that are NaN or infinite. {_REMEDY}")
+        if values.min() < 0:
+            raise InputError(f"{picture.path} has pixels below zero, down to {values.min():g}. {_REMEDY}")
+        if values.max() > high:
+            high, brightest = float(values.max()), picture.path
+        low = min(low, float(values.min()))
+        are_whole &= values.dtype.kind != "f" or bool((values == np.rint(values)).all())
+        has_high_bytes |= picture.is_high_byte
+    whites = _INTEGER_WHITES if are_whole and high > 1 else _FLOAT_WHITES
+    white = _INTEGER_WHITES[-1] if has_high_bytes else next((each for each in whites if each >= high), 0)
+    extent = f"{brightest} and the images with it have pixels from {low:g} to {high:g}"
+    if white < high:
+        raise InputError(f"{extent}, and nothing says which value is white. {_REMEDY}")
+    is_exact = are_whole and white <= 255
+    if not is_exact and 0 < (high - low) * 255 / white < _FEWEST_LEVELS:
+        raise InputError(f"{extent}, which would be nearly blank in 8 bits with {white:,} as white. {_REMEDY}")
+    return white

@@ -1,0 +1,222 @@
+"""Reads texts and pairs of texts, with their labels, from files and from Python objects."""
+
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnx_amp.errors import InputError
+from onnx_amp.exporters.preprocess import Text
+from onnx_amp.samples.json_list import json_entries
+from onnx_amp.samples.rows import (
+    DELIMITERS,
+    Row,
+    as_written,
+    column_name,
+    column_named,
+    read_lines,
+    require_single,
+    split_rows,
+    trimmed,
+    unwrapped,
+)
+from onnx_amp.samples.tables import LABEL_HEADERS, is_no_label
+from onnx_amp.text import counted, some
+
+_SINGLES = ("text", "sentence", "prompt", "content", "review")
+_PAIRS = (
+    *(("text", "text_pair"), ("query", "passage"), ("question", "context"), ("premise", "hypothesis")),
+    *(("question", "sentence"), ("question", "passage"), ("query", "document"), ("query", "doc"), ("query", "text")),
+    *(("claim", "evidence"), ("1_string", "2_string")),
+    *(
+        (stem + first, stem + second)
+        for stem in ("text", "sentence", "sent", "question")
+        for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"), ("", "2"), ("", "_2"))
+    ),
+)
+_TEXT_NAMES = {*_SINGLES, *itertools.chain(*_PAIRS)}
+# These columns describe a text, or hold the answer that is expected for it.
+_NO_INPUT = re.compile(
+    r"(^|_)(notes?|comments?|remarks?|source|url|path|file|filename|id|date|time|author|name|label|class|category"
+    r"|completion|summary|translation|target)($|_)"
+)
+_SENTENCE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
+_WHICH_COLUMNS = "a column named 'text', or a pair such as 'text' and 'text_pair' or 'query' and 'passage'"
+
+
+class Entry(NamedTuple):
+    name: str
+    text: Text
+    label: str | None = None
+
+
+class Texts(NamedTuple):
+    entries: list[Entry]
+    notes: list[str]
+
+
+def read_texts(path: Path, name: str, class_names: Sequence[str]) -> Texts:
+    """Returns a text for each line, row or JSON entry. `name` is how reports call the file."""
+    match path.suffix.casefold():
+        case ".csv" | ".tsv":
+            return _from_table(path, name, class_names)
+        case ".jsonl":
+            return from_objects(((f"{name}:{line}", entry) for line, entry in _json_lines(path)), str(path))
+        case ".json":
+            rows = (row for entry, _ in json_entries(path) for row in rows_of(entry))
+            return from_objects(((f"{name}[{index}]", row) for index, row in enumerate(rows)), str(path))
+    return Texts([Entry(f"{name}:{line}", text) for line, text in _lines(path)], [])
+
+
+def is_text(entry: Any, input_names: Collection[str]) -> bool:
+    """Returns whether an entry of the user's data is a text, a pair or a record of them, and not arrays."""
+    if isinstance(entry, Mapping):
+        return not any(key in input_names for key in entry) and any(is_text(value, ()) for value in entry.values())
+    return isinstance(entry[0] if isinstance(entry, list | tuple) and entry else entry, str)
+
+
+def rows_of(entry: Any) -> list[Any]:
+    """Returns the rows of a dict whose texts come as columns. Anything else is one row."""
+    if not isinstance(entry, Mapping):
+        return [entry]
+    texts = [entry[key] for key in _text_columns(list(entry))]
+    if not texts or not all(isinstance(column, list | tuple) for column in texts):
+        return [entry]
+    columns = {key: column for key, column in entry.items() if isinstance(column, Collection)}
+    columns = {key: column for key, column in columns.items() if not isinstance(column, str | Mapping)}
+    if len({len(column) for column in columns.values()}) > 1:
+        lengths = some([f"{key!r} has {len(column)}" for key, column in columns.items()])
+        raise InputError(f"The columns of the texts differ in length: {lengths}.")
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def from_objects(objects: Iterable[tuple[str, Any]], origin: str) -> Texts:
+    """Each object comes with its name, and is a string, a tuple of one or two with maybe a class index, or a dict."""
+    records = [(name, _record(entry, f"{origin}: {name}")) for name, entry in objects]
+    keys = list(dict.fromkeys(key for _, record in records for key in record))
+    label_key = None if (place := column_named(keys, LABEL_HEADERS)) is None else keys[place]
+    entries, used = [], dict.fromkeys([label_key])
+    for name, record in records:
+        if not (columns := _text_columns(list(record))):
+            raise InputError(f"{origin}: {name} needs {_WHICH_COLUMNS}. It has {some(list(map(repr, record)), 6)}.")
+        if lacking := [key for key in columns if not isinstance(record[key], str)]:
+            raise InputError(f"{origin}: {name} has no string under {lacking[0]!r}.")
+        label: Any = record.get(label_key or "")
+        label = label.item() if hasattr(label, "item") else label  # a number of NumPy's or of PyTorch's
+        entries.append(Entry(name, _text([record[key] for key in columns]), None if label is None else str(label)))
+        used |= dict.fromkeys(columns)
+    others = [(key, [str(record.get(key) or "") for _, record in records]) for key in keys if key not in used]
+    return Texts(entries, _account_for(others, entries, origin))
+
+
+def _record(entry: Any, where: str) -> Mapping[str, Any]:
+    if isinstance(entry, Mapping):
+        return {str(key): value for key, value in entry.items()}
+    values = list(entry) if isinstance(entry, list | tuple) else [entry]
+    label = {"label": values.pop()} if len(values) > 1 and hasattr(values[-1], "__index__") else {}
+    if len(values) not in (1, 2):
+        raise InputError(f"{where} has {counted(len(values), 'text')}, and a tokenizer takes one or a pair.")
+    return dict(zip(("text", "text_pair"), values, strict=False)) | label
+
+
+def _text(parts: Sequence[str]) -> Text:
+    return parts[0] if len(parts) == 1 else (parts[0], parts[1])
+
+
+def _text_columns(header: Sequence[Any]) -> list[Any]:
+    """Returns the two names of a pair, or the name of a lone text, or none."""
+    by_name = {column_name(str(cell)): cell for cell in reversed(header)}
+    choices: list[Sequence[str]] = [*_PAIRS, *([name] for name in _SINGLES)]
+    return next(([by_name[name] for name in names] for names in choices if all(map(by_name.get, names))), [])
+
+
+def _account_for(others: Sequence[tuple[str, Sequence[str]]], entries: Sequence[Entry], origin: str) -> list[str]:
+    """Returns a note on the columns that the model is not fed, and refuses one that may be the second of a pair."""
+    others = [(key, cells) for key, cells in others if any(cells)]
+    for key, cells in others if all(isinstance(entry.text, str) for entry in entries) else ():
+        has_sentences = 2 * sum(bool(_SENTENCE.search(cell)) for cell in cells) >= sum(map(bool, cells))
+        if column_name(key) in _TEXT_NAMES or (has_sentences and not _NO_INPUT.search(column_name(key))):
+            raise InputError(
+                f"{origin} has a second column of texts, {key!r}. If the model takes both, name them 'text' and "
+                "'text_pair'. If it does not, remove that column or name it 'notes'."
+            )
+    names = some([repr(key) for key, _ in others], 6)
+    return [f"The model was not fed {counted(len(others), 'other column')} of {origin}: {names}."] if others else []
+
+
+def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Texts:
+    titles, header, body = _table(table)
+    require_single(table, body)
+    columns = [header.index(cell) for cell in _text_columns(header)]
+    label_column = column_named(header, LABEL_HEADERS)
+    entries, used, blank = [], [], []
+    for row in (row for row in body if len(header) == 1 or row.cells != header):
+        where = f"{table}, line {row.line}"
+        if any(row.cells[len(header) :]):
+            raise InputError(f"{where} has more cells than the header. Put quotes around its text.")
+        cells = row.cells + [""] * (len(header) - len(row.cells))
+        if not any(cells[column] for column in columns):
+            blank.append(f"line {row.line}")
+            continue
+        if max(columns) >= len(row.cells):
+            raise InputError(f"{where} has no {header[max(columns)]!r}.")
+        label = None if label_column is None else unwrapped(cells[label_column])
+        if label is not None and is_no_label(label, class_names):
+            raise InputError(f"{where} has no label.")
+        text = _text([as_written(cells[column], header[column]) for column in columns])
+        entries.append(Entry(f"{name}:{row.line}", text, label))
+        used.append(cells)
+    unused = [column for column in range(len(header)) if column not in (*columns, label_column)]
+    notes = _account_for([(header[i], [cells[i] for cells in used]) for i in unused], entries, str(table))
+    remarks = {
+        "Left out {} above the header of": [f"line {row.line}" for row in titles],
+        "Left out {} with no text in": blank,
+        "Read {} with line breaks inside quotes in": [f"line {row.line}" for row in body if row.last_line > row.line],
+    }
+    notes += [f"{what.format(counted(len(at), 'row'))} {table}: {some(at)}." for what, at in remarks.items() if at]
+    return Texts(entries, notes)
+
+
+def _table(table: Path) -> tuple[list[Row], list[str], list[Row]]:
+    """Returns the rows above the header, the header, and the rows below it."""
+    lines = read_lines(table)
+    readings = {delimiter: split_rows(lines, delimiter) for delimiter in DELIMITERS if delimiter != " "}
+    found = []
+    for rows in readings.values():
+        # The first will do, since a later text may itself read like a header: "Content, not form".
+        start = next((i for i, row in enumerate(rows) if len(row.cells) > 1 and _text_columns(row.cells)), None)
+        if start is not None:
+            found.append((rows[:start], rows[start], rows[start + 1 :]))
+    rows = readings["\t" if table.suffix.casefold() == ".tsv" else ","]
+    is_title = any(
+        column_named(header.cells, LABEL_HEADERS) is not None or len(_text_columns(header.cells)) > 1
+        for _, header, _ in found
+    )
+    start = next((i for i, row in enumerate(rows) if len(row.cells) == 1 and _text_columns(row.cells)), None)
+    if start is not None and not is_title:
+        # With one column, a delimiter outside quotes is part of the text.
+        body = [
+            row
+            if len(row.cells) == 1
+            else row._replace(cells=[trimmed("\n".join(lines[row.line - 1 : row.last_line]))])
+            for row in rows[start + 1 :]
+        ]
+        found.append((rows[:start], rows[start], body))
+    if not found:
+        raise InputError(f"{table} needs a header with {_WHICH_COLUMNS}, and optionally one named 'label'.")
+    titles, header, body = min(found, key=lambda each: (each[1].line, -len(each[1].cells)))
+    return titles, header.cells, body
+
+
+def _lines(path: Path) -> list[tuple[int, str]]:
+    return [(number, text) for number, line in enumerate(read_lines(path), start=1) if (text := trimmed(line))]
+
+
+def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
+    for number, line in _lines(path):
+        try:
+            yield number, json.loads(line)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {number} is not valid JSON: {error.msg}.") from error
