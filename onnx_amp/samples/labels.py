@@ -27,6 +27,8 @@ def resolve(
         pass
     elif names_only:
         return np.array(labels), notes
+    elif len(class_names) == 1:  # a reranker's relevance, or a regression's target
+        return np.array(labels), ["Accuracy was not measured: the model gives one score, and has no classes."]
     elif 2 * sum(bool(_NUMBER.fullmatch(label)) for label in distinct) >= len(distinct):
         indices = {label: _index(label, class_names, origin) for label in distinct}
     elif len(indices) * 2 > len(distinct):

@@ -14,6 +14,7 @@ from onnx_amp.samples.rows import (
     DELIMITERS,
     Row,
     as_written,
+    cell_at,
     column_name,
     column_named,
     read_lines,
@@ -73,7 +74,8 @@ def read_texts(path: Path, name: str, class_names: Sequence[str]) -> Texts:
 def is_text(entry: Any, input_names: Collection[str]) -> bool:
     """Returns whether an entry of the user's data is a text, a pair or a record of them, and not arrays."""
     if isinstance(entry, Mapping):
-        return not any(key in input_names for key in entry) and any(is_text(value, ()) for value in entry.values())
+        has_text = bool(_text_columns(list(entry))) or any(is_text(value, ()) for value in entry.values())
+        return has_text and not any(key in input_names for key in entry)
     return isinstance(entry[0] if isinstance(entry, list | tuple) and entry else entry, str)
 
 
@@ -81,15 +83,18 @@ def rows_of(entry: Any) -> list[Any]:
     """Returns the rows of a dict whose texts come as columns. Anything else is one row."""
     if not isinstance(entry, Mapping):
         return [entry]
-    texts = [entry[key] for key in _text_columns(list(entry))]
-    if not texts or not all(isinstance(column, list | tuple) for column in texts):
+    columns = {key: value for key, value in entry.items() if _is_column(value)}
+    names = _text_columns(list(entry))
+    if not names or not all(name in columns for name in names):
         return [entry]
-    columns = {key: column for key, column in entry.items() if isinstance(column, Collection)}
-    columns = {key: column for key, column in columns.items() if not isinstance(column, str | Mapping)}
     if len({len(column) for column in columns.values()}) > 1:
         lengths = some([f"{key!r} has {len(column)}" for key, column in columns.items()])
         raise InputError(f"The columns of the texts differ in length: {lengths}.")
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
 def from_objects(objects: Iterable[tuple[str, Any]], origin: str) -> Texts:
@@ -151,6 +156,7 @@ def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Texts:
     require_single(table, body)
     columns = [header.index(cell) for cell in _text_columns(header)]
     label_column = column_named(header, LABEL_HEADERS)
+    totals = [body.pop()] if _ends_with_total(body, label_column) else []
     entries, used, blank = [], [], []
     for row in (row for row in body if len(header) == 1 or row.cells != header):
         where = f"{table}, line {row.line}"
@@ -172,11 +178,20 @@ def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Texts:
     notes = _account_for([(header[i], [cells[i] for cells in used]) for i in unused], entries, str(table))
     remarks = {
         "Left out {} above the header of": [f"line {row.line}" for row in titles],
+        "Left out {} of totals in": [f"line {row.line}" for row in totals],
         "Left out {} with no text in": blank,
         "Read {} with line breaks inside quotes in": [f"line {row.line}" for row in body if row.last_line > row.line],
     }
     notes += [f"{what.format(counted(len(at), 'row'))} {table}: {some(at)}." for what, at in remarks.items() if at]
     return Texts(entries, notes)
+
+
+def _ends_with_total(body: Sequence[Row], label_column: int | None) -> bool:
+    """A text may read "Total" too, so the row's label must be the sum of the others."""
+    if label_column is None or len(body) < 2 or column_name(body[-1].cells[0]) != "total":
+        return False
+    labels = [cell_at(row.cells, label_column) for row in body]
+    return all(map(str.isdecimal, labels)) and sum(map(int, labels[:-1])) == int(labels[-1])
 
 
 def _table(table: Path) -> tuple[list[Row], list[str], list[Row]]:

@@ -162,3 +162,18 @@ def test_a_class_may_be_called_na(tmp_path):
     assert labels_of(open_samples(path, SUMMARY, preprocessor=Recorder(("EU", "NA")))) == {"t.csv:2": 1, "t.csv:3": 0}
     with pytest.raises(InputError, match="line 2 has no label"):
         read(path)
+
+
+@pytest.mark.parametrize(("last", "texts"), [("2", ["a", "b"]), ("1", ["a", "b", "Total"])])
+def test_a_row_of_totals_is_told_from_a_text_that_reads_total(tmp_path, last, texts):
+    assert read(written(tmp_path / "t.csv", f"text,label\na,1\nb,1\nTotal,{last}"))[0] == texts
+
+
+def test_the_scores_of_pairs_are_not_taken_for_class_indices(tmp_path):
+    path = written(tmp_path / "t.csv", "sentence1,sentence2,label\na,b,3.8\nc,d,1")
+    assert "one score" in open_samples(path, SUMMARY, preprocessor=Recorder(("LABEL_0",))).notes[0]
+
+
+def test_a_json_list_whose_first_text_is_null_says_so(tmp_path):
+    with pytest.raises(InputError, match="no string under 'text'"):
+        read(written(tmp_path / "t.json", '[{"text": null}, {"text": "a"}]'))
