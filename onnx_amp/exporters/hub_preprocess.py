@@ -99,16 +99,20 @@ class HubPreprocessor:
     def sampling_rate(self) -> int:
         return int((_processor_settings(self._files) or {}).get("sampling_rate") or AUDIO_RATE)
 
-    @cached_property
+    @property
     def token_limit(self) -> int | None:
         """The most tokens that the model is fed, or None if nothing sets a limit."""
         stated = self._max_length or self._fixed_length or real_limit(self._processor.model_max_length)
         if self._max_length and self._has_template:
             stated = self._max_length + self._template_length
-        positions = position_limit(self._files.settings("config.json") or {})
+        positions = self._positions
         if positions and self._is_chat:  # the answer takes positions too
             positions -= min(_ANSWER_ROOM, positions // 2)
         return min(filter(None, (stated, self._fixed_length, positions)), default=None)
+
+    @cached_property
+    def _positions(self) -> int | None:
+        return position_limit(self._files.settings("config.json") or {})
 
     @property
     def fingerprint(self) -> str:

@@ -200,7 +200,8 @@ class _Opener:
             chosen = _with_suffix(files, media_files.SUFFIXES[modality])
             if modality == "text":
                 chosen = [file for file in chosen if file.stem.casefold() not in ("readme", "license")]
-                chosen += [file for file in _with_suffix(files, [".json"]) if not chosen and self._holds_texts(file)]
+                if not (chosen or has_arrays or any(map(bundles.is_test_input, files))):
+                    chosen = list(filter(self._holds_texts, _with_suffix(files, [".json"])))
             if chosen and not (modality == "text" and has_arrays):
                 table = None if modality == "text" else _label_table(root, files)
                 found = self._read_media(root, chosen, modality, table)
