@@ -1,6 +1,5 @@
 """Files that appear whole or not at all, and text as people really save it."""
 
-import codecs
 import hashlib
 import os
 import signal
@@ -19,6 +18,15 @@ StrPath = str | os.PathLike[str]
 STANDARD_OUTPUT = Path("-")
 
 _CANCELLING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# Left free to choose among all encodings, the detector misreads many short files. cp932 is Windows' Shift JIS.
+_ENCODINGS = {
+    "utf_8": "UTF-8",
+    "utf_16": "UTF-16",
+    "cp1252": "Windows-1252",
+    "gb18030": "GB18030",
+    "cp932": "Shift JIS",
+}
+_NOT_TEXT = "is not a text file in UTF-8, UTF-16, Windows-1252, GB18030 or Shift JIS. Save it as UTF-8."
 _NAME_KEPT = 48  # characters of a name in its scratch file's, which must fit 255 bytes too
 
 
@@ -125,19 +133,34 @@ def write_text(destination: StrPath, text: str) -> None:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def read_text(path: StrPath) -> str:
-    """Read UTF-8, UTF-16 or Windows-1252, with or without a BOM and with any line ending."""
+def read_text(path: StrPath, *, exact: bool = False) -> str:
+    """Reads a text file in any of the usual encodings, with or without a BOM and with any line ending.
+
+    With `exact`, every character matters, so a file that reads equally well in two encodings is refused.
+    """
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if utf16 else ("utf-8-sig", "cp1252"):
-        with suppress(UnicodeDecodeError):
-            text = data.decode(encoding)
-            if "\0" not in text:
-                return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252.")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = _detected_text(path, data, exact)
+    if "\0" in text:
+        raise InputError(f"{path} {_NOT_TEXT}")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _detected_text(path: StrPath, data: bytes, exact: bool) -> str:
+    from charset_normalizer import from_bytes  # only here, since nearly every file is UTF-8
+
+    readings = from_bytes(data, cp_isolation=list(_ENCODINGS))
+    if (best := readings.best()) is None:
+        raise InputError(f"{path} {_NOT_TEXT}")
+    as_good = [_ENCODINGS[each.encoding] for each in readings if each.chaos <= best.chaos]
+    if exact and len(as_good) > 1:
+        raise InputError(f"{path} may be in {' or '.join(as_good)}, which give different texts. Save it as UTF-8.")
+    return str(best)
 
 
 def read_toml(path: StrPath) -> dict[str, Any]:

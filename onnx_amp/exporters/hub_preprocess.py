@@ -17,7 +17,6 @@ from onnx_amp.exporters.quiet import blamed_on_input, step
 from onnx_amp.exporters.text_limits import position_limit, real_limit
 from onnx_amp.graph.interface import TensorSpec
 
-DEFAULT_MAX_LENGTH = 128
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "spiece.model")
 _TOKEN_TYPES = "token_type_ids"
 _ANSWER_ROOM = 32  # tokens, which is what a generator writes by default

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from onnx_amp.errors import InputError
-from onnx_amp.exporters.hub_preprocess import DEFAULT_MAX_LENGTH
+from onnx_amp.exporters.hub_preprocess import HubPreprocessor
 from onnx_amp.exporters.preprocess import Modality
 from onnx_amp.files import StrPath, in_home, read_text, real_path, write_text
 from onnx_amp.graph.interface import TensorSpec, input_specs
@@ -18,7 +18,8 @@ from onnx_amp.recipe import RecipeFile, find_recipe, is_bundled
 from onnx_amp.scripts import Script
 from onnx_amp.text import some
 
-_BOUNDS = {"min_shapes": (1, 1), "opt_shapes": (8, 64), "max_shapes": (32, DEFAULT_MAX_LENGTH)}
+_MOST_TOKENS = 512
+_BOUNDS = {"min_shapes": (1, 1), "opt_shapes": (8, 64), "max_shapes": (32, _MOST_TOKENS)}
 """(batch, tokens) at each bound of a first profile."""
 
 _CHOICES = """
@@ -63,6 +64,12 @@ def _lines(recipe: RecipeFile, folder: Path) -> Iterator[str]:
         yield from _image_table(image)
     if image and image.stated:
         modality = "image"
+    tokens = _MOST_TOKENS
+    if isinstance(preprocessor, HubPreprocessor) and modality == "text":
+        limit = preprocessor.for_inputs(inputs).token_limit
+        tokens = min(limit or tokens, tokens)
+        if tokens != limit:
+            yield f"\n[preprocess]\nmax_length = {tokens}  # what [build] allows; the model takes more"
     yield "\n[samples]"
     yield from (f"# takes {_quoted(str(spec))}" for spec in inputs)
     if classes := About.of(model).classes:
@@ -73,7 +80,7 @@ def _lines(recipe: RecipeFile, folder: Path) -> Iterator[str]:
         yield '# data = "inputs.npz"  # real inputs, by name; without them the drift is not measured'
     yield _CHOICES
     yield "[build]"
-    yield from _profile(inputs, modality, image)
+    yield from _profile(inputs, modality, image, tokens)
 
 
 def _image_table(image: ImageDraft) -> Iterator[str]:
@@ -98,7 +105,9 @@ def _image_table(image: ImageDraft) -> Iterator[str]:
     yield from (f"# {line}" for line in lines)
 
 
-def _profile(inputs: Sequence[TensorSpec], modality: Modality | None, image: ImageDraft | None) -> Iterator[str]:
+def _profile(
+    inputs: Sequence[TensorSpec], modality: Modality | None, image: ImageDraft | None, most_tokens: int
+) -> Iterator[str]:
     dynamic = {s.name: s.shape for s in inputs if s.shape and not all(isinstance(d, int) for d in s.shape)}
     if not dynamic:
         return
@@ -110,7 +119,7 @@ def _profile(inputs: Sequence[TensorSpec], modality: Modality | None, image: Ima
     for key, (batch, tokens) in _BOUNDS.items():
         entries = []
         for name, shape in dynamic.items():
-            fill = [batch] + [tokens if known else "?"] * (len(shape) - 1)
+            fill = [batch] + [min(tokens, most_tokens) if known else "?"] * (len(shape) - 1)
             sizes = (dim if isinstance(dim, int) else guess for dim, guess in zip(shape, fill, strict=True))
             entries.append(f'{_quoted(name)} = "{"x".join(map(str, sizes))}"')
         yield f"{'' if known else '# '}{key} = {{ {', '.join(entries)} }}"

@@ -45,11 +45,6 @@ def required(inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
     return [spec for spec in inputs if not spec.has_default]
 
 
-def keeps_positions(name: str, feed: NDArray[Any]) -> bool:
-    """Whether it is an attention mask. One that marks the padding, or that is added to scores, means the opposite."""
-    return "mask" in name.casefold() and "pad" not in name.casefold() and feed.ndim == 2 and bool((feed >= 0).all())
-
-
 def channel_axis(feed: NDArray[Any]) -> int | None:
     """Of a batch of images, channels first or last. None for anything else."""
     return next((axis for axis in (1, 3) if feed.ndim == 4 and feed.shape[axis] in (1, 3, 4)), None)

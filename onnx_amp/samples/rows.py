@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 def read_lines(path: Path) -> list[str]:
     """Only a line feed ends a line: a text may hold any other separator."""
-    return read_text(path).split("\n")
+    return read_text(path, exact=True).split("\n")
 
 
 def trimmed(text: str) -> str:

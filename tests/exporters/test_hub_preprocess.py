@@ -11,6 +11,8 @@ from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import hub_preprocessor
 from onnx_amp.exporters.text_limits import position_limit
+from onnx_amp.files import read_toml
+from onnx_amp.pipeline.recipe_draft import start_recipe
 from onnx_amp.samples import open_samples
 from tests.samples.inputs import spec
 
@@ -102,3 +104,14 @@ def test_a_sound_reaches_the_model_at_its_own_rate(tmp_path):
 
 def test_a_sound_longer_than_the_window_is_counted(tmp_path):
     assert "Cut to 2 seconds" in heard(tmp_path, hf.WhisperFeatureExtractor(chunk_length=2), 3)[1]
+
+
+@pytest.mark.parametrize(("positions", "max_length", "longest"), [(40, None, 40), (2048, 512, 512)])
+def test_a_first_recipe_builds_for_the_texts_that_it_feeds(tmp_path, positions, max_length, longest):
+    words(tmp_path / "net")
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
+    config = hf.BertConfig(vocab_size=len(WORDS), max_position_embeddings=positions, **sizes)
+    hf.BertModel(config).save_pretrained(tmp_path / "net")
+    recipe = read_toml(start_recipe(tmp_path / "net", tmp_path / "net.toml"))
+    assert recipe.get("preprocess", {}).get("max_length") == max_length
+    assert recipe["build"]["max_shapes"]["input_ids"] == f"32x{longest}"
