@@ -18,6 +18,7 @@ from onnx_amp.metrics import Budget, Comparison, Validation
 from onnx_amp.metrics.result import StressResult
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample, Samples
+from onnx_amp.samples.repeats import row_keys
 from onnx_amp.text import number, some
 
 _CHECK = "stress inputs"
@@ -35,19 +36,21 @@ def legal_inputs(
 
     `take` runs that model, and keeps its outputs if they are finite. It returns whether they are.
     """
-    legal, uncovered = [], []
+    legal: dict[bytes, Sample] = {}
+    uncovered = []
     for attempts in inputs:
         refused = []
         for sample in attempts:
+            [key] = row_keys(sample, [], 0)
             with suppress(InputError):
-                if take(sample):
-                    legal.append(sample)
+                if key in legal or take(sample):  # An input that is derived twice runs once.
+                    legal[key] = sample if isinstance(sample, LargestInput) else legal.get(key, sample)
                     break
             refused += [sample.name] * isinstance(sample, LargestInput)
         else:
             reasons = (f"the FP32 model fails, or is not finite, on an input made for {name}" for name in refused[:1])
             uncovered += [Check.not_run("largest shapes", reason) for reason in reasons]
-    return legal, uncovered
+    return list(legal.values()), uncovered
 
 
 def is_undefined(output: object) -> bool:
