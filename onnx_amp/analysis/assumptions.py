@@ -1,20 +1,25 @@
 """What the proof takes for granted about the inputs, as bounds and in words."""
 
 import fnmatch
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_amp.analysis.bounds import Bounds
-from onnx_amp.analysis.bounds.bound import FRACTION, LONGEST_ROW, UNKNOWN, Bound, between
-from onnx_amp.analysis.dataflow import Dataflow
+from onnx_amp.analysis.bounds.bound import FRACTION, LONGEST_FP16_ROW, LONGEST_ROW, UNKNOWN, Bound, between
+from onnx_amp.analysis.dataflow import Dataflow, reach
+from onnx_amp.analysis.masks import additive_masks
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
+from onnx_amp.graph.ops import SHAPE_OPS, ops
 from onnx_amp.graph.walk import name_of
 from onnx_amp.option_types import parse_input_range
-from onnx_amp.text import some
+from onnx_amp.ranges import Ranges
+from onnx_amp.text import number, some
+
+_GATHERS = ops("Gather GatherElements GatherND")
 
 
 def ranges_of_inputs(graphs: Sequence[ir.Graph], entries: Sequence[str]) -> dict[ir.Value, tuple[float, float]]:
@@ -41,7 +46,7 @@ class Given:
 
 def assumed_bounds(flow: Dataflow, given: Given) -> dict[ir.Value, Bound]:
     inputs = flow.model.graph.inputs
-    masks = {value: FRACTION for value in inputs if _is_mask(value)}
+    masks = dict.fromkeys(additive_masks(flow), FRACTION)
     carried = {
         value: given.carried[name_of(value)] for value in inputs if value.name in given.carried and is_float(value)
     }
@@ -49,30 +54,60 @@ def assumed_bounds(flow: Dataflow, given: Given) -> dict[ir.Value, Bound]:
 
 
 def assumptions(bounds: Bounds, given: Given) -> Iterator[str]:
-    flow, ranges = bounds.flow, given.ranges
-    if any(bound is not UNKNOWN for bound in given.carried.values()):
+    """Yields those that some bound rests on."""
+    inputs, ranges = bounds.flow.model.graph.inputs, given.ranges
+    read = [value for value in inputs if value in bounds.fed and bounds.found.get(value, UNKNOWN) is not UNKNOWN]
+    if any(is_float(value) and value not in ranges for value in read):
         yield "a state or a cache starts as zeros or empty, and then holds what the model returned"
-    for value in flow.model.graph.inputs:
+    for value in read:
         if value in ranges:
             yield f"'{value.name}' lies from {ranges[value][0]:g} to {ranges[value][1]:g}"
-        elif _is_mask(value) and value in bounds.found:
+        elif not is_float(value):
             yield f"'{value.name}' holds only 0 and 1"
-    if defaults := [f"'{v.name}'" for v in flow.model.graph.inputs if v.is_initializer() and v not in ranges]:
+    if defaults := [f"'{value.name}'" for value in inputs if value in bounds.defaults_read]:
         yield f"inputs with a default keep it: {some(defaults)}"
-    if any(flow.is_embedding(node) for node in flow.of_type(["Gather"])):
+    if _looks_up_ids(bounds):
         yield "ids lie within the table that they index"
     if any(bound.finite for bound in bounds.found.values()):
         yield "-inf in a constant is a mask, and no row is wholly masked"
-    if flow.shapes.shares_names:
-        yield "inputs agree on the size of an axis that they name alike"
-    if bounds.has_dynamic_rows:
+    if LONGEST_ROW in bounds.row_limits:
         yield f"a dynamic axis under a Softmax, a norm or a maximum has from 1 to {LONGEST_ROW:,} elements"
+    if LONGEST_FP16_ROW in bounds.row_limits:
+        yield f"a dynamic axis under an FP16 Softmax has from 1 to {LONGEST_FP16_ROW:,} elements"
 
 
-def _is_mask(value: ir.Value) -> bool:
-    """A mask of floats may be one that is added, so nothing is assumed of it."""
-    dtype = tensor_dtype(value)
-    return dtype is not None and dtype.is_integer() and "mask" in name_of(value).casefold()
+def broken_assumptions(bounds: Bounds, measured: Ranges) -> Iterator[tuple[ir.Value, str]]:
+    """Yields each tensor that the samples show to be other than it was assumed to be, and how.
+
+    An integer input is not measured, but it affects a bound only through the floats that are made of it, which are.
+    """
+    flow = bounds.flow
+    for value in (value for value in flow.model.graph.inputs if value in bounds.defaults_read):
+        seen, default = measured.tensors.get(name_of(value)), flow.constants.get(value)
+        if seen and default and default.is_finite and seen != (default.low, default.high):
+            yield value, "the samples feed it, but it was assumed to keep its default"
+    for value, bound in bounds.found.items():
+        seen = measured.tensors.get(name_of(value))
+        if seen and not bound.ends[0] <= seen.low <= seen.high <= bound.ends[1]:
+            spans = [" to ".join(map(number, ends)) for ends in (seen, bound.ends)]
+            yield value, f"the samples take it from {spans[0]}, but it was assumed to lie from {spans[1]}"
+    for value in bounds.found if bounds.row_limits else ():
+        for size, real in zip(flow.shapes.certain(value) or (), measured.shapes.get(name_of(value), ()), strict=False):
+            for limit in (limit for limit, sizes in bounds.row_limits.items() if size in sizes and real > limit):
+                yield value, f"the samples give it an axis of {real:,}, which was assumed to have at most {limit:,}"
+
+
+def _looks_up_ids(bounds: Bounds) -> bool:
+    """Returns whether a bound is of elements that an integer input picks. Runtimes differ on an id too large."""
+    flow = bounds.flow
+
+    def integer_readers(values: Iterable[ir.Value]) -> list[ir.Node]:
+        integers = [value for value in values if (dtype := tensor_dtype(value)) and dtype.is_integer()]
+        return [reader for value in integers for reader in value.consumers() if flow.op[reader] not in SHAPE_OPS]
+
+    nodes = reach(integer_readers(flow.model.graph.inputs), lambda node: integer_readers(node.outputs))
+    gathers = [node for node in nodes if flow.op[node] in _GATHERS and flow.outputs[node]]
+    return any(bounds.found.get(node.outputs[0], UNKNOWN) is not UNKNOWN for node in gathers)
 
 
 def _as_fed(low: float, high: float) -> Bound:

@@ -51,7 +51,7 @@ class Induction:
 def _dynamic_axes(found: Iterable[Bounds], name: str) -> list[int] | None:
     """Of the input of this name, counted from the last. A bound cannot tell their indices apart."""
     inputs = [(each.flow, value) for each in found for value in each.flow.model.graph.inputs if value.name == name]
-    shapes = [flow.shapes.of(value) or () for flow, value in inputs]
+    shapes = [flow.shapes.certain(value) or () for flow, value in inputs]
     if len(set(map(len, shapes))) != 1 or not shapes[0]:
         return None
     columns = zip(range(-len(shapes[0]), 0), *shapes, strict=True)

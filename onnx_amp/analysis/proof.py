@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_amp.analysis.assumptions import Given, assumed_bounds, assumptions
+from onnx_amp.analysis.assumptions import Given, assumed_bounds, assumptions, broken_assumptions
 from onnx_amp.analysis.bounds import Bounds
 from onnx_amp.analysis.bounds.bound import rounded
 from onnx_amp.analysis.dataflow import Dataflow, reach
@@ -167,14 +167,8 @@ class Prover:
 
     def _contradiction(self, measured: Ranges) -> Doubt | None:
         """An assumption that the samples break is false, and nothing that follows from it is proved."""
-        for value, bound in self.bounds.found.items():
-            if (seen := measured.tensors.get(name_of(value))) and not (
-                bound.ends[0] <= seen.low <= seen.high <= bound.ends[1]
-            ):
-                spans = [" to ".join(map(number, ends)) for ends in (seen, bound.ends)]
-                why = f"the samples take it from {spans[0]}, but it was assumed to lie from {spans[1]}"
-                return Doubt(tensor=name_of(value), why=why)
-        return None
+        broken = broken_assumptions(self.bounds, measured)
+        return next((Doubt(tensor=name_of(value), why=why) for value, why in broken), None)
 
 
 def _downstream(flow: Dataflow, starts: list[ir.Node]) -> set[ir.Node]:

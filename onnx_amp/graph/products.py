@@ -1,5 +1,8 @@
 """How a product sums its terms: along which axes, and in which type."""
 
+from collections.abc import Sequence
+from string import ascii_letters
+
 import onnx_ir as ir
 
 from onnx_amp.graph.dtypes import FLOAT, LOW_DTYPES, tensor_dtype
@@ -26,6 +29,20 @@ def summed_axes(node: ir.Node) -> list[tuple[int, int]]:
 def _axis(term: str, letter: str) -> int:
     head = term.partition("...")[0]
     return head.index(letter) if letter in head else term.index(letter) - len(term)
+
+
+def einsum_letters(node: ir.Node, ranks: Sequence[int]) -> list[str] | None:
+    """Returns a letter for each axis of each operand and then of the result, or None if the ranks do not fit."""
+    terms, arrow, result = node.attributes.get_string("equation", "").replace(" ", "").partition("->")
+    written = terms.split(",")
+    if len(written) != len(ranks):
+        return None
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in terms if letter.isalpha() and terms.count(letter) == 1))
+    hidden = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(written, ranks, strict=True)]
+    dots = "".join(letter for letter in ascii_letters if letter not in terms)[: max(hidden)]
+    operands = [term.replace("...", dots[len(dots) - count :]) for term, count in zip(written, hidden, strict=True)]
+    return [*operands, result.replace("...", dots)] if list(map(len, operands)) == list(ranks) else None
 
 
 def is_gemm_with_bias(node: ir.Node) -> bool:

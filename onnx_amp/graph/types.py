@@ -1,6 +1,8 @@
 """Finds the type of every value afresh, because what exporters and graph editors declare is often stale."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from functools import cache
 
 import onnx
@@ -45,12 +47,35 @@ def refresh_types(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
             declared.add(info.name)
             if info.name not in opaque:
                 info.ClearField("type")
-    typed = inferred(model)
+    typed = _inferred_without_placeholders(model)
     # The interface stays as declared: inference would rename or fix its dynamic dimensions.
     for result, original in zip(typed.graph.output, model.graph.output, strict=True):
         if original.type.tensor_type.HasField("shape") or original.type.HasField("sequence_type"):
             result.type.CopyFrom(original.type)
     return typed, declared
+
+
+def _inferred_without_placeholders(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Exporters write -1 or 0 for a dynamic size, and ONNX would compute with that: [-1, -1, 16] has 16 elements."""
+    written: dict[tuple[int, str], onnx.TypeProto] = {}
+    for place, info in _declarations(model):
+        sizes = [size for size in info.type.tensor_type.shape.dim if size.HasField("dim_value") and size.dim_value <= 0]
+        if sizes and place not in written:
+            written[place] = deepcopy(info.type)
+        for size in sizes:
+            size.ClearField("dim_value")
+    typed = inferred(model)
+    for each in (model, typed) if written else ():
+        for place, info in _declarations(each):
+            if place in written:
+                info.type.CopyFrom(written[place])
+    return typed
+
+
+def _declarations(model: onnx.ModelProto) -> Iterator[tuple[tuple[int, str], onnx.ValueInfoProto]]:
+    """Yields each with the number of its graph and its name."""
+    for number, graph in enumerate(proto_graphs(model)):
+        yield from (((number, info.name), info) for info in (*graph.input, *graph.output, *graph.value_info))
 
 
 def complete_types(model: ir.Model, declared: set[str]) -> None:

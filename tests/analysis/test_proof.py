@@ -92,14 +92,15 @@ def test_samples_that_break_an_assumption_withdraw_the_proof():
     assert "the samples take it" in overflow(report).detail
 
 
-def test_types_and_masks_bound_integers():
-    body = "p = Cast<to=1>(x) m = Cast<to=1>(#) shown = Mul(p, m) y = MatMul(shown, w)"
-    masked, counted = (
-        converted(layer(body.replace("#", name), f"uint8[4,16] x, int64[4,16] {name}")).report
-        for name in ("pixel_mask", "counts")
+@pytest.mark.parametrize("name", ["counts", "pixel_mask"])
+def test_an_integer_is_bounded_by_its_type_and_not_by_its_name(name):
+    narrow, wide = (
+        converted(layer(f"p = Cast<to=1>({name}) y = MatMul(p, w)", f"{kind}[4,16] {name}")).report
+        for kind in ("uint8", "int64")
     )
-    assert (overflow(masked).status, masked.proof.assumptions) == ("passed", ["'pixel_mask' holds only 0 and 1"])
-    assert overflow(counted).status == "not run"
+    assert (overflow(narrow).status, narrow.proof.assumptions) == ("passed", [])
+    assert {each.tensor: each.peak for each in narrow.bounds}["y"] > 255
+    assert overflow(wide).status == "not run"
 
 
 def test_partial_sums_count_though_they_cancel():
@@ -209,11 +210,6 @@ def test_a_weight_that_has_overflowed_already_is_no_mask(bad):
         y = LayerNormalization(raised, gain) }"""
     model = parse(text, bias=np.float16([bad] + [0] * 15), gain=np.ones(16, np.float16))
     assert overflow(onnx_amp.inspect(model)).status == "not run"
-
-
-def test_a_mask_is_listed_however_it_is_read():
-    model = layer("d = DequantizeLinear(mask, scale) y = MatMul(d, w)", "uint8[4,16] mask", scale=1000.0)
-    assert converted(model).report.proof.assumptions == ["'mask' holds only 0 and 1"]
 
 
 def test_a_tensor_of_unknown_type_is_not_proved():

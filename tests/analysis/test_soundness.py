@@ -1,22 +1,28 @@
 """No tensor leaves its bound, however hard an input is pushed towards it. A false proof is the worst of faults."""
 
 import random
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import onnx_amp
 from tests.analysis.random_graphs import WIDTH, random_graph
+from tests.analysis.random_sizes import FED, respelt, sized_graph
 from tests.analysis.watching import Watched
 from tests.graphs import normal, parse, with_names
 
+SIZES = [(2, 3, WIDTH), (1, 1, WIDTH), (3, 2, 24), (1, 240, WIDTH), (120, 2, WIDTH)]
+"""Those that a graph is built with, and some far from them. ONNX Runtime crashes on some empty tensors."""
+
 
 def inputs(rng, limit):
-    """Corners of the range, single spikes, equal elements, and sizes from the faintest to the largest."""
+    """Corners of the range, single spikes, equal elements, a long input, and the faintest to the largest values."""
     shape = rng.integers(1, 3), rng.integers(1, 6), WIDTH
     signs = rng.choice([-1.0, 1.0], shape)
     yield from (limit * signs, np.full(shape, limit), np.zeros(shape), limit * signs * (rng.random(shape) < 0.1))
     yield from (limit * signs * 10 ** rng.uniform(-decades, 0, shape) for decades in (1, 8))
+    yield np.full((1, 300, WIDTH), limit)
     yield limit * signs * 10 ** rng.uniform(-12, -4)
 
 
@@ -34,7 +40,7 @@ def pushed(watched, name, feeds, limit, rng, steps):
 
 
 def check(seed, steps=12):
-    choose, rng, model = random.Random(seed), np.random.default_rng(seed), random_graph(seed)
+    choose, rng, model = random.Random(seed), np.random.default_rng(seed), respelt(random_graph(seed), seed)
     limit, is_told = choose.choice([1.0, 4.0, 256.0, 2.0**20]), choose.random() < 0.8
     ranges = [f"x={-limit}:{limit}"] if is_told else []
     options = {"precision": choose.choice(["fp16", "fp16", "fp16", "bf16"]), "level": choose.choice(["O1", "O1", "O2"])}
@@ -72,6 +78,38 @@ def assert_no_new_infinity(model, plan, rng, limit):
 def test_random_graphs(first):
     proved = [check(seed) for seed in range(first, first + 30)]
     assert 5 < sum(proved) < 28
+
+
+def sized_feeds(graph, rng):
+    """Either input may be broadcast against the other, though they name their axes alike."""
+    names = {value.name for value in graph.plain.graph.input}
+    for sizes in SIZES:
+        shape = [size if axis in graph.dynamic_axes else (2, 3, WIDTH)[axis] for axis, size in enumerate(sizes)]
+        ones = [1 if axis in graph.dynamic_axes and rng.random() < 0.7 else size for axis, size in enumerate(shape)]
+        for first, second in (shape, shape), (shape, ones), (ones, shape):
+            x = np.full(first, 2) if rng.random() < 0.5 else rng.choice([1, 2], first)
+            feeds = {"x": np.float32(x), "z": np.full(second, 2, np.float32), "flag": np.array(rng.random() < 0.5)}
+            yield feeds | {name: value for name, value in FED.items() if name in names and rng.random() < 0.5}
+
+
+def check_sizes(seed):
+    """Returns how many runs were checked. Steps are drawn blindly, so a graph runs only at some sizes, or at none."""
+    graph, rng, runs = sized_graph(seed), np.random.default_rng(seed), 0
+    watched = Watched(graph.declared, ranges=["x=1:2", "z=1:2"], runnable=graph.plain)
+    with suppress(onnx_amp.InputError), watched:
+        for feeds in sized_feeds(graph, rng):
+            with suppress(onnx_amp.InputError):
+                results = watched.run(feeds)
+                assert watched.wrong_shapes(results) == []
+                assert watched.escapes(results) == []
+                runs += 1
+    return runs
+
+
+@pytest.mark.parametrize("first", range(0, 200, 100))
+def test_no_size_is_taken_on_trust(first):
+    runs = [check_sizes(seed) for seed in range(first, first + 100)]
+    assert sum(count > 5 for count in runs) > 60
 
 
 def norm_then_heads(transposed):

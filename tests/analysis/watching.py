@@ -11,6 +11,7 @@ from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.analysis.proof import Prover
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
 from onnx_amp.graph.prepare import prepare
+from onnx_amp.graph.walk import all_nodes
 from onnx_amp.rewrite.apply import apply_plan
 from onnx_amp.rewrite.emulation import add_rounding
 from onnx_amp.runtimes.cpu import CpuRunner
@@ -19,19 +20,23 @@ from onnx_amp.runtimes.cpu import CpuRunner
 class Watched:
     """The bounds of `model` under `plan`, beside a run of it with that plan's rounding."""
 
-    def __init__(self, model, plan=None, ranges=()):
+    def __init__(self, model, plan=None, ranges=(), runnable=None):
+        """`runnable` is run in place of a model whose declarations would mislead ONNX Runtime."""
         prepared = prepare(model).model
         self.flow = Dataflow(prepared)
         self.prover = Prover(self.flow, plan, Given(ranges_of_inputs([prepared.graph], ranges)))
         self.values = {v.name: v for node in prepared.graph for v in node.outputs if v.name and tensor_dtype(v)}
         for value in prepared.graph.outputs if plan and plan.io == "low" else ():
             self.values.pop(value.name)  # that name goes to a copy which is narrowed once more
-        probed = prepared.clone()
+        probed = prepared.clone() if runnable is None else prepare(runnable).model
         if plan:
             apply_plan(probed, plan)
         add_rounding(probed)
         made = [value for node in probed.graph for value in node.outputs if value.name in self.values]
         probed.graph.outputs.extend(value for value in made if not value.is_graph_output())
+        if runnable is not None:
+            for value in (value for node in all_nodes(probed.graph) for value in node.outputs):
+                value.shape = None
         self.runner = CpuRunner(probed)
 
     def __enter__(self):
@@ -73,7 +78,7 @@ class Watched:
     def wrong_shapes(self, results):
         sizes, wrong = defaultdict(set), []
         for name, array in results.items():
-            shape = self.flow.shapes.of(self.values[name])
+            shape = self.flow.shapes.certain(self.values[name])
             if shape is not None and len(shape) != array.ndim:
                 wrong.append(name)
             for said, real in zip(shape or (), array.shape, strict=False):

@@ -20,6 +20,8 @@ MOST_ELEMENTS = 1 << 14
 LARGEST_SIZE = 2.0**62
 LONGEST_ROW = 2**20
 """Assumed of a dynamic axis that a Softmax or a norm runs along. Beyond it, FP32 sums lose terms."""
+LONGEST_FP16_ROW = 2**15
+"""Assumed of one that an FP16 Softmax runs along, whose sum may be as large as the row is long."""
 _FP32_STEPS = 8  # kernels are not correctly rounded
 _NEARLY_INFINITE = 3e38
 _SMALLEST = {precision: precision.smallest_normal * precision.step for precision in Precision}

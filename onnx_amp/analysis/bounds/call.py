@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.bounds.bound import LONGEST_ROW, Bound, rounded
 from onnx_amp.analysis.bounds.known import Known
-from onnx_amp.analysis.sizes import Shape, Size, at_most
+from onnx_amp.analysis.sizes import Dynamic, Shape, Size, at_most
 from onnx_amp.choices import Precision
 from onnx_amp.graph.dtypes import is_float
 
@@ -58,10 +58,10 @@ class Call:
         return [self.broadcast(index) for index in range(len(self.node.inputs))]
 
     def shape(self, index: int = 0) -> Shape | None:
-        return self.known.flow.shapes.of(self.node.inputs[index])
+        return self.known.flow.shapes.certain(self.node.inputs[index])
 
     def result_shape(self, index: int = 0) -> Shape | None:
-        return self.known.flow.shapes.of(self.node.outputs[index])
+        return self.known.flow.shapes.certain(self.node.outputs[index])
 
     def size(self, index: int, axis: int) -> Size | None:
         return _size(self.shape(index), axis)
@@ -84,16 +84,18 @@ class Call:
         axes, shape = self.known.flow.shapes.reduced_axes(self.node), self.shape()
         return None if axes is None or shape is None else [axis - len(shape) for axis in axes]
 
-    def elements(self, axes: Sequence[int] | None) -> float:
-        """The most that the first operand can have along these axes together."""
-        sizes = [math.inf] if axes is None else [at_most(self.size(0, axis)) for axis in axes]
+    def elements(self, axes: Sequence[int] | None, index: int = 0) -> float:
+        """The most that an operand can have along these axes together."""
+        sizes = [math.inf] if axes is None else [at_most(self.size(index, axis)) for axis in axes]
         return math.prod(sizes) if all(sizes) else 0
 
-    def row_length(self, axes: Sequence[int] | None) -> float:
+    def row_length(self, axes: Sequence[int] | None, longest: int = LONGEST_ROW, index: int = 0) -> float:
         """The same, for axes that are assumed to be neither empty nor endless. The report says so."""
-        count = self.elements(axes)
-        self.known.has_dynamic_rows |= math.isinf(count)
-        return LONGEST_ROW if math.isinf(count) else count
+        if math.isfinite(count := self.elements(axes, index)):
+            return count
+        sizes = [self.size(index, axis) for axis in axes or ()]
+        self.known.row_limits.setdefault(longest, set()).update(size for size in sizes if isinstance(size, Dynamic))
+        return longest
 
     def integers(self, index: int, attribute: str = "") -> list[int] | None:
         return self.known.flow.shapes.integers(self.node, index, attribute)

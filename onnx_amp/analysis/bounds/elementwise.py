@@ -32,7 +32,7 @@ from onnx_amp.analysis.bounds.lengths import normalised
 from onnx_amp.analysis.sizes import at_most
 from onnx_amp.choices import Precision
 from onnx_amp.graph.dtypes import LOW_DTYPES, is_float, tensor_dtype
-from onnx_amp.graph.ops import ops
+from onnx_amp.graph.ops import CAST_OPS, ops
 
 _DEEPEST_DIP = -0.38  # of x * gate(x). HardSwish has -0.375.
 _FP32_APPROXIMATION = 1e-5
@@ -122,6 +122,12 @@ def _rising(function: Callable[[Floats], Floats]) -> Rule:
     return lambda call: add(through(call.operand(0), function), _approximation(call))
 
 
+def _softplus(call: Call) -> Bound:
+    """A kernel may compute log(1 + exp(x)) as it is written."""
+    call.sums_up_to(1 + _roughly(call, through(call.operand(0), np.exp)).peak)
+    return add(through(call.operand(0), lambda x: np.logaddexp(x, 0)), _approximation(call))
+
+
 def _erf(call: Call) -> Bound:
     """NumPy has none. It lies between tanh(x) and tanh(2x)."""
     both = hull(through(call.operand(0), np.tanh), through(call.operand(0), lambda x: np.tanh(2 * x)))
@@ -182,11 +188,24 @@ def _clip(call: Call) -> Bound:
 
 
 def _where(call: Call) -> Bound:
-    first, second = call.broadcast(1), call.broadcast(2)
+    first, second = call.broadcast(1), ZERO if _is_true_where_nonzero(call, call.value(2)) else call.broadcast(2)
     for kept, other in (first, second), (second, first):
         if kept.ball and other.ends == (0, 0):
             return replace(multiply(kept, FRACTION), is_rounded=kept.is_rounded)
     return hull(first, second)
+
+
+def _is_true_where_nonzero(call: Call, value: ir.Value) -> bool:
+    """Returns whether a Where's condition is `value` cast to bool, as in `mask.masked_fill(mask.bool(), fill)`."""
+    condition = call.value(0)
+    while tensor_dtype(condition) is ir.DataType.BOOL and (cast := condition.producer()):
+        if call.known.flow.op[cast] not in CAST_OPS or (source := cast.inputs[0]) is None:
+            break
+        # A Cast in 16 bits would read a tiny number as zero.
+        if source is value and not (is_float(value) and call.known.precision(cast) is not Precision.FP32):
+            return True
+        condition = source
+    return False
 
 
 def _cast(call: Call) -> Bound:
@@ -260,7 +279,7 @@ RULES: dict[str, Rule] = {
     "Shape": _shape,
     "Sigmoid": _rising(lambda x: (1 + np.tanh(x / 2)) / 2),
     "Sign": lambda call: within(1),
-    "Softplus": _rising(lambda x: np.logaddexp(x, 0)),
+    "Softplus": _softplus,
     "Softsign": lambda call: add(within(1), _approximation(call)),
     "Sqrt": _sqrt,
     "Sub": lambda call: add(call.broadcast(0), negate(call.broadcast(1))),

@@ -19,6 +19,7 @@ from onnx_amp.analysis.bounds.bound import (
     within,
 )
 from onnx_amp.analysis.dataflow import Dataflow
+from onnx_amp.analysis.sizes import Size
 from onnx_amp.choices import Precision
 from onnx_amp.graph.constants import Extent, constant_of, measure
 from onnx_amp.graph.dtypes import LOW_DTYPES, PRECISIONS, is_float, tensor_dtype
@@ -34,18 +35,24 @@ class Known:
         self.precision = precision
         self.found: dict[ir.Value, Bound] = {}
         """Of what was computed, and of the inputs and constants that a rule read."""
-        self.has_dynamic_rows = False
-        self._fed = fed
+        self.fed = fed
+        self.defaults_read: set[ir.Value] = set()
+        """The inputs that were taken to keep their defaults."""
+        self.row_limits: dict[int, set[Size]] = {}
+        """The dynamic sizes that were taken to lie from 1 to each of these numbers."""
 
     def of(self, value: ir.Value) -> Bound:
         if (bound := self.found.get(value)) is None:
-            bound = self.found[value] = self._fed.get(value) or self._given(value)
+            bound = self.found[value] = self.fed.get(value) or self._given(value)
         return bound
 
     def stored(self, value: ir.Value) -> ir.TensorProtocol | None:
         """An input's default counts, unless a range was given for it."""
         if value.is_graph_input() and value.is_initializer():
-            return None if value in self._fed else value.const_value
+            if value in self.fed or value.graph is not self.flow.model.graph:
+                return None
+            self.defaults_read.add(value)
+            return value.const_value
         return constant_of(value)
 
     def extent(self, value: ir.Value, tensor: ir.TensorProtocol) -> Extent:

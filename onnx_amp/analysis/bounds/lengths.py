@@ -143,6 +143,8 @@ def _summed(call: Call, terms: _Length) -> _Length | None:
     if not axes or not call.setting("keepdims", 1):
         return None
     count = call.elements(axes)
+    if call.op == "ReduceMean" and math.isinf(count):
+        return None
     share = 1 - summing_error(call.row_length(axes), Precision.FP32)
     share /= max(count, 1) if call.op == "ReduceMean" else 1
     return terms._replace(axes=tuple(axes)).times(share, 1.0)

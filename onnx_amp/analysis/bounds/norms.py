@@ -4,8 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from onnx_amp.analysis.bounds.bound import (
     LARGEST_SIZE,
+    LONGEST_FP16_ROW,
+    LONGEST_ROW,
     UNKNOWN,
     ZERO,
     Bound,
@@ -31,11 +35,13 @@ from onnx_amp.graph.ops import ops
 _KERNEL_ERROR = 1.02  # of a statistic that a kernel sums in FP32
 _SMALLEST_EPSILON = 1e-30  # FP32 itself loses squares not far below it
 _FIRST_SOFTMAX_ON_ONE_AXIS = 13
+_FIRST_GROUP_NORM_WITH_STASH = 21
 
 
 def _standardised(call: Call, count: float, axis: int | None = None) -> Bound:
     """`count` elements whose mean square is at most 1. With `axis`, a row along that is among them."""
     if call.setting("stash_type", FLOAT) != FLOAT or call.setting("epsilon", 1e-5) < _SMALLEST_EPSILON:
+        call.is_undefined = True
         return UNKNOWN
     if math.isinf(radius := math.sqrt(count) * _KERNEL_ERROR):
         return UNKNOWN
@@ -71,18 +77,22 @@ def _by_channel(call: Call, index: int) -> Bound:
 def _group_norm(call: Call) -> Bound:
     rank = len(call.shape() or ())
     axes: Sequence[int] | None = range((1 if call.op == "GroupNormalization" else 2) - rank, 0) if rank else None
-    x = _standardised(call, call.elements(axes) / call.setting("num_groups", 1))
-    return _affine(call, x, _by_channel(call, 1), _by_channel(call, 2))
+    count = call.elements(axes) / call.setting("num_groups", 1)
+    if call.op == "InstanceNormalization" or _opset(call) < _FIRST_GROUP_NORM_WITH_STASH:
+        # Nothing says that these keep their statistics in FP32, so the sum of squared deviations must fit.
+        call.sums_up_to(count * float(np.square(2 * call.operand(0).peak)) * (1 + summing_error(count, call.precision)))
+    return _affine(call, _standardised(call, count), _by_channel(call, 1), _by_channel(call, 2))
 
 
 def _batch_norm(call: Call) -> Bound:
     """Kernels fold it into one gain and one offset, whose errors do not cancel."""
     x = call.operand(0)
-    if x is UNKNOWN or call.setting("training_mode", 0) or len(call.node.outputs) > 1:
+    if call.setting("training_mode", 0) or len(call.node.outputs) > 1:
         return UNKNOWN
     gain, bias, mean, variance = (_by_channel(call, index) for index in range(1, 5))
     variance = rounded(add(variance, exactly(call.setting("epsilon", 1e-5))), call.precision)
-    if variance.ends[0] <= 0:
+    call.is_undefined = variance.ends[0] <= 0
+    if x is UNKNOWN or call.is_undefined:
         return UNKNOWN
     gain = rounded(multiply(gain, through(variance, lambda v: v**-0.5)), call.precision)
     shift = multiply(mean, gain)
@@ -91,14 +101,32 @@ def _batch_norm(call: Call) -> Bound:
     return _affine(call, x, gain, add(add(bias, negate(shift)), error))
 
 
+def _opset(call: Call) -> int:
+    return call.known.flow.model.opset_imports[""]
+
+
+def _softmax_axes(call: Call) -> list[int] | None:
+    """In older opsets a row is the axis that is named and all after it."""
+    if _opset(call) >= _FIRST_SOFTMAX_ON_ONE_AXIS:
+        return [axis] if (axis := call.axis(-1)) else None
+    return list(range(axis, 0)) if (axis := call.axis(1)) else None
+
+
+def _softmax_row(call: Call) -> float:
+    count = call.row_length(_softmax_axes(call), LONGEST_FP16_ROW if call.precision is Precision.FP16 else LONGEST_ROW)
+    call.sums_up_to(count * _KERNEL_ERROR)  # each exponential adds at most 1
+    return count
+
+
 def _softmax(call: Call) -> Bound:
-    is_on_one_axis = call.known.flow.model.opset_imports[""] >= _FIRST_SOFTMAX_ON_ONE_AXIS
-    axis = call.axis(-1) if is_on_one_axis else -1  # before, it took that axis and all after it
-    total = _KERNEL_ERROR + summing_error(call.row_length([axis] if axis else None), Precision.FP32)
+    axis = call.axis(-1) if _opset(call) >= _FIRST_SOFTMAX_ON_ONE_AXIS else -1
+    total = _KERNEL_ERROR + summing_error(_softmax_row(call), Precision.FP32)
     return clipped(in_ball(axis, 1, total), 0, _KERNEL_ERROR) if axis else between(0, _KERNEL_ERROR)
 
 
 def _log_softmax(call: Call) -> Bound:
+    if call.precision is Precision.FP16:
+        _softmax_row(call)
     low, high = call.operand(0).ends
     return between(_KERNEL_ERROR * (low - high - math.log(LARGEST_SIZE)), _KERNEL_ERROR - 1)
 

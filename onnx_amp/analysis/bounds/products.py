@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx_amp.analysis.bounds.bound import (
+    LONGEST_FP16_ROW,
     UNKNOWN,
     ZERO,
     Ball,
@@ -33,6 +34,7 @@ from onnx_amp.analysis.bounds.weights import Weights, stored_weights, weighted_s
 from onnx_amp.analysis.sizes import Size, at_most
 from onnx_amp.choices import Precision
 from onnx_amp.graph.ops import RECURRENT_OPS, ops
+from onnx_amp.graph.products import einsum_letters
 
 _BEFORE_THE_HEADS = ops("Add Cast Div Mul Reshape Slice Split")
 _STEPS_TO_THE_HEADS = 4
@@ -112,7 +114,7 @@ def _head_size(call: Call, channels: int) -> int | None:
     for _ in range(_STEPS_TO_THE_HEADS):
         nodes = [each for node in nodes for each in flow.consumers(node) if flow.op[each] in _BEFORE_THE_HEADS]
         for node in (node for node in nodes if flow.op[node] == "Reshape"):
-            old, new = (flow.shapes.of(value) or (0,) for value in (node.inputs[0], node.outputs[0]))
+            old, new = (flow.shapes.certain(value) or (0,) for value in (node.inputs[0], node.outputs[0]))
             if (
                 isinstance(size := new[-1], int)
                 and size != old[-1]
@@ -215,18 +217,23 @@ def _gemm(call: Call) -> Bound:
 
 
 def _einsum(call: Call) -> Bound:
-    terms, arrow, result = call.setting("equation").replace(" ", "").partition("->")
-    spelt = terms.split(",")
-    ranks = [len(shape) for index in range(len(spelt)) if (shape := call.shape(index)) is not None]
-    if not arrow or len(spelt) != 2 or len(ranks) != 2:
+    ranks = [len(shape) for index in range(len(call.node.inputs)) if (shape := call.shape(index)) is not None]
+    if len(ranks) != 2 or (letters := einsum_letters(call.node, ranks)) is None:
         return _finished(call, None)
-    free = "".join(letter for letter in ascii_letters if letter not in terms)
-    hidden = [rank - len(letters) + 3 if "..." in letters else 0 for letters, rank in zip(spelt, ranks, strict=True)]
-    dots = free[: max(hidden)]
-    first, second = (letters.replace("...", dots[len(dots) - n :]) for letters, n in zip(spelt, hidden, strict=True))
-    if any(len(set(letters)) < len(letters) for letters in (first, second)):  # a diagonal
+    if any(len(set(term)) < len(term) for term in letters):  # a diagonal
         return _finished(call, None)
-    return _finished(call, _contracted(call, first, second, result.replace("...", dots)))
+    first, second, result = letters
+    for index, (own, other) in enumerate([(first, second), (second, first)]):
+        # A kernel may sum an operand first, along the axes that the other lacks or is broadcast along.
+        alone = [
+            axis
+            for axis, letter in enumerate(own)
+            if letter not in result and (letter not in other or call.size(1 - index, other.index(letter)) == 1)
+        ]
+        if alone:
+            count = math.prod(at_most(call.size(index, axis)) for axis in alone)
+            call.sums_up_to(call.operand(index).peak * count * (1 + summing_error(count, call.precision)))
+    return _finished(call, _contracted(call, first, second, result))
 
 
 def _convolution(call: Call) -> Bound:
@@ -268,12 +275,14 @@ def _attention(call: Call) -> Bound:
     """A mean of the values. A past or a mask in 16 bits is not looked into."""
     if any(map(call.has, (4, 5))):
         return _finished(call, None)
-    keys, values = call.operand(1), call.operand(2)
-    scores = float(times(call.operand(0).peak * keys.peak, call.elements([-1]))) * max(
-        abs(call.setting("scale", 1.0)), 1
-    )
+    queries, keys, values = (call.operand(index) for index in range(3))
+    # A kernel may scale the queries, the keys or their product, and may divide that by a cap before the Tanh.
+    gain = max(abs(call.setting("scale", 1.0)), 1) / min(abs(call.setting("softcap", 0.0)) or 1, 1)
+    scores = float(times(queries.peak * keys.peak, call.elements([-1])))
     mask = call.operand(3, ZERO)
-    call.sums_up_to(2 * scores + (mask.finite or mask).peak)
+    call.sums_up_to(2 * gain * max(scores, queries.peak, keys.peak) + (mask.finite or mask).peak)
+    if call.precision is Precision.FP16:  # its Softmax sums up to 1 for each key
+        call.sums_up_to(call.row_length([-2], LONGEST_FP16_ROW, 1))
     mean = np.asarray(2 * (1 + error_share(call.precision)) * values.peak)
     return _finished(call, _Sum(within(mean), mean, at_most(call.size(2, -2))))
 

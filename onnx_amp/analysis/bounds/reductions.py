@@ -47,11 +47,14 @@ def _reduce(call: Call) -> Bound:
     axes = call.reduced_axes()
     x, count = call.operand(0).box.merged(axes), call.elements(axes)
     if call.op in ("ReduceL1", "ReduceL2", "ReduceSumSquare"):
+        if not axes and call.setting("noop_with_empty_axes", 0):  # some runtimes then return the operand as it is
+            return UNKNOWN
         x = rounded(through(x, np.abs if call.op == "ReduceL1" else np.square, 0), call.precision)
     if call.op == "ReduceMean":
         x = _mean(call, x, count)
     elif call.op in ("ReduceMax", "ReduceMin"):
-        call.row_length(axes)  # of no elements, it would be infinite
+        if x is UNKNOWN or not call.row_length(axes):  # of no elements, it is infinite
+            return UNKNOWN
     else:
         x = _total(call, x, count)
     x = through(x, np.sqrt) if call.op == "ReduceL2" else x
@@ -107,6 +110,8 @@ def _resize(call: Call) -> Bound:
 
 def _grid_sample(call: Call) -> Bound:
     x = hull(call.operand(0).box.merged(_space(call)), ZERO)
+    # The grid is turned into positions in pixels, in the node's own type.
+    call.sums_up_to((call.operand(1).peak + 1) * max(call.elements([axis]) for axis in _space(call) or [-1]))
     return UNKNOWN if "cubic" in call.setting("mode", "") else _interpolated(call, x)
 
 

@@ -49,7 +49,8 @@ class Bounds(Known):
 
     def peak(self, value: ir.Value) -> float:
         """The largest magnitude of its finite elements."""
-        if value not in self.found and (extent := self.flow.constants.get(value)) and extent.is_finite:
+        extent = None if value in self.found else self.flow.constants.get(value)
+        if extent and extent.is_finite and self.stored(value) is not None:
             return extent.peak
         bound = self.of(value)
         return np.inf if bound is UNKNOWN else (bound.finite or bound).peak
@@ -83,6 +84,9 @@ class Bounds(Known):
         if is_masked and call.op in _KEEPS_INFINITIES:
             call.of_finite_elements = True
             results = [replace(whole, finite=part) for whole, part in zip(results, self._results(call), strict=True)]
+        dtype = tensor_dtype(node.outputs[0])
+        if dtype and dtype.is_integer() and call.largest_sum > dtype.max:  # it may wrap around before it is divided
+            results = [UNKNOWN] * len(results)
         self.sums[node] = call.largest_sum
         (self._undefined.add if call.is_undefined else self._undefined.discard)(node)
         self._record(node, results)
@@ -106,7 +110,7 @@ class Bounds(Known):
         if bound is UNKNOWN or dtype is None:
             return whole_type(dtype)
         if is_float(value) or dtype is ir.DataType.DOUBLE:
-            shape = self.flow.shapes.of(value) if bound.ball else None
+            shape = self.flow.shapes.certain(value) if bound.ball else None
             row = at_most(shape[bound.ball.axis] if shape and bound.ball else None)
             return compact(rounded(bound, self.precision(node), row))
         if not dtype.is_integer() or not whole_type(dtype).holds(bound):  # it may have wrapped around

@@ -54,7 +54,7 @@ def stored_weights(known: Known, value: ir.Value) -> Weights | None:
         node = value.producer()
         if node is None or not node.inputs or (source := node.inputs[0]) is None or not is_float(source):
             return None
-        if known.flow.op[node] == "Transpose" and len(known.flow.shapes.of(source) or ()) == 2:
+        if known.flow.op[node] == "Transpose" and len(known.flow.shapes.certain(source) or ()) == 2:
             is_transposed ^= list(node.attributes.get_ints("perm", [1, 0])) == [1, 0]
         elif known.flow.op[node] not in ("Cast", "Identity") or value.dtype not in (FLOAT, source.dtype):
             return None
