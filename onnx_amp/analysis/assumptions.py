@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.bounds import Bounds
 from onnx_amp.analysis.bounds.bound import FRACTION, LONGEST_FP16_ROW, LONGEST_ROW, UNKNOWN, Bound, between
 from onnx_amp.analysis.dataflow import Dataflow, reach
-from onnx_amp.analysis.masks import additive_masks
+from onnx_amp.analysis.masks import attention_masks
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
 from onnx_amp.graph.ops import SHAPE_OPS, ops
@@ -46,7 +46,7 @@ class Given:
 
 def assumed_bounds(flow: Dataflow, given: Given) -> dict[ir.Value, Bound]:
     inputs = flow.model.graph.inputs
-    masks = dict.fromkeys(additive_masks(flow), FRACTION)
+    masks = dict.fromkeys(attention_masks(flow), FRACTION)
     carried = {
         value: given.carried[name_of(value)] for value in inputs if value.name in given.carried and is_float(value)
     }

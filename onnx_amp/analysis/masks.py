@@ -1,7 +1,8 @@
 """Finds the integer inputs that a graph uses as attention masks, whatever they are named.
 
-`scores + (1 - mask) * -10000` before a Softmax makes sense only for a mask of zeros and ones. That is evidence and not
-certainty, so the proof lists it as an assumption. A mask that is cast to bool needs none.
+`scores + (1 - mask) * -10000` before a Softmax makes sense only for a mask of zeros and ones, and so does `mask * mask`
+as the "and" of a query and a key. That is evidence and not certainty, so the proof lists it as an assumption. A mask
+that is only cast to bool needs none.
 """
 
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from onnx_amp.graph.dtypes import tensor_dtype
 from onnx_amp.graph.ops import CAST_OPS, RESHAPE_OPS, ops
 
 _COPYING_OPS = RESHAPE_OPS | CAST_OPS | ops("Expand Slice Tile")
+_KEEPS_A_CONDITION = _COPYING_OPS | {"Not"}
 _BEFORE_SOFTMAX = _COPYING_OPS | ops("Add Clip Max Sum Where")
 _SOFTMAXES = ops("LogSoftmax Softmax")
 _WEAKEST_MASK = -1000.0  # nothing is left of a score once this is added to it
@@ -31,34 +33,47 @@ class _Line(NamedTuple):
         return max(self) == 0 and min(self) <= _WEAKEST_MASK
 
 
-def additive_masks(flow: Dataflow) -> list[ir.Value]:
-    """Returns the integer inputs of which one value adds nothing to a Softmax's scores, and the other hides them."""
+def attention_masks(flow: Dataflow) -> list[ir.Value]:
+    """Returns the integer inputs whose use before a Softmax shows that they hold zeros and ones."""
     inputs = [value for value in flow.model.graph.inputs if (dtype := tensor_dtype(value)) and dtype.is_integer()]
-    return [value for value in inputs if not value.is_initializer() and _is_additive_mask(flow, value)]
+    return [value for value in inputs if not value.is_initializer() and _is_mask(flow, value)]
 
 
-def _is_additive_mask(flow: Dataflow, start: ir.Value) -> bool:
-    open_values = [(start, _Line(0, 1))]
-    for value, line in open_values:
+def _is_mask(flow: Dataflow, start: ir.Value) -> bool:
+    lines = [(start, _Line(0, 1))]
+    for value, line in lines:
         for reader, index in value.uses():
             if _adds_to_scores(flow, reader, index, line):
                 return True
             if after := _after(flow, reader, index, line):
-                open_values.append((reader.outputs[0], after))
-    return False
+                lines.append((reader.outputs[0], after))
+    copies = {value for value, line in lines if line == (0, 1)}
+    pairings = {node for value in copies for node in value.consumers() if flow.op[node] == "Mul"}
+    return any(copies.issuperset(node.inputs) and _selects_scores(flow, node) for node in pairings)
 
 
 def _adds_to_scores(flow: Dataflow, node: ir.Node, index: int, line: _Line) -> bool:
     op = flow.op[node]
     if op == "Sub" and index == 1:
         op, line = "Add", _Line(-line.at_zero, -line.at_one)
-    if not line.hides_one_of_them or op not in ("Add", "Sum"):
-        return line.hides_one_of_them and (op, index) == ("Attention", _ATTENTION_MASK)
+    if not line.hides_one_of_them:
+        return False
+    return (op, index) == ("Attention", _ATTENTION_MASK) or (op in ("Add", "Sum") and _leads_to_softmax(flow, node))
 
-    def onwards(each: ir.Node) -> list[ir.Node]:
-        return flow.consumers(each) if each is node or flow.op[each] in _BEFORE_SOFTMAX or flow.is_scaling(each) else []
 
-    return any(flow.op[each] in _SOFTMAXES for each in reach([node], onwards))
+def _selects_scores(flow: Dataflow, start: ir.Node) -> bool:
+    """Returns whether a node's result becomes the condition of a Where before a Softmax."""
+    copying = reach([start], lambda node: node.outputs[0].consumers(), lambda node: flow.op[node] in _KEEPS_A_CONDITION)
+    uses = [use for node in copying for use in node.outputs[0].uses()]
+    return any((flow.op[reader], index) == ("Where", 0) and _leads_to_softmax(flow, reader) for reader, index in uses)
+
+
+def _leads_to_softmax(flow: Dataflow, start: ir.Node) -> bool:
+    def onwards(node: ir.Node) -> list[ir.Node]:
+        is_on_the_way = node is start or flow.op[node] in _BEFORE_SOFTMAX or flow.is_scaling(node)
+        return flow.consumers(node) if is_on_the_way else []
+
+    return any(flow.op[node] in _SOFTMAXES for node in reach([start], onwards))
 
 
 def _after(flow: Dataflow, node: ir.Node, index: int, line: _Line) -> _Line | None:

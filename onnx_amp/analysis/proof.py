@@ -13,13 +13,14 @@ from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.checks import Check, Record, Status
 from onnx_amp.choices import Precision
 from onnx_amp.graph.dtypes import LOW_DTYPES, PRECISIONS, is_float, tensor_dtype
-from onnx_amp.graph.ops import SHAPE_OPS
+from onnx_amp.graph.ops import RESHAPE_OPS, SHAPE_OPS
 from onnx_amp.graph.walk import name_of, subgraphs
 from onnx_amp.plan import Decision, Plan
 from onnx_amp.ranges import Ranges
 from onnx_amp.text import counted, number, percent, qualified
 
 OVERFLOW_CHECK = "overflow"
+_COPYING_OPS = RESHAPE_OPS | {"Cast"}
 _Finding = tuple[ir.Value, str | None]
 """A tensor, and why it is not proved if it is not."""
 
@@ -154,9 +155,12 @@ class Prover:
     def _doubt(self, value: ir.Value, limit: float) -> str | None:
         if (peak := self.bounds.peak(value)) <= limit:
             return None
-        node = value.producer()
-        source = node.inputs[0] if node and self._flow.op[node] == "Cast" else value
-        if math.isinf(peak) and source and source.is_graph_input() and source.graph is self._flow.model.graph:
+        source = value
+        while (node := source.producer()) and self._flow.op[node] in _COPYING_OPS and node.inputs[0] is not None:
+            source = node.inputs[0]
+        is_input = source.is_graph_input() and source.graph is self._flow.model.graph
+        is_open = source not in self.bounds.fed and not source.is_initializer()
+        if is_input and (math.isinf(peak) or is_open):
             return "its range is not known, and --input-range gives one"
         return f"it {_reaches(peak)}"
 

@@ -91,6 +91,7 @@ LOW_MASK = {"lower_nodes": "masked"}
         "hidden = Sub(whole_one, m) f = Cast<to=1>(hidden) bias = Mul(huge, f) masked = Add(bias, h)",
         "f = Cast<to=1>(m) hidden = Sub(f, one) bias = Mul(hidden, minus_huge) masked = Add(h, bias)",
         "f = Cast<to=1>(m) bias = Mul(f, minus_huge) masked = Sub(h, bias)",
+        "both = Mul(m, m) shown = Cast<to=9>(both) f = Cast<to=1>(m) g = Mul(h, f) masked = Where(shown, g, huge)",
     ],
 )
 def test_a_mask_is_found_from_its_use_and_listed(masking):
@@ -109,6 +110,13 @@ def test_other_arithmetic_makes_no_mask(model):
 def test_a_mask_that_is_cast_to_bool_needs_no_assumption():
     proof = proof_of(attending("shown = Cast<to=9>(m) masked = Where(shown, h, huge)"), **LOW_MASK)
     assert (proof.first, proof.assumptions) == (None, [])
+
+
+def test_a_cast_to_bool_says_nothing_of_an_input_where_it_is_read_as_a_number():
+    masking = "shown = Cast<to=9>(m) f = Cast<to=1>(m) g = Mul(h, f) masked = Where(shown, g, huge)"
+    proof = proof_of(attending(masking), lower_nodes="g")
+    assert (proof.first.tensor, proof.assumptions) == ("f", [])
+    assert "--input-range" in proof.first.why
 
 
 def test_a_mask_that_is_filled_where_it_is_set_needs_no_assumption():
