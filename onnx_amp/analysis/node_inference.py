@@ -94,10 +94,11 @@ def _resized(node: ir.Node, sizes: Content, shapes: ShapeRules) -> Content:
     settings, unknown = node.attributes, [None] * len(sizes)
     if settings.get_string("keep_aspect_ratio_policy", "stretch") != "stretch":
         return unknown
-    if len(node.inputs) > 3 and node.inputs[3] is not None:  # it is given sizes, and not scales
-        wanted = shapes.content(node, 3)
-        return wanted if wanted and len(wanted) == len(sizes) and "axes" not in settings else sizes
-    tensor = constant_of(node.inputs[min(2, len(node.inputs) - 1)])
+    if (wanted := shapes.content(node, 3)) is None:
+        return unknown
+    if wanted:  # it is given sizes, and not scales
+        return wanted if len(wanted) == len(sizes) and "axes" not in settings else sizes
+    tensor = constant_of(node.inputs[1:3][-1]) if node.inputs[1:] else None  # opset 11 put a region before them
     scales = settings.get_floats("scales", []) if tensor is None else tensor.numpy().ravel().tolist()
     is_cropped = settings.get_string("coordinate_transformation_mode", "") == "tf_crop_and_resize"
     operand = shapes.certain(node.inputs[0])

@@ -185,10 +185,17 @@ def test_a_sum_inside_an_operator_must_fit(shape, body, weights):
 
 
 @pytest.mark.parametrize(
-    "body", ["d = Add(h, h) r = Softplus(d)", 'r = ScatterElements<reduction="add">(h, places, h)']
+    "body",
+    [
+        "d = Add(h, h) r = Softplus(d)",
+        "r = DequantizeLinear(codes, faint)",
+        'r = ScatterElements<reduction="add">(h, places, h)',
+        'r = ScatterElements<reduction="mul">(h, places, h)',
+    ],
 )
 def test_an_operator_whose_inner_values_grow_is_not_proved(body):
-    assert onnx_amp.inspect(in_fp16("8", body, places=[0] * 8)).proof.first.tensor == "r"
+    weights = {"places": [0] * 8, "codes": np.full(8, 100_000, np.int32), "faint": np.float16(1e-3)}
+    assert onnx_amp.inspect(in_fp16("8", body, **weights)).proof.first.tensor == "r"
 
 
 def test_a_dynamic_row_of_an_fp16_softmax_is_an_assumption_that_samples_can_break():

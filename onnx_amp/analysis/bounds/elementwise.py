@@ -222,7 +222,9 @@ def _cast(call: Call) -> Bound:
 
 def _dequantise(call: Call) -> Bound:
     codes, zero = call.operand(0).merged(), call.operand(2, ZERO).merged()
-    return _roughly(call, multiply(add(codes, negate(zero)), call.operand(1).merged()))
+    steps = add(codes, negate(zero))
+    call.sums_up_to(steps.peak)  # they take the scale's type before they are multiplied by it
+    return _roughly(call, multiply(steps, call.operand(1).merged()))
 
 
 def _shape(call: Call) -> Bound:
