@@ -1,9 +1,9 @@
 """Finds the type of every value afresh, because what exporters and graph editors declare is often stale."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache
+from itertools import zip_longest
 
 import onnx
 import onnx_ir as ir
@@ -47,7 +47,8 @@ def refresh_types(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
             declared.add(info.name)
             if info.name not in opaque:
                 info.ClearField("type")
-    typed = _inferred_without_placeholders(model)
+    typed = inferred(model)
+    _clear_false_sizes(typed, model)
     # The interface stays as declared: inference would rename or fix its dynamic dimensions.
     for result, original in zip(typed.graph.output, model.graph.output, strict=True):
         if original.type.tensor_type.HasField("shape") or original.type.HasField("sequence_type"):
@@ -55,27 +56,36 @@ def refresh_types(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
     return typed, declared
 
 
-def _inferred_without_placeholders(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Exporters write -1 or 0 for a dynamic size, and ONNX would compute with that: [-1, -1, 16] has 16 elements."""
-    written: dict[tuple[int, str], onnx.TypeProto] = {}
-    for place, info in _declarations(model):
-        sizes = [size for size in info.type.tensor_type.shape.dim if size.HasField("dim_value") and size.dim_value <= 0]
-        if sizes and place not in written:
-            written[place] = deepcopy(info.type)
-        for size in sizes:
-            size.ClearField("dim_value")
-    typed = inferred(model)
-    for each in (model, typed) if written else ():
-        for place, info in _declarations(each):
-            if place in written:
-                info.type.CopyFrom(written[place])
-    return typed
+def _clear_false_sizes(typed: onnx.ModelProto, model: onnx.ModelProto) -> None:
+    """Clears each size in `typed` that inference computed from a -1 or a 0 that stands for a dynamic size in `model`.
+
+    ONNX finds 16 elements in [-1, -1, 16]. A negative result stays, since every reader takes that as dynamic.
+    """
+    if typed is model or not _placeholders(model):
+        return
+    neutral = deepcopy(model)
+    for size in _placeholders(neutral):
+        size.Clear()
+    for graph, other in zip(proto_graphs(typed), proto_graphs(inferred(neutral)), strict=True):
+        true_sizes = {info.name: _sizes(info) for info in _declarations(other)}
+        fed = {info.name for info in graph.input} if graph is typed.graph else set()
+        for info in (info for info in _declarations(graph) if info.name not in fed):
+            for size, true_size in zip_longest(_sizes(info), true_sizes.get(info.name, [])[: len(_sizes(info))]):
+                if size.HasField("dim_value") and size.dim_value >= 0 and size != true_size:
+                    size.ClearField("dim_value")
 
 
-def _declarations(model: onnx.ModelProto) -> Iterator[tuple[tuple[int, str], onnx.ValueInfoProto]]:
-    """Yields each with the number of its graph and its name."""
-    for number, graph in enumerate(proto_graphs(model)):
-        yield from (((number, info.name), info) for info in (*graph.input, *graph.output, *graph.value_info))
+def _placeholders(model: onnx.ModelProto) -> list[onnx.TensorShapeProto.Dimension]:
+    sizes = (size for graph in proto_graphs(model) for info in _declarations(graph) for size in _sizes(info))
+    return [size for size in sizes if size.dim_value <= 0 and size.HasField("dim_value")]
+
+
+def _declarations(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    return [*graph.input, *graph.output, *graph.value_info]
+
+
+def _sizes(info: onnx.ValueInfoProto) -> list[onnx.TensorShapeProto.Dimension]:
+    return list(info.type.tensor_type.shape.dim)
 
 
 def complete_types(model: ir.Model, declared: set[str]) -> None:
