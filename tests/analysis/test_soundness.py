@@ -112,6 +112,14 @@ def test_no_size_is_taken_on_trust(first):
     assert sum(count > 5 for count in runs) > 60
 
 
+def test_a_top_k_across_rows_gathers_the_peaks_of_them_all():
+    text = f"""g (float[{WIDTH},{WIDTH}] x) => (float[1,1] y) {{ n = LayerNormalization(x, gain)
+        top, places = TopK<axis=0>(n, one) y = MatMul(top, w) }}"""
+    model = with_names(parse(text, gain=np.ones(WIDTH), one=[1], w=np.ones((WIDTH, 1))))
+    with Watched(model) as watched:
+        assert watched.escapes(watched.run({"x": np.eye(WIDTH, dtype=np.float32)})) == []
+
+
 def norm_then_heads(transposed):
     product = "Gemm<transB=1>(n, w)" if transposed else "Gemm(n, w)"
     text = f"""g (float[1,32] x) => (float[4,1,1] scores) {{ n = LayerNormalization(x, gain, bias) h = {product}

@@ -203,7 +203,8 @@ def _dropout(call: Call) -> Bound:
 
 
 def _top_k(call: Call) -> list[Bound]:
-    x, axis = call.operand(0), call.axis(-1)
+    """It sorts each column apart, so a row of its result may hold the largest elements of many rows."""
+    x, axis = call.operand(0).box, call.axis(-1)
     return [x.merged([axis] if axis else None), between(0, call.elements([axis] if axis else None))]
 
 
