@@ -6,20 +6,21 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_amp.analysis.assumptions import Given, assumed_bounds, assumptions
+from onnx_amp.analysis.assumptions import Given, assumed_bounds, assumptions, broken_assumptions
 from onnx_amp.analysis.bounds import Bounds
 from onnx_amp.analysis.bounds.bound import rounded
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.checks import Check, Record, Status
 from onnx_amp.choices import Precision
 from onnx_amp.graph.dtypes import LOW_DTYPES, PRECISIONS, is_float, tensor_dtype
-from onnx_amp.graph.ops import SHAPE_OPS
+from onnx_amp.graph.ops import RESHAPE_OPS, SHAPE_OPS
 from onnx_amp.graph.walk import name_of, subgraphs
 from onnx_amp.plan import Decision, Plan
 from onnx_amp.ranges import Ranges
 from onnx_amp.text import counted, number, percent, qualified
 
 OVERFLOW_CHECK = "overflow"
+_COPYING_OPS = RESHAPE_OPS | {"Cast"}
 _Finding = tuple[ir.Value, str | None]
 """A tensor, and why it is not proved if it is not."""
 
@@ -154,9 +155,12 @@ class Prover:
     def _doubt(self, value: ir.Value, limit: float) -> str | None:
         if (peak := self.bounds.peak(value)) <= limit:
             return None
-        node = value.producer()
-        source = node.inputs[0] if node and self._flow.op[node] == "Cast" else value
-        if math.isinf(peak) and source and source.is_graph_input() and source.graph is self._flow.model.graph:
+        source = value
+        while (node := source.producer()) and self._flow.op[node] in _COPYING_OPS and node.inputs[0] is not None:
+            source = node.inputs[0]
+        is_input = source.is_graph_input() and source.graph is self._flow.model.graph
+        is_open = source not in self.bounds.fed and not source.is_initializer()
+        if is_input and (math.isinf(peak) or is_open):
             return "its range is not known, and --input-range gives one"
         return f"it {_reaches(peak)}"
 
@@ -167,14 +171,8 @@ class Prover:
 
     def _contradiction(self, measured: Ranges) -> Doubt | None:
         """An assumption that the samples break is false, and nothing that follows from it is proved."""
-        for value, bound in self.bounds.found.items():
-            if (seen := measured.tensors.get(name_of(value))) and not (
-                bound.ends[0] <= seen.low <= seen.high <= bound.ends[1]
-            ):
-                spans = [" to ".join(map(number, ends)) for ends in (seen, bound.ends)]
-                why = f"the samples take it from {spans[0]}, but it was assumed to lie from {spans[1]}"
-                return Doubt(tensor=name_of(value), why=why)
-        return None
+        broken = broken_assumptions(self.bounds, measured)
+        return next((Doubt(tensor=name_of(value), why=why) for value, why in broken), None)
 
 
 def _downstream(flow: Dataflow, starts: list[ir.Node]) -> set[ir.Node]:
