@@ -17,6 +17,7 @@ from onnx_amp.errors import InputError
 
 StrPath = str | os.PathLike[str]
 STANDARD_OUTPUT = Path("-")
+DEFAULT_ROOT = Path("build")  # It holds the folders of the runs that name none.
 
 _CANCELLING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _NAME_KEPT = 48  # characters of a name in its scratch file's, which must fit 255 bytes too
@@ -72,7 +73,7 @@ def atomic_path(destination: StrPath) -> Iterator[Path]:
     """A scratch path that replaces `destination` if the block succeeds, and is removed if it fails."""
     destination = Path(destination)
     require_writable(destination)
-    if destination.exists() and not destination.is_file():  # /dev/null or a pipe must not be replaced
+    if is_stream(destination):
         yield destination
         return
     scratch = destination.with_name(f".{destination.name[:_NAME_KEPT]}.{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
@@ -87,6 +88,13 @@ def atomic_path(destination: StrPath) -> Iterator[Path]:
         finally:
             with suppress(OSError):
                 scratch.unlink()
+
+
+def is_stream(path: Path) -> bool:
+    """Returns whether the path is a device or a pipe, which is written to and must never be replaced."""
+    if os.path.isfile(path):  # /dev/stdout leads to a file when the output is redirected.
+        return path.is_symlink() and path.parent.as_posix() in ("/dev", "/dev/fd", "/proc/self/fd")
+    return os.path.exists(path) and not os.path.isdir(path)
 
 
 def require_writable(destination: StrPath) -> None:

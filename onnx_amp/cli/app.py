@@ -8,6 +8,7 @@ import warnings
 from onnx_amp import progress
 from onnx_amp.cli.commands import app
 from onnx_amp.cli.display import printable, progress_bar
+from onnx_amp.cli.line import CommandLine
 from onnx_amp.errors import CRASH_STATUS, InputError, OnnxAmpError, OnnxAmpWarning
 
 
@@ -15,6 +16,7 @@ def main() -> None:
     gc.set_threshold(200_000, 10, 10)  # imports and graphs make millions of objects that all stay alive
     warnings.simplefilter("ignore", OnnxAmpWarning)  # reports carry them
     try:
+        CommandLine.of(sys.argv[1:]).remove_earlier_reports()
         with progress.shown_on(progress_bar):
             app(prog_name="onnx_amp")
     except OnnxAmpError as error:

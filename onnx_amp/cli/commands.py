@@ -13,6 +13,7 @@ import typer
 from onnx_amp import __version__
 from onnx_amp.cli.display import printable
 from onnx_amp.cli.flags import GroupedHelp, output_flag, with_flags
+from onnx_amp.cli.line import HELP_FLAGS, RunCommand
 from onnx_amp.cli.output import conclude, finish
 from onnx_amp.errors import BudgetError, InputError
 from onnx_amp.files import write_text
@@ -39,7 +40,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    context_settings={"help_option_names": HELP_FLAGS, "max_content_width": 110},
 )
 
 
@@ -269,7 +270,7 @@ def _emit(content: object, destination: str) -> None:
         write_text(destination, text)
 
 
-@app.command("run", cls=GroupedHelp)
+@app.command("run", cls=RunCommand)
 @with_flags(flags=RunOptions)
 def run_command(
     model: Annotated[

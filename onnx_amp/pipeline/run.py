@@ -12,12 +12,12 @@ from onnx_amp.checks import Status
 from onnx_amp.choices import PrecisionName
 from onnx_amp.errors import CRASH_STATUS, InputError, OnnxAmpError
 from onnx_amp.exporters.onnx_folder import FolderSource
-from onnx_amp.files import STANDARD_OUTPUT, StrPath, require_writable, same_file
+from onnx_amp.files import DEFAULT_ROOT, STANDARD_OUTPUT, StrPath, require_writable, same_file
 from onnx_amp.guard import protect, source_files
 from onnx_amp.metrics import Metric
 from onnx_amp.operations.build import build
 from onnx_amp.operations.convert import convert
-from onnx_amp.options import RunOptions
+from onnx_amp.options import ReportOptions, RunOptions
 from onnx_amp.pipeline.cache import Cache, default_folder
 from onnx_amp.pipeline.cache_keys import library_versions
 from onnx_amp.pipeline.definition import Stage, find_pipeline
@@ -28,6 +28,7 @@ from onnx_amp.pipeline.package import package_files
 from onnx_amp.pipeline.stages import Stages
 from onnx_amp.recipe import find_recipe, name_for
 from onnx_amp.reports import write
+from onnx_amp.reports.earlier import remove_earlier_reports
 from onnx_amp.reports.report import FileEntry, Report, Stop
 from onnx_amp.reports.write import Destinations, Format
 from onnx_amp.samples import Data
@@ -67,8 +68,8 @@ def run(
     run.__signature__.bind(model, **options)  # type: ignore[attr-defined]  # a TypeError for an unknown keyword
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"run takes a recipe or a path, not a {type(model).__name__}. Export it first.")
-    name = Path(model).stem if Path(model).suffix.lower() == ".toml" else name_for(os.fspath(model))
-    folder = OutFolder(Path("build", name) if out is None else Path(out), of_graphs=_is_of_graphs(model))
+    name = _name_of(model)
+    folder = OutFolder(DEFAULT_ROOT / name if out is None else Path(out), of_graphs=_is_of_graphs(model))
     # An iterator can be read only once.
     keywords = {key: list(value) if isinstance(value, Iterator) else value for key, value in keywords.items()}
     # The files are guarded first, since a mistake in any other option is written to the reports.
@@ -105,6 +106,21 @@ def _with_every_option() -> inspect.Signature:
 
 
 run.__signature__ = _with_every_option()  # type: ignore[attr-defined]
+
+
+def refuse(error: OnnxAmpError, words: Sequence[str], out: Path | None, reports: ReportOptions) -> None:
+    """Ends a run whose command line was not understood. Any of its `words` may be the model, or another input."""
+    words = [word for word in words if not word.startswith("-")]
+    inputs = [file for word in words for file in source_files(word)]
+    for path in [out] if out else [DEFAULT_ROOT / _name_of(word) for word in words]:
+        folder = OutFolder(path)
+        if not any(same_file(owned, file) for owned in folder.owned() for file in inputs):
+            _record_false_start(Report(command="run", model=path.name), error, folder, [])
+    remove_earlier_reports(reports.given.values(), inputs=inputs)
+
+
+def _name_of(model: StrPath) -> str:
+    return Path(model).stem if Path(model).suffix.lower() == ".toml" else name_for(os.fspath(model))
 
 
 def _is_of_graphs(model: StrPath) -> bool:

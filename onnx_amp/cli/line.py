@@ -1,0 +1,67 @@
+"""Reads the names of a command's outputs from its words, which works even where the parser refuses the line."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from onnx_amp.cli.flags import GroupedHelp
+from onnx_amp.errors import InputError
+from onnx_amp.files import DEFAULT_ROOT, same_file
+from onnx_amp.options import PipelineOptions, ReportOptions
+from onnx_amp.reports.earlier import remove_earlier_reports
+
+HELP_FLAGS = ["-h", "--help"]
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    reports: dict[str, Path]
+    """By the name of each option."""
+    out: Path | None
+    others: list[str]
+    """The remaining words. Any of them may name an input."""
+
+    @classmethod
+    def of(cls, words: Sequence[str]) -> Self:
+        names = {option.flag: option.name for option in (*ReportOptions.declared().values(), PipelineOptions.out)}
+        values, others, remaining = {}, [], iter(words)
+        for word in remaining:
+            flag, equals, value = word.partition("=") if word.startswith("--") else (word, "", "")
+            if word == "--":
+                others += remaining
+            elif flag in names:
+                values[names[flag]] = value if equals else next(remaining, "")
+            else:
+                others += filter(None, (flag, value))
+        paths = {name: Path(value) for name, value in values.items() if value}
+        out = paths.pop("out", None)
+        return cls(paths, out, others)
+
+    def remove_earlier_reports(self) -> None:
+        if set(HELP_FLAGS).isdisjoint(self.others):
+            paths = [path for path in self.reports.values() if not self._is_left_to_run(path)]
+            remove_earlier_reports(paths, inputs=self.others)
+
+    def _is_left_to_run(self, report: Path) -> bool:
+        """`run` takes the reports in its own folder away together with the outputs that they describe."""
+        if self.others[:1] != ["run"]:
+            return False
+        return same_file(report.parent, self.out) if self.out else same_file(report.parent.parent, DEFAULT_ROOT)
+
+
+class RunCommand(GroupedHelp):
+    """`run` writes reports that no flag names, so a line that cannot be parsed must reach its folder too."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        line = CommandLine.of(args)
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            # Typer's releases have no public class in common for a usage error.
+            if getattr(error, "exit_code", None) == InputError.exit_status:
+                from onnx_amp.pipeline.run import refuse
+
+                cause = InputError(error.format_message())  # type: ignore[attr-defined]
+                refuse(cause, line.others, line.out, ReportOptions(**line.reports))
+            raise
