@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import os
+import shutil
 import signal
 import tempfile
 import threading
@@ -20,15 +21,16 @@ STANDARD_OUTPUT = Path("-")
 DEFAULT_ROOT = Path("build")  # It holds the folders of the runs that name none.
 
 _CANCELLING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_DEFERRED = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
 _NAME_KEPT = 48  # characters of a name in its scratch file's, which must fit 255 bytes too
 
 
-class _Cancelled(BaseException):
+class Cancelled(BaseException):
     """Unwinds the stack for a signal."""
 
 
 @contextmanager
-def _unwound_when_cancelled() -> Iterator[None]:
+def unwound_when_cancelled() -> Iterator[None]:
     """SIGTERM still ends the process, but only after the block has cleaned up. A caller's own handler stays."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     ours = [number for number in _CANCELLING if in_main_thread and signal.getsignal(number) == signal.SIG_DFL]
@@ -36,7 +38,7 @@ def _unwound_when_cancelled() -> Iterator[None]:
 
     def cancel(number: int, frame: object) -> None:
         received.append(number)
-        raise _Cancelled
+        raise Cancelled
 
     for number in ours:
         signal.signal(number, cancel)
@@ -47,6 +49,40 @@ def _unwound_when_cancelled() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
         if received:
             signal.raise_signal(received[0])
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Ctrl-C and the signals that end a process take effect when the block has ended."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in _DEFERRED if in_main_thread}
+    # A handler that native code installed reads as None, and could not be put back.
+    handlers = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
+    received: list[int] = []
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, frame: received.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in received:
+            signal.raise_signal(number)
+
+
+@contextmanager
+def writing(destination: Path) -> Iterator[None]:
+    """Makes the file's folder, and reports a write that the system refuses as bad input."""
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot write {destination}: {error.strerror or error}.") from error
+
+
+def copy_file(source: Path, destination: Path) -> None:
+    with writing(destination):
+        shutil.copyfile(source, destination)
 
 
 @contextmanager
@@ -61,7 +97,7 @@ def using_temporary_space() -> Iterator[None]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    with _unwound_when_cancelled():
+    with unwound_when_cancelled():
         with using_temporary_space():
             folder = tempfile.TemporaryDirectory(prefix="onnx_amp-", ignore_cleanup_errors=True)
         with folder as name:
@@ -70,21 +106,21 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextmanager
 def atomic_path(destination: StrPath) -> Iterator[Path]:
-    """A scratch path that replaces `destination` if the block succeeds, and is removed if it fails."""
+    """A scratch path that replaces `destination` if the block succeeds, and is removed if it fails.
+
+    It is for a file that stands alone. Outputs that belong together go through `publish.Publication`.
+    """
     destination = Path(destination)
     require_writable(destination)
     if is_stream(destination):
         yield destination
         return
     scratch = destination.with_name(f".{destination.name[:_NAME_KEPT]}.{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
-    with _unwound_when_cancelled():
+    with unwound_when_cancelled(), writing(destination):
         try:
-            destination.parent.mkdir(parents=True, exist_ok=True)
             _remove_leftovers(destination)
             yield scratch
             scratch.replace(destination)
-        except OSError as error:
-            raise InputError(f"Cannot write {destination}: {error.strerror or error}.") from error
         finally:
             with suppress(OSError):
                 scratch.unlink()

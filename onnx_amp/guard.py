@@ -4,17 +4,15 @@ An argument that cannot be read stands for itself alone. The command says what i
 """
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from onnx_amp.errors import InputError, OnnxAmpError
-from onnx_amp.files import STANDARD_OUTPUT, StrPath, in_home, read_text, require_writable, same_file
+from onnx_amp.files import STANDARD_OUTPUT, StrPath, in_home, require_writable, same_file
 from onnx_amp.option_tables import Options, Use
 from onnx_amp.scripts import SCRIPT_IN_METRIC, Script
-
-_QUOTED = re.compile(r""""([^"\n]+)"|'([^'\n]+)'""")
+from onnx_amp.staging import final_path
 
 
 def protect(
@@ -26,12 +24,14 @@ def protect(
 ) -> None:
     """Call it before any work. The options say for themselves which files they read and write.
 
-    `reserved` are paths that the command may come to need, which no option may take.
+    `reserved` are paths that the command may come to need, which no option may take. A staged path stands for
+    the one that it will be published under.
     """
     outputs: list[tuple[StrPath, str | None]] = [(path, None) for path in writes]
     for table in options:
         declared = table.declared()
         outputs += [(path, declared[name].replaces) for name, path in _given(table, Use.WRITTEN)]
+    outputs = [(final_path(Path(path)), replaces) for path, replaces in outputs]
     for index, (path, _) in enumerate(outputs):
         require_writable(path)
         others = [] if Path(path) == STANDARD_OUTPUT else [other for other, _ in outputs[:index]]
@@ -49,6 +49,14 @@ def protect(
             raise InputError(f"Writing {path} would overwrite {other}, which is an input of this run.")
 
 
+def inputs_among(paths: Iterable[Path], options: Options, reads: Iterable[StrPath]) -> set[Path]:
+    """Returns those of the `paths` that the command reads."""
+    if not (existing := {path: _identity(path) for path in paths if os.path.isfile(path)}):
+        return set()
+    inputs = set(map(_identity, (*reads, *(path for _, path in _files_read(options)))))
+    return {path for path, identity in existing.items() if identity in inputs}
+
+
 def source_files(source: StrPath, *, with_written: bool = True) -> Iterator[Path]:
     """All that a recipe, or any source that `export` takes, leads to. Its timing cache is among the written."""
     from onnx_amp.recipe import find_recipe, recipe_paths  # most commands need no exporter
@@ -59,8 +67,7 @@ def source_files(source: StrPath, *, with_written: bool = True) -> Iterator[Path
     yield path
     try:
         recipe = find_recipe(source)
-    except OnnxAmpError:
-        yield from _possibly_named(path)
+    except OnnxAmpError:  # The command fails on it before it replaces any file of the user's.
         return
     yield from (file for _, file in _files_read(recipe.options))
     if with_written:
@@ -75,17 +82,6 @@ def source_files(source: StrPath, *, with_written: bool = True) -> Iterator[Path
         yield from recipe.dependencies()
         if like := recipe.content.preprocess.like:
             yield from recipe.source_at("preprocess.like", like).files()
-
-
-def _possibly_named(recipe: Path) -> Iterator[Path]:
-    """Of a recipe with a mistake in it, every string is taken for a path."""
-    from onnx_amp.samples import sample_files
-
-    with suppress(InputError):
-        for double, single in _QUOTED.findall(read_text(recipe) if recipe.suffix.lower() == ".toml" else ""):
-            for text in double or single, *SCRIPT_IN_METRIC.findall(double or single):
-                yield from sample_files(recipe.parent / in_home(text))
-                yield from _model_files(recipe.parent / in_home(text))
 
 
 def _given(options: Options, use: Use) -> Iterator[tuple[str, StrPath]]:

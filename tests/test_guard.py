@@ -62,7 +62,6 @@ def contents():
         "run net.toml --save-plan inputs.npz",
         "run net.toml --timing-cache net.data",
         "run saves.toml",
-        "run broken.toml --json inputs.npz",
         "run net.onnx --data inputs.npz --max-drift -1 --json inputs.npz",
         "inspect low.onnx --plan plan.json --json plan.json",
         f"validate {PAIR} samples --junit samples/inputs.npz",
@@ -84,6 +83,15 @@ def test_an_output_may_not_replace_another_file_of_the_command(line):
     before = contents()
     with pytest.raises(onnx_amp.InputError, match="overwrit"):
         app(line.split(), standalone_mode=False)
+    assert contents() == before
+
+
+def test_a_recipe_that_cannot_be_read_costs_no_file_that_it_may_name():
+    before = contents()
+    with pytest.raises(onnx_amp.InputError, match="not valid TOML"):
+        onnx_amp.run("broken.toml", json="inputs.npz", junit="report.xml")
+    assert "not valid TOML" in Path("report.xml").read_text()
+    Path("report.xml").unlink()
     assert contents() == before
 
 

@@ -20,7 +20,7 @@ def main() -> None:
         with progress.shown_on(progress_bar):
             app(prog_name="onnx_amp")
     except OnnxAmpError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print("error:", printable("\n".join([str(error), *getattr(error, "__notes__", [])])), file=sys.stderr)
         sys.exit(error.exit_status)
     except OSError as error:  # the system refused a file: no room, no permission, an impossible name
         print(f"error: {printable(str(error))}", file=sys.stderr)

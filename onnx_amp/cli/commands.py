@@ -16,7 +16,7 @@ from onnx_amp.cli.flags import GroupedHelp, output_flag, with_flags
 from onnx_amp.cli.line import HELP_FLAGS, RunCommand
 from onnx_amp.cli.output import conclude, finish
 from onnx_amp.errors import BudgetError, InputError
-from onnx_amp.files import write_text
+from onnx_amp.files import Cancelled, signals_deferred, unwound_when_cancelled, write_text
 from onnx_amp.guard import protect, source_files
 from onnx_amp.options import (
     BenchOptions,
@@ -31,6 +31,7 @@ from onnx_amp.options import (
     RunOptions,
     ValidateOptions,
 )
+from onnx_amp.publish import Publication
 
 Reference = Annotated[Path, typer.Argument(metavar="REFERENCE", help="The FP32 model.")]
 
@@ -94,11 +95,12 @@ def build_command(
     reports: JsonOption,
 ) -> None:
     """Build a strongly typed TensorRT engine, and audit its kernels."""
-    from onnx_amp.operations.build import build, default_output, protect_build
+    from onnx_amp.operations.build import build, default_output, protect_build, stage_engines
 
     output = output or default_output(model)
     protect_build(model, output, options, reports)
-    finish(build(model, output, **options.given), reports)
+    with Publication() as publication:
+        finish(build(model, stage_engines(publication, model, output), **options.given), reports, publication)
 
 
 @app.command("convert", cls=GroupedHelp)
@@ -113,21 +115,24 @@ def convert_command(
     reports: PageOptions,
 ) -> None:
     """Convert a model to 16 or 8 bits, within a budget if given samples."""
-    from onnx_amp.graph.folder import written_files
-    from onnx_amp.operations.convert import convert
+    from onnx_amp.graph.folder import stage_converted
+    from onnx_amp.operations.convert import convert, protect_convert
 
-    protect(options, reports, models=[model], writes=written_files(model, output))
-    with _without_collector() if options.data is None else nullcontext():
-        try:
-            result = convert(model, output, **options.given)
-        except BudgetError as error:
-            result = error.result
-    if reports.html and options.data and not model.is_dir():
-        from onnx_amp.operations.diagnose import add_diagnosis
+    protect_convert(model, output, options, reports)
+    with Publication() as publication:
+        staged = output and stage_converted(publication, model, output)
+        options = options.updated(save_plan=options.save_plan and publication.file(options.save_plan))
+        with _without_collector() if options.data is None else nullcontext():
+            try:
+                result = convert(model, staged, **options.given)
+            except BudgetError as error:
+                result = error.result
+        if reports.html and options.data and not model.is_dir():
+            from onnx_amp.operations.diagnose import add_diagnosis
 
-        written = output if result.report.passed else None
-        add_diagnosis(result.report, model, written or result.model, options.data, max_drift=options.max_drift)
-    finish(result.report, reports)
+            written = staged if result.report.passed else None
+            add_diagnosis(result.report, model, written or result.model, options.data, max_drift=options.max_drift)
+        finish(result.report, reports, publication)
 
 
 @contextmanager
@@ -183,13 +188,18 @@ def export_command(
     reports: JsonOption,
 ) -> None:
     """Export a model as an FP32 eval graph, checked against its framework."""
+    from onnx_amp.graph.save import stage_model
     from onnx_amp.operations.export import export, export_files
+    from onnx_amp.operations.export_whole import stage_whole
+    from onnx_amp.recipe import find_recipe
 
     if static and options.dynamic_axes:
         raise InputError("Give --static or --dynamic, not both.")
     protect(reports, reads=source_files(source), writes=export_files(source, options, output))
     options = options.updated(dynamic_axes={} if static else None)
-    finish(export(source, output=output, **options.given).report, reports)
+    stage = stage_whole if find_recipe(source).content.export.updated(**options.given).whole else stage_model
+    with Publication() as publication:
+        finish(export(source, output=stage(publication, output), **options.given).report, reports, publication)
 
 
 @app.command("init")
@@ -279,9 +289,15 @@ def run_command(
     **flags: Any,
 ) -> None:
     """Run a whole pipeline: export, convert, validate, build, and for deploy, gate and package."""
-    from onnx_amp.pipeline.run import run
-
-    report = run(model, **{name: value for name, value in flags.items() if value is not None})
+    given = {name: value for name, value in flags.items() if value is not None}
+    with unwound_when_cancelled():
+        try:
+            with signals_deferred():  # Only the code that is being imported can withdraw the last run's verdict.
+                from onnx_amp.pipeline.run import refuse, run
+        except (KeyboardInterrupt, Cancelled) as error:
+            refuse(error, model, given)
+            raise
+        report = run(model, **given)
     conclude(report, ReportOptions.among(flags))
 
 

@@ -7,6 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from onnx_amp.progress import Advance
+from onnx_amp.staging import as_published
 from onnx_amp.text import visible
 
 if TYPE_CHECKING:
@@ -14,8 +15,8 @@ if TYPE_CHECKING:
 
 
 def printable(text: str) -> str:
-    """Names from a model must not reach the terminal as control sequences."""
-    return "\n".join(map(visible, text.split("\n")))
+    """Names from a model must not reach the terminal as control sequences. Paths are shown as published."""
+    return "\n".join(map(visible, as_published(text).split("\n")))
 
 
 @cache

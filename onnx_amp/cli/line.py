@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +26,9 @@ class CommandLine:
     @classmethod
     def of(cls, words: Sequence[str]) -> Self:
         names = {option.flag: option.name for option in (*ReportOptions.declared().values(), PipelineOptions.out)}
-        values, others, remaining = {}, [], iter(words)
+        values: dict[str, str] = {}
+        others: list[str] = []
+        remaining = iter(words)
         for word in remaining:
             flag, equals, value = word.partition("=") if word.startswith("--") else (word, "", "")
             if word == "--":
@@ -54,7 +57,7 @@ class RunCommand(GroupedHelp):
     """`run` writes reports that no flag names, so a line that cannot be parsed must reach its folder too."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        line = CommandLine.of(args)
+        words = list(args)  # The parser consumes the list.
         try:
             return super().parse_args(ctx, args)
         except Exception as error:
@@ -62,6 +65,21 @@ class RunCommand(GroupedHelp):
             if getattr(error, "exit_code", None) == InputError.exit_status:
                 from onnx_amp.pipeline.run import refuse
 
+                line = CommandLine.of(words)
                 cause = InputError(error.format_message())  # type: ignore[attr-defined]
-                refuse(cause, line.others, line.out, ReportOptions(**line.reports))
+                refuse(cause, self._model_among(words), {**line.reports, "out": line.out, "words": line.others})
             raise
+
+    def _model_among(self, words: Sequence[str]) -> str | None:
+        """Returns the first word that is no flag's value. One after an unknown flag may be, so it comes second."""
+        switches: set[str] = set()
+        with_value: set[str] = set()
+        for each in self.params:
+            (switches if getattr(each, "is_flag", False) else with_value).update(each.opts, each.secondary_opts)
+        sure: list[str] = []
+        possible: list[str] = []
+        for before, word in pairwise(["--", *words]):
+            if not word.startswith("-") and not (before.startswith("-") and before in with_value):
+                is_unknown = before.startswith("-") and before not in {*switches, "--"} and "=" not in before
+                (possible if is_unknown else sure).append(word)
+        return next(iter(sure + possible), None)

@@ -1,21 +1,25 @@
 """Where every command's result goes: the closing table, the report files, and the exit status."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import typer
 
 from onnx_amp.files import STANDARD_OUTPUT
 from onnx_amp.options import JsonOption
+from onnx_amp.publish import Publication
 from onnx_amp.text import visible
 
 if TYPE_CHECKING:
     from onnx_amp.reports.report import Report
 
 
-def finish(report: "Report", reports: JsonOption) -> None:
+def finish(report: "Report", reports: JsonOption, publication: Publication | None = None) -> None:
+    """The reports are published together with the outputs that `publication` holds."""
     from onnx_amp.reports import write
 
-    write.write(report, write.destinations(reports))
+    with nullcontext(publication) if publication else Publication() as publishing:
+        write.write(report, write.destinations(reports), publishing)
     conclude(report, reports)
 
 

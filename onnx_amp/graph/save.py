@@ -1,8 +1,8 @@
-"""Writes a model atomically, streaming its weights."""
+"""Writes a model, streaming its weights."""
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +10,12 @@ import onnx
 import onnx_ir as ir
 
 from onnx_amp.errors import InputError
-from onnx_amp.files import StrPath, atomic_path, scratch_folder, using_temporary_space
+from onnx_amp.files import StrPath, same_file, scratch_folder, using_temporary_space, writing
 from onnx_amp.graph import wire
-from onnx_amp.graph.load import ModelSource, open_model
+from onnx_amp.graph.load import ModelSource, model_files, open_model
 from onnx_amp.graph.skeleton import PLACEHOLDER, Skeleton, make_embedded, point_at
 from onnx_amp.graph.tensors import Bytes, in_parallel
+from onnx_amp.publish import Publication
 
 _PROTOBUF_LIMIT = 2**31 - 1
 _ALIGNMENT = 4096  # so that runtimes can map each weight
@@ -30,18 +31,23 @@ def with_data(path: StrPath | None) -> list[Path]:
     return [] if path is None else [Path(path), data_path(path)]
 
 
+def stage_model(publication: Publication, path: StrPath) -> Path:
+    """Returns where to save a model. The weights of the model that it replaces go with that model."""
+    old_weights = []
+    if os.path.isfile(path) and os.path.isfile(data_path(path)):
+        with suppress(InputError):
+            old_weights = [data_path(path) for file in model_files(path) if same_file(file, data_path(path))]
+    return publication.file(path, replaces=old_weights)
+
+
 def save(model: ir.Model | Skeleton, path: StrPath, *, external: bool | None = None) -> int:
     """Return the bytes written. Weights go to a data file if `external`, and always past 2 GB."""
-    skeleton = model if isinstance(model, Skeleton) else Skeleton.of(model)
-    parts = _embedded(skeleton)
-    if not skeleton.weights or (not external and wire.size_of(parts) <= _PROTOBUF_LIMIT):
-        with atomic_path(path) as scratch:
-            return _write(parts, scratch)
-    parts, data = _external(skeleton, data_path(path).name)
-    with atomic_path(path) as scratch, atomic_path(data_path(path)) as data_scratch:
-        size = _write(parts, scratch) + _write(data, data_scratch)
-        # Two files cannot be replaced at once, and the old graph must never meet the new weights.
-        Path(path).unlink(missing_ok=True)
+    size = 0
+    with Publication() as publication:
+        for file, parts in _contents(model, stage_model(publication, path), external).items():
+            with writing(file):
+                size += _write(parts, file)
+        publication.commit()
     return size
 
 
@@ -50,13 +56,9 @@ def scratch_copy(model: ir.Model | Skeleton) -> Iterator[Path]:
     """The model in a temporary folder, with external data: the form that runtimes load in least memory."""
     with scratch_folder() as folder:
         path = folder / "model.onnx"
-        try:
-            save(model, path, external=True)
-        except InputError as error:
-            if not isinstance(error.__cause__, OSError):
-                raise
+        for file, parts in _contents(model, path, external=True).items():
             with using_temporary_space():
-                raise error.__cause__ from None
+                _write(parts, file)
         yield path
 
 
@@ -68,6 +70,15 @@ def on_disk(source: ModelSource) -> Iterator[Path]:
             yield path
     else:
         yield Path(source)
+
+
+def _contents(model: ir.Model | Skeleton, path: Path, external: bool | None) -> dict[Path, list[wire.Part]]:
+    skeleton = model if isinstance(model, Skeleton) else Skeleton.of(model)
+    parts = _embedded(skeleton)
+    if not skeleton.weights or (not external and wire.size_of(parts) <= _PROTOBUF_LIMIT):
+        return {path: parts}
+    parts, data = _external(skeleton, data_path(path).name)
+    return {path: parts, data_path(path): data}
 
 
 def _embedded(skeleton: Skeleton) -> list[wire.Part]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -13,16 +12,18 @@ import onnx_ir as ir
 from onnx_amp.checks import Check
 from onnx_amp.choices import Flavor
 from onnx_amp.errors import InputError
-from onnx_amp.files import StrPath, atomic_path, real_path
+from onnx_amp.files import StrPath, is_stream, real_path, writing
 from onnx_amp.graph.folder import Folder, is_folder, open_folder
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import ModelSource, describe, load, model_files
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.save import on_disk
 from onnx_amp.guard import protect
+from onnx_amp.ledger import ENGINES_LEDGER, recorded_files
 from onnx_amp.option_tables import Options
 from onnx_amp.options import BuildOptions
 from onnx_amp.plan import Plan, plan_from
+from onnx_amp.publish import Publication
 from onnx_amp.reports.engines import set_engines
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes import devices
@@ -100,7 +101,7 @@ def build(
         size = sum(file.stat().st_size for file in set(folder.files if folder else model_files(model)))
         report.files["model"] = FileEntry(path=str(Path(model)), size=size)
     if output is not None and report.passed:
-        _write(built, output, report)
+        _write(built, model, output, report)
     return report
 
 
@@ -117,10 +118,21 @@ def protect_build(model: ModelSource, output: StrPath | None, *options: Options)
     if not (folder := _folder_at(model)):
         protect(*options, models=[model], writes=with_manifest(output))
         return
-    engines = [] if output is None else [engine_for(name, output) for name in folder.graphs]
-    writes = [file for engine in engines for file in with_manifest(engine)]
+    earlier = [] if output is None else recorded_files(Path(output), ENGINES_LEDGER)
+    writes = [] if output is None else list(dict.fromkeys([*_engine_files(folder, output), *earlier]))
     others = [file for file in folder.others if file.name not in {path.name for path in writes}]
     protect(*options, models=folder.graphs.values(), reads=others, writes=writes)
+
+
+def stage_engines(publication: Publication, model: ModelSource, output: StrPath) -> Path:
+    """Returns where to build. A graph that fails to build must not keep the engine of an earlier build."""
+    if folder := _folder_at(model):
+        return publication.folder(output, ENGINES_LEDGER, replaces=_engine_files(folder, output))
+    return publication.file(output)
+
+
+def _engine_files(folder: Folder, output: StrPath) -> list[Path]:
+    return [file for name in folder.graphs for file in with_manifest(engine_for(name, output))]
 
 
 def _folder_at(model: ModelSource) -> Folder | None:
@@ -215,16 +227,18 @@ def _described(built: Built, name: str, source: ModelSource, output: StrPath | N
     )
 
 
-def _write(built: Mapping[str, Built], output: StrPath, report: Report) -> None:
-    with ExitStack() as together:  # a full disk must not leave new engines among old ones
+def _write(built: Mapping[str, Built], model: ModelSource, output: StrPath, report: Report) -> None:
+    with Publication() as publication:
+        staged = stage_engines(publication, model, output)
         for name, each in built.items():
-            together.enter_context(atomic_path(engine_for(name, output))).write_bytes(each.serialized)
+            with writing(engine := engine_for(name, staged)):
+                engine.write_bytes(each.serialized)
+            if not is_stream(engine):
+                write_manifest(each.manifest, engine)
+        publication.commit()
     size = sum(len(each.serialized) for each in built.values())
     report.files["engine"] = FileEntry(path=os.fspath(output), size=size)
-    for name, each in built.items():
-        if engine_for(name, output).is_file():  # and not, say, /dev/null
-            write_manifest(each.manifest, engine_for(name, output))
-    if Path(output).is_file():
+    if manifest_path(output).is_file() and "" in built:
         report.files["manifest"] = FileEntry.of(manifest_path(output))
 
 

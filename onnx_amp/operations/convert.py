@@ -1,6 +1,6 @@
 """`convert`, step by step: prepare, calibrate, plan, validate, repair, rewrite, check and write."""
 
-import shutil
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -22,10 +22,10 @@ from onnx_amp.analysis.proof import Proof
 from onnx_amp.checks import Check, Status
 from onnx_amp.choices import Precision, Runtime
 from onnx_amp.errors import BudgetError, InputError
-from onnx_amp.files import StrPath, atomic_path
+from onnx_amp.files import StrPath, copy_file
 from onnx_amp.graph.check import find_faults, new_faults
 from onnx_amp.graph.dtypes import LOW_DTYPES
-from onnx_amp.graph.folder import written_files
+from onnx_amp.graph.folder import converted_names, files_in, is_folder, is_graph, stage_converted, written_files
 from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.prepare import collector_paused
 from onnx_amp.graph.save import save
@@ -35,15 +35,19 @@ from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_values, name_of
 from onnx_amp.guard import protect
 from onnx_amp.metrics import Budget, Metric
+from onnx_amp.operations.model_folder import refuse_strays_in
+from onnx_amp.option_tables import Options
 from onnx_amp.option_types import InputRange, State
 from onnx_amp.options import ConvertOptions, Policy
 from onnx_amp.plan import Plan
 from onnx_amp.planning.hazards import hazards
 from onnx_amp.planning.policy import settle_policy
+from onnx_amp.publish import Publication
 from onnx_amp.ranges import Ranges
 from onnx_amp.reports.report import FileEntry, Report, announce, source_entries
 from onnx_amp.rewrite.apply import apply_plan
 from onnx_amp.samples import Data
+from onnx_amp.staging import final_path
 from onnx_amp.text import qualified
 
 Names = str | Iterable[str] | None
@@ -97,12 +101,12 @@ def convert(
     """Convert a file, a folder, a ModelProto or an onnx_ir.Model, which is never changed. Keywords mirror the flags.
 
     With `data`, the result is also validated, and repaired if it misses the budget. If it still misses,
-    BudgetError carries the best result found, and `output` is not written.
+    BudgetError carries the best result found, and neither `output` nor an earlier plan is replaced.
     """
     options = ConvertOptions.among(locals())
     rules, replayed, budget = check_convert_options(options, has_samples=data is not None)
     chosen_runtime = choose_runtime(options.runtime, target=rules.target)
-    protect(options, models=[model], writes=written_files(model, output))
+    protect_convert(model, output, options)
 
     with progress.task("Reading the model"):
         subject = Subject(model, options)
@@ -126,16 +130,20 @@ def convert(
     skeletons = _rewrite(conversion, chosen, measured, report)
     if options.min_share is not None and report.summary:
         report.checks.append(share_check(report.summary, options.min_share))
-    if options.save_plan:
-        chosen.save(options.save_plan)
-        report.files["plan"] = FileEntry.of(options.save_plan)
-    result = ConvertResult(chosen, report, _write(subject, conversion, skeletons, output, report))
+    _publish(subject, conversion, skeletons, chosen, report, output=output, save_plan=options.save_plan)
+    result = ConvertResult(chosen, report, _content(subject, conversion, output, report))
     announce(result.report)
     if failed := result.report.checks_that(Status.FAILED):
         raise BudgetError(
             f"The budget is missed, so no model was written. {failed[0].name}: {failed[0].detail}", result
         )
     return result
+
+
+def protect_convert(model: ModelSource, output: StrPath | None, *options: Options) -> None:
+    protect(*options, models=[model], writes=written_files(model, output))
+    if output is not None and is_folder(model) and any(map(is_graph, files_in(Path(output)))):
+        refuse_strays_in(Path(output), converted_names(str(model)), command="conversion")
 
 
 def check_convert_options(options: ConvertOptions, *, has_samples: bool) -> tuple[Policy, Plan | None, Budget]:
@@ -205,16 +213,38 @@ def _rewrite(conversion: Conversion, plan: Plan, measured: Mapping[str, Ranges],
     return skeletons
 
 
-def _write(
-    subject: Subject, conversion: Conversion, skeletons: Mapping[str, Skeleton], output: StrPath | None, report: Report
+def _publish(
+    subject: Subject,
+    conversion: Conversion,
+    skeletons: Mapping[str, Skeleton],
+    plan: Plan,
+    report: Report,
+    *,
+    output: StrPath | None,
+    save_plan: Path | None,
+) -> None:
+    """A conversion that failed writes no model. It saves its plan only where no earlier model or plan would suffer."""
+    with Publication() as publication:
+        source = subject.folder.path if subject.folder else None
+        staged_model = None if output is None else stage_converted(publication, source, output)
+        staged_plan = save_plan and publication.file(save_plan)
+        named = [final_path(Path(path)) for path in (output, save_plan) if path is not None]
+        kept = [] if report.passed else [path for path in named if os.path.isfile(path) or files_in(path)]
+        report.warnings += [f"{path} is from an earlier run, and was left as it was." for path in kept]
+        if staged_plan and not kept:
+            plan.save(staged_plan)
+            report.files["plan"] = FileEntry(path=str(save_plan), size=staged_plan.stat().st_size)
+        if staged_model and report.passed:
+            with progress.task("Writing the model"):
+                size = _save(subject, conversion, skeletons, staged_model)
+            report.files["model"] = FileEntry(path=str(output), size=size)
+        publication.commit()
+
+
+def _content(
+    subject: Subject, conversion: Conversion, output: StrPath | None, report: Report
 ) -> Callable[[], onnx.ModelProto]:
-    """Only if it passed. Returns what gives a lone model."""
-    if output is not None and report.passed:
-        with progress.task("Writing the model"):
-            size = _save(subject, conversion, skeletons, Path(output))
-        report.files["model"] = FileEntry(path=str(output), size=size)
-    elif output is not None and Path(output).exists():
-        report.warnings.append(f"{output} is from an earlier run, and was left as it was.")
+    """Returns what gives a lone model."""
     if subject.folder:
         return _refuse_one_model
     if not report.passed:
@@ -231,8 +261,7 @@ def _save(subject: Subject, conversion: Conversion, skeletons: Mapping[str, Skel
         for name, skeleton in skeletons.items()
     )
     for file in subject.folder.others if subject.folder else ():
-        with atomic_path(output / file.name) as scratch:
-            shutil.copyfile(file, scratch)
+        copy_file(file, output / file.name)
         size += file.stat().st_size
     return size
 

@@ -11,38 +11,40 @@ from onnx_amp.accuracy.export_check import check_generations
 from onnx_amp.errors import InputError
 from onnx_amp.exporters import tidy
 from onnx_amp.exporters.captured import CapturedWhole
-from onnx_amp.exporters.hub_files import is_companion
 from onnx_amp.exporters.quiet import step
 from onnx_amp.exporters.result import Export
 from onnx_amp.exporters.sources import TransformersSource
 from onnx_amp.exporters.whole_layout import CAUSAL, DECODER, GRAPHS, summarised
-from onnx_amp.files import StrPath, atomic_path
+from onnx_amp.files import StrPath, writing
 from onnx_amp.graph.batchnorms import batchnorms
 from onnx_amp.graph.interface import TensorSpec, input_specs, output_specs
-from onnx_amp.graph.load import load, model_files
+from onnx_amp.graph.load import load
 from onnx_amp.graph.save import data_path, save, with_data
+from onnx_amp.ledger import GRAPHS_LEDGER, recorded_files
+from onnx_amp.operations.model_folder import refuse_strays_in
 from onnx_amp.options import ExportOptions
-from onnx_amp.text import qualified, some
+from onnx_amp.publish import Publication
+from onnx_amp.staging import final_path
+from onnx_amp.text import qualified
 
 
 def whole_export_files(source: TransformersSource, folder: StrPath) -> list[Path]:
-    """Every file that the export may write, known before any work."""
+    """Every file that the export may write or remove, known before any work."""
     if Path(folder).suffix.lower() == ".onnx" and not os.path.isdir(folder):
         raise InputError(f"A whole export is a folder of files. Name one in place of {folder}.")
     graphs = [file for name in GRAPHS for file in with_data(Path(folder, name))]
-    return [*graphs, *(Path(folder, name) for name in source.companion_names())]
+    companions = [Path(folder, name) for name in source.companion_names()]
+    return list(dict.fromkeys([*graphs, *companions, *recorded_files(Path(folder), GRAPHS_LEDGER)]))
 
 
 def refuse_strays(source: TransformersSource, folder: StrPath | None) -> None:
-    """Whatever reads the folder would take another model's graph or tokenizer for a part of this one."""
-    if folder is None or not os.path.isdir(folder):
-        return
-    ours = {*source.graph_names(), *source.companion_names()}
-    parts = [
-        path for path in sorted(Path(folder).glob("[!.]*")) if path.suffix.lower() == ".onnx" or is_companion(path)
-    ]
-    if strays := [path.name for path in parts if path.name not in ours]:
-        raise InputError(f"{folder} holds {some(strays)}, which this export would not replace. Name a new folder.")
+    if folder is not None:
+        refuse_strays_in(final_path(Path(folder)), {*source.graph_names(), *source.companion_names()}, command="export")
+
+
+def stage_whole(publication: Publication, folder: StrPath) -> Path:
+    """An earlier export's weights go even without a ledger, since they would pass for one of the folder's files."""
+    return publication.folder(folder, GRAPHS_LEDGER, replaces=map(data_path, GRAPHS))
 
 
 def first_with_logits(graphs: Mapping[str, ir.Model]) -> ir.Model:
@@ -86,15 +88,15 @@ def export_whole(
 
 def _write(whole: CapturedWhole, folder: Path) -> int:
     size = 0
-    for name, traced in whole.graphs.items():
-        path = folder / name
-        with progress.task(f"Writing {path}"):
-            size += save(traced.model, path)
-        if model_files(path) == [path]:  # an earlier export's weights would pass for one of the folder's files
-            data_path(path).unlink(missing_ok=True)
-    for name, content in whole.beside.items():
-        with atomic_path(folder / name) as scratch:
-            size += scratch.write_bytes(content)
+    with Publication() as publication:
+        staged = stage_whole(publication, folder)
+        for name, traced in whole.graphs.items():
+            with progress.task(f"Writing {folder / name}"):
+                size += save(traced.model, staged / name)
+        for name, content in whole.beside.items():
+            with writing(staged / name):
+                size += (staged / name).write_bytes(content)
+        publication.commit()
     return size
 
 

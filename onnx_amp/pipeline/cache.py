@@ -6,20 +6,20 @@ entries or none, and a damaged entry is noticed as it is read.
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from pydantic import StringConstraints
 
-from onnx_amp import progress
 from onnx_amp.checks import Record
 from onnx_amp.errors import InputError
-from onnx_amp.files import atomic_path, in_home, sha256
+from onnx_amp.files import copy_file, in_home, sha256
 from onnx_amp.reports.report import Report
+from onnx_amp.staging import locked
 
 _INDEX = "entry.json"
 _RESULT = "result.json"
@@ -51,21 +51,6 @@ def default_limit() -> float:
         return float(gigabytes) * 1e9
     except ValueError:
         raise InputError(f"ONNX_AMP_CACHE_GB must be a number of gigabytes, not {gigabytes!r}.") from None
-
-
-@contextmanager
-def locked(path: Path, waiting_for: str) -> Iterator[None]:
-    """The system releases the lock when its holder dies, so a killed run blocks nobody."""
-    lock = FileLock(path)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        with progress.task(f"Waiting for {waiting_for}"):
-            lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 @dataclass
@@ -121,8 +106,7 @@ class Cache:
             self.warnings.append(f"The cache entry {entry.name} was damaged, so its stage ran again.")
             return None
         for name in index.files:
-            with atomic_path(out / name) as scratch:
-                shutil.copyfile(entry / name, scratch)  # not a link: editing an output must not reach here
+            copy_file(entry / name, out / name)  # not a link: editing an output must not reach here
         with suppress(OSError):
             os.utime(entry)
         return Made(report, [out / name for name in index.files])

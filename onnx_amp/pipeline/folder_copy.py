@@ -1,11 +1,10 @@
 """The export stage for a folder that is ONNX already."""
 
-import shutil
 from pathlib import Path
 
 from onnx_amp.exporters.result import Export
 from onnx_amp.exporters.sources import OnnxSource
-from onnx_amp.files import atomic_path
+from onnx_amp.files import copy_file
 from onnx_amp.graph.folder import Folder
 from onnx_amp.operations.export import export_source
 from onnx_amp.options import ExportOptions
@@ -18,8 +17,7 @@ def copy_folder(folder: Folder, label: str, options: ExportOptions, output: Path
         name: export_source(OnnxSource(path), label, options, output / name)[1] for name, path in folder.graphs.items()
     }
     for file in folder.others:
-        with atomic_path(output / file.name) as scratch:
-            shutil.copyfile(file, scratch)
+        copy_file(file, output / file.name)
     return Export(
         source=label,
         exporter="none",

@@ -2,17 +2,16 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from onnx_amp.checks import Status
 from onnx_amp.choices import PrecisionName
 from onnx_amp.errors import CRASH_STATUS, InputError, OnnxAmpError
 from onnx_amp.exporters.onnx_folder import FolderSource
-from onnx_amp.files import DEFAULT_ROOT, STANDARD_OUTPUT, StrPath, require_writable, same_file
+from onnx_amp.files import STANDARD_OUTPUT, StrPath, require_writable, same_file, unwound_when_cancelled
 from onnx_amp.guard import protect, source_files
 from onnx_amp.metrics import Metric
 from onnx_amp.operations.build import build
@@ -23,15 +22,17 @@ from onnx_amp.pipeline.cache_keys import library_versions
 from onnx_amp.pipeline.definition import Stage, find_pipeline
 from onnx_amp.pipeline.gate import run_stages
 from onnx_amp.pipeline.job import Job
+from onnx_amp.pipeline.origin import Origin
 from onnx_amp.pipeline.out_folder import OutFolder
+from onnx_amp.pipeline.outputs import RunOutputs, stop_for
 from onnx_amp.pipeline.package import package_files
 from onnx_amp.pipeline.stages import Stages
-from onnx_amp.recipe import find_recipe, name_for
+from onnx_amp.recipe import find_recipe
 from onnx_amp.reports import write
 from onnx_amp.reports.earlier import remove_earlier_reports
-from onnx_amp.reports.report import FileEntry, Report, Stop
+from onnx_amp.reports.report import Report, Stop
 from onnx_amp.reports.write import Destinations, Format
-from onnx_amp.samples import Data
+from onnx_amp.samples import Data, sample_files
 
 _UNFINISHED = Stop(message="The run has not finished: it is under way, or was killed.", exit_status=CRASH_STATUS)
 
@@ -65,32 +66,21 @@ def run(
     gives a report whose `passed` is False. Bad input raises InputError. The reports are written either way.
     """
     keywords = {**locals(), **options, "cache": bool(cache)}
-    run.__signature__.bind(model, **options)  # type: ignore[attr-defined]  # a TypeError for an unknown keyword
-    if not isinstance(model, str | os.PathLike):
-        raise InputError(f"run takes a recipe or a path, not a {type(model).__name__}. Export it first.")
-    name = _name_of(model)
-    folder = OutFolder(DEFAULT_ROOT / name if out is None else Path(out), of_graphs=_is_of_graphs(model))
-    # An iterator can be read only once.
-    keywords = {key: list(value) if isinstance(value, Iterator) else value for key, value in keywords.items()}
-    # The files are guarded first, since a mistake in any other option is written to the reports.
-    files = RunOptions.among({key: keywords.get(key) for key, each in RunOptions.declared().items() if each.type.use})
-    asked = write.destinations(files)
-    report = Report(command="run", model=name, pipeline=Path(pipeline).stem, versions=library_versions())
-    _protect(model, pipeline, files, folder, report)
-
-    with ExitStack() as stack:
+    with unwound_when_cancelled():
         try:
-            job = Job(model, RunOptions.among(keywords), folder)
-            store = Cache(job.options.cache_dir or default_folder(), refresh=job.options.refresh) if cache else None
-            usual = [(kind, folder.report(kind)) for kind in (Format.JSON, *map(Format, job.pipeline.reports))]
-            stack.enter_context(folder.held())
-            named = _in_usual_places(asked, folder)
-            report.warnings += folder.start([*_outputs(job, name), *dict(usual).values(), *named], given_up=named)
-        except OnnxAmpError as error:
-            stack.close()
-            _record_false_start(report, error, folder, asked)
+            run.__signature__.bind(model, **options)  # type: ignore[attr-defined]  # a TypeError for an unknown keyword
+            if not isinstance(model, str | os.PathLike):
+                raise InputError(f"run takes a recipe or a path, not a {type(model).__name__}. Export it first.")
+            # An iterator can be read only once.
+            keywords = {key: list(value) if isinstance(value, Iterator) else value for key, value in keywords.items()}
+            origin, files, reads = Origin.of(model), _file_options(model, keywords), _files_read(model, pipeline)
+        except BaseException as error:
+            refuse(error, model, keywords)
             raise
-        _carry_out(Stages(job, report, store), _merged(usual, asked))
+        report = Report(command="run", model=origin.name, pipeline=Path(pipeline).stem, versions=library_versions())
+        with RunOutputs.opened(origin, out, files, reads) as outputs:
+            stages, wanted = _start(model, keywords, files, reads, outputs, report)
+            _carry_out(stages, outputs, wanted)
     return report
 
 
@@ -108,49 +98,90 @@ def _with_every_option() -> inspect.Signature:
 run.__signature__ = _with_every_option()  # type: ignore[attr-defined]
 
 
-def refuse(error: OnnxAmpError, words: Sequence[str], out: Path | None, reports: ReportOptions) -> None:
-    """Ends a run whose command line was not understood. Any of its `words` may be the model, or another input."""
-    words = [word for word in words if not word.startswith("-")]
-    inputs = [file for word in words for file in source_files(word)]
-    for path in [out] if out else [DEFAULT_ROOT / _name_of(word) for word in words]:
-        folder = OutFolder(path)
-        if not any(same_file(owned, file) for owned in folder.owned() for file in inputs):
-            _record_false_start(Report(command="run", model=path.name), error, folder, [])
-    remove_earlier_reports(reports.given.values(), inputs=inputs)
+def refuse(error: BaseException, model: object, given: Mapping[str, Any]) -> None:
+    """Ends a run whose options could not be read, so that the last run's verdict does not stand for it.
+
+    Any path among the `given` values may be an input, except those of the folder and the reports.
+    """
+    paths = {name: _paths_in(value) for name, value in given.items()}
+    out = next(iter(paths.pop("out", [])), None)
+    with suppress(OnnxAmpError):  # The first error is the one to tell.
+        reports = ReportOptions(**{name: path for name in ReportOptions.declared() for path in paths.pop(name, [])})
+        reads = [file for path in chain(*paths.values()) for file in sample_files(path)]
+        named = model if isinstance(model, str | os.PathLike) else None
+        reads += source_files(named) if named else []
+        if named is None and out is None:
+            remove_earlier_reports(reports.given.values(), inputs=reads)
+            return
+        origin = Origin.of(named) if named else Origin()
+        with RunOutputs.opened(origin, out, RunOptions(**reports.given), reads) as outputs:
+            outputs.publish_error(Report(command="run", model=origin.name), error, [])
 
 
-def _name_of(model: StrPath) -> str:
-    return Path(model).stem if Path(model).suffix.lower() == ".toml" else name_for(os.fspath(model))
+def _paths_in(value: object) -> list[StrPath]:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [entry for entry in entries if isinstance(entry, str | os.PathLike) and entry]
 
 
-def _is_of_graphs(model: StrPath) -> bool:
+def _file_options(model: StrPath, keywords: Mapping[str, Any]) -> RunOptions:
+    """Returns the options that name files, the recipe's included."""
+    files = RunOptions.among({key: keywords.get(key) for key, each in RunOptions.declared().items() if each.type.use})
+    with suppress(InputError):  # `Job` tells of it.
+        return find_recipe(model).options.updated(**files.given)
+    return files
+
+
+def _files_read(model: StrPath, pipeline: StrPath) -> list[Path]:
+    reads = list(source_files(model, with_written=False))
+    with suppress(InputError):  # `Job` tells of it.
+        reads.append(find_pipeline(pipeline))
+    return reads
+
+
+def _start(
+    model: StrPath,
+    keywords: Mapping[str, Any],
+    files: RunOptions,
+    reads: list[Path],
+    outputs: RunOutputs,
+    report: Report,
+) -> tuple[Stages, Destinations]:
+    """Checks all that can be checked before any work, and publishes reports that say the run is under way."""
+    folder, asked = outputs.folder, Destinations()
     try:
-        return find_recipe(model).is_of_graphs
-    except OnnxAmpError:  # `Job` tells of it
-        return False
+        # The files are guarded first, since a mistake in any other option is written to the reports.
+        unwritable = {name: error for name in files.given if (error := _unwritable(files, name))}
+        files = RunOptions(**{name: value for name, value in files.given.items() if name not in unwritable})
+        _protect(model, files, reads, outputs, report.model)
+        asked = write.destinations(files)
+        if outputs.origin.is_unreadable:  # The guard does not know what the recipe names, so no content is replaced.
+            asked = [(kind, path) for kind, path in asked if not (os.path.isfile(path) and path.stat().st_size)]
+        for error in unwritable.values():
+            raise error
+        job = Job(model, RunOptions.among(keywords), outputs.staged)
+        options = job.options
+        store = Cache(options.cache_dir or default_folder(), refresh=options.refresh) if options.cache else None
+        usual = [(kind, folder.report(kind)) for kind in dict.fromkeys(map(Format, ["json", *job.pipeline.reports]))]
+        packages = Stage.PACKAGE in job.pipeline.stages and not folder.of_graphs  # A folder's names come later.
+        package = package_files(folder.package, report.model, job.precision) if packages else []
+        outputs.require_room([*folder.artifacts(job.precision), *package, *(path for _, path in usual)])
+        wanted = outputs.merged(usual, asked)
+        outputs.publish(Report(command="run", model=report.model, stop=_UNFINISHED), write.files_among(wanted))
+    except BaseException as error:
+        outputs.publish_error(report, error, asked)
+        raise
+    return Stages(job, report, store), wanted
 
 
-def _protect(model: StrPath, pipeline: StrPath, files: RunOptions, folder: OutFolder, report: Report) -> None:
-    """A clash of paths changes nothing, since it leaves in doubt which files the user means to keep."""
-    read = list(source_files(model, with_written=False))
-    with suppress(InputError):  # `Job` tells of these, and then they are recorded too
-        read.append(find_pipeline(pipeline))
-    with suppress(InputError):
-        files = find_recipe(model).options.updated(**files.given)
-    earlier = filter(os.path.isfile, folder.owned())
-    artifacts = [path for path in folder.artifacts(*PrecisionName) if path not in folder.wholes]
+def _protect(model: StrPath, files: RunOptions, reads: list[Path], outputs: RunOutputs, name: str) -> None:
+    folder = outputs.folder
     if folder.of_graphs:
         _keep_folders_apart(model, files, folder)
-    outputs = dict.fromkeys([*artifacts, *map(folder.report, Format), *earlier])
-    named = _in_usual_places(write.destinations(files), folder)
-    packaged = chain(*(package_files(folder.package, report.model, precision) for precision in PrecisionName))
-    reserved = [*packaged, *folder.bookkeeping]
-    unwritable = {name: error for name in files.given if files.is_written(name) and (error := _unwritable(files, name))}
-    others = RunOptions(**{name: value for name, value in files.given.items() if name not in unwritable})
-    protect(others, reads=read, writes=[path for path in outputs if path not in named], reserved=reserved)
-    for error in unwritable.values():
-        _record_false_start(report, error, folder, write.destinations(others))
-        raise error
+    artifacts = [path for path in folder.artifacts(*PrecisionName) if path not in folder.wholes]
+    writes = dict.fromkeys([*artifacts, *folder.reports, *outputs.earlier_files()])
+    packaged = chain(*(package_files(folder.package, name, precision) for precision in PrecisionName))
+    writes_unnamed = [path for path in writes if path not in outputs.given_up]
+    protect(files, reads=reads, writes=writes_unnamed, reserved=[*packaged, folder.ledger, folder.last_good])
 
 
 def _keep_folders_apart(model: StrPath, files: RunOptions, folder: OutFolder) -> None:
@@ -164,87 +195,26 @@ def _keep_folders_apart(model: StrPath, files: RunOptions, folder: OutFolder) ->
 
 def _unwritable(files: RunOptions, name: str) -> InputError | None:
     try:
-        require_writable(files.given[name])
+        if files.is_written(name):
+            require_writable(files.given[name])
     except InputError as error:
         return error
     return None
 
 
-def _in_usual_places(asked: Destinations, folder: OutFolder) -> list[Path]:
-    return [folder.report(kind) for kind, path in asked if same_file(path, folder.report(kind))]
-
-
-def _outputs(job: Job, name: str) -> list[Path]:
-    packages = Stage.PACKAGE in job.pipeline.stages and not job.folder.of_graphs  # the export claims a folder's
-    package = package_files(job.folder.package, name, job.precision) if packages else []
-    return [*job.folder.artifacts(job.precision), *package]
-
-
-def _carry_out(stages: Stages, wanted: Destinations) -> None:
+def _carry_out(stages: Stages, outputs: RunOutputs, wanted: Destinations) -> None:
     report = stages.report
-    on_disk = [(kind, path) for kind, path in wanted if path != STANDARD_OUTPUT]
-
-    unfinished = Report(command="run", model=report.model, stop=_UNFINISHED, files=_entries(on_disk))
-    write.write(unfinished, [(kind, path) for kind, path in on_disk if path.is_file() or not path.exists()])
-    stages.job.folder.note_written()
     try:
         run_stages(stages)
         missed = report.validation is not None and not report.validation.passed
         if missed or any(kind is Format.HTML for kind, _ in wanted):
             stages.diagnose()
+        if stages.cache:
+            stages.cache.evict()
     except BaseException as error:
-        report.stop = _stop_for(error)
+        report.stop = stop_for(error)
+        outputs.tell_of_last_good(error)
         raise
     finally:
-        _settle_files(stages)
-        report.files |= _entries(on_disk)
-        report.warnings = list(dict.fromkeys(report.warnings))
-        write.write(report, wanted)
-        write.append_job_summary(report)
-
-
-def _settle_files(stages: Stages) -> None:
-    """Leave nothing that looks approved and is not."""
-    report, folder = stages.report, stages.job.folder
-    if report.checks_that(Status.FAILED):
-        folder.withdraw([folder.package, *folder.shippable(stages.job.precision)])
-        report.files = {role: file for role, file in report.files.items() if role in ("source", "plan")}
-    elif not report.passed:
-        folder.withdraw([folder.package])
-        report.files.pop("package", None)
-    if stages.cache:
-        stages.cache.evict()
-        report.warnings += stages.cache.warnings
-
-
-def _record_false_start(report: Report, error: OnnxAmpError, folder: OutFolder, asked: Destinations) -> None:
-    """The last run's verdict and outputs must not stand for this one. A mistyped name makes no folder."""
-    report.stop = _stop_for(error)
-    with suppress(OnnxAmpError):  # the first error is the one to tell
-        earlier = [(kind, folder.report(kind)) for kind in Format if folder.report(kind) in folder.owned()]
-        wanted = _merged(earlier, asked)
-        report.files = _entries((kind, path) for kind, path in wanted if path != STANDARD_OUTPUT)
-        with folder.held() if earlier else nullcontext():
-            if earlier:
-                named = _in_usual_places(wanted, folder)
-                report.warnings += folder.start(named, given_up=named)
-            write.write(report, wanted)
-    write.append_job_summary(report)
-
-
-def _merged(usual: Destinations, asked: Destinations) -> Destinations:
-    return usual + [(kind, path) for kind, path in asked if not any(same_file(path, p) for _, p in usual)]
-
-
-def _entries(reports: Iterable[tuple[Format, Path]]) -> dict[str, FileEntry]:
-    entries: dict[str, FileEntry] = {}
-    for kind, path in reports:
-        entries.setdefault("report" if kind is Format.JSON else kind.value, FileEntry(path=str(path)))
-    return entries
-
-
-def _stop_for(error: BaseException) -> Stop:
-    if isinstance(error, OnnxAmpError):
-        return Stop(message=str(error), exit_status=error.exit_status)
-    message = f"onnx_amp crashed: {error!r}" if isinstance(error, Exception) else "The run was interrupted."
-    return Stop(message=message, exit_status=CRASH_STATUS)
+        report.warnings += stages.cache.warnings if stages.cache else []
+        outputs.publish_result(report, wanted, stages.job.options.save_plan)

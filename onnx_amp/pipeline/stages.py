@@ -13,7 +13,7 @@ from onnx_amp.checks import Check, Status
 from onnx_amp.choices import Runtime
 from onnx_amp.errors import BudgetError, InputError, UnavailableError
 from onnx_amp.exporters.hub_files import files_fingerprint
-from onnx_amp.graph.folder import open_folder
+from onnx_amp.graph.folder import files_in, open_folder
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.load import ModelSource, load
 from onnx_amp.graph.save import with_data
@@ -27,8 +27,7 @@ from onnx_amp.pipeline.cache import Cache, Made
 from onnx_amp.pipeline.cache_keys import key
 from onnx_amp.pipeline.definition import Stage
 from onnx_amp.pipeline.job import SHAPE_RANGE, Job
-from onnx_amp.pipeline.out_folder import files_in
-from onnx_amp.pipeline.package import graphs_at, package, package_files
+from onnx_amp.pipeline.package import graphs_at, package
 from onnx_amp.reports.engines import engines_of, set_engines
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes import devices
@@ -74,9 +73,6 @@ class Stages:
             self.report.export = done.model_copy(update={"path": str(path)})
             self.report.checks += done.checks
         self._list("source", path)
-        if self.job.folder.of_graphs and Stage.PACKAGE in self.job.pipeline.stages:
-            named = partial(package_files, self.job.folder.package, self.report.model, self.job.precision)
-            self.report.warnings += self.job.folder.claim(file for graph in self._graphs for file in named(graph))
         return hit
 
     def convert(self) -> bool:
@@ -98,8 +94,6 @@ class Stages:
         # An entry that the emulator judged serves every machine.
         is_cacheable = job.options.runtime is Runtime.EMULATED and not job.runs_user_metric
         made, hit = self._get(Stage.CONVERT, depends if is_cacheable else None, make)
-        if made.plan and job.options.save_plan:
-            made.plan.save(job.options.save_plan)
         self.report.plan, self.report.summary = made.plan, made.summary
         self.report.peaks, self.report.search = made.peaks, made.search
         self.report.quantising = made.quantising

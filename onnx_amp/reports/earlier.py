@@ -31,7 +31,7 @@ def is_report(path: Path) -> bool:
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
             if head.startswith(b"{"):
-                return {"command", "checks", "verdict"} <= json.loads(head + file.read()).keys()
+                return {"command", "checks", "verdict"}.issubset(json.loads(head + file.read()))
     except (OSError, ValueError, RecursionError):
         return False
     return _PAGE.match(head) is not None

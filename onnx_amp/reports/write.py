@@ -4,13 +4,17 @@ import os
 import sys
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
-from onnx_amp.errors import InputError
-from onnx_amp.files import STANDARD_OUTPUT, write_text
+from pydantic import BaseModel
+
+from onnx_amp.files import STANDARD_OUTPUT, is_stream, writing
 from onnx_amp.options import JsonOption
+from onnx_amp.publish import Publication
 from onnx_amp.reports.junit import to_junit
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.reports.report import Report
+from onnx_amp.staging import as_published
 
 
 class Format(StrEnum):
@@ -21,6 +25,7 @@ class Format(StrEnum):
 
 
 Destinations = list[tuple[Format, Path]]
+_OF_THE_GRAPH = {"plan", "peaks", "bounds"}  # These parts of a report are large, and name no file.
 
 
 def destinations(options: JsonOption) -> Destinations:
@@ -41,21 +46,54 @@ def render(report: Report, kind: Format) -> str:
             return to_html(report)
 
 
-def write(report: Report, wanted: Destinations) -> None:
-    """One file that cannot be written must not leave an earlier verdict in the others."""
-    failures = []
+def write(report: Report, wanted: Destinations, publication: Publication) -> None:
+    """Publishes the report together with whatever else is staged."""
+    stage(report, wanted, publication)
+    publication.commit()
+    send(report, wanted)
+
+
+def stage(report: Report, wanted: Destinations, publication: Publication) -> list[Path]:
+    """Gives the report its final paths, and stages it under each name that is a file's. Returns the staged files."""
+    for name in type(report).model_fields.keys() - _OF_THE_GRAPH:
+        setattr(report, name, _with_final_paths(getattr(report, name)))
+    staged = []
+    for kind, path in reversed(files_among(wanted)):  # JSON comes first, and programs wait for it, so it arrives last.
+        staged.append(publication.file(path, has_verdict=True))
+        _write_file(report, kind, staged[-1])
+    return staged
+
+
+def send(report: Report, wanted: Destinations) -> None:
+    """Writes to standard output and to pipes. That cannot be undone, so it comes after the commit."""
     for kind, path in wanted:
         if path == STANDARD_OUTPUT:
             sys.stdout.flush()
             sys.stdout.buffer.write(render(report, kind).encode(errors="backslashreplace"))
             sys.stdout.buffer.flush()
-            continue
-        try:
-            write_text(path, render(report, kind))
-        except InputError as error:
-            failures.append(error)
-    if failures:
-        raise failures[0]
+        elif is_stream(path):
+            _write_file(report, kind, path)
+
+
+def files_among(wanted: Destinations) -> Destinations:
+    return [(kind, path) for kind, path in wanted if path != STANDARD_OUTPUT and not is_stream(path)]
+
+
+def _write_file(report: Report, kind: Format, path: Path) -> None:
+    with writing(path):
+        path.write_text(render(report, kind), encoding="utf-8", errors="backslashreplace")
+
+
+def _with_final_paths(value: Any) -> Any:
+    if type(value) is str:
+        return as_published(value)
+    if type(value) is list:
+        return list(map(_with_final_paths, value))
+    if type(value) is dict:
+        return {key: _with_final_paths(each) for key, each in value.items()}
+    if isinstance(value, BaseModel):
+        return value.model_copy(update={name: _with_final_paths(each) for name, each in value})
+    return value
 
 
 def append_job_summary(report: Report) -> None:

@@ -60,6 +60,14 @@ def test_engines_may_lie_among_the_graphs_and_be_built_again(pair):
         assert build(pair, pair, shapes="x:1x2,z:1x4").passed
 
 
+def test_the_engine_of_a_graph_that_is_gone_leaves_the_folder(pair, tmp_path):
+    build(pair, out := tmp_path / "out", shapes="x:1x2,z:1x4")
+    (pair / "b.onnx").unlink()
+    (out / "mine.engine").write_text("mine")
+    build(pair, out, shapes="x:1x2")
+    assert names_in(out) == {"a.engine", "a.engine.json", "mine.engine"}
+
+
 def test_one_failed_audit_writes_nothing(pair, tmp_path):
     plan = Plan.joined({"a.onnx": protecting(y="Neg"), "b.onnx": protecting(y="Exp")})
     report = build(pair, tmp_path / "out", shapes="b=1,n=2", plan=plan)

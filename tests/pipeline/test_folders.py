@@ -13,7 +13,6 @@ from onnx_amp.errors import InputError
 from onnx_amp.exporters.onnx_folder import FolderSource
 from onnx_amp.exporters.sources import TransformersSource
 from onnx_amp.operations.bench import bench
-from onnx_amp.pipeline.out_folder import OutFolder
 from onnx_amp.pipeline.package import package
 from onnx_amp.pipeline.run import run
 from onnx_amp.recipe import find_recipe
@@ -117,14 +116,6 @@ def test_an_edited_file_is_kept_outside_the_model():
     assert names_in(OUT / "model.fp16") == names_in(Path("gen"))
 
 
-def test_a_killed_run_does_not_block_the_next(monkeypatch):
-    with monkeypatch.context() as killed:
-        killed.setattr(OutFolder, "note_written", lambda *given, **named: None)
-        quick()
-    assert quick().passed
-    assert names_in(OUT / "model") == names_in(Path("gen"))
-
-
 def test_a_folder_and_a_file_take_turns_in_one_place():
     quick()
     quick("net.toml", data=None, max_new_tokens=None, out=OUT)
@@ -137,11 +128,15 @@ def test_a_folder_and_a_file_take_turns_in_one_place():
     "options", [{"out": "gen"}, {"json": "gen/r.json"}, {"html": OUT / "model.fp16/r.html"}, {"model": OUT / "model"}]
 )
 def test_nothing_is_written_into_a_model(options):
+    def content(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
     quick()
-    before = {path: path.read_bytes() for path in Path().glob("[bg]*/**/*") if path.is_file()}
+    source, converted = content(Path("gen")), content(OUT / "model.fp16")
     with pytest.raises(InputError, match=r"part of the model|an input of this run"):
         quick(**{"out": OUT, **options})
-    assert {path: path.read_bytes() for path in Path().glob("[bg]*/**/*") if path.is_file()} == before
+    assert content(Path("gen")) == source
+    assert [content(folder) for folder in OUT.rglob("model.fp16")] == [converted]
 
 
 def test_weights_and_recipes_outrank_graphs():

@@ -1,10 +1,7 @@
 """A run removes or replaces only what an earlier run recorded as its own."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -124,13 +121,15 @@ def test_a_ledger_reaches_nothing_outside_its_folder():
     assert all(path.exists() for path in (Path("inputs.npz"), Path("quick.toml")))
 
 
-def test_after_a_kill_the_runs_files_are_replaced_and_the_users_are_kept():
-    Path("die.py").write_text("import os\ndef now(reference, candidate): os._exit(9)")
-    line = "run net.toml --pipeline quick.toml --out out --no-cache --metric die.py:now>=1"
-    assert subprocess.run([sys.executable, "-m", "onnx_amp", *line.split()]).returncode == 9
-    mine("triton/net/config.pbtxt")
-    assert deploy().passed
-    assert [path.read_text() for path in OUT.rglob("*.edited")] == ["mine"]
+def test_a_file_that_the_user_adds_during_the_run_is_not_replaced():
+    def add_a_file(reference, candidate):
+        mine("triton/net/config.pbtxt")
+        return 0.0
+
+    with pytest.raises(InputError, match="no earlier run wrote"):
+        deploy(metric=add_a_file)
+    assert (OUT / "triton/net/config.pbtxt").read_text() == "mine"
+    assert (names_in(OUT), Report.load(OUT / "report.json").verdict) == ({"report.json", "triton"}, "blocked")
 
 
 @pytest.mark.parametrize("edit", [lambda text: text + " ", str.upper], ids=["longer", "as long"])
@@ -139,7 +138,6 @@ def test_an_edit_is_kept_when_the_ledger_is_damaged(edit):
     (OUT / ".onnx_amp.json").write_text("")
     plan = OUT / "plan.json"
     plan.write_text(edited := edit(plan.read_text()))
-    os.utime(plan, (later := plan.stat().st_mtime + 60, later))
     assert deploy().passed
     assert [path.read_text() for path in OUT.rglob("*.edited")] == [edited]
 
@@ -164,3 +162,110 @@ def test_metrics_from_an_iterator_count():
 
 def test_an_empty_string_leaves_a_path_or_a_switch_unset():
     assert deploy(refresh="", timing_cache="", compare="").passed
+
+
+def visible(folder=OUT):
+    files = {path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
+    return {str(name): path.read_bytes() for name, path in files.items() if not name.parts[0].startswith(".")}
+
+
+def fail():
+    return deploy(min_share=1, keep_nodes="first")
+
+
+def test_the_last_good_outputs_outlive_failures_and_go_with_the_next_pass():
+    deploy(save_plan="saved.json")
+    good, plan = visible(), Path("saved.json").read_text()
+    write_model(Path(), seed=2)
+    failed = deploy(min_share=1, keep_nodes="first", save_plan="saved.json")
+    assert failed.files["last_good"].path == str(OUT / ".last-good")
+    assert any("out/.last-good" in warning for warning in failed.warnings)
+    with pytest.raises(InputError) as refused:
+        deploy(data="typo.npz")
+    assert "out/.last-good" in refused.value.__notes__[0]
+    with pytest.raises(TypeError):
+        deploy(max_drfit=1)
+    assert not fail().passed
+    assert (visible(OUT / ".last-good"), Path("saved.json").read_text()) == (good, plan)
+    assert not names_in(OUT) & SHIPPABLE
+
+    assert "last_good" not in deploy().files
+    assert [path.name for path in OUT.glob(".*")] == [".onnx_amp.json"]
+
+
+def test_a_first_failure_claims_no_last_good_outputs():
+    for _ in range(2):
+        assert "last_good" not in fail().files
+    assert not (OUT / ".last-good").exists()
+
+
+def test_the_last_good_package_is_whole_although_a_file_of_it_was_edited():
+    deploy()
+    mine("triton/net/config.pbtxt")
+    good = visible()
+    fail()
+    assert visible(OUT / ".last-good") == good
+    assert (OUT / "triton/net/config.pbtxt.edited").read_text() == "mine"
+
+
+def test_an_input_among_the_outputs_stays_and_the_other_reports_go():
+    deploy(junit=OUT / "report.xml")
+    good = visible()
+    with pytest.raises(InputError, match="is an input"):
+        deploy(compare=OUT / "report.json")
+    assert visible() == {name: content for name, content in good.items() if name != "report.xml"}
+    fail()
+    with pytest.raises(InputError, match="is an input"):
+        deploy(compare=OUT / ".last-good/report.json")
+    assert visible(OUT / ".last-good") == good
+
+
+def test_a_ledger_of_the_first_release_is_understood():
+    """It has only `files`, and one of a killed run has names with no digest."""
+    deploy()
+    good, ledger = visible(), OUT / ".onnx_amp.json"
+    ledger.write_text(json.dumps({"version": 1, "files": json.loads(ledger.read_text())["files"]}))
+    fail()
+    assert visible(OUT / ".last-good") == good
+
+    files = json.loads(ledger.read_text())["files"] | {"model.fp16.onnx": None, "model.fp16.engine": None}
+    ledger.write_text(json.dumps({"version": 1, "files": files}))
+    mine("model.fp16.onnx")
+    assert deploy().passed
+    assert [path.read_text() for path in OUT.rglob("*.edited")] == ["mine"]
+
+
+def test_no_published_file_names_the_staging_folder():
+    for _ in range(2):  # The second run is served by the cache.
+        report = run("net.toml", pipeline="quick.toml", out="my out", cache_dir="cache", html="my out/page.html")
+        assert all(Path(entry.path).exists() for entry in report.files.values())
+        assert not [name for name, content in visible(Path("my out")).items() if b".staging" in content]
+    assert report.export.path == "my out/model.onnx"
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "toml"])
+def test_two_models_of_one_name_keep_their_own_default_folders(suffix):
+    def folder_of(model):
+        report = run(f"{model}/net.{suffix}", pipeline="quick.toml", data="inputs.npz", cache=False)
+        return str(Path(report.files["report"].path).parent)
+
+    models = {"cats": "build/net", "dogs": "build/dogs-net", "old/dogs": "build/dogs-net-"}
+    for model in models:
+        Path(model).mkdir(parents=True)
+        write_project(Path(model))
+    first = {model: folder_of(model) for model in models}
+    assert len(set(first.values())) == 3
+    assert all(first[model].startswith(folder) for model, folder in models.items())
+    Path("build/net").rename("cats.out")
+    assert folder_of("dogs") == first["dogs"]
+    assert folder_of("cats") == "build/net"
+
+
+def test_a_recipe_shares_its_sources_folder_and_a_listed_one_always_has_its_own_name():
+    Path("models").mkdir()
+    Path("models/net.toml").write_text('source = "other/net.onnx"\n[samples]\ndata = "../inputs.npz"')
+    Path("models/other").mkdir()
+    write_model(Path("models/other"))
+    for model in "net.onnx", "net.toml", "net":
+        assert run(model, pipeline="quick.toml", data="inputs.npz", cache=False).passed
+    assert names_in(Path("build")) == {"net"}

@@ -210,25 +210,39 @@ def test_the_source_is_never_overwritten(name, through_recipe):
     assert sha256(name) == digest
 
 
+def everything():
+    return {path: sha256(path) for path in Path().rglob("*") if path.is_file()}
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [
-        ({"compare": OUT / "report.json"}, "is an input of this run"),
-        ({"json": "inputs.npz"}, "would overwrite"),
-        ({"html": "net.toml"}, "would overwrite"),
-        ({"junit": OUT / "plan.json"}, "another output"),
-        ({"out": "net.onnx"}, "it is a file"),
-    ],
+    [({"compare": OUT / "report.json"}, "is an input of this run"), ({"out": "net.onnx"}, "it is a file")],
 )
-def test_a_clash_of_paths_is_refused_before_anything_changes(options, cause):
-    def everything():
-        return {path: sha256(path) for path in Path().rglob("*") if path.is_file()}
-
+def test_a_folder_that_holds_an_input_or_is_not_named_does_not_change(options, cause):
     quick()
     before = everything()
     with pytest.raises(InputError, match=cause):
         quick(**options)
     assert everything() == before
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"json": "inputs.npz"}, "would overwrite"),
+        ({"html": "net.toml"}, "would overwrite"),
+        ({"junit": OUT / "plan.json"}, "another output"),
+    ],
+)
+def test_a_clash_of_paths_blocks_the_run_and_costs_no_file(options, cause):
+    quick()
+    before = everything()
+    with pytest.raises(InputError, match=cause):
+        quick(**options)
+    assert Report.load(OUT / "report.json").verdict == "blocked"
+    after = everything()
+    for path, digest in before.items():
+        assert after[OUT / ".last-good" / path.relative_to(OUT) if path.is_relative_to(OUT) else path] == digest
 
 
 @pytest.mark.parametrize("broken", ["net.toml", "net.onnx", "inputs.npz", "quick.toml"])

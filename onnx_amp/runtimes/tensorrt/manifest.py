@@ -9,7 +9,7 @@ from typing import TypeGuard
 
 from onnx_amp.choices import EightBit, Flavor, Precision
 from onnx_amp.documents import parse_document, read_json
-from onnx_amp.files import StrPath, sha256, write_text
+from onnx_amp.files import StrPath, sha256, writing
 from onnx_amp.graph.load import ENGINE_MAGIC
 from onnx_amp.runtimes.results import Gpu, Manifest
 
@@ -43,7 +43,8 @@ def with_manifest(engine: StrPath | None) -> list[Path]:
 
 
 def write_manifest(manifest: Manifest, engine: StrPath) -> None:
-    write_text(manifest_path(engine), manifest.to_json())
+    with writing(path := manifest_path(engine)):
+        path.write_text(manifest.to_json(), encoding="utf-8")
 
 
 def read_manifest(engine: StrPath) -> Manifest | None:

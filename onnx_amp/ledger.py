@@ -1,0 +1,61 @@
+"""The hidden record of the files that a command left in a folder. It is what tells them from the user's."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path, PurePath
+from typing import Self
+
+from onnx_amp.files import sha256, writing
+
+# One folder can hold a model's graphs and its engines, so each kind of output has a ledger of its own.
+RUN_LEDGER = ".onnx_amp.json"
+GRAPHS_LEDGER = ".onnx_amp.graphs.json"
+ENGINES_LEDGER = ".onnx_amp.engines.json"
+
+
+@dataclass
+class Ledger:
+    files: dict[str, str | None] = field(default_factory=dict)
+    """Each file's SHA-256, by its path in the folder. None says that a file may not be as the command left it."""
+    passed: bool | None = None
+    """Whether the run ended with status 0."""
+    origins: list[str] = field(default_factory=list)
+    """The recipe and the source that the run was given."""
+
+    @classmethod
+    def of(cls, folder: Path, files: Iterable[Path]) -> Self:
+        return cls({path.relative_to(folder).as_posix(): sha256(path) for path in files})
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """Returns None for a ledger that is missing or damaged."""
+        try:
+            content = json.loads(path.read_bytes())
+            files = {name: digest for name, digest in content["files"].items() if stays_inside(name)}
+            return cls(files, content.get("passed"), list(map(str, content.get("origins", []))))
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return None
+
+    def write(self, path: Path) -> None:
+        with writing(path):
+            path.write_text(json.dumps({"version": 1, **asdict(self)}, indent=2) + "\n", encoding="ascii")
+
+    def present(self, folder: Path) -> list[Path]:
+        return [folder / name for name in self.files if os.path.isfile(folder / name)]
+
+    def is_intact(self, folder: Path, path: Path) -> bool:
+        digest = self.files.get(path.relative_to(folder).as_posix())
+        return digest is not None and digest == sha256(path)
+
+
+def recorded_files(folder: Path, ledger_name: str) -> list[Path]:
+    """Returns the files of an earlier command that are still in the folder."""
+    return (Ledger.read(folder / ledger_name) or Ledger()).present(folder)
+
+
+def stays_inside(name: str) -> bool:
+    """A record may come with a downloaded folder, and must not lead to anything outside it."""
+    path = PurePath(name)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts

@@ -1,0 +1,87 @@
+"""Which model a run is of, and so which folder it gets when the user names none."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from onnx_amp.errors import OnnxAmpError
+from onnx_amp.files import DEFAULT_ROOT, StrPath, in_home, same_file
+from onnx_amp.ledger import Ledger
+from onnx_amp.pipeline.out_folder import OutFolder
+from onnx_amp.recipe import find_recipe, name_for, recipe_paths
+from onnx_amp.reports.report import Report
+
+_HUB = re.compile(r"(hf|timm|paddle):")
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str = "model"
+    places: list[str] = field(default_factory=list)
+    """The recipe's file if there is one, and then the source. Two runs that share either are of one model."""
+    is_listed: bool = False
+    """It is a bundled recipe or one in ./models. Their names are unique, so it always gets build/NAME."""
+    of_graphs: bool = False
+    is_unreadable: bool = False
+
+    @classmethod
+    def of(cls, model: StrPath) -> Self:
+        text = os.fspath(model)
+        name = _name_of(text)
+        listed = recipe_paths().get(name)
+        try:
+            recipe = find_recipe(model)
+        except OnnxAmpError:  # `Job` tells of it.
+            is_listed = listed is not None and (text == name or same_file(text, listed))
+            return cls(name, [_place(text)], is_listed, is_unreadable=True)
+        places = [*([_place(str(recipe.path))] if recipe.path else []), _place(recipe.content.source, recipe.folder)]
+        of_graphs = False
+        with suppress(OnnxAmpError):
+            of_graphs = recipe.is_of_graphs
+        return cls(name, places, bool(listed and recipe.path and same_file(recipe.path, listed)), of_graphs)
+
+    @property
+    def usual_folder(self) -> Path:
+        return DEFAULT_ROOT / self.name
+
+    def default_folder(self) -> Path:
+        """Returns build/NAME, unless another model has it. A model keeps the folder that it once got."""
+        if self.is_listed:
+            return self.usual_folder
+        parent = name_for(str(Path(_HUB.sub("", self.places[0])).parent))
+        digest = hashlib.sha256(os.fsencode(self.places[0])).hexdigest()[:8]
+        longer = f"{parent}-{self.name}"
+        folders = [self.usual_folder, DEFAULT_ROOT / longer, DEFAULT_ROOT / f"{longer}-{digest}"]
+        holders = {folder: self._holder_of(folder) for folder in folders}
+        if holders[self.usual_folder] and _name_of(holders[self.usual_folder][0]) != self.name:
+            holders[self.usual_folder] = []  # A model of another name was sent there with --out.
+        own = [folder for folder in folders if any(same_file(a, b) for a in holders[folder] for b in self.places)]
+        return [*own, *(folder for folder in folders if not holders[folder]), folders[-1]][0]
+
+    def _holder_of(self, path: Path) -> list[str]:
+        """Returns the places of the model that was last run into the folder, or none if they are not known."""
+        folder = OutFolder(path)
+        if (ledger := Ledger.read(folder.ledger)) and ledger.origins:
+            return ledger.origins
+        # A report names the source and not the recipe, so it can tell only two bare sources apart.
+        if len(self.places) == 1 and not self.is_unreadable:
+            with suppress(OnnxAmpError):
+                if (export := Report.load(folder.report()).export) and name_for(export.source) == self.name:
+                    return [_place(export.source)]
+        return []
+
+
+def _name_of(model: str) -> str:
+    return Path(model).stem if Path(model).suffix.lower() == ".toml" else name_for(model)
+
+
+def _place(source: str, folder: Path = Path()) -> str:
+    """A path in the project is kept relative, so that the project can move."""
+    if _HUB.match(source):
+        return source
+    path = Path(os.path.normpath((folder / in_home(source)).absolute()))
+    return (path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path).as_posix()

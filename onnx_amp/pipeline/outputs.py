@@ -1,0 +1,240 @@
+"""What a run does to its folder, which may hold the user's files too.
+
+It first takes the last run's outputs away, and keeps them if that run passed. The stages then write to a staging
+folder, and at the end all that they finished is published together with the reports.
+"""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from onnx_amp.checks import Status
+from onnx_amp.errors import CRASH_STATUS, InputError, OnnxAmpError
+from onnx_amp.files import STANDARD_OUTPUT, StrPath, copy_file, same_file, signals_deferred
+from onnx_amp.graph.folder import files_in
+from onnx_amp.guard import inputs_among
+from onnx_amp.ledger import RUN_LEDGER, Ledger, recorded_files
+from onnx_amp.options import RunOptions
+from onnx_amp.pipeline.origin import Origin
+from onnx_amp.pipeline.out_folder import LAST_GOOD, OutFolder
+from onnx_amp.pipeline.ownership import files_of, last_run
+from onnx_amp.pipeline.package import MANIFEST
+from onnx_amp.publish import Publication
+from onnx_amp.reports import write
+from onnx_amp.reports.earlier import remove_earlier_reports
+from onnx_amp.reports.report import FileEntry, Report, Stop
+from onnx_amp.reports.write import Destinations, Format
+from onnx_amp.staging import as_published
+from onnx_amp.text import some
+
+
+class RunOutputs:
+    def __init__(self, publication: Publication, folder: OutFolder, origin: Origin, asked: Destinations) -> None:
+        self.folder, self.origin = folder, origin
+        self.given_up = [folder.report(kind) for kind, path in asked if same_file(path, folder.report(kind))]
+        """The usual reports that the user asked for by name. They may replace any file."""
+        staged, self._staging = publication.within(folder.path)
+        self.staged = OutFolder(staged, folder.of_graphs)
+        self._publication = publication
+        self._ledger = last_run(folder)
+        self._vacated: Destinations = []
+        """Where the last run had reports."""
+        self._warnings: list[str] = []
+
+    @classmethod
+    @contextmanager
+    def opened(cls, origin: Origin, out: StrPath | None, files: RunOptions, reads: Sequence[Path]) -> Iterator[Self]:
+        """Within the block the folder is locked, and no earlier verdict lies under a name that the run is to write."""
+        asked = write.files_among(write.destinations(files))
+
+        def remove_earlier(paths: list[Path]) -> None:
+            remove_earlier_reports(paths, inputs=inputs_among(paths, files, reads))
+
+        while True:
+            folder = OutFolder(origin.default_folder() if out is None else Path(out), origin.of_graphs)
+            remove_earlier([path for _, path in asked if not same_file(path.parent, folder.path)])
+            with Publication() as publication:
+                self = cls(publication, folder, origin, asked)
+                if out is None and origin.default_folder() != folder.path:
+                    continue  # Another model took the folder while this run waited for it.
+                if out is None and folder.path != origin.usual_folder:
+                    self._warnings.append(f"{origin.usual_folder} is another model's, so this one has {folder.path}.")
+                owned_reports = [path for path in self._ledger.present(folder.path) if path in folder.reports]
+                with signals_deferred():
+                    try:
+                        self._retire(inputs_among(self.earlier_files(), files, reads))
+                    finally:  # On a full disk nothing can be moved, and a report can still be removed.
+                        remove_earlier([*owned_reports, *(path for _, path in asked)])
+                yield self
+                return
+
+    def earlier_files(self) -> list[Path]:
+        """Returns the files of earlier runs, which this run may remove."""
+        return [*self._ledger.present(self.folder.path), *recorded_files(self.folder.last_good, RUN_LEDGER)]
+
+    def require_room(self, outputs: Iterable[Path]) -> None:
+        """Refuses to replace a file of the user's. Any file in a folder of graphs would become part of the model."""
+        replaceable = {*self._ledger.present(self.folder.path), *self.given_up}
+        present: list[Path] = []
+        for output in outputs:
+            if not output.is_dir():
+                present.append(output)
+            else:
+                present += files_in(output) if output in self.folder.wholes else output.rglob("*")
+        if foreign := [str(path) for path in present if os.path.lexists(path) and path not in replaceable]:
+            raise InputError(
+                f"This run would overwrite {some(foreign)}, which no earlier run wrote. "
+                "Move what is yours, or choose another --out."
+            )
+
+    @staticmethod
+    def merged(usual: Destinations, asked: Destinations) -> Destinations:
+        return usual + [(kind, path) for kind, path in asked if not any(same_file(path, p) for _, p in usual)]
+
+    def publish_result(self, report: Report, wanted: Destinations, save_plan: Path | None) -> None:
+        """Publishes the reports with the files that the verdict allows. If that fails, the reports say why."""
+        try:
+            self._drop_unapproved(report)
+            self.require_room(self.folder.path / path.relative_to(self.staged.path) for path in self._staged_files())
+            self.publish(report, wanted, save_plan)
+        except InputError as error:
+            self.publish_error(report, error, wanted)
+            raise
+        if report.passed:
+            with suppress(InputError):  # The run has passed all the same, and the next one tries again.
+                self._drop_last_good()
+        write.send(report, wanted)
+        write.append_job_summary(report)
+
+    def publish_error(self, report: Report, error: BaseException, asked: Destinations) -> None:
+        """Tells of the error in as many reports as can be written. A mistyped name makes no folder."""
+        report.stop = stop_for(error)
+        self.tell_of_last_good(error)
+        wanted = self.merged(self._vacated, asked)
+        for destinations in [wanted, *([each] for each in wanted)]:
+            with suppress(InputError):  # The first error is the one to tell.
+                self._publication.discard()
+                report.files = {}
+                self.publish(report, destinations)
+                if destinations is wanted:
+                    break
+        with suppress(InputError):
+            write.send(report, wanted)
+        write.append_job_summary(report)
+
+    def publish(self, report: Report, wanted: Destinations, save_plan: Path | None = None) -> None:
+        """Commits the staged files, the reports, and the ledger that lists them."""
+        staged = self.staged.path
+        ledger = Ledger.of(staged, self._staged_files())
+        if save_plan and report.plan:
+            if report.passed or not os.path.isfile(save_plan):
+                report.plan.save(self._publication.file(save_plan))
+            else:
+                report.warnings.append(f"{save_plan} is from an earlier run, and was left as it was.")
+        for kind, path in reversed(wanted):  # Of two files in one format, the usual one is listed.
+            if path != STANDARD_OUTPUT:
+                report.files["report" if kind is Format.JSON else kind.value] = FileEntry(path=str(path))
+        report.warnings = list(dict.fromkeys([*self._warnings, *report.warnings]))
+        if not report.passed and (note := self._last_good_note()):
+            report.files["last_good"] = FileEntry(path=str(self.folder.last_good))
+            report.warnings += [] if note in report.warnings else [note]
+        self._mark_packages(ledger)
+        written = write.stage(report, wanted, self._publication)
+        ledger.files |= Ledger.of(staged, (path for path in written if path in self.staged.reports)).files
+        if ledger.files:
+            self._stage_ledger(Ledger(self._ledger.files | ledger.files, report.passed))
+        self._publication.commit()
+        self._ledger.files |= ledger.files
+
+    def tell_of_last_good(self, error: BaseException) -> None:
+        if (note := self._last_good_note()) and note not in getattr(error, "__notes__", []):
+            error.add_note(note)
+
+    def _last_good_note(self) -> str | None:
+        if self._ledger.passed or not recorded_files(self.folder.last_good, RUN_LEDGER):
+            return None
+        return f"The outputs of the last run that passed are kept in {self.folder.last_good}."
+
+    def _retire(self, inputs: set[Path]) -> None:
+        """Takes the last run's outputs out of sight. If this run reads one of them, only the other reports go."""
+        folder, ledger = self.folder, self._ledger
+        leaving = ledger.present(folder.path)
+        if inputs:
+            leaving = [path for path in leaving if path in folder.reports and path not in inputs]
+        if not leaving:
+            self._ledger = ledger if inputs else Ledger(origins=ledger.origins)
+            return
+        is_kept = ledger.passed and not any(path.is_relative_to(folder.last_good) for path in inputs)
+        if is_kept:
+            # What an earlier refusal moved there from this same run stays.
+            moved = {name: digest for name, digest in ledger.files.items() if not os.path.lexists(folder.path / name)}
+            self._drop_last_good(but=moved)
+            ledger.write(self.staged.last_good / RUN_LEDGER)
+        for path in leaving:
+            name = path.relative_to(folder.path).as_posix()
+            if ledger.is_intact(folder.path, path):
+                self._staging.withdraw([name], into=LAST_GOOD if is_kept else None)
+            else:
+                self._set_aside(path)
+                if is_kept:  # The package would not be whole without it.
+                    copy_file(path, self.staged.last_good / name)
+        self._mark_packages(ledger)
+        for path in reversed(folder.reports):
+            self._publication.mark_verdict(self._staging, path.name)
+        if not inputs:
+            self._stage_ledger(Ledger(passed=False))
+        self._publication.commit()
+        if not inputs:
+            self._vacated = [(kind, folder.report(kind)) for kind in Format if folder.report(kind).name in ledger.files]
+            self._ledger = Ledger(origins=ledger.origins)
+
+    def _drop_last_good(self, but: dict[str, str | None] | None = None) -> None:
+        if kept := Ledger.read(self.folder.last_good / RUN_LEDGER):
+            names = [name for name, digest in kept.files.items() if (name, digest) not in (but or {}).items()]
+            self._staging.withdraw(f"{LAST_GOOD}/{name}" for name in [*names, RUN_LEDGER])
+            self._publication.commit()
+
+    def _set_aside(self, path: Path) -> None:
+        """A file leaves a folder of graphs, or it would become part of the next model."""
+        in_model = path.parent in self.folder.wholes
+        aside = Path(f"{path.parent}.edited", path.name) if in_model else Path(f"{path}.edited")
+        names = (Path(f"{aside}{count or ''}") for count in itertools.count())
+        kept = next(name for name in names if not os.path.lexists(name))
+        self._staging.set_aside(*(str(each.relative_to(self.folder.path)) for each in (path, kept)))
+        self._warnings.append(f"{path} is not as a run left it, so it was kept as {kept if in_model else kept.name}.")
+
+    def _drop_unapproved(self, report: Report) -> None:
+        """A stage lists its files when it has finished, so those of a stage that was cut short are dropped too."""
+        if report.passed:
+            return
+        failed = report.checks_that(Status.FAILED)
+        roles = {"source", "plan"} if failed else report.files.keys() - {"package"}
+        report.files = {role: entry for role, entry in report.files.items() if role in roles}
+        approved = {file for entry in report.files.values() for file in files_of(Path(entry.path))}
+        for path in sorted(self.staged.path.rglob("*"), reverse=True):
+            if not path.is_dir() and path not in approved:
+                path.unlink()
+            elif path.is_dir() and not any(path.iterdir()):
+                path.rmdir()
+
+    def _staged_files(self) -> list[Path]:
+        return files_of(self.staged.path)
+
+    def _mark_packages(self, ledger: Ledger) -> None:
+        for name in ledger.files:
+            if name.endswith(f"/{MANIFEST}"):
+                self._publication.mark_verdict(self._staging, name)
+
+    def _stage_ledger(self, ledger: Ledger) -> None:
+        ledger.origins = self.origin.places or self._ledger.origins
+        ledger.write(self.staged.ledger)
+
+
+def stop_for(error: BaseException) -> Stop:
+    if isinstance(error, OnnxAmpError):
+        return Stop(message=as_published(str(error)), exit_status=error.exit_status)
+    message = f"onnx_amp crashed: {error!r}" if isinstance(error, Exception) else "The run was interrupted."
+    return Stop(message=message, exit_status=CRASH_STATUS)

@@ -1,0 +1,85 @@
+"""Which files in a run's folder are the last run's. The ledger says so, and where that is lost, the report does."""
+
+import os
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+from onnx_amp.choices import PrecisionName
+from onnx_amp.documents import parse_document, read_json
+from onnx_amp.errors import InputError
+from onnx_amp.files import same_file
+from onnx_amp.graph.folder import files_in
+from onnx_amp.graph.save import with_data
+from onnx_amp.ledger import Ledger, stays_inside
+from onnx_amp.pipeline.out_folder import OutFolder
+from onnx_amp.pipeline.package import MANIFEST, PackageManifest
+from onnx_amp.plan import Plan
+from onnx_amp.reports.report import FileEntry, Report
+from onnx_amp.runtimes.tensorrt.manifest import manifest_path
+
+
+def last_run(folder: OutFolder) -> Ledger:
+    """Returns the last run's ledger, which lists no file if there was no run."""
+    ledger = Ledger.read(folder.ledger) or _from_report(folder)
+    for whole in folder.wholes:  # The first release, while it ran, claimed these by the folder's name alone.
+        if whole.name in ledger.files:
+            ledger.files = dict.fromkeys(f"{whole.name}/{file.name}" for file in files_in(whole)) | ledger.files
+    if ledger.passed is None:  # The first release did not record it.
+        report = _report_in(folder) if folder.report().name in ledger.files else None
+        ledger.passed = report.passed if report else any(name.endswith(f"/{MANIFEST}") for name in ledger.files)
+    return ledger
+
+
+def files_of(path: Path) -> list[Path]:
+    """Returns the files that a report's entry stands for: a folder's, or a file with its weights or its manifest."""
+    if path.is_dir():
+        return sorted(file for file in path.rglob("*") if file.is_file())
+    companions = [manifest_path(path)] if path.suffix == ".engine" else with_data(path)[1:]
+    return list(filter(os.path.isfile, [path, *companions]))
+
+
+def _report_in(folder: OutFolder) -> Report | None:
+    with suppress(InputError):
+        return Report.load(folder.report())
+    return None
+
+
+def _from_report(folder: OutFolder) -> Ledger:
+    """An artifact of CI loses its hidden files, the ledger among them."""
+    report = _report_in(folder)
+    if report is None or report.command != "run":
+        return Ledger()
+    ledger, any_is_intact = Ledger(), False
+    known = [*OutFolder(folder.path).artifacts(*PrecisionName), *folder.wholes]
+    for role, entry in report.files.items():
+        path = folder.path / Path(entry.path).name  # The folder may have been moved.
+        if path in known and (files := files_in(path) if path.is_dir() else files_of(path)):
+            found = Ledger.of(folder.path, files)
+            is_intact = _matches(role, entry, report, files)
+            ledger.files |= found.files if is_intact else dict.fromkeys(found.files)
+            any_is_intact |= is_intact
+    listed = {Path(entry.path).name: entry.path for entry in report.files.values()}
+    if not (any_is_intact or same_file(listed.get(folder.report().name, ""), folder.report())):
+        return Ledger()  # It is a copy of another folder's report.
+    manifests = []
+    for path in folder.package.glob(f"*/{MANIFEST}"):
+        with suppress(InputError):
+            digests = parse_document(PackageManifest, read_json(path), path).files
+            prefix = path.parent.relative_to(folder.path).as_posix()
+            ledger.files |= {f"{prefix}/{name}": digest for name, digest in digests.items() if stays_inside(name)}
+            manifests.append(path)
+    reports = (path for path in folder.reports if path.name in listed and os.path.isfile(path))
+    ledger.files |= Ledger.of(folder.path, chain(reports, manifests)).files
+    return ledger
+
+
+def _matches(role: str, entry: FileEntry, report: Report, files: list[Path]) -> bool:
+    """A report holds the whole plan, and the other files' sizes."""
+    counted = [file for file in files if role != "engine" or file.suffix != ".json"]
+    if sum(file.stat().st_size for file in counted) != entry.size:
+        return False
+    try:
+        return role != "plan" or Plan.load(files[0]) == report.plan
+    except InputError:
+        return False
