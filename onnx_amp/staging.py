@@ -138,14 +138,18 @@ class Staging:
             shutil.rmtree(folder, ignore_errors=True)
 
     def departures(self) -> list[Move]:
-        """What was withdrawn leaves, and so does whatever lies under the name of a new file."""
+        """What was withdrawn leaves, and so does whatever lies under the name of a new file.
+
+        A new folder takes the permissions of the one that it replaces.
+        """
         leaving = dict(self._withdrawn)
         for staged in self.new.rglob("*"):
             final = self.folder / staged.relative_to(self.new)
             if staged.is_dir() and os.path.isdir(final):
                 if self._can_move(final):
                     staged.chmod(final.stat().st_mode | stat.S_IRWXU)
-                    leaving |= {} if any(final.iterdir()) else {final: self.old}
+                    if not any(final.iterdir()):  # An empty folder gives way, so that the new one arrives as one.
+                        leaving[final] = self.old
             elif staged.is_file() and not os.path.isdir(final):
                 leaving.setdefault(final, self.old)
         kept = {move.source for move in self._set_aside}
@@ -309,6 +313,7 @@ def recover(staging: Staging, hold: Callable[[Path], Staging]) -> None:
 
 
 def _returns(departures: Iterable[Move]) -> list[Move]:
+    """Returns the moves that bring back whatever has left."""
     return [back for move in departures if os.path.lexists(move.target) for back in _merging(move.target, move.source)]
 
 

@@ -32,6 +32,8 @@ from onnx_amp.text import some
 
 
 class RunOutputs:
+    """The folder of one run, from the moment that it is locked."""
+
     def __init__(self, publication: Publication, folder: OutFolder, origin: Origin, asked: Destinations) -> None:
         self.folder, self.origin = folder, origin
         self.given_up = [folder.report(kind) for kind, path in asked if same_file(path, folder.report(kind))]
@@ -57,17 +59,19 @@ class RunOutputs:
             folder = OutFolder(origin.default_folder() if out is None else Path(out), origin.of_graphs)
             remove_earlier([path for _, path in asked if not same_file(path.parent, folder.path)])
             with Publication() as publication:
-                self = cls(publication, folder, origin, asked)
-                if out is None and origin.default_folder() != folder.path:
-                    continue  # Another model took the folder while this run waited for it.
+                try:
+                    self = cls(publication, folder, origin, asked)
+                    if out is None and origin.default_folder() != folder.path:
+                        continue  # Another model took the folder while this run waited for it.
+                    with signals_deferred():
+                        self._retire(inputs_among(self.earlier_files(), files, reads))
+                        remove_earlier([path for _, path in asked])
+                except InputError:  # On a full disk nothing can be moved, but a report can still be removed.
+                    owned = [path for path in last_run(folder).present(folder.path) if path in folder.reports]
+                    remove_earlier([*owned, *(path for _, path in asked)])
+                    raise
                 if out is None and folder.path != origin.usual_folder:
                     self._warnings.append(f"{origin.usual_folder} is another model's, so this one has {folder.path}.")
-                owned_reports = [path for path in self._ledger.present(folder.path) if path in folder.reports]
-                with signals_deferred():
-                    try:
-                        self._retire(inputs_among(self.earlier_files(), files, reads))
-                    finally:  # On a full disk nothing can be moved, and a report can still be removed.
-                        remove_earlier([*owned_reports, *(path for _, path in asked)])
                 yield self
                 return
 
@@ -92,6 +96,7 @@ class RunOutputs:
 
     @staticmethod
     def merged(usual: Destinations, asked: Destinations) -> Destinations:
+        """Returns both lists, with each file once."""
         return usual + [(kind, path) for kind, path in asked if not any(same_file(path, p) for _, p in usual)]
 
     def publish_result(self, report: Report, wanted: Destinations, save_plan: Path | None) -> None:
@@ -114,6 +119,7 @@ class RunOutputs:
         report.stop = stop_for(error)
         self.tell_of_last_good(error)
         wanted = self.merged(self._vacated, asked)
+        # If they cannot all be written, each is tried alone.
         for destinations in [wanted, *([each] for each in wanted)]:
             with suppress(InputError):  # The first error is the one to tell.
                 self._publication.discard()
@@ -137,10 +143,10 @@ class RunOutputs:
         for kind, path in reversed(wanted):  # Of two files in one format, the usual one is listed.
             if path != STANDARD_OUTPUT:
                 report.files["report" if kind is Format.JSON else kind.value] = FileEntry(path=str(path))
-        report.warnings = list(dict.fromkeys([*self._warnings, *report.warnings]))
         if not report.passed and (note := self._last_good_note()):
             report.files["last_good"] = FileEntry(path=str(self.folder.last_good))
-            report.warnings += [] if note in report.warnings else [note]
+            report.warnings.append(note)
+        report.warnings = list(dict.fromkeys([*self._warnings, *report.warnings]))
         self._mark_packages(ledger)
         written = write.stage(report, wanted, self._publication)
         ledger.files |= Ledger.of(staged, (path for path in written if path in self.staged.reports)).files
@@ -150,6 +156,7 @@ class RunOutputs:
         self._ledger.files |= ledger.files
 
     def tell_of_last_good(self, error: BaseException) -> None:
+        """A caller that gets an error gets no report, so the error says where the last good outputs are."""
         if (note := self._last_good_note()) and note not in getattr(error, "__notes__", []):
             error.add_note(note)
 
@@ -192,6 +199,7 @@ class RunOutputs:
             self._ledger = Ledger(origins=ledger.origins)
 
     def _drop_last_good(self, but: dict[str, str | None] | None = None) -> None:
+        """Removes the kept outputs, except those that `but` lists with the same digest."""
         if kept := Ledger.read(self.folder.last_good / RUN_LEDGER):
             names = [name for name, digest in kept.files.items() if (name, digest) not in (but or {}).items()]
             self._staging.withdraw(f"{LAST_GOOD}/{name}" for name in [*names, RUN_LEDGER])

@@ -74,10 +74,10 @@ def run(
             # An iterator can be read only once.
             keywords = {key: list(value) if isinstance(value, Iterator) else value for key, value in keywords.items()}
             origin, files, reads = Origin.of(model), _file_options(model, keywords), _files_read(model, pipeline)
+            report = Report(command="run", model=origin.name, pipeline=Path(pipeline).stem, versions=library_versions())
         except BaseException as error:
             refuse(error, model, keywords)
             raise
-        report = Report(command="run", model=origin.name, pipeline=Path(pipeline).stem, versions=library_versions())
         with RunOutputs.opened(origin, out, files, reads) as outputs:
             stages, wanted = _start(model, keywords, files, reads, outputs, report)
             _carry_out(stages, outputs, wanted)

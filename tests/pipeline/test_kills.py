@@ -9,6 +9,7 @@ import pytest
 from onnx_amp import run
 from onnx_amp.pipeline import gate
 from onnx_amp.pipeline.definition import Stage
+from onnx_amp.staging import Staging
 from tests.cutting import each_cut, full_disk, kill, sender, visible
 from tests.projects import write_model, write_project
 from tests.runtimes.doubles import nvml
@@ -105,3 +106,10 @@ def test_a_disk_that_fills_up_leaves_no_pass_beside_other_outputs(releases):
         assert check_what_is_left(*releases) == "blocked"
         assert "No space left" in (OUT / "report.json").read_text()
         assert not without_reports(visible(OUT))
+
+
+@pytest.mark.parametrize(("event", "name"), [("os.mkdir", Staging.name_for("")), ("open", "leaving.json")])
+def test_a_disk_that_is_full_from_the_start_leaves_no_earlier_pass(releases, event, name):
+    old = releases[0]
+    next(each_cut(deploy, full_disk, OUT, events={event}, of=name))
+    assert visible(OUT) == without_reports(old) | MINE
