@@ -17,6 +17,7 @@ from tests.runtimes.doubles import nvml
 OUT = Path("out")
 REPORTS = {"report.json", "report.html", "report.md", "report.xml"}
 MINE = {"notes.txt": b"mine"}
+PAGE = "<!doctype html><span>onnx_amp "
 
 
 def deploy(out=OUT):
@@ -31,7 +32,7 @@ def releases(tmp_path, monkeypatch):
     monkeypatch.chdir(write_project(project))
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
     # Compiling the page's template would be most of each run's time.
-    monkeypatch.setattr("onnx_amp.reports.html.to_html", lambda report: report.verdict)
+    monkeypatch.setattr("onnx_amp.reports.html.to_html", lambda report: PAGE + report.verdict)
     nvml.unplug(monkeypatch)
     deploy()
     write_model(Path(), seed=2)
@@ -53,7 +54,8 @@ def check_what_is_left(old, new):
     verdict = json.loads(left["report.json"])["verdict"] if "report.json" in left else None
     assert MINE.items() <= left.items()
     assert any(outputs.items() <= whole.items() for whole in wholes), "old and new files are mixed"
-    if verdict == "passed" or left.get("report.html") == b"passed" or any(name.startswith("triton") for name in left):
+    has_package = any(name.startswith("triton") for name in left)
+    if verdict == "passed" or left.get("report.html") == f"{PAGE}passed".encode() or has_package:
         assert outputs in wholes
         assert verdict in ("passed", None)
     if verdict == "passed":
