@@ -43,8 +43,9 @@ def refuse_strays(source: TransformersSource, folder: StrPath | None) -> None:
 
 
 def stage_whole(publication: Publication, folder: StrPath) -> Path:
-    """An earlier export's weights go even without a ledger, since they would pass for one of the folder's files."""
-    return publication.folder(folder, GRAPHS_LEDGER, replaces=map(data_path, GRAPHS))
+    """Where there is no ledger, an earlier export's weights go by their names, or they would pass for a setting."""
+    has_ledger = os.path.isfile(Path(folder, GRAPHS_LEDGER))
+    return publication.folder(folder, GRAPHS_LEDGER, replaces=() if has_ledger else map(data_path, GRAPHS))
 
 
 def first_with_logits(graphs: Mapping[str, ir.Model]) -> ir.Model:
