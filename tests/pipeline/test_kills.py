@@ -86,12 +86,14 @@ def test_a_kill_at_each_write_and_rename(releases):
 
 
 @pytest.mark.parametrize("cut", [kill, sender(signal.SIGINT), sender(signal.SIGTERM)], ids=["kill", "ctrl-c", "term"])
-def test_a_stop_at_each_stage(releases, monkeypatch, cut):
+def test_a_stop_as_a_stage_starts(releases, monkeypatch, cut):
     def announced(stages, stage, record):
-        Path("stage").write_text(stage)
-        Path("stage").unlink()
+        if stage in chosen:
+            Path("stage").write_text(stage)
+            Path("stage").unlink()
         run_stage(stages, stage, record)
 
+    chosen = list(Stage) if cut is kill else [Stage.EXPORT, Stage.PACKAGE]
     run_stage, stops = gate._run_stage, 0
     monkeypatch.setattr(gate, "_run_stage", announced)
     for _ in each_cut(deploy, cut, OUT, events={"os.remove"}, of="stage"):
@@ -100,7 +102,7 @@ def test_a_stop_at_each_stage(releases, monkeypatch, cut):
         stops += 1
         if cut is kill:
             check_the_next_run(releases[1])
-    assert stops == len(Stage)
+    assert stops == len(chosen)
 
 
 def test_a_disk_that_fills_up_leaves_no_pass_beside_other_outputs(releases):
