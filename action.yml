@@ -98,7 +98,7 @@ runs:
           "${flags[@]}" -- "$MODEL" || status=$?
         verdict=$("$BIN/python" -c 'import json, sys; print(json.load(sys.stdin.buffer)["verdict"], end="")' \
           < "$OUT/report.json") || verdict=blocked
-        # After a mistyped flag the report is an earlier run's, and a crash may come after it was written.
+        # A run that could not start leaves an earlier report, and a crash may come after the report was written.
         [[ $status == 0 || $status:$verdict == 1:failed ]] || verdict=blocked
         echo "verdict=$verdict" >> "$GITHUB_OUTPUT"
         exit "$status"

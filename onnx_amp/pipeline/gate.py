@@ -41,7 +41,6 @@ def _run_stage(stages: Stages, stage: Stage, record: StageRun) -> None:
             record.outcome = "cached" if cached else "done"
     finally:
         record.seconds = round(time.perf_counter() - start, 3)
-        stages.job.folder.note_written()
 
 
 def _skip(stages: Stages, stage: Stage, error: OnnxAmpError) -> None:

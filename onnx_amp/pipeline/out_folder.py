@@ -69,6 +69,3 @@ class OutFolder:
     def wholes(self) -> list[Path]:
         """The folders that a run on a folder of graphs keeps to itself: any file in one is part of the model."""
         return [path for path in OutFolder(self.path, of_graphs=True).artifacts(*PrecisionName) if path != self.plan]
-
-    def note_written(self) -> None:
-        """The gate calls this after each stage. A stage's files are staged, so there is nothing to record."""

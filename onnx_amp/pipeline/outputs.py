@@ -20,7 +20,7 @@ from onnx_amp.ledger import RUN_LEDGER, Ledger, recorded_files
 from onnx_amp.options import RunOptions
 from onnx_amp.pipeline.origin import Origin
 from onnx_amp.pipeline.out_folder import LAST_GOOD, OutFolder
-from onnx_amp.pipeline.ownership import files_of, last_run
+from onnx_amp.pipeline.ownership import files_of, joint_digest, last_run
 from onnx_amp.pipeline.package import MANIFEST
 from onnx_amp.publish import Publication
 from onnx_amp.reports import write
@@ -135,6 +135,8 @@ class RunOutputs:
         """Commits the staged files, the reports, and the ledger that lists them."""
         staged = self.staged.path
         ledger = Ledger.of(staged, self._staged_files())
+        for entry in report.files.values():  # They tell the run's files from the user's if the ledger is lost.
+            entry.sha256 = joint_digest(ledger, staged, files_of(Path(entry.path)))
         if save_plan and report.plan:
             if report.passed or not os.path.isfile(save_plan):
                 report.plan.save(self._publication.file(save_plan))

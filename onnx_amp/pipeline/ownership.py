@@ -1,6 +1,8 @@
 """Which files in a run's folder are the last run's. The ledger says so, and where that is lost, the report does."""
 
+import hashlib
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -39,6 +41,12 @@ def files_of(path: Path) -> list[Path]:
     return list(filter(os.path.isfile, [path, *companions]))
 
 
+def joint_digest(ledger: Ledger, folder: Path, files: Iterable[Path]) -> str:
+    """Returns a lone file's own SHA-256, or for several files that of their digests in turn."""
+    digests = [str(ledger.files[file.relative_to(folder).as_posix()]) for file in files]
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
 def _report_in(folder: OutFolder) -> Report | None:
     with suppress(InputError):
         return Report.load(folder.report())
@@ -56,7 +64,8 @@ def _from_report(folder: OutFolder) -> Ledger:
         path = folder.path / Path(entry.path).name  # The folder may have been moved.
         if path in known and (files := files_in(path) if path.is_dir() else files_of(path)):
             found = Ledger.of(folder.path, files)
-            is_intact = _matches(role, entry, report, files)
+            digest = joint_digest(found, folder.path, files)
+            is_intact = digest == entry.sha256 if entry.sha256 else _matches(role, entry, report, files)
             ledger.files |= found.files if is_intact else dict.fromkeys(found.files)
             any_is_intact |= is_intact
     listed = {Path(entry.path).name: entry.path for entry in report.files.values()}
@@ -75,7 +84,7 @@ def _from_report(folder: OutFolder) -> Ledger:
 
 
 def _matches(role: str, entry: FileEntry, report: Report, files: list[Path]) -> bool:
-    """A report holds the whole plan, and the other files' sizes."""
+    """A report of the first release has no digests. It holds the whole plan, and the other files' sizes."""
     counted = [file for file in files if role != "engine" or file.suffix != ".json"]
     if sum(file.stat().st_size for file in counted) != entry.size:
         return False

@@ -1,6 +1,5 @@
 """A Triton model repository, with a manifest of what is in it and what it has been through."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Literal, NamedTuple
 from onnx_amp.checks import Check, Record
 from onnx_amp.choices import Flavor, Precision, PrecisionName, Target
 from onnx_amp.errors import InputError
-from onnx_amp.files import StrPath, atomic_path, sha256, write_text
+from onnx_amp.files import StrPath, copy_file, sha256, write_text
 from onnx_amp.graph.folder import is_folder, open_folder
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import load, model_files
@@ -23,6 +22,7 @@ from onnx_amp.runtimes.inferred import output_shapes
 from onnx_amp.runtimes.results import Manifest
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, source_hash
 from onnx_amp.samples import Sample
+from onnx_amp.staging import final_path
 from onnx_amp.text import some
 
 MANIFEST = "manifest.json"
@@ -125,12 +125,12 @@ def _name(model: str, graph: str) -> str:
 
 def _write(report: Report, part: _Part, config: _Config, folder: Path) -> tuple[list[Path], list[str]]:
     notes = [*_notes(report, part), *config.notes]
-    if later := sorted(path.name for path in folder.glob("*") if path.name.isdecimal() and int(path.name) > 1):
-        notes.append(f"This is version 1, and {folder} also holds {some(later)}. Triton serves the highest by default.")
+    served = final_path(folder)
+    if later := sorted(path.name for path in served.glob("*") if path.name.isdecimal() and int(path.name) > 1):
+        notes.append(f"This is version 1, and {served} also holds {some(later)}. Triton serves the highest by default.")
     layout = _layout(report, part)
     for name, source in layout.items():
-        with atomic_path(folder / name) as scratch:
-            shutil.copyfile(source, scratch)
+        copy_file(source, folder / name)
     caveat = "" if part.was_run else f"# The engine was never run on a GPU: see {MANIFEST}.\n"
     write_text(folder / _CONFIG, caveat + config.text)
     manifest = PackageManifest(

@@ -37,6 +37,8 @@ class FileEntry(Record):
     path: str
     size: int | None = None
     """In bytes, external data included. None for a report, which cannot know its own size."""
+    sha256: str | None = None
+    """Of an output of `run`. For several files, it is that of their digests in turn."""
 
     @classmethod
     def of(cls, path: StrPath, *companions: Path) -> Self:
@@ -65,7 +67,7 @@ class Report(Record):
     stop: Stop | None = None
     warnings: list[str] = []
     files: dict[str, FileEntry] = {}
-    """By role: source, model, plan, engine, package, report, and the other formats' names."""
+    """By role: source, model, plan, engine, package, last_good, report, and the other formats' names."""
     pipeline: str | None = None
     stages: list[StageRun] = []
     versions: dict[str, str] = {}

@@ -269,3 +269,12 @@ def test_a_recipe_shares_its_sources_folder_and_a_listed_one_always_has_its_own_
     for model in "net.onnx", "net.toml", "net":
         assert run(model, pipeline="quick.toml", data="inputs.npz", cache=False).passed
     assert names_in(Path("build")) == {"net"}
+
+
+def test_a_model_of_the_same_size_is_not_taken_for_the_runs_when_the_ledger_is_lost():
+    deploy()
+    (OUT / ".onnx_amp.json").unlink()
+    edited = (OUT / "model.onnx").read_bytes()[::-1]
+    (OUT / "model.onnx").write_bytes(edited)
+    assert deploy().passed
+    assert [path.read_bytes() for path in OUT.rglob("*.edited")] == [edited]
