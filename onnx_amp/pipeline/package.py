@@ -13,7 +13,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.files import StrPath, atomic_path, sha256, write_text
 from onnx_amp.graph.folder import is_folder, open_folder
 from onnx_amp.graph.interface import input_specs, output_specs
-from onnx_amp.graph.load import load, model_files
+from onnx_amp.graph.load import load, model_files, open_model
 from onnx_amp.graph.save import data_path
 from onnx_amp.pipeline import triton
 from onnx_amp.pipeline.batching import keeps_requests_apart, largest_batch
@@ -21,6 +21,7 @@ from onnx_amp.reports.engines import engines_of
 from onnx_amp.reports.report import Report, Verdict
 from onnx_amp.runtimes.inferred import output_shapes
 from onnx_amp.runtimes.results import Manifest
+from onnx_amp.runtimes.sessions import Serving
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, source_hash
 from onnx_amp.samples import Sample
 from onnx_amp.text import some
@@ -176,13 +177,15 @@ def _config(report: Report, part: _Part, samples: Iterable[Sample]) -> _Config:
         text = triton.config(name, part.platform, batch, built.inputs, built.outputs, len(built.profiles))
         return _Config(text, notes)
 
+    serving = Serving.of(open_model(path).proto)
     # The CPU has no BF16 kernels, and the source has the same shapes.
-    inferred = output_shapes(path) or output_shapes(source) or {}
+    inferred = output_shapes(path, serving) or output_shapes(source, serving) or {}
     taken = [triton.port_of(spec) for spec in inputs]
     given = [triton.port_of(spec, inferred.get(spec.name)) for spec in outputs]
     doubt = "ONNX Runtime does not load the model here, so the outputs' dims are as declared. Triton may infer others."
     # An ONNX model takes a batch of any size, and any max_batch_size but 0 would refuse some.
-    return _Config(triton.config(name, part.platform, 0, taken, given), [] if inferred else [doubt])
+    text = triton.config(name, part.platform, 0, taken, given) + triton.onnx_settings(serving)
+    return _Config(text, [] if inferred else [doubt])
 
 
 def _notes(report: Report, part: _Part) -> Iterator[str]:

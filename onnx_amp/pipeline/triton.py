@@ -8,10 +8,12 @@ from google.protobuf.text_encoding import CEscape
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.runtimes.results import Port
+from onnx_amp.runtimes.sessions import CUDA_OPTIONS, Serving
 
 ENGINE_PLATFORM = "tensorrt_plan"
 ONNX_PLATFORM = "onnxruntime_onnx"
 
+_NO_OPTIMISATION = 2  # The backend reads -1 as basic, 1 as extended, 2 as none, and any other level as all.
 _TYPES = {
     "bool": "TYPE_BOOL",
     "float16": "TYPE_FP16",
@@ -46,6 +48,14 @@ def config(
     if profiles > 1:  # or Triton uses only the first
         lines += ["instance_group {", "  kind: KIND_GPU", *(f'  profile: "{at}"' for at in range(profiles)), "}"]
     return "\n".join(lines) + "\n"
+
+
+def onnx_settings(serving: Serving) -> str:
+    """The backend hands the parameters of the accelerator "cuda" to ONNX Runtime as its provider options."""
+    level = [] if serving.optimises_graph else [f"  graph {{ level: {_NO_OPTIMISATION} }}"]
+    options = [f'      parameters {{ key: "{key}" value: "{value}" }}' for key, value in CUDA_OPTIONS.items()]
+    accelerator = ["    gpu_execution_accelerator {", '      name: "cuda"', *options, "    }"]
+    return "\n".join(["optimization {", *level, "  execution_accelerators {", *accelerator, "  }", "}"]) + "\n"
 
 
 def _fields(port: Port, *, batched: bool) -> Iterator[str]:

@@ -19,7 +19,7 @@ from onnx_amp.graph.save import scratch_copy
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.arrays import BFLOAT16, fed, owned
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.runtimes.sessions import quiet_options
+from onnx_amp.runtimes.sessions import CUDA_OPTIONS, Serving
 
 _PROVIDER = "CUDAExecutionProvider"
 _PRODUCTS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", "Gemm", "MatMul"})
@@ -50,7 +50,7 @@ def missing_cudnn() -> str | None:
     """ONNX Runtime loads it only when a node first needs it, so a model with no Conv may run without."""
     probe = _probe("(float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) { y = Conv(x, x) }")
     try:
-        _open_session(probe).run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
+        _open_session(probe, Serving()).run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         if "cudnn" in str(error).casefold():
             return f"ONNX Runtime cannot use cuDNN, which Conv and pooling need. {_LIBRARIES}"
@@ -79,7 +79,7 @@ class CudaRunner:
         with contextlib.ExitStack() as files:
             path = files.enter_context(scratch_copy(model))
             with self._explaining("load"):
-                session = _open_session(str(path))
+                session = _open_session(str(path), Serving.of(model.proto))
             if _PROVIDER not in session.get_providers():
                 raise UnavailableError(f"ONNX Runtime fell back to the CPU, which hides FP16 error. {_LIBRARIES}.")
             _warn_of_cpu_products(session)
@@ -121,12 +121,11 @@ def _probe(graph: str) -> bytes:
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> probe {graph}').SerializeToString()
 
 
-def _open_session(model: str | bytes) -> Any:
-    options = quiet_options()
+def _open_session(model: str | bytes, serving: Serving) -> Any:
+    options = serving.session_options()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     with contextlib.redirect_stdout(io.StringIO()):  # where it prints its own troubles
-        # TF32 is on by default, and would cut FP32 products to the digits of FP16.
-        session = ort.InferenceSession(model, options, providers=[(_PROVIDER, {"use_tf32": "0"})])
+        session = ort.InferenceSession(model, options, providers=[(_PROVIDER, CUDA_OPTIONS)])
     session.disable_fallback()  # or an error on the GPU is retried on the CPU
     return session
 
@@ -136,7 +135,8 @@ def _provider_starts() -> bool:
     """The provider is listed even when its libraries are missing; only a session tells the truth."""
     with contextlib.redirect_stdout(io.StringIO()):
         ort.preload_dlls()
-    return _PROVIDER in _open_session(_probe("(float[1] x) => (float[1] y) { y = Relu(x) }")).get_providers()
+    probe = _probe("(float[1] x) => (float[1] y) { y = Relu(x) }")
+    return _PROVIDER in _open_session(probe, Serving()).get_providers()
 
 
 def _warn_of_cpu_products(session: Any) -> None:

@@ -5,15 +5,15 @@ from pathlib import Path
 import onnxruntime as ort
 
 from onnx_amp.graph.save import on_disk
-from onnx_amp.runtimes.sessions import quiet_options
+from onnx_amp.runtimes.sessions import Serving
 
 
-def output_shapes(model: Path) -> dict[str, list[int]] | None:
+def output_shapes(model: Path, serving: Serving) -> dict[str, list[int]] | None:
     """-1 is a dynamic dimension. None if the model does not load on the CPU."""
-    options = quiet_options()
+    options = serving.session_options()
     options.add_session_config_entry("session.disable_prepacking", "1")
-    # Folding constants settles more sizes. The higher levels only fuse.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    if serving.optimises_graph:  # Folding constants settles more sizes. The higher levels only fuse.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     with on_disk(model) as path:
         try:
             session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -1,8 +1,15 @@
-"""What every ONNX Runtime session of ours has in common."""
+"""How ONNX Runtime is set up: for every session here, and wherever a converted model is run for real."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
+import onnx
 import onnxruntime as ort
+
+from onnx_amp.graph.walk import proto_nodes
+
+CUDA_OPTIONS = {"use_tf32": "0"}
+"""TF32 is on by default, and would cut the products that were kept in FP32 to the digits of FP16."""
 
 _FATAL_ONLY = 4
 
@@ -12,3 +19,27 @@ def quiet_options() -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     return options
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The settings under which ONNX Runtime computes what a graph says, with `CUDA_OPTIONS` on a GPU.
+
+    The CUDA runner and Triton's config both follow them, so a model is served as it was judged.
+    """
+
+    optimises_graph: bool = True
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> Self:
+        """The graph optimiser quantises more than a Q/DQ model asks for, such as each bias.
+
+        Triton has no switch for those passes alone, so a Q/DQ model of any tool is run with none.
+        """
+        return cls(optimises_graph=not any(node.op_type == "DequantizeLinear" for node in proto_nodes(model)))
+
+    def session_options(self) -> Any:
+        options = quiet_options()
+        if not self.optimises_graph:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return options
