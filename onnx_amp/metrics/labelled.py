@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,12 @@ from onnx_amp.metrics.meters import UnmeasurableError
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, Kind, SampleFigure
+from onnx_amp.samples.keys import item_keys
 from onnx_amp.text import counted, percent
 
-_Z_95 = 1.959964
+Z_95 = 1.959964
 _DRAWS = 200
+_DIGITS_STORED = 6
 _MOST_CLASSES, _MOST_A_CLASS = 100, 50  # bounds the embeddings that are held
 
 
@@ -38,6 +40,7 @@ class Accuracy:
         self._items = self._reference_right = self._gained = self._lost = 0
         self._first_lost: SampleFigure | None = None
         self._problem: str | None = None
+        self._outcomes: dict[str, float] = {}
 
     def add(self, pair: Pair) -> None:
         labels = pair.sample.labels
@@ -54,6 +57,7 @@ class Accuracy:
         if lost.any() and self._first_lost is None:
             row = int(lost.argmax()) if len(pair.items) == len(lost) else 0
             self._first_lost = SampleFigure(sample=pair.items[row], value=-1)
+        self._outcomes.update(zip(item_keys(pair.sample), map(float, candidate), strict=True))
         self._items += len(labels)
         self._reference_right += int(reference.sum())
         self._gained += int((candidate & ~reference).sum())
@@ -65,10 +69,20 @@ class Accuracy:
         change = self._gained - self._lost
         # Agresti and Min's interval: half an item more in each cell, so that no flips is not certainty.
         items = self._items + 2
-        margin = _Z_95 * math.sqrt(self._gained + self._lost + 1 - change**2 / items) / items
+        margin = Z_95 * math.sqrt(self._gained + self._lost + 1 - change**2 / items) / items
         interval = max(-1, change / items - margin), min(1, change / items + margin)
         scores = self._reference_right / self._items, (self._reference_right + change) / self._items
-        return paired(scores, change / self._items, interval, f"{self._items:,} items", self._first_lost)
+        figure = paired(scores, change / self._items, interval, f"{self._items:,} items", self._first_lost)
+        figure.outcomes = dict(self._outcomes)
+        return figure
+
+
+class _Embedded(NamedTuple):
+    """One item for the few-shot episodes."""
+
+    key: str
+    embeddings: NDArray[np.float32]
+    """The reference's, and the candidate's."""
 
 
 class FewShot:
@@ -77,7 +91,7 @@ class FewShot:
     def __init__(self, ways: int = 5, shots: int = 5, queries: int = 15, episodes: int = 100, seed: int = 0) -> None:
         self._ways, self._shots, self._queries = ways, shots, queries
         self._episodes, self._seed = episodes, seed
-        self._classes: dict[Any, list[NDArray[np.float32]]] = defaultdict(list)
+        self._classes: dict[Any, list[_Embedded]] = defaultdict(list)
 
     def add(self, pair: Pair) -> None:
         if pair.sample.labels is None or not has_labels(pair):
@@ -86,40 +100,52 @@ class FewShot:
         # Of a sequence of tokens, the first is the class token.
         both = np.stack([side if side.ndim == 2 else side[:, 0] for side in sides], axis=1, dtype=np.float64)
         both /= np.linalg.norm(both, axis=-1, keepdims=True).clip(np.finfo(np.float64).tiny)
-        for label, embeddings in zip(pair.sample.labels.tolist(), both, strict=True):
+        for key, label, embeddings in zip(item_keys(pair.sample), pair.sample.labels.tolist(), both, strict=True):
             if label in self._classes or len(self._classes) < max(_MOST_CLASSES, self._ways):
                 kept = self._classes[label]
                 if len(kept) < max(_MOST_A_CLASS, self._shots + self._queries):
-                    kept.append(embeddings.astype(np.float32))
+                    kept.append(_Embedded(key, embeddings.astype(np.float32)))
 
     def figure(self) -> Figure:
-        if len({item.shape for kept in self._classes.values() for item in kept}) > 1:
+        if len({item.embeddings.shape for kept in self._classes.values() for item in kept}) > 1:
             raise UnmeasurableError("its width differs from sample to sample")
-        classes = [np.stack(kept) for _, kept in sorted(self._classes.items()) if len(kept) > self._shots]
+        classes = [kept for _, kept in sorted(self._classes.items()) if len(kept) > self._shots]
         if len(classes) < self._ways:
             raise UnmeasurableError(
                 f"it needs {self._ways} classes with at least {self._shots + 1} items each, "
                 f"and the samples have {len(classes)}"
             )
         random = np.random.default_rng(self._seed)
-        scores = np.array([self._episode(classes, random) for _ in range(self._episodes)])
+        answers: defaultdict[str, list[bool]] = defaultdict(list)
+        scores = np.array([self._episode(classes, random, answers) for _ in range(self._episodes)])
         changes = scores[:, 1] - scores[:, 0]
         change = float(changes.mean())
-        margin = _Z_95 * float(changes.std(ddof=1)) / math.sqrt(len(changes))
+        margin = Z_95 * float(changes.std(ddof=1)) / math.sqrt(len(changes))
         basis = f"{self._ways}-way {self._shots}-shot, {self._episodes} episodes"
         reference, candidate = map(float, scores.mean(0))
-        return paired((reference, candidate), change, (change - margin, change + margin), basis, None)
+        figure = paired((reference, candidate), change, (change - margin, change + margin), basis, None)
+        figure.outcomes = {key: round(sum(right) / len(right), _DIGITS_STORED) for key, right in answers.items()}
+        return figure
 
-    def _episode(self, classes: list[NDArray[np.float32]], random: np.random.Generator) -> Floats:
-        """Each model's accuracy. Embeddings are indexed [way, item, model, feature]."""
+    def _episode(
+        self, classes: list[list[_Embedded]], random: np.random.Generator, answers: defaultdict[str, list[bool]]
+    ) -> Floats:
+        """Returns each model's accuracy, and adds to `answers` whether the candidate got each query right.
+
+        Embeddings are indexed [way, item, model, feature].
+        """
         chosen = [classes[index] for index in random.choice(len(classes), self._ways, replace=False)]
         size = min(self._shots + self._queries, *map(len, chosen))
-        drawn = np.stack([items[random.choice(len(items), size, replace=False)] for items in chosen])
+        ways = [[items[index] for index in random.choice(len(items), size, replace=False)] for items in chosen]
+        drawn = np.array([[item.embeddings for item in way] for way in ways])
         prototypes = drawn[:, : self._shots].mean(1, dtype=np.float64)
         # The nearest prototype p to a unit vector q has the largest q.p - |p|^2 / 2.
         closeness = np.einsum("wimf,pmf->wimp", drawn[:, self._shots :], prototypes)
         closeness -= np.vecdot(prototypes, prototypes).T / 2
         right = closeness.argmax(-1) == np.arange(self._ways)[:, None, None]
+        queries = (item for way in ways for item in way[self._shots :])
+        for query, is_right in zip(queries, right[..., 1].ravel().tolist(), strict=True):
+            answers[query.key].append(is_right)
         return np.asarray(right.mean((0, 1)), dtype=np.float64)
 
 
@@ -142,6 +168,7 @@ def resampled(scores: Callable[[Floats], tuple[float, float]], items: int, noun:
     """For a score that is no mean over the items. `scores` gives both models', with a weight on each item.
 
     The interval is the middle 95% of the differences when the items are drawn again, the same for both models.
+    The seed is fixed, so that the draws of two releases on the same items pair up too.
     """
     random = np.random.default_rng(0)
     draws = [
@@ -149,4 +176,6 @@ def resampled(scores: Callable[[Floats], tuple[float, float]], items: int, noun:
     ]
     low, high = np.percentile([candidate - reference for reference, candidate in draws], [2.5, 97.5])
     whole = scores(np.ones(items))
-    return paired(whole, whole[1] - whole[0], (float(low), float(high)), counted(items, noun), None)
+    figure = paired(whole, whole[1] - whole[0], (float(low), float(high)), counted(items, noun), None)
+    figure.draws = [round(float(candidate), _DIGITS_STORED) for _, candidate in draws]
+    return figure

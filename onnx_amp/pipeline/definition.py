@@ -46,9 +46,13 @@ class SpeedGate(UserModel):
 class Margins(UserModel):
     """How much worse than an earlier run is still not a regression."""
 
+    score: Fraction = 0.001
+    """An absolute loss in a labelled metric. A larger one must also be beyond the metric's noise."""
     drift: Amount = 0.25
+    drift_floor: Fraction = 0.25
+    """The share of its budget below which a drift is never a regression."""
     share: Fraction = 0.01
-    """Absolute. The others are relative."""
+    """Absolute. The margins on drift, kernels and latency are relative."""
     kernels: Amount = 0.05
     latency: Amount = 0.10
 

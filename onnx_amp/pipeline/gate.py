@@ -4,6 +4,7 @@ import time
 
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError, OnnxAmpError, UnavailableError
+from onnx_amp.pipeline.changes import changes
 from onnx_amp.pipeline.definition import Stage
 from onnx_amp.pipeline.regression import regressions
 from onnx_amp.pipeline.stages import NoSamplesError, Stages
@@ -20,8 +21,10 @@ def run_stages(stages: Stages) -> None:
     for stage, record in records.items():
         if stage is not Stage.PACKAGE and not report.checks_that(Status.FAILED):
             _run_stage(stages, stage, record)
-    if (earlier := stages.job.earlier) and not report.checks_that(Status.FAILED):
-        _compare(stages, earlier)
+    if earlier := stages.job.earlier:
+        report.changes = changes(report, earlier)
+        if not report.checks_that(Status.FAILED):
+            _compare(stages, earlier)
     if Stage.PACKAGE in records and report.passed:
         _run_stage(stages, Stage.PACKAGE, records[Stage.PACKAGE])
 
@@ -60,6 +63,11 @@ def _compare(stages: Stages, earlier: Report) -> None:
     report = stages.report
     checks = regressions(report, earlier, stages.job.pipeline.regression)
     report.checks += checks
+    if report.changes and any(part.name == "samples" and part.changed for part in report.changes.parts):
+        report.warnings.append(
+            "The samples or their labels are not those of the report given to --compare. To compare in full, "
+            "run the earlier model on these samples, and give that report."
+        )
     if earlier.model != report.model:
         report.warnings.append(f"The report given to --compare is of '{earlier.model}', not '{report.model}'.")
     if not report.stop and all(check.status is Status.NOT_RUN for check in checks):

@@ -3,10 +3,12 @@
 import math
 
 from onnx_amp.checks import Check, Status
+from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError
 from onnx_amp.files import StrPath
-from onnx_amp.metrics.result import Validation
+from onnx_amp.metrics.result import OutputResult, Validation
 from onnx_amp.pipeline.definition import Margins
+from onnx_amp.pipeline.score_regression import score_regressions
 from onnx_amp.reports.engines import engines_of, kernel_count, last_timings
 from onnx_amp.reports.report import Report
 from onnx_amp.text import number, percent
@@ -24,7 +26,8 @@ def load_earlier(path: StrPath) -> Report:
 def regressions(now: Report, earlier: Report, margins: Margins) -> list[Check]:
     """A check for each figure that either run has. One that cannot be compared is not run, and says why."""
     checks = [
-        _drift(now, earlier, margins.drift),
+        *score_regressions(now, earlier, margins.score),
+        _drift(now, earlier, margins),
         _share(now, earlier, margins.share),
         _proof(now, earlier),
         _kernels(now, earlier, margins.kernels),
@@ -42,7 +45,8 @@ def _proof(now: Report, earlier: Report) -> Check | None:
     return Check.judged("overflow regression", not lost, detail, None, None)
 
 
-def _drift(now: Report, earlier: Report, margin: float) -> Check | None:
+def _drift(now: Report, earlier: Report, margins: Margins) -> Check | None:
+    """Retraining moves a small drift by a large factor, so a rise counts only once it nears the budget."""
     name = "drift regression"
     new, old = _by_hardware(now), _by_hardware(earlier)
     if not (new and old):
@@ -56,13 +60,21 @@ def _drift(now: Report, earlier: Report, margin: float) -> Check | None:
     ]
     checks = []
     for output, was, validation, past in pairs:
-        limit, drift = was * (1 + margin) + _FP32_NOISE, output.drift or 0.0
+        limit = max(was * (1 + margins.drift) + _FP32_NOISE, margins.drift_floor * _budget(output, now))
+        drift = output.drift or 0.0
         data = "" if validation.data == past.data else f"; the earlier data was {past.data}"
         detail = f"{output.name}: {number(drift)}, was {number(was)}, limit {number(limit)}"
         checks.append(Check.judged(name, drift <= limit, f"{detail} ({validation.runtime}){data}", drift, limit))
     if not checks:
         return Check.not_run(name, "the two runs measured no output on the same kind of runtime")
     return max(checks, key=lambda c: (c.status is Status.FAILED, (c.value or 0.0) / (c.limit or 1.0)))
+
+
+def _budget(output: OutputResult, report: Report) -> float:
+    """The precision's default stands in where the drift has no limit, as when a task's limits replace it."""
+    if output.drift_limit is not None and math.isfinite(output.drift_limit):
+        return output.drift_limit
+    return ((report.plan.eight_bit or report.plan.precision) if report.plan else Precision.FP16).default_drift
 
 
 def _by_hardware(report: Report) -> dict[bool, Validation]:

@@ -12,7 +12,7 @@ import jinja2
 from onnx_amp.checks import Status
 from onnx_amp.choices import Precision
 from onnx_amp.plan import Plan
-from onnx_amp.reports import accuracy_sections, charts, model_sections, outline, runtime_sections
+from onnx_amp.reports import accuracy_sections, change_sections, charts, model_sections, outline, runtime_sections
 from onnx_amp.reports.box_tags import box_tags
 from onnx_amp.reports.headline import headline
 from onnx_amp.reports.report import Report
@@ -66,6 +66,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(
         accuracy=accuracy_sections,
+        change=change_sections,
         model=model_sections,
         runtime=runtime_sections,
         outline=outline,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from onnx_amp.checks import Check, Status
-from onnx_amp.reports import accuracy_sections, model_sections, runtime_sections
+from onnx_amp.reports import accuracy_sections, change_sections, model_sections, runtime_sections
 from onnx_amp.reports.report import Report, StageRun
 from onnx_amp.reports.section import Block, Section, Table
 from onnx_amp.text import counted, size
@@ -23,6 +23,7 @@ def _checks(report: Report) -> Iterator[Block]:
     """Only passes are left out: those that the export's line sums up, and those of very many outputs."""
     told = report.export.checks if report.export and report.command == "run" else []
     passes = [check for check in report.checks_that(Status.PASSED) if check not in told]
+    passes.sort(key=lambda check: "regression" not in check.name)  # Whoever gave --compare looks for these.
     others = [check for check in report.checks if check.status is not Status.PASSED]
     room = max(0, _CHECKS_SHOWN - len(others))
     if shown := passes[:room] + others:
@@ -64,6 +65,7 @@ _OUTLINE: dict[str, Callable[[Report], Iterable[Block]]] = {
     "Diagnosis": _diagnosis,
     "Engine": runtime_sections.engine,
     "Speed": runtime_sections.speed,
+    "Changes": change_sections.changes,
     "Checks": _checks,
     "Assumed": model_sections.assumed,
     "Warnings": lambda report: report.warnings,

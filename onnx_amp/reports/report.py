@@ -21,6 +21,7 @@ from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.summary import Summary
 from onnx_amp.metrics.result import Validation
 from onnx_amp.plan import Plan
+from onnx_amp.reports.release import Changes, Ingredients
 from onnx_amp.runtimes.results import Engine, Environment, Timing
 
 
@@ -70,6 +71,8 @@ class Report(Record):
     stages: list[StageRun] = []
     versions: dict[str, str] = {}
     """Of the packages that a pipeline ran with."""
+    ingredients: Ingredients | None = None
+    changes: Changes | None = None
     export: Export | None = None
     summary: Summary | None = None
     proof: Proof | None = None

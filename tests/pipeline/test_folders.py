@@ -87,7 +87,7 @@ def test_with_a_gpu_every_profile_is_run_timed_and_served(monkeypatch):
 def test_a_failure_withdraws_all_that_could_be_shipped(monkeypatch):
     assert quick().passed
     earlier = json.loads((OUT / "report.json").read_text())
-    earlier["validation"]["outputs"][0]["drift"] = 1e-9
+    earlier["summary"]["low_macs"] *= 2
     Path("better.json").write_text(json.dumps(earlier))
     assert quick(compare="better.json").verdict == "failed"
     assert names_in(OUT) == {"model", "plan.json", "report.json"}

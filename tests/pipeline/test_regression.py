@@ -18,7 +18,7 @@ def statuses(now, earlier, **margins):
 @pytest.mark.parametrize(
     ("part", "make", "was", "within", "beyond", "margin"),
     [
-        ("validation", validation, 1e-3, 1.24e-3, 1.26e-3, "drift"),
+        ("validation", validation, 4e-3, 4.96e-3, 5.04e-3, "drift"),
         ("summary", summary, 990, 981, 979, "share"),
         ("engine", engine, 20, 21, 22, "kernels"),
         ("timings", timings, 1.0, 1.09, 1.11, "latency"),
@@ -50,7 +50,7 @@ def test_unlike_figures_are_not_compared(now, earlier):
 
 def test_an_emulated_run_is_held_to_a_gpu_runs_prediction():
     earlier = {"validation": validation(9e-3, GPU), "prediction": validation(1e-3)}
-    assert statuses({"validation": validation(2e-3)}, earlier) == ["failed"]
+    assert statuses({"validation": validation(3e-3)}, earlier) == ["failed"]
 
 
 def test_a_new_tensorrt_on_the_same_gpu_is_compared():
@@ -65,7 +65,24 @@ def test_a_noisier_output_does_not_hide_one_that_got_worse():
         both.outputs += validation(drift, name="quiet").outputs
         return {"validation": both}
 
-    assert statuses(two_outputs(1e-3), two_outputs(1e-4)) == ["failed"]
+    assert statuses(two_outputs(3e-3), two_outputs(1e-4)) == ["failed"]
+
+
+@pytest.mark.parametrize(
+    ("budget", "drift", "margins", "status"),
+    [
+        (1e-2, 2.4e-3, {}, "passed"),
+        (1e-2, 2.6e-3, {}, "failed"),
+        (1e-3, 2.9e-4, {}, "failed"),
+        (1e-2, 2.9e-4, {"drift_floor": 0}, "failed"),
+        (None, 2.9e-4, {}, "passed"),
+        (math.inf, 2.6e-3, {}, "failed"),
+    ],
+)
+def test_a_drift_far_below_its_budget_is_no_regression(budget, drift, margins, status):
+    now = validation(drift)
+    now.outputs[0].drift_limit = budget
+    assert statuses({"validation": now}, {"validation": validation(2.1e-4)}, **margins) == [status]
 
 
 def test_a_report_with_no_figures_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from onnx_amp.metrics.tasks.reading import Clues, Decoding, Reading, is_comparab
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
+from onnx_amp.samples.keys import item_keys
 from onnx_amp.text import percent, some
 
 Neighbours = NDArray[np.intp]
@@ -58,6 +60,7 @@ class Retrieval(Decoding):
         super().__init__(reading, brief)
         self._names: list[str] = []
         self._labels: list[Any] = []
+        self._keys: list[str] = []
         self._ours: list[NDArray[np.float32]] = []
         self._theirs: list[NDArray[np.float32]] = []
         self._worst_drift, self._scale = Worst(), ScaleChange()
@@ -82,6 +85,7 @@ class Retrieval(Decoding):
         self._theirs += list(_unit(theirs[:room]))
         if sample.labels is not None and sample.labels.ndim == 1:
             self._labels += sample.labels[:room].tolist()
+            self._keys += item_keys(sample)[:room]
         return {}
 
     def limits(self, drift: float) -> Mapping[str, float]:
@@ -133,6 +137,7 @@ class Retrieval(Decoding):
         recurs = is_alike.sum(1) > 1
         hits = np.stack([_share(is_alike, each)[recurs] > 0 for each in (wanted, found)], axis=1)
         figure = resampled(lambda weights: tuple(weights @ hits / weights.sum()), len(hits), "sample")
+        figure.outcomes = dict(zip(compress(self._keys, recurs), map(float, hits[:, 1]), strict=True))
         figure.text = f"at {wanted.shape[1]}, {figure.text}"
         return figure
 

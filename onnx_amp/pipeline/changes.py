@@ -1,0 +1,129 @@
+"""Says what differs between two releases. It judges nothing."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from onnx_amp.metrics.catalog import METRICS, TASK_METRICS
+from onnx_amp.plan import Decision, Plan
+from onnx_amp.reports.engines import kernel_count, last_timings
+from onnx_amp.reports.release import Amount, Changes, FigureChange, PartChange
+from onnx_amp.reports.report import Report
+from onnx_amp.text import commonest, counted, number, percent, size, some
+
+_SPELLINGS = {metric.name: metric.show for metric in (*METRICS, *TASK_METRICS.values())}
+_PLAN_SETTINGS = "precision", "eight_bit", "target", "io", "io_names", "weights_only", "opset"
+_PARTS_LISTED = 6
+
+
+def changes(now: Report, earlier: Report) -> Changes:
+    new, old = dict(_figures(now)), dict(_figures(earlier))
+    parts = (part(now, earlier) for part in (_weights, _graph, sample_change, _preprocessing, _plan, _versions))
+    return Changes(
+        parts=[part for part in parts if part],
+        figures=[FigureChange(name=name, earlier=old.get(name), now=new.get(name)) for name in new | old],
+    )
+
+
+def sample_change(now: Report, earlier: Report) -> PartChange | None:
+    if not (now.validation or earlier.validation):
+        return None
+    data, was = (report.validation.data if report.validation else "none" for report in (now, earlier))
+    detail = data if data == was else f"{data}, was {was}"
+    new, old = now.ingredients, earlier.ingredients
+    if not (new and old):
+        return PartChange(name="samples", changed=None, detail=detail)
+    if new.items and old.items and new.items != old.items:
+        detail += f"; {counted(new.items, 'item')}, was {old.items:,}"
+    return PartChange(name="samples", changed=new.samples != old.samples, detail=detail)
+
+
+def _weights(now: Report, earlier: Report) -> PartChange:
+    new, old = now.ingredients, earlier.ingredients
+    return PartChange(name="weights", changed=new.weights != old.weights if new and old else None)
+
+
+def _graph(now: Report, earlier: Report) -> PartChange:
+    if not (now.plan and earlier.plan):
+        return PartChange(name="graph", changed=None)
+    if now.plan.graph == earlier.plan.graph:
+        return PartChange(name="graph", changed=False)
+    new, old = (Counter(decision.op for decision in plan.nodes.values()) for plan in (now.plan, earlier.plan))
+    found = [f"{verb} {commonest(ops)}" for verb, ops in (("gains", new - old), ("loses", old - new)) if ops]
+    if now.export and earlier.export:
+        ends, ends_before = ([*export.inputs, *export.outputs] for export in (now.export, earlier.export))
+        found += [f"has {some(added)}"] if (added := [end for end in ends if end not in ends_before]) else []
+        found += [f"had {some(gone)}"] if (gone := [end for end in ends_before if end not in ends]) else []
+    return PartChange(name="graph", changed=True, detail="; ".join(found) or "in names, shapes, wiring or attributes")
+
+
+def _preprocessing(now: Report, earlier: Report) -> PartChange | None:
+    new, old = (report.ingredients and report.ingredients.preprocessing for report in (now, earlier))
+    if not (new and old):
+        return None
+    settings = ({**each.load, **each.call, **(each.image or {}), "chat": each.chat} for each in (new, old))
+    found = _differences(*settings)
+    found += [name for name in new.files | old.files if new.files.get(name) != old.files.get(name)]
+    return PartChange(name="preprocessing", changed=bool(found), detail=some(found, _PARTS_LISTED))
+
+
+def _plan(now: Report, earlier: Report) -> PartChange:
+    new, old = now.plan, earlier.plan
+    if not (new and old):
+        return PartChange(name="plan", changed=None)
+    found = _differences(*({name: getattr(plan, name) for name in _PLAN_SETTINGS} for plan in (new, old)))
+    moves: dict[str, list[str]] = {}
+    for name, decision in new.nodes.items():
+        if name in old.nodes and (form := _form(decision, new)) != (was := _form(old.nodes[name], old)):
+            moves.setdefault(f"from {was} to {form}", []).append(name)
+    found += [f"{counted(len(names), 'node')} {move} ({some(names)})" for move, names in moves.items()]
+    return PartChange(name="plan", changed=bool(found), detail="; ".join(found))
+
+
+def _form(decision: Decision, plan: Plan) -> str:
+    precision = plan.eight_bit if decision.quantisation else decision.precision
+    rescaled, accumulator = "rescaled " * bool(decision.shifts), " with FP32 sums" * decision.fp32_accumulator
+    return f"{rescaled}{precision.upper()}{accumulator}" if precision else "its own type"
+
+
+def _versions(now: Report, earlier: Report) -> PartChange:
+    if not (now.versions and earlier.versions):
+        return PartChange(name="versions", changed=None)
+    new, old = (dict(report.versions) for report in (now, earlier))
+    if now.validation and earlier.validation:
+        new["runtime"], old["runtime"] = now.validation.runtime, earlier.validation.runtime
+    found = _differences(new, old)
+    return PartChange(name="versions", changed=bool(found), detail="; ".join(found))
+
+
+def _differences(new: Mapping[str, object], old: Mapping[str, object]) -> list[str]:
+    names = (name for name in {**new, **old} if new.get(name) != old.get(name))
+    return [f"{name} {_spelt(new.get(name))} (was {_spelt(old.get(name))})" for name in names]
+
+
+def _spelt(setting: object) -> str:
+    return "none" if setting is None else str(setting)
+
+
+def _figures(report: Report) -> Iterator[tuple[str, Amount]]:
+    """The most telling come first, since a terminal shows only so many."""
+    validation = report.validation
+    for name, score in validation.scores().items() if validation else ():
+        yield name, Amount(value=score.candidate or 0.0, text=percent(score.candidate or 0.0))
+    if summary := report.summary:
+        yield "16-bit share", Amount(value=summary.mac_share, text=percent(summary.mac_share))
+        if summary.eight_bit:
+            yield "8-bit share", Amount(value=summary.eight_bit_share, text=percent(summary.eight_bit_share))
+    if proof := report.proof:
+        yield "tensors that cannot overflow", Amount(value=proof.proved, text=f"{proof.proved:,} of {proof.tensors:,}")
+    for role in "model", "engine":
+        if (file := report.files.get(role)) and file.size:
+            yield f"size of the {role}", Amount(value=file.size, text=size(file.size))
+    if (kernels := kernel_count(report)) is not None:
+        yield "kernels", Amount(value=kernels, text=f"{kernels:,}")
+    for case, timing in last_timings(report).items():
+        suffix = f" of {case}" if case else ""
+        yield f"latency{suffix}", Amount(value=timing.median_ms, text=f"{timing.median_ms:.3f} ms")
+        yield f"speed-up{suffix}", Amount(value=timing.speedup, text=f"{timing.speedup:.2f}x")
+    for metric, output, figure in validation.figures() if validation else ():
+        if figure.candidate is None:
+            yield f"{metric} of {output}", Amount(value=figure.value, text=_SPELLINGS.get(metric, number)(figure.value))

@@ -1,0 +1,163 @@
+"""Whether a release does its task worse than an earlier one, by more than chance explains."""
+
+import math
+import re
+from collections.abc import Iterator
+from enum import Enum, auto
+from pathlib import PureWindowsPath
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx_amp.checks import Check, Status
+from onnx_amp.metrics.catalog import ACCURACY, TASK_METRICS, Scale
+from onnx_amp.metrics.labelled import Z_95
+from onnx_amp.metrics.result import Figure, Validation
+from onnx_amp.pipeline.changes import sample_change
+from onnx_amp.reports.report import Report
+from onnx_amp.text import counted, percent
+
+_HELD_OUT = re.compile(r"^\d+ of the \d+ batches from ")
+_SETTING = re.compile(r"^at \d+|\d+-way \d+-shot")
+
+
+class _Samples(Enum):
+    """Whether two releases were judged on the same inputs and labels."""
+
+    SAME = auto()
+    SAME_NAME = auto()
+    """A report has no fingerprint, so only their name and number say so."""
+    OTHER = auto()
+
+
+class _Score(NamedTuple):
+    """One release's result in one labelled metric."""
+
+    figure: Figure
+    items: int
+
+    @property
+    def value(self) -> float:
+        return self.figure.candidate or 0.0
+
+    @property
+    def setting(self) -> list[str]:
+        """Recall at 10 is another metric than recall at 5. Reports hold that only in the figure's text."""
+        return _SETTING.findall(self.figure.text)
+
+    @property
+    def standard_error(self) -> float:
+        """Without draws it is that of a share, which is the most that a mean of scores from 0 to 1 can have."""
+        if self.figure.draws:
+            return float(np.std(self.figure.draws, ddof=1))
+        items = len(self.figure.outcomes) or self.items
+        share = (min(self.value, 1.0) * items + 1) / (items + 2)  # A score of 100% is not certain either.
+        return math.sqrt(share * (1 - share) / (items + 2))
+
+
+class _Test(NamedTuple):
+    now: float
+    earlier: float
+    noise: float
+    """The difference that chance exceeds, in one direction, once in 40 times."""
+    basis: str
+
+
+def score_regressions(now: Report, earlier: Report, margin: float) -> Iterator[Check]:
+    """Yields a check for each labelled metric of either release."""
+    new, old = _scores(now.validation), _scores(earlier.validation)
+    if len(new.keys() - old.keys()) == len(old.keys() - new.keys()):
+        old = _under_new_names(old, new)
+    samples = _compare_samples(now, earlier)
+    for name in new | old:
+        check = f"regression in {name}"
+        if name not in old:
+            yield Check.not_run(check, "the earlier run did not measure it")
+        elif name in new:
+            yield _judge(check, _metric(name), new[name], old[name], samples, margin)
+        elif samples is _Samples.SAME:
+            detail = f"it was {percent(old[name].value)} on these same samples, and this run could not measure it"
+            yield Check(name=check, status=Status.FAILED, detail=f"{detail}. Give the same --task and --metric")
+        else:
+            yield Check.not_run(check, "this run did not measure it")
+
+
+def _judge(name: str, metric: str, new: _Score, old: _Score, samples: _Samples, margin: float) -> Check:
+    if new.setting != old.setting:
+        return Check.not_run(name, f"the earlier run measured it with other settings: {', '.join(old.setting)}")
+    shared = new.figure.outcomes.keys() & old.figure.outcomes.keys()
+    most = max(len(new.figure.outcomes), len(old.figure.outcomes))
+    if samples is _Samples.SAME_NAME and new.figure.outcomes and old.figure.outcomes:
+        samples = _Samples.SAME if len(shared) == most else _Samples.OTHER
+    # Only in accuracy does an item's outcome not depend on the other items.
+    if shared and (len(shared) == most or samples is _Samples.SAME or metric == ACCURACY.name):
+        test = _item_by_item(new, old, sorted(shared))
+    elif samples is _Samples.OTHER:
+        scores = f"{percent(new.value)} here, and {percent(old.value)} earlier"
+        return Check.not_run(name, f"the samples or their labels differ, so the scores do not compare: {scores}")
+    elif new.figure.draws and len(new.figure.draws) == len(old.figure.draws):
+        test = _draw_by_draw(new, old)
+    else:
+        noise = Z_95 * math.hypot(new.standard_error, old.standard_error)
+        test = _Test(new.value, old.value, noise, "unpaired")
+
+    is_error_rate = metric in TASK_METRICS and TASK_METRICS[metric].scale is Scale.TASK_ERROR
+    loss, limit = (test.now - test.earlier) * (1 if is_error_rate else -1), max(test.noise, margin)
+    basis = test.basis + "; the samples are taken to be the same from their name" * (samples is _Samples.SAME_NAME)
+    detail = (
+        f"{percent(test.now)}, was {percent(test.earlier)}: {(test.now - test.earlier) * 100:+.2f} points, "
+        f"and a {'rise' if is_error_rate else 'loss'} of {limit * 100:.2f} is allowed ({basis})"
+    )
+    if loss <= limit and samples is _Samples.OTHER and 0 < 2 * len(shared) < most:
+        return Check.not_run(name, f"most of the samples or their labels differ. On the rest it is {detail}")
+    return Check.judged(name, loss <= limit, detail, loss, limit)
+
+
+def _item_by_item(new: _Score, old: _Score, keys: list[str]) -> _Test:
+    """For right and wrong answers this is McNemar's test, with its correction for continuity."""
+    after, before = (np.array([score.figure.outcomes[key] for key in keys]) for score in (new, old))
+    changes = after - before
+    noise = float(Z_95 * np.linalg.norm(changes) + np.abs(changes).max()) / len(keys)
+    if len(keys) == len(new.figure.outcomes) == len(old.figure.outcomes):
+        return _Test(new.value, old.value, noise, f"paired over {counted(len(keys), 'item')}")
+    basis = f"paired over the {counted(len(keys), 'item')} that both runs had"
+    return _Test(float(after.mean()), float(before.mean()), noise, basis)
+
+
+def _draw_by_draw(new: _Score, old: _Score) -> _Test:
+    """A paired bootstrap, since every run draws the same places. If the items changed order, it is an unpaired one."""
+    freedom = max(new.items - 1, 1)
+    quantile = Z_95 + (Z_95**3 + Z_95) / (4 * freedom)  # Student's t, to the first order
+    spread = np.std(np.subtract(new.figure.draws, old.figure.draws), ddof=1) * math.sqrt(new.items / freedom)
+    return _Test(new.value, old.value, quantile * float(spread), f"{len(new.figure.draws)} paired resamples")
+
+
+def _scores(validation: Validation | None) -> dict[str, _Score]:
+    if validation is None:
+        return {}
+    items = max(validation.items or validation.samples, 1)
+    return {name: _Score(figure, items) for name, figure in validation.scores().items()}
+
+
+def _metric(name: str) -> str:
+    return name.partition(" of ")[0]
+
+
+def _under_new_names(old: dict[str, _Score], new: dict[str, _Score]) -> dict[str, _Score]:
+    """An export may rename its outputs. Those that lost their names are matched in order."""
+    gone, added = [name for name in old if name not in new], [name for name in new if name not in old]
+    renamed = {was: name for was, name in zip(gone, added, strict=True) if _metric(was) == _metric(name)}
+    return {renamed.get(name, name): score for name, score in old.items()}
+
+
+def _compare_samples(now: Report, earlier: Report) -> _Samples:
+    new, old, change = now.validation, earlier.validation, sample_change(now, earlier)
+    if not (new and old and change):
+        return _Samples.OTHER
+    if change.changed is not None:
+        return _Samples.OTHER if change.changed else _Samples.SAME
+    # A checkout's path differs from runner to runner. A Windows path splits at either slash.
+    names = {PureWindowsPath(_HELD_OUT.sub("", each.data).partition(" (")[0]).name for each in (new, old)}
+    is_part = any(_HELD_OUT.match(each.data) for each in (new, old))
+    counts_agree = is_part or (new.items == old.items if old.items else new.samples == old.samples)
+    return _Samples.SAME_NAME if len(names) == 1 and counts_agree else _Samples.OTHER

@@ -1,0 +1,55 @@
+"""Short hashes that tell whether two runs met the same items, in whatever order, batches or files."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from onnx_amp.samples.sample import Sample, Samples
+
+_KEY_DIGITS = 12
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:_KEY_DIGITS]
+
+
+def item_keys(sample: Sample) -> list[str]:
+    """Returns a key for each item of the sample, made from its inputs and its label."""
+    if sample.keys:
+        return list(sample.keys)
+    count, feeds = _item_count(sample), list(sample.feeds.values())
+    has_rows = [isinstance(feed, np.ndarray) and feed.shape[:1] == (count + sample.padding,) for feed in feeds]
+    batched = [feed for feed, is_batch in zip(feeds, has_rows, strict=True) if is_batch]
+    shared = sorted(_digest(feed) for feed, is_batch in zip(feeds, has_rows, strict=True) if not is_batch)
+    labels = [None] * count if sample.labels is None else sample.labels.tolist()
+    # Where no feed has a row for each item, as in a stream, an item is known by its place.
+    return [
+        key_of(sorted(_digest(feed[row]) for feed in batched) or (sample.name, row), shared, label)
+        for row, label in enumerate(labels)
+    ]
+
+
+def all_keys(samples: Samples) -> list[str]:
+    return samples.keys() if samples.keys else [key for sample in samples for key in item_keys(sample)]
+
+
+def joined_hash(hashes: Iterable[str]) -> str:
+    """Returns one hash for many, whatever their order."""
+    return hashlib.sha256(" ".join(sorted(hashes)).encode()).hexdigest()
+
+
+def _item_count(sample: Sample) -> int:
+    if sample.labels is not None:
+        return len(sample.labels)
+    lengths = {len(feed) for feed in sample.feeds.values() if isinstance(feed, np.ndarray) and feed.ndim}
+    return len(sample.items) or (lengths.pop() if len(lengths) == 1 else 1)
+
+
+def _digest(value: Any) -> str:
+    if isinstance(value, list):
+        return key_of(*map(_digest, value))
+    array = np.asarray(value)
+    content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+    return key_of(str(array.dtype), array.shape, hashlib.sha256(content).digest())
