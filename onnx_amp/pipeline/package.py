@@ -7,19 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import onnx_ir as ir
+
 from onnx_amp.checks import Check, Record
-from onnx_amp.choices import Flavor, Precision, PrecisionName, Target
+from onnx_amp.choices import Precision, PrecisionName
 from onnx_amp.errors import InputError
+from onnx_amp.exporters.hub_files import is_companion
+from onnx_amp.exporters.preprocess import Preprocessor
+from onnx_amp.exporters.saved_preprocess import preprocessor_files
 from onnx_amp.files import StrPath, atomic_path, sha256, write_text
 from onnx_amp.graph.folder import is_folder, open_folder
 from onnx_amp.graph.interface import input_specs, output_specs
-from onnx_amp.graph.load import load, model_files, open_model
+from onnx_amp.graph.load import deserialise, model_files, open_model
 from onnx_amp.graph.save import data_path
 from onnx_amp.pipeline import triton
 from onnx_amp.pipeline.batching import keeps_requests_apart, largest_batch
+from onnx_amp.pipeline.loadable import loaded_shapes, why_no_engine
 from onnx_amp.reports.engines import engines_of
 from onnx_amp.reports.report import Report, Verdict
-from onnx_amp.runtimes.inferred import output_shapes
 from onnx_amp.runtimes.results import Manifest
 from onnx_amp.runtimes.sessions import Serving
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, source_hash
@@ -28,6 +33,12 @@ from onnx_amp.text import some
 
 MANIFEST = "manifest.json"
 _CONFIG, _ENGINE, _MODEL = "config.pbtxt", "1/model.plan", "1/model.onnx"
+# Triton ignores a folder whose name is not a number.
+_PREPROCESSING, _PLUGINS = "preprocessing", "plugins"
+_OLDEST_READS_OPSET, _OLDEST_READS_IR = 25, 13  # ONNX Runtime 1.24
+
+Layout = dict[str, Path | str]
+"""The file to copy or the text to write, by its path in a model's folder."""
 
 
 class PackageManifest(Record):
@@ -65,14 +76,14 @@ class _Part:
     @property
     def why_no_engine(self) -> str | None:
         """Why Triton gets the ONNX model in place of an engine."""
-        if self.engine is None:
-            return "no engine was built"
-        if self.engine.flavor is not Flavor.TENSORRT:
-            return f"Triton does not load {self.engine.flavor.product} engines"
-        # Its TensorRT backend compares ranks, and a config has no way to say rank 0.
-        if scalars := [repr(port.name) for port in (*self.engine.inputs, *self.engine.outputs) if not port.shape]:
-            return f"Triton cannot serve an engine with a scalar. To serve it, give {some(scalars)} the shape [1]"
-        return None
+        ports = (*self.engine.inputs, *self.engine.outputs) if self.engine else ()
+        return why_no_engine(self.engine.flavor if self.engine else None, [p.name for p in ports if not p.shape])
+
+    @property
+    def plugins(self) -> dict[str, Path]:
+        """The libraries that its engine needs, by their paths in the package."""
+        libraries = self.engine.settings.plugins if self.engine and self.as_engine else []
+        return {f"{_PLUGINS}/{path.name}": path for path in map(Path, libraries)}
 
     @property
     def as_engine(self) -> bool:
@@ -95,21 +106,34 @@ def package_files(repository: Path, model: str, precision: PrecisionName, graph:
     return [repository / _name(model, graph) / name for name in names]
 
 
+def companion_files(report: Report, repository: Path, preprocessor: Preprocessor | None) -> list[Path]:
+    """The other files that packaging writes, whose names are known only once the run has a verdict."""
+    shared = _preprocessing(report, preprocessor)
+    folders = ((repository / _name(report.model, part.graph), part) for part in _parts(report, ()))
+    return [folder / name for folder, part in folders for name in (*shared, *part.plugins)]
+
+
 def package(
-    report: Report, repository: Path, *, were_run: Collection[str], samples: Iterable[Sample] = ()
+    report: Report,
+    repository: Path,
+    *,
+    were_run: Collection[str],
+    samples: Iterable[Sample] = (),
+    preprocessor: Preprocessor | None = None,
 ) -> tuple[list[Path], list[str]]:
     """Add a model for each graph to the repository. Returns the files, and what whoever serves them should know.
 
-    `were_run` names the graphs whose engines ran on a GPU. The `samples` show whether the first axis is a batch.
+    `were_run` names the graphs whose engines ran on a GPU. The `samples` show whether the first axis is a batch,
+    and `preprocessor` made them. A graph that Triton could not load raises InputError before anything is written.
     """
-    engines = {graph: engine.manifest for graph, engine in engines_of(report).items()}
-    parts = [_Part(graph, engines.get(graph), graph in were_run) for graph in graphs_at(report.files["model"].path)]
+    parts, shared = _parts(report, were_run), _preprocessing(report, preprocessor)
     if len({_name(report.model, part.graph) for part in parts}) < len(parts):
         raise InputError("Two graphs would have one name in Triton, which takes only letters, digits and _.-")
-    configs = [_config(report, part, samples) for part in parts]  # first, since Triton may be unable to serve one
+    configs = [_config(report, part, samples) for part in parts]
     files, told = [], defaultdict(list)
     for part, config in zip(parts, configs, strict=True):
-        written, notes = _write(report, part, config, repository / _name(report.model, part.graph))
+        layout = {**shared, **part.plugins, **_model_files(report, part)}
+        written, notes = _write(report, part, config, layout, repository / _name(report.model, part.graph))
         files += written
         for note in notes:
             told[note].append(part.graph)
@@ -120,18 +144,25 @@ def graphs_at(model: StrPath) -> list[str]:
     return list(open_folder(model).graphs) if is_folder(model) else [""]
 
 
+def _parts(report: Report, were_run: Collection[str]) -> list[_Part]:
+    engines = {graph: engine.manifest for graph, engine in engines_of(report).items()}
+    return [_Part(graph, engines.get(graph), graph in were_run) for graph in graphs_at(report.files["model"].path)]
+
+
 def _name(model: str, graph: str) -> str:
     return triton.model_name(f"{model}_{Path(graph).stem}" if graph else model)
 
 
-def _write(report: Report, part: _Part, config: _Config, folder: Path) -> tuple[list[Path], list[str]]:
+def _write(report: Report, part: _Part, config: _Config, layout: Layout, folder: Path) -> tuple[list[Path], list[str]]:
     notes = [*_notes(report, part), *config.notes]
     if later := sorted(path.name for path in folder.glob("*") if path.name.isdecimal() and int(path.name) > 1):
         notes.append(f"This is version 1, and {folder} also holds {some(later)}. Triton serves the highest by default.")
-    layout = _layout(report, part)
-    for name, source in layout.items():
-        with atomic_path(folder / name) as scratch:
-            shutil.copyfile(source, scratch)
+    for name, content in layout.items():
+        if isinstance(content, str):
+            write_text(folder / name, content)
+        else:
+            with atomic_path(folder / name) as scratch:
+                shutil.copyfile(content, scratch)
     caveat = "" if part.was_run else f"# The engine was never run on a GPU: see {MANIFEST}.\n"
     write_text(folder / _CONFIG, caveat + config.text)
     manifest = PackageManifest(
@@ -155,7 +186,17 @@ def _write(report: Report, part: _Part, config: _Config, folder: Path) -> tuple[
     return [folder / name for name in (*manifest.files, MANIFEST)], notes
 
 
-def _layout(report: Report, part: _Part) -> dict[str, Path]:
+def _preprocessing(report: Report, preprocessor: Preprocessor | None) -> Layout:
+    """A folder's tokenizer and settings come along whatever the samples were, since its client has to decode."""
+    model = report.files["model"].path
+    beside_graphs = open_folder(model).others if is_folder(model) else []
+    files: Layout = {path.name: path for path in beside_graphs if is_companion(path)}
+    if preprocessor and report.ingredients and (described := report.ingredients.preprocessing):
+        files |= {**preprocessor_files(preprocessor, described), "preprocessing.json": described.to_json()}
+    return {f"{_PREPROCESSING}/{name}": content for name, content in files.items()}
+
+
+def _model_files(report: Report, part: _Part) -> dict[str, Path]:
     """Weights come before the graph that needs them."""
     if part.as_engine:
         return {_ENGINE: engine_for(part.graph, report.files["engine"].path)}
@@ -167,7 +208,8 @@ def _layout(report: Report, part: _Part) -> dict[str, Path]:
 
 def _config(report: Report, part: _Part, samples: Iterable[Sample]) -> _Config:
     path, source = (Path(report.files[role].path, part.graph) for role in ("model", "source"))
-    model, name, built = load(path), _name(report.model, part.graph), part.engine
+    opened = open_model(path)
+    model, name, built = deserialise(opened, str(path)), _name(report.model, part.graph), part.engine
     inputs, outputs = [spec for spec in input_specs(model) if not spec.has_default], output_specs(model)
     if built and part.as_engine:
         batch, notes = largest_batch(inputs, outputs, built), []
@@ -177,15 +219,26 @@ def _config(report: Report, part: _Part, samples: Iterable[Sample]) -> _Config:
         text = triton.config(name, part.platform, batch, built.inputs, built.outputs, len(built.profiles))
         return _Config(text, notes)
 
-    serving = Serving.of(open_model(path).proto)
-    # The CPU has no BF16 kernels, and the source has the same shapes.
-    inferred = output_shapes(path, serving) or output_shapes(source, serving) or {}
+    serving = Serving.of(opened.proto)
+    try:
+        inferred = loaded_shapes(path, model, serving)
+    except InputError as error:
+        raise InputError(
+            f"Triton could not load {part.graph or 'the package'}. {str(error).rstrip('.')}. "
+            f"An engine would not need ONNX Runtime, but {part.why_no_engine}."
+        ) from error
     taken = [triton.port_of(spec) for spec in inputs]
     given = [triton.port_of(spec, inferred.get(spec.name)) for spec in outputs]
-    doubt = "ONNX Runtime does not load the model here, so the outputs' dims are as declared. Triton may infer others."
     # An ONNX model takes a batch of any size, and any max_batch_size but 0 would refuse some.
     text = triton.config(name, part.platform, 0, taken, given) + triton.onnx_settings(serving)
-    return _Config(text, [] if inferred else [doubt])
+    return _Config(text, list(_newer_format(model)))
+
+
+def _newer_format(model: ir.Model) -> Iterator[str]:
+    """The model loads in the ONNX Runtime of this machine, and the server's may be older."""
+    opset = model.opset_imports.get("", 0)
+    if opset > _OLDEST_READS_OPSET or model.ir_version > _OLDEST_READS_IR:
+        yield f"Serve it from a Triton whose ONNX Runtime reads opset {opset} and IR version {model.ir_version}."
 
 
 def _notes(report: Report, part: _Part) -> Iterator[str]:
@@ -199,7 +252,7 @@ def _notes(report: Report, part: _Part) -> Iterator[str]:
         yield "Drift was measured on synthetic inputs, which says little about real ones."
     if part.engine and part.as_engine:
         yield f"Serve it from a Triton that has {part.engine.runtime}."
-        return
-    yield f"The package holds the ONNX model: {part.why_no_engine}."
-    if report.plan and report.plan.precision is Precision.BF16 and report.plan.target is Target.TENSORRT:
-        yield "ONNX Runtime lacks many BF16 kernels. To serve with it, convert with target = 'onnxruntime'."
+    else:
+        yield f"The package holds the ONNX model: {part.why_no_engine}."
+    if part.plugins:
+        yield f"Give Triton the full paths of {', '.join(part.plugins)} in --backend-config=tensorrt,plugins=A;B."

@@ -5,7 +5,7 @@ import math
 import onnx_ir as ir
 
 from onnx_amp.choices import Precision, Target
-from onnx_amp.graph.ops import LINEAR_OPS, RECURRENT_OPS, ops
+from onnx_amp.graph.ops import LINEAR_OPS, RECURRENT_OPS, op_of, ops
 from onnx_amp.graph.walk import nodes_inside
 from onnx_amp.plan import Decision
 
@@ -27,17 +27,46 @@ _ONNXRUNTIME_HAS_BF16 = ops(
     "Gelu Gemm HardSigmoid HardSwish Identity IsInf IsNaN LayerNormalization MatMul Max Min Mod Mul Neg Pow ReduceSum "
     "Relu Reshape RMSNormalization RotaryEmbedding ScatterElements ScatterND Sigmoid Sign Slice Softmax Split Sqrt "
     "Squeeze Sub Sum Tanh Tile Transpose Trilu Unsqueeze Where"
+) | {
+    f"com.microsoft.{op}"
+    for op in ops(
+        "Attention BiasGelu FastGelu FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention MatMulBnb4 MatMulNBits "
+        "MoE MultiHeadAttention PagedAttention QMoE QuickGelu RotaryEmbedding SkipLayerNormalization "
+        "SkipSimplifiedLayerNormalization SparseAttention TransposeMatMul Trilu UnfoldTensor"
+    )
+}
+# The planner leaves these alone, but they too load with a BF16 tensor. Constant and CastLike need no kernel.
+_ONNXRUNTIME_PASSES_BF16 = ops(
+    "CastLike Constant If Loop Optional OptionalGetElement OptionalHasElement Scan SequenceAt SequenceConstruct Shape "
+    "SimplifiedLayerNormalization Size"
 )
 # An FP16 node that has no kernel does load, but on the CPU. These have only an FP32 one before the given opset.
 _ONNXRUNTIME_HAS_FP16_FROM = {"Clip": 12, "EyeLike": 22, "GridSample": math.inf, "Range": math.inf, "RoiAlign": 16}
 
 
 def target_lacks(target: Target, node: ir.Node, opset: int, precision: Precision) -> bool:
-    op = node.op_type
-    if target is Target.TENSORRT:
-        if op in RECURRENT_OPS and any(lengths and lengths.name for lengths in node.inputs[4:5]):
-            return True  # the parser pads short sequences with FP32 zeros, whatever the node's type
-        return op in _TENSORRT_LACKS or (precision is Precision.BF16 and op in _TENSORRT_LACKS_BF16)
+    return (target.covers(Target.TENSORRT) and _tensorrt_lacks(node, precision)) or (
+        target.covers(Target.ONNXRUNTIME) and _onnxruntime_lacks(op_of(node), opset, precision)
+    )
+
+
+def lack_reason(target: Target, precision: Precision) -> str:
+    subject = "one of the two targets" if target is Target.BOTH else f"the {target} target"
+    return f"{subject} has no {precision.name} version of it"
+
+
+def onnxruntime_loads_in_bf16(node: ir.Node) -> bool:
+    return op_of(node) in _ONNXRUNTIME_HAS_BF16 or op_of(node) in _ONNXRUNTIME_PASSES_BF16
+
+
+def _tensorrt_lacks(node: ir.Node, precision: Precision) -> bool:
+    op = op_of(node)
+    if op in RECURRENT_OPS and any(lengths and lengths.name for lengths in node.inputs[4:5]):
+        return True  # the parser pads short sequences with FP32 zeros, whatever the node's type
+    return op in _TENSORRT_LACKS or (precision is Precision.BF16 and op in _TENSORRT_LACKS_BF16)
+
+
+def _onnxruntime_lacks(op: str, opset: int, precision: Precision) -> bool:
     if precision is Precision.BF16:
         return op not in _ONNXRUNTIME_HAS_BF16
     return opset < _ONNXRUNTIME_HAS_FP16_FROM.get(op, 0)

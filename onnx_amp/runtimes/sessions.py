@@ -21,6 +21,11 @@ def quiet_options() -> Any:
     return options
 
 
+def cause_of(error: Exception) -> str:
+    """The message without its status code, our scratch path and the library's line breaks."""
+    return " ".join(str(error).split(" : ", 3)[-1].split(" failed:", 1)[-1].split())
+
+
 @dataclass(frozen=True)
 class Serving:
     """The settings under which ONNX Runtime computes what a graph says, with `CUDA_OPTIONS` on a GPU.

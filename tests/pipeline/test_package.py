@@ -13,7 +13,7 @@ from onnx_amp.pipeline.package import package
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes.results import Port
 from onnx_amp.samples import Sample
-from tests.graphs import normal, parse, saved, weight
+from tests.graphs import normal, parse, weight
 from tests.reports.examples import GPU, HOSTILE, engine, validation
 from tests.triton_schema import parse_config
 
@@ -21,12 +21,12 @@ BATCHED = "g (float[n,8] x) => (float[n,4] y) { y = MatMul(x, w) }"
 
 
 def packaged(
-    tmp_path, text=BATCHED, *, built=None, name="net", ran=False, columns=4, external=False, samples=(), source=None
+    tmp_path, text=BATCHED, *, built=None, name="net", ran=False, columns=4, external=False, samples=(), **header
 ):
     model = tmp_path / "model.fp16.onnx"
-    save(load(parse(text, w=weight(8, columns))), model, external=external)
+    save(load(parse(text, w=weight(8, columns), **header)), model, external=external)
     (tmp_path / "engine").write_bytes(b"engine bytes")
-    paths = {"source": source or model, "model": model, "engine": tmp_path / "engine"}
+    paths = {"source": model, "model": model, "engine": tmp_path / "engine"}
     measured = validation(runtime=GPU) if ran else validation()
     report = Report(command="run", model=name, validation=measured, checks=measured.checks, engine=built)
     report.files = {role: FileEntry(path=str(path)) for role, path in paths.items()}
@@ -125,15 +125,44 @@ def test_output_dims_are_those_that_onnx_runtime_infers(tmp_path):
     assert packaged(tmp_path, BATCHED.replace("n,4", "n,loose"))[1].output[0].dims == [-1, 4]
 
 
-def test_a_model_that_onnx_runtime_does_not_load_keeps_its_dims_and_says_so(tmp_path):
-    _, config, manifest = packaged(tmp_path, "g (bfloat16[n,8] x) => (bfloat16[n,loose] y) { y = Sin(x) }")
-    assert (config.output[0].dims, "as declared" in manifest["notes"][-1]) == ([-1, -1], True)
+def in_bf16(nodes):
+    return f"g (float[n,8] x) => (float[n,loose] y) {{ a = Cast<to=16>(x) {nodes} y = Cast<to=1>(b) }}"
 
 
-def test_a_bf16_model_gets_the_dims_of_its_source(tmp_path):
-    text = "g (float[n,8] x) => (float[n,loose] y) { y = Sin(x) }"
-    source = saved(parse(text), tmp_path / "source.onnx")
-    assert packaged(tmp_path, text.replace("float", "bfloat16"), source=source)[1].output[0].dims == [-1, 8]
+def test_a_bf16_model_gets_the_dims_that_onnx_runtime_infers(tmp_path):
+    assert packaged(tmp_path, in_bf16("b = Tanh(a)"))[1].output[0].dims == [-1, 8]
+
+
+BRANCH = "branch () => (bfloat16[n,8] r) { r = LogSoftmax(a) }"
+
+
+@pytest.mark.parametrize(
+    ("text", "header", "cause"),
+    [
+        (
+            in_bf16(f"c = Constant<value=bool {{1}}>() b = If(c) <then_branch={BRANCH}, else_branch={BRANCH}>"),
+            {},
+            "no BF16 kernel for LogSoftmax",
+        ),
+        (BATCHED.replace("MatMul", "own.Plugin"), {"imports": '"own": 1'}, "own:Plugin"),
+        (BATCHED, {"opset": onnx.defs.onnx_opset_version(), "ir_version": 99}, "IR version"),
+        ("g (int16[n] x) => (int16[n] y) { y = Max(x, x) }", {}, "Max"),
+    ],
+    ids=["a branch", "a plugin", "a format", "a type"],
+)
+def test_a_model_that_onnx_runtime_cannot_load_is_not_packaged(tmp_path, text, header, cause):
+    with pytest.raises(InputError, match=f"Triton could not load.*{cause}"):
+        packaged(tmp_path, text, **header)
+    assert not list(tmp_path.glob("*triton*"))
+
+
+def test_an_engine_takes_its_plugins_along(tmp_path):
+    built = engine(flavor="tensorrt")
+    (library := tmp_path / "libown.so").write_bytes(b"a library")
+    built.manifest.settings.plugins = [str(library)]
+    folder, _, manifest = packaged(tmp_path, built=built)
+    assert manifest["files"]["plugins/libown.so"] == sha256(folder / "plugins/libown.so") == sha256(library)
+    assert "--backend-config=tensorrt,plugins" in manifest["notes"][-1]
 
 
 def test_an_engine_with_a_scalar_gives_way_to_the_onnx_model(tmp_path):

@@ -7,9 +7,17 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+from onnx_amp.choices import Flavor
+from onnx_amp.errors import InputError
+from onnx_amp.files import sha256
+from onnx_amp.options import RunOptions
+from onnx_amp.pipeline.definition import find_pipeline, load_pipeline
+from onnx_amp.pipeline.loadable import target_for_package
 from onnx_amp.pipeline.run import run
+from onnx_amp.reports.report import Report
 from onnx_amp.runtimes.cuda import CudaRunner
 from onnx_amp.runtimes.sessions import Serving
+from onnx_amp.runtimes.tensorrt import library
 from tests.graphs import normal, parse, saved, weight
 from tests.runtimes.doubles import nvml
 from tests.runtimes.doubles.onnxruntime import Provider
@@ -94,3 +102,50 @@ def test_output_dims_are_inferred_at_the_level_that_is_served():
     for level, agrees in (level_of(config), True), (LEVELS.ORT_ENABLE_ALL, False):
         shape = [dim if isinstance(dim, int) else -1 for dim in session(path, level).get_outputs()[0].shape]
         assert (config.output[0].dims == shape) == agrees
+
+
+def pooling():
+    text = """g (float[n,4,8,8] x) => (float[n,4,3,3] y) { a = Conv(x, k) b = MaxPool<kernel_shape=[2,2]>(a)
+        c = HardSwish(b) d = Conv<strides=[3,3]>(c, k) y = Relu(d) }"""
+    return parse(text, k=normal(4, 4, 1, 1) / 2)
+
+
+IMAGES = {"x": normal(8, 4, 8, 8)}
+
+
+def test_a_bf16_package_is_planned_for_onnx_runtime_and_still_builds():
+    saved(pooling(), "net.onnx")
+    report = run("net.onnx", data=IMAGES, precision="bf16", pipeline="deploy", allow_emulated=True, cache=False)
+    assert (report.verdict, report.plan.target, report.summary.mac_share) == ("passed", "both", 1)
+    assert {each.op for each in report.plan.nodes.values() if not each.is_low} == {"MaxPool", "HardSwish"}
+    assert report.engine
+    assert sha256("build/net/triton/net/1/model.onnx") == sha256("build/net/model.bf16.onnx")
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "output", "options", "target"),
+    [
+        ("deploy", "float[4]", {"precision": "bf16"}, None),
+        ("deploy", "float", {"precision": "bf16"}, "both"),
+        ("deploy", "float", {"precision": "bf16", "target": "tensorrt"}, None),
+        ("deploy", "float", {"precision": "fp16"}, None),
+        ("convert", "float", {"precision": "bf16"}, None),
+    ],
+)
+def test_with_tensorrt_the_target_changes_only_for_a_bf16_engine_that_triton_cannot_serve(
+    monkeypatch, pipeline, output, options, target
+):
+    monkeypatch.setattr(library, "choose", lambda wanted: Flavor.TENSORRT)
+    path = saved(parse(f"g ({output} x) => ({output} y) {{ y = Relu(x) }}"), Path("net.onnx"))
+    assert target_for_package(load_pipeline(find_pipeline(pipeline)), RunOptions(**options), [path]) == target
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"target": "tensorrt"}, "no BF16 kernel for MaxPool.*--target both"), ({"io": "low"}, "BF16 input.*--io keep")],
+)
+def test_a_package_that_would_not_load_blocks_the_run(options, cause):
+    with pytest.raises(InputError, match=cause):
+        deployed(pooling(), IMAGES, precision="bf16", **options)
+    assert Report.load("out/report.json").verdict == "blocked"
+    assert not Path("out/triton").exists()

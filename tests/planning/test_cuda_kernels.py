@@ -17,11 +17,15 @@ import onnxruntime
 import pytest
 
 from onnx_amp.choices import Precision, Target
+from onnx_amp.errors import InputError
 from onnx_amp.graph.dtypes import DTYPES
+from onnx_amp.graph.load import load
 from onnx_amp.graph.ops import SHAPE_OPS
 from onnx_amp.graph.signatures import lookup
 from onnx_amp.operations.convert import convert
-from onnx_amp.planning.targets import target_lacks
+from onnx_amp.pipeline.loadable import loaded_shapes
+from onnx_amp.planning.targets import onnxruntime_loads_in_bf16, target_lacks
+from onnx_amp.runtimes.sessions import Serving
 from tests.analysis.random_graphs import random_graph
 from tests.graphs import normal, parse, saved
 from tests.planning.cuda_provider.libraries import write_libraries
@@ -92,12 +96,14 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     sources = {name: between_layers(nodes) for name, nodes in FORMS.items()}
     sources |= {f"seed {seed}": random_graph(seed) for seed in range(10)}
+    cases = [(name, "onnxruntime", level) for name in sources for level in ("O1", "O2")]
+    cases += [(name, target, "O1") for name in FORMS for target in ("both", "tensorrt")]
     return [
         saved(
-            convert(model, precision="bf16", target="onnxruntime", level=level).model, folder / f"{name} {level}.onnx"
+            convert(sources[name], precision="bf16", target=target, level=level).model,
+            folder / f"{name} {level} {target}.onnx",
         )
-        for name, model in sources.items()
-        for level in ("O1", "O2")
+        for name, target, level in cases
     ]
 
 
@@ -153,4 +159,26 @@ def test_what_has_a_kernel_in_every_release_is_lowered(releases, precision, exce
 
 def test_bf16_conversions_load(releases):
     """The provider fuses nodes as it loads, so its table of kernels does not settle this."""
-    assert [release.refusals for release in releases] == [{}, {}]
+    assert not [name for release in releases for name in release.refusals if not name.endswith("tensorrt")]
+
+
+def is_packaged(path):
+    try:
+        return bool(loaded_shapes(path, load(path), Serving()))
+    except InputError:
+        return False
+
+
+def test_no_model_that_a_release_refuses_is_packaged(models, releases):
+    refused = {name for release in releases for name in release.refusals}
+    blocked = {path.stem for path in models if not is_packaged(path)}
+    assert refused and refused <= blocked
+    assert all(name.endswith("tensorrt") for name in blocked)
+
+
+def test_what_is_said_to_load_in_bf16_has_a_kernel_in_every_release(releases):
+    """This covers ONNX Runtime's own operators, and those that the planner leaves alone."""
+    nodes = {op: ir.Node(*op.rpartition(".")[::2], []) for release in releases for op in release.kernels}
+    said = [op for op, node in nodes.items() if onnxruntime_loads_in_bf16(node)]
+    assert "com.microsoft.FastGelu" in said
+    assert not [op for op in said for each in releases if "tensor(bfloat16)" not in str(each.kernels.get(op))]

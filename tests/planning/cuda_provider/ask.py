@@ -19,8 +19,12 @@ def refusal(model):
 
 if __name__ == "__main__":
     kernels = [
-        [kernel.op_name, kernel.provider == CUDA, *kernel.version_range, kernel.type_constraints]
+        [
+            f"{kernel.domain}.{kernel.op_name}".lstrip("."),
+            kernel.provider == CUDA,
+            *kernel.version_range,
+            kernel.type_constraints,
+        ]
         for kernel in _pybind_state.get_all_opkernel_def()
-        if not kernel.domain
     ]
     json.dump({"kernels": kernels, "refusals": {model: refusal(model) for model in sys.argv[1:]}}, sys.stdout)
