@@ -17,6 +17,9 @@ inputs:
   allow-emulated:
     description: Set to true to package on the emulator's word where there is no GPU.
     default: "false"
+  show-samples:
+    description: Set to true to let the uploaded reports and the cache hold pictures and words of the samples.
+    default: "false"
   args:
     description: More flags for `onnx_amp run`, split at white space and never read by a shell.
     default: ""
@@ -66,13 +69,14 @@ runs:
         "$bin/python" -m pip install --quiet "${GITHUB_ACTION_PATH}${EXTRAS:+[$EXTRAS]}"
 
     # Entries are keyed by content, so any earlier cache of this model is safe to start from.
+    # They hold reports too, so those with samples in them are kept apart.
     - uses: actions/cache@v5
       with:
         path: .onnx_amp-cache
-        key: onnx_amp/${{ steps.name.outputs.model }}/${{ github.sha }}/${{ steps.name.outputs.pipeline }}
+        key: onnx_amp/samples-${{ inputs.show-samples }}/${{ steps.name.outputs.model }}/${{ github.sha }}/${{ steps.name.outputs.pipeline }}
         restore-keys: |
-          onnx_amp/${{ steps.name.outputs.model }}/${{ github.sha }}/
-          onnx_amp/${{ steps.name.outputs.model }}/
+          onnx_amp/samples-${{ inputs.show-samples }}/${{ steps.name.outputs.model }}/${{ github.sha }}/
+          onnx_amp/samples-${{ inputs.show-samples }}/${{ steps.name.outputs.model }}/
 
     - id: run
       name: Run the pipeline
@@ -83,6 +87,7 @@ runs:
         DATA: ${{ inputs.data }}
         COMPARE: ${{ inputs.compare }}
         ALLOW_EMULATED: ${{ inputs.allow-emulated }}
+        SHOW_SAMPLES: ${{ inputs.show-samples }}
         ARGS: ${{ inputs.args }}
         OUT: build/${{ steps.name.outputs.model }}
         BIN: ${{ steps.install.outputs.bin }}
@@ -93,6 +98,7 @@ runs:
         [[ -z $DATA ]] || flags+=(--data "$DATA")
         [[ -z $COMPARE ]] || flags+=(--compare "$COMPARE")
         [[ $ALLOW_EMULATED != true ]] || flags+=(--allow-emulated)
+        [[ $SHOW_SAMPLES == true ]] || flags+=(--hide-samples)
         status=0
         "$BIN/onnx_amp" run --pipeline "$PIPELINE" --out "$OUT" --html "$OUT/report.html" \
           "${flags[@]}" -- "$MODEL" || status=$?

@@ -41,6 +41,7 @@ jobs:
         with:
           model: ${{ matrix.model }}
           pipeline: deploy
+          show-samples: false # true puts pictures and words of the samples in the uploaded reports
           # Commit a release's report.json as baselines/MODEL.json to hold later ones to it.
           compare: ${{ hashFiles(format('baselines/{0}.json', matrix.model)) && format('baselines/{0}.json', matrix.model) }}
       - uses: actions/upload-artifact@v5

@@ -8,8 +8,9 @@
   variables:
     ONNX_AMP_CACHE: .onnx_amp-cache
     ONNX_AMP_CACHE_GB: "2"
+    SHOW_SAMPLES: "false" # true lets the artifacts and the cache hold pictures and words of the samples
   cache:
-    key: onnx_amp-$MODEL
+    key: onnx_amp-$MODEL-samples-$SHOW_SAMPLES
     paths: [.onnx_amp-cache]
     when: always
   before_script:
@@ -18,6 +19,7 @@
     - set -- --pipeline "$PIPELINE" --out out --html out/report.html --junit out/report.xml
     # Commit a release's report.json as baselines/MODEL.json to hold later ones to it.
     - if [ -f "baselines/$MODEL.json" ]; then set -- "$@" --compare "baselines/$MODEL.json"; fi
+    - if [ "$SHOW_SAMPLES" != true ]; then set -- "$@" --hide-samples; fi
     - onnx_amp run "$MODEL" "$@"
   artifacts:
     when: always

@@ -6,9 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
+from tests.graphs import normal, parse, saved
 from tests.programs import find_program
 from tests.projects import write_project
 
@@ -124,3 +126,28 @@ def test_the_gitlab_script_leaves_the_artifacts_that_it_declares(project):
     assert shell("\n".join(job["script"]), project, MODEL="net.toml", PIPELINE="quick.toml") == 0
     declared = [*job["artifacts"]["paths"], job["artifacts"]["reports"]["junit"]]
     assert all(list(project.glob(pattern)) for pattern in declared)
+
+
+def files_with_pictures(folder):
+    """By the top folder that they lie in. The page's policy names `data:` too, but no picture."""
+    paths = (path for top in ("out", "cache") for path in (folder / top).rglob("*") if path.is_file())
+    return {path.relative_to(folder).parts[0] for path in paths if b"data:image/" in path.read_bytes()}
+
+
+@pytest.mark.parametrize(
+    ("host", "asked", "found"), [("github", "", set()), ("github", "true", {"out", "cache"}), ("gitlab", "", set())]
+)
+def test_what_ci_uploads_has_no_samples_unless_it_is_asked_for(project, host, asked, found):
+    text = "g (float[n,3,32,32] x) => (float[n,3,32,32] y) { y = Conv(x, k) }"
+    saved(parse(text, k=normal(3, 3, 1, 1)), project / "net.onnx")
+    np.savez(project / "inputs.npz", x=normal(2, 3, 32, 32))
+    recipe = 'source = "net.onnx"\n[samples]\ndata = "inputs.npz"\n[budget]\ntask = "image-segmentation"'
+    (project / "net.toml").write_text(recipe)
+    given = {"MODEL": "net.toml", "PIPELINE": "quick.toml", "OUT": "out", "BIN": str(Path(sys.executable).parent)}
+    if host == "github":
+        given["SHOW_SAMPLES"] = asked or ACTION["inputs"]["show-samples"]["default"]
+        assert action_step("run", project, **given)[0] == 0
+    else:
+        job = yaml.safe_load((ROOT / "pipelines/gitlab-ci.yml").read_text())[".onnx_amp"]
+        assert shell("\n".join(job["script"]), project, **given, SHOW_SAMPLES=job["variables"]["SHOW_SAMPLES"]) == 0
+    assert files_with_pictures(project) == found
