@@ -1,6 +1,7 @@
 """Runs the manual's examples on a small classifier, and follows its links.
 
-An example whose comment starts with "needs" is not run, nor is one for another program.
+An example whose comment starts with "needs" is not run, nor is one for another program. One whose comment is
+"exits 1" must do so.
 """
 
 import re
@@ -43,15 +44,15 @@ def folder(tmp_path):
 @pytest.mark.slow
 @on_each_page
 def test_examples_run(page, folder):
-    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
-    for line in (line for line in lines if line.startswith("onnx_amp ") and "# needs" not in line):
-        done = onnx_amp(
-            *shlex.split(line, comments=True)[1:], cwd=folder, env={"ONNX_AMP_CACHE": str(folder / "cache")}
-        )
-        assert done.returncode == 0, f"{line}\n{done.stdout}{done.stderr}"
-    for code in (code for code in blocks(page, "python") if not code.startswith("# needs")):
-        done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
-        assert done.returncode == 0, f"{code}\n{done.stderr}"
+    for language, code in blocks(page, "(sh|python)"):
+        if language == "python" and not code.startswith("# needs"):
+            done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+            assert done.returncode == 0, f"{code}\n{done.stderr}"
+        for line in (line for line in code.splitlines() if line.startswith("onnx_amp ") and "# needs" not in line):
+            done = onnx_amp(
+                *shlex.split(line, comments=True)[1:], cwd=folder, env={"ONNX_AMP_CACHE": str(folder / "cache")}
+            )
+            assert done.returncode == line.endswith("# exits 1"), f"{line}\n{done.stdout}{done.stderr}"
 
 
 def test_toml_examples_are_read(folder):
