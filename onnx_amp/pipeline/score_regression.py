@@ -65,9 +65,8 @@ class _Test(NamedTuple):
 
 def score_regressions(now: Report, earlier: Report, margin: float) -> Iterator[Check]:
     """Yields a check for each labelled metric of either release."""
-    new, old = _scores(now.validation), _scores(earlier.validation)
-    if len(new.keys() - old.keys()) == len(old.keys() - new.keys()):
-        old = _under_new_names(old, new)
+    new = _scores(now.validation)
+    old = _under_new_names(_scores(earlier.validation), new)
     samples = _compare_samples(now, earlier)
     for name in new | old:
         check = f"regression in {name}"
@@ -114,13 +113,15 @@ def _judge(name: str, metric: str, new: _Score, old: _Score, samples: _Samples, 
 
 
 def _item_by_item(new: _Score, old: _Score, keys: list[str]) -> _Test:
-    """For right and wrong answers this is McNemar's test, with its correction for continuity."""
+    """For right and wrong answers this is McNemar's test, with its correction for continuity.
+
+    An item that the samples repeat counts once.
+    """
     after, before = (np.array([score.figure.outcomes[key] for key in keys]) for score in (new, old))
     changes = after - before
     noise = float(Z_95 * np.linalg.norm(changes) + np.abs(changes).max()) / len(keys)
-    if len(keys) == len(new.figure.outcomes) == len(old.figure.outcomes):
-        return _Test(new.value, old.value, noise, f"paired over {counted(len(keys), 'item')}")
-    basis = f"paired over the {counted(len(keys), 'item')} that both runs had"
+    is_part = len(keys) < max(len(new.figure.outcomes), len(old.figure.outcomes))
+    basis = f"paired over {counted(len(keys), 'item')}{' that both runs had' * is_part}"
     return _Test(float(after.mean()), float(before.mean()), noise, basis)
 
 
@@ -145,8 +146,11 @@ def _metric(name: str) -> str:
 
 def _under_new_names(old: dict[str, _Score], new: dict[str, _Score]) -> dict[str, _Score]:
     """An export may rename its outputs. Those that lost their names are matched in order."""
-    gone, added = [name for name in old if name not in new], [name for name in new if name not in old]
-    renamed = {was: name for was, name in zip(gone, added, strict=True) if _metric(was) == _metric(name)}
+    renamed: dict[str, str] = {}
+    for metric in set(map(_metric, old)):
+        gone = [name for name in old if name not in new and _metric(name) == metric]
+        added = [name for name in new if name not in old and _metric(name) == metric]
+        renamed.update(zip(gone, added, strict=False))
     return {renamed.get(name, name): score for name, score in old.items()}
 
 

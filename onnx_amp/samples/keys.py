@@ -19,14 +19,15 @@ def item_keys(sample: Sample) -> list[str]:
     """Returns a key for each item of the sample, made from its inputs and its label."""
     if sample.keys:
         return list(sample.keys)
-    count, feeds = _item_count(sample), list(sample.feeds.values())
+    labels = [None] * (len(sample.items) or 1) if sample.labels is None else sample.labels.tolist()
+    count, feeds = len(labels), list(sample.feeds.values())
     has_rows = [isinstance(feed, np.ndarray) and feed.shape[:1] == (count + sample.padding,) for feed in feeds]
     batched = [feed for feed, is_batch in zip(feeds, has_rows, strict=True) if is_batch]
     shared = sorted(_digest(feed) for feed, is_batch in zip(feeds, has_rows, strict=True) if not is_batch)
-    labels = [None] * count if sample.labels is None else sample.labels.tolist()
-    # Where no feed has a row for each item, as in a stream, an item is known by its place.
+    # Where no feed has a row for each of several items, as in a stream, an item is known by its place.
+    place = sample.name if count > 1 else ""
     return [
-        key_of(sorted(_digest(feed[row]) for feed in batched) or (sample.name, row), shared, label)
+        key_of(sorted(_digest(feed[row]) for feed in batched) or (place, row), shared, label)
         for row, label in enumerate(labels)
     ]
 
@@ -38,13 +39,6 @@ def all_keys(samples: Samples) -> list[str]:
 def joined_hash(hashes: Iterable[str]) -> str:
     """Returns one hash for many, whatever their order."""
     return hashlib.sha256(" ".join(sorted(hashes)).encode()).hexdigest()
-
-
-def _item_count(sample: Sample) -> int:
-    if sample.labels is not None:
-        return len(sample.labels)
-    lengths = {len(feed) for feed in sample.feeds.values() if isinstance(feed, np.ndarray) and feed.ndim}
-    return len(sample.items) or (lengths.pop() if len(lengths) == 1 else 1)
 
 
 def _digest(value: Any) -> str:

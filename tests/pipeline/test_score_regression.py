@@ -64,6 +64,8 @@ def test_order_repetition_and_an_outputs_name_do_not_matter():
     shuffled_twice = np.tile(np.random.default_rng(0).permutation(400), 2)
     for lost, status in (5, "passed"), (6, "failed"):
         assert statuses(classifier(range(lost), shuffled_twice, "scores"), classifier([])) == [status]
+    one_often = np.r_[np.arange(400), [0] * 100]
+    assert statuses(classifier([0], one_often), classifier([], one_often)) == ["passed"]
 
 
 def test_added_samples_leave_the_earlier_ones_to_compare_on():
