@@ -110,11 +110,15 @@ class Target(Choice):
 
     TENSORRT = "tensorrt"
     ONNXRUNTIME = "onnxruntime"
+    BOTH = "both"
+
+    def covers(self, runtime: "Target") -> bool:
+        return self in (runtime, Target.BOTH)
 
     @property
     def may_sum_in_fp16(self) -> bool:
         """ONNX Runtime asks cuBLAS and cuDNN for FP32 accumulators. A BF16 product always has one."""
-        return self is Target.TENSORRT
+        return self.covers(Target.TENSORRT)
 
 
 class IO(Choice):

@@ -37,7 +37,7 @@ class Policy(Options):
         choice(PrecisionName), PrecisionName.FP16, "int8 and fp8 need samples. fp32 widens a 16-bit model."
     )
     level = Option(choice(Level), Level.O1, "OD: the allow list. O1: its neighbours too. O2: all that is safe.")
-    target = Option(choice(Target), Target.TENSORRT, "The runtime that it is meant for.")
+    target = Option(choice(Target), Target.TENSORRT, "The runtime that it is meant for, or both.")
     keep_ops = Option(types.PATTERNS, [], f"Keep these op types in FP32. {_GLOBS}", "OP")
     keep_nodes = Option(types.PATTERNS, [], f"Keep these nodes or modules in FP32. {_GLOBS}", "NAME")
     lower_ops = Option(types.PATTERNS, [], f"Lower these op types. {_GLOBS}", "OP")
@@ -241,10 +241,16 @@ class PipelineOptions(Options):
     compare = Option(
         types.FILE_READ,
         None,
-        "An earlier report.json. Fail if drift, share, proof, kernels or latency got worse.",
+        "An earlier report.json. Say what changed, and fail if a score, drift, share, proof or speed got worse.",
         "REPORT",
     )
     allow_emulated = Option(types.SWITCH, False, "With no GPU, go ahead on the emulator's word, and say so.")
+    show_samples = Option(
+        types.SWITCH,
+        True,
+        "Whether the reports and the cache may hold pictures and words of the samples.",
+        flag="--show-samples/--hide-samples",
+    )
     cache = Option(types.SWITCH, True, "Reuse and store what the stages make.", flag="--cache/--no-cache")
     cache_dir = Option(types.PATH, None, "The cache.  [default: $ONNX_AMP_CACHE, or ~/.cache/onnx_amp]", "DIR")
     refresh = Option(types.SWITCH, False, "Run every stage again, and replace its cache entry.")

@@ -43,7 +43,7 @@ def choose_runtime(asked: Runtime, *, require_gpu: bool = False, target: Target 
         if require_gpu:
             raise UnavailableError("A GPU is required, and the emulated runtime does not use one.")
         return asked
-    preferred = [Runtime.TENSORRT, Runtime.CUDA] if target is Target.TENSORRT else [Runtime.CUDA]
+    preferred = [Runtime.TENSORRT, Runtime.CUDA] if target.covers(Target.TENSORRT) else [Runtime.CUDA]
     obstacles = []
     for runtime in preferred if asked is Runtime.AUTO else [asked]:
         if (obstacle := _obstacle(runtime)) is None:

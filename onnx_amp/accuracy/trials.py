@@ -105,6 +105,7 @@ class Trials:
         measured = {check.name: check for check in unseen.checks if check.status is not Status.NOT_RUN}
         unseen.checks = list(({check.name: check for check in whole.checks} | measured).values())
         unseen.stress, unseen.low_sums, unseen.warnings = whole.stress, whole.low_sums, whole.warnings
+        unseen.scores_on_all = whole.scores()
         unseen.notes.append(f"On all the samples, searched ones too, drift is {number(whole.drift)}.")
         return unseen
 

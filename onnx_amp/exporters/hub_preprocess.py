@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,12 @@ from onnx_amp.exporters.quiet import blamed_on_input, step
 from onnx_amp.exporters.text_limits import position_limit, real_limit
 from onnx_amp.graph.interface import TensorSpec
 
+# With another backend, the pixels would depend on whether torchvision happens to be installed.
+LOADERS: dict[Modality, tuple[str, dict[str, Any]]] = {
+    "text": ("AutoTokenizer", {}),
+    "image": ("AutoImageProcessor", {"backend": "pil"}),
+    "audio": ("AutoFeatureExtractor", {}),
+}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "spiece.model")
 _TOKEN_TYPES = "token_type_ids"
 _ANSWER_ROOM = 32  # tokens, which is what a generator writes by default
@@ -43,6 +49,14 @@ def _processor_settings(files: HubFiles) -> Any:
 
 def has_tokenizer(files: HubFiles) -> bool:
     return any((files.folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+class Loaded(NamedTuple):
+    processor: Any
+    """transformers' own object."""
+    keywords: dict[str, Any]
+    """What it is called with, besides the batch."""
+    applies_chat_template: bool
 
 
 class HubPreprocessor:
@@ -82,6 +96,13 @@ class HubPreprocessor:
         fitted._fixed_length = length if isinstance(length, int) and length > 0 else None
         fitted._takes_token_types = any(spec.name == _TOKEN_TYPES for spec in inputs)
         return fitted
+
+    def loaded(self) -> Loaded:
+        return Loaded(self._processor, self._call_keywords, self._has_template)
+
+    @property
+    def files(self) -> HubFiles:
+        return self._files
 
     def spell(self, tokens: Sequence[int]) -> str:
         return str(self._processor.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
@@ -145,18 +166,16 @@ class HubPreprocessor:
         return [self._placements[size] for size in sizes]
 
     def _texts(self, texts: Sequence[Text]) -> dict[str, Any]:
-        settings = {"truncation": self.token_limit is not None, "max_length": self.token_limit}
-        if self._takes_token_types:
-            settings["return_token_type_ids"] = True
+        settings = self._call_keywords
+        padding = settings.pop("padding")
         if self._has_template:
             texts = [self._turn(self._within_template(text)) for text in texts]
         encoded = [self._encode(text, **settings) for text in texts]
-        padding = "max_length" if self._fixed_length else "longest"
         return dict(self._processor.pad(encoded, padding=padding, max_length=self._fixed_length, return_tensors="np"))
 
     def _encode(self, text: Text, **settings: Any) -> dict[str, list[int]]:
         # Only in a batch is an empty second text still part of a pair. A template writes its own special tokens.
-        batch = self._processor([text], add_special_tokens=not self._has_template, verbose=False, **settings)
+        batch = self._processor([text], verbose=False, **{"add_special_tokens": not self._has_template, **settings})
         return {name: rows[0] for name, rows in batch.items()}
 
     def _length(self, text: Text) -> int:
@@ -164,7 +183,7 @@ class HubPreprocessor:
 
     @property
     def _has_template(self) -> bool:
-        return self._is_chat and bool(self._processor.chat_template)
+        return self._is_chat and self.modality == "text" and bool(self._processor.chat_template)
 
     @cached_property
     def _template_length(self) -> int:
@@ -186,11 +205,23 @@ class HubPreprocessor:
         return text
 
     def _sounds(self, waves: Sequence[NDArray[Any]]) -> dict[str, Any]:
-        # A spectrogram model such as Whisper has a fixed window, which its extractor pads to.
-        padding = "max_length" if hasattr(self._processor, "n_samples") else True
-        return dict(
-            self._processor(list(waves), return_tensors="np", sampling_rate=self.sampling_rate, padding=padding)
-        )
+        return dict(self._processor(list(waves), return_tensors="np", **self._call_keywords))
+
+    @property
+    def _call_keywords(self) -> dict[str, Any]:
+        if self.modality == "image":
+            return self._resizing()
+        if self.modality == "audio":
+            # A spectrogram model such as Whisper has a fixed window, which its extractor pads to.
+            padding = "max_length" if hasattr(self._processor, "n_samples") else True
+            return {"sampling_rate": self.sampling_rate, "padding": padding}
+        return {
+            "padding": "max_length" if self._fixed_length else "longest",
+            "truncation": self.token_limit is not None,
+            "max_length": self.token_limit,
+            "add_special_tokens": not self._has_template,
+            **({"return_token_type_ids": True} if self._takes_token_types else {}),
+        }
 
     @cached_property
     def _window(self) -> int | None:
@@ -222,12 +253,10 @@ class HubPreprocessor:
     @cached_property
     def _processor(self) -> Any:
         folder = self._files.folder
-        # Otherwise the pixels would depend on whether torchvision happens to be installed.
-        settings = {"backend": "pil"} if self.modality == "image" else {}
+        loader, settings = LOADERS[self.modality]
         with step("Loading the preprocessor"), blamed_on_input(f"Cannot load {self._files.location}"):
             transformers = import_extra("transformers", "export")
-            loader = {"text": "AutoTokenizer", "image": "AutoImageProcessor", "audio": "AutoFeatureExtractor"}
-            processor = getattr(transformers, loader[self.modality]).from_pretrained(
+            processor = getattr(transformers, loader).from_pretrained(
                 folder, trust_remote_code=self._files.with_code, **settings
             )
         if self.modality == "text":

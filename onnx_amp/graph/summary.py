@@ -79,7 +79,7 @@ class Summary(Record):
 
 def precision_of(node: ir.Node, target: Target = Target.TENSORRT) -> Precision | None:
     """The type of the node's first floating-point result, or failing that, input. An accumulator does not count."""
-    if target is Target.TENSORRT and (around := low_type_around(node)):
+    if target.covers(Target.TENSORRT) and (around := low_type_around(node)):
         return PRECISIONS[around]
     for value in *node.outputs, *node.inputs:
         if (dtype := tensor_dtype(value)) in PRECISIONS:

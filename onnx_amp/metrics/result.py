@@ -39,6 +39,10 @@ class Figure(Record):
     candidate: float | None = None
     interval: tuple[float, float] | None = None
     """The 95% interval of that paired difference."""
+    outcomes: dict[str, float] = {}
+    """The candidate's score on each item, by a hash of the item. A later release is compared with these."""
+    draws: list[float] = []
+    """For a score that is no mean over the items, the candidate's score on each seeded resample of them."""
 
 
 class OutputResult(Record):
@@ -147,6 +151,8 @@ class Validation(Record):
     steps: list[StepDrift] = []
     """Along a stream, or along the generations."""
     low_sums: LowSums | None = None
+    scores_on_all: dict[str, Figure] = {}
+    """The labelled metrics on all of the samples, where the other figures are of those that were held out."""
     warnings: list[str] = []
     """Why a pass says less than it seems to."""
     excess: float = 0.0
@@ -173,6 +179,19 @@ class Validation(Record):
     @property
     def passed(self) -> bool:
         return all(check.status is not Status.FAILED for check in self.checks)
+
+    def figures(self) -> list[tuple[str, str, Figure]]:
+        """Returns each figure after the names of its metric and its output. The task's come first."""
+        owners = [(self.task.outputs[0], self.task.metrics)] if self.task else []
+        owners += [(output.name, output.metrics) for output in self.outputs]
+        return [(metric, output, figure) for output, metrics in owners for metric, figure in metrics.items()]
+
+    def scores(self) -> dict[str, Figure]:
+        """Returns the labelled metrics on all of the samples, by names such as "accuracy of logits"."""
+        labelled = {
+            f"{metric} of {output}": each for metric, output, each in self.figures() if each.candidate is not None
+        }
+        return self.scores_on_all or labelled
 
     def fails_only(self, name: str) -> bool:
         return [check.name for check in self.checks if check.status is Status.FAILED] == [name]

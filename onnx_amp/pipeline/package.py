@@ -106,13 +106,6 @@ def package_files(repository: Path, model: str, precision: PrecisionName, graph:
     return [repository / _name(model, graph) / name for name in names]
 
 
-def companion_files(report: Report, repository: Path, preprocessor: Preprocessor | None) -> list[Path]:
-    """The other files that packaging writes, whose names are known only once the run has a verdict."""
-    shared = _preprocessing(report, preprocessor)
-    folders = ((repository / _name(report.model, part.graph), part) for part in _parts(report, ()))
-    return [folder / name for folder, part in folders for name in (*shared, *part.plugins)]
-
-
 def package(
     report: Report,
     repository: Path,

@@ -30,6 +30,7 @@ from onnx_amp.pipeline.stages import Stages
 from onnx_amp.recipe import find_recipe
 from onnx_amp.reports import write
 from onnx_amp.reports.earlier import remove_earlier_reports
+from onnx_amp.reports.privacy import hide_samples
 from onnx_amp.reports.report import Report, Stop
 from onnx_amp.reports.write import Destinations, Format
 from onnx_amp.samples import Data, sample_files
@@ -49,6 +50,7 @@ def run(
     min_share: float | None = None,
     compare: StrPath | None = None,
     allow_emulated: bool = False,
+    show_samples: bool = True,
     cache: bool = True,
     cache_dir: StrPath | None = None,
     refresh: bool = False,
@@ -217,4 +219,6 @@ def _carry_out(stages: Stages, outputs: RunOutputs, wanted: Destinations) -> Non
         raise
     finally:
         report.warnings += stages.cache.warnings if stages.cache else []
+        if not stages.job.options.show_samples:
+            hide_samples(report)
         outputs.publish_result(report, wanted, stages.job.options.save_plan)

@@ -26,9 +26,12 @@ from onnx_amp.options import BudgetTable, BuildTable, ConvertOptions, RolloutOpt
 from onnx_amp.pipeline.cache import Cache, Made
 from onnx_amp.pipeline.cache_keys import key
 from onnx_amp.pipeline.definition import Stage
+from onnx_amp.pipeline.ingredients import ingredients_of
 from onnx_amp.pipeline.job import SHAPE_RANGE, Job
+from onnx_amp.pipeline.loadable import target_for_package
 from onnx_amp.pipeline.package import graphs_at, package
 from onnx_amp.reports.engines import engines_of, set_engines
+from onnx_amp.reports.privacy import hide_samples
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.arrays import shape_only
@@ -78,6 +81,10 @@ class Stages:
     def convert(self) -> bool:
         job, samples = self.job, self._samples
         options = ConvertOptions.among({**job.options.given, "data": None, "save_plan": None}).given
+        graphs = [job.folder.source / graph for graph in self._graphs]
+        if target := target_for_package(job.pipeline, job.options, graphs):
+            options = {**options, "target": target}
+        self._record_ingredients(graphs)
 
         def make() -> Made:
             # The user's ranges come last, so that they replace the preprocessing's.
@@ -210,7 +217,11 @@ class Stages:
 
     def package(self) -> bool:
         repository = self.job.folder.package
-        files, notes = package(self.report, repository, were_run=self._were_run, samples=self._samples or ())
+        samples = self._samples
+        preprocessor = samples.preprocessor if samples else None
+        files, notes = package(
+            self.report, repository, were_run=self._were_run, samples=samples or (), preprocessor=preprocessor
+        )
         self.report.warnings += notes
         size = sum(path.stat().st_size for path in files)
         self.report.files["package"] = FileEntry(path=str(repository), size=size)
@@ -233,12 +244,25 @@ class Stages:
         self.report.diagnosis = made.diagnosis
         self.report.warnings += made.warnings
 
+    def _record_ingredients(self, graphs: Sequence[Path]) -> None:
+        def make() -> Made:
+            return Made(Report(command="run", model="", ingredients=ingredients_of(graphs, self._samples)))
+
+        made, _ = self._get("ingredients", [self._digest(self.job.folder.source), self._samples_key], make)
+        self.report.ingredients = made.ingredients
+
     def _get(self, stage: str, depends: Sequence[object] | None, make: Callable[[], Made]) -> tuple[Report, bool]:
         """`depends` is None where there is no knowing all that the result depends on."""
+        shows_samples = self.job.options.show_samples
+
+        def make_for_readers() -> Made:
+            made = make()  # CI uploads the cache too, so samples are hidden before a report is stored.
+            return made if shows_samples else made._replace(report=hide_samples(made.report))
+
         if self.cache is None or depends is None:
-            made, hit = make(), False
+            made, hit = make_for_readers(), False
         else:
-            made, hit = self.cache.get(key(stage, *depends), self.job.folder.path, make)
+            made, hit = self.cache.get(key(stage, *depends, shows_samples), self.job.folder.path, make_for_readers)
         self._hits[stage] = hit
         return made.report, hit
 

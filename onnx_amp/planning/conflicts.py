@@ -15,9 +15,9 @@ def target_conflicts(flow: Dataflow, policy: Policy) -> Iterator[tuple[ir.Node, 
     """The nodes that must stay FP32, and why."""
     if policy.weights_only:
         return
-    if policy.target is Target.TENSORRT:
+    if policy.target.covers(Target.TENSORRT):
         yield from _starts_of_loops_in_branches(flow)
-    elif policy.precision.floats is Precision.BF16:
+    if policy.target.covers(Target.ONNXRUNTIME) and policy.precision.floats is Precision.BF16:
         yield from _ends_of_fused_norms(flow)
 
 

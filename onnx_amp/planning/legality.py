@@ -12,7 +12,7 @@ from onnx_amp.graph.dtypes import DTYPES
 from onnx_amp.graph.ops import RANDOM_OPS, op_of, ops
 from onnx_amp.graph.signatures import signature_of, slots_for
 from onnx_amp.graph.walk import subgraphs
-from onnx_amp.planning.targets import target_lacks
+from onnx_amp.planning.targets import lack_reason, target_lacks
 
 QUANTIZERS = ops(
     "DequantizeLinear DequantizePacked DynamicQuantizeLinear QLinearConv QLinearMatMul QuantizeLinear "
@@ -44,8 +44,8 @@ def obstacle(node: ir.Node, model: ir.Model, precision: Precision, target: Targe
         return f"its schema at opset {opset} does not let it change to {precision.name}"
     if not node.domain and not _body_takes(op, opset, precision):
         return "ONNX defines it by a function that computes in FP32"
-    if signature_of(node, model.opset_imports) and not node.domain and target_lacks(target, node, opset, precision):
-        return f"the {target} target has no {precision.name} version of it"
+    if signature_of(node, model.opset_imports) and target_lacks(target, node, opset, precision):
+        return lack_reason(target, precision)
     return None
 
 

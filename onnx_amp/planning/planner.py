@@ -84,7 +84,7 @@ class Planner:
         self._apply_ranges_and_patterns(spans, risks)
         self._apply_lists()
         Propagation(flow, self._decisions, self._low).run()
-        if policy.target is Target.TENSORRT and not policy.weights_only and flow.of_type(["IsNaN"]):
+        if policy.target.covers(Target.TENSORRT) and not policy.weights_only and flow.of_type(["IsNaN"]):
             self._guarded = [block for block in attention_blocks(flow.nodes) if block.nan_guard]
         self.prover = Prover(flow, self.plan(), given)
         if not policy.weights_only:
@@ -246,7 +246,7 @@ def may_sum_low(node: ir.Node, decision: Decision, plan: Plan) -> bool:
 
 def add_guards(flow: Dataflow, decisions: dict[ir.Node, Decision], plan: Plan) -> None:
     """Mark each node that TensorRT would fold a Cast into, so that it is narrowed or does not build."""
-    if plan.target is not Target.TENSORRT or plan.weights_only:
+    if not plan.target.covers(Target.TENSORRT) or plan.weights_only:
         return
 
     def only_moves(node: ir.Node) -> bool:

@@ -14,7 +14,7 @@ from onnx_amp.planning.eight_bit import fault_in
 from onnx_amp.planning.fusion import is_idle
 from onnx_amp.planning.legality import obstacle
 from onnx_amp.planning.planner import add_guards, may_sum_low
-from onnx_amp.planning.targets import GUARDED_OPS, target_lacks
+from onnx_amp.planning.targets import GUARDED_OPS, lack_reason, target_lacks
 from onnx_amp.text import counted
 
 
@@ -66,7 +66,7 @@ def _widen_what_the_target_lacks(decisions: dict[ir.Node, Decision], plan: Plan,
     for node, decision in decisions.items():
         low = decision.precision if decision.is_low and not plan.weights_only and not node.domain else None
         if low and decision.op == flow.op[node] and target_lacks(plan.target, node, opset, low):
-            reason = f"the {plan.target} target has no {low.name} version of it"
+            reason = lack_reason(plan.target, low)
             decisions[node] = Decision(decision.op, Precision.FP32, Rule.LEGALITY, reason)
             widened.append(f"'{node.name}': {reason}")
     count = counted(len(widened), "node")

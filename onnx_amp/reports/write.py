@@ -13,6 +13,7 @@ from onnx_amp.options import JsonOption
 from onnx_amp.publish import Publication
 from onnx_amp.reports.junit import to_junit
 from onnx_amp.reports.markdown import to_markdown
+from onnx_amp.reports.privacy import hide_samples
 from onnx_amp.reports.report import Report
 from onnx_amp.staging import as_published
 
@@ -97,10 +98,10 @@ def _with_final_paths(value: Any) -> Any:
 
 
 def append_job_summary(report: Report) -> None:
-    """GitHub Actions shows this file on the run's page."""
+    """GitHub Actions shows this file on the run's page, so it never quotes a sample."""
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(summary).open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(f"{to_markdown(report)}\n")
+                file.write(f"{to_markdown(hide_samples(report.model_copy()))}\n")
         except OSError as error:  # a verdict must not depend on its decoration
             print(f"warning: cannot append to GITHUB_STEP_SUMMARY: {error.strerror}.", file=sys.stderr)

@@ -20,7 +20,7 @@ from onnx_amp.graph.ops import RANDOM_OPS, SHAPE_OPS
 from onnx_amp.graph.save import scratch_copy
 from onnx_amp.graph.walk import proto_graphs, proto_nodes, proto_subgraphs
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.runtimes.sessions import quiet_options
+from onnx_amp.runtimes.sessions import cause_of, quiet_options
 
 
 class CpuRunner:
@@ -59,7 +59,7 @@ class CpuRunner:
             try:
                 self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             except Exception as error:  # ONNX Runtime's errors share no narrower base
-                raise InputError(f"ONNX Runtime cannot load {self._label}: {_cause(error)}") from error
+                raise InputError(f"ONNX Runtime cannot load {self._label}: {cause_of(error)}") from error
             self._files = files.pop_all()
         return self
 
@@ -74,7 +74,7 @@ class CpuRunner:
             results = self._session.run(names, fed)
         except Exception as error:
             raise run_error_for(self._session, fed)(
-                f"ONNX Runtime cannot run {self._label}: {_cause(error)}"
+                f"ONNX Runtime cannot run {self._label}: {cause_of(error)}"
             ) from error
         return {
             name: result.astype(np.float32) if getattr(result, "dtype", None) == np.float16 else result
@@ -118,8 +118,3 @@ def _has_racing_scatter(model: onnx.ModelProto) -> bool:
         if has_body or (node.op_type not in SHAPE_OPS and not from_data.isdisjoint(node.input)):
             from_data.update(node.output)
     return any(node.input[1] in from_data for node in scatters)
-
-
-def _cause(error: Exception) -> str:
-    """The message without its status code, our scratch path and the library's line breaks."""
-    return " ".join(str(error).split(" : ", 3)[-1].split(" failed:", 1)[-1].split())

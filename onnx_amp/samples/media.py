@@ -20,6 +20,7 @@ from onnx_amp.samples.annotations import Annotation
 from onnx_amp.samples.batches import fits
 from onnx_amp.samples.feeds import Bundle, images_in, match, required, typed
 from onnx_amp.samples.images import DeepPicture, Picture, white_level
+from onnx_amp.samples.keys import key_of
 from onnx_amp.samples.labels import resolve
 from onnx_amp.samples.sample import Sample, Samples
 from onnx_amp.samples.sounds import Sound
@@ -35,6 +36,10 @@ class Item:
     identity: Callable[[], str]
     label: str | None = None
     annotation: Annotation | None = None
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(self.identity(), self.label, self.annotation and self.annotation.identity())
 
 
 @dataclass(frozen=True)
@@ -159,6 +164,8 @@ def samples_from(
         _Notes([*media.notes, *notes], reader.notes),
         identity,
         annotated_with=media.annotated_with,
+        preprocessor=preprocessor,
+        keys=lambda: [item.key for item in items],
     )
 
 
@@ -194,7 +201,8 @@ def _load(
         if not fits(arrays[spec.name].shape, spec.shape):
             raise bundle.mismatch(f"'{spec.name}' has the wrong shape.", inputs)
         feeds[spec.name] = typed(arrays[spec.name], spec, bundle.name)
-    return Sample(name, feeds, labels, names, rows - len(items), _truths(items, loaded, preprocessor, feeds))
+    truths, keys = _truths(items, loaded, preprocessor, feeds), tuple(item.key for item in items)
+    return Sample(name, feeds, labels, names, rows - len(items), truths, keys)
 
 
 def named_for(inputs: Sequence[TensorSpec], arrays: Arrays) -> Arrays:

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.runtimes.runner import Arrays
 
 
@@ -24,6 +25,8 @@ class Sample:
     """Rows after `items` that only fill a fixed batch size."""
     truths: tuple[Any, ...] = ()
     """One an item: its transcript, or its boxes or its mask as they lie in the model's input."""
+    keys: tuple[str, ...] = ()
+    """One an item, for images, texts and sounds: a hash of it and its label as they were given."""
 
 
 Loader = Callable[[], Sample]
@@ -57,6 +60,9 @@ class Samples:
     untested: Untested | None = None
     annotated_with: str | None = None
     """What the user gave beside the items for a task to use: boxes, masks or transcripts."""
+    preprocessor: Preprocessor | None = None
+    keys: Callable[[], list[str]] | None = None
+    """Gives the keys of every sample without preprocessing any."""
 
     def __len__(self) -> int:
         return len(self.loaders)
@@ -74,6 +80,7 @@ class Samples:
             description=f"{len(chosen)} of the {len(self)} batches from {self.description}",
             is_subset=True,
             untested=None,
+            keys=None,
             identity=(lambda: f"{whole()} {chosen}") if whole else None,
         )
 
