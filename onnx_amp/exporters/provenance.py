@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 
 from onnx_amp.exporters.torch_flat import INNER
-from onnx_amp.graph.metadata import CLASSES_KEY, MODULE_KEY
+from onnx_amp.graph.metadata import CLASSES_KEY, MODULE_KEY, Families, class_name
 from onnx_amp.graph.walk import all_values
 
 _REPEATED_CALL = re.compile(r"_\d+$")
@@ -48,7 +48,7 @@ def recorded_scopes(flat: Any) -> Iterator[Scopes]:
     def enter(layer: Any, inputs: Any) -> None:
         if layer in paths:
             calls.append(layer)
-            classes = tuple(f"{type(call).__module__}.{type(call).__qualname__}" for call in calls)
+            classes = tuple(class_name(type(call)) for call in calls)
             scope = tuple(_last_word(paths[call]) for call in calls)
             scopes.setdefault(scope, Origin(without_wrapper(paths[layer]), classes))
 
@@ -69,6 +69,18 @@ def mark_torchscript_nodes(model: ir.Model, scopes: Scopes) -> None:
             scope = next(((*scope, known) for known in spellings if (*scope, known) in scopes), scope)
         if scope:
             _mark(node, scopes[scope])
+
+
+def record_classes(model: ir.Model, module: Any) -> None:
+    """Records the base classes, since whoever opens the graph later may not have the model's code."""
+    called = {node.metadata_props.get(MODULE_KEY) for node in model.graph.all_nodes()}
+    families = Families()
+    for path, layer in module.named_modules():
+        name, *bases = map(class_name, type(layer).__mro__[:-1])
+        families.bases[name] = bases
+        if path and path not in called and next(layer.parameters(recurse=False), None) is not None:
+            families.uncalled[path] = name
+    families.write_to(model)
 
 
 def name_after_modules(model: ir.Model) -> None:

@@ -11,7 +11,35 @@ import onnx_ir as ir
 MODULE_KEY, CLASSES_KEY = "onnx_amp.module", "onnx_amp.classes"
 """On a node: the path of the module that made it, and the classes of the modules around it."""
 _KEY = "onnx_amp.about"
+_FAMILY_KEY = "onnx_amp.families"
 _ULTRALYTICS_TASKS = {"detect": "object-detection"}
+
+
+def class_name(kind: type) -> str:
+    """Returns the name that a class has in the metadata."""
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+@dataclass
+class Families:
+    """What the nodes' own metadata cannot say of the modules' classes."""
+
+    bases: dict[str, list[str]] = field(default_factory=dict)
+    """For each class, all those that it derives from."""
+    uncalled: dict[str, str] = field(default_factory=dict)
+    """The class of each module, by path, whose weights are used by another module's code."""
+
+    @classmethod
+    def of(cls, model: ir.Model) -> Self:
+        """Metadata that cannot be read says nothing."""
+        with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            stated = json.loads(model.metadata_props[_FAMILY_KEY])
+            bases = {name: list(map(str, names)) for name, names in stated["bases"].items()}
+            return cls(bases, {path: str(name) for path, name in stated["uncalled"].items()})
+        return cls()
+
+    def write_to(self, model: ir.Model) -> None:
+        model.metadata_props[_FAMILY_KEY] = json.dumps(asdict(self), sort_keys=True)
 
 
 @dataclass

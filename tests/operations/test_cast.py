@@ -1,7 +1,10 @@
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+import torch
+from torch import nn
 
 import onnx_amp
 from onnx_amp import InputError, OnnxAmpWarning
@@ -10,7 +13,11 @@ from tests.conversion import stored_types
 from tests.graphs import normal, parse, weight
 
 
-class Linear:
+class Dense:
+    pass
+
+
+class Linear(Dense):
     pass
 
 
@@ -59,6 +66,13 @@ def test_widening(model, excluded, expected):
     assert in_fp32(onnx_amp.cast(onnx_amp.cast(model, "float16", []), "float32", excluded)) == expected
 
 
+def test_a_second_cast_takes_what_the_first_left_and_an_excluded_layer_keeps_its_type(model):
+    first = onnx_amp.cast(model, "float16", Linear)
+    assert in_fp32(first) == {"w"}
+    assert in_fp32(onnx_amp.cast(first, "float16", "MatMul")) == set()
+    assert in_fp32(onnx_amp.cast(first, "float16")) == set()
+
+
 @pytest.mark.parametrize("excluded", [111, [111], Linear(), {"Gemm": 1}])
 def test_anything_else_is_a_type_error(model, excluded):
     with pytest.raises(TypeError):
@@ -82,6 +96,58 @@ def test_a_device_that_lacks_the_type(model):
 
 def test_an_onnx_ir_model_gives_one_back(model):
     assert onnx_amp.cast(ir.from_proto(model)).graph.initializers["w"].dtype is ir.DataType.FLOAT16
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored"),
+    [
+        (torch.float16, "float16"),
+        (torch.bfloat16, "bfloat16"),
+        (torch.float, "float32"),
+        (np.float16, "float16"),
+        (np.dtype(ml_dtypes.bfloat16), "bfloat16"),
+        (onnx.TensorProto.FLOAT16, "float16"),
+        (ir.DataType.FLOAT, "float32"),
+        ("paddle.float16", "float16"),
+    ],
+)
+def test_a_frameworks_dtype(model, dtype, stored):
+    assert stored_types(onnx_amp.cast(model, dtype))["w"] == stored
+
+
+def test_a_loaded_subclass_is_found_in_a_graph_with_no_record_of_bases(model):
+    assert in_fp32(onnx_amp.cast(model, "float16", Dense)) == {"w"}
+
+
+def test_a_live_module_is_exported_and_left_as_it_was():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.attention = nn.Conv1d(8, 8, 1), nn.MultiheadAttention(8, 2, batch_first=True)
+
+        def forward(self, x):
+            x = self.conv(x)
+            return self.attention(x, x, x)[0]
+
+    net = Net()
+    # The attention uses the weights of `out_proj`, a subclass of Linear, without calling it.
+    types = stored_types(onnx_amp.cast(net, torch.half, nn.Linear, example_inputs=torch.randn(2, 8, 8)))
+    assert (types["conv.weight"], types["attention.out_proj.weight"]) == ("float16", "float32")
+    assert (net.training, net.conv.weight.dtype) == (True, torch.float32)
+    with pytest.raises(InputError, match="needs example inputs"):
+        onnx_amp.cast(net, "float16")
+    with pytest.raises(InputError, match="example_inputs"):
+        onnx_amp.cast(net, torch.randn(2, 8, 8))
+
+
+@pytest.mark.parametrize("excluded", [nn.Linear, "Linear"])
+def test_a_subclass_is_found_without_its_code(excluded):
+    head = type("Head", (nn.Linear,), {})
+    net = nn.Sequential(nn.Conv1d(8, 8, 1), head(8, 8))
+    exported = onnx_amp.export(net, torch.randn(2, 8, 8), exporter="torchscript").model
+    head.__qualname__ = "Gone"
+    types = stored_types(ir.to_proto(onnx_amp.cast(exported, "float16", excluded)))
+    assert (types["0.bias"], types["1.bias"]) == ("float16", "float32")
 
 
 class TestCompat:
