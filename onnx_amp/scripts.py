@@ -4,8 +4,9 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,9 @@ from onnx_amp.files import in_home, real_path
 _SCRIPT = re.compile(r"(?P<file>.+\.py)(?::(?P<function>\w*))?", re.DOTALL)
 SCRIPT_IN_METRIC = re.compile(r"(?:\b[A-Za-z]:\\)?[^:,\s][^:,]*\.py:\w+")
 """Finds it inside a metric's spec, where an output's name may come before it and a limit after."""
+_STANDARD_LIBRARY = Path(types.__file__).parent
+_imported: set[str] = set()
+"""The user's own modules that scripts have imported."""
 
 
 class Script(NamedTuple):
@@ -71,6 +75,8 @@ def function_from(
     module.__file__ = str(real_path(path))
     folder = str(real_path(path).parent)
     sys.modules[module.__name__] = module  # dataclasses and pickle look classes up there
+    finder = _OwnModuleFinder({str(Path(entry).absolute()) for entry in sys.path} - {folder})
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
     sys.path.insert(0, folder)
     try:
         with guard(str(path)):
@@ -82,4 +88,45 @@ def function_from(
         yield function
     finally:
         sys.modules.pop(module.__name__, None)
+        sys.meta_path.remove(finder)
         sys.path.remove(folder)
+
+
+def forget_imports() -> None:
+    """Makes scripts import their own modules afresh, as in a new process. Those may hold an old model or its code."""
+    while _imported:
+        sys.modules.pop(_imported.pop(), None)
+
+
+def is_installed(file: str) -> bool:
+    """Returns whether a file belongs to Python or to an installed package, and so not to the user's project."""
+    path = Path(file)
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or path.is_relative_to(_STANDARD_LIBRARY)
+
+
+class _OwnModuleFinder:
+    """Notes the modules that a script imports from its own folder, or from a folder that it adds to the path."""
+
+    def __init__(self, other_folders: set[str]) -> None:
+        self._other_folders = other_folders
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        parent = name.rpartition(".")[0]
+        if (parent and parent not in _imported) or (spec := PathFinder.find_spec(name, path)) is None:
+            return None
+        place = next(iter(spec.submodule_search_locations or ()), spec.origin or "")
+        if is_installed(place) or (not parent and str(Path(place).parent) in self._other_folders):
+            return None
+        if isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _FreshLoader(name, spec.loader.path)
+        elif spec.loader is not None:  # a compiled extension cannot be loaded twice
+            return None
+        _imported.add(name)
+        return spec
+
+
+class _FreshLoader(SourceFileLoader):
+    """Ignores cached bytecode, which Python trusts while the source has the same size and time in seconds."""
+
+    def get_code(self, fullname: str) -> types.CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +23,33 @@ class Probe:
     """The framework's outputs, in the order of the graph's."""
 
 
+class CodeLine(NamedTuple):
+    file: str
+    number: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}" + (f" (`{self.text}`)" if self.text else "")
+
+
+class RefusedError(InputError):
+    """The framework's own model fails on an input. The message is the cause alone."""
+
+
+class Original(Protocol):
+    """The framework's own model, which can answer any input that the graph takes."""
+
+    @property
+    def name(self) -> str:
+        """Such as "PyTorch 2.13.0"."""
+
+    def run(self, feeds: Feeds) -> Sequence[NDArray[Any]]:
+        """Returns its outputs, or raises RefusedError. Inputs and outputs are in the order of the graph's."""
+
+    def frozen_lines(self, feeds: Feeds) -> list[CodeLine]:
+        """Returns the lines whose Python values on `feeds` are not those that the trace kept, the likeliest first."""
+
+
 @dataclass
 class Captured:
     model: ir.Model
@@ -32,6 +59,8 @@ class Captured:
     task: str | None = None
     revision: str | None = None
     left_out: str | None = None
+    original: Original | None = None
+    """None for a model that was ONNX already."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +72,8 @@ class Turn:
     output: str
     expected: NDArray[Any]
     """From one pass of the framework over the whole text, with no cache."""
-    real: NDArray[np.bool_] | None = None
-    """The positions that are not padding."""
+    compared: NDArray[np.bool_] | None = None
+    """The positions to compare, if not all. Padding is never among them."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +82,16 @@ class ExpectedGeneration:
     start: Feeds
     """Inputs for any turn that takes them, until an output replaces them."""
     turns: list[Turn]
+
+
+class OriginalGenerator(Protocol):
+    """The framework's own model of a whole generator."""
+
+    @property
+    def name(self) -> str: ...
+
+    def generation(self, prompt: Feeds) -> ExpectedGeneration:
+        """Returns what the graphs must give on a prompt and a few further tokens, or raises RefusedError."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +103,11 @@ class CapturedWhole:
     """The settings and the tokenizer's files, by name."""
     task: str
     revision: str | None
+    original: OriginalGenerator
+
+    @property
+    def models(self) -> dict[str, ir.Model]:
+        return {name: traced.model for name, traced in self.graphs.items()}
 
 
 def axis_sizes(feeds: Feeds, axes: DynamicAxes) -> dict[str, int]:

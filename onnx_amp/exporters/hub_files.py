@@ -1,7 +1,9 @@
 """A model's files, on the Hugging Face hub or in a folder. Nothing here imports torch."""
 
 import hashlib
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,12 @@ _COMPANIONS = [
 _CODE = ["*.py"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # best first; only one kind is fetched
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*"]
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".npz")
+# No loader reads these, and they are large or change often: a trainer's state, logs, and what we write ourselves.
+_NEVER_LOADED = [
+    *("optimizer.*", "events.out.*", "*.log", "*.md", "*.html", "*.xml"),
+    *("*.onnx", "*.onnx.data", "*.onnx_data", "*.engine"),
+]
 
 
 class HubFiles:
@@ -58,15 +66,33 @@ class HubFiles:
         return sorted(path for path in (*filter(is_companion, self.folder.iterdir()), *code) if path.is_file())
 
     def fingerprint(self, *, weights: bool) -> str:
+        """A loader may pick any file of a folder, under a name that its version decides, so all of them count."""
         if self.commit:
             return f"{self.location}@{self.commit}"
-        return files_fingerprint(self.local_files(weights=weights))
+        found = [*self.folder.glob("[!.]*"), *self.folder.glob("additional_chat_templates/*")]
+        found = [path for path in found if not any(map(path.match, _NEVER_LOADED))]
+        others = [path for path in found if weights or path.suffix not in _WEIGHT_SUFFIXES]
+        return files_fingerprint([*self.local_files(weights=weights), *others], self.folder)
 
     def local_files(self, *, weights: bool) -> list[Path]:
-        """What is read from a folder of the user's; nothing for a repository."""
+        """What is known to be read from a folder of the user's; nothing for a repository."""
+        if not isinstance(self.location, Path):
+            return []
         patterns = [*_SETTINGS, *_CODE, "*/config.json", *(_WEIGHTS if weights else [])]
-        folder = self.location
-        return [path for pattern in patterns for path in folder.glob(pattern)] if isinstance(folder, Path) else []
+        found = [path for pattern in patterns for path in self.folder.glob(pattern)]
+        return [*found, *(filter(Path.is_file, self._named_files()) if weights else ())]
+
+    def _named_files(self) -> list[Path]:
+        """Returns the shards, weights and pooling settings that the settings name, which may lie in any subfolder."""
+        names: list[str] = []
+        with suppress(InputError, AttributeError, KeyError, TypeError):  # loading the model tells of a damaged file
+            for index in self.folder.glob("*.index.json"):
+                names += read_json(index)["weight_map"].values()
+        with suppress(InputError, KeyError, TypeError):
+            names.append(self.settings("config.json")["transformers_weights"])
+        with suppress(InputError, KeyError, TypeError):
+            names += [f"{module['path'] or '.'}/config.json" for module in self.settings("modules.json")]
+        return [self.folder / str(name) for name in names]
 
     def _holds_all(self, pattern: str) -> bool:
         """True for one unsharded file. Of shards, some may be missing after an interrupted download."""
@@ -104,7 +130,7 @@ def is_companion(path: Path) -> bool:
     return any(path.match(pattern) for pattern in _COMPANIONS)
 
 
-def files_fingerprint(paths: Iterable[Path]) -> str:
-    """Of the files' names and content, wherever their folder lies."""
-    lines = (f"{path.name} {sha256(path)}\n" for path in sorted(set(paths)) if path.is_file())
-    return hashlib.sha256("".join(lines).encode()).hexdigest()
+def files_fingerprint(paths: Iterable[Path], root: Path | None = None) -> str:
+    """Of the files' content and their names, which start from `root` if that is given, wherever their folder lies."""
+    names = {path: os.path.relpath(path, root or path.parent) for path in sorted(set(paths)) if path.is_file()}
+    return hashlib.sha256(repr([(name, sha256(path)) for path, name in names.items()]).encode()).hexdigest()

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from onnx_amp.errors import InputError
-from onnx_amp.exporters.captured import Captured
-from onnx_amp.exporters.hub_files import HubFiles, files_fingerprint
+from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import hub_preprocessor
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.sources import OnnxSource, Source
@@ -20,11 +20,8 @@ class FolderSource(Source):
     path: Path
     with_code: bool = False
 
-    def trace(self, options: ExportOptions) -> Captured:
+    def trace(self, options: ExportOptions) -> NoReturn:
         raise InputError(f"{self.path} holds ONNX graphs already. Give it to convert, build or run, or name one graph.")
-
-    def fingerprint(self) -> str:
-        return files_fingerprint(self.files())
 
     def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
         return hub_preprocessor(HubFiles(self.path, with_code=self.with_code), max_length)

@@ -1,31 +1,22 @@
-"""Exports Paddle models. paddle2onnx needs an onnx too old for us, so it runs in another interpreter."""
+"""Exports Paddle models."""
 
-import json
 import os
-import re
-import shutil
-import subprocess
-import sys
-from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_amp import progress
-from onnx_amp.errors import InputError, UnavailableError, import_extra
+from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters import tidy
 from onnx_amp.exporters.captured import BATCH, Captured, Probe, renamed
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
-from onnx_amp.exporters.quiet import VERBOSE, blamed_on_input, uncoloured
-from onnx_amp.files import scratch_folder
+from onnx_amp.exporters.paddle_process import PaddleProcess, interpreter, read_arrays, started
+from onnx_amp.exporters.quiet import blamed_on_input
 from onnx_amp.options import ExportOptions
 
-INTERPRETER = "ONNX_AMP_PADDLE_PYTHON"
-_WORKER = Path(__file__).with_name("paddle_worker.py")
-_REQUIREMENTS = Path(__file__).with_name("paddle-requirements.txt")
 _GRAPH_SUFFIXES = (".json", ".pdmodel")
 _IMAGENET = {"classes": 1000, "input_size": [3, 224, 224]}
 
@@ -49,14 +40,17 @@ def find_graph(path: Path) -> Path | None:
     return None
 
 
-def trace_saved(graph: Path, options: ExportOptions) -> Captured:
-    return _trace(str(graph), {"graph": str(graph.resolve())}, None, options)
+def start_saved(graph: Path, options: ExportOptions) -> AbstractContextManager[PaddleProcess]:
+    # A link is not followed, since the weights are those beside the name that the user gave.
+    return started(str(graph), {"graph": str(graph.absolute()), "opset": options.opset}, None)
 
 
-def trace_architecture(architecture: str, weights: HubFiles | None, options: ExportOptions) -> Captured:
+def start_architecture(
+    architecture: str, weights: HubFiles | None, options: ExportOptions
+) -> AbstractContextManager[PaddleProcess]:
     """One of paddle.vision.models, with a timm checkpoint whose layers have the same names."""
-    _interpreter()  # before a download that would be in vain
-    job: dict[str, Any] = {"architecture": architecture, **_IMAGENET}
+    interpreter()  # before a download that would be in vain
+    job: dict[str, Any] = {"architecture": architecture, "opset": options.opset, **_IMAGENET}
     checkpoint = None
     if weights:
         load_file = import_extra("safetensors.numpy", "export").load_file
@@ -64,65 +58,26 @@ def trace_architecture(architecture: str, weights: HubFiles | None, options: Exp
             config = weights.settings("config.json")
             job |= {"classes": config["num_classes"], "input_size": config["pretrained_cfg"]["input_size"]}
             checkpoint = {key: a for path in weights.fetch_weights() for key, a in load_file(path).items()}
-    names = {"input_names": [IMAGE_INPUT], "output_names": ["logits"]}
-    traced = _trace(f"paddle:{architecture}", job, checkpoint, options.updated(**names))
+    return started(f"paddle:{architecture}", job, checkpoint)
+
+
+def trace_architecture(process: PaddleProcess, weights: HubFiles | None, options: ExportOptions) -> Captured:
+    traced = trace(process, options.updated(input_names=[IMAGE_INPUT], output_names=["logits"]))
     traced.task, traced.revision = "image-classification", weights.commit if weights else None
     if not weights:
         traced.notes.append("The model is untrained: its weights are Paddle's random initial ones.")
     return traced
 
 
-def _trace(
-    label: str, job: Mapping[str, Any], checkpoint: Mapping[str, Any] | None, options: ExportOptions
-) -> Captured:
-    with scratch_folder() as folder, progress.task("Exporting with paddle2onnx"):
-        (folder / "job.json").write_text(json.dumps({**job, "opset": options.opset}), encoding="utf-8")
-        if checkpoint:
-            np.savez(folder / "checkpoint.npz", **checkpoint)
-        _run_worker(label, folder)
-        model = ir.external_data.load_to_model(ir.load(folder / "model.onnx"))
+def trace(process: PaddleProcess, options: ExportOptions) -> Captured:
+    with progress.task("Exporting with paddle2onnx"):
+        process.ask("export")
+        model = ir.external_data.load_to_model(ir.load(process.folder / "model.onnx"))
         _make_presentable(model, options)
         inputs = [value.name or "" for value in model.graph.inputs]
-        probes = [_read_probe(path, inputs) for path in sorted(folder.glob("probe*.npz"))]
+        probes = [_read_probe(path, inputs) for path in sorted(process.folder.glob("probe*.npz"))]
         tidy.name_output_axes(model, probes)
-        return Captured(model, (folder / "version.txt").read_text(), probes)
-
-
-def _interpreter() -> str:
-    chosen = os.environ.get(INTERPRETER)
-    if python := shutil.which(chosen or ".venv-paddle/bin/python"):
-        return python
-    raise _unavailable(f"{INTERPRETER} is {chosen}, which cannot be run" if chosen else f"{INTERPRETER} is not set")
-
-
-def _unavailable(why: str) -> UnavailableError:
-    return UnavailableError(
-        f"Paddle needs an environment of its own, and {why}. Make one:\n"
-        f"  python -m venv .venv-paddle && .venv-paddle/bin/pip install -r {_REQUIREMENTS}\n"
-        f"  export {INTERPRETER}=$PWD/.venv-paddle/bin/python"
-    )
-
-
-def _run_worker(label: str, folder: Path) -> None:
-    python = _interpreter()
-    # -I: this environment's PYTHONPATH would bring our newer onnx along.
-    command = [python, "-I", str(_WORKER), str(folder)]
-    run = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
-    log = uncoloured(run.stdout.decode(errors="replace"))
-    if os.environ.get(VERBOSE):
-        print(log, file=sys.stderr)
-    if run.returncode == 0:
-        return
-    error = folder / "error.txt"
-    if not error.exists() and (missing := re.search(r"^(?:ModuleNotFound|Import)Error: (.*)", log, re.M)):
-        raise _unavailable(f"{python} cannot import it ({missing[1]})")
-    # paddle2onnx logs the real cause, then aborts or fails with an unrelated error.
-    causes = [line.strip() for line in log.splitlines() if "[ERROR]" in line][:3]
-    causes = causes or [error.read_text(encoding="utf-8") if error.exists() else log[-300:]]
-    raise InputError(
-        f"Cannot export {label}: {' '.join(' '.join(causes).split())[:1000].rstrip('.')}. "
-        f"Set {VERBOSE}=1 for Paddle's log."
-    )
+        return Captured(model, process.exporter, probes, original=process)
 
 
 def _make_presentable(model: ir.Model, options: ExportOptions) -> None:
@@ -141,6 +96,5 @@ def _make_presentable(model: ir.Model, options: ExportOptions) -> None:
 
 
 def _read_probe(path: Path, inputs: list[str]) -> Probe:
-    with np.load(path) as saved:
-        arrays = [saved[f"arr_{index}"] for index in range(len(saved))]
+    arrays = read_arrays(path)
     return Probe(dict(zip(inputs, arrays, strict=False)), arrays[len(inputs) :])

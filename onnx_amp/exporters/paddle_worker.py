@@ -1,10 +1,17 @@
 """Runs in Paddle's own interpreter, where onnx_amp is not installed: `python paddle_worker.py JOB_FOLDER`.
 
-Reads job.json. Writes model.onnx and Paddle's own results as probe*.npz, or error.txt for the user.
+It reads job.json, and then takes one command a line from standard input, until that closes:
+
+    load     does nothing, so that its answer says that version.txt is there
+    export   writes model.onnx, and Paddle's own results as probe*.npz
+    run      answers the arrays in inputs.npz, in outputs.npz
+
+After each it prints DONE. A failure leaves its cause in error.txt.
 """
 
 import json
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +23,34 @@ import paddle2onnx
 # (batch, any other dynamic axis). A saved model has no example, so the first two that it accepts are used.
 _SIZES = ((2, 32), (3, 64), (2, 224), (1, 224), (1, 32))
 _STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
+_DONE = "onnx_amp: done"
 
 
 def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text(encoding="utf-8"))
     paddle.set_device("cpu")
     graph = Path(job["graph"]) if "graph" in job else _save_architecture(job, folder)
-    weights = graph.with_suffix(".pdiparams")
+    (folder / "version.txt").write_text(f"Paddle {paddle.__version__} (paddle2onnx {paddle2onnx.__version__})")
+    predictor = None
+    for command in sys.stdin:
+        if command.strip() == "export":
+            _export(graph, job["opset"], folder)
+            _record_probes(predictor := _predictor(graph), folder)
+        elif command.strip() == "run":
+            _answer(predictor := predictor or _predictor(graph), folder)
+        print(f"\n{_DONE}", flush=True)
+
+
+def _export(graph: Path, opset: int, folder: Path) -> None:
     paddle2onnx.export(
         str(graph),
-        str(weights),
+        str(graph.with_suffix(".pdiparams")),
         str(folder / "model.onnx"),
-        opset_version=job["opset"],
+        opset_version=opset,
         external_file=str(folder / "weights.data"),  # written only past 2 GB
         enable_optimize=False,  # it would fold BatchNorm
         optimize_tool=None,  # the default one runs pip
     )
-    _record_probes(graph, weights, folder)
-    (folder / "version.txt").write_text(f"Paddle {paddle.__version__} (paddle2onnx {paddle2onnx.__version__})")
 
 
 def _save_architecture(job: dict[str, Any], folder: Path) -> Path:
@@ -66,12 +83,35 @@ def _load_pytorch_weights(model: Any, checkpoint: dict[str, Any]) -> None:
     model.set_state_dict(mapped)
 
 
-def _record_probes(graph: Path, weights: Path, folder: Path) -> None:
-    config = paddle.inference.Config(str(graph), str(weights))
+def _predictor(graph: Path) -> Any:
+    config = paddle.inference.Config(str(graph), str(graph.with_suffix(".pdiparams")))
     config.disable_gpu()
     config.disable_mkldnn()
     config.switch_ir_optim(False)
-    predictor = paddle.inference.create_predictor(config)
+    return paddle.inference.create_predictor(config)
+
+
+def _predict(predictor: Any, feeds: Mapping[str, Any]) -> list[Any]:
+    for name, array in feeds.items():
+        predictor.get_input_handle(name).copy_from_cpu(array)
+    predictor.run()
+    return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
+
+
+def _answer(predictor: Any, folder: Path) -> None:
+    with np.load(folder / "inputs.npz") as saved:
+        feeds = {name: saved[f"arr_{index}"] for index, name in enumerate(predictor.get_input_names())}
+    try:
+        np.savez(folder / "outputs.npz", *_predict(predictor, feeds))
+    except Exception as error:  # the model does not take this input, and may take the next
+        _record(error, folder)
+
+
+def _record(error: Exception, folder: Path) -> None:
+    (folder / "error.txt").write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
+
+
+def _record_probes(predictor: Any, folder: Path) -> None:
     inputs = onnx.load(str(folder / "model.onnx"), load_external_data=False).graph.input
     tried, recorded = set(), 0
     for batch, other in _SIZES:
@@ -81,12 +121,9 @@ def _record_probes(graph: Path, weights: Path, folder: Path) -> None:
             continue
         tried.add(shapes)
         try:
-            for name, array in feeds.items():
-                predictor.get_input_handle(name).copy_from_cpu(array)
-            predictor.run()
+            outputs = _predict(predictor, feeds)
         except Exception:  # the model does not take this size
             continue
-        outputs = [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
         np.savez(folder / f"probe{recorded}.npz", *feeds.values(), *outputs)
         recorded += 1
 
@@ -105,5 +142,5 @@ if __name__ == "__main__":
     try:
         main(job_folder)
     except Exception as error:
-        (job_folder / "error.txt").write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
+        _record(error, job_folder)
         raise

@@ -19,8 +19,15 @@ _CAUSE_LENGTH = 300
 
 @contextmanager
 def step(description: str) -> Iterator[None]:
-    """A task whose only trace is its progress line. With ONNX_AMP_VERBOSE, noise goes to standard error."""
-    with progress.task(description), _native_output_discarded(), ExitStack() as stack:
+    """A task whose only trace is its progress line."""
+    with progress.task(description), silenced():
+        yield
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Hides what a framework prints. With ONNX_AMP_VERBOSE, it goes to standard error."""
+    with _native_output_discarded(), ExitStack() as stack:
         if not os.environ.get(VERBOSE):
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.callback(logging.disable, logging.root.manager.disable)

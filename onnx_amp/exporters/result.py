@@ -1,7 +1,11 @@
 """What an export did, for reports."""
 
-from onnx_amp.checks import Check, Record
+from onnx_amp.checks import Check, Record, Status
 from onnx_amp.exporters.hub_tasks import FEATURES
+from onnx_amp.text import counted
+
+ON_SAMPLES = "export on "
+"""Starts the name of the check on the user's samples, which goes on with their number."""
 
 
 class Export(Record):
@@ -25,9 +29,17 @@ class Export(Record):
     """BatchNormalization nodes left in the graph."""
     folded_batchnorms: int = 0
     checks: list[Check] = []
-    """The ONNX model's outputs against the framework's, one check for each input shape tried."""
+    """The ONNX model's outputs against the framework's, for each input shape tried and for the user's samples."""
     notes: list[str] = []
     """What the user should know: a fallback, a mode or type that was changed, untrained weights."""
+
+    @property
+    def where_matched(self) -> str:
+        """Such as "at 3 shapes and on 16 samples". It is empty if no check passed."""
+        passed = [check.name for check in self.checks if check.status is Status.PASSED]
+        samples = [f"on {name.removeprefix(ON_SAMPLES)}" for name in passed if name.startswith(ON_SAMPLES)]
+        shapes = len(passed) - len(samples)
+        return " and ".join([f"at {counted(shapes, 'shape')}"] * bool(shapes) + samples)
 
     @property
     def is_encoder_alone(self) -> bool:

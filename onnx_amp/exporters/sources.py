@@ -1,16 +1,19 @@
-"""The kinds of thing that can be exported. A framework loads only in `trace`."""
+"""The kinds of thing that can be exported. A framework loads only in `trace` and `original`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters import paddle_model
-from onnx_amp.exporters.captured import Captured, CapturedWhole
+from onnx_amp.exporters.captured import Captured, CapturedWhole, Original, OriginalGenerator
 from onnx_amp.exporters.hub_files import HubFiles, files_fingerprint
 from onnx_amp.exporters.hub_preprocess import hub_preprocessor
 from onnx_amp.exporters.image_preprocess import timm_preprocessor
+from onnx_amp.exporters.paddle_process import PaddleProcess, paddle_versions
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.quiet import step
 from onnx_amp.exporters.whole_layout import GENERATION_CONFIG
@@ -29,11 +32,8 @@ class Source(ABC):
     """The export options that mean something for this kind."""
 
     @abstractmethod
-    def trace(self, options: ExportOptions) -> Captured: ...
-
-    @abstractmethod
-    def fingerprint(self) -> str | None:
-        """Changes with the weights. None when there is no telling without running the user's code."""
+    def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
+        """The framework's own model can be run until the block ends."""
 
     def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
         return None
@@ -47,6 +47,18 @@ class Source(ABC):
             raise InputError(f"The option '{ignored[0]}' does not apply to {self.kind}.")
 
 
+class StoredSource(Source):
+    """A model that its files describe in full, so that its export can be cached. Code may read anything, and is not."""
+
+    @abstractmethod
+    def fingerprint(self) -> str | None:
+        """Changes whenever the model does. It is None where the files turn out not to tell."""
+
+    @abstractmethod
+    def original(self, options: ExportOptions) -> AbstractContextManager[Original]:
+        """Loads the framework's model without tracing it, to check an earlier export on new samples."""
+
+
 @dataclass(frozen=True)
 class ModuleSource(Source):
     kind = "a PyTorch module"
@@ -54,14 +66,11 @@ class ModuleSource(Source):
     module: Any
     example: Any
 
-    def trace(self, options: ExportOptions) -> Captured:
+    def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
         _import_frameworks()
         from onnx_amp.exporters.torch_entry import trace_object
 
-        return trace_object(self.module, self.example, options)
-
-    def fingerprint(self) -> None:
-        return None
+        return nullcontext(trace_object(self.module, self.example, options))
 
 
 @dataclass(frozen=True)
@@ -71,30 +80,33 @@ class ScriptSource(Source):
     script: Script
     example: Any = None
 
-    def trace(self, options: ExportOptions) -> Captured:
+    def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
         _import_frameworks()
-        from onnx_amp.exporters.torch_entry import trace_script
+        from onnx_amp.exporters.torch_entry import traced_script
 
-        return trace_script(self.script, self.example, options)
-
-    def fingerprint(self) -> None:
-        return None  # it may load any checkpoint
+        return traced_script(self.script, self.example, options)
 
     def files(self) -> list[Path]:
         return [self.script.path]
 
 
 @dataclass(frozen=True)
-class ProgramSource(Source):
+class ProgramSource(StoredSource):
     kind = "a .pt2 file, whose shapes were settled when it was saved"
     accepted = _GRAPH_OPTIONS | _NAME_OPTIONS
     path: Path
 
-    def trace(self, options: ExportOptions) -> Captured:
+    def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
         _import_frameworks()
         from onnx_amp.exporters.torch_program import load_program, trace_program
 
-        return trace_program(load_program(self.path), options)
+        return nullcontext(trace_program(load_program(self.path), options))
+
+    def original(self, options: ExportOptions) -> AbstractContextManager[Original]:
+        _import_frameworks()
+        from onnx_amp.exporters.torch_program import load_program, original_of_program
+
+        return nullcontext(original_of_program(load_program(self.path), options))
 
     def fingerprint(self) -> str:
         return files_fingerprint(self.files())
@@ -104,16 +116,28 @@ class ProgramSource(Source):
 
 
 @dataclass(frozen=True)
-class TransformersSource(Source):
+class TransformersSource(StoredSource):
     kind = "a transformers model"
     accepted = (_MODULE_OPTIONS - {"input_names"}) | {"task", "revision", "trust_remote_code", "whole"}
     hub: HubFiles
 
-    def trace(self, options: ExportOptions) -> Captured:
+    def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
         self._prepare()
         from onnx_amp.exporters.hub_model import trace_hub_model
 
-        return trace_hub_model(self.hub, options)
+        return nullcontext(trace_hub_model(self.hub, options))
+
+    def original(self, options: ExportOptions) -> AbstractContextManager[Original]:
+        self._prepare()
+        from onnx_amp.exporters.hub_model import original_of_hub_model
+
+        return nullcontext(original_of_hub_model(self.hub, options))
+
+    def original_generator(self, options: ExportOptions) -> OriginalGenerator:
+        self._prepare()
+        from onnx_amp.exporters.whole_model import load_generator
+
+        return load_generator(self.hub, options)
 
     def trace_whole(self, options: ExportOptions) -> CapturedWhole:
         self._prepare()
@@ -149,7 +173,10 @@ class TransformersSource(Source):
             raise InputError(f"{self.hub.location} is a timm model. Export it as timm:{self.hub.location}.")
         _import_frameworks("transformers")
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> str | None:
+        """A repository's code may load anything, and an adapter's base model lies elsewhere."""
+        if self.hub.with_code or (self.hub.folder / "adapter_config.json").exists():
+            return None
         return self.hub.fingerprint(weights=True)
 
     def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
@@ -160,16 +187,22 @@ class TransformersSource(Source):
 
 
 @dataclass(frozen=True)
-class TimmSource(Source):
+class TimmSource(StoredSource):
     kind = "a timm model"
     accepted = _MODULE_OPTIONS | {"revision"}
     hub: HubFiles
 
-    def trace(self, options: ExportOptions) -> Captured:
+    def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
         _import_frameworks("timm", extra="timm")
         from onnx_amp.exporters.timm_model import trace_timm_model
 
-        return trace_timm_model(self.hub, options)
+        return nullcontext(trace_timm_model(self.hub, options))
+
+    def original(self, options: ExportOptions) -> AbstractContextManager[Original]:
+        _import_frameworks("timm", extra="timm")
+        from onnx_amp.exporters.timm_model import original_of_timm_model
+
+        return nullcontext(original_of_timm_model(self.hub, options))
 
     def fingerprint(self) -> str:
         return self.hub.fingerprint(weights=True)
@@ -182,34 +215,43 @@ class TimmSource(Source):
 
 
 @dataclass(frozen=True)
-class PaddleSource(Source):
+class PaddleSource(StoredSource):
     kind = "a saved Paddle model"
     accepted = _GRAPH_OPTIONS | _NAME_OPTIONS
     graph: Path
 
-    def trace(self, options: ExportOptions) -> Captured:
-        return paddle_model.trace_saved(self.graph, options)
+    @contextmanager
+    def trace(self, options: ExportOptions) -> Iterator[Captured]:
+        with self.original(options) as process:
+            yield paddle_model.trace(process, options)
+
+    def original(self, options: ExportOptions) -> AbstractContextManager[PaddleProcess]:
+        return paddle_model.start_saved(self.graph, options)
 
     def fingerprint(self) -> str:
-        return files_fingerprint(self.files())
+        return f"{files_fingerprint(self.files())} {paddle_versions()}"
 
     def files(self) -> list[Path]:
         return [self.graph, self.graph.with_suffix(".pdiparams")]
 
 
 @dataclass(frozen=True)
-class PaddleVisionSource(Source):
+class PaddleVisionSource(StoredSource):
     kind = "a Paddle architecture"
     accepted = _GRAPH_OPTIONS | {"weights", "revision"}
     architecture: str
     weights: TimmSource | None
 
-    def trace(self, options: ExportOptions) -> Captured:
-        files = self.weights.hub if self.weights else None
-        return paddle_model.trace_architecture(self.architecture, files, options)
+    @contextmanager
+    def trace(self, options: ExportOptions) -> Iterator[Captured]:
+        with self.original(options) as process:
+            yield paddle_model.trace_architecture(process, self.weights.hub if self.weights else None, options)
+
+    def original(self, options: ExportOptions) -> AbstractContextManager[PaddleProcess]:
+        return paddle_model.start_architecture(self.architecture, self.weights.hub if self.weights else None, options)
 
     def fingerprint(self) -> str:
-        return f"{self.architecture} {self.weights.fingerprint() if self.weights else 'untrained'}"
+        return f"{self.architecture} {paddle_versions()} {self.weights.fingerprint() if self.weights else 'untrained'}"
 
     def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
         return self.weights.preprocessor() if self.weights else None
@@ -224,11 +266,8 @@ class OnnxSource(Source):
     accepted = frozenset({"fold_batchnorm"})
     path: Path
 
-    def trace(self, options: ExportOptions) -> Captured:
-        return Captured(load(self.path), "none", [])
-
-    def fingerprint(self) -> str:
-        return files_fingerprint(self.files())
+    def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
+        return nullcontext(Captured(load(self.path), "none", []))
 
     def files(self) -> list[Path]:
         return model_files(self.path)

@@ -1,9 +1,11 @@
 """Takes a user's PyTorch model: an object in memory, or whatever `file.py:function` returns."""
 
+import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from onnx_amp.errors import InputError
@@ -25,16 +27,35 @@ def trace_object(model: Any, example: Any, options: ExportOptions) -> Captured:
     return trace_module(model, example, options)
 
 
-def trace_script(script: Script, example: Any, options: ExportOptions) -> Captured:
-    """The function takes no arguments, and returns `(module, example_inputs)`."""
-    with function_from(script, _importing) as make:
-        with step(f"Calling {script.function}"), blamed_on_input(f"{script} failed"):
-            made = make()
+@contextmanager
+def traced_script(script: Script, example: Any, options: ExportOptions) -> Iterator[Captured]:
+    """The function takes no arguments, and returns `(module, example_inputs)`.
+
+    Within the block the script's neighbours can still be imported, as a branch that only a sample takes may need.
+    """
+    with ExitStack() as stack:
+        with _seeded():
+            make = stack.enter_context(function_from(script, _importing))
+            with step(f"Calling {script.function}"), blamed_on_input(f"{script} failed"):
+                made = make()
         model, own_example = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
         example = own_example if example is None else example
         if example is None and not isinstance(model, torch.export.ExportedProgram):
             raise InputError(f"{script} must return (module, example_inputs), not a {type(made).__name__}.")
-        return trace_object(model, example, options)
+        yield trace_object(model, example, options)
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """A random example or weight would give other bytes on each export, and no later stage could be cached."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 @contextmanager

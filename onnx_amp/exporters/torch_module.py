@@ -22,24 +22,36 @@ from onnx_amp.exporters.captured import (
     renamed,
     resized,
 )
-from onnx_amp.exporters.quiet import VERBOSE, blamed_on_input, cause, step
+from onnx_amp.exporters.quiet import VERBOSE, blamed_on_input, cause, silenced, step
 from onnx_amp.exporters.torch_eval import differences_from_eval, eval_copy, plain_fp32, unwrapped
 from onnx_amp.exporters.torch_flat import FlatModule, Head, as_call, tensors_of
+from onnx_amp.exporters.torch_original import PYTORCH, TorchOriginal
 from onnx_amp.files import scratch_folder
 from onnx_amp.graph.dtypes import LOW_DTYPES
 from onnx_amp.options import ExportOptions
+
+
+def flattened(module: Any, example: Any, options: ExportOptions, head: Head | None = None) -> FlatModule:
+    """Returns an FP32 eval copy of the module, with the graph's signature."""
+    module = unwrapped(module)
+    with plain_fp32(), silenced(), blamed_on_input(f"Cannot copy {type(module).__name__} for export"):
+        return FlatModule(eval_copy(module), as_call(example), options.input_names, head)
+
+
+def original_of(module: Any, example: Any, options: ExportOptions, head: Head | None = None) -> TorchOriginal:
+    """Returns what `trace_module` would hold its graph to, without the cost of a trace."""
+    flat = flattened(module, example, options, head)
+    return TorchOriginal(flat, flat.example)
 
 
 def trace_module(
     module: Any, example: Any, options: ExportOptions, head: Head | None = None, others: Sequence[Feeds] = ()
 ) -> Captured:
     """`others` are further inputs, by the graph's names, to check the export on."""
-    module = unwrapped(module)
-    notes = differences_from_eval(module)
+    notes = differences_from_eval(unwrapped(module))
+    flat = flattened(module, example, options, head)
     with plain_fp32():
         with step("Running the model in PyTorch"):
-            with blamed_on_input(f"Cannot copy {type(module).__name__} for export"):
-                flat = FlatModule(eval_copy(module), as_call(example), options.input_names, head)
             outputs = output_names(flat, options)
             axes = _dynamic_axes(flat, options.dynamic_axes, notes)
             probes = probes_of(flat.probe, flat.example, axes)
@@ -47,6 +59,7 @@ def trace_module(
                 probes += [flat.probe(feeds) for feeds in others]
         traced = _first_that_works(flat, outputs, axes, options)
     traced.probes, traced.notes = probes, notes + traced.notes
+    provenance.record_classes(traced.model, flat.inner)
     return finished(traced)
 
 
@@ -62,7 +75,7 @@ def finished(traced: Captured) -> Captured:
 
 
 def exporter_name(kind: str) -> str:
-    return f"PyTorch {torch.__version__.partition('+')[0]} ({kind})"
+    return f"{PYTORCH} ({kind})"
 
 
 def probes_of(run: Callable[[Feeds], Probe], example: Feeds, axes: DynamicAxes) -> list[Probe]:
@@ -136,7 +149,7 @@ def _first_that_works(flat: FlatModule, outputs: list[str], axes: DynamicAxes, o
                     failures.append(f"The {kind} exporter failed with {cause(error)}")
                     continue
             fallback = [f"Fell back to the {kind} exporter. {failure}" for failure in failures]
-            return Captured(model, exporter_name(kind), [], fallback + notes)
+            return Captured(model, exporter_name(kind), [], fallback + notes, original=TorchOriginal(flat, feeds))
     raise InputError(f"Cannot export the model. {' '.join(failures)} Set {VERBOSE}=1 for the full errors.")
 
 

@@ -11,10 +11,11 @@ from torch.utils import _pytree as pytree
 from onnx_amp.errors import InputError
 from onnx_amp.exporters import provenance, tidy
 from onnx_amp.exporters.captured import BATCH, Captured, DynamicAxes, renamed
-from onnx_amp.exporters.quiet import blamed_on_input, step
+from onnx_amp.exporters.quiet import blamed_on_input, silenced, step
 from onnx_amp.exporters.torch_eval import plain_fp32, widened
 from onnx_amp.exporters.torch_flat import Call, FlatModule, as_call
 from onnx_amp.exporters.torch_module import exporter_name, finished, output_names, probes_of
+from onnx_amp.exporters.torch_original import TorchOriginal
 from onnx_amp.options import ExportOptions
 
 _NARROW = (torch.float16, torch.bfloat16)
@@ -25,17 +26,20 @@ def load_program(path: Path) -> Any:
         return torch.export.load(path)
 
 
+def original_of_program(program: Any, options: ExportOptions) -> TorchOriginal:
+    with plain_fp32(), silenced(), blamed_on_input("Cannot run the program"):
+        _, flat = _in_fp32(program, options, None)
+    return TorchOriginal(flat, flat.example)
+
+
 def trace_program(program: Any, options: ExportOptions, example: Any = None) -> Captured:
     _refuse_training(program)
-    arguments, keywords = _example_call(program, example)
     notes = []
+    if _is_narrow(program):
+        notes.append("The program had 16-bit weights or an autocast; the export is FP32 throughout.")
     with plain_fp32(), step("Exporting with dynamo"), blamed_on_input("Cannot export the program"):
-        if _is_narrow(program):
-            program = _recaptured_in_fp32(program, arguments, keywords)
-            notes.append("The program had 16-bit weights or an autocast; the export is FP32 throughout.")
-        flat = FlatModule(program.module(), (arguments, keywords))
-        names = renamed("input", [node.name for node in _inputs(program)], options.input_names)
-        flat.example = dict(zip(names, flat.example.values(), strict=True))
+        program, flat = _in_fp32(program, options, example)
+        names = list(flat.example)
         axes = _dynamic_axes(program, names)
         probes = probes_of(flat.probe, flat.example, axes)
         model = torch.onnx.export(
@@ -48,7 +52,18 @@ def trace_program(program: Any, options: ExportOptions, example: Any = None) -> 
         ).model
     provenance.mark_dynamo_nodes(model, wrapped=False)
     tidy.rename_dimensions(model, _symbols(program))
-    return finished(Captured(model, exporter_name("dynamo"), probes, notes))
+    return finished(Captured(model, exporter_name("dynamo"), probes, notes, original=TorchOriginal(flat, flat.example)))
+
+
+def _in_fp32(program: Any, options: ExportOptions, example: Any) -> tuple[Any, FlatModule]:
+    """Returns the program in FP32, and the same with the graph's signature."""
+    arguments, keywords = _example_call(program, example)
+    if _is_narrow(program):
+        program = _recaptured_in_fp32(program, arguments, keywords)
+    flat = FlatModule(program.module(), (arguments, keywords))
+    names = renamed("input", [node.name for node in _inputs(program)], options.input_names)
+    flat.example = dict(zip(names, flat.example.values(), strict=True))
+    return program, flat
 
 
 def _example_call(program: Any, example: Any) -> Call:

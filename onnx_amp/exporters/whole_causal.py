@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnx_amp.exporters.captured import ExpectedGeneration, Feeds, Turn
 from onnx_amp.exporters.whole_cache import cache_from, cache_keyword, presents, require_keys_and_values
@@ -23,6 +24,7 @@ from onnx_amp.exporters.whole_tokens import TRACED_BATCH, TRACED_LENGTH, TRACED_
 _TOTAL_LENGTH = f"{PAST_LENGTH} + {LENGTH}"
 # A batch, and the tokens of each call: a padded prompt, steps and a further turn; then the least of everything.
 _CHECKED = ((3, (7, 1, 1, 1, 2)), (1, (1, 1, 1)))
+_LAST_COMPARED = 16  # positions, which depend on all the earlier ones. A whole batch's logits may take a gigabyte.
 
 
 def plan_causal(model: Any) -> tuple[dict[str, GraphPlan], list[ExpectedGeneration]]:
@@ -37,7 +39,20 @@ def plan_causal(model: Any) -> tuple[dict[str, GraphPlan], list[ExpectedGenerati
     axes |= {name: {0: BATCH, CACHE_LENGTH_AXIS: PAST_LENGTH} for name in past}
     axes |= {name: {0: BATCH, CACHE_LENGTH_AXIS: _TOTAL_LENGTH} for name in present}
     plan = GraphPlan(_forward, _part(text, rest) | past, axes)
-    return {CAUSAL: plan}, [_generation(model, past, batch, lengths) for batch, lengths in _CHECKED]
+    return {CAUSAL: plan}, [
+        _generation(model, _left_padded(model, batch, sum(lengths)), lengths) for batch, lengths in _CHECKED
+    ]
+
+
+def continued_prompt(model: Any, prompt: Feeds) -> ExpectedGeneration:
+    """A user's prompt, and then two steps."""
+    ids = prompt["input_ids"]
+    mask = prompt.get("attention_mask", np.ones_like(ids)) != 0
+    order = np.argsort(mask, axis=1, kind="stable")  # padding goes first, since tokens are added last
+    added = made_up_tokens(model.config, len(ids), 2)
+    ids = np.hstack([np.take_along_axis(ids, order, 1), added])
+    mask = np.hstack([np.take_along_axis(mask, order, 1), np.ones_like(added)])
+    return _generation(model, _text(model, ids, mask), (ids.shape[1] - 2, 1, 1))
 
 
 def _forward(model: Any, tensors: Tensors) -> Tensors:
@@ -48,9 +63,14 @@ def _forward(model: Any, tensors: Tensors) -> Tensors:
 
 
 def _left_padded(model: Any, batch: int, length: int) -> Feeds:
-    """Each row has two more pads than the one before. A model such as BLOOM reads its positions from the mask."""
+    """Each row has two more pads than the one before."""
     mask = (np.arange(length) >= 2 * np.arange(batch)[:, None]).astype(np.int64)
-    text = {"input_ids": made_up_tokens(model.config, batch, length), "attention_mask": mask}
+    return _text(model, made_up_tokens(model.config, batch, length), mask)
+
+
+def _text(model: Any, ids: NDArray[np.int64], mask: NDArray[np.int64]) -> Feeds:
+    """A model such as BLOOM takes no positions, and reads them from the mask."""
+    text = {"input_ids": ids, "attention_mask": mask}
     if "position_ids" in inspect.signature(model.forward).parameters:
         text["position_ids"] = np.maximum(mask.cumsum(1) - 1, 0)
     return text
@@ -60,10 +80,11 @@ def _part(text: Feeds, span: slice) -> Feeds:
     return {name: array[:, : span.stop] if name == "attention_mask" else array[:, span] for name, array in text.items()}
 
 
-def _generation(model: Any, past: Feeds, batch: int, lengths: tuple[int, ...]) -> ExpectedGeneration:
-    text = _left_padded(model, batch, sum(lengths))
+def _generation(model: Any, text: Feeds, lengths: tuple[int, ...]) -> ExpectedGeneration:
     logits = model(**as_tensors(text), use_cache=False).logits.numpy()
-    empty = {name: np.zeros((batch, array.shape[1], 0, array.shape[3]), array.dtype) for name, array in past.items()}
-    real = text["attention_mask"].astype(bool)
-    turns = [Turn(CAUSAL, _part(text, span), "logits", logits[:, span], real[:, span]) for span in spans(lengths)]
-    return ExpectedGeneration(f"a batch of {batch} and a prompt of {lengths[0]}", empty, turns)
+    one_token = run_in_pytorch(_forward, model, _part(text, slice(1)))  # for the shapes of the cache
+    empty = {input_fed_by(name): array[:, :, :0] for name, array in one_token.items() if name.startswith(PRESENT)}
+    compared = text["attention_mask"].astype(bool)
+    compared[:, :-_LAST_COMPARED] = False
+    turns = [Turn(CAUSAL, _part(text, span), "logits", logits[:, span], compared[:, span]) for span in spans(lengths)]
+    return ExpectedGeneration(f"a batch of {len(logits)} and a prompt of {lengths[0]}", empty, turns)

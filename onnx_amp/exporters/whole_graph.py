@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.captured import Captured, DynamicAxes, Feeds
+from onnx_amp.exporters.provenance import record_classes
 from onnx_amp.exporters.quiet import VERBOSE, cause, step
 from onnx_amp.exporters.torch_flat import FlatModule, tensors_of
 from onnx_amp.exporters.torch_module import export_with_dynamo, exporter_name, finished
@@ -54,6 +55,7 @@ def trace_graph(name: str, model: Any, plan: GraphPlan, opset: int) -> Captured:
                 f"{type(model).__name__} cannot be exported whole: for {name}, the dynamo exporter failed with "
                 f"{cause(error)} Set {VERBOSE}=1 for the full error."
             ) from error
+    record_classes(graph, model)
     traced = finished(Captured(graph, exporter_name("dynamo"), []))
     _declare_shapes(graph, plan.example | outputs, plan.axes)
     return traced

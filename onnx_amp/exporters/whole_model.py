@@ -1,22 +1,24 @@
 """Exports a transformers generator whole: its graphs, with their cache, and the files that go beside them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import transformers
 from transformers.models.auto import modeling_auto
 
 from onnx_amp.errors import InputError
-from onnx_amp.exporters.captured import CapturedWhole
+from onnx_amp.exporters.captured import CapturedWhole, ExpectedGeneration, Feeds
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_load import load_model
 from onnx_amp.exporters.hub_tasks import TEXT_GENERATION, HubTask, architecture_of
 from onnx_amp.exporters.quiet import blamed_on_input, step
 from onnx_amp.exporters.torch_eval import eval_copy, plain_fp32
-from onnx_amp.exporters.whole_causal import plan_causal
+from onnx_amp.exporters.torch_original import PYTORCH, running_a_sample
+from onnx_amp.exporters.whole_causal import continued_prompt, plan_causal
 from onnx_amp.exporters.whole_graph import trace_graph
 from onnx_amp.exporters.whole_layout import CAUSAL, DECODER, DECODER_WITH_PAST, ENCODER, GENERATION_CONFIG
-from onnx_amp.exporters.whole_seq2seq import plan_seq2seq
+from onnx_amp.exporters.whole_seq2seq import decoded, plan_seq2seq
 from onnx_amp.options import ExportOptions
 
 # Each task, with the model types that its loader knows.
@@ -32,9 +34,25 @@ _SEQ2SEQ_TASKS = {
 }
 
 
-def trace_whole_model(files: HubFiles, options: ExportOptions) -> CapturedWhole:
+@dataclass(frozen=True)
+class TorchGenerator:
+    model: Any
+    task: HubTask
+    name = PYTORCH
+
+    def generation(self, prompt: Feeds) -> ExpectedGeneration:
+        with running_a_sample():
+            return continued_prompt(self.model, prompt) if self.task is TEXT_GENERATION else decoded(self.model, prompt)
+
+
+def load_generator(files: HubFiles, options: ExportOptions) -> TorchGenerator:
     task = _generating_task(files, options.task)
-    model = eval_copy(load_model(files, task).model)
+    return TorchGenerator(eval_copy(load_model(files, task).model), task)
+
+
+def trace_whole_model(files: HubFiles, options: ExportOptions) -> CapturedWhole:
+    original = load_generator(files, options)
+    model, task = original.model, original.task
     with plain_fp32():
         with step("Running the model in PyTorch"), blamed_on_input(f"{type(model).__name__} cannot be exported whole"):
             plans, generations = plan_causal(model) if task is TEXT_GENERATION else plan_seq2seq(model, files)
@@ -43,7 +61,7 @@ def trace_whole_model(files: HubFiles, options: ExportOptions) -> CapturedWhole:
     beside = {GENERATION_CONFIG: model.generation_config.to_json_string().encode()}
     with blamed_on_input(f"Cannot read {files.location}"):
         beside |= {path.name: path.read_bytes() for path in files.companions()}
-    return CapturedWhole(graphs, generations, beside, task.name, files.commit)
+    return CapturedWhole(graphs, generations, beside, task.name, files.commit, original)
 
 
 def graph_names(files: HubFiles) -> list[str]:

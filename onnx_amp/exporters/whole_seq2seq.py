@@ -123,7 +123,12 @@ def _generation(
 ) -> ExpectedGeneration:
     length = int(example[model.main_input_name].shape[1] * share)
     source = resized(example, axes, {BATCH: batch, ENCODER_LENGTH: length, INPUT_LENGTH: length})
-    tokens = made_up_tokens(model.config, batch, sum(lengths))
+    return decoded(model, source, lengths)
+
+
+def decoded(model: Any, source: Feeds, lengths: tuple[int, ...] = (2, 1, 1)) -> ExpectedGeneration:
+    """The encoder on `source`, and then a call of the decoder for each of `lengths`."""
+    tokens = made_up_tokens(model.config, len(source[model.main_input_name]), sum(lengths))
     result = model(**as_tensors(source | {"decoder_input_ids": tokens}), use_cache=False)
     turns = [Turn(ENCODER, source, FEATURES, result.encoder_last_hidden_state.numpy())]
     for span in spans(lengths):

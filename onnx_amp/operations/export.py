@@ -21,10 +21,14 @@ from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import load
 from onnx_amp.graph.save import save, with_data
 from onnx_amp.guard import protect, source_files
+from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.operations.export_whole import export_whole, first_with_logits, refuse_strays, whole_export_files
-from onnx_amp.options import ExportOptions
+from onnx_amp.operations.recipe_inputs import RecipeInputs
+from onnx_amp.options import DataOption, ExportOptions
 from onnx_amp.recipe import find_recipe
 from onnx_amp.reports.report import FileEntry, Report
+from onnx_amp.samples import Data, require_data
+from onnx_amp.scripts import forget_imports
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ def export(
     revision: str | None = None,
     trust_remote_code: bool | None = None,
     weights: str | None = None,
+    data: Data | None = None,
 ) -> ExportResult:
     """Export an eval graph in FP32, check it against the framework, and write it to `output` if given.
 
@@ -60,26 +65,33 @@ def export(
     a tensor, a tuple of positional arguments, or a dict of keyword arguments. The first axis is dynamic
     unless `dynamic_axes` says otherwise. An option left as None takes the recipe's value, or the default.
 
+    With `data`, the graph is also checked against the framework on each of those samples.
     With `whole`, a transformers generator is exported with its cache, and `output` is a folder.
     """
     options = ExportOptions.among(locals())
     if isinstance(example_inputs, str | os.PathLike):
         raise InputError(f"The second argument is the example inputs; pass output={str(example_inputs)!r}.")
+    require_data(data)
+    forget_imports()
     if isinstance(source, str | os.PathLike):
         recipe = find_recipe(source)
-        protect(reads=source_files(source), writes=export_files(source, options, output))
+        protect(DataOption(data=data), reads=source_files(source), writes=export_files(source, options, output))
         options = recipe.content.export.updated(**options.given)
         label, found = recipe.content.source, _with_example(recipe.source(options), example_inputs)
+        inputs = RecipeInputs(recipe, found)
     else:
-        protect(writes=with_data(output))
-        label, found = type(source).__name__, ModuleSource(source, example_inputs)
+        protect(DataOption(data=data), writes=with_data(output))
+        label, found, inputs = type(source).__name__, ModuleSource(source, example_inputs), None
+    if data is not None and isinstance(found, OnnxSource):
+        raise InputError(f"--data checks an export against its framework, and {label} is ONNX already.")
+    samples = None if data is None else UserSamples(data, inputs)
     graphs: dict[str, ir.Model] = {}
     if options.whole and isinstance(found, TransformersSource):
         refuse_strays(found, output)
-        graphs, record = export_whole(found, label, options, output)
+        graphs, record = export_whole(found, label, options, output, samples)
         model = first_with_logits(graphs)
     else:
-        model, record = export_source(found, label, options, output)
+        model, record = export_source(found, label, options, output, samples)
     files = {"model": FileEntry(path=record.path, size=record.size)} if output is not None else {}
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else label
     report = Report(command="export", model=name, export=record, checks=record.checks, files=files)
@@ -98,20 +110,22 @@ def export_files(source: StrPath, options: ExportOptions, output: StrPath | None
 
 
 def export_source(
-    source: Source, label: str, options: ExportOptions, output: StrPath | None
+    source: Source, label: str, options: ExportOptions, output: StrPath | None, samples: UserSamples | None = None
 ) -> tuple[ir.Model, Export]:
     """With `options.whole`, `output` is a folder, and the model is as `ExportResult.model`."""
     if options.whole and isinstance(source, TransformersSource):
-        graphs, record = export_whole(source, label, options, output)
+        graphs, record = export_whole(source, label, options, output, samples)
         return first_with_logits(graphs), record
     source.check(options)
-    traced = source.trace(options)
-    model = traced.model
-    unfolded = len(batchnorms(model))
-    if options.fold_batchnorm:
-        with step("Folding BatchNorm"):
-            tidy.fold_in_fp32(model)
-    checks = [] if isinstance(source, OnnxSource) else check_export(traced)
+    with source.trace(options) as traced:
+        model = traced.model
+        unfolded = len(batchnorms(model))
+        if options.fold_batchnorm:
+            with step("Folding BatchNorm"):
+                tidy.fold_in_fp32(model)
+        checks = check_export(traced) if traced.original else []
+        if samples and traced.original:
+            checks.append(samples.check(model, traced.original))
     size = 0
     if output is None:
         _own_weights(model)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import uuid
 from functools import cache
 from pathlib import Path
 
@@ -11,8 +12,13 @@ from pydantic import BaseModel
 import onnx_amp
 from onnx_amp.errors import installed_versions
 from onnx_amp.files import sha256
+from onnx_amp.samples import Samples
 
-_LIBRARIES = "onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu", "numpy", "ml_dtypes", "polygraphy"
+_LIBRARIES = (
+    *("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu"),
+    *("numpy", "ml_dtypes", "polygraphy", "onnxconverter-common"),
+)
+_PREPROCESSING = "transformers", "tokenizers", "sentencepiece", "pillow", "scipy", "charset-normalizer"
 _PRESENTATION = "cli", "reports"
 
 
@@ -27,12 +33,20 @@ def key(stage: str, *parts: object) -> str:
     return f"{stage}-{hashlib.sha256(content.encode()).hexdigest()[:32]}"
 
 
+def samples_key(samples: Samples) -> list[object]:
+    """Returns all that decides what the model is fed. Images and texts are known by their files, not their arrays."""
+    libraries = installed_versions(_PREPROCESSING) if samples.identity else None
+    arrays = len(samples.untested.uncut) if samples.untested else None  # each may yet be fed whole
+    return [samples.fingerprint(), samples.weak, arrays, libraries]
+
+
 def _content(value: object) -> object:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if not isinstance(value, os.PathLike):
         return repr(value)
-    return sha256(value) if Path(value).is_file() else None  # the stage itself says what is missing
+    # A pipe cannot be read twice, so nothing made from one may be found again. The stage tells of a missing file.
+    return sha256(value) if Path(value).is_file() else uuid.uuid4().hex
 
 
 @cache

@@ -12,8 +12,8 @@ from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.metadata import About
 from onnx_amp.guard import protect, source_files
 from onnx_amp.operations.export import export_source
+from onnx_amp.operations.recipe_inputs import DEFAULT_DATA
 from onnx_amp.pipeline.image_draft import ImageDraft, draft_image
-from onnx_amp.pipeline.recipes import DEFAULT_DATA
 from onnx_amp.recipe import RecipeFile, find_recipe, is_bundled
 from onnx_amp.scripts import Script
 from onnx_amp.text import some
@@ -57,8 +57,6 @@ def _lines(recipe: RecipeFile, folder: Path) -> Iterator[str]:
     image = None if preprocessor else draft_image(model, inputs)
     yield "version = 1"
     yield f"source = {_quoted(_seen_from(folder, recipe.content.source))}"
-    if source.fingerprint() is None:
-        yield '# depends_on = ["checkpoint.pt", "src/**/*.py"]  # what it reads, to cache the export'
     if image:
         yield from _image_table(image)
     if image and image.stated:

@@ -16,6 +16,7 @@ from onnx_amp.exporters.hub_tasks import find_task
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.metadata import About
 from onnx_amp.operations.export import export
+from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.runtimes.cpu import CpuRunner
 
@@ -80,8 +81,12 @@ def test_image_classifier_with_its_own_preprocessing(tmp_path):
 )
 def test_text_classifier_honours_the_padding_mask(kind, shape, tmp_path):
     classifier = bert(kind, num_labels=3, initializer_range=0.5)
-    result = export(saved(tmp_path, classifier, tokenizer()))
+    result = export(saved(tmp_path, classifier, tokenizer()), output=tmp_path / "m.onnx", data=TEXTS)
 
+    assert result.report.checks[-1].name == "export on 3 samples"
+    other = load_recipe(saved(tmp_path / "other", bert(kind, num_labels=3, initializer_range=0.5), tokenizer()))
+    with pytest.raises(InputError, match=r"'logits' differs from PyTorch .* on text"):
+        other.check_earlier_export(tmp_path / "m.onnx", UserSamples(TEXTS, other))
     assert result.report.export.inputs == [*TOKENS, "token_type_ids: int64[batch, sequence]"]
     assert result.report.export.outputs == [f"logits: float32[{shape}]"]
     feeds = hub_preprocessor(HubFiles(tmp_path))(TEXTS)
@@ -123,7 +128,7 @@ def test_causal_model_saved_in_bf16_has_fp32_logits_and_no_cache(tmp_path):
     assert result.report.export.inputs == TOKENS
     assert result.report.export.outputs == [f"logits: float32[batch, sequence, {len(WORDS)}]"]
     assert (result.report.export.notes, result.report.export.left_out) == ([], None)
-    assert not result.model.metadata_props
+    assert "onnx_amp.about" not in result.model.metadata_props
     assert [node.name for node in result.model.graph if node.op_type == "Softmax"] == [
         "model.layers.0.self_attn/Softmax"
     ]

@@ -14,8 +14,12 @@ from torch import nn
 
 from onnx_amp.checks import Status
 from onnx_amp.errors import InputError, UnavailableError
-from onnx_amp.exporters.paddle_model import INTERPRETER, find_graph
+from onnx_amp.exporters.paddle_model import find_graph
+from onnx_amp.exporters.paddle_process import INTERPRETER
+from onnx_amp.graph.save import save
 from onnx_amp.operations.export import export
+from onnx_amp.operations.export_samples import UserSamples
+from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.runtimes.cpu import CpuRunner
 
 SAVE_MODEL = """
@@ -48,16 +52,23 @@ def run(model, **feeds):
 
 def test_saved_inference_model(paddle, tmp_path, capfd):
     subprocess.run([paddle, "-c", SAVE_MODEL], cwd=tmp_path, check=True, capture_output=True)
-    result = export(tmp_path / "net", output_names=["scores"], fold_batchnorm=True)
+    expected = np.load(tmp_path / "expected.npz")
+    result = export(tmp_path / "net", output_names=["scores"], fold_batchnorm=True, data=expected["x"])
 
     record = result.report.export
     assert (record.inputs, record.outputs) == (["x: float32[batch, 3, 8, 8]"], ["scores: float32[batch, 5]"])
     assert (record.batchnorms, record.folded_batchnorms) == (0, 1)
-    assert [check.status for check in record.checks] == [Status.PASSED] * 2
+    assert [check.status for check in record.checks] == [Status.PASSED] * 3
+    assert record.checks[-1].name == "export on 5 samples"
     assert "Constant" not in [node.op_type for node in result.model.graph]
-    expected = np.load(tmp_path / "expected.npz")
     np.testing.assert_allclose(run(result.model, x=expected["x"])["scores"], expected["y"], atol=1e-4)
     assert capfd.readouterr() == ("", "")
+
+    save(result.model, tmp_path / "earlier.onnx")
+    check = load_recipe(tmp_path / "net").check_earlier_export(
+        tmp_path / "earlier.onnx", UserSamples(expected["x"][:3])
+    )
+    assert (check.name, check.status) == ("export on 3 samples", Status.PASSED)
 
 
 def test_architecture_carries_pytorch_weights(paddle, tmp_path):

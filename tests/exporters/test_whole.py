@@ -18,11 +18,12 @@ from onnx_amp.graph.folder import open_folder
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.load import load
 from onnx_amp.operations.export import export
+from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.options import ExportOptions
 from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.reports.headline import headline
 from onnx_amp.runtimes.cpu import CpuRunner
-from tests.exporters.test_hub import SMALL, WORDS, bert, saved, tokenizer
+from tests.exporters.test_hub import SMALL, TEXTS, WORDS, bert, saved, tokenizer
 
 STEPS = 5
 GREEDY = {"max_new_tokens": STEPS, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
@@ -106,8 +107,11 @@ def test_an_encoder_decoder_generates_from_a_recipe(tmp_path):
     (saved(tmp_path / "net", model, tokenizer()) / "generation_config.json").unlink()
     (tmp_path / "own.toml").write_text('source = "net"\n[export]\nwhole = true\n')
 
-    record = load_recipe(tmp_path / "own.toml").export(out)
+    recipe = load_recipe(tmp_path / "own.toml")
+    record = recipe.export(out, UserSamples(TEXTS, recipe))
 
+    assert record.checks[-1].name == "export on 3 samples"
+    assert recipe.check_earlier_export(out, UserSamples(TEXTS[:2], recipe)).name == "export on 2 samples"
     assert (record.task, record.left_out) == ("text2text-generation", None)
     assert json.loads((out / "generation_config.json").read_text())["decoder_start_token_id"] == 0
     assert [line for line in record.inputs if line.startswith("decoder_with") and ".value" not in line] == [
@@ -150,10 +154,16 @@ def test_a_speech_model_with_a_fixed_window_has_no_mask(tmp_path):
 
 def test_the_check_finds_a_cache_that_is_wired_wrongly(tmp_path):
     whole = TransformersSource(HubFiles(saved(tmp_path, mistral()))).trace_whole(ExportOptions(whole=True))
+    prompts = UserSamples(
+        {"input_ids": np.array([[5, 6, 7], [8, 9, 0]]), "attention_mask": [[1, 1, 1], [1, 1, 0]]}, load_recipe(tmp_path)
+    )
+    assert prompts.check_whole(whole).name == "export on 2 samples"
     _, key, value = whole.graphs["model.onnx"].model.graph.outputs
     key.name, value.name = value.name, key.name
     with pytest.raises(InputError, match=r"'logits' of model.onnx differs from PyTorch .* in call 2, at a batch of 3"):
         check_generations(whole)
+    with pytest.raises(InputError, match="in call 2, on data"):
+        prompts.check_whole(whole)
 
 
 @pytest.mark.parametrize(

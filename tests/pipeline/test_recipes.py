@@ -149,24 +149,15 @@ def test_mistake_names_the_file_and_the_key(text, message):
 
 
 def test_fingerprint_follows_weights_and_export_options_alone():
-    first = recipe("").source_fingerprint()
-    assert recipe("[convert]\nlevel = 'O2'").source_fingerprint() == first
-    assert recipe("[export]\nfold_batchnorm = true").source_fingerprint() != first
-    save_model(seed=2)
-    assert recipe("").source_fingerprint() != first
+    def fingerprint(text=""):
+        return recipe(text, "net.pt2").source_fingerprint()
 
-
-def test_script_is_cached_only_when_it_says_what_it_reads():
-    Path("own/net.py").write_text("def build(): ...")
-    Path("own/last.pt").write_text("epoch 1")
-    undeclared, declared = recipe("", "net.py:build"), recipe("depends_on = '*.pt'", "net.py:build")
-    assert undeclared.source_fingerprint() != undeclared.source_fingerprint()
-
-    seen = {declared.source_fingerprint(), declared.source_fingerprint()}
-    for file in ("own/last.pt", "own/net.py"):
-        Path(file).write_text("# changed")
-        seen.add(declared.source_fingerprint())
-    assert len(seen) == 3
+    Path("own/net.pt2").write_text("epoch 1")
+    first = fingerprint()
+    assert fingerprint("[convert]\nlevel = 'O2'") == first
+    assert fingerprint("[export]\nfold_batchnorm = true") != first
+    Path("own/net.pt2").write_text("epoch 2")
+    assert fingerprint() != first
 
 
 def test_export_never_overwrites_its_source():

@@ -1,0 +1,96 @@
+"""Finds the lines at which a model's code turns a tensor into a Python value. A trace keeps the value that it saw."""
+
+import inspect
+import linecache
+import traceback
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnx_amp.exporters.captured import CodeLine, Feeds
+from onnx_amp.exporters.torch_flat import FlatModule, tensors_of
+from onnx_amp.scripts import is_installed
+
+_READS = {
+    **dict.fromkeys(["__bool__", "__contains__", "allclose", "equal", "is_nonzero"], 0),
+    **dict.fromkeys(["__array__", "__complex__", "__float__", "item", "numpy", "tolist"], 1),
+    **dict.fromkeys(["__index__", "__int__", "__len__", "unbind"], 2),
+}
+"""By rank. A branch is always frozen, while the last kind often reads a size that dynamo keeps symbolic."""
+_PLUMBING = [Path(np.__file__).parent, Path(torch.__file__).parent, Path(__file__).parents[1]]
+
+Reads = dict[tuple[CodeLine, int], list[str]]
+"""The values that each line read in turn, apart by their rank."""
+
+
+def differing_reads(flat: FlatModule, example: Feeds, feeds: Feeds) -> list[CodeLine]:
+    """Returns the lines that read one value on the example and another on `feeds`, with branches first."""
+    traced, now = _reads(flat, example), _reads(flat, feeds)
+    differing = [read for read, values in now.items() if traced.get(read, values) != values]
+    return list(dict.fromkeys(line for line, _ in sorted(differing, key=lambda read: read[1])))
+
+
+def failing_line(error: BaseException) -> CodeLine | None:
+    """Returns the line of the model's code that raised `error`, if there is one."""
+    return _innermost([(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)])
+
+
+def _reads(flat: FlatModule, feeds: Feeds) -> Reads:
+    """Under TorchScript's tracer a size is a tensor too, so reading one is seen like reading a value."""
+    recorder = _Recorder()
+
+    def forward(*tensors: Any) -> Any:
+        with recorder:
+            return flat(*tensors)
+
+    with suppress(Exception):  # a model that the tracer refuses has still shown the reads before that point
+        torch.jit.trace(forward, tensors_of(feeds), check_trace=False)
+    return recorder.reads
+
+
+class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.reads: Reads = {}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        name = getattr(function, "__name__", "")
+        if name in _READS:
+            stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
+            if line := _innermost(stack[::-1]):
+                self.reads.setdefault((line, _READS[name]), []).append(_summary(result))
+        return result
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return str(zlib.crc32(value.tobytes()))
+    # A loop over a tensor unbinds it, and the graph keeps only the number of turns.
+    return str(len(value)) if isinstance(value, tuple) else repr(value)
+
+
+def _innermost(stack: list[tuple[str, int]]) -> CodeLine | None:
+    """`stack` runs inwards. The user's own line is preferred to that of a library which it calls."""
+    start = max(index for index, (file, _) in enumerate(stack) if index == 0 or Path(file).name == "torch_flat.py")
+    frames = [
+        (file, number)
+        for file, number in stack[start:]
+        if not any(map(Path(file).is_relative_to, _PLUMBING)) and not file.startswith(("<eval_with_key>", "<string>"))
+    ]
+    if not frames:
+        return None
+    file, number = ([frame for frame in frames if not is_installed(frame[0])] or frames)[-1]
+    linecache.checkcache(file)
+    return CodeLine(Path(file).name, number, linecache.getline(file, number).strip())

@@ -1,0 +1,100 @@
+"""A recipe's preprocessing and samples, which `export` and `run` both feed to its model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
+
+import onnx_ir as ir
+
+from onnx_amp.accuracy.generation import open_prompts
+from onnx_amp.accuracy.streams import open_stream
+from onnx_amp.errors import InputError
+from onnx_amp.exporters.hub_preprocess import HubPreprocessor
+from onnx_amp.exporters.image_preprocess import ImagePreprocessor, height_and_width
+from onnx_amp.exporters.preprocess import Preprocessor
+from onnx_amp.exporters.sources import Source
+from onnx_amp.files import in_home
+from onnx_amp.graph.folder import Folder
+from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.options import ExportOptions
+from onnx_amp.recipe import RecipeFile
+from onnx_amp.samples import BUILT_IN, Data, Samples, open_samples, require_data
+
+DEFAULT_DATA = {"image": "photos", "text": "sentences", "audio": "speech"}
+
+
+class RecipeInputs:
+    def __init__(self, file: RecipeFile, source: Source) -> None:
+        self._file, self._content, self._source = file, file.content, source
+
+    @cached_property
+    def preprocessor(self) -> Preprocessor | None:
+        found, size = self._named_preprocessor(), self._content.preprocess.image_size
+        if size is None:
+            return found
+        if not isinstance(found, HubPreprocessor) or found.modality != "image":
+            problem = "It applies to a transformers image processor. For others, set 'size' in [preprocess.image]."
+            raise self._file.mistake("preprocess.image_size", problem)
+        return found.at_size(*height_and_width(size))
+
+    def _named_preprocessor(self) -> Preprocessor | None:
+        table = self._content.preprocess
+        if table.like and table.image:
+            raise self._file.mistake("preprocess", "Give 'like' or 'image', not both.")
+        if table.image:
+            return ImagePreprocessor(table.image)
+        if not table.like:
+            return self._source.preprocessor(table.max_length)
+        trust = ExportOptions(trust_remote_code=self._content.export.trust_remote_code)
+        found = self._file.source_at("preprocess.like", table.like, trust).preprocessor(table.max_length)
+        if found is None:
+            raise self._file.mistake("preprocess.like", f"'{table.like}' has no tokenizer or processor.")
+        return found
+
+    @cached_property
+    def data(self) -> str | None:
+        """The recipe's own samples, or else the built-in set that suits its preprocessing."""
+        named = self._content.samples.data or (self.preprocessor and DEFAULT_DATA[self.preprocessor.modality])
+        if not named:
+            return None
+        if (name := named.removeprefix("builtin:")) in BUILT_IN:  # whatever lies in the working folder
+            return f"builtin:{name}"
+        path = str((self._file.folder / in_home(named)).absolute())
+        with self._blaming_data():
+            require_data(path)
+        return path
+
+    def samples(self, inputs: Sequence[TensorSpec], data: Data | None = None) -> Samples | None:
+        """`data` if given, else the recipe's."""
+        table = self._content.samples
+        opened = partial(open_samples, inputs=inputs, preprocessor=self.preprocessor, batch_size=table.batch_size)
+        return self._opened(opened, data)
+
+    def prompts(self, folder: Folder, data: Data | None = None) -> Samples | None:
+        """The same for a folder of graphs."""
+        size = self._content.samples.batch_size
+        return self._opened(partial(open_prompts, folder, preprocessor=self.preprocessor, batch_size=size), data)
+
+    def stream(self, model: ir.Model, state: Sequence[str], data: Data | None = None) -> Samples | None:
+        """The same as the steps of one stream."""
+
+        def opened(data: Data, limit: int | None = None) -> Samples:
+            steps = open_stream(data, model, state)
+            return steps.subset(range(len(steps))[:limit])
+
+        return self._opened(opened, data)
+
+    def _opened(self, opened: Callable[..., Samples], data: Data | None) -> Samples | None:
+        if data is not None:
+            return opened(data)
+        if self.data is None:
+            return None
+        with self._blaming_data():
+            return opened(self.data, limit=self._content.samples.limit)
+
+    @contextmanager
+    def _blaming_data(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise self._file.mistake("samples.data", error) from error
