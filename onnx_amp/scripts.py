@@ -75,7 +75,7 @@ def function_from(
     module.__file__ = str(real_path(path))
     folder = str(real_path(path).parent)
     sys.modules[module.__name__] = module  # dataclasses and pickle look classes up there
-    finder = _OwnModuleFinder({str(Path(entry).absolute()) for entry in sys.path} - {folder})
+    finder = _OwnModuleFinder({str(Path(entry).absolute()) for entry in sys.path} - {folder, str(Path.cwd())})
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
     sys.path.insert(0, folder)
     try:
@@ -98,6 +98,18 @@ def forget_imports() -> None:
         sys.modules.pop(_imported.pop(), None)
 
 
+@contextmanager
+def imports_forgotten() -> Iterator[None]:
+    """The same for those that the block imports, once it ends, so that a model in one of them can be freed."""
+    before = set(_imported)
+    try:
+        yield
+    finally:
+        for name in _imported - before:
+            _imported.remove(name)
+            sys.modules.pop(name, None)
+
+
 def is_installed(file: str) -> bool:
     """Returns whether a file belongs to Python or to an installed package, and so not to the user's project."""
     path = Path(file)
@@ -105,7 +117,7 @@ def is_installed(file: str) -> bool:
 
 
 class _OwnModuleFinder:
-    """Notes the modules that a script imports from its own folder, or from a folder that it adds to the path."""
+    """Notes the modules that a script imports from its folder, the working folder, or one that it adds to the path."""
 
     def __init__(self, other_folders: set[str]) -> None:
         self._other_folders = other_folders

@@ -14,7 +14,7 @@ from onnx_amp.exporters.quiet import blamed_on_input, step
 from onnx_amp.exporters.torch_module import trace_module
 from onnx_amp.exporters.torch_program import trace_program
 from onnx_amp.options import ExportOptions
-from onnx_amp.scripts import Script, function_from
+from onnx_amp.scripts import Script, function_from, imports_forgotten
 
 
 def trace_object(model: Any, example: Any, options: ExportOptions) -> Captured:
@@ -33,7 +33,7 @@ def traced_script(script: Script, example: Any, options: ExportOptions) -> Itera
 
     Within the block the script's neighbours can still be imported, as a branch that only a sample takes may need.
     """
-    with ExitStack() as stack:
+    with imports_forgotten(), ExitStack() as stack:
         with _seeded():
             make = stack.enter_context(function_from(script, _importing))
             with step(f"Calling {script.function}"), blamed_on_input(f"{script} failed"):

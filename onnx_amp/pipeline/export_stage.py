@@ -8,7 +8,6 @@ from onnx_amp.checks import Check
 from onnx_amp.exporters.result import ON_SAMPLES, Export
 from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.pipeline.cache import Made
-from onnx_amp.pipeline.cache_keys import samples_key
 from onnx_amp.pipeline.definition import Stage
 from onnx_amp.pipeline.recipes import Recipe
 from onnx_amp.reports.report import Report
@@ -25,9 +24,14 @@ class _ChangedError(Exception):
 
 
 def export_checked(
-    recipe: Recipe, path: Path, samples: UserSamples | None, get: Get, files_of: Callable[[Path], list[Path]]
+    recipe: Recipe,
+    path: Path,
+    samples: UserSamples | None,
+    samples_key: Callable[[], object],
+    get: Get,
+    files_of: Callable[[Path], list[Path]],
 ) -> tuple[Export, bool]:
-    """Puts the export at `path`, and says whether it came from the cache."""
+    """Puts the export at `path`, and says whether it came from the cache. `samples_key` may read that file."""
     fingerprint = recipe.source_fingerprint()
     on_samples: list[Check] = []
 
@@ -50,7 +54,7 @@ def export_checked(
     except _ChangedError as changed:
         made, hit, fingerprint = changed.report, False, None
     if samples and fingerprint:
-        depends = [fingerprint, samples_key(samples.at(path)), samples.state]
+        depends = [fingerprint, samples_key(), samples.state]
         on_samples = get("export-check", depends, check)[0].checks
     gc.collect()  # a framework's model is full of cycles, and its memory is wanted for the conversion
     assert made.export is not None

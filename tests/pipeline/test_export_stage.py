@@ -83,6 +83,7 @@ def test_the_module_is_freed_before_the_conversion(monkeypatch):
         seen.extend(type(layer).__name__ for layer in layers)
         return real(*arguments, **options)
 
+    rewrite("parts/settings.py", "import torch\nSCALE = 2\nspare = torch.nn.ReLU()\nspare(torch.ones(1))")
     layers = weakref.WeakSet()
     monkeypatch.setattr(stages, "convert", convert)
     with torch.nn.modules.module.register_module_forward_pre_hook(lambda layer, _: layers.add(layer)):
