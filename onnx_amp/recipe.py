@@ -45,7 +45,7 @@ class RecipeContent(UserModel):
     description: str = ""
     source: str
     depends_on: Annotated[list[str], BeforeValidator(PATTERNS.check)] = []
-    """Patterns for the files that a `file.py:function` reads. Without them, its export is never cached."""
+    """Patterns for further files that the model comes from. No output may replace them."""
     export: Annotated[ExportOptions, reads_options(ExportOptions), WRITES_OPTIONS] = ExportOptions()
     preprocess: PreprocessTable = PreprocessTable.model_construct()
     samples: SamplesTable = SamplesTable.model_construct()

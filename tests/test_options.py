@@ -19,7 +19,7 @@ DECLARED = {
     "build": options.BuildOptions,
     "convert": options.ConvertOptions,
     "diagnose": options.DiagnoseOptions,
-    "export": options.ExportOptions,
+    "export": type("Export", (options.ExportOptions, options.DataOption), {}),
     "inspect": options.InspectOptions,
     "run": options.RunOptions,
     "validate": options.ValidateOptions,

@@ -1,13 +1,14 @@
 """Compares the two models tensor by tensor, on one sample. Tensors are matched by name, in the main graph."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnx_amp import progress
 from onnx_amp.graph.constants import constant_of
@@ -15,6 +16,7 @@ from onnx_amp.graph.dtypes import LOW_DTYPES, tensor_dtype
 from onnx_amp.graph.types import return_only
 from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.metrics.distance import compared
+from onnx_amp.rewrite.editor import Editor
 from onnx_amp.rewrite.emulation import add_rounding
 from onnx_amp.rewrite.expansion import expanded
 from onnx_amp.rewrite.widen import widen_under_the_same_names
@@ -23,6 +25,7 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 
 _FARTHEST_INPUT = 4  # nodes to look back through, past Casts and scales, for a traced tensor
+_ELEMENTS_HELD = 2**26  # of each model's activations at once: 256 MiB in FP32
 
 
 @dataclass(eq=False)
@@ -60,19 +63,52 @@ class TracedTensor:
 
 
 def trace(reference: ir.Model, candidate: ir.Model, sample: Sample) -> list[TracedTensor]:
-    """In the candidate's order. Both models are prepared. One sample's activations are held, twice."""
+    """In the candidate's order. Both models are prepared.
+
+    All of a sample's activations may take gigabytes, so the models run in parts, each of which fits in memory.
+    """
     values = {name_of(value): value for value in _computed(candidate)}
-    names = [name for name in map(name_of, _computed(reference)) if name in values]
+    traced: dict[ir.Value, TracedTensor] = {}
     with progress.task("Tracing every tensor"):
         widened, rounding = reference.clone(), expanded(candidate.clone())
         widen_under_the_same_names(widened)
         add_rounding(rounding)
-        expected, actual = _run(widened, names, sample), _run(rounding, names, sample)
-        traced: dict[ir.Value, TracedTensor] = {}
-        for name, value in values.items():
-            if name in expected:
+        sizes = _element_counts(widened, values, sample)
+        sizes = {name: sizes[name] for name in values if name in sizes}
+        reference_run, candidate_run = _PartedRun(widened, sizes, sample), _PartedRun(rounding, sizes, sample)
+        for names in _groups(sizes):
+            expected, actual = reference_run.next(names), candidate_run.next(names)
+            for name in names:
+                value = values[name]
                 traced[value] = _compare(value, expected.pop(name), actual.pop(name), _traced_inputs(value, traced))
     return list(traced.values())
+
+
+def _element_counts(source: ir.Model, names: Collection[str], sample: Sample) -> dict[str, int]:
+    """Measures the size of each named tensor that the model has, in a run that keeps none of them."""
+    model = source.clone()
+    editor = Editor(model)
+    sizes = {
+        name_of(value): editor.derive("Size", [value], "size", ir.DataType.INT64)
+        for value in list(_computed(model))
+        if value.name in names
+    }
+    return_only(model, list(sizes.values()))
+    with CpuRunner(model, in_order=True) as runner:
+        counts = runner.infer(sample.feeds)
+    return {name: int(counts[name_of(size)]) for name, size in sizes.items()}
+
+
+def _groups(sizes: Mapping[str, int]) -> list[list[str]]:
+    groups: list[list[str]] = []
+    held = 0
+    for name, size in sizes.items():
+        if not groups or held + size > _ELEMENTS_HELD:
+            groups.append([])
+            held = 0
+        groups[-1].append(name)
+        held += size
+    return groups
 
 
 def _computed(model: ir.Model) -> Iterator[ir.Value]:
@@ -83,11 +119,39 @@ def _computed(model: ir.Model) -> Iterator[ir.Value]:
             yield value
 
 
-def _run(model: ir.Model, names: Collection[str], sample: Sample) -> Arrays:
-    wanted = set(names)
-    return_only(model, [value for value in _computed(model) if value.name in wanted])
-    with CpuRunner(model) as runner:
-        return runner.infer(sample.feeds)
+class _PartedRun:
+    """One run of a model, which gives the named tensors a few at a time, and keeps those that later nodes read."""
+
+    def __init__(self, model: ir.Model, names: Collection[str], sample: Sample) -> None:
+        """It uses up `model`."""
+        self._rest = model
+        return_only(self._rest, [value for value in _computed(self._rest) if value.name in names])
+        self._editor, self._feeds = Editor(self._rest), sample.feeds
+        self._kept: dict[ir.Value, NDArray[Any]] = {}
+
+    def next(self, names: Collection[str]) -> Arrays:
+        part, wanted = self._rest.clone(), set(names)
+        part.graph.outputs[:] = [value for value in part.graph.outputs if value.name in wanted]
+        RemoveUnusedNodesPass()(part)
+        with CpuRunner(part) as runner:
+            results = runner.infer(self._feeds | {name_of(value): array for value, array in self._kept.items()})
+        self._make_inputs_of(results)
+        return results
+
+    def _make_inputs_of(self, results: Arrays) -> None:
+        graph = self._rest.graph
+        done = [value for value in graph.outputs if value.name in results and value.producer()]
+        graph.outputs[:] = [value for value in graph.outputs if value.name not in results]
+        for value in done:
+            array = results[name_of(value)]
+            fed = self._editor.value(name_of(value), ir.DataType.from_numpy(array.dtype))
+            value.replace_all_uses_with(fed)
+            self._kept[fed] = array
+        own = [value for value in graph.inputs if value not in self._kept]
+        graph.inputs[:] = [*own, *self._kept]
+        RemoveUnusedNodesPass()(self._rest)
+        self._kept = {value: array for value, array in self._kept.items() if value.uses()}
+        graph.inputs[:] = [*own, *self._kept]
 
 
 def _traced_inputs(value: ir.Value, traced: dict[ir.Value, TracedTensor]) -> list[TracedTensor]:

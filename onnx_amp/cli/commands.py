@@ -22,6 +22,7 @@ from onnx_amp.options import (
     BenchOptions,
     BuildOptions,
     ConvertOptions,
+    DataOption,
     DiagnoseOptions,
     ExportOptions,
     InspectOptions,
@@ -172,7 +173,7 @@ def doctor_command(*, reports: JsonOption) -> None:
 
 
 @app.command("export")
-@with_flags(options=ExportOptions, reports=JsonOption)
+@with_flags(options=ExportOptions, samples=DataOption, reports=JsonOption)
 def export_command(
     source: Annotated[
         str,
@@ -185,6 +186,7 @@ def export_command(
     static: Annotated[bool, typer.Option("--static", help="Keep every shape as in the example.")] = False,
     *,
     options: ExportOptions,
+    samples: DataOption,
     reports: JsonOption,
 ) -> None:
     """Export a model as an FP32 eval graph, checked against its framework."""
@@ -195,11 +197,12 @@ def export_command(
 
     if static and options.dynamic_axes:
         raise InputError("Give --static or --dynamic, not both.")
-    protect(reports, reads=source_files(source), writes=export_files(source, options, output))
+    protect(samples, reports, reads=source_files(source), writes=export_files(source, options, output))
     options = options.updated(dynamic_axes={} if static else None)
     stage = stage_whole if find_recipe(source).content.export.updated(**options.given).whole else stage_model
     with Publication() as publication:
-        finish(export(source, output=stage(publication, output), **options.given).report, reports, publication)
+        result = export(source, output=stage(publication, output), data=samples.data, **options.given)
+        finish(result.report, reports, publication)
 
 
 @app.command("init")

@@ -22,6 +22,7 @@ from onnx_amp.graph.load import load
 from onnx_amp.graph.save import data_path, save, with_data
 from onnx_amp.ledger import GRAPHS_LEDGER, recorded_files
 from onnx_amp.operations.model_folder import refuse_strays_in
+from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.options import ExportOptions
 from onnx_amp.publish import Publication
 from onnx_amp.staging import final_path
@@ -53,7 +54,7 @@ def first_with_logits(graphs: Mapping[str, ir.Model]) -> ir.Model:
 
 
 def export_whole(
-    source: TransformersSource, label: str, options: ExportOptions, folder: StrPath | None
+    source: TransformersSource, label: str, options: ExportOptions, folder: StrPath | None, samples: UserSamples | None
 ) -> tuple[dict[str, ir.Model], Export]:
     """The graphs by file name, and the record."""
     source.check(options)
@@ -64,7 +65,7 @@ def export_whole(
         with step("Folding BatchNorm"):
             for model in graphs.values():
                 tidy.fold_in_fp32(model)
-    checks = check_generations(whole)
+    checks = check_generations(whole) + ([samples.check_whole(whole)] if samples else [])
     size = 0
     if folder is not None:
         size = _write(whole, Path(folder))

@@ -21,12 +21,14 @@ from onnx_amp.operations.bench import bench, tuned_shapes
 from onnx_amp.operations.build import build, builder_identity
 from onnx_amp.operations.convert import convert
 from onnx_amp.operations.diagnose import add_diagnosis
+from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.operations.validate import validate
 from onnx_amp.options import BudgetTable, BuildTable, ConvertOptions, RolloutOptions
 from onnx_amp.pipeline.cache import Cache, Made
-from onnx_amp.pipeline.cache_keys import key
+from onnx_amp.pipeline.cache_keys import key, samples_key
 from onnx_amp.pipeline.definition import Stage
 from onnx_amp.pipeline.ingredients import ingredients_of
+from onnx_amp.pipeline.export_stage import export_checked
 from onnx_amp.pipeline.job import SHAPE_RANGE, Job
 from onnx_amp.pipeline.loadable import target_for_package
 from onnx_amp.pipeline.package import graphs_at, package
@@ -65,16 +67,10 @@ class Stages:
 
     def export(self) -> bool:
         path = self.job.folder.source
-
-        def make() -> Made:
-            done = self.job.recipe.export(path)
-            return Made(Report(command="export", model=done.source, export=done), _files_of(path))
-
-        depends = [self.job.recipe.source_fingerprint()] if self.job.recipe.export_is_cacheable else None
-        made, hit = self._get(Stage.EXPORT, depends, make)
-        if done := made.export:
-            self.report.export = done.model_copy(update={"path": str(path)})
-            self.report.checks += done.checks
+        self.report.export, hit = export_checked(
+            self.job.recipe, path, self._user_samples, lambda: self._samples_key, self._get, _files_of
+        )
+        self.report.checks += self.report.export.checks
         self._list("source", path)
         return hit
 
@@ -289,7 +285,7 @@ class Stages:
         engines = {graph: engine.manifest.engine_sha256 for graph, engine in self._engines.items()}
         if reason := devices.no_gpu():
             raise UnavailableError(reason)
-        return [engines, devices.gpus()[0].name, devices.driver_version()]
+        return [engines, self.job.options.plugins, devices.gpus()[0].name, devices.driver_version()]
 
     @property
     def _model(self) -> Path:
@@ -317,19 +313,17 @@ class Stages:
         return entry_inputs(open_folder(source)) if self.job.folder.of_graphs else input_specs(load(source))
 
     @cached_property
+    def _user_samples(self) -> UserSamples | None:
+        job = self.job
+        return UserSamples(job.options.data, job.recipe, job.options.state) if job.has_samples else None
+
+    @property
     def _samples(self) -> Samples | None:
-        job, source = self.job, self.job.folder.source
-        if not job.has_samples:
-            return None
-        if job.folder.of_graphs:
-            return job.recipe.prompts(open_folder(source), job.options.data)
-        if job.options.state:
-            return job.recipe.stream(load(source), job.options.state, job.options.data)
-        return job.recipe.samples(self._inputs, job.options.data)
+        return self._user_samples.at(self.job.folder.source) if self._user_samples else None
 
     @cached_property
     def _samples_key(self) -> object:
-        return [self._samples.fingerprint(), self._samples.weak] if self._samples and self.cache else None
+        return samples_key(self._samples) if self._samples and self.cache else None
 
 
 def _files_of(model: Path) -> list[Path]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from onnx_amp.accuracy.findings import SearchSummary
-from onnx_amp.checks import Status
 from onnx_amp.choices import Precision
 from onnx_amp.graph.summary import Summary
 from onnx_amp.plan import Plan
@@ -22,8 +21,7 @@ def export(report: Report) -> Iterator[Block]:
         return
     if done.exporter != "none":
         revision = f" at {done.revision[:10]}" if done.revision else ""
-        matched = sum(check.status is Status.PASSED for check in done.checks)
-        checked = f"; outputs match at {counted(matched, 'shape')}" if matched else ""
+        checked = f"; outputs match {done.where_matched}" if done.where_matched else ""
         yield f"{done.source}{revision}, by {done.exporter}, opset {done.opset}{checked}"
     if report.command == "export":
         rows = [("task", done.task)] if done.task else []

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onnx_amp
+from onnx_amp.accuracy import trace
 from tests.conversion import unscaled
 from tests.graphs import normal, parse, weight, with_names
 
@@ -45,6 +46,23 @@ def test_a_product_that_overflows_behind_an_earlier_fault_is_named_too():
     diagnosis = onnx_amp.diagnose(model, candidate, {"x": normal(4, 16) * 300}).diagnosis
     assert diagnosis.first.node == "squares"
     assert [(each.node, each.op) for each in diagnosis.overflows] == [("y", "MatMul")]
+
+
+def test_a_trace_in_parts_holds_few_tensors_at_once_and_finds_the_same(monkeypatch):
+    model, candidate = pair(NORM)
+    feeds, held = {"x": normal(4, 16) * 300}, []
+    whole = onnx_amp.diagnose(model, candidate, feeds)
+
+    class Counting(trace.CpuRunner):
+        def infer(self, feeds):
+            results = super().infer(feeds)
+            held.append(sum(each.size for each in results.values()))
+            return results
+
+    monkeypatch.setattr(trace, "CpuRunner", Counting)
+    monkeypatch.setattr(trace, "_ELEMENTS_HELD", 4 * 16)
+    parted = onnx_amp.diagnose(model, candidate, feeds)
+    assert (parted.diagnosis, parted.peaks, max(held)) == (whole.diagnosis, whole.peaks, 4 * 16)
 
 
 def test_the_worst_sample_and_the_worst_node():

@@ -153,11 +153,10 @@ def test_a_users_metric_is_never_cached():
 
 
 def test_a_changed_budget_does_not_export_again():
-    Path("make.py").write_text(
-        "import torch\n\ndef build():\n    torch.manual_seed(0)\n"
-        "    return torch.nn.Linear(32, 8), {'input': torch.ones(2, 32)}\n"
-    )
-    Path("own.toml").write_text('source = "make.py:build"\ndepends_on = ["make.py"]')
+    import torch
+
+    torch.export.save(torch.export.export(torch.nn.Linear(32, 8), (torch.ones(2, 32),)), "net.pt2")
+    Path("own.toml").write_text('source = "net.pt2"')
     assert outcomes(quick("own.toml", data="random"))["export"] == "done"
     again = outcomes(quick("own.toml", data="random", max_drift=5e-3))
     assert (again["export"], again["convert"]) == ("cached", "done")
