@@ -22,7 +22,7 @@ class Ranges:
     tensors: dict[str, TensorRange] = field(default_factory=dict)
     """By tensor name, over all samples. A tensor that was never computed, or always empty, is absent."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """The first sample's shapes of the operands and results of multiply-accumulate nodes."""
+    """The largest sample's shapes of the operands and results of multiply-accumulate nodes."""
 
     def has(self, value: ir.Value) -> bool:
         return value.name in self.tensors

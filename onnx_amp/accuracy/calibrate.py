@@ -4,6 +4,7 @@ Each tensor is reduced to two numbers, its maximum and its negated minimum, so t
 branches, iterations and samples) is a maximum. Each graph gathers its numbers into one vector.
 """
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -52,8 +53,9 @@ class Probes:
 
     def collect(self, results: Arrays) -> None:
         self._maxima = np.fmax(self._maxima, results[self._vector])
-        for name, output in self._shape_outputs.items():
-            self._shapes.setdefault(name, tuple(results[output].tolist()))
+        shapes = {name: tuple(results[output].tolist()) for name, output in self._shape_outputs.items()}
+        # The largest run stands for all, so that no count depends on the order of the samples.
+        self._shapes = max(self._shapes, shapes, key=lambda each: (sum(map(math.prod, each.values())), *each.values()))
 
     def removed_from(self, results: Arrays) -> Arrays:
         """The model's own results."""

@@ -27,7 +27,7 @@ class Size(NamedTuple):
 
 class Evidence:
     def __init__(self, inputs: Sequence[TensorSpec]) -> None:
-        self._batched = [spec.name for spec in inputs if may_hold_items(spec)]
+        self._inputs = inputs
         self.variety = Variety()
         self.items: list[int] = []
         """How many separate inputs each sample holds, without those that the FP32 model has no answer for."""
@@ -38,8 +38,7 @@ class Evidence:
         """`outputs` are the FP32 model's."""
         self.variety.add(sample.feeds)
         self.variety.add({f"output {name}": output for name, output in outputs.items()})
-        rows = (len(feed) for name in self._batched if isinstance(feed := sample.feeds.get(name), np.ndarray))
-        count = len(sample.items) or next(rows, 1)
+        count = count_items(sample, self._inputs)
         peak = peaks_by_row(outputs, count + sample.padding)[:count]
         unanswered = int(np.isnan(peak).sum())
         self._unanswered += unanswered
@@ -55,6 +54,12 @@ class Evidence:
         elif not self.variety.is_varied:
             yield "The evidence is thin: the samples are all much the same input, so no variation was checked."
         yield from untried(idle_branches)
+
+
+def count_items(sample: Sample, inputs: Sequence[TensorSpec]) -> int:
+    """Returns how many separate inputs the sample holds."""
+    feeds = (sample.feeds.get(spec.name) for spec in inputs if may_hold_items(spec))
+    return len(sample.items) or next((len(feed) for feed in feeds if isinstance(feed, np.ndarray)), 1)
 
 
 def untried(idle_branches: Sequence[str]) -> Iterator[str]:

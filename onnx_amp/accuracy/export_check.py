@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp import progress
-from onnx_amp.accuracy.evidence import Evidence
+from onnx_amp.accuracy.evidence import count_items
 from onnx_amp.accuracy.export_match import TOLERANCE, Matcher, distances, how_far
 from onnx_amp.accuracy.independence import settled
 from onnx_amp.accuracy.streams import step_feeds
@@ -83,7 +83,7 @@ def check_samples(model: ir.Model, original: Original, samples: Samples, state: 
             feeds = next(steps) if steps else sample.feeds
             yield replace(sample, feeds={spec.name: feeds[spec.name] for spec in inputs})
 
-    evidence, draws = Evidence(inputs), any(op_of(node) in RANDOM_OPS for node in all_nodes(model.graph))
+    items, draws = 0, any(op_of(node) in RANDOM_OPS for node in all_nodes(model.graph))
     with (
         CpuRunner(model) as runner,
         Matcher(model, runner, batches) as matcher,
@@ -93,9 +93,9 @@ def check_samples(model: ir.Model, original: Original, samples: Samples, state: 
         for sample in batches():
             with _unless_made_up(samples, sample, original.name):
                 _require_match(matcher, runner, original, sample, original.run(sample.feeds), "on", _ON_A_SAMPLE)
-                evidence.observe(sample)
+                items += count_items(sample, inputs)
             advance(1)
-    return _on_samples(evidence, matcher.worst, original.name, runner, matcher.excused)
+    return _on_samples(items, matcher.worst, original.name, runner, matcher.excused)
 
 
 def _require_match(
@@ -159,7 +159,7 @@ def check_generations(whole: CapturedWhole) -> list[Check]:
 
 def check_prompts(graphs: Mapping[str, ir.Model], original: OriginalGenerator, prompts: Samples) -> Check:
     """The same from each of the user's prompts, a batch at a time."""
-    evidence, worst = Evidence(input_specs(next(iter(graphs.values())))), 0.0
+    inputs, items, worst = input_specs(next(iter(graphs.values()))), 0, 0.0
     with _opened(graphs) as runners:
         for sample in progress.track(prompts, "Checking the export on the samples"):
             with _unless_made_up(prompts, sample, original.name):
@@ -167,8 +167,8 @@ def check_prompts(graphs: Mapping[str, ir.Model], original: OriginalGenerator, p
                     graphs, runners, original.generation(sample.feeds), original.name, f"on {sample.name}"
                 )
                 worst = max(worst, distance)
-                evidence.observe(sample)
-        return _on_samples(evidence, worst, original.name, next(iter(runners.values())))
+                items += count_items(sample, inputs)
+        return _on_samples(items, worst, original.name, next(iter(runners.values())))
 
 
 @contextmanager
@@ -213,11 +213,11 @@ def _shapes(feeds: Feeds) -> str:
 
 
 def _on_samples(
-    evidence: Evidence, worst: float, framework: str, runner: Runner, excused: Mapping[str, str] | None = None
+    items: int, worst: float, framework: str, runner: Runner, excused: Mapping[str, str] | None = None
 ) -> Check:
-    if not evidence.items:
+    if not items:
         return Check.not_run(f"{ON_SAMPLES}the samples", f"{framework} takes none of the synthetic inputs")
-    return _passed(f"{ON_SAMPLES}{counted(sum(evidence.items), 'sample')}", worst, framework, runner, excused)
+    return _passed(f"{ON_SAMPLES}{counted(items, 'sample')}", worst, framework, runner, excused)
 
 
 def _passed(name: str, worst: float, framework: str, runner: Runner, excused: Mapping[str, str] | None = None) -> Check:

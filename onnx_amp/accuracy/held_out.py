@@ -38,7 +38,7 @@ def split_for_scales(samples: Samples, inputs: Sequence[TensorSpec]) -> tuple[li
     )
 
 
-def _rows_of(sample: Sample, inputs: Sequence[TensorSpec]) -> set[bytes]:
+def _rows_of(sample: Sample, inputs: Sequence[TensorSpec]) -> set[str]:
     """A batch that the user made has no items, and its rows may still be copies of another batch's."""
     if sample.items:
         return set(row_keys(sample, batched_feeds(sample, inputs), len(sample.items)))

@@ -1,15 +1,16 @@
 """The largest shapes that an engine is built for. A sum grows with them, so the verdict must cover them too."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_amp.accuracy.stress import LargestInput
 from onnx_amp.errors import InputError
-from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.runtimes.results import Port, Profile
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.runtimes.tensorrt.axes import declared_inputs, places_of
@@ -31,8 +32,8 @@ class Built:
     request: ShapeRequest = field(default_factory=ShapeRequest)
     profiles: Mapping[str, Sequence[Profile]] = field(default_factory=dict)
 
-    def check_names(self, inputs: Sequence[TensorSpec]) -> None:
-        self.request.check_names(declared_inputs(inputs))
+    def check_names(self, models: Iterable[ir.Model]) -> None:
+        self.request.check_names([port for model in models for port in declared_inputs(input_specs(model))])
 
     def of(self, graph: str, inputs: Sequence[TensorSpec], seen: Sequence[Arrays]) -> "Largest":
         """`seen` has feeds of every shape that the samples gave the graph."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, takewhile
 from typing import Any
@@ -95,7 +96,7 @@ class Reference:
                 at_largest = largest(seen).inputs(stress.at, cache(partial(self._keeps_rows_apart, infer)))
                 inputs = chain(stress.inputs(), at_largest)
                 self.stress, self._uncovered = legal_inputs(inputs, partial(self._take, runner))
-        self.stress_ranges = self._probes.ranges()
+        self.stress_ranges = replace(self._probes.ranges(), shapes=self.ranges.shapes)
         """Over the stress inputs too."""
         if not self.evidence.variety.is_varied and sum(self.evidence.items) > 1:
             self._look_for_variety_inside()

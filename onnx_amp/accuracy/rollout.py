@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -76,7 +77,9 @@ class RolloutReference(ABC):
             self._idle_branches = [branch for each in probes.values() for branch in each.idle_branches()]
             largest = {name: built.of(name, input_specs(model), self.feeds[name]) for name, model in graphs.items()}
             self._run_stress(rollout, largest)
-        self.stress_ranges = {name: each.ranges() for name, each in probes.items()}
+        self.stress_ranges = {
+            name: replace(each.ranges(), shapes=self.ranges[name].shapes) for name, each in probes.items()
+        }
 
     def judge(
         self,

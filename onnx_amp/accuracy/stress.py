@@ -36,7 +36,7 @@ def legal_inputs(
 
     `take` runs that model, and keeps its outputs if they are finite. It returns whether they are.
     """
-    legal: dict[bytes, Sample] = {}
+    legal: dict[str, Sample] = {}
     uncovered = []
     for attempts in inputs:
         refused = []

@@ -110,7 +110,7 @@ class Subject:
         for_engine: bool = False,
     ) -> Answers:
         """Runs `models`, which are its graphs in FP32, on the samples and at the largest shapes that are built."""
-        built.check_names([spec for model in models.values() for spec in input_specs(model)])
+        built.check_names(models.values())
         if self.folder and self.generator:
             if task not in _OF_GENERATORS:
                 raise InputError(f"--task {task}: {self.label} holds a generator, which is judged by its tokens.")

@@ -68,10 +68,11 @@ def measure(tensors: list[ir.TensorProtocol]) -> list[Extent]:
 
 def weights_fingerprint(models: Iterable[ir.Model]) -> str:
     """Returns a hash of the values of all the constants, however and in whichever order they are stored."""
-    values = (value for model in models for value in all_values(model.graph))
+    graphs = (graph for model in models for graph in (model.graph, *(each.graph for each in model.functions.values())))
+    values = (value for graph in graphs for value in all_values(graph))
     tensors = (value.const_value if value.is_initializer() else constant_of(value) for value in values)
     digests = in_parallel(partial(_digest, tensor) for tensor in tensors if tensor is not None)
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
 def _digest(tensor: ir.TensorProtocol) -> bytes:

@@ -132,7 +132,10 @@ def count_macs(prepared: Prepared, measured: Mapping[str, Shape] | None = None) 
     every_node = all_nodes(prepared.model.graph)
     nodes = [node for node in every_node if op_of(node) in _RULES or (_is_opaque(node) and _weight_size(node))]
     values = dict.fromkeys(value for node in nodes for value in counted_tensors(node))
-    shapes = {name_of(value): value.shape.numpy() for value in values if value.shape and value.shape.is_static()}
+    declared = {name_of(value): value.shape.numpy() for value in values if value.shape and value.shape.is_static()}
+    shapes = {
+        name: shape for name, shape in declared.items() if min(shape) >= 0
+    }  # Some exporters write -1 for dynamic.
     shapes |= measured or {}
     if any(value.name not in shapes for value in values):
         shapes = _nominal_shapes(prepared.typed) | shapes

@@ -74,7 +74,7 @@ def build(
     narrows a node that the plan protects, and then nothing is written. `workspace` is in MiB.
     """
     options = BuildOptions.among(locals())
-    request = ShapeRequest.parse(shapes, min_shapes, opt_shapes, max_shapes, options.profiles)
+    request = ShapeRequest.of(options)
     protect_build(model, output, options)
     settings, whole_plan = settings_from(options), plan_from(plan)
     folder = _folder_at(model)

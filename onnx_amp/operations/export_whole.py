@@ -21,8 +21,8 @@ from onnx_amp.graph.interface import TensorSpec, input_specs, output_specs
 from onnx_amp.graph.load import load
 from onnx_amp.graph.save import data_path, save, with_data
 from onnx_amp.ledger import GRAPHS_LEDGER, recorded_files
-from onnx_amp.operations.model_folder import refuse_strays_in
 from onnx_amp.operations.export_samples import UserSamples
+from onnx_amp.operations.model_folder import refuse_strays_in
 from onnx_amp.options import ExportOptions
 from onnx_amp.publish import Publication
 from onnx_amp.staging import final_path

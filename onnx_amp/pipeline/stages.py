@@ -27,8 +27,8 @@ from onnx_amp.options import BudgetTable, BuildTable, ConvertOptions, RolloutOpt
 from onnx_amp.pipeline.cache import Cache, Made
 from onnx_amp.pipeline.cache_keys import key, samples_key
 from onnx_amp.pipeline.definition import Stage
-from onnx_amp.pipeline.ingredients import ingredients_of
 from onnx_amp.pipeline.export_stage import export_checked
+from onnx_amp.pipeline.ingredients import ingredients_of
 from onnx_amp.pipeline.job import SHAPE_RANGE, Job
 from onnx_amp.pipeline.loadable import target_for_package
 from onnx_amp.pipeline.package import graphs_at, package

@@ -14,13 +14,13 @@ import onnx
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from onnx_amp.errors import InputError, ShapeError
+from onnx_amp.errors import InputError
 from onnx_amp.graph.load import ModelSource, describe, open_model
 from onnx_amp.graph.ops import RANDOM_OPS, SHAPE_OPS
 from onnx_amp.graph.save import scratch_copy
 from onnx_amp.graph.walk import proto_graphs, proto_nodes, proto_subgraphs
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.runtimes.sessions import cause_of, quiet_options
+from onnx_amp.runtimes.sessions import cause_of, quiet_options, run_error_for
 
 
 class CpuRunner:
@@ -73,9 +73,8 @@ class CpuRunner:
         try:
             results = self._session.run(names, fed)
         except Exception as error:
-            raise run_error_for(self._session, fed)(
-                f"ONNX Runtime cannot run {self._label}: {cause_of(error)}"
-            ) from error
+            kind = run_error_for(self._session, fed)
+            raise kind(f"ONNX Runtime cannot run {self._label}: {cause_of(error)}") from error
         return {
             name: result.astype(np.float32) if getattr(result, "dtype", None) == np.float16 else result
             for name, result in zip(names, results, strict=True)
@@ -86,13 +85,6 @@ class CpuRunner:
         if element in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16):
             return np.asarray(array, onnx.helper.tensor_dtype_to_np_dtype(element))
         return array
-
-
-def run_error_for(session: Any, feeds: Mapping[str, Any]) -> type[InputError]:
-    """Returns what to raise for a run that failed: ShapeError if a feed is not as the model declares it."""
-    declared = ((value.shape, feeds.get(value.name)) for value in session.get_inputs())
-    sizes = (pair for shape, feed in declared for pair in zip(shape, getattr(feed, "shape", ()), strict=False))
-    return ShapeError if any(isinstance(wanted, int) and wanted != size for wanted, size in sizes) else InputError
 
 
 def _pin_seeds(model: onnx.ModelProto) -> None:

@@ -19,7 +19,7 @@ from onnx_amp.graph.save import scratch_copy
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.arrays import BFLOAT16, fed, owned
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.runtimes.sessions import CUDA_OPTIONS, Serving
+from onnx_amp.runtimes.sessions import CUDA_OPTIONS, Serving, run_error_for
 
 _PROVIDER = "CUDAExecutionProvider"
 _PRODUCTS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", "Gemm", "MatMul"})
@@ -97,20 +97,21 @@ class CudaRunner:
             if name in feeds or name not in self._defaults
         }
         names = [output.name for output in self._session.get_outputs()]
-        with self._explaining("run"):
+        with self._explaining("run", arrays):
             values = {name: _to_value(array) for name, array in arrays.items()}
             results = self._session.run_with_ort_values(names, values)
         return {name: owned(_to_array(value)) for name, value in zip(names, results, strict=True)}
 
     @contextlib.contextmanager
-    def _explaining(self, verb: str) -> Iterator[None]:
+    def _explaining(self, verb: str, feeds: Arrays | None = None) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             failed = f"ONNX Runtime CUDA cannot {verb} {describe(self._source)}"
             if "cudnn" in str(error).casefold() and (reason := missing_cudnn()):
                 raise UnavailableError(f"{failed}: {reason}.") from error
-            raise InputError(f"{failed}: {_cause(error)}") from error
+            kind = run_error_for(self._session, feeds) if feeds else InputError
+            raise kind(f"{failed}: {_cause(error)}") from error
 
 
 def _cause(error: Exception) -> str:

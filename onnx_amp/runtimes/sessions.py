@@ -1,11 +1,13 @@
 """How ONNX Runtime is set up: for every session here, and wherever a converted model is run for real."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import onnx
 import onnxruntime as ort
 
+from onnx_amp.errors import InputError, ShapeError
 from onnx_amp.graph.walk import proto_nodes
 
 CUDA_OPTIONS = {"use_tf32": "0"}
@@ -24,6 +26,13 @@ def quiet_options() -> Any:
 def cause_of(error: Exception) -> str:
     """The message without its status code, our scratch path and the library's line breaks."""
     return " ".join(str(error).split(" : ", 3)[-1].split(" failed:", 1)[-1].split())
+
+
+def run_error_for(session: Any, feeds: Mapping[str, Any]) -> type[InputError]:
+    """Returns what to raise for a run that failed: ShapeError if a feed is not as the model declares it."""
+    declared = ((value.shape, feeds.get(value.name)) for value in session.get_inputs())
+    sizes = (pair for shape, feed in declared for pair in zip(shape, getattr(feed, "shape", ()), strict=False))
+    return ShapeError if any(isinstance(wanted, int) and wanted != size for wanted, size in sizes) else InputError
 
 
 @dataclass(frozen=True)

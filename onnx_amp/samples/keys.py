@@ -23,11 +23,11 @@ def item_keys(sample: Sample) -> list[str]:
     count, feeds = len(labels), list(sample.feeds.values())
     has_rows = [isinstance(feed, np.ndarray) and feed.shape[:1] == (count + sample.padding,) for feed in feeds]
     batched = [feed for feed, is_batch in zip(feeds, has_rows, strict=True) if is_batch]
-    shared = sorted(_digest(feed) for feed, is_batch in zip(feeds, has_rows, strict=True) if not is_batch)
+    shared = sorted(feed_digest(feed) for feed, is_batch in zip(feeds, has_rows, strict=True) if not is_batch)
     # Where no feed has a row for each of several items, as in a stream, an item is known by its place.
     place = sample.name if count > 1 else ""
     return [
-        key_of(sorted(_digest(feed[row]) for feed in batched) or (place, row), shared, label)
+        key_of(sorted(feed_digest(feed[row]) for feed in batched) or (place, row), shared, label)
         for row, label in enumerate(labels)
     ]
 
@@ -41,9 +41,10 @@ def joined_hash(hashes: Iterable[str]) -> str:
     return hashlib.sha256(" ".join(sorted(hashes)).encode()).hexdigest()
 
 
-def _digest(value: Any) -> str:
-    if isinstance(value, list):
-        return key_of(*map(_digest, value))
-    array = np.asarray(value)
-    content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    return key_of(str(array.dtype), array.shape, hashlib.sha256(content).digest())
+def feed_digest(feed: Any) -> str:
+    """Returns a hash of an array, or of a sequence of them, with its type and shape."""
+    digest = hashlib.sha256()
+    for array in map(np.asarray, feed if isinstance(feed, list) else [feed]):
+        digest.update(repr((str(array.dtype), array.shape)).encode())
+        digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+    return digest.hexdigest()

@@ -1,6 +1,5 @@
 """Leaves out the inputs that were given before. A copy is no new evidence, and would weigh twice in every mean."""
 
-import hashlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,8 +7,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.samples.keys import feed_digest
 from onnx_amp.samples.padding import padding_mask
 from onnx_amp.samples.sample import Loader, Sample, Samples
 from onnx_amp.text import counted
@@ -28,7 +29,7 @@ class Distinct:
         return len(self._given)
 
     def __iter__(self) -> Iterator[Sample]:
-        seen: set[bytes] = set()
+        seen: set[str] = set()
         for load in self._given.loaders:
             sample = load()
             batched = batched_feeds(sample, self._inputs)
@@ -50,7 +51,7 @@ class Distinct:
         if not self._repeats:
             return self._given
         note = f"{counted(self._repeats, 'sample')} repeated an earlier one. Each input counts once."
-        return replace(self._given, loaders=self._loaders, notes=[*self._given.notes, note])
+        return replace(self._given, loaders=self._loaders, keys=None, notes=[*self._given.notes, note])
 
 
 def without_repeats(samples: Samples, inputs: Sequence[TensorSpec]) -> Samples:
@@ -67,25 +68,17 @@ def batched_feeds(sample: Sample, inputs: Sequence[TensorSpec]) -> list[str]:
     return ([name for name in names if name in free] or names) if sample.items else []
 
 
-def row_keys(sample: Sample, batched: Sequence[str], rows: int) -> list[bytes]:
+def row_keys(sample: Sample, batched: Sequence[str], rows: int) -> list[str]:
     """Returns a hash of each row, or one of the whole sample if nothing is `batched`. Padding does not count."""
-    shared = hashlib.blake2b()
-    for name in sorted(sample.feeds.keys() - batched):
-        _add(shared, sample.feeds[name])
+    shared = "".join(feed_digest(sample.feeds[name]) for name in sorted(sample.feeds.keys() - batched))
+    feeds = [sample.feeds[name] for name in sorted(batched)]
     _, real = padding_mask(sample.feeds) or ("", None)
-    keys = []
-    for row in range(rows if batched else 0):
-        digest = shared.copy()
-        for feed in (sample.feeds[name] for name in sorted(batched)):
-            _add(digest, feed[row][real[row]] if real is not None and feed.shape[:2] == real.shape else feed[row])
-        keys.append(digest.digest())
-    return keys or [shared.digest()]
 
+    def unpadded(feed: NDArray[Any], row: int) -> Any:
+        return feed[row][real[row]] if real is not None and feed.shape[:2] == real.shape else feed[row]
 
-def _add(digest: "hashlib.blake2b", feed: Any) -> None:
-    for array in map(np.asarray, feed if isinstance(feed, list) else [feed]):
-        digest.update(repr(array.shape).encode())
-        digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+    keys = [shared + feed_digest([unpadded(feed, row) for feed in feeds]) for row in range(rows if batched else 0)]
+    return keys or [shared]
 
 
 def _load_rows(load: Loader, batched: Sequence[str], rows: list[int]) -> Sample:
@@ -103,4 +96,5 @@ def _with_rows(sample: Sample, batched: Sequence[str], rows: list[int]) -> Sampl
         items=tuple(sample.items[row] for row in rows),
         padding=size - len(rows),
         truths=tuple(sample.truths[row] for row in rows if sample.truths),
+        keys=tuple(sample.keys[row] for row in rows if sample.keys),
     )

@@ -163,3 +163,16 @@ def test_the_verdict_covers_the_longest_text_that_is_built_for(make, tmp_path):
     report = onnx_amp.convert(source, data=PROMPTS, profiles=f"{axis}=1:8:200").report
     assert report.validation.stress[-1].name == "a text of 200 tokens, the longest"
     assert 0 < report.validation.stress[-1].drift < 1e-2
+
+
+def test_an_axis_that_only_one_graph_names_may_be_given_a_range(tmp_path):
+    source = encoder_decoder(tmp_path / "source")
+    encoder = onnx.load(source / "encoder_model.onnx")
+    for value in encoder.graph.input:
+        value.type.tensor_type.shape.dim[1].dim_param = "source_length"
+    onnx.save(encoder, source / "encoder_model.onnx")
+    decoder = onnx.load(source / "decoder_model.onnx")
+    [ids] = (value for value in decoder.graph.input if value.name == "input_ids")
+    ids.type.tensor_type.shape.dim[1].dim_param = "target_length"
+    onnx.save(decoder, source / "decoder_model.onnx")
+    assert onnx_amp.convert(source, data=PROMPTS, profiles="source_length=1:8:16,target_length=1:1:2").report.passed
