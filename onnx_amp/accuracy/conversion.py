@@ -21,7 +21,7 @@ from onnx_amp.graph.cost import count_macs
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.links import named_ends
 from onnx_amp.graph.ops import LINEAR_OPS
-from onnx_amp.graph.prepare import Prepared, collector_paused, fingerprint
+from onnx_amp.graph.prepare import Prepared, collector_paused, fingerprint, first_fingerprint
 from onnx_amp.graph.walk import name_of
 from onnx_amp.options import Policy
 from onnx_amp.plan import Decision, Plan, Rule
@@ -77,7 +77,8 @@ class Conversion:
             refuse_training_graph(prepared.model, prepared.label)
             with collector_paused():
                 structure = fingerprint(prepared.model)
-            if replayed and replayed.part(name).graph != structure:
+            planned = replayed.part(name).graph if replayed else structure
+            if planned != structure and planned != first_fingerprint(subject.sources[name]):
                 raise InputError(
                     f"The plan was made for a different graph than {prepared.label}'s. Make a new one with --save-plan."
                 )

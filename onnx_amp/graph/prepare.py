@@ -58,14 +58,14 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
-def prepare(source: ModelSource) -> Prepared:
+def prepare(source: ModelSource, *, keeps_false_sizes: bool = False) -> Prepared:
     """The source is never changed."""
     label = describe(source)
     opened = open_model(source)
     _modernise(opened.proto, label)
     faults = find_faults(opened.proto)
     skeleton = _restructured(opened, label) if faults or opened.proto.functions else opened
-    typed, declared = refresh_types(skeleton.proto)
+    typed, declared = refresh_types(skeleton.proto, keeps_false_sizes=keeps_false_sizes)
     model = deserialise(Skeleton(typed, skeleton.weights), label)
     renamed_values = make_names_unique(model)
     complete_types(model, declared)
@@ -90,6 +90,11 @@ def fingerprint(model: ir.Model) -> str:
             wiring = [None if value is None else value.name for value in (*node.inputs, *node.outputs)]
             lines.append((node.name, node.domain, node.op_type, wiring, settings))
     return hashlib.sha256(repr(lines).encode()).hexdigest()[:32]
+
+
+def first_fingerprint(source: ModelSource) -> str:
+    """Returns the fingerprint that a plan of release 0.1.0 holds, which hashed the sizes that ONNX infers from -1 too."""
+    return fingerprint(prepare(source, keeps_false_sizes=True).model)
 
 
 def _modernise(model: onnx.ModelProto, label: str) -> None:

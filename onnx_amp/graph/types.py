@@ -24,7 +24,7 @@ def inferred(model: onnx.ModelProto, *, data_prop: bool = False) -> onnx.ModelPr
     return model
 
 
-def refresh_types(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
+def refresh_types(model: onnx.ModelProto, *, keeps_false_sizes: bool = False) -> tuple[onnx.ModelProto, set[str]]:
     """Replace declarations by inference. Also returns the names of the values that had a declaration."""
     opsets = {opset.domain: opset.version for opset in model.opset_import}
     declared: set[str] = set()
@@ -48,7 +48,8 @@ def refresh_types(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
             if info.name not in opaque:
                 info.ClearField("type")
     typed = inferred(model)
-    _clear_false_sizes(typed, model)
+    if not keeps_false_sizes:
+        _clear_false_sizes(typed, model)
     # The interface stays as declared: inference would rename or fix its dynamic dimensions.
     for result, original in zip(typed.graph.output, model.graph.output, strict=True):
         if original.type.tensor_type.HasField("shape") or original.type.HasField("sequence_type"):

@@ -91,8 +91,9 @@ def test_a_recipe_a_policy_and_a_pipeline_mean_what_they_did():
 
 def test_stored_plans_replay():
     assert onnx_amp.convert("net.onnx", plan="out/plan.json").report.passed
-    with_functions = onnx.parser.parse_model(Path("functions.onnxtxt").read_text())
-    assert onnx_amp.convert(with_functions, plan="functions.plan.json").report.passed
+    for name in "functions", "minus_one":
+        model = onnx.parser.parse_model(Path(f"{name}.onnxtxt").read_text())
+        assert onnx_amp.convert(model, plan=f"{name}.plan.json").report.passed
 
 
 def test_an_output_folder_is_recognised_and_its_report_compared():
