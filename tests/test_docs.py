@@ -20,7 +20,7 @@ from tests.command_line import onnx_amp
 from tests.graphs import normal, parse, saved, weight
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 on_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
