@@ -12,16 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx_amp.accuracy.reference import Reference
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import ModelSource, load
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.metrics import Budget
+from onnx_amp.operations.recipe import find_recipe, recipe_paths
 from onnx_amp.pipeline.recipes import load_recipe
-from onnx_amp.recipe import find_recipe, recipe_paths
 from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.samples import Samples
+from onnx_amp.validation.reference import Reference
 
 GATES = "onnx_amp", "Relative L2 alone", "Polygraphy's default"
 Batches = list[np.ndarray]

@@ -13,7 +13,7 @@ from pathlib import Path
 import onnx_amp
 from benchmarks.engines import ENGINE, built, shapes_of
 from benchmarks.processes import measure
-from onnx_amp.analysis.assumptions import Given, ranges_of_inputs
+from onnx_amp.analysis.assumptions import InputAssumptions, ranges_of_inputs
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.analysis.proof import Prover
 from onnx_amp.graph.interface import input_specs
@@ -36,7 +36,7 @@ def seconds_to_prove(source: Path, plan: onnx_amp.Plan, ranges: list[str]) -> fl
     assert flow.constants is not None  # the planner measures them whether or not it proves anything
     with collector_paused():
         started = time.perf_counter()
-        Prover(flow, plan, Given(ranges_of_inputs([model.graph], ranges))).prove(plan)
+        Prover(flow, plan, InputAssumptions(ranges_of_inputs([model.graph], ranges))).prove(plan)
         return time.perf_counter() - started
 
 

@@ -17,12 +17,12 @@ import onnxruntime as ort
 
 import onnx_amp
 from benchmarks.processes import measure
-from onnx_amp.accuracy.generation import open_prompts
-from onnx_amp.accuracy.generator import find_generator
-from onnx_amp.accuracy.rollout import Rollout
-from onnx_amp.accuracy.runners import open_runner
-from onnx_amp.choices import Runtime
 from onnx_amp.graph.folder import open_folder
+from onnx_amp.options.choices import Runtime
+from onnx_amp.validation.generation import open_prompts
+from onnx_amp.validation.generator import find_generator
+from onnx_amp.validation.rollout import Rollout
+from onnx_amp.validation.runners import open_runner
 
 TOKENS = 32
 VALIDATE = sys.executable, "-m", "onnx_amp", "validate", "--runtime", "emulated"

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from onnx_amp.recipe import recipe_paths
+from onnx_amp.operations.recipe import recipe_paths
 from onnx_amp.reports.engines import engines_of, kernel_count
 from onnx_amp.reports.report import Report
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from onnx_amp.errors import BudgetError, InputError, OnnxAmpError, OnnxAmpWarning, UnavailableError
 
 if TYPE_CHECKING:
+    from onnx_amp.formats.plan import Plan
     from onnx_amp.operations.bench import bench
     from onnx_amp.operations.build import build
     from onnx_amp.operations.cast import cast
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from onnx_amp.operations.inspect import inspect
     from onnx_amp.operations.validate import validate
     from onnx_amp.pipeline.run import run
-    from onnx_amp.plan import Plan
     from onnx_amp.reports.report import Report
     from onnx_amp.runtimes.devices import is_bfloat16_supported, is_float16_supported
 
@@ -50,7 +50,7 @@ __all__ = [
 _HOMES = {
     "ConvertResult": "operations.convert",
     "ExportResult": "operations.export",
-    "Plan": "plan",
+    "Plan": "formats.plan",
     "Report": "reports.report",
     "run": "pipeline.run",
     "is_bfloat16_supported": "runtimes.devices",

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 import onnx
 
-from onnx_amp.choices import IO, Level, Target
 from onnx_amp.errors import OnnxAmpWarning
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.walk import all_nodes, name_of
 from onnx_amp.operations.convert import convert
+from onnx_amp.options.choices import IO, Level, Target
 
 __all__ = ["convert_float_to_float16"]
 

@@ -14,9 +14,9 @@ from onnx_amp.analysis.masks import attention_masks
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
 from onnx_amp.graph.ops import SHAPE_OPS, ops
+from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of
-from onnx_amp.option_types import parse_input_range
-from onnx_amp.ranges import Ranges
+from onnx_amp.options.values import parse_input_range
 from onnx_amp.text import number, some
 
 _GATHERS = ops("Gather GatherElements GatherND")
@@ -36,7 +36,7 @@ def ranges_of_inputs(graphs: Sequence[ir.Graph], entries: Sequence[str]) -> dict
 
 
 @dataclass(frozen=True)
-class Given:
+class InputAssumptions:
     """What is known of a graph's inputs, beyond their types."""
 
     ranges: Mapping[ir.Value, tuple[float, float]] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Given:
     """Of those that come from an output, by name."""
 
 
-def assumed_bounds(flow: Dataflow, given: Given) -> dict[ir.Value, Bound]:
+def assumed_bounds(flow: Dataflow, given: InputAssumptions) -> dict[ir.Value, Bound]:
     inputs = flow.model.graph.inputs
     masks = dict.fromkeys(attention_masks(flow), FRACTION)
     carried = {
@@ -53,7 +53,7 @@ def assumed_bounds(flow: Dataflow, given: Given) -> dict[ir.Value, Bound]:
     return masks | carried | {value: _as_fed(*given.ranges[value]) for value in inputs if value in given.ranges}
 
 
-def assumptions(bounds: Bounds, given: Given) -> Iterator[str]:
+def assumptions(bounds: Bounds, given: InputAssumptions) -> Iterator[str]:
     """Yields those that some bound rests on."""
     inputs, ranges = bounds.flow.model.graph.inputs, given.ranges
     read = [value for value in inputs if value in bounds.fed and bounds.found.get(value, UNKNOWN) is not UNKNOWN]

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from onnx_amp.analysis.bounds import Bounds
 from onnx_amp.analysis.bounds.bound import UNKNOWN, ZERO, Bound, rounded, stacked, widened
-from onnx_amp.choices import Precision
 from onnx_amp.graph.links import Links
 from onnx_amp.graph.walk import name_of, through_branches
+from onnx_amp.options.choices import Precision
 
 _GUESSES = 2  # an encoder's result is known after one round, and the cache that is made of it after two
 _ROOM = 1.05

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_amp.analysis.assumptions import Given, assumed_bounds, assumptions, broken_assumptions
+from onnx_amp.analysis.assumptions import InputAssumptions, assumed_bounds, assumptions, broken_assumptions
 from onnx_amp.analysis.bounds import Bounds
 from onnx_amp.analysis.bounds.bound import rounded
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.checks import Check, Record, Status
-from onnx_amp.choices import Precision
+from onnx_amp.formats.plan import Decision, Plan
 from onnx_amp.graph.dtypes import LOW_DTYPES, PRECISIONS, is_float, tensor_dtype
 from onnx_amp.graph.ops import RESHAPE_OPS, SHAPE_OPS
+from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of, subgraphs
-from onnx_amp.plan import Decision, Plan
-from onnx_amp.ranges import Ranges
+from onnx_amp.options.choices import Precision
 from onnx_amp.text import counted, number, percent, qualified
 
 OVERFLOW_CHECK = "overflow"
@@ -71,7 +71,7 @@ class Proof(Record):
 class Prover:
     """Finds the bounds once. They serve any plan that lowers no more than `plan` does, however it rescales."""
 
-    def __init__(self, flow: Dataflow, plan: Plan | None, given: Given) -> None:
+    def __init__(self, flow: Dataflow, plan: Plan | None, given: InputAssumptions) -> None:
         self._flow, self._given = flow, given
         fed = assumed_bounds(flow, given)
         if plan:

@@ -17,8 +17,8 @@ from onnx_amp.cli.line import HELP_FLAGS, RunCommand
 from onnx_amp.cli.output import conclude, finish
 from onnx_amp.errors import BudgetError, InputError
 from onnx_amp.files import Cancelled, signals_deferred, unwound_when_cancelled, write_text
-from onnx_amp.guard import protect, source_files
-from onnx_amp.options import (
+from onnx_amp.operations.guard import protect, source_files
+from onnx_amp.options.declared import (
     BenchOptions,
     BuildOptions,
     ConvertOptions,
@@ -32,7 +32,7 @@ from onnx_amp.options import (
     RunOptions,
     ValidateOptions,
 )
-from onnx_amp.publish import Publication
+from onnx_amp.outputs.publish import Publication
 
 Reference = Annotated[Path, typer.Argument(metavar="REFERENCE", help="The FP32 model.")]
 
@@ -193,7 +193,7 @@ def export_command(
     from onnx_amp.graph.save import stage_model
     from onnx_amp.operations.export import export, export_files
     from onnx_amp.operations.export_whole import stage_whole
-    from onnx_amp.recipe import find_recipe
+    from onnx_amp.operations.recipe import find_recipe
 
     if static and options.dynamic_axes:
         raise InputError("Give --static or --dynamic, not both.")
@@ -246,7 +246,7 @@ def recipes_command(
     reports: JsonOption,
 ) -> None:
     """List the recipes: the bundled ones, and those in ./models."""
-    from onnx_amp.recipe import find_recipe, read_recipe, recipe_paths
+    from onnx_amp.operations.recipe import find_recipe, read_recipe, recipe_paths
 
     protect(reports, reads=recipe_paths().values() if name is None else source_files(name))
     if name is not None:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
+from onnx_amp.outputs.staging import as_published
 from onnx_amp.progress import Advance
-from onnx_amp.staging import as_published
 from onnx_amp.text import visible
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from onnx_amp.option_tables import Option, Options
+from onnx_amp.options.tables import Option, Options
 
 Command = Callable[..., None]
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from onnx_amp.cli.flags import GroupedHelp
 from onnx_amp.errors import InputError
 from onnx_amp.files import DEFAULT_ROOT, same_file
-from onnx_amp.options import PipelineOptions, ReportOptions
+from onnx_amp.options.declared import PipelineOptions, ReportOptions
 from onnx_amp.reports.earlier import remove_earlier_reports
 
 HELP_FLAGS = ["-h", "--help"]

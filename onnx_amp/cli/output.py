@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import typer
 
 from onnx_amp.files import STANDARD_OUTPUT
-from onnx_amp.options import JsonOption
-from onnx_amp.publish import Publication
+from onnx_amp.options.declared import JsonOption
+from onnx_amp.outputs.publish import Publication
 from onnx_amp.text import visible
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onnx_amp.documents import read_json
 from onnx_amp.errors import InputError, UnavailableError, import_extra
 from onnx_amp.exporters.quiet import cause, step
 from onnx_amp.files import sha256
+from onnx_amp.options.documents import read_json
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja"]
 # Of the settings, those that describe the model, its tokenizer and its processor, and not its training or its shards.

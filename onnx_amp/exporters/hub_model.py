@@ -19,7 +19,7 @@ from onnx_amp.exporters.torch_flat import Head
 from onnx_amp.exporters.torch_module import original_of, trace_module
 from onnx_amp.exporters.torch_sizes import sizes_kept_symbolic
 from onnx_amp.graph.metadata import About
-from onnx_amp.options import ExportOptions
+from onnx_amp.options.declared import ExportOptions
 
 
 class Encoder(torch.nn.Module):  # type: ignore[misc]

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, WrapValidator, model_validator
 
-from onnx_amp.documents import UserModel
 from onnx_amp.errors import import_extra
 from onnx_amp.exporters.preprocess import Modality, Placement
+from onnx_amp.options.documents import UserModel
 
 IMAGE_INPUT = "pixel_values"
 _LETTERBOX_GREY = 114

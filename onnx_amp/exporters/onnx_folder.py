@@ -10,7 +10,7 @@ from onnx_amp.exporters.hub_preprocess import hub_preprocessor
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.sources import OnnxSource, Source
 from onnx_amp.graph.folder import open_folder
-from onnx_amp.options import ExportOptions
+from onnx_amp.options.declared import ExportOptions
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
 from onnx_amp.exporters.paddle_process import PaddleProcess, interpreter, read_arrays, started
 from onnx_amp.exporters.quiet import blamed_on_input
-from onnx_amp.options import ExportOptions
+from onnx_amp.options.declared import ExportOptions
 
 _GRAPH_SUFFIXES = (".json", ".pdmodel")
 _IMAGENET = {"classes": 1000, "input_size": [3, 224, 224]}

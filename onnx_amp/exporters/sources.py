@@ -18,8 +18,8 @@ from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.quiet import step
 from onnx_amp.exporters.whole_layout import GENERATION_CONFIG
 from onnx_amp.graph.load import load, model_files
-from onnx_amp.options import ExportOptions
-from onnx_amp.scripts import Script
+from onnx_amp.options.declared import ExportOptions
+from onnx_amp.options.scripts import Script
 
 _GRAPH_OPTIONS = frozenset({"opset", "fold_batchnorm"})
 _NAME_OPTIONS = frozenset({"input_names", "output_names"})

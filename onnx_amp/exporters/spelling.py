@@ -18,8 +18,8 @@ from onnx_amp.exporters.sources import (
     TransformersSource,
 )
 from onnx_amp.files import in_home
-from onnx_amp.options import ExportOptions
-from onnx_amp.scripts import Script
+from onnx_amp.options.declared import ExportOptions
+from onnx_amp.options.scripts import Script
 
 SPELLINGS = (
     "hf:REPO, timm:NAME, paddle:ARCHITECTURE, file.py:function, a .pt2 or .onnx file, "

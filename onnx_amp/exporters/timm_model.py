@@ -10,7 +10,7 @@ from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
 from onnx_amp.exporters.quiet import blamed_on_input, step
 from onnx_amp.exporters.torch_module import original_of, trace_module
-from onnx_amp.options import ExportOptions
+from onnx_amp.options.declared import ExportOptions
 
 
 def trace_timm_model(files: HubFiles, options: ExportOptions) -> Captured:

@@ -13,8 +13,8 @@ from onnx_amp.exporters.captured import Captured
 from onnx_amp.exporters.quiet import blamed_on_input, step
 from onnx_amp.exporters.torch_module import trace_module
 from onnx_amp.exporters.torch_program import trace_program
-from onnx_amp.options import ExportOptions
-from onnx_amp.scripts import Script, function_from, imports_forgotten
+from onnx_amp.options.declared import ExportOptions
+from onnx_amp.options.scripts import Script, function_from, imports_forgotten
 
 
 def trace_object(model: Any, example: Any, options: ExportOptions) -> Captured:

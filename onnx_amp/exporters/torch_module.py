@@ -28,7 +28,7 @@ from onnx_amp.exporters.torch_flat import FlatModule, Head, as_call, tensors_of
 from onnx_amp.exporters.torch_original import PYTORCH, TorchOriginal
 from onnx_amp.files import scratch_folder
 from onnx_amp.graph.dtypes import LOW_DTYPES
-from onnx_amp.options import ExportOptions
+from onnx_amp.options.declared import ExportOptions
 
 
 def flattened(module: Any, example: Any, options: ExportOptions, head: Head | None = None) -> FlatModule:

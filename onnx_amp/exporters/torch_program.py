@@ -16,7 +16,7 @@ from onnx_amp.exporters.torch_eval import plain_fp32, widened
 from onnx_amp.exporters.torch_flat import Call, FlatModule, as_call
 from onnx_amp.exporters.torch_module import exporter_name, finished, output_names, probes_of
 from onnx_amp.exporters.torch_original import TorchOriginal
-from onnx_amp.options import ExportOptions
+from onnx_amp.options.declared import ExportOptions
 
 _NARROW = (torch.float16, torch.bfloat16)
 

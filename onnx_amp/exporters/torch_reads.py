@@ -14,7 +14,7 @@ import torch
 
 from onnx_amp.exporters.captured import CodeLine, Feeds
 from onnx_amp.exporters.torch_flat import FlatModule, tensors_of
-from onnx_amp.scripts import is_installed
+from onnx_amp.options.scripts import is_installed
 
 _READS = {
     **dict.fromkeys(["__bool__", "__contains__", "allclose", "equal", "is_nonzero"], 0),

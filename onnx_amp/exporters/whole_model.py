@@ -19,7 +19,7 @@ from onnx_amp.exporters.whole_causal import continued_prompt, plan_causal
 from onnx_amp.exporters.whole_graph import trace_graph
 from onnx_amp.exporters.whole_layout import CAUSAL, DECODER, DECODER_WITH_PAST, ENCODER, GENERATION_CONFIG
 from onnx_amp.exporters.whole_seq2seq import decoded, plan_seq2seq
-from onnx_amp.options import ExportOptions
+from onnx_amp.options.declared import ExportOptions
 
 # Each task, with the model types that its loader knows.
 _CAUSAL_TASKS = {TEXT_GENERATION: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}

@@ -28,7 +28,7 @@ from onnx_amp.exporters.whole_layout import (
     input_fed_by,
 )
 from onnx_amp.exporters.whole_tokens import TRACED_BATCH, TRACED_LENGTH, made_up_tokens, spans
-from onnx_amp.shapes import spell
+from onnx_amp.options.shapes import spell
 
 _MASK = "attention_mask"
 # A batch, the input's length as a share of the example's, and the tokens of each call of the decoder.

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnx_amp.choices import Precision
+from onnx_amp.options.choices import Precision
 
 FLOAT = ir.DataType.FLOAT
 DTYPES = {Precision.FP32: FLOAT, Precision.FP16: ir.DataType.FLOAT16, Precision.BF16: ir.DataType.BFLOAT16}

@@ -7,11 +7,11 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_amp.choices import EightBit
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import FLOAT, tensor_dtype
 from onnx_amp.graph.ops import CAST_OPS, LINEAR_OPS, RESHAPE_OPS, op_of, ops
 from onnx_amp.graph.walk import all_nodes
+from onnx_amp.options.choices import EightBit
 
 FIRST_OPSET = 19
 """In which a scale may be FP16, and FP8 exists."""

@@ -8,8 +8,8 @@ from onnx_amp.errors import InputError
 from onnx_amp.files import StrPath
 from onnx_amp.graph.load import model_files
 from onnx_amp.graph.save import stage_model, with_data
-from onnx_amp.ledger import GRAPHS_LEDGER, recorded_files
-from onnx_amp.publish import Publication
+from onnx_amp.outputs.ledger import GRAPHS_LEDGER, recorded_files
+from onnx_amp.outputs.publish import Publication
 
 
 @dataclass(frozen=True)

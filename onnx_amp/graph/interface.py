@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_amp.shapes import names_an_axis
+from onnx_amp.options.shapes import names_an_axis
 
 Dim = int | str | None
 """A size, the name of a dynamic dimension, or an unnamed dynamic one."""

@@ -93,7 +93,7 @@ def fingerprint(model: ir.Model) -> str:
 
 
 def first_fingerprint(source: ModelSource) -> str:
-    """Returns the fingerprint that a plan of release 0.1.0 holds, which hashed the sizes that ONNX infers from -1 too."""
+    """Returns the fingerprint in a plan of release 0.1.0, which also hashed the sizes that ONNX infers from -1."""
     return fingerprint(prepare(source, keeps_false_sizes=True).model)
 
 

@@ -15,7 +15,7 @@ from onnx_amp.graph import wire
 from onnx_amp.graph.load import ModelSource, model_files, open_model
 from onnx_amp.graph.skeleton import PLACEHOLDER, Skeleton, make_embedded, point_at
 from onnx_amp.graph.tensors import Bytes, in_parallel
-from onnx_amp.publish import Publication
+from onnx_amp.outputs.publish import Publication
 
 _PROTOBUF_LIMIT = 2**31 - 1
 _ALIGNMENT = 4096  # so that runtimes can map each weight

@@ -7,7 +7,6 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_amp.checks import Check, Record
-from onnx_amp.choices import EightBit, Precision, Target
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.cost import uncounted
 from onnx_amp.graph.dtypes import FLOAT, LOW_DTYPES, PRECISIONS, tensor_dtype
@@ -15,6 +14,7 @@ from onnx_amp.graph.eight_bit import DEQUANTIZERS, eight_bit_of
 from onnx_amp.graph.ops import INTEGER_PRODUCTS, LINEAR_OPS, op_of
 from onnx_amp.graph.products import low_type_around
 from onnx_amp.graph.walk import all_nodes, all_values, name_of
+from onnx_amp.options.choices import EightBit, Precision, Target
 from onnx_amp.text import percent, some
 
 

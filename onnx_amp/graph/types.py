@@ -13,7 +13,7 @@ from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.signatures import signature_of
 from onnx_amp.graph.walk import all_nodes, all_values, proto_graphs, subgraphs
 
-_DECLARED = "onnx_amp.declared"
+_DECLARED = "onnx_amp.options.declared"
 _is_standard = cache(onnx.defs.has)
 
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from onnx_amp.choices import EightBit, Precision, PrecisionName
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.metrics.catalog import (
     DRIFT,
@@ -24,7 +23,8 @@ from onnx_amp.metrics.catalog import (
 )
 from onnx_amp.metrics.custom import Custom, Function
 from onnx_amp.metrics.limit import Limit
-from onnx_amp.scripts import SCRIPT_IN_METRIC, Script, function_from
+from onnx_amp.options.choices import EightBit, Precision, PrecisionName
+from onnx_amp.options.scripts import SCRIPT_IN_METRIC, Script, function_from
 from onnx_amp.text import percent
 
 Metric = str | Function | Mapping[Any, float | str | None]

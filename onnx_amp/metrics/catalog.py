@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 
-from onnx_amp.choices import Precision
 from onnx_amp.metrics import decisions, labelled, meters, parts, scores
 from onnx_amp.metrics.meters import Mean, Meter
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Kind
+from onnx_amp.options.choices import Precision
 from onnx_amp.text import near_one, number, percent
 
 Test = Callable[[Pair], bool]

@@ -11,7 +11,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.metrics.meters import UnmeasurableError, Worst
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure
-from onnx_amp.scripts import user_code
+from onnx_amp.options.scripts import user_code
 from onnx_amp.text import number, percent
 
 Function = Callable[..., Any]

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx_amp.checks import Check
-from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError
 from onnx_amp.metrics.catalog import ACCURACY, DRIFT, FLIPS, METRICS, MISMATCH, PARTS, UNPADDED, Definition
 from onnx_amp.metrics.custom import Custom
@@ -20,6 +19,7 @@ from onnx_amp.metrics.pair import Pair, as_tensor
 from onnx_amp.metrics.parts import LOOSER, Classes, Parts
 from onnx_amp.metrics.result import Figure, Kind, OutputResult
 from onnx_amp.metrics.task import STRICTER, Aligned
+from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.sample import Sample
 from onnx_amp.text import counted, percent

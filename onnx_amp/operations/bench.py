@@ -9,12 +9,13 @@ import onnx
 import onnx_ir as ir
 
 from onnx_amp import progress
-from onnx_amp.choices import Flavor
 from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.graph.folder import is_folder
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.load import ModelSource, describe, load
-from onnx_amp.options import BenchOptions
+from onnx_amp.options.choices import Flavor
+from onnx_amp.options.declared import BenchOptions
+from onnx_amp.options.shapes import Shape, Shapes
 from onnx_amp.reports.report import Report
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.results import Manifest, Port, Timing
@@ -24,7 +25,6 @@ from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.runtimes.tensorrt.resolution import resolve
 from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
 from onnx_amp.runtimes.tensorrt.timing import Times
-from onnx_amp.shapes import Shape, Shapes
 
 if TYPE_CHECKING:
     from onnx_amp.samples import Data

@@ -10,20 +10,21 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from onnx_amp.checks import Check
-from onnx_amp.choices import Flavor
 from onnx_amp.errors import InputError
 from onnx_amp.files import StrPath, is_stream, real_path, writing
+from onnx_amp.formats.plan import Plan, plan_from
 from onnx_amp.graph.folder import Folder, is_folder, open_folder
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import ModelSource, describe, load, model_files
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.save import on_disk
-from onnx_amp.guard import protect
-from onnx_amp.ledger import ENGINES_LEDGER, recorded_files
-from onnx_amp.option_tables import Options
-from onnx_amp.options import BuildOptions
-from onnx_amp.plan import Plan, plan_from
-from onnx_amp.publish import Publication
+from onnx_amp.operations.guard import protect
+from onnx_amp.options.choices import Flavor
+from onnx_amp.options.declared import BuildOptions
+from onnx_amp.options.shapes import Shapes
+from onnx_amp.options.tables import Options
+from onnx_amp.outputs.ledger import ENGINES_LEDGER, recorded_files
+from onnx_amp.outputs.publish import Publication
 from onnx_amp.reports.engines import set_engines
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes import devices
@@ -37,7 +38,6 @@ from onnx_amp.runtimes.tensorrt.manifest import engine_for, manifest_path, with_
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.runtimes.tensorrt.resolution import Resolved, spanning, widening
 from onnx_amp.runtimes.tensorrt.settings import settings_from
-from onnx_amp.shapes import Shapes
 
 if TYPE_CHECKING:
     from onnx_amp.samples import Data
@@ -156,7 +156,7 @@ def _alone(source: ModelSource, request: ShapeRequest, data: "Data | None", plan
 
 
 def _generated(folder: Folder, data: "Data | None", most: int) -> dict[str, list[Arrays]]:
-    from onnx_amp.accuracy.generation import feeds_by_graph
+    from onnx_amp.validation.generation import feeds_by_graph
 
     return {} if data is None else feeds_by_graph(folder, data, most)
 
@@ -263,11 +263,12 @@ def _plan_of(model: ir.Model, plan: Plan | None) -> Plan | None:
 def _feeds(data: "Data | None", model: ir.Model) -> Iterator[Arrays]:
     """A generator, so that the samples are not opened when the shapes leave nothing to them."""
     if data is not None:
-        from onnx_amp.accuracy.independence import settled_for
         from onnx_amp.samples import open_samples
+        from onnx_amp.validation.independence import batch_if_independent_in
 
         yield from (
-            sample.feeds for sample in settled_for(model, open_samples(data, input_specs(model)), for_engine=True)
+            sample.feeds
+            for sample in batch_if_independent_in(model, open_samples(data, input_specs(model)), for_engine=True)
         )
 
 

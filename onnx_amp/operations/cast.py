@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_amp.choices import Level, Precision
 from onnx_amp.errors import InputError, OnnxAmpWarning
 from onnx_amp.graph.load import load
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.summary import precision_of
 from onnx_amp.graph.walk import all_nodes, name_of
 from onnx_amp.operations.convert import convert
+from onnx_amp.options.choices import Level, Precision
 from onnx_amp.planning.layers import Layer, nodes_of_layers
 from onnx_amp.runtimes.devices import is_bfloat16_supported, is_float16_supported
 

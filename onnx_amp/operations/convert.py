@@ -10,50 +10,50 @@ import onnx
 import onnx_ir as ir
 
 from onnx_amp import progress
-from onnx_amp.accuracy.baseline import judge_baseline
-from onnx_amp.accuracy.conversion import Conversion
-from onnx_amp.accuracy.eight_bit import EightBitSearch
-from onnx_amp.accuracy.findings import TensorPeak
-from onnx_amp.accuracy.held_out import refuse_noise
-from onnx_amp.accuracy.judge import Judge
-from onnx_amp.accuracy.largest import Built
-from onnx_amp.accuracy.repair import Repair
-from onnx_amp.accuracy.runners import choose_runtime
-from onnx_amp.accuracy.stress import failed_stress
-from onnx_amp.accuracy.subject import Subject
 from onnx_amp.analysis.proof import Proof
 from onnx_amp.checks import Check, Status
-from onnx_amp.choices import Precision, Runtime
 from onnx_amp.errors import BudgetError, InputError
 from onnx_amp.files import StrPath, copy_file
+from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.check import find_faults, new_faults
 from onnx_amp.graph.dtypes import LOW_DTYPES
 from onnx_amp.graph.folder import converted_names, files_in, is_folder, is_graph, stage_converted, written_files
 from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.prepare import collector_paused
+from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.save import save
 from onnx_amp.graph.skeleton import Skeleton
 from onnx_amp.graph.summary import Summary, share_check, summarize
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_values, name_of
-from onnx_amp.guard import protect
 from onnx_amp.metrics import Budget, Metric
+from onnx_amp.operations.guard import protect
 from onnx_amp.operations.model_folder import refuse_strays_in
-from onnx_amp.option_tables import Options
-from onnx_amp.option_types import InputRange, State
-from onnx_amp.options import ConvertOptions, Policy
-from onnx_amp.plan import Plan
+from onnx_amp.options.choices import Precision, Runtime
+from onnx_amp.options.declared import ConvertOptions, Policy
+from onnx_amp.options.shapes import Shapes
+from onnx_amp.options.tables import Options
+from onnx_amp.options.values import InputRange, State
+from onnx_amp.outputs.publish import Publication
+from onnx_amp.outputs.staging import final_path
 from onnx_amp.planning.hazards import hazards
 from onnx_amp.planning.policy import settle_policy
-from onnx_amp.publish import Publication
-from onnx_amp.ranges import Ranges
 from onnx_amp.reports.report import FileEntry, Report, announce, source_entries
 from onnx_amp.rewrite.apply import apply_plan
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples import Data
-from onnx_amp.shapes import Shapes
-from onnx_amp.staging import final_path
 from onnx_amp.text import qualified
+from onnx_amp.tuning.conversion import Conversion
+from onnx_amp.tuning.eight_bit import EightBitSearch
+from onnx_amp.tuning.findings import TensorPeak
+from onnx_amp.tuning.held_out import refuse_noise
+from onnx_amp.tuning.repair import Repair
+from onnx_amp.validation.baseline import judge_baseline
+from onnx_amp.validation.judge import Judge
+from onnx_amp.validation.largest import Built
+from onnx_amp.validation.runners import choose_runtime
+from onnx_amp.validation.stress import failed_stress
+from onnx_amp.validation.subject import Subject
 
 Names = str | Iterable[str] | None
 

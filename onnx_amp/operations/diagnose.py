@@ -3,16 +3,6 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from onnx_amp.accuracy.diagnose import explain
-from onnx_amp.accuracy.findings import TensorPeak
-from onnx_amp.accuracy.independence import settled_for
-from onnx_amp.accuracy.judge import drifting_samples
-from onnx_amp.accuracy.largest import Built
-from onnx_amp.accuracy.streams import step_feeds
-from onnx_amp.accuracy.stress import only_stress_fails
-from onnx_amp.accuracy.subject import Answers, Subject
-from onnx_amp.accuracy.trace import trace
-from onnx_amp.choices import Runtime, TaskName
 from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.graph.folder import is_folder
 from onnx_amp.graph.interface import input_specs
@@ -22,11 +12,21 @@ from onnx_amp.graph.summary import low_precision_of
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Budget, Validation
 from onnx_amp.operations.validate import require_same_inputs
-from onnx_amp.option_types import State
-from onnx_amp.options import DiagnoseOptions, RolloutOptions
+from onnx_amp.options.choices import Runtime, TaskName
+from onnx_amp.options.declared import DiagnoseOptions, RolloutOptions
+from onnx_amp.options.values import State
 from onnx_amp.reports.report import Report, model_entries
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Data, Sample, open_samples
+from onnx_amp.tuning.diagnose import explain
+from onnx_amp.tuning.findings import TensorPeak
+from onnx_amp.tuning.trace import trace
+from onnx_amp.validation.independence import batch_if_independent_in
+from onnx_amp.validation.judge import drifting_samples
+from onnx_amp.validation.largest import Built
+from onnx_amp.validation.streams import step_feeds
+from onnx_amp.validation.stress import only_stress_fails
+from onnx_amp.validation.subject import Answers, Subject
 
 
 def diagnose(
@@ -89,7 +89,7 @@ def add_diagnosis(
     if validation and not validation.steps and not is_folder(reference):  # a run has its own chart
         try:
             samples = open_samples(data, input_specs(load(reference)))
-            samples = settled_for(reference, samples)
+            samples = batch_if_independent_in(reference, samples)
             # The rest need not run again, unless a stress input is to be derived from them.
             worst = (
                 samples if only_stress_fails(validation) else samples.subset(drifting_samples(validation, samples)[:1])

@@ -3,8 +3,8 @@
 import platform
 from collections.abc import Iterator, Mapping
 
-from onnx_amp.choices import Flavor
 from onnx_amp.errors import InputError, UnavailableError, installed_versions
+from onnx_amp.options.choices import Flavor
 from onnx_amp.reports.report import Report
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.results import LEAST_CAPABILITY, Environment, Gpu, Observation

@@ -9,7 +9,6 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_amp import progress
-from onnx_amp.accuracy.export_check import check_export
 from onnx_amp.errors import InputError
 from onnx_amp.exporters import tidy
 from onnx_amp.exporters.quiet import step
@@ -20,15 +19,16 @@ from onnx_amp.graph.batchnorms import batchnorms
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import load
 from onnx_amp.graph.save import save, with_data
-from onnx_amp.guard import protect, source_files
 from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.operations.export_whole import export_whole, first_with_logits, refuse_strays, whole_export_files
+from onnx_amp.operations.guard import protect, source_files
+from onnx_amp.operations.recipe import find_recipe
 from onnx_amp.operations.recipe_inputs import RecipeInputs
-from onnx_amp.options import DataOption, ExportOptions
-from onnx_amp.recipe import find_recipe
+from onnx_amp.options.declared import DataOption, ExportOptions
+from onnx_amp.options.scripts import forget_imports
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.samples import Data, require_data
-from onnx_amp.scripts import forget_imports
+from onnx_amp.validation.export_check import check_export
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_amp.accuracy.export_check import check_prompts, check_samples
 from onnx_amp.checks import Check
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.captured import CapturedWhole, Original
@@ -17,8 +16,9 @@ from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load
 from onnx_amp.graph.save import save
 from onnx_amp.operations.recipe_inputs import RecipeInputs
-from onnx_amp.options import ExportOptions
+from onnx_amp.options.declared import ExportOptions
 from onnx_amp.samples import Data, Samples, open_samples
+from onnx_amp.validation.export_check import check_prompts, check_samples
 
 _FIXED_AXES = (
     "An axis that was not exported as dynamic keeps the example's size. Give samples of that size, or make it dynamic: "

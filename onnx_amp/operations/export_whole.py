@@ -7,7 +7,6 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_amp import progress
-from onnx_amp.accuracy.export_check import check_generations
 from onnx_amp.errors import InputError
 from onnx_amp.exporters import tidy
 from onnx_amp.exporters.captured import CapturedWhole
@@ -20,13 +19,14 @@ from onnx_amp.graph.batchnorms import batchnorms
 from onnx_amp.graph.interface import TensorSpec, input_specs, output_specs
 from onnx_amp.graph.load import load
 from onnx_amp.graph.save import data_path, save, with_data
-from onnx_amp.ledger import GRAPHS_LEDGER, recorded_files
 from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.operations.model_folder import refuse_strays_in
-from onnx_amp.options import ExportOptions
-from onnx_amp.publish import Publication
-from onnx_amp.staging import final_path
+from onnx_amp.options.declared import ExportOptions
+from onnx_amp.outputs.ledger import GRAPHS_LEDGER, recorded_files
+from onnx_amp.outputs.publish import Publication
+from onnx_amp.outputs.staging import final_path
 from onnx_amp.text import qualified
+from onnx_amp.validation.export_check import check_generations
 
 
 def whole_export_files(source: TransformersSource, folder: StrPath) -> list[Path]:

@@ -1,20 +1,20 @@
 """`inspect`: how much of a model is 16-bit, whether it can overflow, and given its plan, why."""
 
-from onnx_amp.analysis.assumptions import Given, ranges_of_inputs
+from onnx_amp.analysis.assumptions import InputAssumptions, ranges_of_inputs
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.analysis.proof import Prover
-from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError
 from onnx_amp.files import StrPath
+from onnx_amp.formats.plan import Plan, plan_from
 from onnx_amp.graph.cost import count_macs
 from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.ops import CAST_OPS
 from onnx_amp.graph.prepare import collector_paused, prepare
 from onnx_amp.graph.summary import summarize
 from onnx_amp.graph.walk import all_nodes
-from onnx_amp.option_types import InputRange
-from onnx_amp.options import InspectOptions
-from onnx_amp.plan import Plan, plan_from
+from onnx_amp.options.choices import Precision
+from onnx_amp.options.declared import InspectOptions
+from onnx_amp.options.values import InputRange
 from onnx_amp.reports.report import Report, model_entries
 
 
@@ -40,6 +40,6 @@ def inspect(model: ModelSource, *, plan: Plan | StrPath | None = None, input_ran
     input_ranges = ranges_of_inputs([prepared.model.graph], options.input_range)
     if report.summary and report.summary.precision is not Precision.FP32:
         with collector_paused():
-            report.proof = Prover(Dataflow(prepared.model), None, Given(input_ranges)).prove(None)
+            report.proof = Prover(Dataflow(prepared.model), None, InputAssumptions(input_ranges)).prove(None)
         report.checks.append(report.proof.check)
     return report

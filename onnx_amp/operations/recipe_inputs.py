@@ -6,8 +6,6 @@ from functools import cached_property, partial
 
 import onnx_ir as ir
 
-from onnx_amp.accuracy.generation import open_prompts
-from onnx_amp.accuracy.streams import open_stream
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_preprocess import HubPreprocessor
 from onnx_amp.exporters.image_preprocess import ImagePreprocessor, height_and_width
@@ -16,9 +14,11 @@ from onnx_amp.exporters.sources import Source
 from onnx_amp.files import in_home
 from onnx_amp.graph.folder import Folder
 from onnx_amp.graph.interface import TensorSpec
-from onnx_amp.options import ExportOptions
-from onnx_amp.recipe import RecipeFile
+from onnx_amp.operations.recipe import RecipeFile
+from onnx_amp.options.declared import ExportOptions
 from onnx_amp.samples import BUILT_IN, Data, Samples, open_samples, require_data
+from onnx_amp.validation.generation import open_prompts
+from onnx_amp.validation.streams import open_stream
 
 DEFAULT_DATA = {"image": "photos", "text": "sentences", "audio": "speech"}
 

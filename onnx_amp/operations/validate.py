@@ -6,14 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnx_amp.accuracy.baseline import judge_baseline
-from onnx_amp.accuracy.evidence import narrowings
-from onnx_amp.accuracy.judge import Judge
-from onnx_amp.accuracy.largest import Built
-from onnx_amp.accuracy.runners import choose_runtime
-from onnx_amp.accuracy.subject import Subject
 from onnx_amp.checks import Check, Status
-from onnx_amp.choices import EightBit, Precision, Runtime
 from onnx_amp.errors import InputError
 from onnx_amp.graph.check import new_faults
 from onnx_amp.graph.cost import count_macs
@@ -24,14 +17,21 @@ from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.summary import Summary, low_precision_of, share_check, summarize
 from onnx_amp.metrics import Budget, Metric
-from onnx_amp.option_types import State
-from onnx_amp.options import ValidateOptions
+from onnx_amp.options.choices import EightBit, Precision, Runtime
+from onnx_amp.options.declared import ValidateOptions
+from onnx_amp.options.shapes import Shapes
+from onnx_amp.options.values import State
 from onnx_amp.reports.report import FileEntry, Report, announce, source_entries
 from onnx_amp.runtimes.tensorrt.manifest import engine_precision, is_engine, read_manifest
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples import Data
-from onnx_amp.shapes import Shapes
 from onnx_amp.text import qualified
+from onnx_amp.validation.baseline import judge_baseline
+from onnx_amp.validation.evidence import narrowings
+from onnx_amp.validation.judge import Judge
+from onnx_amp.validation.largest import Built
+from onnx_amp.validation.runners import choose_runtime
+from onnx_amp.validation.subject import Subject
 
 
 def validate(

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.accuracy.independence import rows_are_independent
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.runtimes.cpu import CpuRunner
@@ -18,6 +17,7 @@ from onnx_amp.runtimes.results import Manifest, Profile
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.noise import random_samples
+from onnx_amp.validation.independence import rows_are_independent
 
 _ROWS = 3
 _SAMPLES_READ = 8

@@ -18,8 +18,8 @@ from pydantic import StringConstraints
 from onnx_amp.checks import Record
 from onnx_amp.errors import InputError
 from onnx_amp.files import copy_file, in_home, sha256
+from onnx_amp.outputs.staging import locked
 from onnx_amp.reports.report import Report
-from onnx_amp.staging import locked
 
 _INDEX = "entry.json"
 _RESULT = "result.json"

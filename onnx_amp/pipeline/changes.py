@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from onnx_amp.formats.plan import Decision, Plan
 from onnx_amp.metrics.catalog import METRICS, TASK_METRICS
-from onnx_amp.plan import Decision, Plan
 from onnx_amp.reports.engines import kernel_count, last_timings
 from onnx_amp.reports.release import Amount, Changes, FigureChange, PartChange
 from onnx_amp.reports.report import Report

@@ -8,10 +8,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from onnx_amp.documents import WRITES_OPTIONS, UserModel, parse_document, reads_options
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.files import StrPath, read_toml
-from onnx_amp.options import BudgetTable
+from onnx_amp.options.declared import BudgetTable
+from onnx_amp.options.documents import WRITES_OPTIONS, UserModel, parse_document, reads_options
 
 
 class Stage(StrEnum):

@@ -7,7 +7,7 @@ from onnx_amp.exporters.sources import OnnxSource
 from onnx_amp.files import copy_file
 from onnx_amp.graph.folder import Folder
 from onnx_amp.operations.export import export_source
-from onnx_amp.options import ExportOptions
+from onnx_amp.options.declared import ExportOptions
 from onnx_amp.text import qualified
 
 

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
-from onnx_amp.accuracy.runners import choose_runtime
-from onnx_amp.choices import Runtime
 from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.files import StrPath
 from onnx_amp.operations.convert import check_convert_options
-from onnx_amp.options import ConvertOptions, RunOptions
+from onnx_amp.options.choices import Runtime
+from onnx_amp.options.declared import ConvertOptions, RunOptions
+from onnx_amp.options.scripts import SCRIPT_IN_METRIC
 from onnx_amp.pipeline.definition import Stage, find_pipeline, load_pipeline
 from onnx_amp.pipeline.out_folder import OutFolder
 from onnx_amp.pipeline.recipes import load_recipe
@@ -15,7 +15,7 @@ from onnx_amp.pipeline.regression import load_earlier
 from onnx_amp.runtimes.tensorrt import library
 from onnx_amp.runtimes.tensorrt.settings import refuse_ignored, settings_from
 from onnx_amp.samples import require_data
-from onnx_amp.scripts import SCRIPT_IN_METRIC
+from onnx_amp.validation.runners import choose_runtime
 
 SHAPE_RANGE = "min_shapes", "opt_shapes", "max_shapes"
 

@@ -7,14 +7,14 @@ from pathlib import Path
 import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow
-from onnx_amp.choices import Flavor, PrecisionName, Target
 from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import load
 from onnx_amp.graph.ops import CAST_OPS, op_of
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.walk import all_nodes, all_values, present_inputs
-from onnx_amp.options import ConvertTable, Policy, RunOptions
+from onnx_amp.options.choices import Flavor, PrecisionName, Target
+from onnx_amp.options.declared import ConvertTable, Policy, RunOptions
 from onnx_amp.pipeline.definition import Pipeline, Stage
 from onnx_amp.planning.conflicts import target_conflicts
 from onnx_amp.planning.policy import settle_policy

@@ -10,9 +10,9 @@ from typing import Self
 
 from onnx_amp.errors import OnnxAmpError
 from onnx_amp.files import DEFAULT_ROOT, StrPath, in_home, same_file
-from onnx_amp.ledger import Ledger
+from onnx_amp.operations.recipe import find_recipe, name_for, recipe_paths
+from onnx_amp.outputs.ledger import Ledger
 from onnx_amp.pipeline.out_folder import OutFolder
-from onnx_amp.recipe import find_recipe, name_for, recipe_paths
 from onnx_amp.reports.report import Report
 
 _HUB = re.compile(r"(hf|timm|paddle):")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from onnx_amp.choices import PrecisionName
 from onnx_amp.graph.save import with_data
-from onnx_amp.ledger import RUN_LEDGER
+from onnx_amp.options.choices import PrecisionName
+from onnx_amp.outputs.ledger import RUN_LEDGER
 from onnx_amp.reports.write import Format
 from onnx_amp.runtimes.tensorrt.manifest import with_manifest
 

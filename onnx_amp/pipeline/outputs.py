@@ -15,19 +15,19 @@ from onnx_amp.checks import Status
 from onnx_amp.errors import CRASH_STATUS, InputError, OnnxAmpError
 from onnx_amp.files import STANDARD_OUTPUT, StrPath, copy_file, same_file, signals_deferred
 from onnx_amp.graph.folder import files_in
-from onnx_amp.guard import inputs_among
-from onnx_amp.ledger import RUN_LEDGER, Ledger, recorded_files
-from onnx_amp.options import RunOptions
+from onnx_amp.operations.guard import inputs_among
+from onnx_amp.options.declared import RunOptions
+from onnx_amp.outputs.ledger import RUN_LEDGER, Ledger, recorded_files
+from onnx_amp.outputs.publish import Publication
+from onnx_amp.outputs.staging import as_published
 from onnx_amp.pipeline.origin import Origin
 from onnx_amp.pipeline.out_folder import LAST_GOOD, OutFolder
 from onnx_amp.pipeline.ownership import files_of, joint_digest, last_run
 from onnx_amp.pipeline.package import MANIFEST
-from onnx_amp.publish import Publication
 from onnx_amp.reports import write
 from onnx_amp.reports.earlier import remove_earlier_reports
 from onnx_amp.reports.report import FileEntry, Report, Stop
 from onnx_amp.reports.write import Destinations, Format
-from onnx_amp.staging import as_published
 from onnx_amp.text import some
 
 

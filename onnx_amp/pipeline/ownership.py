@@ -7,16 +7,16 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from onnx_amp.choices import PrecisionName
-from onnx_amp.documents import parse_document, read_json
 from onnx_amp.errors import InputError
 from onnx_amp.files import same_file
+from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.folder import files_in
 from onnx_amp.graph.save import with_data
-from onnx_amp.ledger import Ledger, stays_inside
+from onnx_amp.options.choices import PrecisionName
+from onnx_amp.options.documents import parse_document, read_json
+from onnx_amp.outputs.ledger import Ledger, stays_inside
 from onnx_amp.pipeline.out_folder import OutFolder
 from onnx_amp.pipeline.package import MANIFEST, PackageManifest
-from onnx_amp.plan import Plan
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes.tensorrt.manifest import manifest_path
 

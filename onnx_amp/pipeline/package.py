@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple
 import onnx_ir as ir
 
 from onnx_amp.checks import Check, Record
-from onnx_amp.choices import Precision, PrecisionName
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_files import is_companion
 from onnx_amp.exporters.preprocess import Preprocessor
@@ -19,6 +18,8 @@ from onnx_amp.graph.folder import is_folder, open_folder
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import deserialise, model_files, open_model
 from onnx_amp.graph.save import data_path
+from onnx_amp.options.choices import Precision, PrecisionName
+from onnx_amp.outputs.staging import final_path
 from onnx_amp.pipeline import triton
 from onnx_amp.pipeline.batching import keeps_requests_apart, largest_batch
 from onnx_amp.pipeline.loadable import loaded_shapes, why_no_engine
@@ -28,7 +29,6 @@ from onnx_amp.runtimes.results import Manifest
 from onnx_amp.runtimes.sessions import Serving
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, source_hash
 from onnx_amp.samples import Sample
-from onnx_amp.staging import final_path
 from onnx_amp.text import some
 
 MANIFEST = "manifest.json"

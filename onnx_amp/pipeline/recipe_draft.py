@@ -10,12 +10,12 @@ from onnx_amp.exporters.preprocess import Modality
 from onnx_amp.files import StrPath, in_home, read_text, real_path, write_text
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.metadata import About
-from onnx_amp.guard import protect, source_files
 from onnx_amp.operations.export import export_source
+from onnx_amp.operations.guard import protect, source_files
+from onnx_amp.operations.recipe import RecipeFile, find_recipe, is_bundled
 from onnx_amp.operations.recipe_inputs import DEFAULT_DATA
+from onnx_amp.options.scripts import Script
 from onnx_amp.pipeline.image_draft import ImageDraft, draft_image
-from onnx_amp.recipe import RecipeFile, find_recipe, is_bundled
-from onnx_amp.scripts import Script
 from onnx_amp.text import some
 
 _MOST_TOKENS = 512

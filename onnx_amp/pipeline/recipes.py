@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnx_amp.checks import Check
-from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError, installed_versions
 from onnx_amp.exporters.hub_files import files_fingerprint
 from onnx_amp.exporters.onnx_folder import FolderSource
@@ -18,11 +17,12 @@ from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.metrics import Budget
 from onnx_amp.operations.export import export_source
 from onnx_amp.operations.export_samples import UserSamples
+from onnx_amp.operations.recipe import RecipeFile, find_recipe
 from onnx_amp.operations.recipe_inputs import RecipeInputs
+from onnx_amp.options.choices import Precision
+from onnx_amp.options.scripts import forget_imports
 from onnx_amp.pipeline.folder_copy import copy_folder
-from onnx_amp.recipe import RecipeFile, find_recipe
 from onnx_amp.samples.pixel_range import pixel_ranges
-from onnx_amp.scripts import forget_imports
 
 _EXPORTING_PACKAGES = ("torch", "torchvision", "transformers", "timm", "onnxscript")
 

@@ -3,10 +3,10 @@
 import math
 
 from onnx_amp.checks import Check, Status
-from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError
 from onnx_amp.files import StrPath
 from onnx_amp.metrics.result import OutputResult, Validation
+from onnx_amp.options.choices import Precision
 from onnx_amp.pipeline.definition import Margins
 from onnx_amp.pipeline.score_regression import score_regressions
 from onnx_amp.reports.engines import engines_of, kernel_count, last_timings

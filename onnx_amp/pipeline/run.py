@@ -8,15 +8,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from onnx_amp.choices import PrecisionName
 from onnx_amp.errors import CRASH_STATUS, InputError, OnnxAmpError
 from onnx_amp.exporters.onnx_folder import FolderSource
 from onnx_amp.files import STANDARD_OUTPUT, StrPath, require_writable, same_file, unwound_when_cancelled
-from onnx_amp.guard import protect, source_files
 from onnx_amp.metrics import Metric
 from onnx_amp.operations.build import build
 from onnx_amp.operations.convert import convert
-from onnx_amp.options import ReportOptions, RunOptions
+from onnx_amp.operations.guard import protect, source_files
+from onnx_amp.operations.recipe import find_recipe
+from onnx_amp.options.choices import PrecisionName
+from onnx_amp.options.declared import ReportOptions, RunOptions
 from onnx_amp.pipeline.cache import Cache, default_folder
 from onnx_amp.pipeline.cache_keys import library_versions
 from onnx_amp.pipeline.definition import Stage, find_pipeline
@@ -27,7 +28,6 @@ from onnx_amp.pipeline.out_folder import OutFolder
 from onnx_amp.pipeline.outputs import RunOutputs, stop_for
 from onnx_amp.pipeline.package import package_files
 from onnx_amp.pipeline.stages import Stages
-from onnx_amp.recipe import find_recipe
 from onnx_amp.reports import write
 from onnx_amp.reports.earlier import remove_earlier_reports
 from onnx_amp.reports.privacy import hide_samples

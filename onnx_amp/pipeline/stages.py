@@ -7,10 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from onnx_amp.accuracy.generation import entry_inputs
-from onnx_amp.accuracy.streams import step_feeds
 from onnx_amp.checks import Check, Status
-from onnx_amp.choices import Runtime
 from onnx_amp.errors import BudgetError, InputError, UnavailableError
 from onnx_amp.exporters.hub_files import files_fingerprint
 from onnx_amp.graph.folder import files_in, open_folder
@@ -23,7 +20,8 @@ from onnx_amp.operations.convert import convert
 from onnx_amp.operations.diagnose import add_diagnosis
 from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.operations.validate import validate
-from onnx_amp.options import BudgetTable, BuildTable, ConvertOptions, RolloutOptions
+from onnx_amp.options.choices import Runtime
+from onnx_amp.options.declared import BudgetTable, BuildTable, ConvertOptions, RolloutOptions
 from onnx_amp.pipeline.cache import Cache, Made
 from onnx_amp.pipeline.cache_keys import key, samples_key
 from onnx_amp.pipeline.definition import Stage
@@ -42,6 +40,8 @@ from onnx_amp.runtimes.tensorrt.audit import is_audit
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, source_hash, with_manifest
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.text import some
+from onnx_amp.validation.generation import entry_inputs
+from onnx_amp.validation.streams import step_feeds
 
 _MEASURED = "validation", "prediction", "baseline", "baseline_summary", "baseline_error"
 

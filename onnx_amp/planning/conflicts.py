@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, nearby, reach
-from onnx_amp.choices import Precision, Target
 from onnx_amp.graph.ops import CAST_OPS
 from onnx_amp.graph.walk import nodes_inside, subgraphs
-from onnx_amp.options import Policy
+from onnx_amp.options.choices import Precision, Target
+from onnx_amp.options.declared import Policy
 
 
 def target_conflicts(flow: Dataflow, policy: Policy) -> Iterator[tuple[ir.Node, str]]:

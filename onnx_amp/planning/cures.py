@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.analysis.proof import Prover
-from onnx_amp.choices import Precision
+from onnx_amp.formats.plan import Decision, Rule
 from onnx_amp.graph.ops import BROADCASTING_OPS, MAC_OPS, RESHAPE_OPS, SAME_SHAPE_OPS
-from onnx_amp.plan import Decision, Rule
+from onnx_amp.options.choices import Precision
 from onnx_amp.planning.spans import Spans
 
 _MOST_BITS = 10  # an activation near 1 then still loses nothing
@@ -23,7 +23,7 @@ _ROOM = 1.25  # so that the proof survives a little retraining, and the extra ro
 _FUSED_IN_ANY_TYPE = BROADCASTING_OPS | RESHAPE_OPS | SAME_SHAPE_OPS
 
 
-def free_cures(
+def free_overflow_fixes(
     flow: Dataflow, decisions: dict[ir.Node, Decision], prover: Prover, spans: Spans, precision: Precision
 ) -> dict[ir.Node, Decision]:
     """The decisions to change."""

@@ -7,10 +7,10 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
-from onnx_amp.choices import EightBit, Precision
+from onnx_amp.formats.plan import Decision, Plan, Quantisation, Rule
 from onnx_amp.graph.eight_bit import Layer, layer_of
 from onnx_amp.graph.walk import name_of
-from onnx_amp.plan import Decision, Plan, Quantisation, Rule
+from onnx_amp.options.choices import EightBit, Precision
 
 _ALIGNMENT = 16  # channels
 

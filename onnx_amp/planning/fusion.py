@@ -12,9 +12,9 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.attention import Attention
 from onnx_amp.analysis.dataflow import Dataflow, reach
-from onnx_amp.choices import Precision
+from onnx_amp.formats.plan import Decision, Rule
 from onnx_amp.graph.ops import CAST_OPS, MOVEMENT_OPS, RESHAPE_OPS
-from onnx_amp.plan import Decision, Rule
+from onnx_amp.options.choices import Precision
 
 _FIRM = Rule.UNTOUCHED, Rule.LEGALITY, Rule.OVERRIDE
 _PASSING = RESHAPE_OPS | CAST_OPS

@@ -2,15 +2,15 @@
 
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.analysis.proof import Prover
-from onnx_amp.choices import IO, Precision
+from onnx_amp.formats.plan import Plan, Rule
 from onnx_amp.graph.dtypes import is_float
+from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of
-from onnx_amp.plan import Plan, Rule
-from onnx_amp.planning.cures import free_cures
+from onnx_amp.options.choices import IO, Precision
+from onnx_amp.planning.cures import free_overflow_fixes
 from onnx_amp.planning.lists import BOUNDED
 from onnx_amp.planning.patterns import extreme_constants
 from onnx_amp.planning.spans import Spans
-from onnx_amp.ranges import Ranges
 from onnx_amp.text import counted, number
 
 
@@ -41,7 +41,7 @@ def hazards(plan: Plan, flow: Dataflow) -> list[str]:
     return [f"{what} ({len(cases)} in all). For one, {cases[0]}." for what, cases in found.items() if cases]
 
 
-def outgrown(plan: Plan, flow: Dataflow, prover: Prover, ranges: Ranges | None) -> list[str]:
+def stale_plan_warnings(plan: Plan, flow: Dataflow, prover: Prover, ranges: Ranges | None) -> list[str]:
     """A warning if a replayed plan lacks what these weights call for, as it may after retraining."""
     if plan.precision is Precision.FP32 or plan.weights_only:
         return []
@@ -54,7 +54,7 @@ def outgrown(plan: Plan, flow: Dataflow, prover: Prover, ranges: Ranges | None) 
         and had.rule is not Rule.OVERRIDE
         and not (had.shifts and better.shifts and abs(sum(had.shifts)) >= abs(sum(better.shifts)))
     }
-    wanted = sampled | free_cures(flow, decisions, prover, spans, plan.precision)
+    wanted = sampled | free_overflow_fixes(flow, decisions, prover, spans, plan.precision)
     needs = {node: decision for node, decision in wanted.items() if not prover.fits(node, decisions[node])}
     if not needs:
         return []

@@ -7,11 +7,11 @@ import onnx
 import onnx.parser
 import onnx_ir as ir
 
-from onnx_amp.choices import Precision, Target
 from onnx_amp.graph.dtypes import DTYPES
 from onnx_amp.graph.ops import RANDOM_OPS, op_of, ops
 from onnx_amp.graph.signatures import signature_of, slots_for
 from onnx_amp.graph.walk import subgraphs
+from onnx_amp.options.choices import Precision, Target
 from onnx_amp.planning.targets import lack_reason, target_lacks
 
 QUANTIZERS = ops(

@@ -15,11 +15,11 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.graph.constants import constant_of, median_magnitude
 from onnx_amp.graph.ops import LINEAR_OPS, MAC_OPS, RESHAPE_OPS, op_of, ops
+from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of, present_inputs, subgraphs
 from onnx_amp.planning.lists import BOUNDED, NORMS
 from onnx_amp.planning.patterns.norms import normalisations
 from onnx_amp.planning.patterns.sums import terms_summed
-from onnx_amp.ranges import Ranges
 
 _DROPS_NEGATIVES = ops("Elu Exp Gelu GlobalMaxPool MaxPool ReduceLogSumExp ReduceMax Relu Softplus")
 _KEEPS_THE_SIZE = _DROPS_NEGATIVES | RESHAPE_OPS | ops("Add Sub")

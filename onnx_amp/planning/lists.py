@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from onnx_amp.choices import Level
 from onnx_amp.graph.composite import SCATTERS, is_unmeasurable, reduction_of
 from onnx_amp.graph.ops import CAST_OPS, EXACT_OPS, MAC_OPS, op_of, ops
+from onnx_amp.options.choices import Level
 
 ALLOW = MAC_OPS
 """Go low: this is where 16 bits buy speed."""

@@ -14,7 +14,7 @@ from onnx_amp.errors import InputError, near_names
 from onnx_amp.graph.metadata import CLASSES_KEY, MODULE_KEY
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.walk import name_of
-from onnx_amp.options import Policy
+from onnx_amp.options.declared import Policy
 
 _LISTS = "keep_nodes", "keep_ops", "lower_nodes", "lower_ops"
 

@@ -20,19 +20,20 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_amp.analysis.assumptions import Given
+from onnx_amp.analysis.assumptions import InputAssumptions
 from onnx_amp.analysis.attention import Attention, attention_blocks
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.analysis.proof import Prover
-from onnx_amp.choices import IO, Accumulate, Level, Precision, Target
+from onnx_amp.formats.plan import Decision, Plan, Rule
 from onnx_amp.graph.dtypes import DTYPES, LOW_DTYPES
 from onnx_amp.graph.ops import CAST_OPS, LINEAR_OPS, MOVEMENT_OPS, SHAPE_OPS
+from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.signatures import signature_of
 from onnx_amp.graph.walk import name_of, nodes_inside, present_inputs, through_branches
-from onnx_amp.options import Policy
-from onnx_amp.plan import Decision, Plan, Rule
+from onnx_amp.options.choices import IO, Accumulate, Level, Precision, Target
+from onnx_amp.options.declared import Policy
 from onnx_amp.planning.conflicts import target_conflicts
-from onnx_amp.planning.cures import free_cures
+from onnx_amp.planning.cures import free_overflow_fixes
 from onnx_amp.planning.fusion import for_fusion
 from onnx_amp.planning.legality import obstacle
 from onnx_amp.planning.lists import ALLOW, FOLLOW, denial
@@ -41,7 +42,6 @@ from onnx_amp.planning.patterns import counts, differences, extreme_constants, r
 from onnx_amp.planning.propagation import Propagation
 from onnx_amp.planning.spans import Spans
 from onnx_amp.planning.targets import GUARDED_OPS, minds_a_cast
-from onnx_amp.ranges import Ranges
 
 FP32 = Precision.FP32
 
@@ -56,7 +56,7 @@ class Planner:
         graph: str,
         *,
         macs: Callable[[], Mapping[str, int]],
-        given: Given,
+        given: InputAssumptions,
         io_names: Collection[str] = (),
         ranges: Ranges | None = None,
         mixed: Precision | None = None,
@@ -88,7 +88,7 @@ class Planner:
             self._guarded = [block for block in attention_blocks(flow.nodes) if block.nan_guard]
         self.prover = Prover(flow, self.plan(), given)
         if not policy.weights_only:
-            self._decisions |= free_cures(flow, self._decisions, self.prover, spans, self._low)
+            self._decisions |= free_overflow_fixes(flow, self._decisions, self.prover, spans, self._low)
 
     def plan(self, keep: Collection[str] = (), accumulate: Collection[str] = ()) -> Plan:
         """The search names the low nodes that it moves to FP32, and the products that it gives an FP32 accumulator."""

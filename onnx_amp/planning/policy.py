@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import ConfigDict
 
-from onnx_amp.choices import IO, Target
-from onnx_amp.documents import UserModel, parse_document, read_options
 from onnx_amp.errors import InputError
 from onnx_amp.files import read_toml
-from onnx_amp.option_tables import OptionError
-from onnx_amp.options import ConvertTable, Policy
-from onnx_amp.plan import Plan, plan_from
+from onnx_amp.formats.plan import Plan, plan_from
+from onnx_amp.options.choices import IO, Target
+from onnx_amp.options.declared import ConvertTable, Policy
+from onnx_amp.options.documents import UserModel, parse_document, read_options
+from onnx_amp.options.tables import OptionError
 
 
 class _PolicyFile(UserModel):

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
-from onnx_amp.choices import Precision
+from onnx_amp.formats.plan import Decision, Rule
 from onnx_amp.graph.ops import CAST_OPS, EXACT_OPS
-from onnx_amp.plan import Decision, Rule
+from onnx_amp.options.choices import Precision
 from onnx_amp.planning.lists import BOUNDED, NORMS, WIDE
 
 _LOSSLESS = EXACT_OPS | CAST_OPS | {"ConstantOfShape"}

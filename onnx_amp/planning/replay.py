@@ -4,12 +4,12 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.attention import attention_blocks
 from onnx_amp.analysis.dataflow import Dataflow
-from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError, near_names
+from onnx_amp.formats.plan import Decision, Plan, Rule, are_exact_shifts
 from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.ops import LINEAR_OPS, MAC_OPS
 from onnx_amp.graph.walk import name_of
-from onnx_amp.plan import Decision, Plan, Rule, are_exact_shifts
+from onnx_amp.options.choices import Precision
 from onnx_amp.planning.eight_bit import fault_in
 from onnx_amp.planning.fusion import is_idle
 from onnx_amp.planning.legality import obstacle

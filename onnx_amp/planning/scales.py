@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.choices import EightBit, Precision
+from onnx_amp.formats.plan import Quantisation
 from onnx_amp.graph.eight_bit import Layer, rounded_weights, scale_for, weight_scales
 from onnx_amp.graph.walk import name_of
-from onnx_amp.plan import Quantisation
+from onnx_amp.options.choices import EightBit, Precision
 
 # A bin is the exponent and the first three digits of an FP16 magnitude, so no range need be known in advance.
 _DROPPED_BITS = 7
@@ -35,7 +35,7 @@ class Technique(StrEnum):
     BIAS_CORRECTION = "bias correction"
 
 
-class Spread:
+class ChannelHistogram:
     """What one activation held, channel by channel. Its size does not grow with the samples."""
 
     def __init__(self, channels: int, axis: int) -> None:
@@ -73,12 +73,12 @@ class Spread:
         self.rows += len(rows)
 
 
-Spreads = Mapping[tuple[str, int], Spread]
+ChannelHistograms = Mapping[tuple[str, int], ChannelHistogram]
 """By what each layer `reads`."""
 
 
 def quantisations(
-    layers: Sequence[Layer], spreads: Spreads, kind: EightBit, techniques: Collection[Technique]
+    layers: Sequence[Layer], spreads: ChannelHistograms, kind: EightBit, techniques: Collection[Technique]
 ) -> dict[str, Quantisation]:
     """By node name. Layers that read one activation agree on it, so that it is quantised once."""
     readers = defaultdict(list)
@@ -97,7 +97,7 @@ def quantisations(
 
 
 def _activation_scale(
-    spread: Spread,
+    spread: ChannelHistogram,
     kind: EightBit,
     techniques: Collection[Technique],
     readers: Sequence[Layer],
@@ -120,7 +120,7 @@ def _activation_scale(
     return float(scale_for(clips[errors.argmin(), 0], kind))
 
 
-def _smoothing(readers: Sequence[Layer], spread: Spread) -> tuple[int, ...]:
+def _smoothing(readers: Sequence[Layer], spread: ChannelHistogram) -> tuple[int, ...]:
     """A channel that is far larger than the rest shares that with its weights, half each, as in SmoothQuant."""
     if any(layer.channel_axis != -1 for layer in readers):
         return ()
@@ -132,7 +132,7 @@ def _smoothing(readers: Sequence[Layer], spread: Spread) -> tuple[int, ...]:
 
 
 def _mean_errors(
-    layer: Layer, spread: Spread, kind: EightBit, scale: float, smoothing: Sequence[int]
+    layer: Layer, spread: ChannelHistogram, kind: EightBit, scale: float, smoothing: Sequence[int]
 ) -> tuple[float, ...]:
     """What each output channel loses on average: the mean of w * x, less that of the two in 8 bits."""
     weights, divisors = layer.smoothed(smoothing), 2.0 ** np.array(smoothing or [0] * layer.inputs)

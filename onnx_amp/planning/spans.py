@@ -7,13 +7,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow
-from onnx_amp.choices import Precision
+from onnx_amp.formats.plan import Decision, Rule, are_exact_shifts
 from onnx_amp.graph.ops import LINEAR_OPS
+from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of
-from onnx_amp.plan import Decision, Rule, are_exact_shifts
+from onnx_amp.options.choices import Precision
 from onnx_amp.planning.likely import ORDINARY, likely_sizes
 from onnx_amp.planning.patterns.constants import ACTIVATION_PEAK
-from onnx_amp.ranges import Ranges
 
 HEADROOM = 4.0
 """Real inputs may exceed the samples by this much."""

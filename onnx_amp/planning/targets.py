@@ -4,10 +4,10 @@ import math
 
 import onnx_ir as ir
 
-from onnx_amp.choices import Precision, Target
+from onnx_amp.formats.plan import Decision
 from onnx_amp.graph.ops import LINEAR_OPS, RECURRENT_OPS, op_of, ops
 from onnx_amp.graph.walk import nodes_inside
-from onnx_amp.plan import Decision
+from onnx_amp.options.choices import Precision, Target
 
 # Seen with the TensorRT-RTX 1.7 parser and builder. TensorScatter updates a network input in place, so no
 # Cast may come before it. DeformConv, NonZero and RoiAlign are plugins that RTX lacks, so are untried.

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 from onnx_amp.checks import Status
-from onnx_amp.choices import Precision
 from onnx_amp.graph.summary import Summary
 from onnx_amp.metrics.catalog import FLIPS, PARTS
 from onnx_amp.metrics.result import Example, OutputResult, TaskResult, Validation
+from onnx_amp.options.choices import Precision
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, Cell, Table
 from onnx_amp.text import counted, number, percent

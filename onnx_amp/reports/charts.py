@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from onnx_amp.accuracy.findings import NodeDrift, TensorPeak
-from onnx_amp.choices import Precision
 from onnx_amp.metrics.result import StepDrift
+from onnx_amp.options.choices import Precision
 from onnx_amp.text import number
+from onnx_amp.tuning.findings import NodeDrift, TensorPeak
 
 T = TypeVar("T")
 

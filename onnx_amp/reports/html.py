@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 
 from onnx_amp.checks import Status
-from onnx_amp.choices import Precision
-from onnx_amp.plan import Plan
+from onnx_amp.formats.plan import Plan
+from onnx_amp.options.choices import Precision
 from onnx_amp.reports import accuracy_sections, change_sections, charts, model_sections, outline, runtime_sections
 from onnx_amp.reports.box_tags import box_tags
 from onnx_amp.reports.headline import headline

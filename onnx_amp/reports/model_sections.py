@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from onnx_amp.accuracy.findings import SearchSummary
-from onnx_amp.choices import Precision
+from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.summary import Summary
-from onnx_amp.plan import Plan
+from onnx_amp.options.choices import Precision
 from onnx_amp.reports.reasons import fp32_reasons
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, Table
 from onnx_amp.text import commonest, counted, percent, size
+from onnx_amp.tuning.findings import SearchSummary
 
 _REASONS_SHOWN = 8
 _OPS_IN_A_REASON = 3

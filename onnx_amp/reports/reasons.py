@@ -4,8 +4,8 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from onnx_amp.choices import Precision
-from onnx_amp.plan import Plan, Rule
+from onnx_amp.formats.plan import Plan, Rule
+from onnx_amp.options.choices import Precision
 
 # Reasons that differ only in a measured figure or a quoted name are one reason.
 _PARTICULARS = re.compile(r"(?<!\w)'[^']*'(?!\w)|(?<![\w.])-?\d[\d,]*(\.\d+)?(e[-+]?\d+)?")

@@ -9,20 +9,20 @@ from typing import Literal, Self
 
 from pydantic import computed_field
 
-from onnx_amp.accuracy.findings import Diagnosis, Quantising, SearchSummary, TensorPeak
 from onnx_amp.analysis.proof import Proof
 from onnx_amp.checks import Check, Record, Status
-from onnx_amp.documents import parse_document, read_json
 from onnx_amp.errors import BudgetError, OnnxAmpWarning
 from onnx_amp.exporters.result import Export
 from onnx_amp.files import StrPath
+from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.folder import is_folder, open_folder
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.summary import Summary
 from onnx_amp.metrics.result import Validation
-from onnx_amp.plan import Plan
+from onnx_amp.options.documents import parse_document, read_json
 from onnx_amp.reports.release import Changes, Ingredients
 from onnx_amp.runtimes.results import Engine, Environment, Timing
+from onnx_amp.tuning.findings import Diagnosis, Quantising, SearchSummary, TensorPeak
 
 
 class Verdict(StrEnum):

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from onnx_amp.options.shapes import spell, spell_profile
 from onnx_amp.reports.engines import engines_of
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, Command, Table
 from onnx_amp.runtimes.results import Audit, Engine, Manifest, Profile, ShapeRange
 from onnx_amp.runtimes.tensorrt.axes import axis_ranges
-from onnx_amp.shapes import spell, spell_profile
 from onnx_amp.text import commonest, counted, qualified, size, some
 
 _NARROWED_SHOWN = 8

@@ -9,13 +9,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from onnx_amp.files import STANDARD_OUTPUT, is_stream, writing
-from onnx_amp.options import JsonOption
-from onnx_amp.publish import Publication
+from onnx_amp.options.declared import JsonOption
+from onnx_amp.outputs.publish import Publication
+from onnx_amp.outputs.staging import as_published
 from onnx_amp.reports.junit import to_junit
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.reports.privacy import hide_samples
 from onnx_amp.reports.report import Report
-from onnx_amp.staging import as_published
 
 
 class Format(StrEnum):

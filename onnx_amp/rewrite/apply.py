@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
+from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import DTYPES, FLOAT, LOW_DTYPES, PRECISIONS, is_float, retype, tensor_dtype
 from onnx_amp.graph.ops import SHAPE_OPS, op_of
@@ -18,7 +19,6 @@ from onnx_amp.graph.walk import (
     subgraphs,
     through_branches,
 )
-from onnx_amp.plan import Plan
 from onnx_amp.rewrite.accumulators import widen_accumulator
 from onnx_amp.rewrite.editor import Editor, replace_output
 from onnx_amp.rewrite.guards import guard

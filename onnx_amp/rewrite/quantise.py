@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnx_amp.choices import EightBit
+from onnx_amp.formats.plan import Quantisation
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.eight_bit import DTYPES, Layer, layer_of, rounded_weights, weight_scales
 from onnx_amp.graph.walk import graph_of, remove_if_unused
-from onnx_amp.plan import Quantisation
+from onnx_amp.options.choices import EightBit
 from onnx_amp.rewrite.editor import Editor
 
 _FP16 = ir.DataType.FLOAT16

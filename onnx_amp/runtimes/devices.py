@@ -10,8 +10,8 @@ from typing import Any
 
 import pynvml
 
-from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError, OnnxAmpError
+from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.child import Child
 from onnx_amp.runtimes.results import Gpu
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from onnx_amp.checks import Record
-from onnx_amp.choices import Compatibility, EightBit, Flavor, Precision
+from onnx_amp.options.choices import Compatibility, EightBit, Flavor, Precision
 
 LEAST_CAPABILITY = {Precision.FP16: (5, 3), Precision.BF16: (8, 0)}
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.documents import read_json
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.preprocess import Placement
 from onnx_amp.files import name_under, read_text, real_path, sha256
+from onnx_amp.options.documents import read_json
 from onnx_amp.samples.masks import find_masks, read_mask
 from onnx_amp.text import counted, some
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from onnx_amp.documents import read_json
+from onnx_amp.options.documents import read_json
 
 _CHUNK = 1 << 20
 _AFTER_ENTRY = re.compile(r"\s*(?:(?P<comma>,)\s*(?=\S)|\]\s*\Z)")

@@ -14,6 +14,7 @@ from onnx_amp.errors import InputError, near_names
 from onnx_amp.exporters.preprocess import Modality, Preprocessor
 from onnx_amp.files import StrPath, in_home, real_path
 from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.options.scripts import Script, function_from, user_code
 from onnx_amp.samples import batches, builtin, bundles, media, media_files, texts
 from onnx_amp.samples.annotations import annotation_files
 from onnx_amp.samples.feeds import Bundle
@@ -21,7 +22,6 @@ from onnx_amp.samples.json_list import json_entries
 from onnx_amp.samples.media import Media
 from onnx_amp.samples.noise import random_samples
 from onnx_amp.samples.sample import Samples
-from onnx_amp.scripts import Script, function_from, user_code
 from onnx_amp.text import counted, some
 
 Data = StrPath | Samples | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]

@@ -5,11 +5,11 @@ import onnx
 import pytest
 
 import onnx_amp
-from onnx_amp.analysis.assumptions import Given
+from onnx_amp.analysis.assumptions import InputAssumptions
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.analysis.proof import Prover
 from onnx_amp.graph.prepare import prepare
-from onnx_amp.ranges import Ranges
+from onnx_amp.graph.ranges import Ranges
 from tests.analysis.random_sizes import SPELLINGS, respelt
 from tests.conversion import run
 from tests.graphs import normal, parse, weight, with_names
@@ -200,6 +200,8 @@ def test_an_operator_whose_inner_values_grow_is_not_proved(body):
 
 def test_a_dynamic_row_of_an_fp16_softmax_is_an_assumption_that_samples_can_break():
     flow = Dataflow(prepare(in_fp16("1,n", "r = Softmax(h)")).model)
-    short, long = (Prover(flow, None, Given()).prove(None, Ranges(shapes={"r": (1, n)})) for n in (512, 40_000))
+    short, long = (
+        Prover(flow, None, InputAssumptions()).prove(None, Ranges(shapes={"r": (1, n)})) for n in (512, 40_000)
+    )
     assert (short.first, long.first.tensor) == (None, "r")
     assert short.assumptions == ["a dynamic axis under an FP16 Softmax has from 1 to 32,768 elements"]

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 import onnx_ir as ir
 
-from onnx_amp.analysis.assumptions import Given, ranges_of_inputs
+from onnx_amp.analysis.assumptions import InputAssumptions, ranges_of_inputs
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.analysis.proof import Prover
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
@@ -24,7 +24,7 @@ class Watched:
         """`runnable` is run in place of a model whose declarations would mislead ONNX Runtime."""
         prepared = prepare(model).model
         self.flow = Dataflow(prepared)
-        self.prover = Prover(self.flow, plan, Given(ranges_of_inputs([prepared.graph], ranges)))
+        self.prover = Prover(self.flow, plan, InputAssumptions(ranges_of_inputs([prepared.graph], ranges)))
         self.values = {v.name: v for node in prepared.graph for v in node.outputs if v.name and tensor_dtype(v)}
         for value in prepared.graph.outputs if plan and plan.io == "low" else ():
             self.values.pop(value.name)  # that name goes to a copy which is narrowed once more

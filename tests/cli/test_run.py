@@ -12,9 +12,9 @@ import jsonschema
 import pytest
 
 from onnx_amp.files import sha256
+from onnx_amp.outputs.staging import locked
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.schema import report_schema
-from onnx_amp.staging import locked
 from tests.command_line import onnx_amp
 from tests.projects import RECIPE, SHIPPABLE, names_in, outcomes, write_project
 from tests.triton_schema import parse_config

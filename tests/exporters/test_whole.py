@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers as hf
 
-from onnx_amp.accuracy.export_check import check_generations
 from onnx_amp.checks import Status
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_files import HubFiles
@@ -19,10 +18,11 @@ from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.load import load
 from onnx_amp.operations.export import export
 from onnx_amp.operations.export_samples import UserSamples
-from onnx_amp.options import ExportOptions
+from onnx_amp.options.declared import ExportOptions
 from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.reports.headline import headline
 from onnx_amp.runtimes.cpu import CpuRunner
+from onnx_amp.validation.export_check import check_generations
 from tests.exporters.test_hub import SMALL, TEXTS, WORDS, bert, saved, tokenizer
 
 STEPS = 5

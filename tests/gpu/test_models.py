@@ -9,7 +9,7 @@ from onnx_amp.operations.bench import bench
 from onnx_amp.operations.build import build
 from onnx_amp.operations.convert import convert
 from onnx_amp.operations.validate import validate
-from onnx_amp.options import BuildTable
+from onnx_amp.options.declared import BuildTable
 from onnx_amp.pipeline.recipes import load_recipe
 
 pytestmark = pytest.mark.gpu

@@ -7,14 +7,14 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
-from onnx_amp.choices import Flavor, Precision
 from onnx_amp.cli.commands import app
 from onnx_amp.errors import InputError
+from onnx_amp.formats.plan import Decision, Plan, Rule
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load
 from onnx_amp.operations.build import build, builder_identity
 from onnx_amp.operations.convert import convert
-from onnx_amp.plan import Decision, Plan, Rule
+from onnx_amp.options.choices import Flavor, Precision
 from onnx_amp.runtimes.results import ShapeRange
 from onnx_amp.runtimes.tensorrt import compiler, library
 from onnx_amp.runtimes.tensorrt.manifest import engine_precision, is_engine, manifest_path, read_manifest

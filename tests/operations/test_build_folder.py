@@ -4,9 +4,9 @@ import pytest
 
 from onnx_amp.checks import Status
 from onnx_amp.errors import InputError
+from onnx_amp.formats.plan import Plan
 from onnx_amp.operations import build as operation
 from onnx_amp.operations.build import build
-from onnx_amp.plan import Plan
 from onnx_amp.reports.html import to_html
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.runtimes.tensorrt.manifest import read_manifest

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError
+from onnx_amp.formats.plan import Decision, Plan, Rule
 from onnx_amp.graph.load import load
 from onnx_amp.operations.bench import bench
 from onnx_amp.operations.build import build
-from onnx_amp.plan import Decision, Plan, Rule
+from onnx_amp.options.choices import Precision
 from onnx_amp.reports.html import to_html
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.runtimes.tensorrt import audit

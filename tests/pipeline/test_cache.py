@@ -8,10 +8,10 @@ import pytest
 from onnx_amp import progress
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError
+from onnx_amp.outputs.staging import locked
 from onnx_amp.pipeline.cache import Cache, Made
 from onnx_amp.pipeline.cache_keys import key
 from onnx_amp.reports.report import Report
-from onnx_amp.staging import locked
 
 
 def fetch(cache, out, name="entry", content=b"weights", status=Status.PASSED):

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from benchmarks import zoo
-from onnx_amp.choices import Flavor
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.onnx_folder import FolderSource
 from onnx_amp.exporters.sources import TransformersSource
 from onnx_amp.operations.bench import bench
+from onnx_amp.operations.recipe import find_recipe
+from onnx_amp.options.choices import Flavor
 from onnx_amp.pipeline.package import package
 from onnx_amp.pipeline.run import run
-from onnx_amp.recipe import find_recipe
 from tests.generators import PROMPTS, causal, encoder_decoder
 from tests.graphs import normal, parse, saved, weight
 from tests.projects import names_in, outcomes, write_project

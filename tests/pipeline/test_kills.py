@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from onnx_amp import run
+from onnx_amp.outputs.staging import Staging
 from onnx_amp.pipeline import gate
 from onnx_amp.pipeline.definition import Stage
-from onnx_amp.staging import Staging
 from tests.cutting import each_cut, full_disk, kill, sender, visible
 from tests.projects import write_model, write_project
 from tests.runtimes.doubles import nvml

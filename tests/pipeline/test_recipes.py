@@ -9,9 +9,9 @@ from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load
 from onnx_amp.operations.export import export
+from onnx_amp.operations.recipe import name_for, recipe_paths
 from onnx_amp.pipeline.recipe_draft import start_recipe
 from onnx_amp.pipeline.recipes import load_recipe
-from onnx_amp.recipe import name_for, recipe_paths
 from tests import graphs
 
 BUNDLED = (

@@ -7,10 +7,10 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from onnx_amp.choices import Flavor
 from onnx_amp.errors import InputError
 from onnx_amp.files import sha256
-from onnx_amp.options import RunOptions
+from onnx_amp.options.choices import Flavor
+from onnx_amp.options.declared import RunOptions
 from onnx_amp.pipeline.definition import find_pipeline, load_pipeline
 from onnx_amp.pipeline.loadable import target_for_package
 from onnx_amp.pipeline.run import run

@@ -16,13 +16,13 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from onnx_amp.choices import Precision, Target
 from onnx_amp.errors import InputError
 from onnx_amp.graph.dtypes import DTYPES
 from onnx_amp.graph.load import load
 from onnx_amp.graph.ops import SHAPE_OPS
 from onnx_amp.graph.signatures import lookup
 from onnx_amp.operations.convert import convert
+from onnx_amp.options.choices import Precision, Target
 from onnx_amp.pipeline.loadable import loaded_shapes
 from onnx_amp.planning.targets import onnxruntime_loads_in_bf16, target_lacks
 from onnx_amp.runtimes.sessions import Serving

@@ -5,9 +5,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import onnx_amp
-from onnx_amp.choices import Target
 from onnx_amp.operations.build import build
 from onnx_amp.operations.convert import convert
+from onnx_amp.options.choices import Target
 from tests.conversion import converted, drift, kept, low, run
 from tests.graphs import all_nodes, normal, parse, weight, with_names
 

@@ -8,11 +8,11 @@ import onnx.parser
 import pytest
 
 import onnx_amp
-from onnx_amp.documents import parse_document
 from onnx_amp.files import sha256
+from onnx_amp.operations.recipe import read_recipe
+from onnx_amp.options.documents import parse_document
 from onnx_amp.pipeline.definition import load_pipeline
 from onnx_amp.pipeline.package import PackageManifest
-from onnx_amp.recipe import read_recipe
 from onnx_amp.runtimes.results import Manifest
 from tests.projects import write_project
 from tests.released.surface import surface

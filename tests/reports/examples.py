@@ -1,14 +1,14 @@
 """Made-up reports for testing what is done with one. No figure here is a measurement."""
 
-from onnx_amp.accuracy.findings import Diagnosis, Finding, NodeDrift, SearchSummary, TensorPeak
 from onnx_amp.checks import Check, Status
-from onnx_amp.choices import Precision
 from onnx_amp.exporters.result import Export
+from onnx_amp.formats.plan import Decision, Plan, Rule
 from onnx_amp.graph.summary import OpCounts, Summary
 from onnx_amp.metrics.result import Figure, Kind, OutputResult, SampleFigure, Validation
-from onnx_amp.plan import Decision, Plan, Rule
+from onnx_amp.options.choices import Precision
 from onnx_amp.reports.report import FileEntry, Report, StageRun
 from onnx_amp.runtimes.results import Audit, Engine, Kernel, Manifest, Port, Settings, ShapeRange, Timing
+from onnx_amp.tuning.findings import Diagnosis, Finding, NodeDrift, SearchSummary, TensorPeak
 
 HOSTILE = (
     "</script><script>window.hacked=1</script><img src=x onerror='window.hacked=1'>"

@@ -6,7 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from onnx_amp.cli.output import finish
-from onnx_amp.options import JsonOption
+from onnx_amp.options.declared import JsonOption
 from onnx_amp.reports.junit import to_junit
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.reports.report import Report, Stop

@@ -7,11 +7,11 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import onnx_amp
-from onnx_amp.accuracy.findings import NodeDrift
 from onnx_amp.reports import charts
 from onnx_amp.reports.html import to_html
 from onnx_amp.reports.report import Report, Stop
 from onnx_amp.text import visible
+from onnx_amp.tuning.findings import NodeDrift
 from tests.analysis.test_proof import MILD, text_model
 from tests.programs import find_program
 from tests.reports.examples import HOSTILE, full_report

@@ -5,8 +5,8 @@ import pytest
 from rich.console import Console
 
 from onnx_amp.checks import Check, Status
-from onnx_amp.choices import Precision
-from onnx_amp.plan import Decision, Plan, Rule
+from onnx_amp.formats.plan import Decision, Plan, Rule
+from onnx_amp.options.choices import Precision
 from onnx_amp.reports.reasons import fp32_reasons
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.reports.terminal import show

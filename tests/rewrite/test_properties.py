@@ -8,7 +8,7 @@ import pytest
 
 import onnx_amp
 from onnx_amp import Plan
-from onnx_amp.choices import Precision
+from onnx_amp.options.choices import Precision
 from tests.conversion import casts, converted, drift, run
 from tests.graphs import normal, parse, weight
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from onnx_amp.choices import Precision
+from onnx_amp.options.choices import Precision
 
 Floats = NDArray[np.float64]
 Rearrange = Callable[[Floats, Any], Floats]

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnx_amp.analysis.bounds.bound import LONGEST_ROW, Bound, rounded
 from onnx_amp.analysis.bounds.known import Known
 from onnx_amp.analysis.sizes import Dynamic, Shape, Size, at_most
-from onnx_amp.choices import Precision
 from onnx_amp.graph.dtypes import is_float
+from onnx_amp.options.choices import Precision
 
 
 class Call:

@@ -30,9 +30,9 @@ from onnx_amp.analysis.bounds.bound import (
 from onnx_amp.analysis.bounds.call import Call, Rule
 from onnx_amp.analysis.bounds.lengths import normalised
 from onnx_amp.analysis.sizes import at_most
-from onnx_amp.choices import Precision
 from onnx_amp.graph.dtypes import LOW_DTYPES, is_float, tensor_dtype
 from onnx_amp.graph.ops import CAST_OPS, ops
+from onnx_amp.options.choices import Precision
 
 _DEEPEST_DIP = -0.38  # of x * gate(x). HardSwish has -0.375.
 _FP32_APPROXIMATION = 1e-5

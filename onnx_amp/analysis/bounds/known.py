@@ -20,9 +20,9 @@ from onnx_amp.analysis.bounds.bound import (
 )
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.analysis.sizes import Size
-from onnx_amp.choices import Precision
 from onnx_amp.graph.constants import Extent, constant_of, measure
 from onnx_amp.graph.dtypes import LOW_DTYPES, PRECISIONS, is_float, tensor_dtype
+from onnx_amp.options.choices import Precision
 
 _LARGEST_READ = 4 * MOST_ELEMENTS  # of a larger constant, only the ends are taken
 

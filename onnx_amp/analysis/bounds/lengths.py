@@ -13,9 +13,9 @@ import onnx_ir as ir
 from onnx_amp.analysis.bounds.bound import Bound, add, clipped, in_ball, summing_error, within
 from onnx_amp.analysis.bounds.call import Call
 from onnx_amp.analysis.bounds.known import Known
-from onnx_amp.choices import Precision
 from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.ops import CAST_OPS
+from onnx_amp.options.choices import Precision
 
 _LONGEST_CHAIN = 10
 _SHORTEST_LENGTH = 1e-15  # FP32 itself loses the squares of anything shorter

@@ -28,9 +28,9 @@ from onnx_amp.analysis.bounds.bound import (
     within,
 )
 from onnx_amp.analysis.bounds.call import Call, Rule
-from onnx_amp.choices import Precision
 from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.ops import ops
+from onnx_amp.options.choices import Precision
 
 _KERNEL_ERROR = 1.02  # of a statistic that a kernel sums in FP32
 _SMALLEST_EPSILON = 1e-30  # FP32 itself loses squares not far below it

@@ -32,9 +32,9 @@ from onnx_amp.analysis.bounds.bound import (
 from onnx_amp.analysis.bounds.call import Call, Rule
 from onnx_amp.analysis.bounds.weights import Weights, stored_weights, weighted_sums
 from onnx_amp.analysis.sizes import Size, at_most
-from onnx_amp.choices import Precision
 from onnx_amp.graph.ops import RECURRENT_OPS, ops
 from onnx_amp.graph.products import einsum_letters
+from onnx_amp.options.choices import Precision
 
 _BEFORE_THE_HEADS = ops("Add Cast Div Mul Reshape Slice Split")
 _STEPS_TO_THE_HEADS = 4

@@ -23,8 +23,8 @@ from onnx_amp.analysis.bounds.bound import (
     within,
 )
 from onnx_amp.analysis.bounds.call import Call, Rule
-from onnx_amp.choices import Precision
 from onnx_amp.graph.ops import ops
+from onnx_amp.options.choices import Precision
 
 _CUBIC_OVERSHOOT = 2.0  # along each axis. The usual kernel has 1.375.
 

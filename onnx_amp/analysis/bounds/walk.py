@@ -12,10 +12,10 @@ from onnx_amp.analysis.bounds.call import Call
 from onnx_amp.analysis.bounds.known import Known, is_wide_float, whole_type
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.analysis.sizes import at_most
-from onnx_amp.choices import Precision
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
 from onnx_amp.graph.ops import CAST_OPS, MOVEMENT_OPS, ops
 from onnx_amp.graph.walk import present_inputs, subgraphs
+from onnx_amp.options.choices import Precision
 
 _RULES = {**elementwise.RULES, **movement.RULES, **norms.RULES, **products.RULES, **reductions.RULES}
 _KEEPS_INFINITIES = MOVEMENT_OPS | CAST_OPS | {"Add"}

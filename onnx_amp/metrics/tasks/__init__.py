@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
-from onnx_amp.choices import TaskName
 from onnx_amp.errors import InputError
 from onnx_amp.metrics.tasks import detection, retrieval, segmentation, transcription
-from onnx_amp.metrics.tasks.reading import Clues, Reading
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints
+from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.text import some
 
-Reader = Callable[[Clues], Reading | None]
+Reader = Callable[[TaskHints], Reading | None]
 
 _READERS: dict[TaskName, Reader] = {
     TaskName.DETECTION: detection.read,
@@ -25,36 +25,36 @@ _READERS: dict[TaskName, Reader] = {
 }
 
 
-def recognise(clues: Clues, asked: TaskName | None, runs: Iterable[tuple[Sample, Arrays]]) -> Reading | None:
+def recognise(hints: TaskHints, asked: TaskName | None, runs: Iterable[tuple[Sample, Arrays]]) -> Reading | None:
     """The task that was asked for, or that the model's metadata names, or else the first that its outputs fit.
 
     `runs` are the FP32 model's. A task that finds nothing in any of them has nothing to judge, and replaces no limit.
     """
-    stated = next((name for name in TaskName if name == clues.about.task), None)
+    stated = next((name for name in TaskName if name == hints.about.task), None)
     named = asked or stated
     readers = list(dict.fromkeys(read for name, read in _READERS.items() if named in (None, name)))
     told = "as --task says" if asked else "as the model's metadata says" if stated else None
-    clues = replace(clues, is_asked=asked is not None)
-    seen = (clues.of_run(sample, answers, told) for sample, answers in runs)
+    hints = replace(hints, is_asked=asked is not None)
+    seen = (hints.of_run(sample, answers, told) for sample, answers in runs)
     if not readers or (first := next(seen, None)) is None:
         return None
     reading = _first_with_findings(readers, chain([first], seen))
     if reading is None and asked:
         found = some([f"{name}: {list(output.shape)}" for name, output in first.outputs.items()], 6) or "no tensors"
         raise InputError(f"--task {asked}: the outputs are in no layout that this task reads. They are {found}.")
-    if reading and reading.confirm and not all(map(reading.confirm, chain([first, reading.clues], seen))):
+    if reading and reading.confirm and not all(map(reading.confirm, chain([first, reading.hints], seen))):
         return replace(reading, may_replace=False)
     return reading
 
 
-def _first_with_findings(readers: list[Reader], seen: Iterator[Clues]) -> Reading | None:
+def _first_with_findings(readers: list[Reader], seen: Iterator[TaskHints]) -> Reading | None:
     """Or failing that, one without."""
     reading = None
-    for clues in seen:
-        reading = next(filter(None, (read(clues) for read in readers)), reading)
+    for hints in seen:
+        reading = next(filter(None, (read(hints) for read in readers)), reading)
         if reading and reading.has_findings:
             break
         # An output with no rows in it shows little of its layout, so a later sample may be read better.
-        if reading is None and all(output.size for output in clues.outputs.values()):
+        if reading is None and all(output.size for output in hints.outputs.values()):
             break
     return reading

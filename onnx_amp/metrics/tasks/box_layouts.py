@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.tasks.boxes import CONFIDENT, Boxes, best_first
-from onnx_amp.metrics.tasks.reading import Clues, is_within_one
+from onnx_amp.metrics.tasks.reading import TaskHints, is_within_one
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.feeds import images_in
@@ -76,22 +76,22 @@ def image_size(sample: Sample, row: int, *, padded: bool = False) -> tuple[int, 
     return images.shape[2], images.shape[1]
 
 
-def find_layout(clues: Clues) -> Layout | None:
-    images = images_in(clues.sample.feeds)
-    if images is None and not clues.told:
+def find_layout(hints: TaskHints) -> Layout | None:
+    images = images_in(hints.sample.feeds)
+    if images is None and not hints.told:
         return None
     crowded = None
-    for suggested in (layout for suggest in (_queries, _lists, _rows, _dense, _raw) for layout in suggest(clues)):
-        decoded = list(suggested.split(dict(clues.outputs)))
+    for suggested in (layout for suggest in (_queries, _lists, _rows, _dense, _raw) for layout in suggest(hints)):
+        decoded = list(suggested.split(dict(hints.outputs)))
         if not decoded or (images is not None and len(decoded) != len(images)):
             continue
         layout = _with_box_form(suggested, np.concatenate([image.boxes for image in decoded]))
-        if not _shows_objects(layout, clues):
+        if not _shows_objects(layout, hints):
             continue
         if layout.is_list or _is_mostly_background(decoded):
             return layout
         crowded = crowded or layout
-    return crowded if clues.told else None
+    return crowded if hints.told else None
 
 
 def _with_box_form(layout: Layout, boxes: NDArray[Any]) -> Layout:
@@ -105,16 +105,16 @@ def _with_box_form(layout: Layout, boxes: NDArray[Any]) -> Layout:
     return layout._replace(words=f"{layout.words}; {form} in {unit}", has_centres=has_centres, is_relative=is_relative)
 
 
-def _shows_objects(layout: Layout, clues: Clues) -> bool:
+def _shows_objects(layout: Layout, hints: TaskHints) -> bool:
     """Offsets from anchors fail this. Taken for boxes they would be specks in a corner, whose errors hardly count."""
-    outputs = dict(clues.outputs)
-    best = np.concatenate([boxes.corners[:_BEST_LOOKED_AT] for boxes in layout.proposals(clues.sample, outputs)])
+    outputs = dict(hints.outputs)
+    best = np.concatenate([boxes.corners[:_BEST_LOOKED_AT] for boxes in layout.proposals(hints.sample, outputs)])
     if not len(best):
         return True
     is_sound = (best[:, 2:] > best[:, :2]).all(1)
-    if images_in(clues.sample.feeds) is None:
+    if images_in(hints.sample.feeds) is None:
         return bool(is_sound.mean() > 0.5)
-    size = np.array(image_size(clues.sample, 0, padded=True))
+    size = np.array(image_size(hints.sample, 0, padded=True))
     is_sound &= (best[:, 2:] > 0).all(1)
     if layout.is_list:  # whose boxes may have been scaled back to a larger photo
         return bool(is_sound.mean() > 0.5)
@@ -131,34 +131,34 @@ def _is_mostly_background(decoded: list[Decoded]) -> bool:
     return len(decoded[0].scores) >= _FEWEST_ANCHORS and bool((best < CONFIDENT).mean() > 0.5)
 
 
-def _box_outputs(clues: Clues) -> list[str]:
-    return [name for name, array in clues.outputs.items() if array.ndim in (2, 3) and array.shape[-1] == 4]
+def _box_outputs(hints: TaskHints) -> list[str]:
+    return [name for name, array in hints.outputs.items() if array.ndim in (2, 3) and array.shape[-1] == 4]
 
 
-def _beside_boxes(clues: Clues) -> Iterator[tuple[str, str, int]]:
+def _beside_boxes(hints: TaskHints) -> Iterator[tuple[str, str, int]]:
     """Boxes, an output with a row of floats for each of them, and the axis that those rows run along."""
-    for boxes in _box_outputs(clues):
-        for name, array in clues.outputs.items():
+    for boxes in _box_outputs(hints):
+        for name, array in hints.outputs.items():
             if name != boxes and array.ndim == 3 and array.dtype.kind == "f" and array.size:
                 for axis in 2, 1:
-                    if np.moveaxis(array, axis, 2).shape[:2] == clues.outputs[boxes].shape[:-1]:
+                    if np.moveaxis(array, axis, 2).shape[:2] == hints.outputs[boxes].shape[:-1]:
                         yield boxes, name, axis
 
 
-def _is_picked(clues: Clues, name: str) -> bool:
-    return clues.tail is not None and name in clues.tail.selection.outputs
+def _is_picked(hints: TaskHints, name: str) -> bool:
+    return hints.tail is not None and name in hints.tail.selection.outputs
 
 
-def _queries(clues: Clues) -> Iterator[Layout]:
+def _queries(hints: TaskHints) -> Iterator[Layout]:
     """DETR's: logits and relative boxes for each query. With a softmax, the last class is no object."""
-    for boxes, name, axis in _beside_boxes(clues):
-        logits = clues.outputs[name]
-        if axis != 2 or is_within_one(logits) or not is_within_one(clues.outputs[boxes]):
+    for boxes, name, axis in _beside_boxes(hints):
+        logits = hints.outputs[name]
+        if axis != 2 or is_within_one(logits) or not is_within_one(hints.outputs[boxes]):
             continue
         count = logits.shape[2]
         # Under a sigmoid most logits are far below zero, and the last is like the others.
         last_leads = (logits.argmax(2) == count - 1).mean() > 0.5 and logits[..., -1].mean() > 0
-        has_softmax = count > 1 and bool(last_leads or count == len(clues.about.classes) + 1)
+        has_softmax = count > 1 and bool(last_leads or count == len(hints.about.classes) + 1)
         words = f"logits under a {'softmax' if has_softmax else 'sigmoid'} and a box for each query"
         split = partial(_split_queries, name, boxes, has_softmax)
         yield Layout(words, [name, boxes], split, has_centres=True, logits=name)
@@ -173,12 +173,12 @@ def _split_queries(name: str, boxes: str, has_softmax: bool, outputs: Arrays) ->
             yield Decoded(places, np.exp(-np.logaddexp(0, -logits)))
 
 
-def _lists(clues: Clues) -> Iterator[Layout]:
+def _lists(hints: TaskHints) -> Iterator[Layout]:
     """Boxes, scores and perhaps classes, in an output each."""
-    for boxes in _box_outputs(clues):
-        shape = clues.outputs[boxes].shape[:-1]
+    for boxes in _box_outputs(hints):
+        shape = hints.outputs[boxes].shape[:-1]
         shapes = shape, (*shape, 1), shape[1:], (1, *shape)
-        columns = {name: a for name, a in clues.outputs.items() if a.shape in shapes and a.size == np.prod(shape)}
+        columns = {name: a for name, a in hints.outputs.items() if a.shape in shapes and a.size == np.prod(shape)}
         scores = [name for name, array in columns.items() if is_within_one(array)]
         if not scores:
             continue
@@ -187,14 +187,14 @@ def _lists(clues: Clues) -> Iterator[Layout]:
         is_lone = shape[-1] == 1
         if is_lone and len(classes) > 1:  # one of them is the count of the rows
             classes = [name for name in classes if columns[name].item(0) != 1] or classes
-        is_list = _is_picked(clues, boxes)
+        is_list = _is_picked(hints, boxes)
         yield Layout(
             "separate boxes, scores and classes" if classes else "separate boxes and scores",
             [boxes, score, *classes[:1]],
             partial(_split_lists, boxes, score, classes[0] if classes else None),
             needs_nms=not is_list,
             is_list=is_list,
-            is_ambiguous=is_lone and (len(classes) > 1 or not (classes or clues.told)),
+            is_ambiguous=is_lone and (len(classes) > 1 or not (classes or hints.told)),
         )
 
 
@@ -205,10 +205,10 @@ def _split_lists(boxes: str, scores: str, classes: str | None, outputs: Arrays) 
     return map(Decoded, places, outputs[scores].reshape(shape), labels)
 
 
-def _rows(clues: Clues) -> Iterator[Layout]:
-    for name, array in clues.outputs.items():
+def _rows(hints: TaskHints) -> Iterator[Layout]:
+    for name, array in hints.outputs.items():
         if array.ndim in (2, 3) and array.shape[-1] == 6 and is_within_one(array[..., 4]) and _is_whole(array[..., 5]):
-            is_list = bool(_is_picked(clues, name) or clues.told)
+            is_list = bool(_is_picked(hints, name) or hints.told)
             yield Layout("rows of a box, a score and a class", [name], partial(_split_rows, name), is_list=is_list)
 
 
@@ -217,10 +217,10 @@ def _split_rows(name: str, outputs: Arrays) -> Iterator[Decoded]:
         yield Decoded(rows[:, :4], rows[:, 4], rows[:, 5])
 
 
-def _dense(clues: Clues) -> Iterator[Layout]:
+def _dense(hints: TaskHints) -> Iterator[Layout]:
     """SSD's, and YOLO's in two outputs."""
-    for boxes, name, axis in _beside_boxes(clues):
-        scores = np.moveaxis(clues.outputs[name], axis, 2)
+    for boxes, name, axis in _beside_boxes(hints):
+        scores = np.moveaxis(hints.outputs[name], axis, 2)
         if is_within_one(scores):
             background = _background(scores)
             words = "a box and class scores for each anchor"
@@ -240,20 +240,20 @@ def _split_dense(boxes: str, name: str, axis: int, background: int | None, outpu
         yield Decoded(places, np.where(np.arange(scores.shape[1]) == background, 0, scores))
 
 
-def _raw(clues: Clues) -> Iterator[Layout]:
+def _raw(hints: TaskHints) -> Iterator[Layout]:
     """YOLO's. There are more anchors than channels, so the shorter axis is tried first."""
-    for name, array in clues.outputs.items():
+    for name, array in hints.outputs.items():
         if array.ndim != 3 or not array.size:
             continue
         for axis in sorted((1, 2), key=array.shape.__getitem__):
             rows = np.moveaxis(array, axis, 2)
             places, scores = rows[..., :4], rows[..., 4:]
-            if not scores.size or not clues.holds_probabilities(name, scores):
+            if not scores.size or not hints.holds_probabilities(name, scores):
                 continue
             # Where all of it is probabilities, as for CTC, nothing marks the first four as a box.
-            if is_within_one(places) and not clues.told:
+            if is_within_one(places) and not hints.told:
                 continue
-            has_objectness = _has_objectness(scores, len(clues.about.classes))
+            has_objectness = _has_objectness(scores, len(hints.about.classes))
             words = f"a box{', objectness' if has_objectness else ''} and class scores for each anchor"
             yield Layout(words, [name], partial(_split_raw, name, axis, has_objectness), needs_nms=True)
 

@@ -42,7 +42,7 @@ class Boxes:
         return dict(zip(labels.tolist(), self.scores[firsts].tolist(), strict=True))
 
 
-class Sought(NamedTuple):
+class BoxMatches(NamedTuple):
     """Some boxes, and how far off each one's counterpart is. NaN where it has none."""
 
     boxes: Boxes
@@ -85,7 +85,7 @@ def detections(proposals: Boxes, *, suppress: bool) -> Boxes:
     return proposals[np.array(kept, np.intp)]
 
 
-def seek(boxes: Boxes, among: Boxes, least_scores: Floats, least_size: float) -> Sought:
+def seek(boxes: Boxes, among: Boxes, least_scores: Floats, least_size: float) -> BoxMatches:
     """A counterpart has the box's class, lies near it, and reaches its entry in `least_scores`.
 
     None serves twice, or a lost box could hide behind its neighbour. The closest pairs are made first.
@@ -104,7 +104,7 @@ def seek(boxes: Boxes, among: Boxes, least_scores: Floats, least_size: float) ->
         if np.isnan(shifts[index]) and rival not in taken:
             taken.add(rival)
             shifts[index], score_changes[index] = shift, change
-    return Sought(boxes, shifts, score_changes)
+    return BoxMatches(boxes, shifts, score_changes)
 
 
 def _iou(box: Floats, others: Floats) -> Floats:

@@ -13,18 +13,18 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.choices import TaskName
 from onnx_amp.metrics.distance import compared
 from onnx_amp.metrics.labelled import resampled
 from onnx_amp.metrics.meters import Worst
 from onnx_amp.metrics.result import Example, Figure, ShownBox, TaskResult
 from onnx_amp.metrics.task import STRICTER, Aligned
 from onnx_amp.metrics.tasks.box_layouts import Layout, find_layout, image_size
-from onnx_amp.metrics.tasks.boxes import Boxes, Sought, detections, seek
+from onnx_amp.metrics.tasks.boxes import Boxes, BoxMatches, detections, seek
 from onnx_amp.metrics.tasks.coco import Truth, in_model_classes, mean_average_precision
 from onnx_amp.metrics.tasks.faint import Faint
-from onnx_amp.metrics.tasks.reading import Clues, Decoding, Reading, item_names, shown
+from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, item_names, shown
 from onnx_amp.metrics.tasks.soundness import ScaleChange
+from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.annotations import TrueBoxes
@@ -39,19 +39,19 @@ _TRIMMED = 0.1
 _BOXES_DRAWN = 20
 
 
-def read(clues: Clues) -> Reading | None:
-    if (layout := find_layout(clues)) is None:
+def read(hints: TaskHints) -> Reading | None:
+    if (layout := find_layout(hints)) is None:
         return None
-    proposals = layout.proposals(clues.sample, dict(clues.outputs))
+    proposals = layout.proposals(hints.sample, dict(hints.outputs))
     has_findings = not layout.is_ambiguous and any(len(boxes.confident) for boxes in proposals)
-    return Reading(TaskName.DETECTION, layout.outputs, layout.words, clues, has_findings, partial(Detection, layout))
+    return Reading(TaskName.DETECTION, layout.outputs, layout.words, hints, has_findings, partial(Detection, layout))
 
 
 @dataclass
 class _Changes:
     """What became of one model's confident boxes in one image."""
 
-    sought: Sought
+    sought: BoxMatches
     is_missing: NDArray[np.bool_]
     is_moved: NDArray[np.bool_]
     """In place or in score."""
@@ -88,9 +88,9 @@ class Detection(Decoding):
         self._shifts: list[float] = []
         self._score_changes: list[float] = []
         self._worst = {name: Worst() for name in ("lost", "gained", "clear", "shift", "score")}
-        scores = next(layout.split(dict(reading.clues.outputs))).scores
+        scores = next(layout.split(dict(reading.hints.outputs))).scores
         self._scored_classes = int(scores.shape[1]) if scores.ndim == 2 else None
-        self._faint = Faint(reading.clues.class_name, scores_every_class=bool(self._scored_classes))
+        self._faint = Faint(reading.hints.class_name, scores_every_class=bool(self._scored_classes))
         self._scale = ScaleChange()
         self._detections: list[tuple[Boxes, Boxes]] = []
         self._truths: list[TrueBoxes] = []
@@ -167,7 +167,7 @@ class Detection(Decoding):
 
     def _trials(self, sample: Sample, row: int, answers: Arrays, drift: float) -> Iterator[Boxes]:
         """Where the graph itself picks the boxes, others that rounding may make it pick."""
-        tail = self._reading.clues.tail
+        tail = self._reading.hints.tail
         if tail and any(name in tail.selection.outputs for name in self.outputs):
             for trial in tail.trials(answers, drift):
                 yield self._layout.proposals(sample, {**answers, **trial})[row]
@@ -198,7 +198,7 @@ class Detection(Decoding):
         label = max(missing, key=lambda label: (missing[label] > 1, shares[label], missing[label]))
         if missing[label] > 1 and shares[label] >= 0.5:
             value = max(value, shares[label])
-        text += f" ({self._reading.clues.class_name(label)}: {missing[label]:,} of {self._boxes[label]:,})"
+        text += f" ({self._reading.hints.class_name(label)}: {missing[label]:,} of {self._boxes[label]:,})"
         return Figure(value=value, text=text, worst=self._worst[how].first)
 
     def _average_precisions(self) -> Iterator[tuple[str, Figure]]:
@@ -208,7 +208,7 @@ class Detection(Decoding):
             agreement = mean_average_precision(as_truth, theirs)(np.ones(len(ours)))
             yield "map-vs-fp32", Figure(value=agreement, text=percent(agreement))
         if self._truths and len(self._truths) == len(ours):
-            truths = in_model_classes(self._truths, self._reading.clues.about.classes, self._class_count(ours))
+            truths = in_model_classes(self._truths, self._reading.hints.about.classes, self._class_count(ours))
             if any(truth.classes for truth in truths):
                 first, second = (mean_average_precision(truths, side) for side in (ours, theirs))
                 yield "map", resampled(lambda weights: (first(weights), second(weights)), len(ours), "image")
@@ -216,7 +216,7 @@ class Detection(Decoding):
     def _class_count(self, found: list[Boxes]) -> int:
         """A list shows only that there are at least so many."""
         highest = max(int(boxes.classes.max(initial=0)) for boxes in found)
-        return self._scored_classes or max(len(self._reading.clues.about.classes), highest + 1)
+        return self._scored_classes or max(len(self._reading.hints.about.classes), highest + 1)
 
     def _example(self, sample: Sample, row: int, name: str, lost: _Changes, gained: _Changes) -> Example:
         largest_change = np.nan_to_num(lost.sought.score_changes).max(initial=0)
@@ -232,7 +232,7 @@ class Detection(Decoding):
                 ShownBox(
                     model=model,
                     corners=tuple(np.nan_to_num(boxes.corners[index] / size).clip(0, 1).round(4).tolist()),
-                    label=self._reading.clues.class_name(int(boxes.classes[index])),
+                    label=self._reading.hints.class_name(int(boxes.classes[index])),
                     score=round(float(boxes.scores[index]), 3),
                     is_unmatched=bool(changes.is_missing[index]),
                 )

@@ -7,16 +7,16 @@ follows it, so a changed text is shown and fails nothing.
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from onnx_amp.choices import TaskName
 from onnx_amp.metrics.decisions import ScoreFlips, clear_flips
 from onnx_amp.metrics.meters import Worst
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Example, Figure, Kind, TaskResult
 from onnx_amp.metrics.scores import kl_divergence
 from onnx_amp.metrics.task import STRICTER, Aligned
-from onnx_amp.metrics.tasks.reading import Clues, Decoding, Reading, is_comparable
+from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, is_comparable
 from onnx_amp.metrics.tasks.soundness import Soundness
 from onnx_amp.metrics.tasks.strings import AgainstTruth, Rate, edit_distance, side_by_side
+from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.text import counted, number, percent
@@ -30,14 +30,14 @@ Spell = Callable[[Sequence[int]], str]
 class Generation(Decoding):
     """Each comparison is of a few steps of one item: [1, steps, vocabulary]."""
 
-    def __init__(self, clues: Clues, spell: Spell, how: str, *, is_speech: bool, brief: bool) -> None:
+    def __init__(self, hints: TaskHints, spell: Spell, how: str, *, is_speech: bool, brief: bool) -> None:
         name = TaskName.SPEECH if is_speech else TaskName.TEXT_GENERATION
-        super().__init__(Reading(name, [LOGITS], how, clues, True, lambda *_: self), brief)
+        super().__init__(Reading(name, [LOGITS], how, hints, True, lambda *_: self), brief)
         self._spell = spell
         self._steps = self._agreed = 0
         self._total_kl, self._worst_kl = 0.0, Worst()
         self._flips: ScoreFlips | None = None
-        self._soundness = Soundness(clues, None)
+        self._soundness = Soundness(hints, None)
         self._texts, self._words = Rate(), Rate()
         self._against_truth = AgainstTruth(is_speech=is_speech)
         self._first_flip_was_clear: dict[str, bool] = {}

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.kinds import is_named_as_mask
-from onnx_amp.metrics.tasks.reading import Clues, is_within_one
+from onnx_amp.metrics.tasks.reading import TaskHints, is_within_one
 from onnx_amp.samples.feeds import images_in
 
 Labels = NDArray[np.int64]
@@ -19,7 +19,7 @@ _MOST_SHADED = 0.02  # of the pixels that are not background
 _SAME_PICTURE = 0.9  # a correlation
 
 
-class Holds(Enum):
+class MaskEncoding(Enum):
     LABELS = "label"
     PROBABILITIES = "probability"
     LOGITS = "logit"
@@ -28,7 +28,7 @@ class Holds(Enum):
 @dataclass(frozen=True)
 class MaskLayout:
     output: str
-    holds: Holds
+    holds: MaskEncoding
     class_axis: int | None = None
     """None where a pixel has one value."""
 
@@ -36,7 +36,9 @@ class MaskLayout:
     def words(self) -> str:
         if self.class_axis is not None:
             return f"a {self.holds.value} for each pixel and class, with the classes on axis {self.class_axis}"
-        cut = {Holds.LABELS: "", Holds.PROBABILITIES: ", cut at 0.5", Holds.LOGITS: ", cut at 0"}[self.holds]
+        cut = {MaskEncoding.LABELS: "", MaskEncoding.PROBABILITIES: ", cut at 0.5", MaskEncoding.LOGITS: ", cut at 0"}[
+            self.holds
+        ]
         return f"a {self.holds.value} for each pixel{cut}"
 
     def values(self, output: NDArray[Any]) -> NDArray[Any]:
@@ -48,26 +50,26 @@ class MaskLayout:
     def labels(self, values: NDArray[Any]) -> Labels:
         if self.class_axis is not None:
             return np.asarray(values.argmax(-1))
-        if self.holds is Holds.LABELS:
+        if self.holds is MaskEncoding.LABELS:
             # A label out of range must still differ from all those in range.
             labels = np.nan_to_num(values[..., 0]).astype(np.int64)
             return np.where((labels >= 0) & (labels < MOST_CLASSES), labels, MOST_CLASSES - 1)
-        return (values[..., 0] > (0.5 if self.holds is Holds.PROBABILITIES else 0)).astype(np.int64)
+        return (values[..., 0] > (0.5 if self.holds is MaskEncoding.PROBABILITIES else 0)).astype(np.int64)
 
 
-def find_layout(clues: Clues) -> MaskLayout | None:
+def find_layout(hints: TaskHints) -> MaskLayout | None:
     """Of several, one that looks the part comes before one that only fits."""
-    fitting = [layout for name in clues.outputs if (layout := _layout_of(name, clues))]
-    likely = [layout for layout in fitting if _is_likely(layout, clues)]
-    return next(iter(likely or (fitting if clues.told else [])), None)
+    fitting = [layout for name in hints.outputs if (layout := _layout_of(name, hints))]
+    likely = [layout for layout in fitting if _is_likely(layout, hints)]
+    return next(iter(likely or (fitting if hints.told else [])), None)
 
 
-def is_plain_mask(layout: MaskLayout, clues: Clues) -> bool:
+def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
     """Whether these are probabilities that say nothing but in or out, with shades only along the outlines.
 
     A matte, a depth map or a heat map has whole areas of shades, and a cleaned scan repeats its input.
     """
-    output = clues.outputs[layout.output]
+    output = hints.outputs[layout.output]
     if not output.size:
         return True
     values = layout.values(output)
@@ -78,7 +80,7 @@ def is_plain_mask(layout: MaskLayout, clues: Clues) -> bool:
         is_marked = shades | (labels != commonest_label(labels))
         if areas.sum() > _MOST_SHADED * is_marked.sum():
             return False
-    return not _repeats_input(values[..., -1], clues)
+    return not _repeats_input(values[..., -1], hints)
 
 
 def neighbours(pixels: NDArray[Any]) -> list[NDArray[Any]]:
@@ -96,58 +98,60 @@ def _with_last_axis(output: NDArray[Any]) -> NDArray[Any]:
     return output[..., None] if output.ndim == 3 else output
 
 
-def _layout_of(name: str, clues: Clues) -> MaskLayout | None:
-    output = clues.outputs[name]
+def _layout_of(name: str, hints: TaskHints) -> MaskLayout | None:
+    output = hints.outputs[name]
     if output.ndim not in (3, 4) or not output.size:
         return None
     if output.ndim == 3 or 1 in (output.shape[1], output.shape[3]):
-        if output.dtype.kind != "f" or (_is_decided(name, clues) and np.array_equal(output, output.round())):
+        if output.dtype.kind != "f" or (_is_decided(name, hints) and np.array_equal(output, output.round())):
             is_in_range = output.min() >= 0 and output.max() < MOST_CLASSES - 1
-            return MaskLayout(name, Holds.LABELS) if is_in_range else None
-        return MaskLayout(name, Holds.PROBABILITIES if clues.holds_probabilities(name, output) else Holds.LOGITS)
+            return MaskLayout(name, MaskEncoding.LABELS) if is_in_range else None
+        return MaskLayout(
+            name, MaskEncoding.PROBABILITIES if hints.holds_probabilities(name, output) else MaskEncoding.LOGITS
+        )
     if output.dtype.kind != "f":
         return None
     summing = [axis for axis in (1, 3) if is_within_one(output) and np.allclose(output[:1].sum(axis), 1, atol=1e-3)]
-    axis = summing[0] if summing else _class_axis(output, clues)
+    axis = summing[0] if summing else _class_axis(output, hints)
     # Sigmoids make a mask of each channel, and the largest of them would hide the others.
-    if output.shape[axis] >= MOST_CLASSES or (not summing and clues.holds_probabilities(name, output)):
+    if output.shape[axis] >= MOST_CLASSES or (not summing and hints.holds_probabilities(name, output)):
         return None
-    return MaskLayout(name, Holds.PROBABILITIES if summing else Holds.LOGITS, axis)
+    return MaskLayout(name, MaskEncoding.PROBABILITIES if summing else MaskEncoding.LOGITS, axis)
 
 
-def _class_axis(output: NDArray[Any], clues: Clues) -> int:
-    is_first, is_last = (_has_input_aspect(size, clues) for size in (output.shape[2:], output.shape[1:3]))
+def _class_axis(output: NDArray[Any], hints: TaskHints) -> int:
+    is_first, is_last = (_has_input_aspect(size, hints) for size in (output.shape[2:], output.shape[1:3]))
     return 3 if is_last and not is_first else 1
 
 
-def _is_decided(name: str, clues: Clues) -> bool:
+def _is_decided(name: str, hints: TaskHints) -> bool:
     """By an ArgMax or a threshold. A picture that is cast to bytes is only rounded."""
-    selected = clues.tail.selection.outputs.get(name) if clues.tail else None
+    selected = hints.tail.selection.outputs.get(name) if hints.tail else None
     return selected is not None and not selected.is_rounded and not selected.pickers
 
 
-def _is_likely(layout: MaskLayout, clues: Clues) -> bool:
+def _is_likely(layout: MaskLayout, hints: TaskHints) -> bool:
     """Features, a depth map and a picture have the same shapes, so a guess needs more than the shape."""
-    values, images = layout.values(clues.outputs[layout.output]), images_in(clues.sample.feeds)
-    if images is None or len(values) != len(images) or not _has_input_aspect(values.shape[1:3], clues):
+    values, images = layout.values(hints.outputs[layout.output]), images_in(hints.sample.feeds)
+    if images is None or len(values) != len(images) or not _has_input_aspect(values.shape[1:3], hints):
         return False
-    if is_named_as_mask(layout.output) or any(isinstance(truth, np.ndarray) for truth in clues.sample.truths):
+    if is_named_as_mask(layout.output) or any(isinstance(truth, np.ndarray) for truth in hints.sample.truths):
         return True
-    if layout.holds is Holds.PROBABILITIES:
+    if layout.holds is MaskEncoding.PROBABILITIES:
         is_mostly_certain = np.mean((values < _SHADE) | (values > 1 - _SHADE)) > 0.75
         return layout.class_axis is not None or bool(is_mostly_certain)
-    return layout.holds is Holds.LABELS and _is_decided(layout.output, clues)
+    return layout.holds is MaskEncoding.LABELS and _is_decided(layout.output, hints)
 
 
-def _has_input_aspect(size: tuple[int, ...], clues: Clues) -> bool:
-    images = images_in(clues.sample.feeds)
+def _has_input_aspect(size: tuple[int, ...], hints: TaskHints) -> bool:
+    images = images_in(hints.sample.feeds)
     if images is None or min(size) < 2:
         return False
     return bool(np.isclose(size[0] / size[1], images.shape[1] / images.shape[2], rtol=0.1))
 
 
-def _repeats_input(maps: NDArray[Any], clues: Clues) -> bool:
-    images = images_in(clues.sample.feeds)
+def _repeats_input(maps: NDArray[Any], hints: TaskHints) -> bool:
+    images = images_in(hints.sample.feeds)
     if images is None or len(images) != len(maps):
         return False
     pictures = resized(images.mean(-1), maps.shape[1:])

@@ -22,7 +22,7 @@ _PICTURE_SIDE = 480
 
 
 @dataclass(frozen=True)
-class Clues:
+class TaskHints:
     about: About
     unsquashed: Collection[str]
     tail: RunnableTail | None
@@ -52,12 +52,12 @@ class Reading:
     name: str
     outputs: list[str]
     layout: str
-    clues: Clues
+    hints: TaskHints
     has_findings: bool
     make: Callable[["Reading", bool], Task]
     may_replace: bool = True
     """False where the outputs may have another use. The task then adds its figures, and the limits stay."""
-    confirm: Callable[[Clues], bool] | None = None
+    confirm: Callable[[TaskHints], bool] | None = None
     """For a guess that replaces the limits only if every sample bears it out."""
 
     def start(self, *, brief: bool) -> Task:
@@ -78,7 +78,7 @@ class Decoding(Task):
 
     def _result(self, metrics: dict[str, Figure]) -> TaskResult:
         reading = self._reading
-        assumed = f"{reading.layout}, {reading.clues.told or 'as the outputs suggest'}"
+        assumed = f"{reading.layout}, {reading.hints.told or 'as the outputs suggest'}"
         if not reading.may_replace:
             assumed += f" (--task {reading.name} makes this the verdict)"
         return TaskResult(

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.choices import TaskName
 from onnx_amp.metrics.kinds import kind_of, vector_shape
 from onnx_amp.metrics.labelled import resampled
 from onnx_amp.metrics.meters import Worst
@@ -16,8 +15,9 @@ from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import LOOSER
 from onnx_amp.metrics.result import Example, Figure, Kind, SampleFigure, TaskResult
 from onnx_amp.metrics.task import Aligned
-from onnx_amp.metrics.tasks.reading import Clues, Decoding, Reading, is_comparable, item_names
+from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, is_comparable, item_names
 from onnx_amp.metrics.tasks.soundness import ScaleChange
+from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.keys import item_keys
@@ -33,20 +33,20 @@ _TIE = 3.0  # times the drift budget, as a share of the spread of a query's simi
 _LOST_SLACK = 2.0  # times the drift budget
 
 
-def read(clues: Clues) -> Reading | None:
-    vectors = [name for name, output in clues.outputs.items() if _is_vectors(output)]
-    named = [name for name in vectors if kind_of(name, clues.outputs[name], clues.sample) is Kind.EMBEDDING]
-    if not (chosen := named or (vectors if clues.told else [])):
+def read(hints: TaskHints) -> Reading | None:
+    vectors = [name for name, output in hints.outputs.items() if _is_vectors(output)]
+    named = [name for name in vectors if kind_of(name, hints.outputs[name], hints.sample) is Kind.EMBEDDING]
+    if not (chosen := named or (vectors if hints.told else [])):
         return None
     return Reading(
         TaskName.FEATURES,
         chosen[-1:],  # a projection comes after what it projects
         "an embedding for each sample, compared by cosine",
-        clues,
+        hints,
         has_findings=True,
         make=Retrieval,
         # Embeddings have many uses, so only a user who says that they are for search gives up the limits on them.
-        may_replace=clues.is_asked,
+        may_replace=hints.is_asked,
     )
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.choices import TaskName
 from onnx_amp.metrics.distance import compared
 from onnx_amp.metrics.meters import Worst
 from onnx_amp.metrics.moments import Floats
@@ -20,8 +19,8 @@ from onnx_amp.metrics.result import Example, Figure, TaskResult
 from onnx_amp.metrics.task import Aligned
 from onnx_amp.metrics.tasks.masks import (
     MOST_CLASSES,
-    Holds,
     Labels,
+    MaskEncoding,
     MaskLayout,
     commonest_label,
     find_layout,
@@ -29,8 +28,9 @@ from onnx_amp.metrics.tasks.masks import (
     neighbours,
 )
 from onnx_amp.metrics.tasks.miou import MeanIou
-from onnx_amp.metrics.tasks.reading import Clues, Decoding, Reading, encoded, is_comparable, item_names, shown
+from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, encoded, is_comparable, item_names, shown
 from onnx_amp.metrics.tasks.soundness import Soundness
+from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.text import counted, percent
@@ -45,21 +45,21 @@ _CLASSES_LISTED = 4
 _MASK_COLOUR, _CHANGE_COLOUR = (42, 111, 219, 90), (255, 0, 40, 255)
 
 
-def read(clues: Clues) -> Reading | None:
-    if (layout := find_layout(clues)) is None:
+def read(hints: TaskHints) -> Reading | None:
+    if (layout := find_layout(hints)) is None:
         return None
-    labels = layout.labels(layout.values(clues.outputs[layout.output]))
+    labels = layout.labels(layout.values(hints.outputs[layout.output]))
     # Logits and labels meet their elementwise limits when all is well, so a guess about them would only add risk.
-    may_replace = bool(clues.told) or layout.holds is Holds.PROBABILITIES
+    may_replace = bool(hints.told) or layout.holds is MaskEncoding.PROBABILITIES
     return Reading(
         TaskName.SEGMENTATION,
         [layout.output],
         layout.words,
-        clues,
+        hints,
         has_findings=bool(labels.min() != labels.max()),
         make=partial(Segmentation, layout),
         may_replace=may_replace,
-        confirm=partial(is_plain_mask, layout) if may_replace and not clues.told else None,
+        confirm=partial(is_plain_mask, layout) if may_replace and not hints.told else None,
     )
 
 
@@ -71,7 +71,7 @@ class Segmentation(Decoding):
         """For each class, the pixels that either model gives it; that only one does; and of those, the untied."""
         self._worst = {name: Worst(higher_is_better=True) for name in ("iou", "clear-iou")}
         self._worst_stray, self._stray_words = Worst(), ""
-        self._soundness = Soundness(reading.clues, _SMALL_CLASS if layout.holds is Holds.PROBABILITIES else None)
+        self._soundness = Soundness(reading.hints, _SMALL_CLASS if layout.holds is MaskEncoding.PROBABILITIES else None)
         self._against_truth = MeanIou()
         self._images = 0
 
@@ -82,7 +82,7 @@ class Segmentation(Decoding):
         our_values, their_values = (layout.values(side[layout.output]) for side in (reference, candidate))
         ours, theirs = layout.labels(our_values), layout.labels(their_values)
         names = item_names(sample, len(ours))
-        if layout.holds is Holds.LABELS:
+        if layout.holds is MaskEncoding.LABELS:
             is_clear = self._untied_by_trials(reference, ours, theirs, drift)
         else:
             self._soundness.add(our_values[: len(names)], their_values[: len(names)])
@@ -144,7 +144,7 @@ class Segmentation(Decoding):
 
     def _untied_by_trials(self, reference: Arrays, ours: Labels, theirs: Labels, drift: float) -> Pixels:
         """A label does not show how close it was. It was a tie if the FP32 graph changes it too under noise."""
-        layout, tail = self._layout, self._reading.clues.tail
+        layout, tail = self._layout, self._reading.hints.tail
         is_clear: Pixels = ours != theirs
         if tail is None or layout.output not in tail.selection.outputs or not is_clear.any():
             return is_clear
@@ -165,9 +165,9 @@ class Segmentation(Decoding):
         return Figure(value=ious[listed[0]], text=text, worst=self._worst[metric].first if errors.any() else None)
 
     def _class_name(self, label: int) -> str:
-        if self._layout.class_axis is None and self._layout.holds is not Holds.LABELS:
+        if self._layout.class_axis is None and self._layout.holds is not MaskEncoding.LABELS:
             return "the mask" if label else "the background"
-        return self._reading.clues.class_name(label)
+        return self._reading.hints.class_name(label)
 
 
 def _by_class(ours: Labels, theirs: Labels, is_changed: Pixels) -> NDArray[np.int64]:
@@ -210,7 +210,7 @@ def _untied_by_scores(layout: MaskLayout, ours: NDArray[Any], theirs: NDArray[An
 
 def _logits(layout: MaskLayout, values: NDArray[Any]) -> Floats:
     values = values.astype(np.float32, copy=False)
-    if layout.holds is Holds.LOGITS:
+    if layout.holds is MaskEncoding.LOGITS:
         return values
     logits = np.log(values.clip(_LEAST_PROBABILITY))
     return np.asarray(logits if layout.class_axis else logits - np.log((1 - values).clip(_LEAST_PROBABILITY)))

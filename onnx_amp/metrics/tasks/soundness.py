@@ -12,7 +12,7 @@ from onnx_amp.metrics.distance import compared
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import LOOSER
 from onnx_amp.metrics.result import Figure
-from onnx_amp.metrics.tasks.reading import Clues
+from onnx_amp.metrics.tasks.reading import TaskHints
 from onnx_amp.text import number, percent
 
 _SCALE_SLACK = 2.0  # times the drift budget
@@ -41,9 +41,9 @@ class ScaleChange:
 class Soundness:
     """Each class's absolute error over its size. Unlike L2, this gives little weight to a few changed choices."""
 
-    def __init__(self, clues: Clues, least_mass: float | None) -> None:
+    def __init__(self, hints: TaskHints, least_mass: float | None) -> None:
         """For probabilities, a class counts as if it had won `least_mass` times. None says that they are logits."""
-        self._clues, self._least_mass = clues, least_mass
+        self._clues, self._least_mass = hints, least_mass
         self._scale = ScaleChange(least_mass or 0.0)
         self._sums: dict[int, Floats] = {}
         """The error and the size of each class, by the number of classes, which may be dynamic."""

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.choices import TaskName
 from onnx_amp.metrics.decisions import clear_flips
 from onnx_amp.metrics.kinds import are_probabilities, is_named_as_scores
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Example, Kind, TaskResult
 from onnx_amp.metrics.task import STRICTER, Aligned
-from onnx_amp.metrics.tasks.reading import Clues, Decoding, Reading, is_comparable, item_names, shown
+from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, is_comparable, item_names, shown
 from onnx_amp.metrics.tasks.soundness import Soundness
 from onnx_amp.metrics.tasks.strings import AgainstTruth, Rate, edit_distance, side_by_side
+from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.feeds import images_in
@@ -46,34 +46,34 @@ class _Spelling:
         return text if self.pieces else text.split()
 
 
-def read(clues: Clues) -> Reading | None:
-    fitting = [name for name, output in clues.outputs.items() if _has_frames(output, clues.sample)]
+def read(hints: TaskHints) -> Reading | None:
+    fitting = [name for name, output in hints.outputs.items() if _has_frames(output, hints.sample)]
     # Hidden states may come first, and have the same rank.
-    fitting.sort(key=lambda name: (not _vocabulary(name, clues), not _are_scores(name, clues.outputs[name])))
-    return next(filter(None, (_read_output(name, clues) for name in fitting)), None)
+    fitting.sort(key=lambda name: (not _vocabulary(name, hints), not _are_scores(name, hints.outputs[name])))
+    return next(filter(None, (_read_output(name, hints) for name in fitting)), None)
 
 
-def _read_output(name: str, clues: Clues) -> Reading | None:
-    output, pieces = clues.outputs[name], _vocabulary(name, clues)
+def _read_output(name: str, hints: TaskHints) -> Reading | None:
+    output, pieces = hints.outputs[name], _vocabulary(name, hints)
     wins = np.bincount(output.argmax(2).ravel(), minlength=output.shape[2])
-    blank = clues.about.blank
+    blank = hints.about.blank
     is_stated = bool(pieces) and blank is not None and 0 <= blank < len(wins)
     if blank is None or not is_stated:
         blank = int(wins.argmax())
         looks_so = _are_scores(name, output) and len(wins) >= _FEWEST_PIECES and blank in (0, len(wins) - 1)
-        if wins[blank] < _USUAL_BLANKS * wins.sum() or not (looks_so or clues.is_asked):
+        if wins[blank] < _USUAL_BLANKS * wins.sum() or not (looks_so or hints.is_asked):
             return None
-    spelling = _Spelling(pieces, blank, clues.holds_probabilities(name, output))
+    spelling = _Spelling(pieces, blank, hints.holds_probabilities(name, output))
     vocabulary = "the model's vocabulary" if pieces else "no vocabulary, so pieces are shown by number"
     return Reading(
-        TaskName.SPEECH if images_in(clues.sample.feeds) is None else TaskName.OCR,
+        TaskName.SPEECH if images_in(hints.sample.feeds) is None else TaskName.OCR,
         [name],
         f"CTC scores with the blank at {blank} and {vocabulary}",
-        clues,
+        hints,
         has_findings=bool(wins[blank] < wins.sum()),
         make=partial(Transcription, spelling),
         # Speakers, sound events and tags are scored by the frame too, and there the timing is the answer.
-        may_replace=clues.is_asked or (is_stated and clues.told is not None),
+        may_replace=hints.is_asked or (is_stated and hints.told is not None),
     )
 
 
@@ -85,8 +85,8 @@ def _has_frames(output: NDArray[Any], sample: Sample) -> bool:
     return not any(feed.shape == output.shape[:2] and feed.max() > 1 for feed in whole)
 
 
-def _vocabulary(name: str, clues: Clues) -> Sequence[str]:
-    return clues.about.classes if len(clues.about.classes) == clues.outputs[name].shape[2] else []
+def _vocabulary(name: str, hints: TaskHints) -> Sequence[str]:
+    return hints.about.classes if len(hints.about.classes) == hints.outputs[name].shape[2] else []
 
 
 def _are_scores(name: str, output: NDArray[Any]) -> bool:
@@ -100,7 +100,7 @@ class Transcription(Decoding):
         super().__init__(reading, brief)
         self._spelling = spelling
         self._strings, self._words, self._characters, self._clear = Rate(), Rate(), Rate(), Rate()
-        self._soundness = Soundness(reading.clues, _RARE_PIECE if spelling.are_probabilities else None)
+        self._soundness = Soundness(reading.hints, _RARE_PIECE if spelling.are_probabilities else None)
         self._against_truth = AgainstTruth(is_speech=reading.name == TaskName.SPEECH)
 
     def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:

@@ -7,9 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow
-from onnx_amp.choices import Precision
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.ops import MAC_OPS, MOVEMENT_OPS
+from onnx_amp.options.choices import Precision
 
 ACTIVATION_PEAK = 16.0
 """A factor within this of the limit can overflow on ordinary activations."""

@@ -11,11 +11,11 @@ from onnx_amp.analysis.sizes import at_most
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.ops import LINEAR_OPS, MAC_OPS, MATRIX_OPS, SHAPE_OPS, ops
+from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.planning.lists import NORMS
 from onnx_amp.planning.patterns.differences import expanded_distances
 from onnx_amp.planning.patterns.sums import long_sums
-from onnx_amp.ranges import Ranges
 
 _ONE_LAUNCH = 2**23  # multiply-accumulates that take a GPU less time than starting a kernel
 _CHEAP_SHARE = 0.01

@@ -11,9 +11,9 @@ from typing import Literal
 import onnx_ir as ir
 
 from onnx_amp.checks import Check, Status
-from onnx_amp.choices import Precision
+from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.ops import CAST_OPS, LINEAR_OPS, RESHAPE_OPS
-from onnx_amp.plan import Plan
+from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.results import Audit, Kernel, Narrowed
 from onnx_amp.runtimes.tensorrt.attention import count_attention
 from onnx_amp.runtimes.tensorrt.listing import Layer, profiles_in

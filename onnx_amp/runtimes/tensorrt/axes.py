@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.options.shapes import AxisRanges
 from onnx_amp.runtimes.results import Port, Profile
-from onnx_amp.shapes import AxisRanges
 
 Place = tuple[str, int]
 """An input's name, and one of its dimensions. For a shape tensor, one of its values."""

@@ -11,10 +11,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp import progress
-from onnx_amp.choices import EightBit, Flavor
+from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load, model_files
-from onnx_amp.plan import Plan
+from onnx_amp.options.choices import EightBit, Flavor
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.child import Child, CrashError
 from onnx_amp.runtimes.results import Audit, Gpu, Manifest, Settings

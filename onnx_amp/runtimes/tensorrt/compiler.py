@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx_amp.choices import Compatibility, EightBit, Flavor, Precision
 from onnx_amp.errors import InputError
+from onnx_amp.options.choices import Compatibility, EightBit, Flavor, Precision
 from onnx_amp.runtimes.results import Port, Profile, Settings, ShapeRange
 from onnx_amp.runtimes.tensorrt.library import Library, Log, bind
 from onnx_amp.runtimes.tensorrt.network import Network, load_plugins

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from onnx_amp.choices import Flavor
 from onnx_amp.errors import InputError, OnnxAmpError, UnavailableError
+from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.child import CrashError
 from onnx_amp.runtimes.tensorrt.library import Release, cuda_12_remedy

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from onnx_amp.choices import Flavor
 from onnx_amp.errors import UnavailableError, import_extra, installed_versions
+from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.results import Gpu
 

@@ -12,7 +12,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from onnx_amp.choices import EightBit, Precision
+from onnx_amp.options.choices import EightBit, Precision
 
 StoredType = Precision | EightBit
 _NOT_KERNELS = frozenset({"signal", "wait", "TrainStation", "jmp", "cjmp"})  # they only order the work

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeGuard
 
-from onnx_amp.choices import EightBit, Flavor, Precision
-from onnx_amp.documents import parse_document, read_json
 from onnx_amp.files import StrPath, sha256, writing
 from onnx_amp.graph.load import ENGINE_MAGIC
+from onnx_amp.options.choices import EightBit, Flavor, Precision
+from onnx_amp.options.documents import parse_document, read_json
 from onnx_amp.runtimes.results import Gpu, Manifest
 
 _SUFFIXES = frozenset({".engine", ".plan", ".trt"})

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from onnx_amp.choices import EightBit, Precision
 from onnx_amp.errors import InputError
+from onnx_amp.options.choices import EightBit, Precision
 from onnx_amp.runtimes.results import Port
 from onnx_amp.runtimes.tensorrt import failures
 from onnx_amp.runtimes.tensorrt.library import Library

@@ -10,7 +10,7 @@ import onnx
 from onnx_amp.graph.load import open_model
 from onnx_amp.graph.save import scratch_copy
 from onnx_amp.graph.walk import proto_graphs
-from onnx_amp.shapes import names_an_axis
+from onnx_amp.options.shapes import names_an_axis
 
 
 @contextmanager

@@ -8,9 +8,9 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from onnx_amp.choices import Flavor
 from onnx_amp.errors import InputError
 from onnx_amp.files import scratch_folder
+from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes.child import Child
 
 _IDLE_SECONDS = 10.0  # meanwhile it holds its memory, and on a GPU a CUDA context

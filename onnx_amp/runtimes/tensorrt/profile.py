@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError, near_names
-from onnx_amp.options import ShapeOptions
+from onnx_amp.options.declared import ShapeOptions
+from onnx_amp.options.shapes import AxisRanges, Shape, Shapes, axes_among, parse_profile, parse_shapes
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
 from onnx_amp.runtimes.tensorrt.axes import name_at, names_in, places_of, unnamed
-from onnx_amp.shapes import AxisRanges, Shape, Shapes, axes_among, parse_profile, parse_shapes
 from onnx_amp.text import some
 
 

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
+from onnx_amp.options.shapes import AxisRanges, Sizes, spell, spell_profile
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
 from onnx_amp.runtimes.tensorrt.axes import Axes, Row, has_switch, name_at, places_of, unnamed
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, extent, needs_range
-from onnx_amp.shapes import AxisRanges, Sizes, spell, spell_profile
 from onnx_amp.text import some
 
 Feeds = Mapping[str, NDArray[Any]]

@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.choices import Flavor, Precision
 from onnx_amp.errors import InputError, ShapeError, UnavailableError
 from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.save import on_disk
+from onnx_amp.options.choices import Flavor, Precision
+from onnx_amp.options.shapes import spell
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.arrays import fed, owned
 from onnx_amp.runtimes.results import Manifest, Port, Profile, ShapeRange
@@ -23,7 +24,6 @@ from onnx_amp.runtimes.tensorrt.manifest import is_engine, read_manifest
 from onnx_amp.runtimes.tensorrt.network import dtype_name
 from onnx_amp.runtimes.tensorrt.process import process_for
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, distance, extent, needs_range
-from onnx_amp.shapes import spell
 
 
 def unavailable(flavor: Flavor = Flavor.AUTO) -> str | None:

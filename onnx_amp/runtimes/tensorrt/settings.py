@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from onnx_amp.choices import Compatibility, Flavor
 from onnx_amp.errors import InputError
 from onnx_amp.files import read_text, real_path
-from onnx_amp.options import BuildTable
+from onnx_amp.options.choices import Compatibility, Flavor
+from onnx_amp.options.declared import BuildTable
 from onnx_amp.runtimes.results import Gpu, Settings
 from onnx_amp.runtimes.tensorrt.library import Release
 

@@ -3,9 +3,9 @@
 import shlex
 from collections.abc import Iterator
 
-from onnx_amp.choices import Compatibility
+from onnx_amp.options.choices import Compatibility
+from onnx_amp.options.shapes import spell
 from onnx_amp.runtimes.results import Manifest, Profile
-from onnx_amp.shapes import spell
 
 _COMPATIBILITY = {
     Compatibility.AMPERE_PLUS: "ampere+",

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from onnx_amp.choices import TaskName
 from onnx_amp.graph.metadata import About
 from onnx_amp.metrics import Budget, Comparison
 from onnx_amp.metrics.tasks import recognise
-from onnx_amp.metrics.tasks.reading import Clues
+from onnx_amp.metrics.tasks.reading import TaskHints
+from onnx_amp.options.choices import TaskName
 from onnx_amp.samples import Sample, Samples
 from tests.graphs import normal
 
@@ -15,7 +15,7 @@ def judged(reference, candidate, feed, *, name="y", task=None, about=None, truth
     """One batch, in which each row is an item."""
     sample = Sample("batch", {"x": feed}, labels, tuple(f"item {row}" for row in range(len(feed))), 0, tuple(truths))
     ours, theirs = ({name: np.float32(side) if side.dtype == float else side} for side in (reference, candidate))
-    reading = recognise(Clues(about or About(), (), None), task and TaskName(task), [(sample, ours)])
+    reading = recognise(TaskHints(about or About(), (), None), task and TaskName(task), [(sample, ours)])
     comparison = Comparison(Budget.parse("fp16", **budget), [reading.start(brief=False)] if reading else [])
     comparison.add(sample, ours, theirs)
     return comparison.finish("the test", Samples([], "made-up outputs"))

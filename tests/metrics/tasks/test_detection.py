@@ -6,7 +6,7 @@ import pytest
 import onnx_amp
 from onnx_amp.graph.metadata import About
 from onnx_amp.metrics.tasks import detection
-from onnx_amp.metrics.tasks.reading import Clues
+from onnx_amp.metrics.tasks.reading import TaskHints
 from onnx_amp.samples import Sample
 from tests.graphs import normal
 from tests.metrics.tasks.yolo import ENDINGS, scenes, yolo
@@ -25,7 +25,7 @@ def failed(report):
 
 
 def reading(outputs, told=None, classes=()):
-    return detection.read(Clues(About(classes=list(classes)), (), None).of_run(IMAGE, outputs, told))
+    return detection.read(TaskHints(About(classes=list(classes)), (), None).of_run(IMAGE, outputs, told))
 
 
 def over_limit(*runs, told=None):

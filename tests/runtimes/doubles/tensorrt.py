@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from onnx_amp.choices import Flavor, Precision
+from onnx_amp.options.choices import Flavor, Precision
 from onnx_amp.runtimes.child import Child
 from onnx_amp.runtimes.tensorrt import compiler, library, loader, timing
 from tests.runtimes.doubles import nvml

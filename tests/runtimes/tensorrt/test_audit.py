@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from onnx_amp.checks import Status
-from onnx_amp.choices import Precision
+from onnx_amp.formats.plan import Decision, Plan, Rule
 from onnx_amp.graph.load import load
 from onnx_amp.operations.build import build
 from onnx_amp.operations.convert import convert
-from onnx_amp.plan import Decision, Plan, Rule
+from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.tensorrt import audit as auditing
 from onnx_amp.runtimes.tensorrt import listing
 from tests.graphs import normal, parse, weight, with_names

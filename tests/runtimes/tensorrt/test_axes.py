@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from onnx_amp.errors import InputError
-from onnx_amp.options import BuildTable
+from onnx_amp.options.declared import BuildTable
 from onnx_amp.runtimes.results import Port
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.runtimes.tensorrt.resolution import resolve

@@ -2,10 +2,10 @@ import sys
 
 import pytest
 
-from onnx_amp.choices import Flavor
 from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.operations.bench import bench
 from onnx_amp.operations.build import build
+from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes.tensorrt import library
 from tests.graphs import parse
 from tests.runtimes.doubles import nvml

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from onnx_amp.choices import Precision
+from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.tensorrt.listing import Tensor, from_inspector, from_log
 
 ROW = (

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from onnx_amp.choices import Flavor
 from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.graph.load import load
 from onnx_amp.operations.build import build
+from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes.child import Child, CrashError
 from onnx_amp.runtimes.tensorrt import failures, process
 from onnx_amp.runtimes.tensorrt.library import Release

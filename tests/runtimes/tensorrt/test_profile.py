@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from onnx_amp.errors import InputError
-from onnx_amp.options import BuildTable
+from onnx_amp.options.declared import BuildTable
+from onnx_amp.options.shapes import parse_shapes
 from onnx_amp.runtimes.results import Port, ShapeRange
 from onnx_amp.runtimes.tensorrt import resolution
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
-from onnx_amp.shapes import parse_shapes
 
 IDS = Port(name="ids", dtype="int64", shape=[-1, -1])
 MASK = Port(name="mask", dtype="int64", shape=[-1, -1])

@@ -9,9 +9,9 @@ import pytest
 from polygraphy.cuda import cuda
 from polygraphy.mod.trt_importer import lazy_import_trt
 
-from onnx_amp.choices import Precision
 from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.operations.build import build
+from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.arrays import BFLOAT16
 from onnx_amp.runtimes.results import ShapeRange
 from onnx_amp.runtimes.tensorrt.loader import load_engine

@@ -1,1 +1,0 @@
-"""Measures what a conversion did to a model's answers, and repairs it."""

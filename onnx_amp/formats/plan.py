@@ -1,0 +1,146 @@
+"""A precision and a reason for every node: what the planner writes and the rewriter reads."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from onnx_amp.files import StrPath, write_text
+from onnx_amp.options.choices import IO, EightBit, Precision, Target
+from onnx_amp.options.documents import parse_document, read_json
+from onnx_amp.text import qualified
+
+
+def are_exact_shifts(shifts: tuple[int, int]) -> bool:
+    """Whether FP32 holds every factor that rescaling by these needs."""
+    return max(map(abs, (*shifts, sum(shifts)))) < 120
+
+
+class Rule(StrEnum):
+    """What settled a node's precision, strongest first."""
+
+    UNTOUCHED = "untouched"
+    LEGALITY = "legality"
+    OVERRIDE = "override"
+    SEARCH = "search"
+    RANGE = "range"
+    PATTERN = "pattern"
+    LIST = "list"
+    PROPAGATION = "propagation"
+
+
+_PROTECTING = frozenset({Rule.OVERRIDE, Rule.SEARCH, Rule.RANGE, Rule.PATTERN, Rule.LIST})
+
+
+@dataclass(frozen=True, slots=True)
+class Quantisation:
+    """How a node reads an activation in 8 bits. A product's weights get a scale for each of its output channels."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    scale: float
+    operand: int = 0
+    smoothing: tuple[int, ...] = ()
+    """Divide each channel of the activation by 2**this, and multiply its weights by that."""
+    offsets: tuple[float, ...] = ()
+    """Add these to the bias, to make up for the mean error of the 8-bit weights and activation."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    op: str
+    precision: Precision | None
+    """None leaves the node's types as they are: it has no floats, or is 16-bit already."""
+    rule: Rule
+    reason: str
+    shifts: tuple[int, int] | None = None
+    """Divide the two operands by 2**shift each, and multiply the result back in FP32."""
+    guard: bool = False
+    """Add zero to its operands, or inside its subgraphs, which stops TensorRT from folding a Cast into it."""
+    fp32_accumulator: bool = False
+    """Ask TensorRT to sum this FP16 product in FP32."""
+    quantisation: Quantisation | None = None
+    dropped: bool = False
+    """Leave out this part of a NaN guard, which never fires."""
+
+    @property
+    def is_low(self) -> bool:
+        return self.precision is not None and self.precision is not Precision.FP32
+
+    @property
+    def is_protected(self) -> bool:
+        """In FP32 for the sake of accuracy, so an engine must not compute it in 16 bits."""
+        return self.precision is Precision.FP32 and self.rule in _PROTECTING
+
+
+class Plan(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    version: Literal[1] = 1
+    graph: str
+    """Fingerprint of the source graph's structure. Retrained weights keep it."""
+    precision: Precision
+    eight_bit: EightBit | None = None
+    """The type of the nodes that have a `quantisation`. BatchNorm is then folded first."""
+    weights: str | None = None
+    """Fingerprint of the weights that the 8-bit scales were measured with."""
+    target: Target = Target.TENSORRT
+    io: IO = IO.KEEP
+    io_names: list[str] = []
+    """The inputs and outputs that take the precision, although `io` keeps the others."""
+    weights_only: bool = False
+    opset: int | None = None
+    """The opset that the model is upgraded to first, where the precision needs a newer one."""
+    nodes: dict[str, Decision]
+    """By node name, in graph order, subgraphs included."""
+
+    def protected(self) -> Iterator[str]:
+        return (name for name, decision in self.nodes.items() if decision.is_protected)
+
+    def narrows(self, name: str | None) -> bool:
+        """Whether the floating-point input or output of this name takes the precision."""
+        return self.io is IO.LOW or name in self.io_names
+
+    @classmethod
+    def joined(cls, parts: Mapping[str, "Plan"]) -> "Plan":
+        """One for a folder, from each graph's by its file name. A lone model's is returned as it is."""
+        if "" in parts:
+            return parts[""]
+        whole = {
+            "graph": " ".join(qualified(name, part.graph) for name, part in parts.items()),
+            "io_names": sorted({name for part in parts.values() for name in part.io_names}),
+            "opset": max((part.opset for part in parts.values() if part.opset), default=None),
+            "nodes": {qualified(name, node): each for name, part in parts.items() for node, each in part.nodes.items()},
+        }
+        return next(iter(parts.values())).model_copy(update=whole)
+
+    def part(self, graph: str) -> "Plan":
+        """That of one graph in a folder."""
+        if not (prefix := qualified(graph, "")):
+            return self
+        nodes = {name.removeprefix(prefix): each for name, each in self.nodes.items() if name.startswith(prefix)}
+        found = re.search(rf"(?:^| ){re.escape(prefix)}(\w+)", self.graph)
+        return self.model_copy(update={"graph": found[1] if found else "", "nodes": nodes})
+
+    def save(self, path: StrPath) -> None:
+        """Write JSON with one node a line, so that a plan can be reviewed, edited and diffed."""
+        left_out = {"nodes", *(name for name in ("io_names", "eight_bit", "weights") if not getattr(self, name))}
+        header = json.dumps(self.model_dump(mode="json", exclude=left_out), indent=2).removesuffix("\n}")
+        nodes = self.model_dump(mode="json", include={"nodes"}, exclude_defaults=True)["nodes"]
+        lines = ",\n".join(f"    {json.dumps(name)}: {json.dumps(node)}" for name, node in nodes.items())
+        write_text(path, f'{header},\n  "nodes": {{\n{lines}\n  }}\n}}\n')
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        return parse_document(cls, read_json(path), path)
+
+
+def plan_from(given: Plan | StrPath | None) -> Plan | None:
+    """From an option that takes a plan or its file."""
+    return given if given is None or isinstance(given, Plan) else Plan.load(given)

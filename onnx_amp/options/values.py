@@ -1,0 +1,188 @@
+"""The types of value that an option can take. Light enough for `--help` to import."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from onnx_amp.errors import InputError
+from onnx_amp.options.choices import IO, Choice
+from onnx_amp.options.shapes import parse_profile, parse_shapes
+from onnx_amp.options.tables import Use, ValueType
+
+T = TypeVar("T")
+C = TypeVar("C", bound=Choice)
+State = str | Iterable[str] | Mapping[str, str] | None
+"""'OUTPUT=INPUT', several of those, or the inputs by output."""
+InputRange = str | Iterable[str] | Mapping[str, tuple[float, float]] | None
+"""'NAME=LOW:HIGH', several of those, or the two ends by name."""
+
+
+def choice(kind: type[C]) -> ValueType[C]:
+    return ValueType(kind.parse, kind)
+
+
+def amount(meaning: str, most: float = math.inf) -> ValueType[float]:
+    """From 0 to `most`."""
+
+    def check(value: object) -> float:
+        if value is True or not isinstance(value, numbers.Real) or not 0 <= float(value) <= most:
+            raise ValueError(f"it must be {meaning}, not {value!r}")
+        return float(value)
+
+    return ValueType(check, float)
+
+
+def whole_number(meaning: str, least: int, most: int) -> ValueType[int]:
+    def check(value: object) -> int:
+        number = None if isinstance(value, bool) else _as(int, value)
+        if number is None or not least <= number <= most:
+            raise ValueError(f"it must be {meaning}, not {value!r}")
+        return number
+
+    return ValueType(check, int)
+
+
+def _as(kind: type[T], value: object) -> T | None:
+    """As leniently as pydantic reads it: 256.0 and "256" are 256, and "no" is false."""
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return value if type(value) is kind else TypeAdapter(kind).validate_python(value)
+    except ValidationError:
+        return None
+
+
+def _required(kind: Any, meaning: str) -> Callable[[object], Any]:
+    def check(value: object) -> Any:
+        if (read := _as(kind, value)) is None:
+            raise ValueError(f"it must be {meaning}, not {value!r}")
+        return read
+
+    return check
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+
+
+def _path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in os.fspath(value):
+        raise ValueError(f"it must be a path, not {value!r}")
+    return Path(value)
+
+
+def _plan(value: object) -> Any:
+    return value if hasattr(value, "nodes") else _path(value)  # a Plan, or its file
+
+
+def _metrics(value: object) -> list[Any]:
+    """The specs themselves are read by `metrics.budget`."""
+    return [metric for metric in _listed(value) if metric is not None]
+
+
+def _shapes(value: Any) -> Any:
+    parse_shapes(value)
+    return value
+
+
+def _capabilities(value: object) -> list[str]:
+    """From one, several, or several joined by commas."""
+    found = []
+    for text in (part for entry in _listed(value) for part in str(entry).split(",")):
+        if not (digits := re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", text.strip(), re.IGNORECASE)):
+            raise ValueError(f"{text!r} is not a compute capability. Write it as 8.9, 89 or sm_89")
+        found.append(f"{digits[1]}.{digits[2]}")
+    return list(dict.fromkeys(found))
+
+
+def _profiles(value: object) -> list[str]:
+    for profile in (profiles := _listed(value)):
+        parse_profile(profile)
+    return profiles
+
+
+def _states(value: Any) -> list[str]:
+    """From one pair, several, or a table of inputs by output. Commas separate pairs too."""
+    if isinstance(value, Mapping):
+        value = [f"{output}={name}" for output, name in value.items()]
+    pairs = [
+        [name.strip() for name in pair.split("=")] for entry in _names(_listed(value)) for pair in entry.split(",")
+    ]
+    for pair in (pair for pair in pairs if pair != [""]):
+        if len(pair) != 2 or not all(pair) or pair[0].count("*") != pair[1].count("*"):
+            raise ValueError(f"cannot read {'='.join(pair)!r}. Write OUTPUT=INPUT, with as many * on each side")
+    return ["=".join(pair) for pair in pairs if pair != [""]]
+
+
+def _io(value: object) -> IO | str:
+    """Names stay one text, with commas between them."""
+    text = ",".join(_names(_listed(value)))
+    if not text.strip(", "):
+        raise ValueError("it must be keep, low, or the names of inputs and outputs")
+    return IO.parse(text) if text.casefold() in list(IO) else text
+
+
+def parse_input_range(entry: str) -> tuple[str, float, float]:
+    name, _, ends = entry.rpartition("=")
+    low, high = (_as(float, end.strip()) for end in ends.partition(":")[::2])
+    if not name.strip() or low is None or high is None or not -math.inf < low <= high < math.inf:
+        raise ValueError(f"cannot read {entry!r}. Write NAME=LOW:HIGH, with finite ends in order, such as pixels=0:255")
+    return name.strip(), low, high
+
+
+def _input_ranges(value: Any) -> list[str]:
+    """From one entry, several, or a table of pairs. Commas separate entries too."""
+    if isinstance(value, Mapping):
+        value = [f"{name}={':'.join(map(str, _listed(ends)))}" for name, ends in value.items()]
+    entries = [part for entry in _names(_listed(value)) for part in re.split(r"(?<=[\d.])\s*,(?=[^=]+=)", entry)]
+    return ["{}={!r}:{!r}".format(*parse_input_range(entry)) for entry in entries if entry.strip()]
+
+
+def _axes_from_flags(entries: list[str]) -> dict[str, dict[int, str]]:
+    found = {}
+    for text in entries:
+        name, _, axes = text.rpartition(":")
+        pairs = [axis.partition("=") for axis in axes.split(",")]
+        if not name or not all(index.strip().removeprefix("-").isdecimal() and axis for index, _, axis in pairs):
+            raise InputError(f"--dynamic: cannot read '{text}'. Write INPUT:0=batch,1=sequence.")
+        found[name] = {int(index): axis.strip() for index, _, axis in pairs}
+    return found
+
+
+def _switch(value: object) -> bool:
+    return bool(value if isinstance(value, int) else _required(bool, "true or false")(value))
+
+
+def _patterns(value: object) -> list[str]:
+    return list(_names(list(value) if isinstance(value, Mapping) else _listed(value)))
+
+
+_names = _required(list[str], "a list of names")
+
+SWITCH: ValueType[bool] = ValueType(_switch, bool)
+TEXT: ValueType[str | None] = ValueType(_required(str, "text"))
+PATTERNS: ValueType[list[str]] = ValueType(_patterns, list[str], adds_up=True)
+NAMES: ValueType[list[str] | None] = ValueType(_names, from_flag=lambda text: [n.strip() for n in text.split(",")])
+AXES: ValueType[dict[str, dict[int, str]] | None] = ValueType(
+    _required(dict[str, dict[int, str]], "each input's axes by index"), list[str], from_flag=_axes_from_flags
+)
+SHAPES: ValueType[Any] = ValueType(_shapes, list[str], from_flag=",".join)
+INPUT_RANGES: ValueType[list[str]] = ValueType(_input_ranges, list[str], adds_up=True)
+PROFILES: ValueType[list[str]] = ValueType(_profiles, list[str])
+STATES: ValueType[list[str]] = ValueType(_states, list[str], adds_up=True)
+INPUTS_AND_OUTPUTS: ValueType[IO | str] = ValueType(_io)
+CAPABILITIES: ValueType[list[str]] = ValueType(_capabilities, list[str])
+NAME_OR_PATH: ValueType[Path] = ValueType(_path)
+PATH: ValueType[Path | None] = ValueType(_path, Path)
+FILE_READ: ValueType[Path | None] = ValueType(_path, Path, use=Use.READ)
+FILE_WRITTEN: ValueType[Path | None] = ValueType(_path, Path, use=Use.WRITTEN)
+FILES_READ: ValueType[list[Path]] = ValueType(
+    lambda value: list(map(_path, _listed(value))), list[Path], adds_up=True, use=Use.READ
+)
+PLAN: ValueType[Any] = ValueType(_plan, Path, use=Use.READ)
+SAMPLES: ValueType[Any] = ValueType(lambda value: value, use=Use.SAMPLES)
+METRICS: ValueType[list[Any]] = ValueType(_metrics, list[str], adds_up=True, use=Use.METRICS)

@@ -1,0 +1,235 @@
+"""The graphs of one model on their way to a plan, and from the plan to their 16-bit form."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnx_amp import progress
+from onnx_amp.analysis.assumptions import InputAssumptions, ranges_of_inputs
+from onnx_amp.analysis.dataflow import Dataflow
+from onnx_amp.analysis.induction import Induction
+from onnx_amp.analysis.proof import Prover
+from onnx_amp.errors import InputError
+from onnx_amp.formats.plan import Decision, Plan, Rule
+from onnx_amp.graph.constants import weights_fingerprint
+from onnx_amp.graph.cost import count_macs
+from onnx_amp.graph.interface import input_specs, output_specs
+from onnx_amp.graph.links import named_ends
+from onnx_amp.graph.ops import LINEAR_OPS
+from onnx_amp.graph.prepare import Prepared, collector_paused, fingerprint, first_fingerprint
+from onnx_amp.graph.ranges import Ranges
+from onnx_amp.graph.walk import name_of
+from onnx_amp.options.choices import IO, Accumulate, Precision
+from onnx_amp.options.declared import Policy
+from onnx_amp.planning.hazards import stale_plan_warnings
+from onnx_amp.planning.overrides import policies_of_graphs
+from onnx_amp.planning.patterns.states import is_cache
+from onnx_amp.planning.planner import Planner, may_sum_low
+from onnx_amp.planning.replay import adopt
+from onnx_amp.planning.spans import HEADROOM
+from onnx_amp.rewrite.apply import apply_plan
+from onnx_amp.samples import Samples
+from onnx_amp.text import qualified
+from onnx_amp.tuning.retarget import refuse_training_graph, retarget
+from onnx_amp.validation.subject import Subject
+
+_SMALLEST_SHARED_WEIGHT = 64  # elements
+
+
+@dataclass
+class Graph:
+    prepared: Prepared
+    fingerprint: str
+    flow: Dataflow
+    mixed: Precision | None
+    opset: int | None
+    ranges: Ranges | None = None
+
+    @cached_property
+    def macs(self) -> dict[str, int]:
+        return count_macs(self.prepared, self.ranges.shapes if self.ranges else None)
+
+
+class Conversion:
+    """Nodes go by their qualified names. `decide` must come before the other methods, and may come again."""
+
+    def __init__(
+        self, subject: Subject, policy: Policy, replayed: Plan | None, input_range: list[str], samples: Samples | None
+    ) -> None:
+        self._subject, self._policy, self._replayed = subject, policy, replayed
+        self.graphs: dict[str, Graph] = {}
+        # Another opset is tried on a sample, if that is all that one run of a graph needs.
+        samples = None if subject.links.pairs else samples
+        self._weights = (
+            weights_fingerprint(each.model for each in subject.graphs.values()) if policy.precision.eight_bit else None
+        )
+        self.has_stale_scales = bool(replayed and replayed.weights not in (None, self._weights))
+        """A replayed plan's 8-bit scales were measured with other weights."""
+        if self.has_stale_scales and samples is None:
+            raise InputError(
+                f"The plan's 8-bit scales were measured with other weights than {subject.label}'s, and would clip. "
+                "Give --data, so that the same layers get new ones."
+            )
+        for name, prepared in subject.graphs.items():
+            refuse_training_graph(prepared.model, prepared.label)
+            with collector_paused():
+                structure = fingerprint(prepared.model)
+            planned = replayed.part(name).graph if replayed else structure
+            if planned != structure and planned != first_fingerprint(subject.sources[name]):
+                raise InputError(
+                    f"The plan was made for a different graph than {prepared.label}'s. Make a new one with --save-plan."
+                )
+            source = retarget(prepared, policy, samples, opset=replayed.opset if replayed else None)
+            with collector_paused():
+                flow = Dataflow(source.prepared.model, subject.links)
+            self.graphs[name] = Graph(source.prepared, structure, flow, source.mixed, source.opset)
+        self._input_ranges = ranges_of_inputs([graph.flow.model.graph for graph in self.graphs.values()], input_range)
+        self._planners: dict[str, Planner] = {}
+        self._adopted: dict[str, Plan] = {}
+        self.provers: dict[str, Prover] = {}
+
+    @property
+    def models(self) -> dict[str, ir.Model]:
+        return {name: graph.prepared.model for name, graph in self.graphs.items()}
+
+    @property
+    def can_search(self) -> bool:
+        return self._replayed is None
+
+    def decide(self, ranges: Mapping[str, Ranges] | None) -> None:
+        for name, graph in self.graphs.items():
+            graph.ranges = ranges[name] if ranges else None
+        with (
+            progress.task("Checking the plan against the weights" if self._replayed else "Planning"),
+            collector_paused(),
+        ):
+            io_names = set() if self._replayed else self._io_names()
+            nodes = [graph.flow.nodes for graph in self.graphs.values()]
+            policies = dict(zip(self.graphs, policies_of_graphs(self._policy, nodes), strict=True))
+            induction = Induction(self._subject.links, self._policy.precision.floats)
+            stale, warnings = list(self.graphs), dict[str, list[str]]()
+            while stale:
+                given = InputAssumptions(self._input_ranges, dict(induction.carried))
+                for name in stale:
+                    replayed = self._replayed
+                    warnings[name] = (
+                        self._adopt(name, replayed, given)
+                        if replayed
+                        else self._plan(name, policies[name], io_names, given)
+                    )
+                changed = induction.revise([prover.bounds for prover in self.provers.values()])
+                stale = [name for name, model in self.models.items() if changed & {v.name for v in model.graph.inputs}]
+        for name, graph in self.graphs.items():
+            graph.prepared.warnings += [each for each in warnings[name] if each not in graph.prepared.warnings]
+        for twins in self.twins if self._planners else ():
+            self._treat_alike(twins)
+
+    def plan(self, keep: Collection[str] = (), accumulate: Collection[str] = ()) -> Plan:
+        """The search names the low nodes that it moves to FP32, and the products that it gives an FP32 accumulator."""
+        parts = dict(self._adopted)
+        for name, planner in self._planners.items():
+            parts[name] = planner.plan(_within(name, keep), _within(name, accumulate))
+        for name, part in parts.items():
+            part.opset = self.graphs[name].opset
+            # With no samples, nothing shows that the scales of a plan that names no weights suit these.
+            part.weights = self._weights if self.graphs[name].ranges else part.weights
+        return Plan.joined(parts)
+
+    def open_accumulators(self, plan: Plan) -> list[str]:
+        """The products whose accumulator is the search's to choose."""
+        return [
+            qualified(name, name_of(node))
+            for name, graph in self.graphs.items()
+            for node in graph.flow.nodes
+            if self._policy.accumulate is Accumulate.AUTO
+            and may_sum_low(node, plan.nodes[qualified(name, name_of(node))], plan)
+        ]
+
+    def render(self, plan: Plan) -> dict[str, Prepared]:
+        """Converted copies."""
+        copies = {name: model.clone() for name, model in self.models.items()}
+        for name, copy in copies.items():
+            apply_plan(copy, plan.part(name))
+        label = "the converted model"
+        return {n: replace(g.prepared, model=copies[n], label=qualified(n, label)) for n, g in self.graphs.items()}
+
+    @cached_property
+    def twins(self) -> list[list[tuple[str, ir.Node]]]:
+        """The products of a folder that hold the same weights, as its decoders do, each with the name of its graph."""
+        by_weights = defaultdict(list)
+        for name, graph in self.graphs.items() if self._subject.folder else ():
+            for node in graph.flow.of_type(LINEAR_OPS):
+                extent = graph.flow.constants.get(node.inputs[1]) if node.inputs[1:] and node.inputs[1] else None
+                if extent and extent.size >= _SMALLEST_SHARED_WEIGHT:
+                    by_weights[extent.size, extent.low, extent.high].append((name, node))
+        return [twins for twins in by_weights.values() if twins[1:]]
+
+    def _plan(self, name: str, policy: Policy, io_names: set[str], given: InputAssumptions) -> list[str]:
+        graph = self.graphs[name]
+        planner = self._planners[name] = Planner(
+            graph.flow,
+            policy,
+            graph.fingerprint,
+            macs=lambda: graph.macs,
+            given=given,
+            io_names=io_names,
+            ranges=graph.ranges,
+            mixed=graph.mixed,
+        )
+        self.provers[name] = planner.prover
+        return planner.warnings
+
+    def _adopt(self, name: str, replayed: Plan, given: InputAssumptions) -> list[str]:
+        graph = self.graphs[name]
+        plan, warnings = adopt(replayed.part(name), graph.flow)
+        self._adopted[name], self.provers[name] = plan, Prover(graph.flow, plan, given)
+        if plan.eight_bit and not (plan.weights or graph.ranges):
+            warnings.append(
+                "The plan does not say which weights its 8-bit scales were measured with, and after retraining they "
+                "clip. Replay it once with --data and --save-plan, so that it does."
+            )
+        return warnings + stale_plan_warnings(plan, graph.flow, self.provers[name], graph.ranges)
+
+    def _treat_alike(self, twins: list[tuple[str, ir.Node]]) -> None:
+        """If one is FP32, all are. Otherwise their weights all get the largest shift that any needs."""
+        decisions = [self._planners[name].decision(node) for name, node in twins]
+        shift = max((each.shifts or (0, 0))[1] for each in decisions)
+        is_kept = any(each.precision is Precision.FP32 for each in decisions)
+        for (name, node), own in zip(twins, decisions, strict=True):
+            first, second = own.shifts or (0, 0)
+            if own.is_low and is_kept:
+                reason = "its weights are FP32 in another graph"
+                self._planners[name].overrule(node, Decision(own.op, Precision.FP32, Rule.RANGE, reason))
+            elif own.is_low and 0 <= second < shift:
+                reason = "rescaled: so are its weights in another graph"
+                self._planners[name].overrule(node, replace(own, rule=Rule.RANGE, reason=reason, shifts=(first, shift)))
+
+    def _io_names(self) -> set[str]:
+        """Those that --io names and their other ends. In a generator's folder, by default the cache."""
+        io, links = self._policy.io, self._subject.links
+        if not isinstance(io, IO):
+            specs = [spec for model in self.models.values() for spec in (*input_specs(model), *output_specs(model))]
+            return links.with_partners(named_ends(io, specs))
+        is_mixed = any(graph.mixed for graph in self.graphs.values())
+        is_open = not ("io" in self._policy.given or self._policy.weights_only or is_mixed)
+        if not (self._subject.generator and is_open and self._policy.precision.floats is not Precision.FP32):
+            return set()
+        cache = {name for pair in links.pairs if not pair[1].startswith("encoder") for name in pair}
+        return set() if any(self._unfit_for_a_cache(cache)) else cache
+
+    def _unfit_for_a_cache(self, names: set[str]) -> Iterator[ir.Value]:
+        """State that is updated by arithmetic, or that the samples show to be too large."""
+        for graph in self.graphs.values():
+            yield from (state for state in graph.flow.fed_back if not is_cache(graph.flow, state))
+            for value in graph.flow.model.graph.outputs:
+                found = graph.ranges.tensors.get(name_of(value)) if graph.ranges and value.name in names else None
+                if found and HEADROOM * found.peak > self._policy.precision.floats.largest:
+                    yield value
+
+
+def _within(graph: str, nodes: Collection[str]) -> set[str]:
+    prefix = qualified(graph, "")
+    return {node.removeprefix(prefix) for node in nodes if node.startswith(prefix)}

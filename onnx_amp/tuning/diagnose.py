@@ -1,0 +1,116 @@
+"""Reads a trace: where the drift starts, why, and what mends it."""
+
+import math
+import shlex
+from collections.abc import Iterable
+
+from onnx_amp.execution.emulator import EMULATED
+from onnx_amp.graph.ops import LINEAR_OPS, op_of
+from onnx_amp.graph.walk import name_of
+from onnx_amp.options.choices import Precision
+from onnx_amp.text import number
+from onnx_amp.tuning.findings import Diagnosis, Finding, NodeDrift, Overflow
+from onnx_amp.tuning.trace import TracedTensor
+
+_WORST_SHOWN = 10
+_MOST_NAMED = 20
+_DIVISIONS = ("Div", "Log", "Pow", "Reciprocal", "Mul")
+_DENOMINATOR_LENGTH = 6
+
+
+def explain(traced: list[TracedTensor], sample: str, precision: Precision, max_drift: float) -> Diagnosis:
+    depth = [
+        NodeDrift(node=name_of(node), op=op_of(node), tensor=name_of(each.value), drift=each.drift, added=each.added)
+        for each in traced
+        if (node := each.node)
+    ]
+    worst = sorted((each for each in depth if each.added), key=lambda each: -each.added)[:_WORST_SHOWN]
+    origin = first_fault(traced, max_drift)
+    first = _finding(origin, traced, precision) if origin else None
+    # After the first fault the candidate's values mean little, so these are judged by the FP32 model's.
+    overflows = [
+        Overflow(node=name_of(node), op=op_of(node), peak=each.peak)
+        for each in sorted(traced, key=lambda each: -each.peak)
+        if each is not origin and each.is_low and each.peak > precision.largest
+        if (node := each.node) and op_of(node) in LINEAR_OPS
+    ]
+    return Diagnosis(runtime=EMULATED, sample=sample, first=first, overflows=overflows, worst=worst, depth=depth)
+
+
+def first_fault(traced: list[TracedTensor], max_drift: float) -> TracedTensor | None:
+    """The first infinity, even if a later Div hides it; else where the drift that reaches an output begins."""
+    computed = [each for each in traced if each.node]
+    if overflow := next((each for each in computed if each.broken), None):
+        return overflow
+    # Many tensors drift harmlessly, such as a mean near zero. Only an unbroken trail to an output counts.
+    trail = {each for each in computed if each.value.is_graph_output() and each.drift > max_drift}
+    for each in reversed(computed):
+        if each in trail:
+            trail.update(source for source in each.inputs if source.drift > max_drift)
+    return next((each for each in computed if each in trail), None)
+
+
+def _finding(origin: TracedTensor, traced: list[TracedTensor], precision: Precision) -> Finding:
+    low, limit = precision.name, f"{precision.name}'s largest value is {number(precision.largest)}"
+    largest = max([origin, *origin.inputs], key=lambda each: each.peak)
+    if faint := _vanished_near(origin, precision):
+        origin, kind = faint[0], "vanishes"
+        cause = f"{origin.vanished:,} of its values are too small for {low} and become zero."
+        remedy = _keep(faint)
+    elif origin.broken and largest.peak > precision.largest:
+        subject = "Its result" if largest is origin else f"Its input '{largest.value.name}'"
+        kind, cause = "overflow", f"{subject} reaches {number(largest.peak)} in FP32, and {limit}."
+        too_large = {each for each in traced if each.peak > precision.largest}
+        remedy = _keep(each for each in traced if each in too_large or not too_large.isdisjoint(each.inputs))
+    elif origin.broken:
+        kind, remedy = "overflow", _keep([origin, *origin.inputs])
+        if any(each.masked for each in origin.inputs):
+            cause = f"A mask became -inf in {low}, so a fully masked row gives NaN."
+        else:
+            cause = f"{origin.broken:,} of its values are infinite or NaN: a constant of it may not fit, as {limit}."
+    else:
+        kind, remedy = "accuracy", _keep([origin, *origin.inputs])
+        inherited = max((each.drift for each in origin.inputs), default=0.0)
+        if math.isinf(origin.drift):
+            cause = f"Its shape changes, after a drift of {number(inherited)} in its inputs."
+        elif origin.drift > 4 * inherited:
+            cause = f"It magnifies rounding, from {number(inherited)} in its inputs to {number(origin.drift)}."
+        else:
+            cause = f"Rounding adds up over many nodes, and here reaches {number(origin.drift)}."
+            remedy = _keep(sorted(traced, key=lambda each: -each.added)[:_WORST_SHOWN])
+    node = origin.node
+    assert node is not None
+    how = "rescale it" if kind == "overflow" and op_of(node) in LINEAR_OPS else "find what must stay FP32"
+    remedy = f"Convert with --data, which will {how}{remedy}."
+    return Finding(
+        node=name_of(node),
+        op=op_of(node),
+        tensor=name_of(origin.value),
+        kind=kind,
+        cause=cause,
+        remedy=remedy,
+    )
+
+
+def _vanished_near(origin: TracedTensor, precision: Precision) -> list[TracedTensor]:
+    """The tensors from one that underflows to `origin`, if that is the cause; else nothing.
+
+    One faint row is lost in the drift of a whole tensor, until something divides by it.
+    """
+    if origin.vanished and origin.peak < precision.smallest_normal:
+        return [origin]
+    if origin.node is None or op_of(origin.node) not in _DIVISIONS or origin.peak > precision.largest:
+        return []
+    path = [origin]
+    while len(path) <= _DENOMINATOR_LENGTH and (lost := [e for e in path[0].inputs if e.vanished and e.node]):
+        path.insert(0, lost[-1])
+    return path if len(path) > 1 else []
+
+
+def _keep(tensors: Iterable[TracedTensor]) -> str:
+    """Flags that keep their nodes: by name, or by op type where there are too many to name."""
+    nodes = [node for each in tensors if (node := each.node)]
+    flags = dict.fromkeys(f"--keep-nodes {shlex.quote(name_of(node))}" for node in nodes)
+    if len(flags) > _MOST_NAMED:
+        flags = dict.fromkeys(f"--keep-ops {shlex.quote(node.op_type)}" for node in nodes if node.op_type != "Cast")
+    return f", or with {' '.join(flags)}" if flags else ""

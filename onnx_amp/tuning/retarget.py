@@ -1,0 +1,145 @@
+"""Gets a model ready for one target precision: widened or moved to a newer opset where that needs it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_amp import progress
+from onnx_amp.errors import InputError
+from onnx_amp.graph.batchnorms import fold_batchnorms
+from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.dtypes import LOW_DTYPES
+from onnx_amp.graph.eight_bit import FIRST_OPSET, eight_bit_in
+from onnx_amp.graph.interface import input_specs
+from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, op_of
+from onnx_amp.graph.opset import FIRST_BF16_OPSET, opset_for_bf16, upgrade
+from onnx_amp.graph.prepare import Prepared
+from onnx_amp.graph.summary import low_precision_of, precision_of
+from onnx_amp.graph.walk import all_nodes
+from onnx_amp.metrics import Budget, Comparison
+from onnx_amp.options.choices import IO, Precision
+from onnx_amp.options.declared import Policy
+from onnx_amp.planning.lists import ALLOW, FOLLOW
+from onnx_amp.rewrite.emulation import emulate
+from onnx_amp.rewrite.widen import widen
+from onnx_amp.runtimes.cpu import CpuRunner
+from onnx_amp.samples import Samples, open_samples
+from onnx_amp.text import counted, number
+
+_UPGRADE_DRIFT = 1e-4  # room for kernels that sum in another order, and for nothing else
+
+
+@dataclass
+class Retargeted:
+    prepared: Prepared
+    mixed: Precision | None = None
+    """The source's own 16-bit type, when the planner must add to it only what the user names."""
+    opset: int | None = None
+    """The opset that it was moved to."""
+
+
+def refuse_training_graph(model: ir.Model, label: str) -> None:
+    for node in all_nodes(model.graph):
+        op = op_of(node)
+        if op == "BatchNormalization":
+            training = bool(node.attributes.get_int("training_mode", 0)) or any(v.uses() for v in node.outputs[1:])
+        else:
+            mode = constant_of(node.inputs[2]) if op == "Dropout" and len(node.inputs) > 2 else None
+            training = mode is not None and bool(np.any(mode.numpy()))
+        if training:
+            raise InputError(
+                f"{label} is a training graph: its {op} node '{node.name}' has training_mode on. "
+                "Export it again in eval mode, with model.eval() or with 'onnx_amp export'."
+            )
+
+
+def retarget(prepared: Prepared, policy: Policy, samples: Samples | None, *, opset: int | None = None) -> Retargeted:
+    """`opset` is a replayed plan's. `prepared` is changed, and gains the warnings."""
+    model, wanted = prepared.model, policy.precision.floats
+    has = low_precision_of(model)
+    if policy.precision.eight_bit:
+        return _for_eight_bits(prepared, samples)
+    if wanted is Precision.FP32:
+        if has is Precision.FP32:
+            prepared.warnings.append("The model has no 16-bit tensors, so there is nothing to widen.")
+            return Retargeted(prepared)
+        widen(model, keep_interface=policy.io is not IO.LOW)
+        if any(value.dtype in LOW_DTYPES for value in (*model.graph.inputs, *model.graph.outputs)):
+            prepared.warnings.append(f"Inputs and outputs stay {has.name}. With --io low they become FP32 too.")
+        return Retargeted(prepared, mixed=has)
+    if has is not Precision.FP32 and _computes_low(model):
+        if has is wanted:
+            prepared.warnings.append(
+                f"The model is already mixed {has.name}. Its FP32 nodes may be so for a reason, so only those "
+                "that --lower-ops or --lower-nodes name are lowered."
+            )
+            return Retargeted(prepared, mixed=has)
+        prepared.warnings.append(
+            f"The model is already mixed {has.name}, so it is rounded twice. Start from FP32 if you can."
+        )
+        widen(model, keep_interface=policy.io is not IO.LOW)
+    if wanted is Precision.BF16 and "" in model.opset_imports:
+        return _with_bf16_opset(prepared, policy, samples, opset)
+    return Retargeted(prepared)
+
+
+def _computes_low(model: ir.Model) -> bool:
+    """Stored weights and a Cast down and back are 16-bit too, but do not make a model a converted one."""
+    nodes = [node for node in all_nodes(model.graph) if op_of(node) not in CAST_OPS | {"Constant"}]
+    layers = [node for node in nodes if op_of(node) in MAC_OPS]
+    return any(precision_of(node) in (Precision.FP16, Precision.BF16) for node in layers or nodes)
+
+
+def _for_eight_bits(prepared: Prepared, samples: Samples | None) -> Retargeted:
+    """A BatchNorm between two quantised layers would be a kernel of its own, so it is folded."""
+    model, current = prepared.model, prepared.model.opset_imports.get("", FIRST_OPSET)
+    if low_precision_of(model) is not Precision.FP32 or eight_bit_in(model):
+        raise InputError(f"{prepared.label} has 16-bit or 8-bit parts already. Quantise its FP32 source.")
+    with progress.task("Preparing for 8 bits"):
+        changed, changes = prepared.copy(), []
+        if folded := fold_batchnorms(changed.model):
+            changes.append(f"{counted(folded, 'BatchNorm')} folded in FP32")
+        if current < FIRST_OPSET:
+            changed = upgrade(changed, FIRST_OPSET)
+            changes.append(f"the opset moved from {current} to {FIRST_OPSET}")
+        if changes:
+            outcome = _compare_answers(model, changed.model, samples, " and ".join(changes))
+            changed.warnings.append(f"For 8 bits, the model has {' and '.join(changes)}. {outcome}")
+    return Retargeted(changed, opset=FIRST_OPSET if current < FIRST_OPSET else None)
+
+
+def _with_bf16_opset(prepared: Prepared, policy: Policy, samples: Samples | None, opset: int | None) -> Retargeted:
+    current = prepared.model.opset_imports[""]
+    lowered = {op_of(node) for node in all_nodes(prepared.model.graph) if precision_of(node)} & (ALLOW | FOLLOW)
+    opset = opset or opset_for_bf16(() if policy.weights_only else lowered, current)
+    if opset <= current:
+        return Retargeted(prepared)
+    try:
+        with progress.task(f"Moving to opset {opset}"):
+            upgraded = upgrade(prepared, opset)
+            outcome = _compare_answers(prepared.model, upgraded.model, samples, f"the opset moved to {opset}")
+    except InputError as error:
+        if current < FIRST_BF16_OPSET:
+            raise InputError(f"BF16 needs opset {FIRST_BF16_OPSET} or later. {error}") from error
+        prepared.warnings.append(f"{str(error).rstrip('.')}. Operators that lack BF16 at opset {current} stay FP32.")
+        return Retargeted(prepared)
+    upgraded.warnings.append(f"BF16 needs opset {opset}, so the model was moved there from {current}. {outcome}")
+    return Retargeted(upgraded, opset=opset)
+
+
+def _compare_answers(before: ir.Model, after: ir.Model, samples: Samples | None, change: str) -> str:
+    """ONNX's version converter can give a valid model that computes something else."""
+    try:
+        samples = samples or open_samples("random", input_specs(before))
+        sample = samples.loaders[0]()
+        with CpuRunner(emulate(before)) as runner:
+            expected = runner.infer(sample.feeds)
+    except InputError:
+        return "It passes the checker, but could not be run to compare its answers: give --data."
+    comparison = Comparison(Budget(_UPGRADE_DRIFT), brief=True)
+    with CpuRunner(emulate(after), label=f"the model with {change}") as runner:
+        comparison.add(sample, expected, runner.infer(sample.feeds))
+    if not (result := comparison.finish(runner.name, samples)).passed:
+        raise InputError(f"With {change}, the model changes its answers (drift {number(result.drift)}).")
+    return f"Its answers are unchanged on {runner.name}."

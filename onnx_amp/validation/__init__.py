@@ -1,0 +1,1 @@
+"""Holds a candidate to the FP32 model's outputs, and an export to its framework's."""

@@ -1,0 +1,52 @@
+"""onnxconverter-common's conversion of the same model, judged on the same samples."""
+
+import warnings
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnx_amp import progress
+from onnx_amp.errors import InputError
+from onnx_amp.graph.check import find_faults, new_faults
+from onnx_amp.graph.cost import count_macs
+from onnx_amp.graph.load import load, open_model
+from onnx_amp.graph.prepare import prepare
+from onnx_amp.graph.summary import Summary, summarize
+from onnx_amp.metrics import Budget, Validation
+from onnx_amp.options.choices import Runtime
+from onnx_amp.validation.subject import Answers, Subject
+
+
+class Baseline(NamedTuple):
+    """In the order of the report's fields."""
+
+    validation: Validation | None = None
+    summary: Summary | None = None
+    error: str | None = None
+
+
+def judge_baseline(subject: Subject, answers: Answers, runtime: Runtime, budget: Budget) -> Baseline:
+    """Whatever becomes of the baseline, it never changes the verdict."""
+    from onnxconverter_common.float16 import convert_float_to_float16
+
+    try:
+        with progress.task("Converting with onnxconverter-common"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # one for each value that it clamps
+            converted = {
+                name: convert_float_to_float16(ir.to_proto(load(source)), keep_io_types=True)
+                for name, source in subject.sources.items()
+            }
+    except Exception as error:
+        return Baseline(error=f"it fails to convert the model: {type(error).__name__}: {error}")
+    try:
+        summaries = []
+        for name, source in subject.sources.items():
+            if faults := new_faults(
+                find_faults(open_model(converted[name]).proto), find_faults(open_model(source).proto)
+            ):
+                raise InputError(min(faults))
+            prepared = prepare(converted[name])
+            summaries.append(summarize(prepared.model, count_macs(prepared, answers.ranges[name].shapes)))
+        return Baseline(answers.judge(converted, runtime, budget), Summary.joined(summaries))
+    except InputError as error:
+        return Baseline(error=f"its result is invalid: {error}")

@@ -1,0 +1,228 @@
+"""Holds an exported graph to the framework's own outputs, on the example and on the user's samples."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_amp import progress
+from onnx_amp.checks import Check, Status
+from onnx_amp.errors import InputError
+from onnx_amp.exporters.captured import (
+    Captured,
+    CapturedWhole,
+    ExpectedGeneration,
+    Feeds,
+    Original,
+    OriginalGenerator,
+    Probe,
+    RefusedError,
+)
+from onnx_amp.exporters.result import ON_SAMPLES
+from onnx_amp.exporters.whole_layout import input_fed_by
+from onnx_amp.graph.dtypes import LOW_DTYPES
+from onnx_amp.graph.interface import input_specs
+from onnx_amp.graph.ops import RANDOM_OPS, op_of
+from onnx_amp.graph.walk import all_nodes, all_values
+from onnx_amp.options.shapes import spell
+from onnx_amp.rewrite.emulation import emulate
+from onnx_amp.runtimes.cpu import CpuRunner
+from onnx_amp.runtimes.runner import Runner
+from onnx_amp.samples import Sample, Samples
+from onnx_amp.text import counted, number, some
+from onnx_amp.validation.evidence import count_items
+from onnx_amp.validation.export_match import TOLERANCE, Matcher, distances, how_far
+from onnx_amp.validation.independence import batch_if_independent
+from onnx_amp.validation.streams import step_feeds
+
+_ON_THE_EXAMPLE = "Something in `forward` varies between runs, or is not captured by the exporter."
+_AT_ANOTHER_SHAPE = (
+    "The example's shape was frozen into the graph: look in `forward` for Python code that "
+    "depends on a size, or keep the shapes fixed (--static)."
+)
+_ON_A_SAMPLE = "The graph holds only for inputs like the example, or an operator was exported wrongly."
+_OF_A_GENERATOR = "The model cannot be exported whole: its code depends on a size, or on state outside its cache."
+
+
+def check_export(traced: Captured) -> list[Check]:
+    """One passed check for each probe. A graph that computes something else is an InputError."""
+    checks = []
+    if traced.probes:
+        with progress.task("Checking the export"), CpuRunner(traced.model) as runner:
+            checks = [_check_probe(runner, probe, traced) for probe in traced.probes]
+    dynamic = any(value.shape is None or value.shape.is_dynamic() for value in traced.model.graph.inputs)
+    if len(checks) < 1 + dynamic:
+        name = "export at a second shape" if checks else "export"
+        detail = "the framework accepted none of the shapes tried"
+        checks.append(Check.not_run(name, detail))
+    return checks
+
+
+def _check_probe(runner: Runner, probe: Probe, traced: Captured) -> Check:
+    assert traced.original is not None
+    sample = Sample(_shapes(probe.feeds), probe.feeds)
+    advice = _ON_THE_EXAMPLE if probe is traced.probes[0] else _AT_ANOTHER_SHAPE
+    with Matcher(traced.model, runner, lambda: (Sample("", each.feeds) for each in traced.probes)) as matcher:
+        _require_match(matcher, runner, traced.original, sample, probe.expected, "at", advice)
+    return _passed(f"export at {sample.name}", matcher.worst, traced.exporter, runner, matcher.excused)
+
+
+def check_samples(model: ir.Model, original: Original, samples: Samples, state: Sequence[str] = ()) -> Check:
+    """Runs both models on every sample, a batch at a time. With `state`, the samples are the steps of a stream."""
+
+    inputs = input_specs(model)
+    if any(value.dtype in LOW_DTYPES for value in all_values(model.graph)):
+        model = emulate(model)  # the framework rounds where the model's own code casts, and ONNX Runtime may not
+
+    def batches() -> Iterator[Sample]:
+        steps = step_feeds(samples, model, state) if state else None
+        for sample in samples:
+            feeds = next(steps) if steps else sample.feeds
+            yield replace(sample, feeds={spec.name: feeds[spec.name] for spec in inputs})
+
+    items, draws = 0, any(op_of(node) in RANDOM_OPS for node in all_nodes(model.graph))
+    with (
+        CpuRunner(model) as runner,
+        Matcher(model, runner, batches) as matcher,
+        progress.task("Checking the export on the samples", len(samples)) as advance,
+    ):
+        samples = batch_if_independent(
+            samples, None if draws else runner.infer
+        )  # in the batches that the verdict will use
+        for sample in batches():
+            with _unless_made_up(samples, sample, original.name):
+                _require_match(matcher, runner, original, sample, original.run(sample.feeds), "on", _ON_A_SAMPLE)
+                items += count_items(sample, inputs)
+            advance(1)
+    return _on_samples(items, matcher.worst, original.name, runner, matcher.excused)
+
+
+def _require_match(
+    matcher: Matcher,
+    runner: Runner,
+    original: Original,
+    sample: Sample,
+    expected: Sequence[NDArray[Any]],
+    preposition: str,
+    advice: str,
+) -> None:
+    try:
+        outputs = runner.infer(sample.feeds)
+    except InputError as error:
+        why = _frozen(original, sample.feeds) or advice
+        raise InputError(f"The exported graph fails {preposition} {sample.name}. {why} {error}") from error
+    if found := matcher.difference(sample, expected, outputs):
+        raise InputError(
+            f"The exported '{found.output}' differs from {original.name} {preposition} {found.item}, {found.how}. "
+            f"{_frozen(original, sample.feeds) or advice}"
+        )
+
+
+def _frozen(original: Original, feeds: Feeds) -> str | None:
+    """Names the Python code that took another path than it did in the trace."""
+    if not (lines := original.frozen_lines(feeds)):
+        return None
+    first, *others = lines
+    also = f" The same holds at {some([f'{line.file}:{line.number}' for line in others])}." if others else ""
+    return (
+        f"A tensor's value or size becomes a Python value at {first}, and what line {first.number} read on the example "
+        f"is frozen in the graph.{also} Use tensor operations there, such as torch.where or torch.cond, or give an "
+        "example that takes the same path as every real input."
+    )
+
+
+@contextmanager
+def _unless_made_up(samples: Samples, sample: Sample, framework: str) -> Iterator[None]:
+    """A real sample that the framework refuses is an error. A synthetic one need not be valid, and is left out."""
+    try:
+        yield
+    except RefusedError as error:
+        if not samples.weak:
+            raise InputError(
+                f"The model itself does not take {sample.name}, at {_shapes(sample.feeds)}: in {framework} it fails "
+                f"with {error} Give samples that it takes. For smaller batches, set a recipe's samples.batch_size."
+            ) from error
+
+
+def check_generations(whole: CapturedWhole) -> list[Check]:
+    """One passed check for each generation, in which the graphs run on their own cache."""
+    graphs, checks = whole.models, []
+    exporter = next(iter(whole.graphs.values())).exporter
+    with progress.task("Checking the export"), _opened(graphs) as runners:
+        for generation in whole.generations:
+            worst = _generation_distance(graphs, runners, generation, exporter, f"at {generation.sizes}")
+            name = f"export over {counted(len(generation.turns), 'call')} at {generation.sizes}"
+            checks.append(_passed(name, worst, exporter, next(iter(runners.values()))))
+    return checks
+
+
+def check_prompts(graphs: Mapping[str, ir.Model], original: OriginalGenerator, prompts: Samples) -> Check:
+    """The same from each of the user's prompts, a batch at a time."""
+    inputs, items, worst = input_specs(next(iter(graphs.values()))), 0, 0.0
+    with _opened(graphs) as runners:
+        for sample in progress.track(prompts, "Checking the export on the samples"):
+            with _unless_made_up(prompts, sample, original.name):
+                distance = _generation_distance(
+                    graphs, runners, original.generation(sample.feeds), original.name, f"on {sample.name}"
+                )
+                worst = max(worst, distance)
+                items += count_items(sample, inputs)
+        return _on_samples(items, worst, original.name, next(iter(runners.values())))
+
+
+@contextmanager
+def _opened(graphs: Mapping[str, ir.Model]) -> Iterator[dict[str, Runner]]:
+    with ExitStack() as stack:
+        yield {name: stack.enter_context(CpuRunner(model, label=name)) for name, model in graphs.items()}
+
+
+def _generation_distance(
+    graphs: Mapping[str, ir.Model],
+    runners: Mapping[str, Runner],
+    generation: ExpectedGeneration,
+    framework: str,
+    where: str,
+) -> float:
+    """Returns the largest distance of any call, which must be within the tolerance."""
+    state, worst = dict(generation.start), 0.0
+    for index, turn in enumerate(generation.turns, 1):
+        at, known = f"in call {index}, {where}", state | turn.feeds
+        try:
+            outputs = runners[turn.graph].infer(
+                {spec.name: known[spec.name] for spec in input_specs(graphs[turn.graph])}
+            )
+        except InputError as error:
+            raise InputError(f"The exported {turn.graph} fails {at}. {_OF_A_GENERATOR} {error}") from error
+        state |= {input_fed_by(name): array for name, array in outputs.items()}
+        expected, actual = turn.expected, outputs[turn.output]
+        if turn.compared is not None and expected.shape == actual.shape:
+            expected, actual = expected[turn.compared], actual[turn.compared]
+        distance = float(distances(expected, actual).relative().max())
+        if distance > TOLERANCE:
+            raise InputError(
+                f"The exported '{turn.output}' of {turn.graph} differs from {framework} {at}, "
+                f"{how_far(expected, actual, distance)}. {_OF_A_GENERATOR}"
+            )
+        worst = max(worst, distance)
+    return worst
+
+
+def _shapes(feeds: Feeds) -> str:
+    return ", ".join(dict.fromkeys(spell(array.shape) for array in feeds.values()))
+
+
+def _on_samples(
+    items: int, worst: float, framework: str, runner: Runner, excused: Mapping[str, str] | None = None
+) -> Check:
+    if not items:
+        return Check.not_run(f"{ON_SAMPLES}the samples", f"{framework} takes none of the synthetic inputs")
+    return _passed(f"{ON_SAMPLES}{counted(items, 'sample')}", worst, framework, runner, excused)
+
+
+def _passed(name: str, worst: float, framework: str, runner: Runner, excused: Mapping[str, str] | None = None) -> Check:
+    detail = f"relative L2 {number(worst)} from {framework}, limit {number(TOLERANCE)}, on {runner.name}"
+    detail += "".join(f"; '{output}' differs further, within its {why}" for output, why in (excused or {}).items())
+    return Check(name=name, status=Status.PASSED, detail=detail, value=worst, limit=TOLERANCE)

@@ -1,0 +1,109 @@
+"""Tests on the model itself whether it treats the rows of its first axis apart, as a batch must."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_amp.errors import InputError
+from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.graph.load import ModelSource
+from onnx_amp.metrics.distance import compared, squares
+from onnx_amp.metrics.pair import as_tensor
+from onnx_amp.rewrite.widen import widened_copy
+from onnx_amp.runtimes.cpu import CpuRunner
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.samples import Sample, Samples
+
+Infer = Callable[[Arrays], Arrays]
+
+_SAME = 1e-4  # of the variation. FP32 kernels sum in another order at another batch size.
+_FP32_NOISE = 1e-5  # of the size
+_TIED = 1e-3  # of a discrete output
+
+
+def batch_if_independent(samples: Samples, infer: Infer | None, *, for_engine: bool = False) -> Samples:
+    """The samples in batches if the model gives a row the same answer alone as among others, and else whole.
+
+    With no `infer` there is no telling. An engine is built for the shapes that it is fed, so for one, an axis
+    with a name of its own stays whole: the user means it to be that long.
+    """
+    if (cut := samples.untested) is None:
+        return samples
+    if for_engine and not cut.is_named_batch:
+        return replace(samples, loaders=cut.uncut, untested=None)
+    if infer and rows_are_independent(infer, cut.together(), cut.alone()):
+        return replace(samples, untested=None)
+    note = "Each array was fed whole, since the model's answer for a row depends on more than that row."
+    return replace(samples, loaders=cut.uncut, untested=None, notes=[*samples.notes, *[note] * cut.is_named_batch])
+
+
+def batch_if_independent_in(model: ModelSource, samples: Samples, *, for_engine: bool = False) -> Samples:
+    """The same, where no runner is open yet. Rounding would hide the answer, so the model runs in FP32."""
+    if samples.untested is None or (for_engine and not samples.untested.is_named_batch):
+        return batch_if_independent(samples, None, for_engine=for_engine)
+    try:
+        with CpuRunner(widened_copy(model)) as runner:
+            return batch_if_independent(samples, runner.infer)
+    except InputError:  # only TensorRT can run it, as with a plugin, so the axis's name must do
+        return replace(samples, untested=None)
+
+
+def has_independent_rows(infer: Infer, sample: Sample, inputs: Sequence[TensorSpec]) -> bool:
+    """Tests it on the first two rows of a sample, or on its one row twice."""
+    free = [
+        spec.name for spec in inputs if spec.name in sample.feeds and spec.shape and not isinstance(spec.shape[0], int)
+    ]
+    if not all(len(sample.feeds[name]) for name in free):
+        return False
+    together, alone = (
+        Sample(sample.name, sample.feeds | {name: sample.feeds[name].take(rows, 0, mode="wrap") for name in free})
+        for rows in ([0, 1], [1])
+    )
+    return rows_are_independent(infer, together, alone)
+
+
+def rows_are_independent(infer: Infer, together: Sample, alone: Sample) -> bool:
+    """`alone` is the second row of `together`."""
+    rows = max(len(feed) for name, feed in together.feeds.items() if np.shape(feed) != np.shape(alone.feeds[name]))
+    try:
+        among_others, by_itself = infer(together.feeds), infer(alone.feeds)
+    except InputError:
+        return False
+    return all(
+        _is_part_of(as_tensor(by_itself[name], alone)[0], as_tensor(output, together)[0], rows)
+        for name, output in among_others.items()
+    )
+
+
+def _is_part_of(part: NDArray[Any], whole: NDArray[Any], rows: int) -> bool:
+    if part.size * rows == whole.size:
+        # The rows may lie along any axis, as in a recurrent state, or be flattened.
+        places = [np.take(whole, 1, axis) for axis, size in enumerate(whole.shape) if size == rows]
+        if any(_is_same(part.ravel(), np.ravel(place)) for place in (*places, whole.reshape(rows, -1)[1])):
+            return True
+        if whole.shape[0] == rows and part.shape[:1] == (1,):
+            return False
+    if part.shape == whole.shape:
+        return _is_same(part.ravel(), whole.ravel())
+    # A list of findings: those of one row are among those of all. A zero may be the row's own index.
+    values = part[(part != 0) & np.isfinite(part)] if part.dtype.kind in "iuf" else np.zeros(0)
+    if not (values.size and whole.size):
+        return not values.size
+    known = np.sort(whole, axis=None)
+    after = np.searchsorted(known, values).clip(0, len(known) - 1)
+    nearest = np.minimum(np.abs(known[after] - values), np.abs(known[(after - 1).clip(0)] - values))
+    return bool(np.mean(nearest <= _SAME * np.abs(values)) > 0.9)
+
+
+def _is_same(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
+    if not ours.size:
+        return True
+    if ours.dtype.kind != "f":
+        return bool(np.mean(ours != theirs) <= _TIED)
+    both = compared(ours, theirs)
+    reference = both.reference.astype(np.float64)
+    allowed = _SAME**2 * squares(reference - reference.mean()) + _FP32_NOISE**2 * squares(reference)
+    return not both.is_broken and squares(both.candidate - reference) <= allowed

@@ -1,0 +1,116 @@
+"""The verdict on a candidate, whichever accumulators the target picks for its products.
+
+A GPU's figure is the truth. The emulator gives two: `drift` is with FP32 accumulators, the best that a kernel does,
+and the other is with FP16 accumulators in every product that does not ask for better.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx_amp.checks import Check, Status
+from onnx_amp.graph.prepare import Prepared
+from onnx_amp.metrics import Budget, Validation
+from onnx_amp.metrics.result import LowSums
+from onnx_amp.options.choices import Runtime, Target
+from onnx_amp.rewrite.expansion import unmeasured
+from onnx_amp.rewrite.low_sums import low_sums
+from onnx_amp.samples import Samples
+from onnx_amp.text import counted, number, some
+from onnx_amp.validation.runners import Candidate, SummingLow
+from onnx_amp.validation.stress import LargestInput
+from onnx_amp.validation.subject import Answers
+
+_CHECK = "FP16 accumulators"
+_FEWEST_ITEMS = 4
+_FAR_WITHIN = 0.6  # of the budget. Only then may a few samples speak for all
+
+
+@dataclass(frozen=True)
+class Judge:
+    answers: Answers
+    runtime: Runtime
+    budget: Budget
+    target: Target
+
+    def __call__(
+        self,
+        candidates: Mapping[str, Candidate],
+        indices: Sequence[int] | None = None,
+        *,
+        stress: Sequence[str] | None = None,
+        brief: bool = False,
+    ) -> Validation:
+        """On the samples at `indices` and on the stress inputs named; by default on all. `brief` is for a search."""
+        prepared = {name: each for name, each in candidates.items() if isinstance(each, Prepared)}
+        is_open = self.runtime is Runtime.EMULATED and self.target.may_sum_in_fp16
+        products = sum(len(low_sums(each.model)) for each in prepared.values()) if is_open else 0
+        summing_low = {name: SummingLow(each.copy()) for name, each in prepared.items() if products}
+
+        doubts = _unmeasured(prepared.values()) if self.runtime is Runtime.EMULATED and not brief else []
+        validation = self.answers.judge(candidates, self.runtime, self.budget, indices, stress=stress, brief=brief)
+        validation.warnings += doubts
+        if not products or not (validation.passed or brief):
+            return validation
+        # Only the stress inputs that are held to the budget itself are worth this slower run.
+        is_held = self.budget.stress_slack == 1
+        held = [each.name for each in self.answers.stress if is_held or isinstance(each, LargestInput)]
+        stress = [name for name in held if stress is None or name in stress]
+        found = None if brief else self._on_a_few(summing_low, validation, indices, stress)
+        found = found or self.answers.judge(summing_low, self.runtime, self.budget, indices, stress=stress, brief=brief)
+        validation.low_sums = LowSums(products=products, drift=found.drift, items=found.items or found.samples)
+        validation.checks.append(_check(found, validation.low_sums))
+        validation.excess = max(validation.excess, found.excess)
+        validation.smooth_drift = max(validation.smooth_drift, found.smooth_drift)
+        return validation
+
+    def _on_a_few(
+        self, candidates: Mapping[str, Candidate], best: Validation, indices: Sequence[int] | None, stress: list[str]
+    ) -> Validation | None:
+        """Judges the sample that drifts most, and then those with the longest sums and the largest values.
+
+        Returns None if that does not settle it, as for a stated metric.
+        """
+        indices = range(len(self.answers.samples)) if indices is None else indices
+        if self.budget.limits or self.budget.stress_slack == 1 or not self.answers.has_separate_samples:
+            return None
+        count = max(-(-_FEWEST_ITEMS * len(indices) // (best.items or len(indices) or 1)), 1)
+        if count >= len(indices) or best.excess_on_samples > _FAR_WITHIN:
+            return None
+        worst = indices[drifting_samples(best, self.answers.samples.subset(indices))[0]]
+        sizes = {index: self.answers.sizes[index] for index in indices}
+        longest, loudest = (max(sizes, key=lambda index: sizes[index][::step]) for step in (1, -1))
+        stand_out = [each for each, part in ((longest, 0), (loudest, 1)) if sizes[each][part] > 2 * sizes[worst][part]]
+        few = list(dict.fromkeys([worst, *stand_out, *sorted(sizes, key=sizes.__getitem__, reverse=True)]))
+        few = sorted(few[: max(count, len({worst, *stand_out}))])
+        found = self.answers.judge(candidates, self.runtime, self.budget, few, stress=stress, brief=True)
+        return found if found.excess_on_samples <= _FAR_WITHIN else None
+
+
+def _unmeasured(candidates: Iterable[Prepared]) -> list[str]:
+    if ops := sorted({op for each in candidates for op in unmeasured(each.model)}):
+        return [f"The emulator computes inside {some(ops)} in FP32, so only a GPU can show its 16-bit error."]
+    return []
+
+
+def _check(found: Validation, sums: LowSums) -> Check:
+    supposing = f"if TensorRT sums {counted(sums.products, 'product')} in FP16"
+    if failed := [check for check in found.checks if check.status is Status.FAILED]:
+        remedy = "convert's --accumulate asks for FP32 sums, which --target onnxruntime always has"
+        detail = f"{supposing}, {failed[0].name}: {failed[0].detail}. {remedy}"
+        return Check.judged(_CHECK, False, detail, failed[0].value, failed[0].limit)
+    detail = (
+        f"within budget {supposing}: drift {number(sums.drift)} on {counted(sums.items, 'sample')} ({found.runtime})"
+    )
+    return Check.judged(_CHECK, True, detail, None, None)
+
+
+def only_low_sums_fail(validation: Validation) -> bool:
+    return validation.fails_only(_CHECK)
+
+
+def drifting_samples(validation: Validation, samples: Samples) -> list[int]:
+    """The samples, or the batches with the items, that drift at least half as much as any. The worst comes first."""
+    figures = sorted((each for output in validation.outputs for each in output.worst_samples), key=lambda f: -f.value)
+    indices = {name: index for index, sample in enumerate(samples) for name in (sample.name, *sample.items)}
+    names = [figure.sample for figure in figures if figure.value >= figures[0].value / 2]
+    return list(dict.fromkeys(indices[name] for name in names if name in indices)) or [0]

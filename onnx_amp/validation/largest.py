@@ -1,0 +1,120 @@
+"""The largest shapes that an engine is built for. A sum grows with them, so the verdict must cover them too."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_amp.errors import InputError
+from onnx_amp.graph.interface import TensorSpec, input_specs
+from onnx_amp.options.shapes import Shape, spell
+from onnx_amp.runtimes.results import Port, Profile
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.runtimes.tensorrt.axes import declared_inputs, places_of
+from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, extent
+from onnx_amp.runtimes.tensorrt.resolution import resolve
+from onnx_amp.text import some
+from onnx_amp.validation.stress import LargestInput
+
+Shapes = dict[str, Shape]
+"""By input name. An input whose values set a shape has those values here."""
+
+_MOST_ELEMENTS = 1 << 28  # of one input
+
+
+@dataclass(frozen=True)
+class Built:
+    """What the engines of a model take: as the user asks for it, or as their manifests have it by graph."""
+
+    request: ShapeRequest = field(default_factory=ShapeRequest)
+    profiles: Mapping[str, Sequence[Profile]] = field(default_factory=dict)
+
+    def check_names(self, models: Iterable[ir.Model]) -> None:
+        self.request.check_names([port for model in models for port in declared_inputs(input_specs(model))])
+
+    def of(self, graph: str, inputs: Sequence[TensorSpec], seen: Sequence[Arrays]) -> "Largest":
+        """`seen` has feeds of every shape that the samples gave the graph."""
+        ports = declared_inputs([spec for spec in inputs if not spec.has_default])
+        request = self.request.for_inputs(ports)
+        profiles = self.profiles.get(graph, ())
+        for port in ports:
+            limits = profiles[0].get(port.name) if profiles else request.range_of(port)
+            port.is_shape_tensor = _may_set_a_shape(port) and limits is not None and limits.max != port.shape
+        if not profiles:
+            # With no shapes asked for, samples that no engine could take are for `build` to refuse.
+            is_asked = any((request.min, request.opt, request.max, *request.profiles))
+            with suppress(*([] if is_asked else [InputError])):
+                profiles = resolve(ports, request, seen).profiles
+        return Largest(ports, profiles, seen, is_engine=graph in self.profiles)
+
+
+class Largest:
+    """The upper ends of one graph's profiles, beside the shapes of its samples."""
+
+    def __init__(
+        self, ports: Sequence[Port], profiles: Sequence[Profile], seen: Sequence[Arrays], *, is_engine: bool
+    ) -> None:
+        self._is_engine = is_engine
+        names = {name for profile in profiles for name in profile}
+        self._ports = {port.name: port for port in ports if port.name in names}
+        self._profiles = [{name: profile[name] for name in self._ports} for profile in profiles]
+        self._seen = [{name: extent(port, feeds[name]) for name, port in self._ports.items()} for feeds in seen]
+
+    def longest(self, is_wanted: Callable[[str], bool]) -> int:
+        """Returns the greatest size that a profile allows on a dynamic axis, the first aside, of the inputs wanted."""
+        return self._longest([{name: each.max for name, each in p.items()} for p in self._profiles], is_wanted)
+
+    def longest_seen(self, is_wanted: Callable[[str], bool]) -> int:
+        """Returns the same for the samples."""
+        return self._longest(self._seen, is_wanted)
+
+    def _longest(self, shapes: Sequence[Shapes], is_wanted: Callable[[str], bool]) -> int:
+        places = [place for name, port in self._ports.items() if is_wanted(name) for place in places_of(port)]
+        return max((each[name][axis] for each in shapes for name, axis in places if axis), default=0)
+
+    def inputs(
+        self, make: Callable[[Shapes], Arrays], has_independent_rows: Callable[[], bool]
+    ) -> Iterator[Iterator[LargestInput]]:
+        """For each profile that reaches past every sample, yields an input at its upper end and then ever smaller ones.
+
+        A larger batch shows nothing new in a model that keeps its rows apart, so there the least batch will do.
+        """
+        tried: list[Shapes] = []
+        for profile in self._profiles:
+            shapes = {name: list(limits.max) for name, limits in profile.items()}
+            batched = [name for name, port in self._ports.items() if port.shape[:1] == [-1]]
+            batches = {shapes[name][0] for name in batched}
+            if not self._is_seen(shapes) and len(batches) == 1 and batches != {1} and has_independent_rows():
+                for name in batched:
+                    shapes[name][0] = max(profile[name].min[0], 1) if self._is_engine else 1
+            if not self._is_seen(shapes) and shapes not in tried:
+                tried.append(shapes)
+                yield self._attempts(shapes, make)
+
+    def _attempts(self, shapes: Shapes, make: Callable[[Shapes], Arrays]) -> Iterator[LargestInput]:
+        if huge := [name for name, shape in shapes.items() if math.prod(shape) > _MOST_ELEMENTS]:
+            raise InputError(
+                f"The verdict must cover '{huge[0]}' at {spell(shapes[huge[0]])}, which is past the limit of "
+                f"{_MOST_ELEMENTS:,} elements. Build for smaller shapes."
+            )
+        most = {name: np.max([seen[name] for seen in self._seen], 0).tolist() for name in shapes}
+        label = "the largest shapes"
+        while True:
+            values = {name: shape for name, shape in shapes.items() if self._ports[name].is_shape_tensor}
+            feeds = make({name: shape for name, shape in shapes.items() if name not in values})
+            feeds |= {name: np.array(v, feeds[name].dtype).reshape(feeds[name].shape) for name, v in values.items()}
+            yield LargestInput(f"{label}, {some(list(dict.fromkeys(map(spell, shapes.values()))))}", feeds)
+            halved = {name: np.clip(most[name], np.floor_divide(s, 2), s).tolist() for name, s in shapes.items()}
+            if halved == shapes or self._is_seen(halved):
+                return
+            shapes, label = halved, "the largest shapes that FP32 takes"
+
+    def _is_seen(self, shapes: Shapes) -> bool:
+        return any(all(np.greater_equal(seen[name], shapes[name]).all() for name in shapes) for seen in self._seen)
+
+
+def _may_set_a_shape(port: Port) -> bool:
+    return port.dtype.startswith("int") and len(port.shape) <= 1 and -1 not in port.shape
