@@ -15,6 +15,7 @@ import onnx_amp
 from benchmarks import subjects
 from benchmarks.processes import measure
 from benchmarks.zoo import task_metric
+from onnx_amp.execution.drivers import load_driver
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load
 from onnx_amp.pipeline.recipes import load_recipe
@@ -62,9 +63,9 @@ def compare(name: str, arguments: argparse.Namespace, scratch: Path) -> None:
         onnx_amp.export(name, output=source)
     inputs = input_specs(load(source))
     if arguments.photos and recipe.preprocessor.modality == "image":
-        seen, held_out = (recipe.samples(inputs, folder) for folder in split(arguments.photos, scratch))
+        seen, held_out = (recipe.samples(load_driver(source), folder) for folder in split(arguments.photos, scratch))
     else:
-        samples = recipe.samples(inputs)
+        samples = recipe.samples(load_driver(source))
         seen, held_out = (samples.subset(range(start, len(samples), 2)) for start in (0, 1))
     given, output = scratch / "samples", scratch / "converted.onnx"
     given.mkdir()

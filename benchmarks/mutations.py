@@ -12,8 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from onnx_amp.graph.interface import input_specs
-from onnx_amp.graph.load import ModelSource, load
+from onnx_amp.execution.drivers import load_driver
+from onnx_amp.execution.session import Session
+from onnx_amp.graph.load import ModelSource
+from onnx_amp.graph.model import LONE
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.metrics import Budget
 from onnx_amp.operations.recipe import find_recipe, recipe_paths
@@ -21,7 +23,8 @@ from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.samples import Samples
-from onnx_amp.validation.reference import Reference
+from onnx_amp.validation.recording import record_reference
+from onnx_amp.validation.reference import ReferenceSettings
 
 GATES = "onnx_amp", "Relative L2 alone", "Polygraphy's default"
 Batches = list[np.ndarray]
@@ -109,7 +112,7 @@ MUTATIONS: list[Callable[[Batches], None]] = [
 class Replay:
     """A runner that gives stored results, in their order."""
 
-    name = "emulated"
+    name, is_emulated = "emulated", True
 
     def __init__(self, results: list[dict]) -> None:
         self._results = iter(results)
@@ -125,7 +128,8 @@ class Subject:
     samples: Samples
 
     def __post_init__(self) -> None:
-        self.reference = Reference(prepare(self.source).model, self.samples, label="the model")
+        driver, graphs = load_driver(self.source), {LONE: prepare(self.source).model}
+        self.reference = record_reference(driver, graphs, self.samples, ReferenceSettings())
         self.answers, self.results = (list(self._outputs(model)) for model in (self.source, self.converted))
 
     def _outputs(self, model: ModelSource) -> Iterator[dict]:
@@ -140,7 +144,7 @@ class Subject:
             mutation(batches)
         results = [result | {name: batch} for result, batch in zip(self.results, batches, strict=True)]
         budget = Budget.parse("fp16")
-        validation = self.reference.compare(Replay(results), budget, range(len(results)), brief=True)
+        validation = self.reference.compare(Session({LONE: Replay(results)}), budget, range(len(results)), brief=True)
         by_polygraphy = not all(map(polygraphy_accepts, self.answers, results))
         return not validation.passed, validation.drift > budget.max_drift, by_polygraphy
 
@@ -164,7 +168,7 @@ def main() -> None:
     false_alarms = np.zeros(len(GATES), int)
     for name in arguments.recipes:
         source = arguments.out / name / "model.onnx"
-        samples = load_recipe(name).samples(input_specs(load(source)))
+        samples = load_recipe(name).samples(load_driver(source))
         subject = Subject(source, source.with_name("model.fp16.onnx"), samples)
         false_alarms += subject.refusals()
         for mutation in MUTATIONS:

@@ -16,6 +16,7 @@ from benchmarks.processes import measure
 from onnx_amp.analysis.assumptions import InputAssumptions, ranges_of_inputs
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.analysis.proof import Prover
+from onnx_amp.execution.drivers import load_driver
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load
 from onnx_amp.graph.prepare import collector_paused, prepare
@@ -50,7 +51,9 @@ def row(name: str, root: Path, scratch: Path) -> str:
     whole = measure([*command, *(f"--input-range={entry}" for entry in ranges)], repeats=3).seconds
     result = onnx_amp.convert(source, converted, input_range=ranges)
     proving = min(seconds_to_prove(source, result.plan, ranges) for _ in range(3))
-    drift = onnx_amp.validate(source, converted, recipe.samples(inputs), runtime="emulated").validation.drift
+    drift = onnx_amp.validate(
+        source, converted, recipe.samples(load_driver(source)), runtime="emulated"
+    ).validation.drift
     kernels = built(converted, shapes_of(read_manifest(folder / ENGINE))).engine.audit.kernels
     proof = result.report.proof
     cells = [

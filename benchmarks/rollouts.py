@@ -17,12 +17,10 @@ import onnxruntime as ort
 
 import onnx_amp
 from benchmarks.processes import measure
-from onnx_amp.graph.folder import open_folder
-from onnx_amp.options.choices import Runtime
-from onnx_amp.validation.generation import open_prompts
-from onnx_amp.validation.generator import find_generator
-from onnx_amp.validation.rollout import Rollout
-from onnx_amp.validation.runners import open_runner
+from onnx_amp.execution.drivers import load_driver
+from onnx_amp.execution.emulator import Emulator
+from onnx_amp.execution.session import Session
+from onnx_amp.validation.recording import samples_for
 
 TOKENS = 32
 VALIDATE = sys.executable, "-m", "onnx_amp", "validate", "--runtime", "emulated"
@@ -32,7 +30,7 @@ g (float[1,256] x, float[1,256] h) => (float[1,256] y, float[1,256] next) {
 
 
 class Plain:
-    name = "ONNX Runtime"
+    name, is_emulated = "ONNX Runtime", False
 
     def __init__(self, path: Path) -> None:
         self._session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -43,18 +41,18 @@ class Plain:
 
 
 def time_ratio(source: Path, converted: Path, data: str) -> float:
-    folder = open_folder(source)
-    generator, prompt = find_generator(folder), next(iter(open_prompts(folder, data))).feeds
+    generator = load_driver(source)
+    prompt = next(iter(samples_for(generator, data))).feeds
 
     def seconds(runners: dict, given: np.ndarray | None) -> tuple[float, np.ndarray]:
         started, most = time.perf_counter(), TOKENS if given is None else given.shape[1]
-        tokens = [step.tokens for step in generator.steps(Rollout(runners), generator.routes[0], prompt, most, given)]
+        tokens = [step.tokens for step in generator.steps(Session(runners), generator.routes[0], prompt, most, given)]
         return time.perf_counter() - started, np.stack(tokens, 1)
 
-    plain = {name: Plain(path) for name, path in folder.graphs.items()}
+    plain = {name: Plain(path) for name, path in generator.model.graphs.items()}
     tokens = seconds(plain, None)[1]
     with ExitStack() as stack:
-        ours = {name: stack.enter_context(open_runner(converted / name, Runtime.EMULATED, ())) for name in plain}
+        ours = {name: stack.enter_context(Emulator.open(converted / name, ())) for name in plain}
         emulated, fp32 = (min(seconds(runners, tokens)[0] for _ in range(3)) for runners in (ours, plain))
     return emulated / fp32
 

@@ -8,8 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import onnx_amp
-from onnx_amp.graph.interface import input_specs
-from onnx_amp.graph.load import load
+from onnx_amp.execution.drivers import load_driver
 from onnx_amp.pipeline.recipes import load_recipe
 
 HOME = Path("build/bench")
@@ -35,7 +34,7 @@ def published(name: str) -> tuple[Path, Path]:
         else:
             onnx_amp.export(name, output=model)
         data = "photos" if name in ("rn50", "dino") else "sentences"
-        np.savez(samples, **next(iter(load_recipe(name).samples(input_specs(load(model)), data))).feeds)
+        np.savez(samples, **next(iter(load_recipe(name).samples(load_driver(model), data))).feeds)
     return model, samples
 
 

@@ -96,12 +96,13 @@ def build_command(
     reports: JsonOption,
 ) -> None:
     """Build a strongly typed TensorRT engine, and audit its kernels."""
+    from onnx_amp.graph.model import Model
     from onnx_amp.operations.build import build, default_output, protect_build, stage_engines
 
-    output = output or default_output(model)
-    protect_build(model, output, options, reports)
+    source, output = Model.at(model), output or default_output(model)
+    protect_build(source, output, options, reports)
     with Publication() as publication:
-        finish(build(model, stage_engines(publication, model, output), **options.given), reports, publication)
+        finish(build(model, stage_engines(publication, source, output), **options.given), reports, publication)
 
 
 @app.command("convert", cls=GroupedHelp)
@@ -116,12 +117,13 @@ def convert_command(
     reports: PageOptions,
 ) -> None:
     """Convert a model to 16 or 8 bits, within a budget if given samples."""
-    from onnx_amp.graph.folder import stage_converted
-    from onnx_amp.operations.convert import convert, protect_convert
+    from onnx_amp.graph.model import Model
+    from onnx_amp.operations.convert import convert, protect_convert, stage_converted
 
-    protect_convert(model, output, options, reports)
+    source = Model.at(model)
+    protect_convert(source, output, options, reports)
     with Publication() as publication:
-        staged = output and stage_converted(publication, model, output)
+        staged = output and stage_converted(publication, source, output)
         options = options.updated(save_plan=options.save_plan and publication.file(options.save_plan))
         with _without_collector() if options.data is None else nullcontext():
             try:

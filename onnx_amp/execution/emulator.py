@@ -3,25 +3,26 @@
 A division or a Sigmoid turns an infinity into an ordinary number, so the outputs alone need not show one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_amp.execution.calibrate import Probes
+from onnx_amp.execution.observers import Probes
+from onnx_amp.execution.ranges import RangeObserver
 from onnx_amp.graph.dtypes import PRECISIONS
 from onnx_amp.graph.ops import CAST_OPS, MOVEMENT_OPS, SHAPE_OPS, op_of, ops
-from onnx_amp.graph.prepare import Prepared
-from onnx_amp.graph.types import forget_inferred_types
+from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.walk import all_nodes, name_of
-from onnx_amp.rewrite.emulation import add_rounding
+from onnx_amp.rewrite.emulation import add_rounding, emulate
 from onnx_amp.rewrite.expansion import expanded
 from onnx_amp.runtimes.cpu import CpuRunner
-from onnx_amp.runtimes.runner import Arrays, Runner
+from onnx_amp.runtimes.runner import Arrays, Candidate, Runner
 from onnx_amp.text import number
 
 EMULATED = "emulated 16-bit storage on the CPU"
+EMULATION_NOTE = "Emulation rounds every 16-bit tensor. It does not model what an engine fuses."
 
 _NEVER_GROWING = ops(
     "AveragePool Clip Cos Erf Gelu GlobalAveragePool HardSigmoid HardSwish LeakyRelu Mish ReduceMean Sigmoid Sin "
@@ -32,6 +33,10 @@ _CARRIES_A_MASK = MOVEMENT_OPS | CAST_OPS | ops("Add Clip Div Max Min Mul Sub Su
 
 
 class Emulator(CpuRunner):
+    """Its products sum in FP32, which is the best that a kernel does."""
+
+    is_emulated = True
+
     def __init__(self, prepared: Prepared) -> None:
         """Uses up `prepared`."""
         model = expanded(prepared.model)
@@ -41,19 +46,23 @@ class Emulator(CpuRunner):
             for each in add_rounding(model)
             if (node := each.exact.producer()) is None or op_of(node) not in _NEVER_GROWING
         }
-        self._probes = Probes(model, watched=self._watched.keys(), of_shapes=False)
-        forget_inferred_types(model)
+        self._ranges = RangeObserver(self._watched.keys())
+        self._probes = Probes(model, [self._ranges])
         super().__init__(model, name=EMULATED, label=prepared.label, in_order=True)
+
+    @classmethod
+    def open(cls, candidate: Candidate, feeds: Iterable[Arrays], *, sums_in_fp16: bool = False) -> Runner:
+        prepared = candidate if isinstance(candidate, Prepared) else prepare(candidate)
+        return _SummingInFp16(prepared) if sums_in_fp16 else cls(prepared)
 
     def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
         results = super().infer(feeds)
-        self._probes.collect(results)
+        self._probes.show(dict(feeds), results)
         return self._probes.removed_from(results)
 
     def overflow(self) -> str | None:
-        """Describes the first tensor that overflowed since the last call, if one did."""
-        measured = self._probes.ranges().tensors
-        self._probes.reset()
+        measured = self._ranges.ranges()
+        self._ranges.reset()
         for name, found in measured.items():
             tensor = self._watched[name]
             precision = PRECISIONS[tensor.dtype]
@@ -63,10 +72,14 @@ class Emulator(CpuRunner):
         return None
 
 
-def overflow_in(*runners: Runner) -> str | None:
-    """Only the emulator can see inside a model."""
-    found = [runner.overflow() for runner in runners if isinstance(runner, Emulator)]
-    return next(filter(None, found), None)
+class _SummingInFp16(CpuRunner):
+    """FP16 accumulators are slow to emulate, so it does not also watch for an overflow."""
+
+    is_emulated = True
+
+    def __init__(self, prepared: Prepared) -> None:
+        name = "emulated 16-bit storage and accumulators on the CPU"
+        super().__init__(emulate(prepared, sums_in_fp16=True), name=name, label=prepared.label)
 
 
 def _only_masking(model: ir.Model) -> set[ir.Value]:

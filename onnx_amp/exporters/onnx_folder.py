@@ -9,7 +9,7 @@ from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import hub_preprocessor
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.sources import OnnxSource, Source
-from onnx_amp.graph.folder import open_folder
+from onnx_amp.graph.model import Folder
 from onnx_amp.options.declared import ExportOptions
 
 
@@ -27,7 +27,7 @@ class FolderSource(Source):
         return hub_preprocessor(HubFiles(self.path, with_code=self.with_code), max_length)
 
     def files(self) -> list[Path]:
-        return open_folder(self.path).files
+        return Folder.open(self.path).files
 
 
 def holds_only_graphs(path: Path) -> bool:

@@ -10,6 +10,7 @@ from onnx_amp.errors import InputError, near_names
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.text import some
 
+LOGITS = "logits"
 CACHE_INPUTS = "past_key_values"
 CACHE = f"present*={CACHE_INPUTS}*"
 """As Optimum names it."""

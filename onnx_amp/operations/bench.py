@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnx_amp import progress
 from onnx_amp.errors import InputError, UnavailableError
-from onnx_amp.graph.folder import is_folder
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.load import ModelSource, describe, load
 from onnx_amp.options.choices import Flavor
@@ -53,7 +52,7 @@ def bench(
     for model in models:
         if isinstance(model, str | os.PathLike) and not os.access(model, os.R_OK):
             raise InputError(f"Cannot read {model}: there is no such file, or no permission.")
-        if is_folder(model):
+        if isinstance(model, str | os.PathLike) and os.path.isdir(model):
             raise InputError(f"{model} is a folder. Name one graph or engine in it, or time them all with `run`.")
     if reason := devices.no_gpu():
         raise UnavailableError(f"bench needs a GPU, and {reason}. The emulator's time says nothing about speed.")

@@ -13,9 +13,9 @@ from onnx_amp.checks import Check
 from onnx_amp.errors import InputError
 from onnx_amp.files import StrPath, is_stream, real_path, writing
 from onnx_amp.formats.plan import Plan, plan_from
-from onnx_amp.graph.folder import Folder, is_folder, open_folder
 from onnx_amp.graph.interface import input_specs, output_specs
-from onnx_amp.graph.load import ModelSource, describe, load, model_files
+from onnx_amp.graph.load import ModelSource, describe
+from onnx_amp.graph.model import LONE, Model
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.save import on_disk
 from onnx_amp.operations.guard import protect
@@ -23,7 +23,7 @@ from onnx_amp.options.choices import Flavor
 from onnx_amp.options.declared import BuildOptions
 from onnx_amp.options.shapes import Shapes
 from onnx_amp.options.tables import Options
-from onnx_amp.outputs.ledger import ENGINES_LEDGER, recorded_files
+from onnx_amp.outputs.ledger import ENGINES_LEDGER
 from onnx_amp.outputs.publish import Publication
 from onnx_amp.reports.engines import set_engines
 from onnx_amp.reports.report import FileEntry, Report
@@ -75,14 +75,10 @@ def build(
     """
     options = BuildOptions.among(locals())
     request = ShapeRequest.of(options)
-    protect_build(model, output, options)
-    settings, whole_plan = settings_from(options), plan_from(plan)
-    folder = _folder_at(model)
-    if folder:
-        most = options.max_new_tokens
-        graphs = _graphs_in(folder, request, cache(partial(_generated, folder, data, most)), whole_plan)
-    else:
-        graphs = {"": _alone(model, request, data, whole_plan)}
+    source = Model.at(model)
+    protect_build(source, output, options)
+    settings = settings_from(options)
+    graphs = _graphs_of(source, request, cache(partial(_feeds, source, data, options.max_new_tokens)), plan_from(plan))
 
     report = Report(command="build", model=describe(model))
     built = _build_each(graphs, library.choose(options.flavor), settings, report)
@@ -94,49 +90,38 @@ def build(
             report.checks.append(check.model_copy(update={"name": f"{check.name} of {name}"}) if name else check)
         for remark in (*_changed_types(graphs[name].model, result.manifest), *result.warnings):
             remarks.setdefault(remark, []).append(name)
-    report.warnings += [f"{', '.join(names)}: {remark}" if folder else remark for remark, names in remarks.items()]
+    report.warnings += [f"{', '.join(names)}: {remark}" if any(names) else remark for remark, names in remarks.items()]
     report.warnings += _on_ranges([result.ranges for result in built.values()])
     set_engines(report, {name: _described(result, name, graphs[name].source, output) for name, result in built.items()})
-    if isinstance(model, str | os.PathLike):
-        size = sum(file.stat().st_size for file in set(folder.files if folder else model_files(model)))
-        report.files["model"] = FileEntry(path=str(Path(model)), size=size)
+    if source.path:
+        report.files["model"] = FileEntry(path=str(source.path), size=sum(f.stat().st_size for f in set(source.files)))
     if output is not None and report.passed:
-        _write(built, model, output, report)
+        _write(built, source, output, report)
     return report
 
 
 def default_output(model: Path) -> Path:
-    """Beside the model."""
-    if not is_folder(model):
+    """Returns a place beside the model."""
+    if not os.path.isdir(model):
         return model.parent / f"{model.stem}.engine"
     named = model if model.name not in ("", "..") else real_path(model)
     return named.parent / f"{named.name}.engines"
 
 
-def protect_build(model: ModelSource, output: StrPath | None, *options: Options) -> None:
+def protect_build(model: Model, output: StrPath | None, *options: Options) -> None:
     """A folder's engines may lie among its graphs, so there the last build's are not inputs."""
-    if not (folder := _folder_at(model)):
-        protect(*options, models=[model], writes=with_manifest(output))
-        return
-    earlier = [] if output is None else recorded_files(Path(output), ENGINES_LEDGER)
-    writes = [] if output is None else list(dict.fromkeys([*_engine_files(folder, output), *earlier]))
-    others = [file for file in folder.others if file.name not in {path.name for path in writes}]
-    protect(*options, models=folder.graphs.values(), reads=others, writes=writes)
+    writes = [] if output is None else model.replaced_files(output, ENGINES_LEDGER, _engine_files(model, output))
+    others = [file for file in model.companions if file.name not in {path.name for path in writes}]
+    protect(*options, models=model.graphs.values(), reads=others, writes=writes)
 
 
-def stage_engines(publication: Publication, model: ModelSource, output: StrPath) -> Path:
+def stage_engines(publication: Publication, model: Model, output: StrPath) -> Path:
     """Returns where to build. A graph that fails to build must not keep the engine of an earlier build."""
-    if folder := _folder_at(model):
-        return publication.folder(output, ENGINES_LEDGER, replaces=_engine_files(folder, output))
-    return publication.file(output)
+    return model.stage(publication, output, ENGINES_LEDGER, _engine_files(model, output))
 
 
-def _engine_files(folder: Folder, output: StrPath) -> list[Path]:
-    return [file for name in folder.graphs for file in with_manifest(engine_for(name, output))]
-
-
-def _folder_at(model: ModelSource) -> Folder | None:
-    return open_folder(model) if isinstance(model, str | os.PathLike) and is_folder(model) else None
+def _engine_files(model: Model, output: StrPath) -> list[Path]:
+    return [file for name in model.graphs for file in with_manifest(engine_for(name, output))]
 
 
 @dataclass(frozen=True)
@@ -150,37 +135,33 @@ class _Graph:
     plan: Plan | None
 
 
-def _alone(source: ModelSource, request: ShapeRequest, data: "Data | None", plan: Plan | None) -> _Graph:
-    model = load(source)
-    return _Graph(source, model, request, _feeds(data, model), _plan_of(model, plan))
+def _feeds(model: Model, data: "Data | None", most: int) -> Mapping[str, Iterable[Arrays]]:
+    if data is None:
+        return {}
+    from onnx_amp.execution.drivers import choose_driver  # A build from shapes alone needs no ONNX Runtime.
+    from onnx_amp.validation.recording import feeds_by_graph
+
+    return feeds_by_graph(choose_driver(model, model.load()), data, most)
 
 
-def _generated(folder: Folder, data: "Data | None", most: int) -> dict[str, list[Arrays]]:
-    from onnx_amp.validation.generation import feeds_by_graph
-
-    return {} if data is None else feeds_by_graph(folder, data, most)
-
-
-def _graphs_in(
-    folder: Folder, request: ShapeRequest, generated: Callable[[], dict[str, list[Arrays]]], plan: Plan | None
+def _graphs_of(
+    source: Model, request: ShapeRequest, all_feeds: Callable[[], Mapping[str, Iterable[Arrays]]], plan: Plan | None
 ) -> dict[str, _Graph]:
-    """The generator runs only if a graph asks for its feeds."""
-    models = {name: load(path) for name, path in folder.graphs.items()}
-    inputs = {name: declared_inputs(input_specs(model)) for name, model in models.items()}
-    request.check_names([port for ports in inputs.values() for port in ports])
+    """The samples are opened only if the shapes leave a range to them."""
+    models = source.load()
+    requests = dict.fromkeys(models, request)
+    if len(models) > 1:  # One graph's names are checked when TensorRT has parsed it, and knows its shape tensors.
+        inputs = {name: declared_inputs(input_specs(model)) for name, model in models.items()}
+        request.check_names([port for ports in inputs.values() for port in ports])
+        requests = {name: request.for_inputs(ports) for name, ports in inputs.items()}
 
     def feeds(name: str) -> Iterator[Arrays]:
-        yield from generated().get(name, ())
+        yield from all_feeds().get(name, ())
 
-    graphs = {}
-    for name, model in models.items():
-        part = plan.part(name) if plan else None
-        if part and not part.nodes:
-            raise InputError(f"The plan is for another model: it has no node of {name}.")
-        graphs[name] = _Graph(
-            folder.graphs[name], model, request.for_inputs(inputs[name]), feeds(name), _plan_of(model, part)
-        )
-    return graphs
+    return {
+        name: _Graph(source.graphs[name], model, requests[name], feeds(name), plan and _part_of(plan, name, model))
+        for name, model in models.items()
+    }
 
 
 def _build_each(graphs: Mapping[str, _Graph], flavor: Flavor, settings: Settings, report: Report) -> dict[str, Built]:
@@ -227,7 +208,7 @@ def _described(built: Built, name: str, source: ModelSource, output: StrPath | N
     )
 
 
-def _write(built: Mapping[str, Built], model: ModelSource, output: StrPath, report: Report) -> None:
+def _write(built: Mapping[str, Built], model: Model, output: StrPath, report: Report) -> None:
     with Publication() as publication:
         staged = stage_engines(publication, model, output)
         for name, each in built.items():
@@ -238,38 +219,27 @@ def _write(built: Mapping[str, Built], model: ModelSource, output: StrPath, repo
         publication.commit()
     size = sum(len(each.serialized) for each in built.values())
     report.files["engine"] = FileEntry(path=os.fspath(output), size=size)
-    if manifest_path(output).is_file() and "" in built:
+    if manifest_path(output).is_file() and LONE in built:
         report.files["manifest"] = FileEntry.of(manifest_path(output))
 
 
 def builder_identity(flavor: Flavor) -> dict[str, str]:
-    """What an engine depends on besides its model and options. Does not load TensorRT's libraries."""
+    """Returns what an engine depends on besides its model and options, without loading TensorRT."""
     chosen = library.choose(flavor)
     gpu = next((f"{gpu.name} ({gpu.capability})" for gpu in devices.gpus()), "none")
     return {"flavor": chosen.value, "version": library.installed_version(chosen), "gpu": gpu}
 
 
-def _plan_of(model: ir.Model, plan: Plan | None) -> Plan | None:
-    if plan is None:
-        return None
+def _part_of(plan: Plan, graph: str, model: ir.Model) -> Plan:
+    part = plan.part(graph)
+    if plan.nodes and not part.nodes:
+        raise InputError(f"The plan is for another model: it has no node of {graph}.")
     ops = {node.name: op_of(node) for node in model.graph.all_nodes()}
     # Conversion may drop a Cast or a Constant, so a few nodes may be missing from the right model.
-    missing = [name for name, decision in plan.nodes.items() if ops.get(name) != decision.op]
-    if len(missing) > len(plan.nodes) / 2:
+    missing = [name for name, decision in part.nodes.items() if ops.get(name) != decision.op]
+    if len(missing) > len(part.nodes) / 2:
         raise InputError(f"The plan is for another model: this one has no node {missing[0]!r}, among others.")
-    return plan
-
-
-def _feeds(data: "Data | None", model: ir.Model) -> Iterator[Arrays]:
-    """A generator, so that the samples are not opened when the shapes leave nothing to them."""
-    if data is not None:
-        from onnx_amp.samples import open_samples
-        from onnx_amp.validation.independence import batch_if_independent_in
-
-        yield from (
-            sample.feeds
-            for sample in batch_if_independent_in(model, open_samples(data, input_specs(model)), for_engine=True)
-        )
+    return part
 
 
 def _changed_types(model: ir.Model, manifest: Manifest) -> Iterator[str]:

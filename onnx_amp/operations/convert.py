@@ -13,12 +13,15 @@ from onnx_amp import progress
 from onnx_amp.analysis.proof import Proof
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import BudgetError, InputError
+from onnx_amp.execution.drivers import choose_driver
+from onnx_amp.execution.emulator import Emulator
+from onnx_amp.execution.runners import choose_runner
 from onnx_amp.files import StrPath, copy_file
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.check import find_faults, new_faults
 from onnx_amp.graph.dtypes import LOW_DTYPES
-from onnx_amp.graph.folder import converted_names, files_in, is_folder, is_graph, stage_converted, written_files
 from onnx_amp.graph.load import ModelSource
+from onnx_amp.graph.model import LONE, Model, files_in, is_graph
 from onnx_amp.graph.prepare import collector_paused
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.save import save
@@ -29,16 +32,17 @@ from onnx_amp.graph.walk import all_values, name_of
 from onnx_amp.metrics import Budget, Metric
 from onnx_amp.operations.guard import protect
 from onnx_amp.operations.model_folder import refuse_strays_in
-from onnx_amp.options.choices import Precision, Runtime
+from onnx_amp.options.choices import Precision
 from onnx_amp.options.declared import ConvertOptions, Policy
 from onnx_amp.options.shapes import Shapes
 from onnx_amp.options.tables import Options
 from onnx_amp.options.values import InputRange, State
+from onnx_amp.outputs.ledger import GRAPHS_LEDGER
 from onnx_amp.outputs.publish import Publication
 from onnx_amp.outputs.staging import final_path
 from onnx_amp.planning.hazards import hazards
 from onnx_amp.planning.policy import settle_policy
-from onnx_amp.reports.report import FileEntry, Report, announce, source_entries
+from onnx_amp.reports.report import FileEntry, Report, announce, model_entries
 from onnx_amp.rewrite.apply import apply_plan
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples import Data
@@ -50,10 +54,10 @@ from onnx_amp.tuning.held_out import refuse_noise
 from onnx_amp.tuning.repair import Repair
 from onnx_amp.validation.baseline import judge_baseline
 from onnx_amp.validation.judge import Judge
-from onnx_amp.validation.largest import Built
-from onnx_amp.validation.runners import choose_runtime
+from onnx_amp.validation.largest import BuiltShapes
+from onnx_amp.validation.recording import record_reference, samples_for
+from onnx_amp.validation.reference import ReferenceSettings
 from onnx_amp.validation.stress import failed_stress
-from onnx_amp.validation.subject import Subject
 
 Names = str | Iterable[str] | None
 
@@ -115,36 +119,35 @@ def convert(
     """
     options = ConvertOptions.among(locals())
     rules, replayed, budget = check_convert_options(options, has_samples=data is not None)
-    chosen_runtime = choose_runtime(options.runtime, target=rules.target)
-    protect_convert(model, output, options)
+    runner, source = choose_runner(options.runtime, target=rules.target), Model.at(model)
+    protect_convert(source, output, options)
 
     with progress.task("Reading the model"):
-        subject = Subject(model, options)
-    if rules.precision.eight_bit and (subject.folder or options.state):
+        driver = choose_driver(source, {name: each.model for name, each in source.prepared.items()}, options.state)
+    if rules.precision.eight_bit and (LONE not in source.graphs or options.state):
         raise InputError(f"--precision {rules.precision} is for one graph that runs once: not a folder, or --state.")
-    report = Report(command="convert", model=subject.label, files=source_entries("source", model, subject.graphs))
-    samples = None if data is None else subject.samples(data)
+    report = Report(command="convert", model=source.label, files=model_entries(source=source))
+    samples = None if data is None else samples_for(driver, data)
     if samples and rules.precision.eight_bit and not replayed:
         refuse_noise(samples)
-    conversion = Conversion(subject, rules, replayed, options.input_range, samples)
+    conversion = Conversion(driver, rules, replayed, options.input_range, samples)
     if samples is None:
         report.checks.append(Check.not_run("drift", "no samples were given (--data)"))
         conversion.decide(None)
         chosen, measured = conversion.plan(), {}
     else:
-        built = Built(ShapeRequest.of(options))
-        answers = subject.answers(conversion.models, samples, options.task, built, calibrate=True)
-        judge = Judge(answers, chosen_runtime, budget, rules.target)
-        chosen, measured = _plan_on(judge, conversion, report, options.time_limit), answers.ranges
+        built = BuiltShapes(ShapeRequest.of(options))
+        settings = ReferenceSettings(built, options.task, options.max_new_tokens, calibrates=True)
+        reference = record_reference(driver, conversion.models, samples, settings)
+        judge = Judge(reference, runner, budget, rules.target.may_sum_in_fp16)
+        chosen, measured = _plan_on(judge, conversion, report, options.time_limit), reference.ranges
         if options.baseline:
-            report.baseline, report.baseline_summary, report.baseline_error = judge_baseline(
-                subject, answers, chosen_runtime, budget
-            )
+            report.baseline, report.baseline_summary, report.baseline_error = judge_baseline(judge)
     skeletons = _rewrite(conversion, chosen, measured, report)
     if options.min_share is not None and report.summary:
         report.checks.append(share_check(report.summary, options.min_share, chosen.eight_bit or chosen.precision))
-    _publish(subject, conversion, skeletons, chosen, report, output=output, save_plan=options.save_plan)
-    result = ConvertResult(chosen, report, _content(subject, conversion, output, report))
+    _publish(source, skeletons, chosen, report, output=output, save_plan=options.save_plan)
+    result = ConvertResult(chosen, report, _content(conversion, output, report))
     announce(result.report)
     if failed := result.report.checks_that(Status.FAILED):
         raise BudgetError(
@@ -153,14 +156,21 @@ def convert(
     return result
 
 
-def protect_convert(model: ModelSource, output: StrPath | None, *options: Options) -> None:
-    protect(*options, models=[model], writes=written_files(model, output))
-    if output is not None and is_folder(model) and any(map(is_graph, files_in(Path(output)))):
-        refuse_strays_in(Path(output), converted_names(str(model)), command="conversion")
+def protect_convert(model: Model, output: StrPath | None, *options: Options) -> None:
+    new = [] if output is None else model.copied_to(output)
+    writes = [] if output is None else model.replaced_files(output, GRAPHS_LEDGER, new)
+    protect(*options, models=[model.source], writes=writes)
+    if output is not None and any(map(is_graph, files_in(Path(output)))):
+        refuse_strays_in(Path(output), [path.name for path in new], command="conversion")
+
+
+def stage_converted(publication: Publication, model: Model, output: StrPath) -> Path:
+    """Returns where to write the conversion."""
+    return model.stage(publication, output, GRAPHS_LEDGER, model.copied_to(output))
 
 
 def check_convert_options(options: ConvertOptions, *, has_samples: bool) -> tuple[Policy, Plan | None, Budget]:
-    """All that can be read and refused before there is a model."""
+    """Reads, or refuses, all that needs no model."""
     policy, replayed = settle_policy(options)
     if not has_samples and not options.changed().keys().isdisjoint(options.NEED_SAMPLES):
         *others, last = (options.declared()[name].flag for name in options.NEED_SAMPLES)
@@ -174,18 +184,18 @@ def check_convert_options(options: ConvertOptions, *, has_samples: bool) -> tupl
 
 
 def _plan_on(judge: Judge, conversion: Conversion, report: Report, time_limit: float) -> Plan:
-    answers = judge.answers
-    conversion.decide(answers.ranges)
+    reference = judge.reference
+    conversion.decide(reference.ranges)
     plan = conversion.plan()
     if conversion.has_stale_scales and plan.eight_bit:
-        refuse_noise(answers.samples)
+        refuse_noise(reference.samples)
         plan, validation = EightBitSearch(conversion, judge, plan, plan.eight_bit, time_limit).rescaled()
         report.warnings.append("The plan's 8-bit scales were for other weights, so they were measured again.")
     else:
         validation = judge(conversion.render(plan))
     if conversion.can_search and failed_stress(validation):
         # Their ranges may show a cure that costs nothing, such as rescaling a product.
-        conversion.decide(answers.stress_ranges)
+        conversion.decide(reference.stress_ranges)
         plan = conversion.plan()
         validation = judge(conversion.render(plan))
     if conversion.can_search and not validation.passed:
@@ -194,8 +204,8 @@ def _plan_on(judge: Judge, conversion: Conversion, report: Report, time_limit: f
         plan, validation, report.quantising = EightBitSearch(conversion, judge, plan, plan.eight_bit, time_limit).run()
     report.validation = validation
     report.checks += validation.checks
-    if judge.runtime is not Runtime.EMULATED:
-        report.prediction = replace(judge, runtime=Runtime.EMULATED)(conversion.render(plan))
+    if not judge.runner.is_emulated:
+        report.prediction = replace(judge, runner=Emulator)(conversion.render(plan))
     return plan
 
 
@@ -232,8 +242,7 @@ def _rewrite(conversion: Conversion, plan: Plan, measured: Mapping[str, Ranges],
 
 
 def _publish(
-    subject: Subject,
-    conversion: Conversion,
+    source: Model,
     skeletons: Mapping[str, Skeleton],
     plan: Plan,
     report: Report,
@@ -243,7 +252,6 @@ def _publish(
 ) -> None:
     """A conversion that failed writes no model. It saves its plan only where no earlier model or plan would suffer."""
     with Publication() as publication:
-        source = subject.folder.path if subject.folder else None
         staged_model = None if output is None else stage_converted(publication, source, output)
         staged_plan = save_plan and publication.file(save_plan)
         named = [final_path(Path(path)) for path in (output, save_plan) if path is not None]
@@ -254,31 +262,29 @@ def _publish(
             report.files["plan"] = FileEntry(path=str(save_plan), size=staged_plan.stat().st_size)
         if staged_model and report.passed:
             with progress.task("Writing the model"):
-                size = _save(subject, conversion, skeletons, staged_model)
+                size = _save(source, skeletons, staged_model)
             report.files["model"] = FileEntry(path=str(output), size=size)
         publication.commit()
 
 
-def _content(
-    subject: Subject, conversion: Conversion, output: StrPath | None, report: Report
-) -> Callable[[], onnx.ModelProto]:
-    """Returns what gives a lone model."""
-    if subject.folder:
+def _content(conversion: Conversion, output: StrPath | None, report: Report) -> Callable[[], onnx.ModelProto]:
+    """Returns a function that gives the converted graph."""
+    if (lone := conversion.models.get(LONE)) is None:
         return _refuse_one_model
     if not report.passed:
-        return partial(ir.to_proto, conversion.models[""])
+        return partial(ir.to_proto, lone)
     if output is None:
-        content = ir.to_proto(conversion.models[""])  # now, while the source's file is still what was converted
+        content = ir.to_proto(lone)  # The source's file may change later.
         return lambda: content
     return partial(onnx.load, Path(output).resolve(), format="protobuf")
 
 
-def _save(subject: Subject, conversion: Conversion, skeletons: Mapping[str, Skeleton], output: Path) -> int:
+def _save(source: Model, skeletons: Mapping[str, Skeleton], output: Path) -> int:
     size = sum(
-        save(skeleton, output / name, external=bool(conversion.graphs[name].prepared.data_files))
+        save(skeleton, output / name, external=bool(source.prepared[name].data_files))
         for name, skeleton in skeletons.items()
     )
-    for file in subject.folder.others if subject.folder else ():
+    for file in source.companions:
         copy_file(file, output / file.name)
         size += file.stat().st_size
     return size

@@ -1,19 +1,20 @@
 """`diagnose`: where a mixed model's drift starts, and why."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from onnx_amp.errors import InputError, UnavailableError
-from onnx_amp.graph.folder import is_folder
+from onnx_amp.execution.drivers import choose_driver
+from onnx_amp.execution.emulator import Emulator
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import ModelSource, describe, load
-from onnx_amp.graph.prepare import prepare
+from onnx_amp.graph.model import LONE, LoneGraph, Model
 from onnx_amp.graph.summary import low_precision_of
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Budget, Validation
 from onnx_amp.operations.validate import require_same_inputs
-from onnx_amp.options.choices import Runtime, TaskName
-from onnx_amp.options.declared import DiagnoseOptions, RolloutOptions
+from onnx_amp.options.choices import TaskName
+from onnx_amp.options.declared import DiagnoseOptions
 from onnx_amp.options.values import State
 from onnx_amp.reports.report import Report, model_entries
 from onnx_amp.runtimes.runner import Arrays
@@ -23,10 +24,9 @@ from onnx_amp.tuning.findings import TensorPeak
 from onnx_amp.tuning.trace import trace
 from onnx_amp.validation.independence import batch_if_independent_in
 from onnx_amp.validation.judge import drifting_samples
-from onnx_amp.validation.largest import Built
-from onnx_amp.validation.streams import step_feeds
+from onnx_amp.validation.recording import record_reference, samples_for, step_feeds
+from onnx_amp.validation.reference import ReferenceSettings
 from onnx_amp.validation.stress import only_stress_fails
-from onnx_amp.validation.subject import Answers, Subject
 
 
 def diagnose(
@@ -34,30 +34,29 @@ def diagnose(
 ) -> Report:
     """Trace the worst sample or step through both models, on the emulated runtime. The answer is `report.diagnosis`."""
     options = DiagnoseOptions.among(locals())
-    if is_folder(reference):
-        raise InputError(
-            f"diagnose traces one graph, and {reference} is a folder. Name a graph, with samples of its inputs."
-        )
-    subject, mixed = Subject(reference, RolloutOptions(state=state)), prepare(candidate)
-    source = subject.graphs[""]
-    require_same_inputs(source, mixed, describe(candidate))
+    original, converted = Model.at(reference), LoneGraph(candidate)
+    original.require_lone(
+        f"diagnose traces one graph, and {original.label} is a folder. Name a graph, with samples of its inputs."
+    )
+    source, mixed = original.prepared[LONE], converted.prepared[LONE]
+    driver = choose_driver(original, {LONE: source.model}, options.state)
+    require_same_inputs(source, mixed)
     precision = low_precision_of(mixed.model)
     budget = Budget.parse(precision, max_drift=options.max_drift)
-    samples = subject.samples(data)
-    answers = subject.answers({"": source.model}, samples, TaskName.NONE if samples.is_subset else None, Built())
-    validation = answers.judge({"": candidate}, Runtime.EMULATED, budget)
+    samples = samples_for(driver, data)
+    settings = ReferenceSettings(task=TaskName.NONE if samples.is_subset else None)
+    outputs = record_reference(driver, {LONE: source.model}, samples, settings)
+    validation = outputs.judge(converted.graphs, Emulator.open, budget)
     if options.state:
         sample = _worst_step(validation, step_feeds(samples, source.model, options.state))
     else:
-        sample = (
-            _broken_stress(validation, answers)
-            or answers.samples.loaders[drifting_samples(validation, answers.samples)[0]]()
-        )
+        worst = outputs.samples.loaders[drifting_samples(validation, outputs.samples)[0]]
+        sample = _broken_stress(validation, outputs.stress) or worst()
     traced = trace(source.model, mixed.model, sample)
     return Report(
         command="diagnose",
         model=describe(candidate),
-        files=model_entries(source=(reference, source), model=(candidate, mixed)),
+        files=model_entries(source=original, model=converted),
         checks=validation.checks,
         validation=validation,
         diagnosis=explain(traced, sample.name, precision, budget.max_drift),
@@ -70,15 +69,15 @@ def diagnose(
 
 
 def _worst_step(validation: Validation, steps: Iterator[Arrays]) -> Sample:
-    """With FP32's state, so that the trace shows what one step adds."""
+    """Returns it with FP32's state, so that the trace shows what one step adds."""
     worst = max(validation.steps, key=lambda point: point.drift).step if validation.steps else 1
     return Sample(f"step {worst}", next(islice(steps, worst - 1, None)))
 
 
-def _broken_stress(validation: Validation, answers: Answers) -> Sample | None:
-    """The stress input to trace, where only it shows a fault."""
+def _broken_stress(validation: Validation, stress: Sequence[Sample]) -> Sample | None:
+    """Returns the stress input to trace, where only it shows a fault."""
     broken = [result.name for result in validation.stress if result.fault and only_stress_fails(validation)]
-    return next((sample for sample in answers.stress if sample.name in broken), None)
+    return next((sample for sample in stress if sample.name in broken), None)
 
 
 def add_diagnosis(
@@ -86,7 +85,7 @@ def add_diagnosis(
 ) -> None:
     """Trace the worst sample of a finished validation. It explains the verdict, and is no part of it."""
     validation = report.prediction or report.validation
-    if validation and not validation.steps and not is_folder(reference):  # a run has its own chart
+    if validation and not validation.steps and LONE in Model.at(reference).graphs:  # Steps have their own chart.
         try:
             samples = open_samples(data, input_specs(load(reference)))
             samples = batch_if_independent_in(reference, samples)

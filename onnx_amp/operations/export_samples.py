@@ -8,17 +8,18 @@ import onnx_ir as ir
 
 from onnx_amp.checks import Check
 from onnx_amp.errors import InputError
+from onnx_amp.execution.drivers import load_driver
 from onnx_amp.exporters.captured import CapturedWhole, Original
 from onnx_amp.exporters.sources import StoredSource, TransformersSource
 from onnx_amp.files import scratch_folder, using_temporary_space
-from onnx_amp.graph.folder import Folder, open_folder
-from onnx_amp.graph.interface import input_specs
-from onnx_amp.graph.load import load
+from onnx_amp.graph.load import ModelSource, load
+from onnx_amp.graph.model import Model
 from onnx_amp.graph.save import save
 from onnx_amp.operations.recipe_inputs import RecipeInputs
 from onnx_amp.options.declared import ExportOptions
-from onnx_amp.samples import Data, Samples, open_samples
+from onnx_amp.samples import Data, Samples
 from onnx_amp.validation.export_check import check_prompts, check_samples
+from onnx_amp.validation.recording import samples_for
 
 _FIXED_AXES = (
     "An axis that was not exported as dynamic keeps the example's size. Give samples of that size, or make it dynamic: "
@@ -36,25 +37,15 @@ class UserSamples:
     state: Sequence[str] = ()
     _opened: Samples | None = field(default=None, init=False)
 
-    def of(self, model: ir.Model | Folder) -> Samples:
+    def of(self, model: ModelSource) -> Samples:
         if self._opened is None:
-            self._opened = self._open(model)
+            driver = load_driver(model, self.state)
+            if self.recipe:
+                self._opened = self.recipe.samples(driver, self.data)
+            elif self.data is not None:
+                self._opened = samples_for(driver, self.data)
         assert self._opened is not None
         return self._opened
-
-    def at(self, path: Path) -> Samples:
-        """The same for a model on disk."""
-        return self._opened or self.of(open_folder(path) if path.is_dir() else load(path))
-
-    def _open(self, model: ir.Model | Folder) -> Samples | None:
-        if self.recipe is None:
-            assert isinstance(model, ir.Model) and self.data is not None
-            return open_samples(self.data, input_specs(model))
-        if isinstance(model, Folder):
-            return self.recipe.prompts(model, self.data)
-        if self.state:
-            return self.recipe.stream(model, self.state, self.data)
-        return self.recipe.samples(input_specs(model), self.data)
 
     def check(self, model: ir.Model, original: Original) -> Check:
         try:
@@ -72,12 +63,11 @@ class UserSamples:
             with using_temporary_space():
                 for name, content in whole.beside.items():
                     (folder / name).write_bytes(content)
-            return check_prompts(whole.models, whole.original, self.at(folder))
+            return check_prompts(whole.models, whole.original, self.of(folder))
 
     def check_earlier(self, path: Path, source: StoredSource, options: ExportOptions) -> Check:
         """Checks an export that was made before, such as a cached one."""
         if options.whole and isinstance(source, TransformersSource):
-            graphs = {name: load(graph) for name, graph in open_folder(path).graphs.items()}
-            return check_prompts(graphs, source.original_generator(options), self.at(path))
+            return check_prompts(Model.at(path).load(), source.original_generator(options), self.of(path))
         with source.original(options) as original:
             return self.check(load(path), original)

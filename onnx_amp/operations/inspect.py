@@ -8,8 +8,9 @@ from onnx_amp.files import StrPath
 from onnx_amp.formats.plan import Plan, plan_from
 from onnx_amp.graph.cost import count_macs
 from onnx_amp.graph.load import ModelSource, describe
+from onnx_amp.graph.model import LONE, LoneGraph
 from onnx_amp.graph.ops import CAST_OPS
-from onnx_amp.graph.prepare import collector_paused, prepare
+from onnx_amp.graph.prepare import collector_paused
 from onnx_amp.graph.summary import summarize
 from onnx_amp.graph.walk import all_nodes
 from onnx_amp.options.choices import Precision
@@ -20,7 +21,8 @@ from onnx_amp.reports.report import Report, model_entries
 
 def inspect(model: ModelSource, *, plan: Plan | StrPath | None = None, input_range: InputRange = None) -> Report:
     options = InspectOptions.among(locals())
-    prepared = prepare(model)
+    source = LoneGraph(model)
+    prepared = source.prepared[LONE]
     reasons = plan_from(options.plan)
     if reasons:
         names = {node.name for node in all_nodes(prepared.model.graph)}
@@ -32,7 +34,7 @@ def inspect(model: ModelSource, *, plan: Plan | StrPath | None = None, input_ran
     report = Report(
         command="inspect",
         model=describe(model),
-        files=model_entries(model=(model, prepared)),
+        files=model_entries(model=source),
         warnings=prepared.warnings,
         summary=summarize(prepared.model, count_macs(prepared)),
         plan=reasons,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_files import is_companion
-from onnx_amp.graph.folder import files_in, is_graph
+from onnx_amp.graph.model import files_in, is_graph
 from onnx_amp.outputs.ledger import GRAPHS_LEDGER, Ledger
 from onnx_amp.text import some
 

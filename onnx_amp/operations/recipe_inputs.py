@@ -1,24 +1,20 @@
 """A recipe's preprocessing and samples, which `export` and `run` both feed to its model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 
-import onnx_ir as ir
-
 from onnx_amp.errors import InputError
+from onnx_amp.execution.driver import Driver
 from onnx_amp.exporters.hub_preprocess import HubPreprocessor
 from onnx_amp.exporters.image_preprocess import ImagePreprocessor, height_and_width
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.sources import Source
 from onnx_amp.files import in_home
-from onnx_amp.graph.folder import Folder
-from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.operations.recipe import RecipeFile
 from onnx_amp.options.declared import ExportOptions
-from onnx_amp.samples import BUILT_IN, Data, Samples, open_samples, require_data
-from onnx_amp.validation.generation import open_prompts
-from onnx_amp.validation.streams import open_stream
+from onnx_amp.samples import BUILT_IN, Data, Samples, require_data
+from onnx_amp.validation.recording import samples_for
 
 DEFAULT_DATA = {"image": "photos", "text": "sentences", "audio": "speech"}
 
@@ -64,33 +60,16 @@ class RecipeInputs:
             require_data(path)
         return path
 
-    def samples(self, inputs: Sequence[TensorSpec], data: Data | None = None) -> Samples | None:
-        """`data` if given, else the recipe's."""
+    def samples(self, driver: Driver, data: Data | None = None) -> Samples | None:
+        """Opens `data` if it is given, and else the recipe's own."""
         table = self._content.samples
-        opened = partial(open_samples, inputs=inputs, preprocessor=self.preprocessor, batch_size=table.batch_size)
-        return self._opened(opened, data)
-
-    def prompts(self, folder: Folder, data: Data | None = None) -> Samples | None:
-        """The same for a folder of graphs."""
-        size = self._content.samples.batch_size
-        return self._opened(partial(open_prompts, folder, preprocessor=self.preprocessor, batch_size=size), data)
-
-    def stream(self, model: ir.Model, state: Sequence[str], data: Data | None = None) -> Samples | None:
-        """The same as the steps of one stream."""
-
-        def opened(data: Data, limit: int | None = None) -> Samples:
-            steps = open_stream(data, model, state)
-            return steps.subset(range(len(steps))[:limit])
-
-        return self._opened(opened, data)
-
-    def _opened(self, opened: Callable[..., Samples], data: Data | None) -> Samples | None:
+        opened = partial(samples_for, driver, preprocessor=self.preprocessor, batch_size=table.batch_size)
         if data is not None:
             return opened(data)
         if self.data is None:
             return None
         with self._blaming_data():
-            return opened(self.data, limit=self._content.samples.limit)
+            return opened(self.data, limit=table.limit)
 
     @contextmanager
     def _blaming_data(self) -> Iterator[None]:

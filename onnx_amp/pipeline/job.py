@@ -3,9 +3,10 @@
 from contextlib import suppress
 
 from onnx_amp.errors import InputError, UnavailableError
+from onnx_amp.execution.runners import choose_runner
 from onnx_amp.files import StrPath
 from onnx_amp.operations.convert import check_convert_options
-from onnx_amp.options.choices import Runtime
+from onnx_amp.options.choices import Target
 from onnx_amp.options.declared import ConvertOptions, RunOptions
 from onnx_amp.options.scripts import SCRIPT_IN_METRIC
 from onnx_amp.pipeline.definition import Stage, find_pipeline, load_pipeline
@@ -15,7 +16,6 @@ from onnx_amp.pipeline.regression import load_earlier
 from onnx_amp.runtimes.tensorrt import library
 from onnx_amp.runtimes.tensorrt.settings import refuse_ignored, settings_from
 from onnx_amp.samples import require_data
-from onnx_amp.validation.runners import choose_runtime
 
 SHAPE_RANGE = "min_shapes", "opt_shapes", "max_shapes"
 
@@ -47,11 +47,11 @@ class Job:
 
         policy, _, _ = check_convert_options(ConvertOptions.among(self.options.given), has_samples=self.has_samples)
         self.precision = policy.precision
-        judge = choose_runtime(self.options.runtime, target=policy.target) if self.has_samples else None
+        runner = choose_runner(self.options.runtime, target=policy.target) if self.has_samples else None
         settings = settings_from(self.options)
         with suppress(UnavailableError):  # the build stage says so
             refuse_ignored(flavor := library.choose(self.options.flavor), settings)
-            if judge is Runtime.TENSORRT:
+            if runner and runner.only_for is Target.TENSORRT:
                 library.bind(flavor)  # the search must run the engine's flavour: a process has only one
         self.earlier = load_earlier(self.options.compare) if self.options.compare else None
 

@@ -13,10 +13,10 @@ from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_files import is_companion
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.saved_preprocess import preprocessor_files
-from onnx_amp.files import StrPath, copy_file, sha256, write_text
-from onnx_amp.graph.folder import is_folder, open_folder
+from onnx_amp.files import copy_file, sha256, write_text
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import deserialise, model_files, open_model
+from onnx_amp.graph.model import Model
 from onnx_amp.graph.save import data_path
 from onnx_amp.options.choices import Precision, PrecisionName
 from onnx_amp.outputs.staging import final_path
@@ -133,13 +133,10 @@ def package(
     return files, [note if len(named) == len(parts) else f"{', '.join(named)}: {note}" for note, named in told.items()]
 
 
-def graphs_at(model: StrPath) -> list[str]:
-    return list(open_folder(model).graphs) if is_folder(model) else [""]
-
-
 def _parts(report: Report, were_run: Collection[str]) -> list[_Part]:
     engines = {graph: engine.manifest for graph, engine in engines_of(report).items()}
-    return [_Part(graph, engines.get(graph), graph in were_run) for graph in graphs_at(report.files["model"].path)]
+    graphs = Model.at(report.files["model"].path).graphs
+    return [_Part(graph, engines.get(graph), graph in were_run) for graph in graphs]
 
 
 def _name(model: str, graph: str) -> str:
@@ -181,8 +178,7 @@ def _write(report: Report, part: _Part, config: _Config, layout: Layout, folder:
 
 def _preprocessing(report: Report, preprocessor: Preprocessor | None) -> Layout:
     """A folder's tokenizer and settings come along whatever the samples were, since its client has to decode."""
-    model = report.files["model"].path
-    beside_graphs = open_folder(model).others if is_folder(model) else []
+    beside_graphs = Model.at(report.files["model"].path).companions
     files: Layout = {path.name: path for path in beside_graphs if is_companion(path)}
     if preprocessor and report.ingredients and (described := report.ingredients.preprocessing):
         files |= {**preprocessor_files(preprocessor, described), "preprocessing.json": described.to_json()}

@@ -12,8 +12,8 @@ from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.result import Export
 from onnx_amp.exporters.sources import StoredSource
 from onnx_amp.files import StrPath
-from onnx_amp.graph.folder import open_folder
 from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.graph.model import Folder
 from onnx_amp.metrics import Budget
 from onnx_amp.operations.export import export_source
 from onnx_amp.operations.export_samples import UserSamples
@@ -41,7 +41,7 @@ class Recipe(RecipeInputs):
     def export(self, path: StrPath, samples: UserSamples | None = None) -> Export:
         """`path` is a folder where the model is one."""
         if isinstance(self._source, FolderSource):
-            return copy_folder(open_folder(self._source.path), self._content.source, self._content.export, Path(path))
+            return copy_folder(Folder.open(self._source.path), self._content.source, self._content.export, Path(path))
         return export_source(self._source, self._content.source, self._content.export, path, samples)[1]
 
     def check_earlier_export(self, path: Path, samples: UserSamples) -> Check:

@@ -9,10 +9,11 @@ from typing import Any
 
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import BudgetError, InputError, UnavailableError
+from onnx_amp.execution.drivers import load_driver
 from onnx_amp.exporters.hub_files import files_fingerprint
-from onnx_amp.graph.folder import files_in, open_folder
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.load import ModelSource, load
+from onnx_amp.graph.model import Model, files_in
 from onnx_amp.graph.save import with_data
 from onnx_amp.operations.bench import bench, tuned_shapes
 from onnx_amp.operations.build import build, builder_identity
@@ -29,7 +30,7 @@ from onnx_amp.pipeline.export_stage import export_checked
 from onnx_amp.pipeline.ingredients import ingredients_of
 from onnx_amp.pipeline.job import SHAPE_RANGE, Job
 from onnx_amp.pipeline.loadable import target_for_package
-from onnx_amp.pipeline.package import graphs_at, package
+from onnx_amp.pipeline.package import package
 from onnx_amp.reports.engines import engines_of, set_engines
 from onnx_amp.reports.privacy import hide_samples
 from onnx_amp.reports.report import FileEntry, Report
@@ -40,8 +41,7 @@ from onnx_amp.runtimes.tensorrt.audit import is_audit
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, source_hash, with_manifest
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.text import some
-from onnx_amp.validation.generation import entry_inputs
-from onnx_amp.validation.streams import step_feeds
+from onnx_amp.validation.recording import step_feeds
 
 _MEASURED = "validation", "prediction", "baseline", "baseline_summary", "baseline_error"
 
@@ -84,7 +84,9 @@ class Stages:
 
         def make() -> Made:
             # The user's ranges come last, so that they replace the preprocessing's.
-            ranges = job.recipe.input_ranges(self._inputs) if job.recipe.image_steps_key else []
+            ranges = (
+                job.recipe.input_ranges(load_driver(job.folder.source).inputs) if job.recipe.image_steps_key else []
+            )
             told = ConvertOptions(input_range=ranges).updated(**options).given
             try:
                 result = convert(job.folder.source, self._model, data=samples, save_plan=job.folder.plan, **told)
@@ -226,7 +228,7 @@ class Stages:
     def diagnose(self) -> None:
         """Trace the drift through the graph. It explains a verdict, and is no part of it."""
         validation, samples = self.report.prediction or self.report.validation, self._samples
-        if not (validation and samples) or self.job.folder.of_graphs or self.job.options.state:
+        if not (validation and samples) or validation.steps:
             return
         source, limit = self.job.folder.source, self.job.options.max_drift
 
@@ -274,9 +276,9 @@ class Stages:
 
     def _shapes_to_build_for(self) -> Samples | None:
         """A stream's samples lack the state, whose shapes an engine must take too."""
-        if not (self._samples and self.job.options.state) or self.job.folder.of_graphs:
+        if not (self._samples and self.job.options.state):
             return self._samples
-        steps = step_feeds(self._samples, load(self.job.folder.source), self.job.options.state)
+        steps = step_feeds(self._samples, self.job.folder.source, self.job.options.state)
         loaders = [partial(Sample, "a step", {name: shape_only(feed) for name, feed in step.items()}) for step in steps]
         return Samples(loaders, self._samples.description)
 
@@ -303,14 +305,7 @@ class Stages:
 
     @cached_property
     def _graphs(self) -> list[str]:
-        """By file name. A lone model's graph has none, so joining it to a path changes nothing."""
-        return graphs_at(self.job.folder.source)
-
-    @cached_property
-    def _inputs(self) -> list[TensorSpec]:
-        """Those that the samples feed."""
-        source = self.job.folder.source
-        return entry_inputs(open_folder(source)) if self.job.folder.of_graphs else input_specs(load(source))
+        return list(Model.at(self.job.folder.source).graphs)
 
     @cached_property
     def _user_samples(self) -> UserSamples | None:
@@ -319,7 +314,7 @@ class Stages:
 
     @property
     def _samples(self) -> Samples | None:
-        return self._user_samples.at(self.job.folder.source) if self._user_samples else None
+        return self._user_samples.of(self.job.folder.source) if self._user_samples else None
 
     @cached_property
     def _samples_key(self) -> object:

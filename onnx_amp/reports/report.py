@@ -1,8 +1,6 @@
 """The one result object. Every command that reports fills in the parts that it ran."""
 
-import os
 import warnings
-from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import Literal, Self
@@ -15,8 +13,7 @@ from onnx_amp.errors import BudgetError, OnnxAmpWarning
 from onnx_amp.exporters.result import Export
 from onnx_amp.files import StrPath
 from onnx_amp.formats.plan import Plan
-from onnx_amp.graph.folder import is_folder, open_folder
-from onnx_amp.graph.prepare import Prepared
+from onnx_amp.graph.model import Model
 from onnx_amp.graph.summary import Summary
 from onnx_amp.metrics.result import Validation
 from onnx_amp.options.documents import parse_document, read_json
@@ -128,20 +125,15 @@ class Report(Record):
         return parse_document(cls, read_json(path), path)
 
 
-def model_entries(**roles: tuple[object, Prepared]) -> dict[str, FileEntry]:
-    """An entry for each model that was given as a file."""
-    return {
-        role: FileEntry.of(source, *prepared.data_files)
-        for role, (source, prepared) in roles.items()
-        if isinstance(source, str | os.PathLike)
-    }
-
-
-def source_entries(role: str, source: object, graphs: Mapping[str, Prepared]) -> dict[str, FileEntry]:
-    """The same for one model, which may be a folder."""
-    if not is_folder(source):
-        return model_entries(**{role: (source, graphs[""])})
-    return {role: FileEntry(path=str(source), size=sum(file.stat().st_size for file in open_folder(str(source)).files))}
+def model_entries(**roles: Model) -> dict[str, FileEntry]:
+    """Returns an entry for each model that lies on disk."""
+    entries = {}
+    for role, model in roles.items():
+        if model.path:
+            weights = (file for prepared in model.prepared.values() for file in prepared.data_files)
+            files = {*(model.path / name for name in model.graphs), *weights, *model.companions}
+            entries[role] = FileEntry(path=model.label, size=sum(file.stat().st_size for file in files))
+    return entries
 
 
 def announce(report: Report) -> None:

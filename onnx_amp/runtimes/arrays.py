@@ -34,19 +34,3 @@ def shape_only(array: NDArray[Any]) -> NDArray[Any]:
     if not isinstance(array, np.ndarray) or array.size <= _LONGEST_SHAPE:  # a sequence is a list
         return array
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)
-
-
-class FeedsByShape:
-    """Keeps a stand-in for the feeds of each shape that it is given."""
-
-    def __init__(self) -> None:
-        self._by_shape: dict[object, dict[str, NDArray[Any]]] = {}
-
-    def add(self, feeds: Mapping[str, NDArray[Any]]) -> None:
-        shapes = tuple((name, getattr(feed, "shape", None)) for name, feed in feeds.items())
-        if shapes not in self._by_shape:
-            self._by_shape[shapes] = {name: shape_only(feed) for name, feed in feeds.items()}
-
-    @property
-    def feeds(self) -> list[dict[str, NDArray[Any]]]:
-        return list(self._by_shape.values())

@@ -5,7 +5,7 @@ between them, so overflow and rounding go unseen.
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -19,11 +19,11 @@ from onnx_amp.graph.load import ModelSource, describe, open_model
 from onnx_amp.graph.ops import RANDOM_OPS, SHAPE_OPS
 from onnx_amp.graph.save import scratch_copy
 from onnx_amp.graph.walk import proto_graphs, proto_nodes, proto_subgraphs
-from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.runtimes.runner import Arrays, Candidate, Runner, source_of
 from onnx_amp.runtimes.sessions import cause_of, quiet_options, run_error_for
 
 
-class CpuRunner:
+class CpuRunner(Runner):
     def __init__(
         self,
         source: ModelSource,
@@ -39,6 +39,10 @@ class CpuRunner:
         self._in_order = in_order
         self._files = ExitStack()
         self._session: Any = None
+
+    @classmethod
+    def open(cls, candidate: Candidate, feeds: Iterable[Arrays]) -> Runner:
+        return cls(source_of(candidate))
 
     def __enter__(self) -> Self:
         options = quiet_options()

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import io
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from onnx_amp.graph.load import ModelSource, describe, open_model
 from onnx_amp.graph.save import scratch_copy
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.arrays import BFLOAT16, fed, owned
-from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.runtimes.runner import Arrays, Candidate, Runner, source_of
 from onnx_amp.runtimes.sessions import CUDA_OPTIONS, Serving, run_error_for
 
 _PROVIDER = "CUDAExecutionProvider"
@@ -58,7 +58,9 @@ def missing_cudnn() -> str | None:
     return None
 
 
-class CudaRunner:
+class CudaRunner(Runner):
+    unavailable = staticmethod(unavailable)
+
     def __init__(self, source: ModelSource) -> None:
         if reason := unavailable():
             raise UnavailableError(f"Cannot run on ONNX Runtime CUDA: {reason}.")
@@ -66,6 +68,10 @@ class CudaRunner:
         self._source = source
         self._files = contextlib.ExitStack()
         self._session: Any = None
+
+    @classmethod
+    def open(cls, candidate: Candidate, feeds: Iterable[Arrays]) -> Runner:
+        return cls(source_of(candidate))
 
     def __enter__(self) -> Self:
         model = open_model(self._source)

@@ -13,11 +13,13 @@ from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.analysis.induction import Induction
 from onnx_amp.analysis.proof import Prover
 from onnx_amp.errors import InputError
+from onnx_amp.execution.driver import Driver
 from onnx_amp.formats.plan import Decision, Plan, Rule
 from onnx_amp.graph.constants import weights_fingerprint
 from onnx_amp.graph.cost import count_macs
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.links import named_ends
+from onnx_amp.graph.model import LONE
 from onnx_amp.graph.ops import LINEAR_OPS
 from onnx_amp.graph.prepare import Prepared, collector_paused, fingerprint, first_fingerprint
 from onnx_amp.graph.ranges import Ranges
@@ -34,7 +36,6 @@ from onnx_amp.rewrite.apply import apply_plan
 from onnx_amp.samples import Samples
 from onnx_amp.text import qualified
 from onnx_amp.tuning.retarget import refuse_training_graph, retarget
-from onnx_amp.validation.subject import Subject
 
 _SMALLEST_SHARED_WEIGHT = 64  # elements
 
@@ -57,34 +58,35 @@ class Conversion:
     """Nodes go by their qualified names. `decide` must come before the other methods, and may come again."""
 
     def __init__(
-        self, subject: Subject, policy: Policy, replayed: Plan | None, input_range: list[str], samples: Samples | None
+        self, driver: Driver, policy: Policy, replayed: Plan | None, input_range: list[str], samples: Samples | None
     ) -> None:
-        self._subject, self._policy, self._replayed = subject, policy, replayed
+        self._driver, self._policy, self._replayed = driver, policy, replayed
+        model = driver.model
         self.graphs: dict[str, Graph] = {}
         # Another opset is tried on a sample, if that is all that one run of a graph needs.
-        samples = None if subject.links.pairs else samples
+        samples = None if driver.links.pairs else samples
         self._weights = (
-            weights_fingerprint(each.model for each in subject.graphs.values()) if policy.precision.eight_bit else None
+            weights_fingerprint(each.model for each in model.prepared.values()) if policy.precision.eight_bit else None
         )
         self.has_stale_scales = bool(replayed and replayed.weights not in (None, self._weights))
         """A replayed plan's 8-bit scales were measured with other weights."""
         if self.has_stale_scales and samples is None:
             raise InputError(
-                f"The plan's 8-bit scales were measured with other weights than {subject.label}'s, and would clip. "
+                f"The plan's 8-bit scales were measured with other weights than {model.label}'s, and would clip. "
                 "Give --data, so that the same layers get new ones."
             )
-        for name, prepared in subject.graphs.items():
+        for name, prepared in model.prepared.items():
             refuse_training_graph(prepared.model, prepared.label)
             with collector_paused():
                 structure = fingerprint(prepared.model)
             planned = replayed.part(name).graph if replayed else structure
-            if planned != structure and planned != first_fingerprint(subject.sources[name]):
+            if planned != structure and planned != first_fingerprint(model.graphs[name]):
                 raise InputError(
                     f"The plan was made for a different graph than {prepared.label}'s. Make a new one with --save-plan."
                 )
             source = retarget(prepared, policy, samples, opset=replayed.opset if replayed else None)
             with collector_paused():
-                flow = Dataflow(source.prepared.model, subject.links)
+                flow = Dataflow(source.prepared.model, driver.links)
             self.graphs[name] = Graph(source.prepared, structure, flow, source.mixed, source.opset)
         self._input_ranges = ranges_of_inputs([graph.flow.model.graph for graph in self.graphs.values()], input_range)
         self._planners: dict[str, Planner] = {}
@@ -109,7 +111,7 @@ class Conversion:
             io_names = set() if self._replayed else self._io_names()
             nodes = [graph.flow.nodes for graph in self.graphs.values()]
             policies = dict(zip(self.graphs, policies_of_graphs(self._policy, nodes), strict=True))
-            induction = Induction(self._subject.links, self._policy.precision.floats)
+            induction = Induction(self._driver.links, self._policy.precision.floats)
             stale, warnings = list(self.graphs), dict[str, list[str]]()
             while stale:
                 given = InputAssumptions(self._input_ranges, dict(induction.carried))
@@ -160,7 +162,7 @@ class Conversion:
     def twins(self) -> list[list[tuple[str, ir.Node]]]:
         """The products of a folder that hold the same weights, as its decoders do, each with the name of its graph."""
         by_weights = defaultdict(list)
-        for name, graph in self.graphs.items() if self._subject.folder else ():
+        for name, graph in self.graphs.items() if LONE not in self.graphs else ():
             for node in graph.flow.of_type(LINEAR_OPS):
                 extent = graph.flow.constants.get(node.inputs[1]) if node.inputs[1:] and node.inputs[1] else None
                 if extent and extent.size >= _SMALLEST_SHARED_WEIGHT:
@@ -209,13 +211,13 @@ class Conversion:
 
     def _io_names(self) -> set[str]:
         """Those that --io names and their other ends. In a generator's folder, by default the cache."""
-        io, links = self._policy.io, self._subject.links
+        io, links = self._policy.io, self._driver.links
         if not isinstance(io, IO):
             specs = [spec for model in self.models.values() for spec in (*input_specs(model), *output_specs(model))]
             return links.with_partners(named_ends(io, specs))
         is_mixed = any(graph.mixed for graph in self.graphs.values())
         is_open = not ("io" in self._policy.given or self._policy.weights_only or is_mixed)
-        if not (self._subject.generator and is_open and self._policy.precision.floats is not Precision.FP32):
+        if not (self._driver.owns_a_cache and is_open and self._policy.precision.floats is not Precision.FP32):
             return set()
         cache = {name for pair in links.pairs if not pair[1].startswith("encoder") for name in pair}
         return set() if any(self._unfit_for_a_cache(cache)) else cache

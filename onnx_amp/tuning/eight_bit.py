@@ -10,16 +10,15 @@ import onnx_ir as ir
 
 from onnx_amp import progress
 from onnx_amp.errors import InputError
+from onnx_amp.execution.observers import TensorObserver, observe
 from onnx_amp.formats.plan import Plan, Quantisation, Rule
 from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.graph.interface import input_specs
-from onnx_amp.graph.types import return_only
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
 from onnx_amp.options.choices import EightBit
 from onnx_amp.planning.eight_bit import quantisable, with_eight_bits
 from onnx_amp.planning.scales import ChannelHistogram, ChannelHistograms, Technique, quantisations
-from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.samples import Samples
 from onnx_amp.text import counted
 from onnx_amp.tuning.conversion import Conversion
@@ -52,12 +51,12 @@ class EightBitSearch:
         total = sum(self._graph.macs.values()) or 1
         open_layers = [name for name in chosen if self._fp16.nodes[name].rule is not Rule.OVERRIDE]
         costs = {name: self._graph.macs[name] / total + _LEAST_COST for name in open_layers}
-        hard = [each.name for each in self._judge.answers.stress if isinstance(each, LargestInput)]
+        hard = [each.name for each in self._judge.reference.stress if isinstance(each, LargestInput)]
         ranked = cache(partial(self._ranked, chosen, costs, seen[:1], self._trials.terms(seen, held_out, []).deadline))
         for is_last in False, True:
             terms = self._trials.terms(seen[:MOST_SEARCHED], held_out, hard)
             if is_last:  # The held-out samples now steer the search too, though they still set no scale.
-                others = [index for index in range(len(self._judge.answers.samples)) if index not in held_out]
+                others = [index for index in range(len(self._judge.reference.samples)) if index not in held_out]
                 terms = self._trials.terms(others, [], hard)._replace(apart=held_out)
             kept, is_met = self._trials.search(
                 "layers to keep in 16 bits",
@@ -89,7 +88,7 @@ class EightBitSearch:
 
     def _calibrated(self, layers: Sequence[Layer]) -> tuple[list[int], list[int], ChannelHistograms]:
         """Returns the samples that set the scales, those that are held out, and what the first showed."""
-        samples, model = self._judge.answers.samples, self._graph.flow.model
+        samples, model = self._judge.reference.samples, self._graph.flow.model
         seen, held_out = split_for_scales(samples, input_specs(model))
         spreads = measure_spreads(model, layers, samples.subset(seen))
         if (rows := max((spread.rows for spread in spreads.values()), default=_FEWEST_ROWS)) < _FEWEST_ROWS:
@@ -153,15 +152,7 @@ class EightBitSearch:
 def measure_spreads(source: ir.Model, layers: Sequence[Layer], samples: Samples) -> ChannelHistograms:
     """Holds one sample's activations at a time."""
     spreads = {layer.reads: ChannelHistogram(layer.inputs, layer.channel_axis) for layer in layers}
-    if not spreads:
-        return spreads
-    model = source.clone()
-    values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
-    names = {name for name, _ in spreads}
-    return_only(model, [value for value in values if value.name in names])
-    with CpuRunner(model) as runner:
-        for sample in progress.track(samples, "Measuring the activations"):
-            activations = runner.infer(sample.feeds)
-            for (name, _), spread in spreads.items():
-                spread.add(activations[name])
+    observers = [TensorObserver(name, spread.add) for (name, _), spread in spreads.items()]
+    if observers:
+        observe(source, observers, (sample.feeds for sample in progress.track(samples, "Measuring the activations")))
     return spreads

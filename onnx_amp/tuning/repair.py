@@ -16,7 +16,7 @@ from onnx_amp.formats.plan import Plan, Rule
 from onnx_amp.graph.summary import low_precision_of
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
-from onnx_amp.options.choices import IO, Precision, Runtime
+from onnx_amp.options.choices import IO, Precision
 from onnx_amp.planning.planner import runs_low
 from onnx_amp.samples import Sample
 from onnx_amp.text import qualified
@@ -40,7 +40,7 @@ class Repair:
     def __init__(self, conversion: Conversion, judge: Judge, time_limit: float) -> None:
         self._conversion, self._trials = conversion, Trials(conversion, judge, time_limit)
         self._may_search = time_limit > 0
-        self._answers, self._budget, self._runtime = judge.answers, judge.budget, judge.runtime
+        self._reference, self._budget, self._runner = judge.reference, judge.budget, judge.runner
         self._first = conversion.plan()
         graphs = conversion.graphs.items()
         self._names = {node: qualified(name, name_of(node)) for name, graph in graphs for node in graph.flow.nodes}
@@ -61,23 +61,23 @@ class Repair:
 
     def run(self, missed: Validation) -> tuple[Plan, Validation, SearchSummary]:
         """The best plan found, and its validation: on samples that the search never saw, if there are enough."""
-        everything = list(range(len(self._answers.samples)))
+        everything = list(range(len(self._reference.samples)))
         hard = self._failed_stress(missed)
-        drifting = drifting_samples(missed, self._answers.samples)
+        drifting = drifting_samples(missed, self._reference.samples)
         worst, smallest_first = drifting[0], sorted(drifting, key=self._size_of_sample)
         some_of_them = sorted({worst, *everything[worst % 2 :: 2][: MOST_SEARCHED - 1]})
-        can_split = self._answers.has_separate_samples and len(everything) >= FEWEST_TO_SPLIT
+        can_split = self._reference.has_separate_samples and len(everything) >= FEWEST_TO_SPLIT
         splits = [some_of_them, everything] if can_split else [everything]
-        telling = self._answers.samples.loaders[smallest_first[0]]()  # a trace holds every activation
+        telling = self._reference.samples.loaders[smallest_first[0]]()  # a trace holds every activation
         if only_low_sums_fail(missed):  # Its check does not say which input it failed on.
-            hard = [each.name for each in self._answers.stress if isinstance(each, LargestInput)]
+            hard = [each.name for each in self._reference.stress if isinstance(each, LargestInput)]
         if only_stress_fails(missed):
-            splits, telling = [[], *splits[-1:]], next(each for each in self._answers.stress if each.name in hard)
+            splits, telling = [[], *splits[-1:]], next(each for each in self._reference.stress if each.name in hard)
         accumulators_suffice = only_low_sums_fail(missed) and bool(self._accumulator_costs)
         likely = self._suspects(missed, telling) if self._may_search and not accumulators_suffice else []
         for searched in splits:
             terms = self._trials.terms(searched, [index for index in everything if index not in searched], hard)
-            if len(searched) > 1 and self._answers.has_separate_samples:
+            if len(searched) > 1 and self._reference.has_separate_samples:
                 terms = terms._replace(probe=next((index for index in smallest_first if index in searched), None))
             kept = Nodes() if accumulators_suffice else self._to_keep(terms, likely, missed)
             plan = self._conversion.plan(self._nodes_of(kept))
@@ -92,7 +92,7 @@ class Repair:
         return plan, validation, self._trials.summary(nodes, terms)
 
     def _size_of_sample(self, index: int) -> int:
-        return sum(map(np.size, self._answers.samples.loaders[index]().feeds.values()))
+        return sum(map(np.size, self._reference.samples.loaders[index]().feeds.values()))
 
     def _failed_stress(self, validation: Validation) -> list[str]:
         return [each.name for each in failed_stress(validation)]
@@ -118,7 +118,7 @@ class Repair:
         """
         rounds = plan.io is IO.LOW or plan.io_names or any(decision.is_low for decision in plan.nodes.values())
         is_mixed = any(low_precision_of(model) is not Precision.FP32 for model in self._conversion.models.values())
-        return not (rounds or is_mixed or self._budget.limits) and self._runtime is Runtime.EMULATED
+        return not (rounds or is_mixed or self._budget.limits) and self._runner.is_emulated
 
     def _to_accumulate(self, terms: SearchSettings, kept: Nodes) -> Nodes:
         """If nothing less is found to do, all of them."""
@@ -154,6 +154,6 @@ class Repair:
         return sum(self._costs[name] for name in sorted(kept)) + _CAST_COST * casts / len(self._names)
 
     def _suspects(self, missed: Validation, sample: Sample) -> list[Nodes]:
-        found = suspects(self._conversion, self._answers, missed, sample, self._budget.max_drift)
+        found = suspects(self._conversion, self._reference, missed, sample, self._budget.max_drift)
         sets = (Nodes(self._names[node] for node in nodes if self._names[node] in self._costs) for nodes in found)
         return [nodes for nodes in dict.fromkeys(sets) if nodes]

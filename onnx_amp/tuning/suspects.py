@@ -1,6 +1,7 @@
 """Guesses which nodes made a plan miss its budget, so that the search can try those first."""
 
 import math
+from typing import Any
 
 import onnx_ir as ir
 
@@ -14,25 +15,26 @@ from onnx_amp.samples import Sample
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.diagnose import first_fault
 from onnx_amp.tuning.trace import trace
-from onnx_amp.validation.subject import Answers, OneStep
+from onnx_amp.validation.each_sample import SampleOutputs
+from onnx_amp.validation.reference import ReferenceOutputs
 
 _GROSS_DRIFT = 0.1  # less is the sum of many roundings, and has no one place to look for
 
 
 def suspects(
-    conversion: Conversion, answers: Answers, missed: Validation, sample: Sample, max_drift: float
+    conversion: Conversion, reference: ReferenceOutputs[Any], missed: Validation, sample: Sample, max_drift: float
 ) -> list[list[ir.Node]]:
-    """Ever wider sets. `missed` is the verdict on the conversion's first plan, and `sample` shows its fault."""
-    if not isinstance(answers, OneStep):
+    """Returns sets of suspect nodes, the smallest first. `missed` judged the first plan, and `sample` shows why."""
+    if not isinstance(reference, SampleOutputs):
         # Over many steps, errors add up in what updates the state, and first in its arithmetic.
         flows = [graph.flow for graph in conversion.graphs.values()]
         updates = {node: flow.op[node] for flow in flows for node in _updating_the_state(flow)}
         return [[node for node, op in updates.items() if op not in LINEAR_OPS], list(updates)]
-    flow = conversion.graphs[answers.graph].flow
+    flow = conversion.graphs[reference.driver.first].flow
     if _changed_a_shape(missed) and (deciding := _deciding_whole_numbers(flow)):
         return [deciding]
     if missed.smooth_drift > _GROSS_DRIFT or missed.excess == math.inf:
-        candidate = conversion.render(conversion.plan())[answers.graph].model
+        candidate = conversion.render(conversion.plan())[reference.driver.first].model
         return _around_the_first_fault(flow, candidate, sample, max_drift)
     return []
 
@@ -50,7 +52,7 @@ def _changed_a_shape(missed: Validation) -> bool:
 
 
 def _deciding_whole_numbers(flow: Dataflow) -> list[ir.Node]:
-    """All that leads to a float that becomes an integer, such as a duration. That is how rounding changes a size."""
+    """Returns all that leads to a float that becomes an integer, which is how rounding changes a size."""
 
     def reads_values(node: ir.Node) -> bool:
         return flow.op[node] not in SHAPE_OPS
@@ -65,7 +67,7 @@ def _deciding_whole_numbers(flow: Dataflow) -> list[ir.Node]:
 def _around_the_first_fault(
     flow: Dataflow, candidate: ir.Model, sample: Sample, max_drift: float
 ) -> list[list[ir.Node]]:
-    """Near the node where the trace goes wrong, then all that feeds it."""
+    """Returns the nodes near the one where the trace goes wrong, and then all that feed it."""
     traced = trace(flow.model, candidate, sample)
     fault = first_fault(traced, max_drift) or max(traced, key=lambda each: each.added, default=None)
     culprit = next((node for node in flow.nodes if fault and fault.node and node.name == fault.node.name), None)

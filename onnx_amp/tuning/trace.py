@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnx_amp import progress
+from onnx_amp.execution.observers import ShapeObserver, observe
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import LOW_DTYPES, tensor_dtype
 from onnx_amp.graph.types import return_only
@@ -86,17 +87,9 @@ def trace(reference: ir.Model, candidate: ir.Model, sample: Sample) -> list[Trac
 
 def _element_counts(source: ir.Model, names: Collection[str], sample: Sample) -> dict[str, int]:
     """Measures the size of each named tensor that the model has, in a run that keeps none of them."""
-    model = source.clone()
-    editor = Editor(model)
-    sizes = {
-        name_of(value): editor.derive("Size", [value], "size", ir.DataType.INT64)
-        for value in list(_computed(model))
-        if value.name in names
-    }
-    return_only(model, list(sizes.values()))
-    with CpuRunner(model, in_order=True) as runner:
-        counts = runner.infer(sample.feeds)
-    return {name: int(counts[name_of(size)]) for name, size in sizes.items()}
+    observer = ShapeObserver(name_of(value) for value in _computed(source) if value.name in names)
+    observe(source, [observer], [sample.feeds])
+    return {name: math.prod(shape) for name, shape in observer.shapes.items()}
 
 
 def _groups(sizes: Mapping[str, int]) -> list[list[str]]:

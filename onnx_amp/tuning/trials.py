@@ -12,7 +12,6 @@ from onnx_amp.checks import Status
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.prepare import collector_paused
 from onnx_amp.metrics import Validation
-from onnx_amp.options.choices import Target
 from onnx_amp.text import number
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.findings import SearchSummary
@@ -44,7 +43,7 @@ class Trials:
     def __init__(self, conversion: Conversion, judge: Judge, time_limit: float, *, best_case: bool = False) -> None:
         """With `best_case`, a trial takes every accumulator to be FP32. The last validation never does."""
         self._conversion, self._judge, self._time_limit = conversion, judge, time_limit
-        self._brief_judge = replace(judge, target=Target.ONNXRUNTIME) if best_case else judge
+        self._brief_judge = replace(judge, may_sum_in_fp16=False) if best_case else judge
         self._started = time.monotonic()
         self._count, self._timed_out = 0, False
 
@@ -100,7 +99,7 @@ class Trials:
         if not (terms.samples and (others := terms.held_out or terms.apart) and whole.passed):
             return whole
         # What is slow to judge, the stress inputs and FP16 accumulators, has passed and need not run again.
-        best_case = replace(self._judge, target=Target.ONNXRUNTIME)
+        best_case = replace(self._judge, may_sum_in_fp16=False)
         unseen = best_case(self._conversion.render(plan), others, stress=[])
         measured = {check.name: check for check in unseen.checks if check.status is not Status.NOT_RUN}
         unseen.checks = list(({check.name: check for check in whole.checks} | measured).values())

@@ -12,41 +12,42 @@ from onnx_amp.graph.cost import count_macs
 from onnx_amp.graph.load import load, open_model
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.summary import Summary, summarize
-from onnx_amp.metrics import Budget, Validation
-from onnx_amp.options.choices import Runtime
-from onnx_amp.validation.subject import Answers, Subject
+from onnx_amp.metrics import Validation
+from onnx_amp.validation.judge import Judge
 
 
 class Baseline(NamedTuple):
-    """In the order of the report's fields."""
+    """Its fields are in the order of the report's."""
 
     validation: Validation | None = None
     summary: Summary | None = None
     error: str | None = None
 
 
-def judge_baseline(subject: Subject, answers: Answers, runtime: Runtime, budget: Budget) -> Baseline:
+def judge_baseline(judge: Judge) -> Baseline:
     """Whatever becomes of the baseline, it never changes the verdict."""
     from onnxconverter_common.float16 import convert_float_to_float16
 
+    reference = judge.reference
+    sources = reference.driver.model.graphs
     try:
         with progress.task("Converting with onnxconverter-common"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # one for each value that it clamps
             converted = {
                 name: convert_float_to_float16(ir.to_proto(load(source)), keep_io_types=True)
-                for name, source in subject.sources.items()
+                for name, source in sources.items()
             }
     except Exception as error:
         return Baseline(error=f"it fails to convert the model: {type(error).__name__}: {error}")
     try:
         summaries = []
-        for name, source in subject.sources.items():
+        for name, source in sources.items():
             if faults := new_faults(
                 find_faults(open_model(converted[name]).proto), find_faults(open_model(source).proto)
             ):
                 raise InputError(min(faults))
             prepared = prepare(converted[name])
-            summaries.append(summarize(prepared.model, count_macs(prepared, answers.ranges[name].shapes)))
-        return Baseline(answers.judge(converted, runtime, budget), Summary.joined(summaries))
+            summaries.append(summarize(prepared.model, count_macs(prepared, reference.ranges[name].shapes)))
+        return Baseline(reference.judge(converted, judge.runner.open, judge.budget), Summary.joined(summaries))
     except InputError as error:
         return Baseline(error=f"its result is invalid: {error}")

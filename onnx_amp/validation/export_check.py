@@ -36,7 +36,7 @@ from onnx_amp.text import counted, number, some
 from onnx_amp.validation.evidence import count_items
 from onnx_amp.validation.export_match import TOLERANCE, Matcher, distances, how_far
 from onnx_amp.validation.independence import batch_if_independent
-from onnx_amp.validation.streams import step_feeds
+from onnx_amp.validation.recording import step_feeds
 
 _ON_THE_EXAMPLE = "Something in `forward` varies between runs, or is not captured by the exporter."
 _AT_ANOTHER_SHAPE = (

@@ -6,31 +6,35 @@ and the other is with FP16 accumulators in every product that does not ask for b
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from onnx_amp.checks import Check, Status
+from onnx_amp.execution.emulator import Emulator
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.metrics import Budget, Validation
 from onnx_amp.metrics.result import LowSums
-from onnx_amp.options.choices import Runtime, Target
 from onnx_amp.rewrite.expansion import unmeasured
 from onnx_amp.rewrite.low_sums import low_sums
+from onnx_amp.runtimes.runner import Candidate, Runner
 from onnx_amp.samples import Samples
 from onnx_amp.text import counted, number, some
-from onnx_amp.validation.runners import Candidate, SummingLow
+from onnx_amp.validation.reference import ReferenceOutputs
 from onnx_amp.validation.stress import LargestInput
-from onnx_amp.validation.subject import Answers
 
 _CHECK = "FP16 accumulators"
+_SUMMING_IN_FP16 = partial(Emulator.open, sums_in_fp16=True)
 _FEWEST_ITEMS = 4
-_FAR_WITHIN = 0.6  # of the budget. Only then may a few samples speak for all
+_FAR_WITHIN = 0.6  # Only under this share of the budget may a few samples speak for all.
 
 
 @dataclass(frozen=True)
 class Judge:
-    answers: Answers
-    runtime: Runtime
+    reference: ReferenceOutputs[Any]
+    runner: type[Runner]
     budget: Budget
-    target: Target
+    may_sum_in_fp16: bool
+    """The target may pick FP16 accumulators, so an emulated verdict must hold with those too."""
 
     def __call__(
         self,
@@ -40,23 +44,27 @@ class Judge:
         stress: Sequence[str] | None = None,
         brief: bool = False,
     ) -> Validation:
-        """On the samples at `indices` and on the stress inputs named; by default on all. `brief` is for a search."""
+        """Judges the samples at `indices` and the stress inputs named, by default all. `brief` is for a search."""
         prepared = {name: each for name, each in candidates.items() if isinstance(each, Prepared)}
-        is_open = self.runtime is Runtime.EMULATED and self.target.may_sum_in_fp16
+        is_open = self.runner.is_emulated and self.may_sum_in_fp16
         products = sum(len(low_sums(each.model)) for each in prepared.values()) if is_open else 0
-        summing_low = {name: SummingLow(each.copy()) for name, each in prepared.items() if products}
+        copies = {name: each.copy() for name, each in prepared.items() if products}  # Emulating uses a graph up.
 
-        doubts = _unmeasured(prepared.values()) if self.runtime is Runtime.EMULATED and not brief else []
-        validation = self.answers.judge(candidates, self.runtime, self.budget, indices, stress=stress, brief=brief)
+        doubts = _unmeasured(prepared.values()) if self.runner.is_emulated and not brief else []
+        validation = self.reference.judge(
+            candidates, self.runner.open, self.budget, indices, stress=stress, brief=brief
+        )
         validation.warnings += doubts
         if not products or not (validation.passed or brief):
             return validation
         # Only the stress inputs that are held to the budget itself are worth this slower run.
         is_held = self.budget.stress_slack == 1
-        held = [each.name for each in self.answers.stress if is_held or isinstance(each, LargestInput)]
+        held = [each.name for each in self.reference.stress if is_held or isinstance(each, LargestInput)]
         stress = [name for name in held if stress is None or name in stress]
-        found = None if brief else self._on_a_few(summing_low, validation, indices, stress)
-        found = found or self.answers.judge(summing_low, self.runtime, self.budget, indices, stress=stress, brief=brief)
+        found = None if brief else self._on_a_few(copies, validation, indices, stress)
+        found = found or self.reference.judge(
+            copies, _SUMMING_IN_FP16, self.budget, indices, stress=stress, brief=brief
+        )
         validation.low_sums = LowSums(products=products, drift=found.drift, items=found.items or found.samples)
         validation.checks.append(_check(found, validation.low_sums))
         validation.excess = max(validation.excess, found.excess)
@@ -64,25 +72,26 @@ class Judge:
         return validation
 
     def _on_a_few(
-        self, candidates: Mapping[str, Candidate], best: Validation, indices: Sequence[int] | None, stress: list[str]
+        self, candidates: Mapping[str, Prepared], best: Validation, indices: Sequence[int] | None, stress: list[str]
     ) -> Validation | None:
         """Judges the sample that drifts most, and then those with the longest sums and the largest values.
 
         Returns None if that does not settle it, as for a stated metric.
         """
-        indices = range(len(self.answers.samples)) if indices is None else indices
-        if self.budget.limits or self.budget.stress_slack == 1 or not self.answers.has_separate_samples:
+        indices = range(len(self.reference.samples)) if indices is None else indices
+        if self.budget.limits or self.budget.stress_slack == 1 or not self.reference.has_separate_samples:
             return None
         count = max(-(-_FEWEST_ITEMS * len(indices) // (best.items or len(indices) or 1)), 1)
         if count >= len(indices) or best.excess_on_samples > _FAR_WITHIN:
             return None
-        worst = indices[drifting_samples(best, self.answers.samples.subset(indices))[0]]
-        sizes = {index: self.answers.sizes[index] for index in indices}
+        worst = indices[drifting_samples(best, self.reference.samples.subset(indices))[0]]
+        sizes = {index: self.reference.sizes[index] for index in indices}
         longest, loudest = (max(sizes, key=lambda index: sizes[index][::step]) for step in (1, -1))
         stand_out = [each for each, part in ((longest, 0), (loudest, 1)) if sizes[each][part] > 2 * sizes[worst][part]]
         few = list(dict.fromkeys([worst, *stand_out, *sorted(sizes, key=sizes.__getitem__, reverse=True)]))
         few = sorted(few[: max(count, len({worst, *stand_out}))])
-        found = self.answers.judge(candidates, self.runtime, self.budget, few, stress=stress, brief=True)
+        copies = {name: each.copy() for name, each in candidates.items()}
+        found = self.reference.judge(copies, _SUMMING_IN_FP16, self.budget, few, stress=stress, brief=True)
         return found if found.excess_on_samples <= _FAR_WITHIN else None
 
 
@@ -109,7 +118,7 @@ def only_low_sums_fail(validation: Validation) -> bool:
 
 
 def drifting_samples(validation: Validation, samples: Samples) -> list[int]:
-    """The samples, or the batches with the items, that drift at least half as much as any. The worst comes first."""
+    """Returns the samples that drift at least half as much as any, the worst first."""
     figures = sorted((each for output in validation.outputs for each in output.worst_samples), key=lambda f: -f.value)
     indices = {name: index for index, sample in enumerate(samples) for name in (sample.name, *sample.items)}
     names = [figure.sample for figure in figures if figure.value >= figures[0].value / 2]

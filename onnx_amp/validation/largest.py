@@ -26,7 +26,7 @@ _MOST_ELEMENTS = 1 << 28  # of one input
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltShapes:
     """What the engines of a model take: as the user asks for it, or as their manifests have it by graph."""
 
     request: ShapeRequest = field(default_factory=ShapeRequest)

@@ -1,232 +1,184 @@
-"""The FP32 model's answers: computed once, kept on disk, and compared with any number of candidates."""
+"""The FP32 model's outputs: computed once, kept on disk, and compared with any number of candidates."""
 
-import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
-from functools import cache, partial
-from itertools import chain, takewhile
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
 
 import onnx_ir as ir
 
-from onnx_amp import progress
-from onnx_amp.analysis.selection import find_selection
-from onnx_amp.analysis.squashing import unsquashed_outputs
-from onnx_amp.analysis.zero_points import zero_points
-from onnx_amp.checks import Check
-from onnx_amp.execution.calibrate import Probes
-from onnx_amp.execution.emulator import overflow_in
-from onnx_amp.graph.constants import constant_of
-from onnx_amp.graph.interface import input_specs, output_specs
-from onnx_amp.graph.metadata import About
-from onnx_amp.graph.ops import MAC_OPS, RANDOM_OPS, op_of
-from onnx_amp.graph.types import forget_inferred_types, return_only
-from onnx_amp.graph.walk import all_nodes, present_inputs
+from onnx_amp.execution.driver import Driver
+from onnx_amp.execution.emulator import EMULATION_NOTE
+from onnx_amp.execution.observers import FeedObserver, ShapeObserver
+from onnx_amp.execution.ranges import RangeObserver
+from onnx_amp.execution.session import ObservedSession, Session
+from onnx_amp.exporters.hub_files import HubFiles
+from onnx_amp.exporters.hub_preprocess import hub_preprocessor
+from onnx_amp.exporters.preprocess import Preprocessor
+from onnx_amp.graph.cost import counted_tensors
+from onnx_amp.graph.interface import input_specs
+from onnx_amp.graph.ranges import Ranges
+from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Budget, Comparison, Validation
-from onnx_amp.metrics.picks import Picks
-from onnx_amp.metrics.task import Task
-from onnx_amp.metrics.tasks import recognise
-from onnx_amp.metrics.tasks.reading import TaskHints
-from onnx_amp.options.choices import Precision, Runtime, TaskName
+from onnx_amp.options.choices import TaskName
+from onnx_amp.options.declared import RolloutOptions
 from onnx_amp.rewrite.widen import widen_under_the_same_names
-from onnx_amp.runtimes.arrays import FeedsByShape
-from onnx_amp.runtimes.cpu import CpuRunner
-from onnx_amp.runtimes.runner import Arrays, Runner
-from onnx_amp.samples import Sample, Samples
-from onnx_amp.samples.repeats import Distinct
+from onnx_amp.runtimes.runner import Arrays, Candidate, Runner
+from onnx_amp.samples import Data, Sample, Samples, open_samples
 from onnx_amp.samples.stored import Spool, recalled
-from onnx_amp.samples.stress import Stress
-from onnx_amp.text import number
-from onnx_amp.validation.evidence import Evidence
-from onnx_amp.validation.independence import Infer, batch_if_independent, has_independent_rows
-from onnx_amp.validation.largest import Largest
-from onnx_amp.validation.runners import Candidate, note_runtime, open_runner
+from onnx_amp.validation.evidence import Size
+from onnx_amp.validation.independence import batch_if_independent_in
+from onnx_amp.validation.largest import BuiltShapes, Largest
 from onnx_amp.validation.stress import Run, StressJudge, is_undefined, legal_inputs
-from onnx_amp.validation.tail import Tail
+
+DriverT = TypeVar("DriverT", bound=Driver)
+OpenRunner = Callable[[Candidate, Iterable[Arrays]], Runner]
 
 
-class Reference:
-    """Making one runs the prepared `model` on every sample, and on the stress inputs that it derives from them."""
+@dataclass(frozen=True)
+class ReferenceSettings:
+    built: BuiltShapes = field(default_factory=BuiltShapes)
+    task: TaskName | None = None
+    max_new_tokens: int = RolloutOptions.max_new_tokens.default
+    calibrates: bool = False
+    """Every tensor's range is measured too."""
+    is_for_an_engine: bool = False
+
+
+class ReferenceOutputs(ABC, Generic[DriverT]):
+    """What is the same for every driver. A subclass says how the samples are run and compared."""
+
+    sizes: Sequence[Size] = ()
+    has_separate_samples = True
+    """Some of the samples can be run without the others."""
+    _is_repeatable = True
+    _while_judging: AbstractContextManager[Any] = nullcontext()
 
     def __init__(
-        self,
-        model: ir.Model,
-        samples: Samples,
-        *,
-        label: str,
-        largest: Callable[[Sequence[Arrays]], Largest],
-        calibrate: bool = False,
-        for_engine: bool = False,
-        task: TaskName | None = None,
+        self, driver: DriverT, graphs: Mapping[str, ir.Model], samples: Samples, settings: ReferenceSettings
     ) -> None:
-        """`largest` gives the shapes to cover, from feeds of each shape that the samples have."""
-        self.model = model
-        self.stress: list[Sample] = []
-        self._answers: list[dict[str, Any]] = []
-        """Of the samples, then of the stress inputs."""
+        """`graphs` are the driver's, prepared. They are not changed."""
+        self.driver, self.graphs, self.samples, self._settings = driver, graphs, samples, settings
         self._spool = Spool()
-        self.evidence = Evidence(input_specs(model))
-        self._uncovered: list[Check] = []
-        self._unsquashed = unsquashed_outputs(model)
-        self._open_ended = {
-            spec.name for spec in output_specs(model) if spec.shape and not isinstance(spec.shape[-1], int)
-        }
-        self._own_drift = 0.0
+        self._stress_outputs: list[Any] = []
 
-        probed = model.clone()
-        widen_under_the_same_names(probed)  # Otherwise a broken 16-bit model would agree with itself.
-        selection = find_selection(probed)
-        self._tail = Tail(probed, selection) if selection else None
-        self._hidden = set(self._tail.witnesses.values()) if self._tail else set()
-        self._probes = Probes(probed, watched=None if calibrate else ())
-        forget_inferred_types(probed)
-        used = {op_of(node) for node in all_nodes(model.graph)}
-        with CpuRunner(probed, label=label, in_order=True) as runner:
-            # No two runs of a model that draws random numbers agree, and a test would use up some of its draws.
-            infer = None if used & RANDOM_OPS else lambda feeds: self._probes.removed_from(runner.infer(feeds))
-            self.samples = batch_if_independent(samples, infer, for_engine=for_engine)
-            stress = Stress(input_specs(model), zero_points(model))
-            seen = self._run_samples(runner, stress, "Calibrating" if calibrate else "Running the FP32 model")
-            self.ranges = self._probes.ranges()
-            self._idle_branches = self._probes.idle_branches()
-            if used & {*RANDOM_OPS, "Dropout"}:
-                self._measure_own_drift(runner)
-            if not samples.is_subset:
-                at_largest = largest(seen).inputs(stress.at, cache(partial(self._keeps_rows_apart, infer)))
-                inputs = chain(stress.inputs(), at_largest)
-                self.stress, self._uncovered = legal_inputs(inputs, partial(self._take, runner))
-        self.stress_ranges = replace(self._probes.ranges(), shapes=self.ranges.shapes)
-        """Over the stress inputs too."""
-        if not self.evidence.variety.is_varied and sum(self.evidence.items) > 1:
-            self._look_for_variety_inside()
-        runs = ((sample, self._outputs(index)) for index, sample in enumerate(self.samples))
-        self._reading = recognise(TaskHints(About.of(model), self._unsquashed, self._tail), task, runs)
+    @classmethod
+    def open_samples(
+        cls, driver: DriverT, data: Data, preprocessor: Preprocessor | None, batch_size: int, limit: int | None
+    ) -> Samples:
+        preprocessor = preprocessor or own_preprocessor(driver)
+        return open_samples(data, driver.inputs, preprocessor=preprocessor, batch_size=batch_size, limit=limit)
+
+    @classmethod
+    def feeds_to_build_for(cls, driver: DriverT, samples: Samples, most: int) -> Mapping[str, Iterable[Arrays]]:
+        """`most` limits the steps of a driver that takes several."""
+        batches = batch_if_independent_in(driver.model.graphs[driver.first], samples, for_engine=True)
+        return {driver.first: (sample.feeds for sample in batches)}
+
+    def record(self) -> Self:
+        """Runs the FP32 model on every sample, and on the stress inputs that it derives from them."""
+        graphs = {name: self._widened(name) for name in self.graphs}
+        ranges = {name: RangeObserver(None if self._settings.calibrates else ()) for name in graphs}
+        shapes = {name: ShapeObserver(_counted_names(graph)) for name, graph in graphs.items()}
+        feeds = {name: FeedObserver() for name in graphs}
+        observers = {name: (ranges[name], shapes[name], feeds[name]) for name in graphs}
+        with ObservedSession(graphs, observers, self.driver.model.label) as session:
+            self._run_samples(session)
+            self.ranges = {name: Ranges(ranges[name].ranges(), shapes[name].shapes) for name in graphs}
+            self.feeds = {name: list(each.by_shape.values()) for name, each in feeds.items()}
+            """For each graph, feeds of every shape that the samples gave it."""
+            self._idle_branches = [branch for each in ranges.values() for branch in each.idle_branches()]
+            self.stress, self._uncovered = legal_inputs(self._stress_inputs(session), partial(self._take, session))
+        self.stress_ranges = {name: Ranges(ranges[name].ranges(), self.ranges[name].shapes) for name in graphs}
+        """They cover the stress inputs too."""
+        return self
 
     def judge(
         self,
-        candidate: Candidate,
-        runtime: Runtime,
+        candidates: Mapping[str, Candidate],
+        open_runner: OpenRunner,
         budget: Budget,
         indices: Sequence[int] | None = None,
         *,
         stress: Sequence[str] | None = None,
         brief: bool = False,
     ) -> Validation:
-        """Run `candidate` on the samples at `indices` and on the stress inputs named; by default on all."""
-        indices = range(len(self.samples)) if indices is None else indices
-        samples = self.samples.subset(indices)
+        """Runs the candidates on the samples at `indices` and on the stress inputs named, by default on all."""
+        if indices is None or not self.has_separate_samples:
+            indices = range(len(self.samples))
         hard = [each for each in self.stress if stress is None or each.name in stress]
-        with open_runner(candidate, runtime, chain(samples, hard)) as runner, self._tail or nullcontext():
-
-            def run(sample: Sample) -> list[Run]:
-                index = len(self.samples) + [each.name for each in self.stress].index(sample.name)
-                return [Run(sample, self._recall(index), runner.infer(sample.feeds))]
-
-            validation = Validation(runtime=runner.name, data=samples.description, samples=0)
+        runners = {name: open_runner(each, self._feeds_of(name, indices, hard)) for name, each in candidates.items()}
+        with Session(runners) as session, self._while_judging:
+            validation = Validation(runtime=session.name, data=self.samples.subset(indices).description, samples=0)
             if indices:
-                validation = self.compare(runner, budget, indices, brief=brief)
-            comparison = partial(self._comparison, brief=True, is_varied=False)
-            stress_judge = StressJudge(budget, comparison, partial(overflow_in, runner), not self._own_drift)
-            stress_judge.judge(validation, hard, run)
+                validation = self.compare(session, budget, indices, brief=brief)
+
+            def replay(sample: Sample) -> list[Run]:
+                place = [each.name for each in self.stress].index(sample.name)
+                return self._replay_stress(session, sample, self._stress_outputs[place])
+
+            stress_judge = StressJudge(budget, self._stress_comparison, session.overflow, self._is_repeatable)
+            stress_judge.judge(validation, hard, replay)
         validation.checks += self._uncovered
-        validation.items = sum(self.evidence.items[index] for index in indices)
-        validation.warnings[:0] = self.evidence.warnings(self._idle_branches)
-        if indices and (unused := self._unused_labels(validation)):
-            validation.warnings.append(unused)
-        if self._reading and not self._reading.has_findings:
-            validation.warnings.append(
-                f"As {self._reading.name}, the FP32 model finds nothing in any sample. Give some in which it does."
-            )
-        note_runtime(validation, runtime)
-        if self._own_drift:
-            extent = "even in shape" if math.isinf(self._own_drift) else f"drift {number(self._own_drift)}"
-            handling = "both drew the same random numbers" if validation.emulated else "the drift includes that"
-            validation.notes.append(
-                f"The FP32 model's own outputs differ from run to run ({extent}); here {handling}. "
-                "Drift on the stress inputs was not judged."
-            )
+        validation.emulated = session.is_emulated
+        self._add_remarks(validation, indices, brief=brief)
+        if session.is_emulated:
+            validation.notes.append(EMULATION_NOTE)
         return validation
 
-    def _unused_labels(self, validation: Validation) -> str | None:
-        given, task = self.samples.annotated_with, validation.task
-        if not given or (task and any(figure.reference is not None for figure in task.metrics.values())):
-            return None
-        cause = f"the outputs were read as {task.assumed}" if task else "no task was recognised, and --task names one"
-        return f"The samples' {given} were not used: {cause}."
+    @abstractmethod
+    def compare(self, session: Session, budget: Budget, indices: Sequence[int], *, brief: bool) -> Validation:
+        """Returns the verdict on some of the samples, without the stress inputs."""
 
-    def compare(self, runner: Runner, budget: Budget, indices: Sequence[int], *, brief: bool) -> Validation:
-        """The part of `judge` that is on the samples."""
-        comparison = self._comparison(budget, brief=brief, is_varied=self.evidence.variety.is_varied)
-        # Random operators draw in sequence, so a sample gets the reference's numbers only in its own turn.
-        turns = range(max(indices) + 1) if self._own_drift else indices
-        for index in progress.track(turns, f"Validating ({runner.name})"):
-            sample = self.samples.loaders[index]()
-            results = runner.infer(sample.feeds)
-            if index in indices:
-                comparison.add(sample, self._recall(index), results)
-        return comparison.finish(runner.name, self.samples.subset(indices))
+    @abstractmethod
+    def _run_samples(self, session: ObservedSession) -> None: ...
 
-    def _comparison(self, budget: Budget, *, brief: bool, is_varied: bool) -> Comparison:
-        tasks: list[Task] = [Picks(self._tail)] if self._tail else []
-        tasks += [self._reading.start(brief=brief)] if self._reading else []
-        return Comparison(
-            budget,
-            tasks,
-            brief=brief,
-            is_varied=is_varied,
-            hidden=self._hidden,
-            unsquashed=self._unsquashed,
-            open_ended=self._open_ended,
-        )
+    @abstractmethod
+    def _stress_inputs(self, session: ObservedSession) -> Iterable[Iterable[Sample]]:
+        """Yields the attempts at each stress input, of which the first that the FP32 model takes is used."""
 
-    def _run_samples(self, runner: Runner, stress: Stress, description: str) -> list[Arrays]:
-        """Returns feeds of each shape that the samples have."""
-        distinct, seen = Distinct(self.samples, input_specs(self.model)), FeedsByShape()
-        for sample in progress.track(distinct, description):
-            results = runner.infer(sample.feeds)
-            self._remember(results)
-            outputs = {
-                name: each for name, each in self._probes.removed_from(results).items() if name not in self._hidden
-            }
-            self.evidence.observe(sample, outputs)
-            stress.observe(sample, outputs)
-            seen.add(sample.feeds)
-        self.samples = distinct.samples
-        return seen.feeds
+    @abstractmethod
+    def _stress_comparison(self, budget: Budget) -> Comparison: ...
 
-    def _take(self, runner: Runner, sample: Sample) -> bool:
-        results = runner.infer(sample.feeds)
-        if is_legal := not any(map(is_undefined, self._probes.removed_from(results).values())):
-            self._remember(results)
-        return is_legal
+    @abstractmethod
+    def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None: ...
 
-    def _keeps_rows_apart(self, infer: Infer | None) -> bool:
-        return infer is not None and has_independent_rows(infer, self.samples.loaders[0](), input_specs(self.model))
+    def _widened(self, graph: str) -> ir.Model:
+        """Returns a copy in FP32. Otherwise a broken 16-bit model would agree with itself."""
+        copy = self.graphs[graph].clone()
+        widen_under_the_same_names(copy)
+        return copy
 
-    def _look_for_variety_inside(self) -> None:
-        """Inputs and outputs that all lie near a large offset look alike. What the last layer reads has none."""
-        model = self.model.clone()
-        widen_under_the_same_names(model)
-        operands = [value for node in model.graph if op_of(node) in MAC_OPS for value in present_inputs(node)[:2]]
-        if features := [value for value in operands if value.producer() and constant_of(value) is None]:
-            return_only(model, list(dict.fromkeys(features[-2:])))
-            with CpuRunner(model) as runner:
-                for sample in takewhile(lambda _: not self.evidence.variety.is_varied, self.samples):
-                    self.evidence.variety.add(runner.infer(sample.feeds))
+    def _largest(self, graph: str) -> Largest:
+        return self._settings.built.of(graph, input_specs(self.graphs[graph]), self.feeds[graph])
 
-    def _measure_own_drift(self, runner: Runner) -> None:
-        first, again = self.samples.loaders[0](), Comparison(Budget.parse(Precision.FP16), brief=True)
-        again.add(first, self._recall(0), runner.infer(first.feeds))
-        repeat = again.finish(runner.name, self.samples)
-        self._own_drift = repeat.drift or repeat.excess
+    def _feeds_of(self, graph: str, indices: Sequence[int], stress: Sequence[Sample]) -> Iterable[Arrays]:
+        """Returns the feeds whose shapes a runtime compiles the graph for."""
+        return self.feeds[graph]
 
-    def _remember(self, results: Arrays) -> None:
-        self._probes.collect(results)
-        self._answers.append(self._spool.keep_results(self._probes.removed_from(results)))
+    def _take(self, session: ObservedSession, sample: Sample) -> bool:
+        with session.holding_back():
+            if (outputs := self._record_stress(session, sample)) is not None:
+                session.show_runs()
+                self._stress_outputs.append(outputs)
+        return outputs is not None
 
-    def _outputs(self, index: int) -> Arrays:
-        return {name: answer for name, answer in self._recall(index).items() if name not in self._hidden}
+    def _record_stress(self, session: Session, sample: Sample) -> Any:
+        """Returns what `_replay_stress` needs of the FP32 model's outputs, or None if they are not finite."""
+        results = self.driver.run(session, sample.feeds)
+        return None if any(map(is_undefined, results.values())) else self._spool.keep_results(results)
 
-    def _recall(self, index: int) -> Arrays:
-        return recalled(self._answers[index])
+    def _replay_stress(self, session: Session, sample: Sample, recorded: Any) -> list[Run]:
+        return [Run(sample, recalled(recorded), self.driver.run(session, sample.feeds))]
+
+
+def own_preprocessor(driver: Driver) -> Preprocessor | None:
+    """Returns the tokenizer or the processor that lies beside the model's graphs."""
+    model = driver.model
+    return hub_preprocessor(HubFiles(model.path)) if model.path and model.companions else None
+
+
+def _counted_names(model: ir.Model) -> list[str]:
+    return [name_of(value) for node in model.graph for value in counted_tensors(node)]

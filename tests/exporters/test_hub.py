@@ -9,6 +9,7 @@ import transformers as hf
 from PIL import Image
 
 from onnx_amp.errors import InputError
+from onnx_amp.execution.drivers import load_driver
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_load import load_model
 from onnx_amp.exporters.hub_preprocess import hub_preprocessor
@@ -71,7 +72,7 @@ def test_image_classifier_with_its_own_preprocessing(tmp_path):
     assert result.report.export.inputs == ["pixel_values: float32[batch, 3, 32, 32]"]
     assert recipe.preprocessor.class_names == ["cat", "dog"]
     assert (recipe.preprocessor([Image.new("RGB", (50, 40), "white")])["pixel_values"] == 2).all()
-    photos = next(iter(recipe.samples(input_specs(result.model)))).feeds
+    photos = next(iter(recipe.samples(load_driver(result.model)))).feeds
     np.testing.assert_allclose(run(result.model, photos)["logits"], in_pytorch(classifier, photos).logits, atol=1e-5)
 
 

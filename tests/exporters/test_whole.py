@@ -13,9 +13,9 @@ from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.sources import TransformersSource
 from onnx_amp.exporters.whole_layout import input_fed_by, summarised
-from onnx_amp.graph.folder import open_folder
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.load import load
+from onnx_amp.graph.model import Folder
 from onnx_amp.operations.export import export
 from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.options.declared import ExportOptions
@@ -72,10 +72,10 @@ def test_a_causal_model_generates_from_an_empty_cache(tmp_path):
 
     result = export(source, output=out, whole=True)
 
-    record, folder = result.report.export, open_folder(out)
+    record, folder = result.report.export, Folder.open(out)
     assert list(result.graphs) == list(folder.graphs) == ["model.onnx"]
     names = "chat_template.jinja config.json generation_config.json tokenizer.json tokenizer_config.json"
-    assert {path.name: path.read_bytes() for path in folder.others} == {
+    assert {path.name: path.read_bytes() for path in folder.companions} == {
         name: (source / name).read_bytes() for name in names.split()
     }
     assert (record.path, record.size) == (str(out), sum(path.stat().st_size for path in folder.files))

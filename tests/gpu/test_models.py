@@ -3,8 +3,7 @@
 import pytest
 
 from onnx_amp.checks import Status
-from onnx_amp.graph.interface import input_specs
-from onnx_amp.graph.load import load
+from onnx_amp.execution.drivers import load_driver
 from onnx_amp.operations.bench import bench
 from onnx_amp.operations.build import build
 from onnx_amp.operations.convert import convert
@@ -24,7 +23,7 @@ class Converted:
         self.name, self.recipe = name, load_recipe(name)
         self.source, self.mixed, self.engine = (folder / f for f in ("fp32.onnx", "fp16.onnx", "fp16.engine"))
         self.recipe.export(self.source)
-        self.samples = self.recipe.samples(input_specs(load(self.source)))
+        self.samples = self.recipe.samples(load_driver(self.source))
         self.result = convert(self.source, self.mixed, data=self.samples, runtime="emulated")
 
 

@@ -6,8 +6,7 @@ import onnx
 import pytest
 
 from onnx_amp.errors import InputError
-from onnx_amp.graph.interface import input_specs
-from onnx_amp.graph.load import load
+from onnx_amp.execution.drivers import load_driver
 from onnx_amp.operations.export import export
 from onnx_amp.operations.recipe import name_for, recipe_paths
 from onnx_amp.pipeline.recipe_draft import start_recipe
@@ -81,7 +80,7 @@ def test_paths_are_relative_to_the_recipe_and_options_reach_their_stages():
     record = own.export("build/model.onnx")
 
     assert (own.name, record.exporter, record.checks) == ("r", "none", [])
-    assert [sample.feeds["x"].shape for sample in own.samples(input_specs(load(record.path)))] == [
+    assert [sample.feeds["x"].shape for sample in own.samples(load_driver(record.path))] == [
         (4, 4),
         (2, 4),
     ]
@@ -102,9 +101,9 @@ def test_metric_script_is_found_beside_the_recipe():
 
 
 def test_bare_model_has_samples_only_when_given():
-    own, inputs = load_recipe("own/net.onnx"), input_specs(load("own/net.onnx"))
-    assert own.samples(inputs) is None
-    assert len(own.samples(inputs, "own/inputs.npz")) == 1
+    own, driver = load_recipe("own/net.onnx"), load_driver("own/net.onnx")
+    assert own.samples(driver) is None
+    assert len(own.samples(driver, "own/inputs.npz")) == 1
 
 
 def test_image_steps_let_an_onnx_model_take_photos():
@@ -113,7 +112,7 @@ def test_image_steps_let_an_onnx_model_take_photos():
         "own/net.onnx",
     )
     Path("photos").mkdir()  # not the built-in set, and not beside the recipe
-    samples = recipe("[preprocess.image]\nsize = 8").samples(input_specs(load("own/net.onnx")))
+    samples = recipe("[preprocess.image]\nsize = 8").samples(load_driver("own/net.onnx"))
     assert next(iter(samples)).feeds["image"].shape == (8, 3, 8, 8)
 
 
@@ -145,7 +144,7 @@ def test_mistake_names_the_file_and_the_key(text, message):
     with pytest.raises(InputError, match=rf"own/r\.toml.*{message}"):
         own = recipe(text)
         own.source_fingerprint()
-        own.samples(input_specs(load("own/net.onnx")))
+        own.samples(load_driver("own/net.onnx"))
 
 
 def test_fingerprint_follows_weights_and_export_options_alone():
@@ -216,7 +215,7 @@ def started_for_images(kind, **metadata):
 
 
 def first_batch():
-    return next(iter(load_recipe("net").samples(input_specs(load("own/net.onnx"))))).feeds["x"]
+    return next(iter(load_recipe("net").samples(load_driver("own/net.onnx")))).feeds["x"]
 
 
 @pytest.mark.parametrize(

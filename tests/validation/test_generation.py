@@ -7,11 +7,10 @@ import onnx
 import pytest
 
 import onnx_amp
-from onnx_amp.graph.folder import open_folder
+from onnx_amp.execution.drivers import load_driver
+from onnx_amp.execution.session import Session
 from onnx_amp.reports.html import to_html
 from onnx_amp.runtimes.cpu import CpuRunner
-from onnx_amp.validation.generator import find_generator
-from onnx_amp.validation.rollout import Rollout
 from tests.command_line import onnx_amp as command
 from tests.conversion import casts
 from tests.generators import END, PROMPTS, VOCABULARY, WIDTH, causal, encoder_decoder
@@ -59,9 +58,9 @@ def test_a_cache_that_does_not_fit_stays_fp32(tmp_path):
 
 
 def generated(folder, prompts, most=6):
-    generator = find_generator(open_folder(folder))
-    with CpuRunner(folder / "model.onnx") as runner:
-        steps = generator.steps(Rollout({"model.onnx": runner}), generator.routes[0], prompts, most)
+    generator = load_driver(folder)
+    with Session({"model.onnx": CpuRunner(folder / "model.onnx")}) as session:
+        steps = generator.steps(session, generator.routes[0], prompts, most)
         return np.stack([np.where(step.is_running, step.tokens, -1) for step in steps], 1)
 
 

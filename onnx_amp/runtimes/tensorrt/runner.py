@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from onnx_amp.errors import InputError, ShapeError, UnavailableError
 from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.save import on_disk
-from onnx_amp.options.choices import Flavor, Precision
+from onnx_amp.options.choices import Flavor, Precision, Target
 from onnx_amp.options.shapes import spell
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.arrays import fed, owned
 from onnx_amp.runtimes.results import Manifest, Port, Profile, ShapeRange
-from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.runtimes.runner import Arrays, Candidate, Runner, source_of
 from onnx_amp.runtimes.tensorrt import failures, library, timing
 from onnx_amp.runtimes.tensorrt.builder import build_engine
 from onnx_amp.runtimes.tensorrt.loader import load_engine
@@ -47,7 +47,10 @@ def _to_run_with(wanted: Flavor) -> Flavor:
     return library.choose((library.bound() or wanted) if wanted is Flavor.AUTO else wanted)
 
 
-class TensorRTRunner:
+class TensorRTRunner(Runner):
+    only_for = Target.TENSORRT
+    unavailable = staticmethod(unavailable)
+
     def __init__(
         self,
         source: ModelSource,
@@ -68,6 +71,10 @@ class TensorRTRunner:
         self.inputs: list[Port] = []
         self.profiles: list[Profile] = []
         self._runner: Any = None
+
+    @classmethod
+    def open(cls, candidate: Candidate, feeds: Iterable[Arrays]) -> Runner:
+        return cls(source_of(candidate), feeds)
 
     @property
     def precision(self) -> Precision | None:

@@ -1,23 +1,20 @@
 """Greedy decoding with the graphs of a folder, which are told apart by their inputs and outputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
-from onnx_amp.graph.folder import Folder
+from onnx_amp.execution.driver import Driver
+from onnx_amp.execution.session import Session
 from onnx_amp.graph.interface import TensorSpec, input_specs, output_specs
-from onnx_amp.graph.links import CACHE, CACHE_INPUTS, Links
-from onnx_amp.graph.load import load
-from onnx_amp.metrics.tasks.generation import LOGITS
-from onnx_amp.options.documents import read_json
+from onnx_amp.graph.links import CACHE, CACHE_INPUTS, LOGITS, Links
+from onnx_amp.graph.model import Model
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.text import some
-from onnx_amp.validation.rollout import Rollout
 
 _ENCODED = "last_hidden_state=encoder_hidden_states"
 DECODER_PROMPT = "tokens after the start"
@@ -42,32 +39,46 @@ class Step(NamedTuple):
     """False for the rows that ended at an earlier step."""
 
 
-@dataclass(frozen=True)
-class Generator:
-    inputs: Mapping[str, Sequence[TensorSpec]]
-    """Of each graph."""
-    encoder: str | None
-    routes: list[Route]
-    links: Links
-    settings: Mapping[str, Any]
+class Generator(Driver):
+    """`steps` decodes from a prompt, and `run` returns only the logits of the first step."""
 
-    @cached_property
-    def prompt_inputs(self) -> list[TensorSpec]:
+    owns_a_cache = True
+
+    def __init__(
+        self,
+        model: Model,
+        graphs: Mapping[str, ir.Model],
+        encoder: str | None,
+        routes: list[Route],
+        settings: Mapping[str, Any],
+    ) -> None:
+        super().__init__(model, graphs)
+        self.encoder, self.routes, self.settings = encoder, routes, settings
+        self.first, self.last = encoder or routes[0].first, routes[0].later
+        outputs = dict.fromkeys(spec.name for graph in graphs.values() for spec in output_specs(graph))
+        inputs = {spec.name for specs in self.specs.values() for spec in specs}
+        self.links = Links.matching([_ENCODED, CACHE], outputs, inputs)
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
         if self.encoder:
-            return list(self.inputs[self.encoder])
+            return list(self.specs[self.encoder])
         # The rest is made as it decodes, so a prompt may have any shape.
-        wanted = [spec for spec in self.inputs[self.routes[0].first] if spec.name in ("attention_mask", "input_ids")]
+        wanted = [spec for spec in self.specs[self.routes[0].first] if spec.name in ("attention_mask", "input_ids")]
         return [TensorSpec(s.name, s.dtype, ("batch", "length"), has_default=s.name != "input_ids") for s in wanted]
 
+    def run(self, session: Session, feeds: Arrays) -> Arrays:
+        return {LOGITS: next(self.steps(session, self.routes[0], feeds, 1)).logits}
+
     def steps(
-        self, rollout: Rollout, route: Route, prompt: Arrays, most: int, given: Tokens | None = None
+        self, session: Session, route: Route, prompt: Arrays, most: int, given: Tokens | None = None
     ) -> Iterator[Step]:
-        """Up to `most`, and until every row has ended. With `given`, of [batch, steps], those tokens are chosen."""
-        known = self._start(rollout, prompt)
+        """Yields up to `most` steps, until every row has ended. `given`, of [batch, steps], forces the tokens."""
+        known = self._start(session, prompt)
         rows, fixed = len(known["input_ids"]), self.fixed_tokens()
         is_running = np.ones(rows, bool)
         for index in range(len(fixed) + most):
-            logits = self._run(rollout, route.later if index else route.first, known, is_first=not index)
+            logits = self._run(session, route.later if index else route.first, known, is_first=not index)
             step = index - len(fixed)
             self._rule_out(logits, fixed[index] if step < 0 else None, is_first=step == 0)
             tokens = logits.argmax(1) if given is None or step < 0 else given[:, step]
@@ -79,16 +90,16 @@ class Generator:
             known["input_ids"] = np.hstack([known["input_ids"], tokens[:, None]])
             known["attention_mask"] = np.pad(known["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
 
-    def _start(self, rollout: Rollout, prompt: Arrays) -> Arrays:
+    def _start(self, session: Session, prompt: Arrays) -> Arrays:
         if self.encoder is None:
             ids = prompt["input_ids"]
             mask = prompt.get("attention_mask", np.ones_like(ids))
-            order = np.argsort(mask != 0, axis=1, kind="stable")  # padding goes first, since tokens are added last
+            order = np.argsort(mask != 0, axis=1, kind="stable")  # Padding goes first, since new tokens go last.
             return {
                 "input_ids": np.take_along_axis(ids, order, 1),
                 "attention_mask": np.take_along_axis(mask, order, 1),
             }
-        encoded = rollout.run(self.encoder, {name: feed for name, feed in prompt.items() if name != DECODER_PROMPT})
+        encoded = session.run(self.encoder, {name: feed for name, feed in prompt.items() if name != DECODER_PROMPT})
         known = {name: encoded[output] for output, name in self.links.pairs if output in encoded}
         rows, length = known["encoder_hidden_states"].shape[:2]
         if not (start := self._listed("decoder_start_token_id") or self._listed("bos_token_id")):
@@ -100,9 +111,9 @@ class Generator:
             "encoder_attention_mask": prompt.get("attention_mask", np.ones((rows, length), np.int64)),
         }
 
-    def _run(self, rollout: Rollout, graph: str, known: Arrays, *, is_first: bool) -> NDArray[Any]:
-        """One step. `known` holds all the tokens so far, and gains the new cache."""
-        specs, mask = self.inputs[graph], known["attention_mask"]
+    def _run(self, session: Session, graph: str, known: Arrays, *, is_first: bool) -> NDArray[Any]:
+        """Takes one step. `known` holds all the tokens so far, and gains the new cache."""
+        specs, mask = self.specs[graph], known["attention_mask"]
         new = slice(None) if is_first or not _takes_a_cache(specs) else slice(-1, None)
         made = {
             "input_ids": known["input_ids"][:, new],
@@ -112,7 +123,7 @@ class Generator:
             _BRANCH: np.array([not is_first]),
         }
         feeds = {spec.name: _feed(spec, known | made, graph) for spec in specs if not spec.has_default}
-        results = rollout.run(graph, feeds)
+        results = session.run(graph, feeds)
         # After its first step, a merged decoder returns an empty tensor for each part of the cache that is unchanged.
         known |= {name: results[out] for out, name in self.links.pairs if out in results and results[out].size}
         if LOGITS not in results:
@@ -120,7 +131,7 @@ class Generator:
         return np.array(results[LOGITS][:, -1], np.float32)
 
     def fixed_tokens(self) -> list[list[int]]:
-        """The choices at each place before the text begins. Whisper names a language, a task and a style there."""
+        """Returns the choices at each place before the text, where Whisper names a language, a task and a style."""
         if self.encoder is None:
             return []
         forced = dict(self.settings.get("forced_decoder_ids") or ())
@@ -161,34 +172,28 @@ def _takes_a_cache(inputs: Sequence[TensorSpec]) -> bool:
     return any(spec.name.startswith(CACHE_INPUTS) for spec in inputs)
 
 
-def find_generator(folder: Folder) -> Generator | None:
-    """None if its graphs are something else."""
-    settings: dict[str, Any] = {}
-    for path in (path for name in ("config.json", "generation_config.json") if (path := folder.path / name).is_file()):
-        if not isinstance(content := read_json(path), dict):
-            raise InputError(f"{path} must hold a table of settings.")
-        settings |= {key: value for key, value in content.items() if value is not None}
-    models = {name: load(path) for name, path in folder.graphs.items()}
-    inputs = {name: input_specs(model) for name, model in models.items()}
+def find_generator(model: Model, graphs: Mapping[str, ir.Model]) -> Generator | None:
+    """Returns None if the graphs are something else."""
+    if (settings := model.settings()) is None:
+        return None
+    inputs = {name: input_specs(graph) for name, graph in graphs.items()}
     taken = {name: {spec.name for spec in specs} for name, specs in inputs.items()}
-    given = {name: [spec.name for spec in output_specs(model)] for name, model in models.items()}
-    decoders = [name for name in models if LOGITS in given[name] and "input_ids" in taken[name]]
+    given = {name: [spec.name for spec in output_specs(graph)] for name, graph in graphs.items()}
+    decoders = [name for name in graphs if LOGITS in given[name] and "input_ids" in taken[name]]
     cached = [name for name in decoders if _takes_a_cache(inputs[name])]
     reads_an_encoder = any("encoder_hidden_states" in taken[name] for name in decoders)
     is_causal = any(str(name).endswith(_CAUSAL) for name in settings.get("architectures", ()))
     if not decoders or not (cached or reads_an_encoder or is_causal):
         return None
 
-    encoders = [name for name in models if name not in decoders]
+    encoders = [name for name in graphs if name not in decoders]
     plain, later = [name for name in decoders if name not in cached], [n for n in cached if _BRANCH not in taken[n]]
     routes = [Route(name, name) for name in cached if name not in later]
     routes += [Route(plain[0], (later or plain)[0])] if plain else [Route(name, name) for name in later[:1]]
     unused = set(decoders) - {name for route in routes for name in route}
     if unused or len(encoders) != reads_an_encoder or not all("last_hidden_state" in given[n] for n in encoders):
         raise InputError(
-            f"Cannot tell how {some(list(models), 8)} in {folder.path} work together. Keep one copy of each graph "
+            f"Cannot tell how {some(list(graphs), 8)} in {model.label} work together. Keep one copy of each graph "
             "there: an encoder if the model has one, and a merged decoder, separate ones, or both."
         )
-    every_output = dict.fromkeys(name for names in given.values() for name in names)
-    links = Links.matching([_ENCODED, CACHE], every_output, set().union(*taken.values()))
-    return Generator(inputs, next(iter(encoders), None), routes, links, settings)
+    return Generator(model, graphs, next(iter(encoders), None), routes, settings)

@@ -4,8 +4,7 @@ Each tensor is reduced to two numbers, its maximum and its negated minimum, so t
 branches, iterations and samples) is a maximum. Each graph gathers its numbers into one vector.
 """
 
-import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,70 +12,51 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp.graph.constants import constant_of
-from onnx_amp.graph.cost import counted_tensors
 from onnx_amp.graph.dtypes import FLOAT, is_float, tensor_dtype
 from onnx_amp.graph.ops import RESHAPE_OPS, op_of
-from onnx_amp.graph.ranges import Ranges, TensorRange
+from onnx_amp.graph.ranges import TensorRange
 from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.rewrite.editor import Editor
 from onnx_amp.runtimes.runner import Arrays
 
-_INT64 = ir.DataType.INT64
-_IDLE_OPS = RESHAPE_OPS | {"Constant"}  # exporters write an If of these for a squeeze
+_IDLE_OPS = RESHAPE_OPS | {"Constant"}  # Exporters write an If of these for a squeeze.
 
 
-class Probes:
-    """Adds the probes to a prepared FP32 model, in place, and reads them from its results."""
-
-    def __init__(self, model: ir.Model, *, watched: Collection[str] | None = None, of_shapes: bool = True) -> None:
-        """`watched` names the tensors whose ranges are wanted, and by default all are. The shapes are the products'."""
+class RangeObserver:
+    def __init__(self, watched: Collection[str] | None = None) -> None:
+        """`watched` names the tensors whose ranges are wanted, and by default all are."""
         self._watched = watched
         self._branches: dict[str, str] = {}
-        self._editor = Editor(model)
-        self._opset = model.opset_imports.setdefault("", 18)
         self._same_values: list[tuple[str, str]] = []
-        graph = model.graph
-        operands = [value for node in graph if of_shapes for value in counted_tensors(node)]
-        self._names, vector = self._probe(graph)
-        shapes = {
-            name_of(value): self._editor.derive("Shape", [value], "shape", _INT64) for value in dict.fromkeys(operands)
-        }
-        graph.outputs.extend([vector, *shapes.values()])
-        self._vector = name_of(vector)
-        self._outputs = {self._vector, *map(name_of, shapes.values())}
-        self._shape_outputs = {name: name_of(shape) for name, shape in shapes.items()}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
+        self._editor, self._opset = editor, model.opset_imports.setdefault("", 18)
+        self._names, vector = self._probe(model.graph)
         self.reset()
+        return [vector]
 
     def reset(self) -> None:
         self._maxima: NDArray[Any] = np.full(2 * len(self._names), -np.inf, np.float32)
 
-    def collect(self, results: Arrays) -> None:
-        self._maxima = np.fmax(self._maxima, results[self._vector])
-        shapes = {name: tuple(results[output].tolist()) for name, output in self._shape_outputs.items()}
-        # The largest run stands for all, so that no count depends on the order of the samples.
-        self._shapes = max(self._shapes, shapes, key=lambda each: (sum(map(math.prod, each.values())), *each.values()))
-
-    def removed_from(self, results: Arrays) -> Arrays:
-        """The model's own results."""
-        return {name: result for name, result in results.items() if name not in self._outputs}
+    def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
+        self._maxima = np.fmax(self._maxima, *tensors)
 
     def idle_branches(self) -> list[str]:
         """Describes each branch or loop body that computes something, and that no run has entered."""
         ran = {name for name, high in zip(self._names, self._maxima[::2], strict=True) if high == 0}
         return [words for marker, words in self._branches.items() if marker not in ran]
 
-    def ranges(self) -> Ranges:
+    def ranges(self) -> dict[str, TensorRange]:
         pairs = zip(self._names, self._maxima.reshape(-1, 2).tolist(), strict=True)
         tensors = {name: TensorRange(-depth, high) for name, (high, depth) in pairs if -depth <= high}
         tensors = {name: found for name, found in tensors.items() if name not in self._branches}
         for name, source in self._same_values:
             if source in tensors:
                 tensors[name] = tensors[source]
-        return Ranges(tensors, self._shapes)
+        return tensors
 
     def _probe(self, graph: ir.Graph) -> tuple[list[str], ir.Value]:
-        """The names of the tensors in and below `graph`, and the vector of their numbers."""
+        """Returns the names of the tensors in and below `graph`, and the vector of their numbers."""
         names: list[str] = []
         parts: list[ir.Value] = []
 
@@ -135,7 +115,7 @@ class Probes:
             return names, self._nothing(graph, 0)
         size = 2 * len(names)
         vector.shape = ir.Shape([size])
-        body.outputs.append(vector)  # a scan output: one row for each iteration
+        body.outputs.append(vector)  # A scan output gets a row for each iteration.
         for setting in "scan_output_axes", "scan_output_directions":
             if setting in node.attributes:
                 node.attributes.add(ir.AttrInt64s(setting, [*node.attributes[setting].as_ints(), 0]))
@@ -144,7 +124,7 @@ class Probes:
             "Reshape",
             [self._editor.add_output(node, "ranges"), self._constant(graph, np.array([-1, size]))],
         )
-        rows = self._append(graph, "Concat", [rows, self._nothing(graph, 1, size)], axis=0)  # it may never run
+        rows = self._append(graph, "Concat", [rows, self._nothing(graph, 1, size)], axis=0)  # It may never run.
         if self._opset < 18:
             return names, self._append(graph, "ReduceMax", [rows], axes=[0], keepdims=0)
         return names, self._append(graph, "ReduceMax", [rows, self._constant(graph, np.array([0]))], keepdims=0)

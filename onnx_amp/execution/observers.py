@@ -1,0 +1,103 @@
+"""An observer keeps one statistic of a graph's tensors, and a run takes any set of them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_amp.graph.types import forget_inferred_types
+from onnx_amp.graph.walk import name_of
+from onnx_amp.rewrite.editor import Editor
+from onnx_amp.runtimes.arrays import shape_only
+from onnx_amp.runtimes.cpu import CpuRunner
+from onnx_amp.runtimes.runner import Arrays
+
+
+class Observer(Protocol):
+    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
+        """Returns the tensors that it needs to see. It may add nodes that reduce large ones inside the graph."""
+
+    def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
+        """Takes in one run."""
+
+
+class Probes:
+    """Instruments a prepared graph, in place, so that it also returns what the observers need."""
+
+    def __init__(self, model: ir.Model, observers: Iterable[Observer]) -> None:
+        editor, outputs = Editor(model), model.graph.outputs
+        needed = [(observer, observer.probe(model, editor)) for observer in observers]
+        added = dict.fromkeys(value for _, values in needed for value in values if not value.is_graph_output())
+        for value in added:
+            value.shape = value.shape if value.is_graph_input() else None  # An inferred shape may be wrong.
+        outputs.extend(added)
+        forget_inferred_types(model)
+        self._needed = [(observer, list(map(name_of, values))) for observer, values in needed]
+        self._added = set(map(name_of, added))
+
+    def show(self, feeds: Arrays, results: Arrays) -> None:
+        for observer, names in self._needed:
+            observer.observe(feeds, [results[name] for name in names])
+
+    def removed_from(self, results: Arrays) -> Arrays:
+        """Returns the graph's own results."""
+        return {name: result for name, result in results.items() if name not in self._added}
+
+
+def observe(source: ir.Model, observers: Iterable[Observer], inputs: Iterable[Arrays]) -> None:
+    """Runs a copy of the graph on each input, for the observers alone."""
+    model = source.clone()
+    probes = Probes(model, observers)
+    with CpuRunner(model, in_order=True) as runner:
+        for feeds in inputs:
+            probes.show(feeds, runner.infer(feeds))
+
+
+class TensorObserver:
+    """Hands one whole tensor of the main graph to a statistic that NumPy computes, such as a histogram."""
+
+    def __init__(self, name: str, add: Callable[[NDArray[Any]], None]) -> None:
+        self._name, self._add = name, add
+
+    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
+        return _named(model, [self._name])
+
+    def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
+        self._add(*tensors)
+
+
+class ShapeObserver:
+    """Keeps the shapes of some tensors of the main graph in the largest run, which no order of the runs changes."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = list(dict.fromkeys(names))
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
+        return [editor.derive("Shape", [value], "shape", ir.DataType.INT64) for value in _named(model, self._names)]
+
+    def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
+        shapes = {name: tuple(shape.tolist()) for name, shape in zip(self._names, tensors, strict=True)}
+        self.shapes = max(self.shapes, shapes, key=lambda each: (sum(map(math.prod, each.values())), *each.values()))
+
+
+class FeedObserver:
+    """Keeps a stand-in for the feeds of each shape that the graph is given."""
+
+    def __init__(self) -> None:
+        self.by_shape: dict[object, Arrays] = {}
+
+    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
+        return []
+
+    def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
+        shapes = tuple((name, getattr(feed, "shape", None)) for name, feed in feeds.items())
+        if shapes not in self.by_shape:
+            self.by_shape[shapes] = {name: shape_only(feed) for name, feed in feeds.items()}
+
+
+def _named(model: ir.Model, names: Iterable[str]) -> list[ir.Value]:
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    return [values[name] for name in names]

@@ -1,0 +1,211 @@
+"""The reference for a model whose samples are separate inputs, each with its own outputs."""
+
+import math
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
+from itertools import chain, takewhile
+from typing import Any, Self
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_amp import progress
+from onnx_amp.analysis.dataflow import Dataflow
+from onnx_amp.analysis.selection import find_selection
+from onnx_amp.analysis.squashing import unsquashed_outputs
+from onnx_amp.analysis.zero_points import zero_points
+from onnx_amp.execution.driver import Driver
+from onnx_amp.execution.observers import TensorObserver, observe
+from onnx_amp.execution.session import ObservedSession, Session
+from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.interface import input_specs, output_specs
+from onnx_amp.graph.links import states_by_name
+from onnx_amp.graph.metadata import About
+from onnx_amp.graph.ops import MAC_OPS, RANDOM_OPS, op_of
+from onnx_amp.graph.walk import all_nodes, name_of, present_inputs
+from onnx_amp.metrics import Budget, Comparison, Validation
+from onnx_amp.metrics.picks import Picks
+from onnx_amp.metrics.task import Task
+from onnx_amp.metrics.tasks import recognise
+from onnx_amp.metrics.tasks.reading import TaskHints
+from onnx_amp.options.choices import Precision
+from onnx_amp.planning.patterns.states import likely_states
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.samples import Sample, Samples
+from onnx_amp.samples.repeats import Distinct
+from onnx_amp.samples.stored import recalled
+from onnx_amp.samples.stress import Stress
+from onnx_amp.samples.variety import Variety
+from onnx_amp.text import number
+from onnx_amp.validation.evidence import Evidence
+from onnx_amp.validation.independence import Infer, batch_if_independent, has_independent_rows
+from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings
+from onnx_amp.validation.tail import Tail
+
+
+class SampleOutputs(ReferenceOutputs[Driver]):
+    def __init__(
+        self, driver: Driver, graphs: Mapping[str, ir.Model], samples: Samples, settings: ReferenceSettings
+    ) -> None:
+        super().__init__(driver, graphs, samples, settings)
+        self._inputs, self._last = input_specs(graphs[driver.first]), graphs[driver.last]
+        self._outputs: list[dict[str, Any]] = []
+        self._evidence = Evidence(self._inputs)
+        self.sizes = self._evidence.sizes
+        self._hard = Stress(self._inputs, zero_points(graphs[driver.first]))
+        self._ops = {op_of(node) for graph in graphs.values() for node in all_nodes(graph.graph)}
+        self._unsquashed = unsquashed_outputs(self._last)
+        self._open_ended = {
+            spec.name for spec in output_specs(self._last) if spec.shape and not isinstance(spec.shape[-1], int)
+        }
+        self._own_drift = 0.0
+
+    def record(self) -> Self:
+        super().record()
+        if not self._evidence.variety.is_varied and sum(self._evidence.items) > 1:
+            self._look_for_variety_inside()
+        runs = ((sample, self._visible(recalled(self._outputs[index]))) for index, sample in enumerate(self.samples))
+        hints = TaskHints(About.of(self._last), self._unsquashed, self._tail)
+        self._reading = recognise(hints, self._settings.task, runs)
+        return self
+
+    def compare(self, session: Session, budget: Budget, indices: Sequence[int], *, brief: bool) -> Validation:
+        comparison = self._comparison(budget, brief=brief, is_varied=self._evidence.variety.is_varied)
+        # Random operators draw in sequence, so a sample gets the reference's numbers only in its own turn.
+        turns = range(max(indices) + 1) if self._own_drift else indices
+        for index in progress.track(turns, f"Validating ({session.name})"):
+            sample = self.samples.loaders[index]()
+            results = self.driver.run(session, sample.feeds)
+            if index in indices:
+                comparison.add(sample, recalled(self._outputs[index]), results)
+        return comparison.finish(session.name, self.samples.subset(indices))
+
+    def _widened(self, graph: str) -> ir.Model:
+        """The last graph also returns the inputs of its tail, if it has one."""
+        model = super()._widened(graph)
+        if graph == self.driver.last:
+            selection = find_selection(model)
+            self._tail = Tail(model, selection) if selection else None
+            self._hidden = set(self._tail.witnesses.values()) if self._tail else set()
+            self._while_judging = self._tail or nullcontext()
+        return model
+
+    def _run_samples(self, session: ObservedSession) -> None:
+        batches = batch_if_independent(self.samples, self._trial(session), for_engine=self._settings.is_for_an_engine)
+        distinct = Distinct(batches, self._inputs)
+        for sample in progress.track(
+            distinct, "Calibrating" if self._settings.calibrates else "Running the FP32 model"
+        ):
+            results = self.driver.run(session, sample.feeds)
+            self._outputs.append(self._spool.keep_results(results))
+            self._evidence.observe(sample, self._visible(results))
+            self._hard.observe(sample, self._visible(results))
+        self.samples = distinct.samples
+        if self._ops & {*RANDOM_OPS, "Dropout"}:
+            self._measure_own_drift(session)
+
+    def _stress_inputs(self, session: ObservedSession) -> Iterator[Iterable[Sample]]:
+        @cache
+        def keeps_rows_apart() -> bool:
+            trial = self._trial(session)
+            return trial is not None and has_independent_rows(trial, self.samples.loaders[0](), self._inputs)
+
+        if not self.samples.is_subset:
+            largest = self._largest(self.driver.first)
+            yield from self._hard.inputs()
+            yield from largest.inputs(self._hard.at, keeps_rows_apart)
+
+    def _trial(self, session: ObservedSession) -> Infer | None:
+        """Returns a way to run the model unobserved, unless it draws random numbers.
+
+        No two runs of such a model agree, and a trial would use up some of its draws.
+        """
+        return None if self._ops & RANDOM_OPS else partial(self._run_unobserved, session)
+
+    def _run_unobserved(self, session: ObservedSession, feeds: Arrays) -> Arrays:
+        with session.holding_back():
+            return self.driver.run(session, feeds)
+
+    def _feeds_of(self, graph: str, indices: Sequence[int], stress: Sequence[Sample]) -> Iterable[Arrays]:
+        if graph != self.driver.first:
+            return self.feeds[graph]
+        return (sample.feeds for sample in chain(self.samples.subset(indices), stress))
+
+    def _stress_comparison(self, budget: Budget) -> Comparison:
+        return self._comparison(budget, brief=True, is_varied=False)
+
+    def _comparison(self, budget: Budget, *, brief: bool, is_varied: bool) -> Comparison:
+        tasks: list[Task] = [Picks(self._tail)] if self._tail else []
+        tasks += [self._reading.start(brief=brief)] if self._reading else []
+        return Comparison(
+            budget,
+            tasks,
+            brief=brief,
+            is_varied=is_varied,
+            hidden=self._hidden,
+            unsquashed=self._unsquashed,
+            open_ended=self._open_ended,
+        )
+
+    def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
+        validation.items = sum(self._evidence.items[index] for index in indices)
+        validation.warnings[:0] = self._evidence.warnings(self._idle_branches)
+        if indices and (unused := self._unused_labels(validation)):
+            validation.warnings.append(unused)
+        if self._reading and not self._reading.has_findings:
+            validation.warnings.append(
+                f"As {self._reading.name}, the FP32 model finds nothing in any sample. Give some in which it does."
+            )
+        if self._own_drift:
+            extent = "even in shape" if math.isinf(self._own_drift) else f"drift {number(self._own_drift)}"
+            handling = "both drew the same random numbers" if validation.emulated else "the drift includes that"
+            validation.notes.append(
+                f"The FP32 model's own outputs differ from run to run ({extent}); here {handling}. "
+                "Drift on the stress inputs was not judged."
+            )
+        if not brief:
+            validation.warnings += _unfed_state(self._last)
+
+    def _unused_labels(self, validation: Validation) -> str | None:
+        given, task = self.samples.annotated_with, validation.task
+        if not given or (task and any(figure.reference is not None for figure in task.metrics.values())):
+            return None
+        cause = f"the outputs were read as {task.assumed}" if task else "no task was recognised, and --task names one"
+        return f"The samples' {given} were not used: {cause}."
+
+    def _look_for_variety_inside(self) -> None:
+        """Inputs and outputs that all lie near a large offset look alike. What the last layer reads has none."""
+        model, variety = super()._widened(self.driver.first), self._evidence.variety
+        operands = [value for node in model.graph if op_of(node) in MAC_OPS for value in present_inputs(node)[:2]]
+        features = [name_of(value) for value in operands if value.producer() and constant_of(value) is None]
+        observers = [TensorObserver(name, partial(_add_to, variety, name)) for name in dict.fromkeys(features[-2:])]
+        if observers:
+            observe(model, observers, (each.feeds for each in takewhile(lambda _: not variety.is_varied, self.samples)))
+
+    def _measure_own_drift(self, session: ObservedSession) -> None:
+        first, again = self.samples.loaders[0](), Comparison(Budget.parse(Precision.FP16), brief=True)
+        again.add(first, recalled(self._outputs[0]), self._run_unobserved(session, first.feeds))
+        repeat = again.finish(session.name, self.samples)
+        self._own_drift = repeat.drift or repeat.excess
+        self._is_repeatable = not self._own_drift
+
+    def _visible(self, results: Arrays) -> Arrays:
+        return {name: result for name, result in results.items() if name not in self._hidden}
+
+
+def _add_to(variety: Variety, name: str, tensor: NDArray[Any]) -> None:
+    variety.add({name: tensor})
+
+
+def _unfed_state(model: ir.Model) -> Iterator[str]:
+    pairs = states_by_name(output_specs(model), input_specs(model))
+    if not pairs and len(model.graph.inputs) > 1 and len(model.graph.outputs) > 1:
+        outputs = {state.name: output.name for state, output in likely_states(Dataflow(model))}
+        pairs = [f"{output}={state}" for state, output in outputs.items()]
+    if pairs:
+        yield (
+            "The model seems to have state, and was judged one step at a time, so errors that add up go unseen. "
+            f"Give --state {shlex.quote(','.join(pairs))}, with samples that are the steps of a stream."
+        )
