@@ -16,8 +16,6 @@ from benchmarks import subjects
 from benchmarks.processes import measure
 from benchmarks.zoo import task_metric
 from onnx_amp.execution.drivers import load_driver
-from onnx_amp.graph.interface import input_specs
-from onnx_amp.graph.load import load
 from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.samples import Samples
 from onnx_amp.samples.media_files import SUFFIXES
@@ -61,7 +59,6 @@ def compare(name: str, arguments: argparse.Namespace, scratch: Path) -> None:
     recipe, source = load_recipe(name), subjects.HOME / f"{name}-exported" / "model.onnx"
     if not source.exists():
         onnx_amp.export(name, output=source)
-    inputs = input_specs(load(source))
     if arguments.photos and recipe.preprocessor.modality == "image":
         seen, held_out = (recipe.samples(load_driver(source), folder) for folder in split(arguments.photos, scratch))
     else:

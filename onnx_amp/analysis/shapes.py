@@ -27,7 +27,9 @@ class Shapes(ShapeRules):
         super().__init__()
         self._op = op
         self._opset = graph.opset_imports.get("", 1)
-        self._record(graph.inputs, list(map(_fixed_sizes, graph.inputs)))
+        # ONNX Runtime takes any shape for an input that is declared as a scalar.
+        declared = [_fixed_sizes(value) or ([] if _has_scalar_default(value) else None) for value in graph.inputs]
+        self._record(graph.inputs, declared)
         self._run(graph, 0)
 
     def of(self, value: ir.Value | None) -> Shape | None:
@@ -129,6 +131,10 @@ def _fixed_sizes(value: ir.Value) -> list[int | None] | None:
     if len(default) != len(sizes):
         return None
     return [size if size == own else None for size, own in zip(sizes, default, strict=True)]
+
+
+def _has_scalar_default(value: ir.Value) -> bool:
+    return value.const_value is not None and _fixed_sizes(value) == []
 
 
 def _in_common(first: Content | None, second: Content | None) -> Content | None:

@@ -5,6 +5,8 @@ import onnx_ir as ir
 from onnx_amp.graph.ops import RECURRENT_OPS, op_of, ops
 
 SCATTERS = ops("ScatterElements ScatterND")
+FIRST_GROUP_NORM_WITH_STASH = 21
+_NOT_WRITTEN_OUT = ops("CumProd GlobalLpPool LpNormalization LpPool MeanVarianceNormalization")
 _FIRST_OPSET_WITH_SCAN = 9
 _SEQUENCE_LENGTHS = 4  # the place of that input
 
@@ -21,4 +23,6 @@ def is_unmeasurable(node: ir.Node, opset: int) -> bool:
         has_lengths = any(value is not None for value in node.inputs[_SEQUENCE_LENGTHS : _SEQUENCE_LENGTHS + 1])
         has_rare_settings = "activation_alpha" in node.attributes or "activation_beta" in node.attributes
         return has_lengths or has_rare_settings or opset < _FIRST_OPSET_WITH_SCAN
-    return (op == "Einsum" and len(node.inputs) > 2) or op == "CumProd" or reduction_of(node) == "mul"
+    if op == "GroupNormalization":
+        return opset < FIRST_GROUP_NORM_WITH_STASH
+    return (op == "Einsum" and len(node.inputs) > 2) or op in _NOT_WRITTEN_OUT or reduction_of(node) == "mul"

@@ -133,9 +133,8 @@ def count_macs(prepared: Prepared, measured: Mapping[str, Shape] | None = None) 
     nodes = [node for node in every_node if op_of(node) in _RULES or (_is_opaque(node) and _weight_size(node))]
     values = dict.fromkeys(value for node in nodes for value in counted_tensors(node))
     declared = {name_of(value): value.shape.numpy() for value in values if value.shape and value.shape.is_static()}
-    shapes = {
-        name: shape for name, shape in declared.items() if min(shape) >= 0
-    }  # Some exporters write -1 for dynamic.
+    # Some exporters write -1 for a dynamic size.
+    shapes = {name: shape for name, shape in declared.items() if min(shape) >= 0}
     shapes |= measured or {}
     if any(value.name not in shapes for value in values):
         shapes = _nominal_shapes(prepared.typed) | shapes
@@ -154,8 +153,8 @@ def count_macs(prepared: Prepared, measured: Mapping[str, Shape] | None = None) 
 def uncounted(model: ir.Model) -> Iterator[str]:
     """Yields the op type of each node whose work `count_macs` can only guess at, or misses."""
     for node in all_nodes(model.graph):
-        is_open_loop = op_of(node) in ("Loop", "Scan") and _steps(node) is None
-        if _is_opaque(node) or (is_open_loop and any(op_of(inner) in _RULES for inner in nodes_inside(node))):
+        runs_unknown_times = op_of(node) == "If" or (op_of(node) in ("Loop", "Scan") and _steps(node) is None)
+        if _is_opaque(node) or (runs_unknown_times and any(op_of(inner) in _RULES for inner in nodes_inside(node))):
             yield op_of(node)
 
 

@@ -171,9 +171,10 @@ class RowJudge:
 
 
 def _is_a_mask(columns: Floats, is_whole: NDArray[np.bool_]) -> bool:
-    """Returns whether these columns hold a mask's two levels or its probabilities, and not so many indices."""
+    """Returns whether these columns hold each mask's two levels or its probabilities, and not so many indices."""
     if is_whole.all():
-        return len(np.unique(columns)) <= 2
+        lowest, highest = columns.min(1, keepdims=True), columns.max(1, keepdims=True)
+        return bool(((columns == lowest) | (columns == highest)).all())
     return bool(columns.min() >= 0 and columns.max() <= 1 and columns.shape[1] > NARROW)
 
 

@@ -103,7 +103,7 @@ def _without_alpha(image: Any) -> tuple[Any, tuple[str, ...]]:
 def white_level(pictures: Iterable[DeepPicture]) -> int:
     """Returns the least usual white that clips no value. One level serves the whole set, so a dark image stays dark."""
     low, high, brightest = np.inf, -np.inf, Path()
-    are_whole, has_high_bytes = True, False
+    are_whole, has_high_bytes, spans = True, False, []
     for picture in pictures:
         values = picture.values
         if not np.isfinite(values).all():
@@ -113,6 +113,7 @@ def white_level(pictures: Iterable[DeepPicture]) -> int:
         if values.max() > high:
             high, brightest = float(values.max()), picture.path
         low = min(low, float(values.min()))
+        spans.append(float(values.max()) - float(values.min()))
         are_whole &= values.dtype.kind != "f" or bool((values == np.rint(values)).all())
         has_high_bytes |= picture.is_high_byte
     whites = _INTEGER_WHITES if are_whole and high > 1 else _FLOAT_WHITES
@@ -121,6 +122,7 @@ def white_level(pictures: Iterable[DeepPicture]) -> int:
     if white < high:
         raise InputError(f"{extent}, and nothing says which value is white. {_REMEDY}")
     is_exact = are_whole and white <= 255
-    if not is_exact and 0 < (high - low) * 255 / white < _FEWEST_LEVELS:
-        raise InputError(f"{extent}, which would be nearly blank in 8 bits with {white:,} as white. {_REMEDY}")
+    usual_span = np.median([span for span in spans if span] or high - low)  # One hot pixel must not speak for all.
+    if not is_exact and 0 < usual_span * 255 / white < _FEWEST_LEVELS:
+        raise InputError(f"{extent}, and most would be nearly blank in 8 bits with {white:,} as white. {_REMEDY}")
     return white

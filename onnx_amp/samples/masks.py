@@ -13,6 +13,7 @@ from onnx_amp.exporters.preprocess import Placement
 from onnx_amp.samples.images import opened_image
 
 _FOLDERS = ("masks", "mask", "labels", "annotations", "segmentationclass")
+_IMAGES = frozenset({"images", "image", "imgs", "img", "jpegimages"})
 _OPPOSITE = re.compile(rf"(no|non|not|un|without)[ _-]?({'|'.join(_FOLDERS)})")
 _PROBED = 16  # files of a folder
 _FEW_VALUES = 32
@@ -37,7 +38,11 @@ def find_masks(root: Path, files: Sequence[Path]) -> tuple[dict[Path, Path], set
 
     masks: set[Path] = set()
     for held in by_folder.values():
-        if _hold_labels([file for file in held if file.stem in images]):
+        paired = [file for file in held if file.stem in images]
+        # Drawings look like labels, but then so do those of the other classes.
+        others = [images[file.stem][0] for file in paired]
+        are_classes = all(folders[file] and _IMAGES.isdisjoint(folders[file]) for file in others)
+        if _hold_labels(paired) and not (are_classes and _hold_labels(others)):
             masks.update(held)
 
     def nearness(image: Path, mask: Path) -> int:

@@ -21,7 +21,8 @@ def possible_masks(feeds: Mapping[str, Any]) -> Iterator[tuple[str, Positions]]:
 
 def padding_mask(feeds: Mapping[str, Any]) -> tuple[str, Positions] | None:
     """Returns the mask that another input bears out, by holding one and the same filler wherever the mask has 0."""
-    masks = [(name, real) for name, real in possible_masks(feeds) if _has_filler(feeds, real)]
+    at_one_end = ((name, real) for name, real in possible_masks(feeds) if _pads_one_end(real))
+    masks = [(name, real) for name, real in at_one_end if _has_filler(feeds, real)]
     return min(masks, key=lambda mask: mask[1].sum(), default=None)
 
 
@@ -31,10 +32,16 @@ def is_binary(feed: NDArray[Any]) -> bool:
     return bool(((feed == 0) | (feed == 1)).all())
 
 
+def _pads_one_end(real: Positions) -> bool:
+    """A one-hot input has its ones side by side too, but anywhere in the row."""
+    return bool((real[:, 0] | real[:, -1] | ~real.any(1)).all())
+
+
 def _has_filler(feeds: Mapping[str, Any], real: Positions) -> bool:
+    """An input that holds one value everywhere bears no mask out."""
     for feed in feeds.values():
         is_beside = isinstance(feed, np.ndarray) and feed.shape[:2] == real.shape and feed.dtype.kind in "iuf"
-        if is_beside and not is_binary(feed):
+        if is_beside and not is_binary(feed) and (feed != feed.flat[0]).any():
             filler = feed[~real]
             if np.array_equal(filler[1:], filler[:-1], equal_nan=True):
                 return True

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.samples.keys import feed_digest
-from onnx_amp.samples.padding import padding_mask
+from onnx_amp.samples.padding import Positions, padding_mask
 from onnx_amp.samples.sample import Loader, Sample, Samples
 from onnx_amp.text import counted
 
@@ -69,16 +69,23 @@ def batched_feeds(sample: Sample, inputs: Sequence[TensorSpec]) -> list[str]:
 
 
 def row_keys(sample: Sample, batched: Sequence[str], rows: int) -> list[str]:
-    """Returns a hash of each row, or one of the whole sample if nothing is `batched`. Padding does not count."""
+    """Returns a hash of each row, or one of the whole sample if nothing is `batched`."""
     shared = "".join(feed_digest(sample.feeds[name]) for name in sorted(sample.feeds.keys() - batched))
     feeds = [sample.feeds[name] for name in sorted(batched)]
     _, real = padding_mask(sample.feeds) or ("", None)
+    return [shared + feed_digest(_unpadded(feeds, row, real)) for row in range(rows if batched else 0)] or [shared]
 
-    def unpadded(feed: NDArray[Any], row: int) -> Any:
-        return feed[row][real[row]] if real is not None and feed.shape[:2] == real.shape else feed[row]
 
-    keys = [shared + feed_digest([unpadded(feed, row) for feed in feeds]) for row in range(rows if batched else 0)]
-    return keys or [shared]
+def _unpadded(feeds: Sequence[NDArray[Any]], row: int, real: Positions | None) -> list[NDArray[Any]]:
+    """Returns the row of each feed, without the padding at its end if no feed holds anything there."""
+    whole = [feed[row] for feed in feeds]
+    if real is None or row >= len(real) or not real[row, 0]:
+        return whole
+    end = int(real[row].sum())
+    beside = [feed.shape[:2] == real.shape for feed in feeds]
+    if any(is_beside and (each[end:] != each[-1]).any() for each, is_beside in zip(whole, beside, strict=True)):
+        return whole
+    return [each[:end] if is_beside else each for each, is_beside in zip(whole, beside, strict=True)]
 
 
 def _load_rows(load: Loader, batched: Sequence[str], rows: list[int]) -> Sample:

@@ -5,6 +5,7 @@ They depend on the samples' values alone, and not on their order, their names or
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _REPEATED = 128  # tokens
 _LONGER = 4  # times the longest signal
 _LONGEST_SIGNAL = 1 << 20  # elements
 _LOUDER = 8
+_MOST_INPUTS = 4
 _MOST_FEATURES = 1024  # a longer last axis is time
 
 Attempts = list[Sample]
@@ -30,27 +32,47 @@ Attempts = list[Sample]
 
 
 class Stress:
+    """Stresses the token ids and the largest signals, one input at a time."""
+
     def __init__(self, inputs: Sequence[TensorSpec], zero_points: ZeroPoints | None = None) -> None:
+        self._inputs, self._zero_points = inputs, zero_points
+        self._each: dict[str, _InputStress] = {}
+
+    def observe(self, sample: Sample, outputs: Arrays | None = None) -> None:
+        """`outputs` are the FP32 model's."""
+        names = {spec.name for spec in self._inputs if spec.is_tensor and not spec.has_default}
+        feeds = {name: feed for name, feed in sample.feeds.items() if name in names and feed.ndim and feed.size}
+        if not any(self._each):
+            self._each = {name: _InputStress(name, self._inputs, self._zero_points) for name in _to_stress(feeds)}
+        for each in self._each.values():
+            each.observe(sample, feeds, outputs or {})
+
+    def inputs(self) -> Iterator[Attempts]:
+        for place, (name, each) in enumerate(self._each.items()):
+            for attempts in each.inputs():
+                yield [replace(one, name=f"{one.name} in '{name}'") for one in attempts] if place else attempts
+
+    def at(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+        """Returns an ordinary input of these shapes, made by repeating what the samples hold."""
+        return next(iter(self._each.values())).at(shapes)
+
+
+class _InputStress:
+    def __init__(self, main: str, inputs: Sequence[TensorSpec], zero_points: ZeroPoints | None) -> None:
         self._specs = {spec.name: spec for spec in inputs if spec.is_tensor and not spec.has_default}
         self._zero_points = zero_points or {}
         self._base: Arrays = {}
         """The largest item, and among equals the one with the largest outputs. Each stress input changes it."""
         self._rank = (False, -1, 0.0)
-        self._main = ""
-        self._is_text = False
+        self._main = main
         self._ends: tuple[NDArray[Any], NDArray[Any]] | None = None
         self._texts: list[list[int]] = []
         self._tokens = Counter[int]()
         self._padding = 0
 
-    def observe(self, sample: Sample, outputs: Arrays | None = None) -> None:
-        """`outputs` are the FP32 model's."""
-        feeds = {name: feed for name, feed in sample.feeds.items() if name in self._specs and feed.ndim and feed.size}
-        if not self._main:
-            self._main = _main_input(feeds)
-            self._is_text = self._main in feeds and feeds[self._main].dtype.kind == "i"
-        self._consider(sample, feeds, outputs or {})
-        if self._main in feeds and self._is_text:
+    def observe(self, sample: Sample, feeds: Arrays, outputs: Arrays) -> None:
+        self._consider(sample, feeds, outputs)
+        if self._main in feeds and feeds[self._main].dtype.kind == "i":
             self._add_texts(feeds)
         elif self._main in feeds:
             self._widen_range(feeds[self._main])
@@ -65,7 +87,6 @@ class Stress:
             yield from ([Sample(name, base | {self._main: signal})] for name, signal in self._of_signal(base))
 
     def at(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
-        """Returns an ordinary input of these shapes, made by repeating what the samples hold."""
         if self._tokens and self._main in self._base and self._main in shapes:
             length = shapes[self._main][1]
             return resized(self._with_text("", self._text(), length, length).feeds, shapes)
@@ -192,13 +213,13 @@ class Stress:
 def peaks_by_row(outputs: Arrays, rows: int) -> NDArray[Any]:
     """Returns the largest magnitude in each row of the float outputs, and NaN for a row that holds nothing else.
 
-    An output that has no such rows counts for all of them.
+    Where no output has such rows, each counts for all of them.
     """
     floats = [
         each for each in outputs.values() if isinstance(each, np.ndarray) and each.dtype.kind == "f" and each.size
     ]
     peaks = np.full(rows, np.nan if floats else 0.0)
-    for output in floats:
+    for output in [each for each in floats if each.shape[:1] == (rows,)] or floats:
         by_row = output.reshape(rows if output.shape[:1] == (rows,) else 1, -1)
         peaks = np.fmax(peaks, np.fmax(np.fmax.reduce(by_row, 1), -np.fmin.reduce(by_row, 1)))
     return peaks
@@ -221,13 +242,15 @@ def _broadcasts_to(values: NDArray[Any], signal: NDArray[Any]) -> bool:
     return values.ndim <= signal.ndim and all(size in (1, wanted) for size, wanted in sizes)
 
 
-def _main_input(feeds: Arrays) -> str:
-    """Returns the name of the token ids, or else of the largest signal. Positions and masks come last."""
-    tokens = [name for name, feed in feeds.items() if _may_be_tokens(feed)]
+def _to_stress(feeds: Arrays) -> list[str]:
+    """Returns the token ids and then the largest signals. With neither, an empty name still makes larger shapes."""
+    tokens = sorted((name for name in feeds if _may_be_tokens(feeds[name])), key=lambda name: _counts(feeds[name]))
     signals = [name for name, f in feeds.items() if f.size > 1 and (f.dtype.kind == "f" or f.dtype == np.uint8)]
-    if tokens and not (signals and all(_counts(feeds[name]) for name in tokens)):
-        return min(tokens, key=lambda name: _counts(feeds[name]))
-    return max(signals, key=lambda name: (not _is_mask(feeds[name]), feeds[name].size), default="")
+    signals.sort(key=lambda name: (_is_mask(feeds[name]), -feeds[name].size))
+    if signals and all(_counts(feeds[name]) for name in tokens):
+        tokens = []
+    first, *others = [*tokens[:1], *signals] or [""]
+    return [first, *(name for name in others if not _is_mask(feeds[name]))][:_MOST_INPUTS]
 
 
 def _may_be_tokens(feed: NDArray[Any]) -> bool:

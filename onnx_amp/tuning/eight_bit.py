@@ -13,7 +13,6 @@ from onnx_amp.errors import InputError
 from onnx_amp.execution.observers import TensorObserver, observe
 from onnx_amp.formats.plan import Plan, Quantisation, Rule
 from onnx_amp.graph.eight_bit import Layer
-from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
 from onnx_amp.options.choices import EightBit
@@ -89,7 +88,7 @@ class EightBitSearch:
     def _calibrated(self, layers: Sequence[Layer]) -> tuple[list[int], list[int], ChannelHistograms]:
         """Returns the samples that set the scales, those that are held out, and what the first showed."""
         samples, model = self._judge.reference.samples, self._graph.flow.model
-        seen, held_out = split_for_scales(samples, input_specs(model))
+        seen, held_out = split_for_scales(samples, self._judge.reference.items, model, {each.node for each in layers})
         spreads = measure_spreads(model, layers, samples.subset(seen))
         if (rows := max((spread.rows for spread in spreads.values()), default=_FEWEST_ROWS)) < _FEWEST_ROWS:
             raise InputError(

@@ -1,13 +1,31 @@
 """Splits the samples in two: those that set 8-bit scales, and other rows that judge them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_amp.analysis.dataflow import reach
 from onnx_amp.errors import InputError
-from onnx_amp.graph.interface import TensorSpec
+from onnx_amp.graph.interface import TensorSpec, spec_of
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.samples.repeats import batched_feeds, row_keys
+from onnx_amp.samples.variety import some_of_each
 from onnx_amp.text import counted
 from onnx_amp.validation.evidence import THIN, may_hold_items
+
+_NEAR = 1e-3  # Rows that differ by less than this share of their spread round to the same 8 bits.
+_MOST_COPIES = 0.25  # A batch with a larger share of copies is not held out.
+_MOST_COMPARED = 2048  # rows
+
+
+class _Rows(NamedTuple):
+    keys: list[str]
+    floats: NDArray[Any]
+    """Some of each row's float inputs. It has no columns if there are none."""
 
 
 def refuse_noise(samples: Samples) -> None:
@@ -18,18 +36,37 @@ def refuse_noise(samples: Samples) -> None:
         )
 
 
-def split_for_scales(samples: Samples, inputs: Sequence[TensorSpec]) -> tuple[list[int], list[int]]:
-    """Returns every other sample, and those of the rest that share no row with them."""
-    keys = [_rows_of(sample, inputs) for sample in samples]
-    seen = list(range(len(keys)))[::2]
-    calibrating = set().union(*(keys[index] for index in seen))
-    held_out = [index for index in range(len(keys))[1::2] if calibrating.isdisjoint(keys[index])]
-    if (count := len(set().union(*keys))) < THIN:
+def split_for_scales(
+    samples: Samples, answered: Sequence[int], model: ir.Model, layers: Collection[ir.Node]
+) -> tuple[list[int], list[int]]:
+    """Returns every other sample, and those of the rest whose rows are new to the `layers`.
+
+    `answered` says for how many of each sample's rows the FP32 model has an answer.
+    """
+    inputs = _inputs_read_by(layers, model)
+    rows = [_rows_of(sample, inputs) for sample in samples]
+    seen = list(range(len(rows)))[::2]
+    known = {key for index in seen for key in rows[index].keys}
+    widths = {rows[index].floats.shape[1] for index in seen} - {0}
+    calibrating = {width: _Neighbours([rows[index].floats for index in seen], width) for width in widths}
+    held_out, fresh = [], 0
+    for index in range(len(rows))[1::2]:
+        keys, floats = rows[index]
+        is_copy = np.array([key in known for key in keys])
+        if floats.shape[1] in calibrating:
+            is_copy |= calibrating[floats.shape[1]].are_near(floats)
+        if is_copy.mean() <= _MOST_COPIES:
+            held_out.append(index)
+            fresh += min(len(set(np.array(keys)[~is_copy])), answered[index])
+    if (count := len({key for each in rows for key in each.keys})) < THIN:
         cause = f"there are only {counted(count, 'different sample')}, and {THIN} are the least"
-    elif len(keys) == 1:
+    elif len(rows) == 1:
         cause = f"all {count:,} different samples are in one batch"
-    elif 2 * len(set().union(*(keys[index] for index in held_out))) < THIN:
-        cause = f"fewer than {THIN // 2} are left once the batches that set the scales, and their copies, are taken out"
+    elif 2 * fresh < THIN:
+        cause = (
+            f"fewer than {THIN // 2} are left without the batches that set the scales, their copies and near copies, "
+            "and the rows that give only NaN"
+        )
     else:
         return seen, held_out
     raise InputError(
@@ -38,10 +75,48 @@ def split_for_scales(samples: Samples, inputs: Sequence[TensorSpec]) -> tuple[li
     )
 
 
-def _rows_of(sample: Sample, inputs: Sequence[TensorSpec]) -> set[str]:
+def _inputs_read_by(layers: Collection[ir.Node], model: ir.Model) -> list[TensorSpec]:
+    """An input that no layer depends on, such as a row's id, does not make the row a new one."""
+
+    def is_read(value: ir.Value) -> bool:
+        ahead = reach(value.consumers(), ir.Node.successors)
+        return any(node in layers or node.graph is not model.graph for node in ahead)
+
+    return list(map(spec_of, list(filter(is_read, model.graph.inputs)) or model.graph.inputs))
+
+
+def _rows_of(given: Sample, inputs: Sequence[TensorSpec]) -> _Rows:
     """A batch that the user made has no items, and its rows may still be copies of another batch's."""
+    sample = replace(given, feeds={spec.name: given.feeds[spec.name] for spec in inputs if spec.name in given.feeds})
     if sample.items:
-        return set(row_keys(sample, batched_feeds(sample, inputs), len(sample.items)))
-    named = [spec.name for spec in inputs if spec.name in sample.feeds and may_hold_items(spec)]
-    rows = {len(sample.feeds[name]) for name in named}
-    return set(row_keys(sample, named if len(rows) == 1 else [], max(rows, default=0)))
+        batched, count = batched_feeds(sample, inputs), len(sample.items)
+    else:
+        named = [spec.name for spec in inputs if spec.name in sample.feeds and may_hold_items(spec)]
+        lengths = {len(sample.feeds[name]) for name in named}
+        batched, count = named if len(lengths) == 1 else [], max(lengths, default=0)
+    keys = row_keys(sample, batched, count)
+    feeds = [sample.feeds[name][:count] for name in batched] or [np.asarray(f)[None] for f in _arrays_of(sample)]
+    if not feeds or any(feed.dtype.kind != "f" or not feed.size for feed in feeds):
+        return _Rows(keys, np.zeros((len(keys), 0)))
+    return _Rows(keys, np.nan_to_num(np.hstack(list(map(some_of_each, feeds))), posinf=0, neginf=0))
+
+
+def _arrays_of(sample: Sample) -> list[NDArray[Any]]:
+    return [feed for feed in sample.feeds.values() if isinstance(feed, np.ndarray)]
+
+
+class _Neighbours:
+    """The first rows of one width, with each column in its own scale."""
+
+    def __init__(self, batches: Sequence[NDArray[Any]], width: int) -> None:
+        rows = np.concatenate([batch for batch in batches if batch.shape[1] == width])[:_MOST_COMPARED]
+        self._middle = rows.mean(0, np.float64)
+        self._spread = np.maximum(rows.std(0, np.float64), _NEAR * np.abs(self._middle)) + np.finfo(np.float32).tiny
+        self._rows = (rows - self._middle) / self._spread
+        self._squares = np.square(self._rows).sum(1)
+
+    def are_near(self, given: NDArray[Any]) -> NDArray[np.bool_]:
+        """Returns for each row whether one of these is nearly the same."""
+        rows = (given - self._middle) / self._spread
+        least = np.square(rows).sum(1) + (self._squares - 2 * rows @ self._rows.T).min(1)
+        return np.asarray(least <= _NEAR**2 * rows.shape[1])

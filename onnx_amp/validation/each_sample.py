@@ -42,6 +42,7 @@ from onnx_amp.text import number
 from onnx_amp.validation.evidence import Evidence
 from onnx_amp.validation.independence import Infer, batch_if_independent, has_independent_rows
 from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings
+from onnx_amp.validation.stress import typical_size
 from onnx_amp.validation.tail import Tail
 
 
@@ -53,7 +54,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         self._inputs, self._last = input_specs(graphs[driver.first]), graphs[driver.last]
         self._outputs: list[dict[str, Any]] = []
         self._evidence = Evidence(self._inputs)
-        self.sizes = self._evidence.sizes
+        self.items, self.sizes = self._evidence.items, self._evidence.sizes
         self._hard = Stress(self._inputs, zero_points(graphs[driver.first]))
         self._ops = {op_of(node) for graph in graphs.values() for node in all_nodes(graph.graph)}
         self._unsquashed = unsquashed_outputs(self._last)
@@ -99,9 +100,11 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             distinct, "Calibrating" if self._settings.calibrates else "Running the FP32 model"
         ):
             results = self.driver.run(session, sample.feeds)
-            self._outputs.append(self._spool.keep_results(results))
-            self._evidence.observe(sample, self._visible(results))
-            self._hard.observe(sample, self._visible(results))
+            self._outputs.append(self._keep(results))
+            visible = self._visible(results)
+            # Where the outputs are only labels, the scores behind them show whether there was an answer.
+            self._evidence.observe(sample, visible if any(map(typical_size, visible.values())) else results)
+            self._hard.observe(sample, visible)
         self.samples = distinct.samples
         if self._ops & {*RANDOM_OPS, "Dropout"}:
             self._measure_own_drift(session)
@@ -110,7 +113,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         @cache
         def keeps_rows_apart() -> bool:
             trial = self._trial(session)
-            return trial is not None and has_independent_rows(trial, self.samples.loaders[0](), self._inputs)
+            return trial is not None and has_independent_rows(trial, self.samples, self._inputs)
 
         if not self.samples.is_subset:
             largest = self._largest(self.driver.first)
@@ -176,11 +179,17 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         return f"The samples' {given} were not used: {cause}."
 
     def _look_for_variety_inside(self) -> None:
-        """Inputs and outputs that all lie near a large offset look alike. What the last layer reads has none."""
+        """Inputs and outputs that all lie near a large offset look alike. The last layer's operands have none."""
         model, variety = super()._widened(self.driver.first), self._evidence.variety
-        operands = [value for node in model.graph if op_of(node) in MAC_OPS for value in present_inputs(node)[:2]]
-        features = [name_of(value) for value in operands if value.producer() and constant_of(value) is None]
-        observers = [TensorObserver(name, partial(_add_to, variety, name)) for name in dict.fromkeys(features[-2:])]
+        products = [node for node in all_nodes(model.graph) if op_of(node) in MAC_OPS]
+        if any(node.graph is not model.graph for node in products):
+            variety.is_varied = True  # A subgraph cannot be looked into, and only evidence may relax a check.
+            return
+        operands = [value for node in products for value in (*present_inputs(node)[:2], node.outputs[0])]
+        features = [
+            name_of(value) for value in operands if value.name and value.producer() and constant_of(value) is None
+        ]
+        observers = [TensorObserver(name, partial(_add_to, variety, name)) for name in dict.fromkeys(features[-3:])]
         if observers:
             observe(model, observers, (each.feeds for each in takewhile(lambda _: not variety.is_varied, self.samples)))
 

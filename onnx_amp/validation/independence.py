@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,13 @@ from onnx_amp.rewrite.widen import widened_copy
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample, Samples
+from onnx_amp.samples.stress import resized
 
 Infer = Callable[[Arrays], Arrays]
 
 _SAME = 1e-4  # of the variation. FP32 kernels sum in another order at another batch size.
 _FP32_NOISE = 1e-5  # of the size
+_SAMPLES_READ = 8
 _TIED = 1e-3  # of a discrete output
 
 
@@ -51,18 +54,25 @@ def batch_if_independent_in(model: ModelSource, samples: Samples, *, for_engine:
         return replace(samples, untested=None)
 
 
-def has_independent_rows(infer: Infer, sample: Sample, inputs: Sequence[TensorSpec]) -> bool:
-    """Tests it on the first two rows of a sample, or on its one row twice."""
+def has_independent_rows(infer: Infer, samples: Samples, inputs: Sequence[TensorSpec]) -> bool:
+    """Tests it on two different rows of the samples. Equal rows would hide a mean over the batch."""
+    base = samples.loaders[0]()
     free = [
-        spec.name for spec in inputs if spec.name in sample.feeds and spec.shape and not isinstance(spec.shape[0], int)
+        spec.name for spec in inputs if spec.name in base.feeds and spec.shape and not isinstance(spec.shape[0], int)
     ]
-    if not all(len(sample.feeds[name]) for name in free):
-        return False
-    together, alone = (
-        Sample(sample.name, sample.feeds | {name: sample.feeds[name].take(rows, 0, mode="wrap") for name in free})
-        for rows in ([0, 1], [1])
+    shapes = {name: [1, *np.shape(base.feeds[name])[1:]] for name in free}
+    rows = (
+        resized({name: sample.feeds[name].take([row], 0, mode="wrap") for name in free}, shapes)
+        for sample in islice(samples, _SAMPLES_READ)
+        if all(len(sample.feeds.get(name, ())) for name in free)
+        for row in range(max((len(sample.feeds[name]) for name in free), default=0))
     )
-    return rows_are_independent(infer, together, alone)
+    first = next(rows, {})
+    for second in rows:
+        if any(first[name].tobytes() != second[name].tobytes() for name in free):
+            both = {name: np.concatenate([first[name], second[name]]) for name in free}
+            return rows_are_independent(infer, Sample("", base.feeds | both), Sample("", base.feeds | second))
+    return False
 
 
 def rows_are_independent(infer: Infer, together: Sample, alone: Sample) -> bool:

@@ -1,9 +1,10 @@
 """The largest shapes that an engine is built for. A sum grows with them, so the verdict must cover them too."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.options.shapes import Shape, spell
 from onnx_amp.runtimes.results import Port, Profile
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.runtimes.tensorrt.axes import declared_inputs, places_of
+from onnx_amp.runtimes.tensorrt.axes import declared_inputs, places_of, unnamed
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, extent
 from onnx_amp.runtimes.tensorrt.resolution import resolve
 from onnx_amp.text import some
@@ -33,16 +34,17 @@ class BuiltShapes:
     profiles: Mapping[str, Sequence[Profile]] = field(default_factory=dict)
 
     def check_names(self, models: Iterable[ir.Model]) -> None:
-        self.request.check_names([port for model in models for port in declared_inputs(input_specs(model))])
+        self.request.check_names([port for model in models for port in _ports(input_specs(model))])
 
     def of(self, graph: str, inputs: Sequence[TensorSpec], seen: Sequence[Arrays]) -> "Largest":
         """`seen` has feeds of every shape that the samples gave the graph."""
-        ports = declared_inputs([spec for spec in inputs if not spec.has_default])
+        ports = _ports([spec for spec in inputs if not spec.has_default])
         request = self.request.for_inputs(ports)
         profiles = self.profiles.get(graph, ())
         for port in ports:
             limits = profiles[0].get(port.name) if profiles else request.range_of(port)
-            port.is_shape_tensor = _may_set_a_shape(port) and limits is not None and limits.max != port.shape
+            is_named = any(unnamed(place) in each for each in request.profiles for place in places_of(port))
+            port.is_shape_tensor &= is_named or (limits is not None and limits.max != port.shape)
         if not profiles:
             # With no shapes asked for, samples that no engine could take are for `build` to refuse.
             is_asked = any((request.min, request.opt, request.max, *request.profiles))
@@ -57,7 +59,7 @@ class Largest:
     def __init__(
         self, ports: Sequence[Port], profiles: Sequence[Profile], seen: Sequence[Arrays], *, is_engine: bool
     ) -> None:
-        self._is_engine = is_engine
+        self._is_engine, self._feeds = is_engine, seen
         names = {name for profile in profiles for name in profile}
         self._ports = {port.name: port for port in ports if port.name in names}
         self._profiles = [{name: profile[name] for name in self._ports} for profile in profiles]
@@ -106,7 +108,10 @@ class Largest:
             values = {name: shape for name, shape in shapes.items() if self._ports[name].is_shape_tensor}
             feeds = make({name: shape for name, shape in shapes.items() if name not in values})
             feeds |= {name: np.array(v, feeds[name].dtype).reshape(feeds[name].shape) for name, v in values.items()}
-            yield LargestInput(f"{label}, {some(list(dict.fromkeys(map(spell, shapes.values()))))}", feeds)
+            name = f"{label}, {some(list(dict.fromkeys(map(spell, shapes.values()))))}"
+            if lengths := _grown_lengths(feeds, [*self._feeds, make({})], values):
+                yield LargestInput(name, feeds | lengths)
+            yield LargestInput(name, feeds)
             halved = {name: np.clip(most[name], np.floor_divide(s, 2), s).tolist() for name, s in shapes.items()}
             if halved == shapes or self._is_seen(halved):
                 return
@@ -116,5 +121,23 @@ class Largest:
         return any(all(np.greater_equal(seen[name], shapes[name]).all() for name in shapes) for seen in self._seen)
 
 
-def _may_set_a_shape(port: Port) -> bool:
-    return port.dtype.startswith("int") and len(port.shape) <= 1 and -1 not in port.shape
+def _ports(inputs: Sequence[TensorSpec]) -> list[Port]:
+    """Only TensorRT can tell which inputs set a shape, so all that may do so are marked."""
+    ports = declared_inputs(inputs)
+    for port in ports:
+        port.is_shape_tensor = port.dtype.startswith("int") and len(port.shape) <= 1 and -1 not in port.shape
+    return ports
+
+
+def _grown_lengths(feeds: Arrays, seen: Sequence[Arrays], fixed: Collection[str]) -> Arrays:
+    """Returns new values for the integers that give the length of another input, as they did in a sample."""
+    arrays = {name: feed for name, feed in feeds.items() if isinstance(feed, np.ndarray)}
+    counts = [name for name, feed in arrays.items() if feed.dtype.kind == "i" and math.prod(feed.shape[1:]) == 1]
+    places = [(name, axis) for name, feed in arrays.items() if name not in counts for axis in range(feed.ndim)]
+    grown = {}
+    for name, (other, axis) in product((name for name in counts if name not in fixed), places):
+        sizes = [(each[name], each[other].shape[axis]) for each in seen if name in each and other in each]
+        is_length = any(lengths.max(initial=0) == size > 1 for lengths, size in sizes)
+        if is_length and feeds[other].shape[axis] > max(size for _, size in sizes):
+            grown[name] = np.full_like(feeds[name], feeds[other].shape[axis])
+    return grown

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_amp.execution.driver import Driver
@@ -31,7 +32,7 @@ from onnx_amp.samples.stored import Spool, recalled
 from onnx_amp.validation.evidence import Size
 from onnx_amp.validation.independence import batch_if_independent_in
 from onnx_amp.validation.largest import BuiltShapes, Largest
-from onnx_amp.validation.stress import Run, StressJudge, is_undefined, legal_inputs
+from onnx_amp.validation.stress import Run, StressJudge, is_undefined, legal_inputs, typical_size
 
 DriverT = TypeVar("DriverT", bound=Driver)
 OpenRunner = Callable[[Candidate, Iterable[Arrays]], Runner]
@@ -50,6 +51,8 @@ class ReferenceSettings:
 class ReferenceOutputs(ABC, Generic[DriverT]):
     """What is the same for every driver. A subclass says how the samples are run and compared."""
 
+    items: Sequence[int] = ()
+    """How many separate inputs each sample holds that the FP32 model has an answer for."""
     sizes: Sequence[Size] = ()
     has_separate_samples = True
     """Some of the samples can be run without the others."""
@@ -63,6 +66,9 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         self.driver, self.graphs, self.samples, self._settings = driver, graphs, samples, settings
         self._spool = Spool()
         self._stress_outputs: list[Any] = []
+        self._undefined: set[str] = set()
+        """The outputs that hold a NaN or an infinity on the samples too, as a padded list does."""
+        self._usual_sizes: dict[str, float] = {}
 
     @classmethod
     def open_samples(
@@ -119,7 +125,9 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
                 place = [each.name for each in self.stress].index(sample.name)
                 return self._replay_stress(session, sample, self._stress_outputs[place])
 
-            stress_judge = StressJudge(budget, self._stress_comparison, session.overflow, self._is_repeatable)
+            stress_judge = StressJudge(
+                budget, self._stress_comparison, session.overflow, self._usual_sizes, self._is_repeatable
+            )
             stress_judge.judge(validation, hard, replay)
         validation.checks += self._uncovered
         validation.emulated = session.is_emulated
@@ -151,6 +159,14 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         widen_under_the_same_names(copy)
         return copy
 
+    def _keep(self, results: Arrays) -> dict[str, Any]:
+        """Stores the FP32 model's outputs on a sample, and notes what they are like."""
+        self._undefined.update(name for name, result in results.items() if is_undefined(result))
+        for name, result in results.items():
+            if size := typical_size(result):
+                self._usual_sizes[name] = min(size, self._usual_sizes.get(name, size))
+        return self._spool.keep_results(results)
+
     def _largest(self, graph: str) -> Largest:
         return self._settings.built.of(graph, input_specs(self.graphs[graph]), self.feeds[graph])
 
@@ -166,9 +182,12 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         return outputs is not None
 
     def _record_stress(self, session: Session, sample: Sample) -> Any:
-        """Returns what `_replay_stress` needs of the FP32 model's outputs, or None if they are not finite."""
+        """Returns what `_replay_stress` needs of the FP32 model's outputs, or None if it has no answer."""
         results = self.driver.run(session, sample.feeds)
-        return None if any(map(is_undefined, results.values())) else self._spool.keep_results(results)
+        undefined = {name for name, result in results.items() if is_undefined(result)}
+        if undefined - self._undefined or (undefined and not any(np.isfinite(results[n]).any() for n in undefined)):
+            return None
+        return self._spool.keep_results(results)
 
     def _replay_stress(self, session: Session, sample: Sample, recorded: Any) -> list[Run]:
         return [Run(sample, recalled(recorded), self.driver.run(session, sample.feeds))]

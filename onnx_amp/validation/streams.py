@@ -71,7 +71,7 @@ class StreamOutputs(ReferenceOutputs[Stream]):
 
     def _run_samples(self, session: ObservedSession) -> None:
         windows = self._windows(session, "Running the FP32 model")
-        self._outputs = [self._spool.keep_results(results) for _, results in windows]
+        self._outputs = [self._keep(results) for _, results in windows]
 
     def _stress_inputs(self, session: ObservedSession) -> Iterable[Iterable[Sample]]:
         """A stream's only stress input is its last step, with its state, grown to the largest shapes."""

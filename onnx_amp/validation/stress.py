@@ -4,7 +4,7 @@ A new NaN, a new infinity or an overflow fails it. So does drift past their allo
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,13 +15,16 @@ from onnx_amp import progress
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError, ShapeError
 from onnx_amp.metrics import Budget, Comparison, Validation
+from onnx_amp.metrics.distance import compared, squares
 from onnx_amp.metrics.result import StressResult
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.samples.repeats import row_keys
+from onnx_amp.samples.variety import some_of_each
 from onnx_amp.text import number, some
 
 _CHECK = "stress inputs"
+_QUIETEST = 0.1
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,15 @@ def is_undefined(output: object) -> bool:
     return isinstance(output, np.ndarray) and output.dtype.kind == "f" and not output.max(initial=0) < np.inf
 
 
+def typical_size(output: object, *, in_full: bool = False) -> float:
+    """Returns the root mean square of a float output's real values, by default from some of them. Otherwise 0."""
+    if not (isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size):
+        return 0.0
+    values = output if in_full else some_of_each(output[None])
+    real = compared(values, values)
+    return math.sqrt(squares(real.reference) / max(real.elements, 1))
+
+
 class Run(NamedTuple):
     """What both models gave. A generator has one for each row of a stress input."""
 
@@ -72,6 +84,8 @@ class StressJudge:
     comparison: Callable[[Budget], Comparison]
     overflow: Callable[[], str | None]
     """Says what overflowed inside the candidate since it was last asked."""
+    usual_sizes: Mapping[str, float]
+    """The least `typical_size` of each output on the samples."""
     is_repeatable: bool = True
     """A model that draws random numbers has no one right answer here, so its drift does not count."""
 
@@ -98,6 +112,8 @@ class StressJudge:
         self._add_check(validation)
 
     def _result(self, validation: Validation, sample: Sample, runs: Sequence[Run]) -> StressResult:
+        if not isinstance(sample, LargestInput):
+            runs = [self._floored(run, validation) for run in runs]
         found, is_broken = self._compared(runs, 1.0, validation.runtime)
         miss, overflow = _worst_miss(found), self.overflow()
         if overflow or is_broken:
@@ -117,6 +133,25 @@ class StressJudge:
                 f"Over budget on the stress input '{sample.name}': {miss}. --stress holds it to the budget."
             )
         return result
+
+    def _floored(self, run: Run, validation: Validation) -> Run:
+        """An edge filter gives only rounding noise on a flat frame, and no error is small beside that.
+
+        So the error of an output that is about zero is scaled to what it would be beside a tenth of its usual size.
+        """
+        candidate = dict(run.candidate)
+        for name in sorted(self.usual_sizes.keys() & run.reference.keys() & candidate.keys()):
+            reference, floor = run.reference[name], _QUIETEST * self.usual_sizes[name]
+            if (size := typical_size(reference, in_full=True)) < floor and reference.shape == candidate[name].shape:
+                with np.errstate(all="ignore"):
+                    error = (candidate[name] - reference) * ((size or 1) / floor)  # Against zeros, drift is absolute.
+                    candidate[name] = np.where(np.isfinite(error), reference + error, candidate[name])
+                if error.any():
+                    validation.notes.append(
+                        f"On '{run.sample.name}', FP32's {name} is about zero, so the error counts against a tenth of "
+                        "its size on the samples."
+                    )
+        return run._replace(candidate=candidate)
 
     def _compared(self, runs: Sequence[Run], slack: float, runtime: str) -> tuple[Validation, bool]:
         """Returns the verdict under `slack` times the budget, and whether an output has a new NaN or infinity."""

@@ -33,7 +33,7 @@ def test_a_folder_gets_the_same_files_one_verdict_and_a_16_bit_cache(make, tmp_p
     source, out = make(tmp_path / "source"), tmp_path / "out"
     report = onnx_amp.convert(source, out, data=PROMPTS).report
     assert (report.verdict, report.summary.mac_share, report.proof.first) == ("passed", 1, None)
-    assert sorted(path.name for path in out.iterdir()) == sorted(path.name for path in source.iterdir())
+    assert sorted(path.name for path in out.glob("[!.]*")) == sorted(path.name for path in source.iterdir())
     for path in out.glob("*.onnx"):
         onnx.checker.check_model(path, full_check=True)
         for name, kind in types_in(path).items():

@@ -28,6 +28,7 @@ from onnx_amp.analysis.bounds.bound import (
     within,
 )
 from onnx_amp.analysis.bounds.call import Call, Rule
+from onnx_amp.graph.composite import FIRST_GROUP_NORM_WITH_STASH
 from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.ops import ops
 from onnx_amp.options.choices import Precision
@@ -35,7 +36,6 @@ from onnx_amp.options.choices import Precision
 _KERNEL_ERROR = 1.02  # of a statistic that a kernel sums in FP32
 _SMALLEST_EPSILON = 1e-30  # FP32 itself loses squares not far below it
 _FIRST_SOFTMAX_ON_ONE_AXIS = 13
-_FIRST_GROUP_NORM_WITH_STASH = 21
 
 
 def _standardised(call: Call, count: float, axis: int | None = None) -> Bound:
@@ -78,7 +78,7 @@ def _group_norm(call: Call) -> Bound:
     rank = len(call.shape() or ())
     axes: Sequence[int] | None = range((1 if call.op == "GroupNormalization" else 2) - rank, 0) if rank else None
     count = call.elements(axes) / call.setting("num_groups", 1)
-    if call.op == "InstanceNormalization" or _opset(call) < _FIRST_GROUP_NORM_WITH_STASH:
+    if call.op == "InstanceNormalization" or _opset(call) < FIRST_GROUP_NORM_WITH_STASH:
         # Nothing says that these keep their statistics in FP32, so the sum of squared deviations must fit.
         call.sums_up_to(count * float(np.square(2 * call.operand(0).peak)) * (1 + summing_error(count, call.precision)))
     return _affine(call, _standardised(call, count), _by_channel(call, 1), _by_channel(call, 2))

@@ -1,10 +1,13 @@
 """The arithmetic that carries a state: a Loop's, a Scan's, or one that may be fed back from step to step."""
 
 from collections.abc import Iterator
+from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
+from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.interface import spec_of
 from onnx_amp.graph.links import could_feed
@@ -13,13 +16,15 @@ from onnx_amp.graph.walk import through_branches
 from onnx_amp.planning.lists import BOUNDED
 
 _ENDS_A_STATE = MAC_OPS | BOUNDED | {"Loop", "Scan"}
+_SLOW_DECAY = 0.99, 1.001
+_WIDEST_STATE = 512
 
 
 def carried_states(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     """state = state * decay + update. Rounded at every step, it forgets an update below a thousandth of itself.
 
     A decay of 0.9995 becomes 1, so the way to it is kept too, and so is the small rate that scales the update.
-    A layer or a Tanh makes the state anew, and ends this.
+    An ordinary layer or a Tanh makes the state anew, and ends this.
     """
 
     def towards_the_decay(node: ir.Node) -> list[ir.Node]:
@@ -50,7 +55,7 @@ def likely_states(flow: Dataflow) -> list[tuple[ir.Value, ir.Value]]:
     found = []
     for state in (value for value in inputs if any(other is not value for other in fed)):
         arithmetic = [node for node in _ahead(flow, state) if flow.op[node] not in MOVEMENT_OPS | CAST_OPS | {"If"}]
-        updated = set(reach(arithmetic, flow.consumers, lambda node: flow.op[node] not in _ENDS_A_STATE))
+        updated = set(reach(arithmetic, flow.consumers, partial(_keeps_a_state, flow)))
         outputs = [value for value in graph.outputs if value.producer() in updated]
         found += [(state, output) for output in outputs if could_feed(spec_of(output), spec_of(state))]
     return found
@@ -58,11 +63,31 @@ def likely_states(flow: Dataflow) -> list[tuple[ir.Value, ir.Value]]:
 
 def _ahead(flow: Dataflow, state: ir.Value) -> list[ir.Node]:
     """Returns the nodes that the state reaches before anything makes it anew."""
-
-    def keeps_it(node: ir.Node) -> bool:
-        return flow.op[node] not in _ENDS_A_STATE
-
+    keeps_it = partial(_keeps_a_state, flow)
     return reach(filter(keeps_it, flow.readers[state]), flow.consumers, keeps_it)
+
+
+def _keeps_a_state(flow: Dataflow, node: ir.Node) -> bool:
+    """A product does if it only adds to the state, scales each element, or has a matrix that barely shrinks it."""
+    op = flow.op[node]
+    if op == "Einsum":
+        terms, _, result = node.attributes.get_string("equation", "").partition("->")
+        return set(filter(str.isalpha, terms)) == set(filter(str.isalpha, result))
+    if op not in ("Gemm", "MatMul"):
+        return op not in _ENDS_A_STATE
+    if any(value is not None and value not in flow.constants for value in node.inputs[2:]):
+        return True
+    return any(map(_barely_shrinks, filter(None, map(constant_of, node.inputs[:2]))))
+
+
+def _barely_shrinks(matrix: ir.TensorProtocol) -> bool:
+    shape = matrix.shape.numpy()
+    if len(shape) != 2 or not 0 < shape[0] == shape[1] <= _WIDEST_STATE:
+        return False
+    values = matrix.numpy().astype(np.float32)
+    low, high = _SLOW_DECAY
+    # No row is longer than the largest singular value, which spares most layers the decomposition.
+    return bool(np.linalg.norm(values, axis=1).max() <= high and low <= np.linalg.norm(values, 2) <= high)
 
 
 def _updating(flow: Dataflow, state: ir.Value, returned: list[ir.Value]) -> list[ir.Node]:
