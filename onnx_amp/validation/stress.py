@@ -24,7 +24,8 @@ from onnx_amp.samples.variety import some_of_each
 from onnx_amp.text import number, some
 
 _CHECK = "stress inputs"
-_QUIETEST = 0.1
+_ABOUT_ZERO = 2.0**-12  # This share of an output's usual size is less than FP16 rounds the usual outputs by.
+_FLOOR = 0.1
 
 
 @dataclass(frozen=True)
@@ -141,8 +142,9 @@ class StressJudge:
         """
         candidate = dict(run.candidate)
         for name in sorted(self.usual_sizes.keys() & run.reference.keys() & candidate.keys()):
-            reference, floor = run.reference[name], _QUIETEST * self.usual_sizes[name]
-            if (size := typical_size(reference, in_full=True)) < floor and reference.shape == candidate[name].shape:
+            reference, usual = run.reference[name], self.usual_sizes[name]
+            size, floor = typical_size(reference, in_full=True), _FLOOR * usual
+            if size < _ABOUT_ZERO * usual and reference.shape == candidate[name].shape:
                 with np.errstate(all="ignore"):
                     error = (candidate[name] - reference) * ((size or 1) / floor)  # Against zeros, drift is absolute.
                     candidate[name] = np.where(np.isfinite(error), reference + error, candidate[name])

@@ -9,12 +9,14 @@ from tests.graphs import normal, parse, weight, with_names
 
 STREAM = {"x": normal(1024, 1, 8) + 1}
 STATE = "h_out=h_in"
+NEAR = 0.9998 * np.eye(16)
+NEAR[0, 1] = 0.01  # It now lengthens some states, so the planner does not take it for a decay.
 
 
 def recurrence(update="kept = Mul(h_in, decay) h_out = Add(kept, u)", batch="1"):
     text = f"""g (float[{batch},8] x, float[{batch},16] h_in) => (float[{batch},16] y, float[{batch},16] h_out) {{
         u = MatMul(x, w) {update} y = MatMul(h_out, v) }}"""
-    weights = {"w": weight(8, 16) / 100, "v": weight(16, 16), "decay": np.full(16, 0.9998), "near": 0.9998 * np.eye(16)}
+    weights = {"w": weight(8, 16) / 100, "v": weight(16, 16), "decay": np.full(16, 0.9998), "near": NEAR}
     return with_names(parse(text, **{name: array for name, array in weights.items() if name in text}))
 
 
