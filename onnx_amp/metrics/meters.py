@@ -1,7 +1,7 @@
 """Running totals. Each takes one sample at a time and keeps nothing that grows with their number."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -93,23 +93,37 @@ class LargestError:
         return self.worst.figure()
 
 
-class Mismatch:
-    """The share of elements that differ."""
+class Rate:
+    """Counts errors against the number of elements, words or characters that could have had one."""
 
     def __init__(self) -> None:
         self.worst = Worst()
-        self.different = self.elements = 0
+        self.errors = self.length = 0
+
+    def count(self, names: Sequence[str], errors: Sequence[int], length: int) -> None:
+        """Counts the errors of some items, each of which has this length."""
+        self.worst.add(names, (each / max(length, 1) for each in errors))
+        self.errors += sum(errors)
+        self.length += length * len(names)
+
+    def figure(self) -> Figure:
+        value = self.errors / max(self.length, 1)
+        text = f"{percent(value)} ({self.errors:,} of {self.length:,})"
+        return Figure(value=value, text=text, worst=self.worst.first if value else None)
+
+    def of_worst_sample(self) -> Figure:
+        """Returns the rate of the worst sample, so that more samples do not hide one wrong word."""
+        value = self.worst.figure().value
+        text = f"{percent(value)} of the worst sample ({self.errors:,} of {self.length:,} in all)"
+        return Figure(value=value, text=text, worst=self.worst.first) if value else self.figure()
+
+
+class Mismatch(Rate):
+    """Measures the share of elements that differ."""
 
     def add(self, pair: Pair) -> None:
         different = _by_item(pair, np.asarray(pair.reference != pair.candidate))
-        self.worst.add(pair.items, different.mean(1))
-        self.different += int(different.sum())
-        self.elements += different.size
-
-    def figure(self) -> Figure:
-        value = self.different / max(self.elements, 1)
-        text = f"{percent(value)} ({self.different:,} of {self.elements:,})"
-        return Figure(value=value, text=text, worst=self.worst.first if value else None)
+        self.count(pair.items, different.sum(1).tolist(), different.shape[1])
 
 
 class Mean:

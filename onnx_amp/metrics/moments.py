@@ -15,47 +15,27 @@ _BLOCK = 1 << 13  # elements widened at a time: they stay in cache, and logits a
 _WIDEST = 1 << 19  # a longer last axis is a flattened tensor, and its columns are not kept
 
 
-@dataclass(frozen=True)
 class Moments:
-    """Sums in float64, for each of some slices of an output."""
+    """Holds seven sums in float64 for each of some slices of an output, as the rows of one table."""
 
-    table: Floats
-    """One row for each of the properties below, in their order."""
+    count: Floats
+    nonzero: Floats
+    """Counts the reference's elements that are not zero."""
+    total: Floats
+    magnitude: Floats
+    """Sums the reference's absolute values."""
+    reference: Floats
+    """This and the next two are sums of squares."""
+    candidate: Floats
+    error: Floats
+
+    def __init__(self, table: Floats) -> None:
+        self.table = table
+        self.count, self.nonzero, self.total, self.magnitude, self.reference, self.candidate, self.error = table
 
     @classmethod
-    def zeros(cls, *slices: int) -> Self:
-        return cls(np.zeros((7, *slices)))
-
-    @property
-    def count(self) -> Floats:
-        return np.asarray(self.table[0])
-
-    @property
-    def nonzero(self) -> Floats:
-        """How many of the reference's elements are not zero."""
-        return np.asarray(self.table[1])
-
-    @property
-    def total(self) -> Floats:
-        return np.asarray(self.table[2])
-
-    @property
-    def magnitude(self) -> Floats:
-        """The sum of the reference's absolute values."""
-        return np.asarray(self.table[3])
-
-    @property
-    def reference(self) -> Floats:
-        """This and the next two are sums of squares."""
-        return np.asarray(self.table[4])
-
-    @property
-    def candidate(self) -> Floats:
-        return np.asarray(self.table[5])
-
-    @property
-    def error(self) -> Floats:
-        return np.asarray(self.table[6])
+    def zeros(cls, slices: int) -> Self:
+        return cls(np.zeros((7, slices)))
 
     @property
     def variation(self) -> Floats:
@@ -75,7 +55,7 @@ class Moments:
         """Neighbouring slices taken together."""
         return type(self)(self.table.reshape(len(self.table), groups, -1).sum(2))
 
-    def plus(self, other: Self) -> Self:
+    def __add__(self, other: Self) -> Self:
         """Slice by slice. Either may have more of them."""
         longer, shorter = sorted((self.table, other.table), key=lambda table: -table.shape[1])
         table = longer.copy()
@@ -110,9 +90,9 @@ def take_sums(both: Compared, width: int, real: NDArray[np.bool_]) -> Sums:
                     terms[:, 0] if len(weights) == 1 else np.einsum("kij,i->kj", terms, weights)
                 )
     aside = None if both.aside is None else both.aside.reshape(-1, width)
-    rows.table[0] = width - (0 if aside is None else aside.sum(1))
+    rows.count[:] = width - (0 if aside is None else aside.sum(1))
     if columns is not None:
-        columns.table[0] = real.sum() - (0 if aside is None else aside[real].sum(0))
+        columns.count[:] = real.sum() - (0 if aside is None else aside[real].sum(0))
     return Sums(rows, columns, np.sqrt(largest))
 
 

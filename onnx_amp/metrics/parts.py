@@ -7,7 +7,7 @@ measured against the typical one instead. A discrete output's parts are its samp
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -64,7 +64,7 @@ class Parts:
         self._samples = _Samples()
         self._stacks = _Samples()
         self._steps = _Steps()
-        self._channels: dict[int, Moments] = {}
+        self._channels = defaultdict[int, Moments](lambda: Moments.zeros(0))
         self._with_masks = Moments.zeros(1)
         """The channels of a narrow output with its masks left in, since a large offset looks like a mask."""
         self._largest_sample = 0
@@ -82,23 +82,20 @@ class Parts:
         if self._peak <= 1:
             self._peak = float(pair.compared.reference.max())
         self._within_rows += float(rows.variation.sum())
-        self._whole = self._whole.plus(rows.grouped(1))
+        self._whole += rows.grouped(1)
         self._largest_sample = max(self._largest_sample, math.prod(shape[1:]))
         self._samples.add(rows.grouped(shape[0]), pair)
         if shape[0] != len(pair.items):
             self._stacks.add(rows.grouped(1), pair)
         self._steps.add(pair, shape[0])
         stacked = rows.table.reshape(-1, *shape[:-1])
-        slices = {
-            axis: Moments(stacked.sum(tuple(other + 1 for other in range(len(shape) - 1) if other != axis)))
-            for axis in range(1, len(shape) - 1)
-        }
+        for axis in range(1, self._last_axis):
+            others = tuple(other + 1 for other in range(self._last_axis) if other != axis)
+            self._channels[axis] += Moments(stacked.sum(others))
         if pair.sums.columns is not None:
-            slices[len(shape) - 1] = pair.sums.columns
+            self._channels[self._last_axis] += pair.sums.columns
         if pair.compared.masked is not None and shape[-1] <= _FEW:
-            self._with_masks = self._with_masks.plus(_columns_with_masks(pair))
-        for axis, found in slices.items():
-            self._channels[axis] = self._channels[axis].plus(found) if axis in self._channels else found
+            self._with_masks += _columns_with_masks(pair)
 
     def figure(self) -> Figure:
         floor = self._faint if self._whole.is_probability[0] and self._peak <= 1 else 0.0

@@ -154,12 +154,12 @@ class RowJudge:
             at_stake = each.at_stake(found.lost) if changed else len(each.ours)
             counter.count(name, at_stake, changed, tied, _example(each, found) if changed else "")
             counter.count_others(len(each.ours) - at_stake, 0, 0)
+        lists = np.repeat(np.arange(len(matchings)), [len(found.ours) for found in matchings])
+        our_rows = np.concatenate([np.arange(0), *(found.ours for found in matchings)])
+        their_rows = np.concatenate([np.arange(0), *(found.theirs for found in matchings)])
         aligned = {}
         for field in fields:
             ours, theirs = (field.rows(side[field.name]) for side in self._sides)
-            lists = np.repeat(np.arange(len(matchings)), [len(found.ours) for found in matchings])
-            our_rows = np.concatenate([np.arange(0), *(found.ours for found in matchings)])
-            their_rows = np.concatenate([np.arange(0), *(found.theirs for found in matchings)])
             ours, theirs = ours[lists, our_rows], theirs[lists, their_rows]
             if not field.whole_is_exact and ours.dtype.kind in "iu" and ours.shape[1] > 1:  # rounded coordinates
                 ours = np.where(is_rounding(ours, theirs, self._drift), theirs, ours)

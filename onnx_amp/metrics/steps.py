@@ -52,11 +52,8 @@ class Curve:
             return
         name = max(drifts, key=lambda name: drifts[name].max() / limits[name])
         worst, limit = int(drifts[name].argmax()), limits[name]
-        drift, first, last = (
-            float(drifts[name][worst]),
-            self._last_step(worst - 1, count),
-            self._last_step(worst, count),
-        )
+        drift = float(drifts[name][worst])
+        first, last = self._last_step(worst - 1, count), self._last_step(worst, count)
         detail = f"'{name}' drifts {number(drift)} in steps {first + 1:,} to {last:,}, limit {number(limit)}"
         detail += f" ({validation.runtime})"
         validation.checks.append(Check.judged("drift along the stream", drift <= limit, detail, drift, limit))

@@ -70,14 +70,21 @@ class Tally:
         # A user who limits the mismatch means every element, tied or not.
         self._counts_ties = bool(stated) and self._kind is Kind.DISCRETE
         self._is_for_own_metrics = self.bound == math.inf and any(limit.metric not in METRICS for limit in limits)
-        self._stated, self._is_unsquashed, self._is_open_ended = limits, is_unsquashed, is_open_ended
-        self._is_varied = is_varied
+        self._stated = limits
         self._shows_choices = looks_like_scores(preview, name) or any(each.metric is FLIPS for each in limits)
         if not stated:
             limits = [Limit(self._main_metric, max_drift), *limits]
-        self._add_limits([*limits, *self._implied_limits(preview)], preview)
+        # The meters of these two metrics depend on the output, so the catalog cannot make them.
+        parts = Parts(name, is_varied=is_varied, may_be_probabilities=not is_unsquashed, may_be_a_wave=is_open_ended)
+        own_meters: dict[Definition, Meter | None] = {
+            PARTS: Classes(name) if self._kind is Kind.DISCRETE else parts,
+            FLIPS: ScoreFlips(self.tie, may_be_probabilities=not is_unsquashed) if is_decision(preview) else None,
+        }
+        for limit in (*limits, *self._implied_limits(preview)):
+            meter = own_meters[limit.metric] if limit.metric in own_meters else limit.metric.meter(**limit.options)
+            self._add_limit(limit, meter)
         for metric in METRICS:
-            if not brief and metric not in (PARTS, FLIPS) and metric.accepts(preview) and metric.usual(preview):
+            if not brief and metric not in own_meters and metric.accepts(preview) and metric.usual(preview):
                 self._meters.setdefault(metric.name, (metric, metric.meter()))
 
     def _implied_limits(self, preview: Pair) -> Iterator[Limit]:
@@ -91,24 +98,13 @@ class Tally:
             ):
                 yield Limit(metric, bound)
 
-    def _add_limits(self, limits: Sequence[Limit], preview: Pair) -> None:
-        for limit in limits:
-            key = limit.name
-            while limit.metric not in METRICS and key in self._meters:  # two functions with one name
-                key += "'"
-            self._limits.append((key, limit))
-            if limit.metric is PARTS:
-                parts = Parts(
-                    self.name,
-                    is_varied=self._is_varied,
-                    may_be_probabilities=not self._is_unsquashed,
-                    may_be_a_wave=self._is_open_ended,
-                )
-                self._meters[key] = PARTS, Classes(self.name) if self._kind is Kind.DISCRETE else parts
-            elif limit.metric is not FLIPS:
-                self._meters.setdefault(key, (limit.metric, limit.metric.meter(**limit.options)))
-            elif is_decision(preview):
-                self._meters[key] = FLIPS, ScoreFlips(self.tie, may_be_probabilities=not self._is_unsquashed)
+    def _add_limit(self, limit: Limit, meter: Meter | None) -> None:
+        key = limit.name
+        while limit.metric not in METRICS and key in self._meters:  # Two of the user's functions may share a name.
+            key += "'"
+        self._limits.append((key, limit))
+        if meter:
+            self._meters.setdefault(key, (limit.metric, meter))
 
     @property
     def fault(self) -> str | None:

@@ -8,7 +8,7 @@ from onnx_amp.files import StrPath
 from onnx_amp.metrics.result import OutputResult, Validation
 from onnx_amp.options.choices import Precision
 from onnx_amp.pipeline.definition import Margins
-from onnx_amp.pipeline.score_regression import score_regressions
+from onnx_amp.pipeline.score_regression import measured_once, score_regressions
 from onnx_amp.reports.engines import engines_of, kernel_count, last_timings
 from onnx_amp.reports.report import Report
 from onnx_amp.text import number, percent
@@ -130,6 +130,4 @@ def _latency(now: Report, earlier: Report, margin: float) -> Check | None:
 
 
 def _one_sided(name: str, has_new: bool, has_old: bool) -> Check | None:
-    if not (has_new or has_old):
-        return None
-    return Check.not_run(name, f"{'the earlier' if has_new else 'this'} run did not measure it")
+    return measured_once(name, has_new=has_new) if has_new or has_old else None

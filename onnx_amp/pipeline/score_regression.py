@@ -71,14 +71,19 @@ def score_regressions(now: Report, earlier: Report, margin: float) -> Iterator[C
     for name in new | old:
         check = f"regression in {name}"
         if name not in old:
-            yield Check.not_run(check, "the earlier run did not measure it")
+            yield measured_once(check, has_new=True)
         elif name in new:
             yield _judge(check, _metric(name), new[name], old[name], samples, margin)
         elif samples is _Samples.SAME:
             detail = f"it was {percent(old[name].value)} on these same samples, and this run could not measure it"
             yield Check(name=check, status=Status.FAILED, detail=f"{detail}. Give the same --task and --metric")
         else:
-            yield Check.not_run(check, "this run did not measure it")
+            yield measured_once(check, has_new=False)
+
+
+def measured_once(name: str, *, has_new: bool) -> Check:
+    """Returns the check for a figure that only one of the two runs has."""
+    return Check.not_run(name, f"{'the earlier' if has_new else 'this'} run did not measure it")
 
 
 def _judge(name: str, metric: str, new: _Score, old: _Score, samples: _Samples, margin: float) -> Check:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from onnx_amp.reports.release import Amount, PartChange
 from onnx_amp.reports.report import Report
-from onnx_amp.reports.section import Block, Table
+from onnx_amp.reports.section import Block, Table, abridged
 from onnx_amp.text import counted
 
 _FIGURES_SHOWN = 24
@@ -16,11 +16,12 @@ def changes(report: Report, *, every_figure: bool = False) -> Iterator[Block]:
         return
     yield Table(("Part", "Since the earlier run"), list(map(_part_row, found.parts)), self_evident=True)
     rows = [(figure.name, _text(figure.earlier), _text(figure.now)) for figure in found.figures]
-    shown = rows if every_figure else rows[:_FIGURES_SHOWN]
-    if shown:
-        yield Table(("Figure", "Earlier", "Now"), shown, figures=(1, 2))
-    if hidden := len(rows) - len(shown):
-        yield f"The JSON and HTML reports have {counted(hidden, 'more figure')}."
+    if rows:
+        yield from abridged(
+            Table(("Figure", "Earlier", "Now"), rows, figures=(1, 2)),
+            len(rows) if every_figure else _FIGURES_SHOWN,
+            lambda hidden: f"The JSON and HTML reports have {counted(hidden, 'more figure')}.",
+        )
 
 
 def _part_row(part: PartChange) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -93,15 +94,15 @@ def range_chart(peaks: Sequence[TensorPeak], bounds: Sequence[TensorPeak], preci
 def _worst_of_each_stretch(
     items: Sequence[tuple[int, T]], count: int, value: Callable[[T], float]
 ) -> list[tuple[int, T]]:
-    def badness(item: T) -> float:
-        return math.inf if math.isnan(value(item)) else value(item)
+    """Returns the item with the largest value in each stretch of the axis. Items come with their places on it."""
 
-    worst: dict[int, tuple[int, T]] = {}
+    def badness(entry: tuple[int, T]) -> float:
+        return math.inf if math.isnan(value(entry[1])) else value(entry[1])
+
+    stretches: defaultdict[int, list[tuple[int, T]]] = defaultdict(list)
     for index, item in items:
-        stretch = index * _MOST_MARKS // count
-        if stretch not in worst or badness(item) > badness(worst[stretch][1]):
-            worst[stretch] = index, item
-    return list(worst.values())
+        stretches[index * _MOST_MARKS // count].append((index, item))
+    return [max(stretch, key=badness) for stretch in stretches.values()]
 
 
 def _x(index: int, count: int) -> float:

@@ -1,13 +1,14 @@
 """What was done to the model: export, precision, and the reasons for FP32."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.summary import Summary
 from onnx_amp.options.choices import Precision
 from onnx_amp.reports.reasons import fp32_reasons
 from onnx_amp.reports.report import Report
-from onnx_amp.reports.section import Block, Table
+from onnx_amp.reports.section import Block, Table, abridged
 from onnx_amp.text import commonest, counted, percent, size
 from onnx_amp.tuning.findings import SearchSummary
 
@@ -97,11 +98,12 @@ def kept(report: Report) -> Iterator[Block]:
         return
     table = reason_table(report.plan)
     folds = report.command != "inspect" and len(table.rows) > _REASONS_SHOWN + 1  # folding takes a line too
-    shown = _REASONS_SHOWN if folds else len(table.rows)
     if table.rows:
-        yield Table(table.columns, table.rows[:shown], self_evident=True)
-    if hidden := table.rows[shown:]:
-        yield f"{counted(len(hidden), 'more reason')}: see the plan, or the page that --html writes."
+        yield from abridged(
+            replace(table, self_evident=True),
+            _REASONS_SHOWN if folds else len(table.rows),
+            lambda hidden: f"{counted(hidden, 'more reason')}: see the plan, or the page that --html writes.",
+        )
 
 
 def reason_table(plan: Plan) -> Table:

@@ -1,16 +1,13 @@
 """Takes the content of the user's samples out of a report, for readers who may not see them."""
 
 import re
-from typing import Any, TypeVar
 
-from onnx_amp.checks import Record
 from onnx_amp.reports.report import Report
+from onnx_amp.reports.strings import map_strings
 
 _QUOTED = r"""(?<!\w)(?P<quote>['"])(?P<text>(?:\\.|(?!(?P=quote)).)*)(?P=quote)(?!\w)"""
 _STRING_OUTPUT = re.compile(f"class {_QUOTED} of ")  # A model that gives strings may repeat its input.
 _HIDDEN = "[hidden]"
-
-R = TypeVar("R", bound=Record)
 
 
 def hide_samples(report: Report) -> Report:
@@ -18,27 +15,18 @@ def hide_samples(report: Report) -> Report:
 
     It replaces the report's parts and changes none of them, so a shallow copy keeps an original whole.
     """
-    for part in "validation", "prediction", "baseline":
-        if validation := getattr(report, part):
-            setattr(report, part, validation := _without_strings(validation))
-            if validation.task:
-                validation.task.examples = []
-    report.checks, report.warnings = list(map(_without_strings, report.checks)), _masked(report.warnings)
+    for part in "validation", "prediction", "baseline", "checks", "warnings":
+        setattr(report, part, map_strings(_without_string_outputs, getattr(report, part)))
+    for validation in report.validation, report.prediction, report.baseline:
+        if validation and validation.task:
+            validation.task.examples = []
     if report.stop:
         report.stop = report.stop.model_copy(update={"message": _without_quotations(report.stop.message, report)})
     return report
 
 
-def _without_strings(record: R) -> R:
-    return record.model_validate(_masked(record.model_dump()))
-
-
-def _masked(content: Any) -> Any:
-    if isinstance(content, dict):
-        return {key: _masked(value) for key, value in content.items()}
-    if isinstance(content, list):
-        return list(map(_masked, content))
-    return _STRING_OUTPUT.sub(f"class {_HIDDEN} of ", content) if isinstance(content, str) else content
+def _without_string_outputs(text: str) -> str:
+    return _STRING_OUTPUT.sub(f"class {_HIDDEN} of ", text)
 
 
 def _without_quotations(message: str, report: Report) -> str:

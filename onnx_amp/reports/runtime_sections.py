@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from onnx_amp.options.shapes import spell, spell_profile
 from onnx_amp.reports.engines import engines_of
 from onnx_amp.reports.report import Report
-from onnx_amp.reports.section import Block, Command, Table
-from onnx_amp.runtimes.results import Audit, Engine, Manifest, Profile, ShapeRange
+from onnx_amp.reports.section import Block, Command, Table, abridged
+from onnx_amp.runtimes.results import Audit, Engine, Manifest, Profile
 from onnx_amp.runtimes.tensorrt.axes import axis_ranges
 from onnx_amp.text import commonest, counted, qualified, size, some
 
@@ -47,14 +47,14 @@ def engine_settings(built: Engine) -> Iterator[Block]:
 
 def _input_rows(profile: Profile) -> list[tuple[str, ...]]:
     """A cache is dozens of inputs with one range, and gets one row."""
-    alike: dict[tuple[str, ...], list[str]] = {}
-    for name, shapes in profile.items():
-        alike.setdefault(tuple(_shapes(shapes)), []).append(name)
+    spelt = {name: tuple(map(spell, shapes.bounds)) for name, shapes in profile.items()}
     rows = []
-    for name, shapes in profile.items():
-        names = alike[tuple(_shapes(shapes))]
-        if len(names) <= _ALIKE_SHOWN or name == names[0]:
-            rows.append((name if len(names) <= _ALIKE_SHOWN else some(names, 1), *_shapes(shapes)))
+    for name, shapes in spelt.items():
+        alike = [other for other in spelt if spelt[other] == shapes]
+        if len(alike) <= _ALIKE_SHOWN:
+            rows.append((name, *shapes))
+        elif name == alike[0]:
+            rows.append((some(alike, 1), *shapes))
     return rows
 
 
@@ -76,10 +76,6 @@ def _figures(audit: Audit | None) -> tuple[str, str, str]:
 
 def _out_of(audit: Audit) -> str:
     return f" of {audit.attention_blocks}" if audit.fused_attention < audit.attention_blocks else ""
-
-
-def _shapes(shapes: ShapeRange) -> list[str]:
-    return [spell(shape) for shape in (shapes.min, shapes.opt, shapes.max)]
 
 
 def _audit(audit: Audit) -> str:
@@ -106,9 +102,11 @@ def _narrowed(engines: Mapping[str, Engine]) -> Iterator[Block]:
         for item in (built.audit.narrowed if built.audit else [])
     ]
     if rows:
-        yield Table(("Protected, yet 16-bit", "Kernel", "Evidence"), rows[:_NARROWED_SHOWN])
-    if hidden := rows[_NARROWED_SHOWN:]:
-        yield f"And {len(hidden):,} more, which the JSON report lists."
+        yield from abridged(Table(("Protected, yet 16-bit", "Kernel", "Evidence"), rows), _NARROWED_SHOWN, _in_json)
+
+
+def _in_json(hidden: int) -> str:
+    return f"And {hidden:,} more, which the JSON report lists."
 
 
 def protection_table(audit: Audit) -> Table:
@@ -124,13 +122,8 @@ def protection_table(audit: Audit) -> Table:
 
 
 def kernels(audit: Audit) -> Iterator[Block]:
-    rows = [
-        (kernel.name, kernel.kind, kernel.precision, f"{len(kernel.nodes):,}")
-        for kernel in audit.kernels[:_KERNELS_SHOWN]
-    ]
-    yield Table(("Kernel", "Kind", "Precision", "ONNX nodes"), rows, figures=(3,))
-    if hidden := audit.kernels[_KERNELS_SHOWN:]:
-        yield f"And {len(hidden):,} more, which the JSON report lists."
+    rows = [(kernel.name, kernel.kind, kernel.precision, f"{len(kernel.nodes):,}") for kernel in audit.kernels]
+    return abridged(Table(("Kernel", "Kind", "Precision", "ONNX nodes"), rows, figures=(3,)), _KERNELS_SHOWN, _in_json)
 
 
 def speed(report: Report) -> Iterator[Block]:

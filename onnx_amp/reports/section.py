@@ -1,7 +1,7 @@
 """A part of a report as plain text and tables, ready for any medium to escape and lay out."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from onnx_amp.checks import Status
 
@@ -26,6 +26,13 @@ class Command:
 
 
 Block = str | Table | Command
+
+
+def abridged(table: Table, shown: int, about_the_rest: Callable[[int], str]) -> Iterator[Block]:
+    """Yields the table's first rows, and then a sentence on how many more it has."""
+    yield replace(table, rows=table.rows[:shown])
+    if hidden := table.rows[shown:]:
+        yield about_the_rest(len(hidden))
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,6 @@ import os
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
-
-from pydantic import BaseModel
 
 from onnx_amp.files import STANDARD_OUTPUT, is_stream, writing
 from onnx_amp.options.declared import JsonOption
@@ -16,6 +13,7 @@ from onnx_amp.reports.junit import to_junit
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.reports.privacy import hide_samples
 from onnx_amp.reports.report import Report
+from onnx_amp.reports.strings import map_strings
 
 
 class Format(StrEnum):
@@ -57,7 +55,7 @@ def write(report: Report, wanted: Destinations, publication: Publication) -> Non
 def stage(report: Report, wanted: Destinations, publication: Publication) -> list[Path]:
     """Gives the report its final paths, and stages it under each name that is a file's. Returns the staged files."""
     for name in type(report).model_fields.keys() - _OF_THE_GRAPH:
-        setattr(report, name, _with_final_paths(getattr(report, name)))
+        setattr(report, name, map_strings(as_published, getattr(report, name)))
     staged = []
     for kind, path in reversed(files_among(wanted)):  # JSON comes first, and programs wait for it, so it arrives last.
         staged.append(publication.file(path, has_verdict=True))
@@ -83,18 +81,6 @@ def files_among(wanted: Destinations) -> Destinations:
 def _write_file(report: Report, kind: Format, path: Path) -> None:
     with writing(path):
         path.write_text(render(report, kind), encoding="utf-8", errors="backslashreplace")
-
-
-def _with_final_paths(value: Any) -> Any:
-    if type(value) is str:
-        return as_published(value)
-    if type(value) is list:
-        return list(map(_with_final_paths, value))
-    if type(value) is dict:
-        return {key: _with_final_paths(each) for key, each in value.items()}
-    if isinstance(value, BaseModel):
-        return value.model_copy(update={name: _with_final_paths(each) for name, each in value})
-    return value
 
 
 def append_job_summary(report: Report) -> None:

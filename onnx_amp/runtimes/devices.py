@@ -3,10 +3,10 @@
 import ctypes
 import os
 import re
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import pynvml
 
@@ -14,6 +14,8 @@ from onnx_amp.errors import InputError, OnnxAmpError
 from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.child import Child
 from onnx_amp.runtimes.results import Gpu
+
+T = TypeVar("T")
 
 LEAST_DRIVERS = {13: 580, 12: 525}
 """By major version of CUDA."""
@@ -23,20 +25,11 @@ _DEVICE = re.compile(r"cpu|(?:gpu|cuda)(?::(?P<index>[0-9]+))?", re.IGNORECASE)
 
 def gpus() -> list[Gpu]:
     """Empty with no driver. Work runs on the first."""
-    try:
-        with _nvml():
-            handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-            return [_describe(index, handle) for index, handle in enumerate(_as_cuda_counts(handles))]
-    except pynvml.NVMLError:
-        return []
+    return _from_nvml(_list_gpus) or []
 
 
 def driver_version() -> str | None:
-    try:
-        with _nvml():
-            return str(pynvml.nvmlSystemGetDriverVersion())
-    except pynvml.NVMLError:
-        return None
+    return _from_nvml(lambda: str(pynvml.nvmlSystemGetDriverVersion()))
 
 
 def no_gpu() -> str | None:
@@ -64,13 +57,11 @@ def old_driver(product: str, cuda: int | None, remedy_with_cuda_12: str) -> str 
 
 def _newest_cuda(driver: str) -> int:
     """The driver's library is asked first: with a compatibility package, it runs more than the number says."""
-    try:
-        with _nvml():
-            return int(pynvml.nvmlSystemGetCudaDriverVersion_v2()) // 1000
-    except pynvml.NVMLError:
-        branch = driver.partition(".")[0]
-        fitting = (cuda for cuda, least in LEAST_DRIVERS.items() if not branch.isdecimal() or int(branch) >= least)
-        return max(fitting, default=0)
+    if (reported := _from_nvml(lambda: int(pynvml.nvmlSystemGetCudaDriverVersion_v2()))) is not None:
+        return reported // 1000
+    branch = driver.partition(".")[0]
+    fitting = (cuda for cuda, least in LEAST_DRIVERS.items() if not branch.isdecimal() or int(branch) >= least)
+    return max(fitting, default=0)
 
 
 def is_float16_supported(device: str | None = None) -> bool:
@@ -93,13 +84,20 @@ def _supports(device: object, precision: Precision) -> bool:
     return any(gpu.index == int(match["index"] or 0) and gpu.supports(precision) for gpu in gpus())
 
 
-@contextmanager
-def _nvml() -> Iterator[None]:
-    pynvml.nvmlInit()
-    try:
-        yield
-    finally:
-        pynvml.nvmlShutdown()
+def _from_nvml(query: Callable[[], T]) -> T | None:
+    """Runs the query while NVML is open. Returns None if NVML does not start, or cannot answer."""
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            return query()
+        finally:
+            pynvml.nvmlShutdown()
+    return None
+
+
+def _list_gpus() -> list[Gpu]:
+    handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    return [_describe(index, handle) for index, handle in enumerate(_as_cuda_counts(handles))]
 
 
 def _as_cuda_counts(handles: list[Any]) -> list[Any]:

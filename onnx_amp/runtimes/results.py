@@ -31,6 +31,14 @@ class ShapeRange(Record):
     opt: list[int]
     max: list[int]
 
+    @property
+    def bounds(self) -> tuple[list[int], list[int], list[int]]:
+        return self.min, self.opt, self.max
+
+    def sizes_at(self, index: int) -> tuple[int, int, int]:
+        """Returns the least, the usual and the greatest size of one dimension."""
+        return self.min[index], self.opt[index], self.max[index]
+
 
 Profile = dict[str, ShapeRange]
 """By input; inputs of a fixed shape are left out."""

@@ -145,10 +145,6 @@ def _beside_boxes(hints: TaskHints) -> Iterator[tuple[str, str, int]]:
                         yield boxes, name, axis
 
 
-def _is_picked(hints: TaskHints, name: str) -> bool:
-    return hints.tail is not None and name in hints.tail.selection.outputs
-
-
 def _queries(hints: TaskHints) -> Iterator[Layout]:
     """DETR's: logits and relative boxes for each query. With a softmax, the last class is no object."""
     for boxes, name, axis in _beside_boxes(hints):
@@ -187,7 +183,7 @@ def _lists(hints: TaskHints) -> Iterator[Layout]:
         is_lone = shape[-1] == 1
         if is_lone and len(classes) > 1:  # one of them is the count of the rows
             classes = [name for name in classes if columns[name].item(0) != 1] or classes
-        is_list = _is_picked(hints, boxes)
+        is_list = hints.is_selected(boxes)
         yield Layout(
             "separate boxes, scores and classes" if classes else "separate boxes and scores",
             [boxes, score, *classes[:1]],
@@ -208,7 +204,7 @@ def _split_lists(boxes: str, scores: str, classes: str | None, outputs: Arrays) 
 def _rows(hints: TaskHints) -> Iterator[Layout]:
     for name, array in hints.outputs.items():
         if array.ndim in (2, 3) and array.shape[-1] == 6 and is_within_one(array[..., 4]) and _is_whole(array[..., 5]):
-            is_list = bool(_is_picked(hints, name) or hints.told)
+            is_list = bool(hints.is_selected(name) or hints.told)
             yield Layout("rows of a box, a score and a class", [name], partial(_split_rows, name), is_list=is_list)
 
 

@@ -17,7 +17,7 @@ from onnx_amp.metrics.distance import compared
 from onnx_amp.metrics.labelled import resampled
 from onnx_amp.metrics.meters import Worst
 from onnx_amp.metrics.result import Example, Figure, ShownBox, TaskResult
-from onnx_amp.metrics.task import STRICTER, Aligned
+from onnx_amp.metrics.task import STRICTER
 from onnx_amp.metrics.tasks.box_layouts import Layout, find_layout, image_size
 from onnx_amp.metrics.tasks.boxes import Boxes, BoxMatches, detections, seek
 from onnx_amp.metrics.tasks.coco import Truth, in_model_classes, mean_average_precision
@@ -96,13 +96,17 @@ class Detection(Decoding):
         self._truths: list[TrueBoxes] = []
         self._has_read_all = True
 
-    def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
+    def _can_read(self, reference: Arrays, candidate: Arrays) -> bool:
+        """Returns true, since a list of boxes may change its length. Only decoding shows whether it can be read."""
+        return True
+
+    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         try:
             sides = [self._layout.proposals(sample, outputs) for outputs in (reference, candidate)]
             images = list(zip(*sides, strict=True))
-        except (KeyError, ValueError, IndexError):  # a missing output, or another shape
+        except (KeyError, ValueError, IndexError):  # An output is missing, or has another shape.
             self._has_read_all = False
-            return {}
+            return
         if (logits := self._layout.logits) and np.shape(reference[logits]) == np.shape(candidate[logits]):
             both = compared(reference[logits], candidate[logits])
             self._scale.add(both.reference, both.candidate)
@@ -113,7 +117,7 @@ class Detection(Decoding):
             changes = partial(_changes, least_size=least_size, drift=drift)
             lost, gained = changes(our_found.confident, theirs), changes(their_found.confident, ours)
             if lost.any or gained.any:
-                _excuse_ties(lost, gained, changes, self._trials(sample, row, reference, drift))
+                _excuse_ties(lost, gained, changes, self._boxes_in_trials(sample, row, reference, drift))
             self._count(name, lost, gained)
             self._faint.add(name, (ours, theirs), (our_found, their_found), least_size)
             self._detections.append((our_found, their_found))
@@ -121,7 +125,6 @@ class Detection(Decoding):
                 self._truths.append(truth)
             if len(lost.sought.boxes) or len(gained.sought.boxes):
                 self._offer(_badness(lost, gained), partial(self._example, sample, row, name, lost, gained))
-        return {}
 
     def limits(self, drift: float) -> Mapping[str, float]:
         return {
@@ -165,12 +168,10 @@ class Detection(Decoding):
         result.replaces_limits &= self._has_read_all  # or nothing would judge the samples that were not read
         return result
 
-    def _trials(self, sample: Sample, row: int, answers: Arrays, drift: float) -> Iterator[Boxes]:
-        """Where the graph itself picks the boxes, others that rounding may make it pick."""
-        tail = self._reading.hints.tail
-        if tail and any(name in tail.selection.outputs for name in self.outputs):
-            for trial in tail.trials(answers, drift):
-                yield self._layout.proposals(sample, {**answers, **trial})[row]
+    def _boxes_in_trials(self, sample: Sample, row: int, reference: Arrays, drift: float) -> Iterator[Boxes]:
+        """Yields other boxes that rounding may make the graph pick, if the graph itself picks them."""
+        for trial in self._trials(reference, drift):
+            yield self._layout.proposals(sample, {**reference, **trial})[row]
 
     def _count(self, name: str, lost: _Changes, gained: _Changes) -> None:
         self._boxes.update(lost.sought.boxes.classes.tolist())

@@ -12,10 +12,10 @@ from onnx_amp.metrics.meters import Worst
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Example, Figure, Kind, TaskResult
 from onnx_amp.metrics.scores import kl_divergence
-from onnx_amp.metrics.task import STRICTER, Aligned
-from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, is_comparable
+from onnx_amp.metrics.task import STRICTER
+from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints
 from onnx_amp.metrics.tasks.soundness import Soundness
-from onnx_amp.metrics.tasks.strings import AgainstTruth, Rate, edit_distance, side_by_side
+from onnx_amp.metrics.tasks.strings import TextErrors, side_by_side
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -38,13 +38,10 @@ class Generation(Decoding):
         self._total_kl, self._worst_kl = 0.0, Worst()
         self._flips: ScoreFlips | None = None
         self._soundness = Soundness(hints, None)
-        self._texts, self._words = Rate(), Rate()
-        self._against_truth = AgainstTruth(is_speech=is_speech)
+        self._texts = TextErrors(is_speech=is_speech)
         self._first_flip_was_clear: dict[str, bool] = {}
 
-    def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
-        if not is_comparable(LOGITS, reference, candidate):
-            return {}
+    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         pair = Pair(sample, Kind.TOKENS, reference[LOGITS], candidate[LOGITS], (reference, candidate))
         self._flips = self._flips or ScoreFlips(drift, may_be_probabilities=False)
         self._flips.add(pair)
@@ -56,7 +53,6 @@ class Generation(Decoding):
         if not agree.all():
             was_clear = clear_flips(pair, drift, may_be_probabilities=False)[agree.argmin()]
             self._first_flip_was_clear.setdefault(sample.name, bool(was_clear))
-        return {}
 
     def has_flipped(self, name: str) -> bool:
         """If not, running free would give FP32's very tokens."""
@@ -65,9 +61,8 @@ class Generation(Decoding):
     def add_texts(self, sample: Sample, row: int, name: str, ours: Sequence[int], theirs: Sequence[int]) -> None:
         """What each model generates by itself for one item."""
         our_text, their_text = self._spell(ours), self._spell(theirs)
-        self._texts.add(name, int(list(ours) != list(theirs)), 1)
-        self._words.add(name, edits := edit_distance(our_text.split(), their_text.split()), len(our_text.split()))
-        self._against_truth.add(sample, row, our_text, their_text)
+        edits = self._texts.add(name, our_text, their_text, is_changed=list(ours) != list(theirs))
+        self._texts.add_transcript(sample, row, our_text, their_text)
         place = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False), 1) if a != b), None)
         kind = "a clear choice" if self._first_flip_was_clear.get(name) else "a near tie"
         caption = (
@@ -94,6 +89,6 @@ class Generation(Decoding):
             "worst-kl": self._worst_kl.figure(),
             **self._soundness.figures(),
         }
-        if self._texts.length:
-            metrics |= {"strings-changed": self._texts.figure(), "word-error": self._words.figure()}
-        return self._result(metrics | self._against_truth.figures())
+        if self._texts.strings.length:
+            metrics |= self._texts.against_reference()
+        return self._result(metrics | self._texts.against_transcripts())

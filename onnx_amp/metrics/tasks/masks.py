@@ -25,6 +25,9 @@ class MaskEncoding(Enum):
     LOGITS = "logit"
 
 
+_CUTS = {MaskEncoding.LABELS: "", MaskEncoding.PROBABILITIES: ", cut at 0.5", MaskEncoding.LOGITS: ", cut at 0"}
+
+
 @dataclass(frozen=True)
 class MaskLayout:
     output: str
@@ -36,16 +39,15 @@ class MaskLayout:
     def words(self) -> str:
         if self.class_axis is not None:
             return f"a {self.holds.value} for each pixel and class, with the classes on axis {self.class_axis}"
-        cut = {MaskEncoding.LABELS: "", MaskEncoding.PROBABILITIES: ", cut at 0.5", MaskEncoding.LOGITS: ", cut at 0"}[
-            self.holds
-        ]
-        return f"a {self.holds.value} for each pixel{cut}"
+        return f"a {self.holds.value} for each pixel{_CUTS[self.holds]}"
 
     def values(self, output: NDArray[Any]) -> NDArray[Any]:
         """As [item, row, column, class]."""
         if self.class_axis is not None:
             return np.moveaxis(output, self.class_axis, 3)
-        return np.moveaxis(output, 1, 3) if output.ndim == 4 and output.shape[1] == 1 else _with_last_axis(output)
+        if output.ndim == 3:
+            return output[..., None]
+        return np.moveaxis(output, 1, 3) if output.ndim == 4 and output.shape[1] == 1 else output
 
     def labels(self, values: NDArray[Any]) -> Labels:
         if self.class_axis is not None:
@@ -92,10 +94,6 @@ def neighbours(pixels: NDArray[Any]) -> list[NDArray[Any]]:
 
 def commonest_label(labels: Labels) -> int:
     return int(np.bincount(labels.ravel()).argmax())
-
-
-def _with_last_axis(output: NDArray[Any]) -> NDArray[Any]:
-    return output[..., None] if output.ndim == 3 else output
 
 
 def _layout_of(name: str, hints: TaskHints) -> MaskLayout | None:

@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Callable, Collection, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.graph.metadata import About
 from onnx_amp.metrics.result import Example, Figure, TaskResult
-from onnx_amp.metrics.task import RunnableTail, Task
+from onnx_amp.metrics.task import Aligned, RunnableTail, Task
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.feeds import images_in
@@ -40,6 +41,10 @@ class TaskHints:
 
     def holds_probabilities(self, name: str, values: NDArray[Any]) -> bool:
         return name not in self.unsquashed and is_within_one(values)
+
+    def is_selected(self, output: str) -> bool:
+        """Returns whether the graph picks or decides this output, as NMS and ArgMax do."""
+        return self.tail is not None and output in self.tail.selection.outputs
 
     def class_name(self, index: int) -> str:
         return self.about.classes[index] if 0 <= index < len(self.about.classes) else f"class {index}"
@@ -69,6 +74,23 @@ class Decoding(Task):
         """`brief` leaves out what only a reader needs: pictures, and figures that no limit is on by default."""
         self.outputs, self._reading, self._brief = reading.outputs, reading, brief
         self._examples: list[tuple[float, Example]] = []
+
+    def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
+        if self._can_read(reference, candidate):
+            self._add(sample, reference, candidate, drift)
+        return {}
+
+    def _can_read(self, reference: Arrays, candidate: Arrays) -> bool:
+        return all(is_comparable(output, reference, candidate) for output in self.outputs)
+
+    @abstractmethod
+    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
+        """Decodes both models' outputs on one sample, and counts how they differ."""
+
+    def _trials(self, reference: Arrays, drift: float) -> Iterable[Arrays]:
+        """Returns what the FP32 graph gives under noise, if it picks or decides one of the task's outputs."""
+        hints = self._reading.hints
+        return hints.tail.trials(reference, drift) if hints.tail and any(map(hints.is_selected, self.outputs)) else ()
 
     def _offer(self, badness: float, make: Callable[[], Example]) -> None:
         """Keep the example if it is among the worst so far. Only then is it drawn."""

@@ -14,8 +14,7 @@ from onnx_amp.metrics.meters import Worst
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import LOOSER
 from onnx_amp.metrics.result import Example, Figure, Kind, SampleFigure, TaskResult
-from onnx_amp.metrics.task import Aligned
-from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, is_comparable, item_names
+from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
@@ -66,10 +65,8 @@ class Retrieval(Decoding):
         self._worst_drift, self._scale = Worst(), ScaleChange()
         self._drift = 0.0
 
-    def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
+    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         (output,), self._drift = self.outputs, drift
-        if not is_comparable(output, reference, candidate):
-            return {}
         names = item_names(sample, len(reference[output]))
         ours, theirs = (
             np.nan_to_num(side[output][: len(names)].reshape(len(names), -1).astype(np.float32))
@@ -86,7 +83,6 @@ class Retrieval(Decoding):
         if sample.labels is not None and sample.labels.ndim == 1:
             self._labels += sample.labels[:room].tolist()
             self._keys += item_keys(sample)[:room]
-        return {}
 
     def limits(self, drift: float) -> Mapping[str, float]:
         neighbours = max(1 - _LOST_SLACK * drift, 0)

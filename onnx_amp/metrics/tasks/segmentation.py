@@ -16,7 +16,6 @@ from onnx_amp.metrics.meters import Worst
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import LOOSER
 from onnx_amp.metrics.result import Example, Figure, TaskResult
-from onnx_amp.metrics.task import Aligned
 from onnx_amp.metrics.tasks.masks import (
     MOST_CLASSES,
     Labels,
@@ -75,10 +74,8 @@ class Segmentation(Decoding):
         self._against_truth = MeanIou()
         self._images = 0
 
-    def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
+    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         layout = self._layout
-        if not is_comparable(layout.output, reference, candidate):
-            return {}
         our_values, their_values = (layout.values(side[layout.output]) for side in (reference, candidate))
         ours, theirs = layout.labels(our_values), layout.labels(their_values)
         names = item_names(sample, len(ours))
@@ -93,7 +90,6 @@ class Segmentation(Decoding):
             self._offer(badness, partial(_example, sample, row, name, ours[row], theirs[row]))
             if row < len(sample.truths) and isinstance(sample.truths[row], np.ndarray):
                 self._against_truth.add(sample.truths[row], ours[row], theirs[row])
-        return {}
 
     def limits(self, drift: float) -> Mapping[str, float]:
         return {"clear-iou": max(1 - _OUTLINE_SLACK * drift, 0), "stray-pixels": drift, **self._soundness.limits(drift)}
@@ -144,11 +140,11 @@ class Segmentation(Decoding):
 
     def _untied_by_trials(self, reference: Arrays, ours: Labels, theirs: Labels, drift: float) -> Pixels:
         """A label does not show how close it was. It was a tie if the FP32 graph changes it too under noise."""
-        layout, tail = self._layout, self._reading.hints.tail
+        layout = self._layout
         is_clear: Pixels = ours != theirs
-        if tail is None or layout.output not in tail.selection.outputs or not is_clear.any():
+        if not is_clear.any():
             return is_clear
-        for trial in islice(tail.trials(reference, drift), _TRIALS):
+        for trial in islice(self._trials(reference, drift), _TRIALS):
             if is_comparable(layout.output, reference, trial):
                 is_clear &= layout.labels(layout.values(trial[layout.output])) != theirs
             if not is_clear.any():

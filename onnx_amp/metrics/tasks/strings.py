@@ -11,46 +11,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.labelled import resampled
-from onnx_amp.metrics.meters import Worst
+from onnx_amp.metrics.meters import Rate
 from onnx_amp.metrics.result import Example, Figure, Words
 from onnx_amp.samples import Sample
-from onnx_amp.text import percent
 
 
-class Rate:
-    """Edits over the length of what they start from."""
-
-    def __init__(self) -> None:
-        self.edits = self.length = 0
-        self._worst = Worst()
-
-    def add(self, name: str, edits: int, length: int) -> None:
-        self.edits += edits
-        self.length += length
-        self._worst.add([name], [edits / max(length, 1)])
-
-    def figure(self) -> Figure:
-        value = self.edits / max(self.length, 1)
-        text = f"{percent(value)} ({self.edits:,} of {self.length:,})"
-        return Figure(value=value, text=text, worst=self._worst.first if value else None)
-
-    def of_worst_sample(self) -> Figure:
-        """So that more samples do not hide one wrong word."""
-        value = self._worst.figure().value
-        text = f"{percent(value)} of the worst sample ({self.edits:,} of {self.length:,} in all)"
-        return Figure(value=value, text=text, worst=self._worst.first) if value else self.figure()
-
-
-class AgainstTruth:
-    """Both models' word and character error rates."""
+class TextErrors:
+    """Measures the candidate's strings against the reference's, and both models' against true transcripts."""
 
     def __init__(self, *, is_speech: bool) -> None:
         self._is_speech = is_speech
+        self.strings, self._words = Rate(), Rate()
         self._rows: dict[str, list[tuple[int, int, int]]] = {"wer": [], "cer": []}
-        """For each item, both models' edits and the transcript's length."""
+        """Holds both models' edits and the transcript's length, for each item."""
 
-    def add(self, sample: Sample, row: int, ours: str, theirs: str) -> None:
-        """Does nothing for an item with no transcript."""
+    def add(self, name: str, ours: str, theirs: str, *, is_changed: bool) -> int:
+        """Counts one item, and returns its edits in words. `is_changed` may hold for two strings that read alike."""
+        edits = edit_distance(ours.split(), theirs.split())
+        self.strings.count([name], [int(is_changed)], 1)
+        self._words.count([name], [edits], len(ours.split()))
+        return edits
+
+    def add_transcript(self, sample: Sample, row: int, ours: str, theirs: str) -> None:
+        """Counts both models' errors against the item's transcript, if it has one."""
         truths = sample.truths or (() if sample.labels is None else sample.labels.tolist())
         if row >= len(truths) or not isinstance(truths[row], str):
             return
@@ -59,7 +42,10 @@ class AgainstTruth:
             our_edits, their_edits = (edit_distance(split(truth), split(text)) for text in (ours, theirs))
             self._rows[name].append((our_edits, their_edits, len(split(truth))))
 
-    def figures(self) -> dict[str, Figure]:
+    def against_reference(self) -> dict[str, Figure]:
+        return {"strings-changed": self.strings.figure(), "word-error": self._words.figure()}
+
+    def against_transcripts(self) -> dict[str, Figure]:
         return {
             name: resampled(partial(_error_rates, np.array(rows)), len(rows), "transcript")
             for name, rows in self._rows.items()

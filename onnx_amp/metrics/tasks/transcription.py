@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from onnx_amp.metrics.decisions import clear_flips
 from onnx_amp.metrics.kinds import are_probabilities, is_named_as_scores
+from onnx_amp.metrics.meters import Rate
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Example, Kind, TaskResult
-from onnx_amp.metrics.task import STRICTER, Aligned
-from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, is_comparable, item_names, shown
+from onnx_amp.metrics.task import STRICTER
+from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, item_names, shown
 from onnx_amp.metrics.tasks.soundness import Soundness
-from onnx_amp.metrics.tasks.strings import AgainstTruth, Rate, edit_distance, side_by_side
+from onnx_amp.metrics.tasks.strings import TextErrors, edit_distance, side_by_side
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -99,14 +100,12 @@ class Transcription(Decoding):
     def __init__(self, spelling: _Spelling, reading: Reading, brief: bool) -> None:
         super().__init__(reading, brief)
         self._spelling = spelling
-        self._strings, self._words, self._characters, self._clear = Rate(), Rate(), Rate(), Rate()
+        self._characters, self._clear = Rate(), Rate()
         self._soundness = Soundness(reading.hints, _RARE_PIECE if spelling.are_probabilities else None)
-        self._against_truth = AgainstTruth(is_speech=reading.name == TaskName.SPEECH)
+        self._texts = TextErrors(is_speech=reading.name == TaskName.SPEECH)
 
-    def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
+    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         (output,) = self.outputs
-        if not is_comparable(output, reference, candidate):
-            return {}
         our_scores, their_scores = (_items_first(side[output], sample) for side in (reference, candidate))
         names = item_names(sample, len(our_scores))
         our_scores, their_scores = our_scores[: len(names)], their_scores[: len(names)]
@@ -121,8 +120,7 @@ class Transcription(Decoding):
             if ours or theirs:
                 self._offer(edits + clear_edits, partial(_example, sample, row, name, ours, theirs, edits))
             if self._spelling.pieces:
-                self._against_truth.add(sample, row, ours, theirs)
-        return {}
+                self._texts.add_transcript(sample, row, ours, theirs)
 
     def limits(self, drift: float) -> Mapping[str, float]:
         with_ties = _TIES_SLACK * drift * max(1, _SHORT_TEXT / max(self._characters.length, 1))
@@ -130,12 +128,11 @@ class Transcription(Decoding):
 
     def result(self) -> TaskResult:
         metrics = {
-            "strings-changed": self._strings.figure(),
-            "word-error": self._words.figure(),
+            **self._texts.against_reference(),
             "char-error": self._characters.figure(),
             "clear-char-error": self._clear.of_worst_sample(),
             **self._soundness.figures(),
-            **self._against_truth.figures(),
+            **self._texts.against_transcripts(),
         }
         return self._result(metrics)
 
@@ -145,10 +142,9 @@ class Transcription(Decoding):
         edits = edit_distance(characters(ours), characters(theirs))
         # A letter that moves to the next frame may be a tie in one frame and not in the other, and is no edit.
         clear_edits = min(edits, edit_distance(characters(conceded), characters(theirs)))
-        self._strings.add(name, int(ours != theirs), 1)
-        self._words.add(name, edit_distance(ours.split(), theirs.split()), len(ours.split()))
-        self._characters.add(name, edits, len(characters(ours)))
-        self._clear.add(name, clear_edits, len(characters(ours)))
+        self._texts.add(name, ours, theirs, is_changed=ours != theirs)
+        self._characters.count([name], [edits], len(characters(ours)))
+        self._clear.count([name], [clear_edits], len(characters(ours)))
         return edits, clear_edits
 
 

@@ -1,14 +1,13 @@
 """Which of the inputs' dynamic dimensions are one axis, and which axes follow from others."""
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple, Self
-
-import numpy as np
 
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.options.shapes import AxisRanges
@@ -44,19 +43,18 @@ class Axes:
     @classmethod
     def of(cls, inputs: Sequence[Port], rows: Sequence[Row] = ()) -> Self:
         """As the model names them, except where the samples in `rows` show otherwise."""
-        at: dict[Place, str] = {}
+        at = dict(declared_axes(inputs))
         columns: dict[str, tuple[int, ...]] = {}
-        for port in inputs:
-            for place in places_of(port):
-                name = name_at(port, place[1]) or unnamed(place)
-                if rows and place in rows[0]:
-                    column = tuple(row[place] for row in rows)
-                    first = columns.setdefault(name, column)
-                    is_unread = has_switch(inputs) and all(map(_is_same_or_empty, column, first))
-                    if first != column and not is_unread:
-                        name = next((other for other in columns if columns[other] == column), unnamed(place))
-                        columns[name] = column
-                at[place] = name
+        for place, name in at.items():
+            if rows and place in rows[0]:
+                column = tuple(row[place] for row in rows)
+                first = columns.setdefault(name, column)
+                is_unread = has_switch(inputs) and all(
+                    size in (named, 0) for size, named in zip(column, first, strict=True)
+                )
+                if first != column and not is_unread:
+                    at[place] = next((other for other in columns if columns[other] == column), unnamed(place))
+                    columns[at[place]] = column
         formulas = {}
         for name in dict.fromkeys(at.values()):
             readings = filter(None, map(_parse, _readings(name, inputs)))
@@ -80,6 +78,10 @@ class Axes:
         """Every axis that this one follows from, however indirectly."""
         return {each for axis in self.formulas.get(name, _NO_FORMULA).axes for each in (axis, *self.sources(axis))}
 
+    def is_free(self, name: str) -> bool:
+        """Returns whether this axis follows from no other axis of the inputs."""
+        return self.sources(name).isdisjoint(self.at.values())
+
 
 _NO_FORMULA = Formula((), lambda sizes: 0)
 
@@ -102,10 +104,21 @@ def name_axes(ports: Iterable[Port], specs: Iterable[TensorSpec]) -> None:
         port.axes = names if any(names) and len(names) == len(port.shape) else []
 
 
+def pattern_of(port: Port) -> list[int]:
+    """Returns the sizes that a profile gives for this input, with -1 where they may vary.
+
+    They are its dimensions, or the values of a shape tensor.
+    """
+    return [-1] * math.prod(port.shape) if port.is_shape_tensor else port.shape
+
+
 def places_of(port: Port) -> list[Place]:
-    if port.is_shape_tensor:
-        return [(port.name, index) for index in range(int(np.prod(port.shape)))]
-    return [(port.name, index) for index, size in enumerate(port.shape) if size < 0]
+    return [(port.name, index) for index, size in enumerate(pattern_of(port)) if size < 0]
+
+
+def declared_axes(inputs: Iterable[Port]) -> list[tuple[Place, str]]:
+    """Returns each dynamic dimension with the model's name for its axis. Graphs of a folder may name one differently."""
+    return [(place, name_at(port, place[1]) or unnamed(place)) for port in inputs for place in places_of(port)]
 
 
 def has_switch(ports: Iterable[Port]) -> bool:
@@ -136,8 +149,8 @@ def axis_ranges(inputs: Sequence[Port], profile: Profile) -> AxisRanges:
     axes = Axes.of([port for port in inputs if port.name in profile])
     ranges: AxisRanges = {}
     for (name, index), axis in axes.at.items():
-        if not axes.sources(axis) & set(axes.at.values()):
-            ranges.setdefault(axis, (profile[name].min[index], profile[name].opt[index], profile[name].max[index]))
+        if axes.is_free(axis):
+            ranges.setdefault(axis, profile[name].sizes_at(index))
     return ranges
 
 

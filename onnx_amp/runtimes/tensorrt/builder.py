@@ -125,7 +125,7 @@ def _read_kernels(
     inspected = None
     if gpu and not misfits(manifest, manifest.flavor, manifest.tensorrt_version, gpu):
         inspected = listing.from_inspector(_inspected(child, serialized, manifest), names)
-    if inspected is None or listing.profiles_in(inspected) < len(manifest.profiles):
+    if listing.profiles_in(inspected) < len(manifest.profiles):
         logged = listing.from_log(log.summary, names)
         if logged is not None and listing.profiles_in(logged) > listing.profiles_in(inspected):
             return audit.describe(logged, "build log", *memory), logged

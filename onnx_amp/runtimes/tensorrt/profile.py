@@ -13,7 +13,7 @@ from onnx_amp.errors import InputError, near_names
 from onnx_amp.options.declared import ShapeOptions
 from onnx_amp.options.shapes import AxisRanges, Shape, Shapes, axes_among, parse_profile, parse_shapes
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
-from onnx_amp.runtimes.tensorrt.axes import name_at, names_in, places_of, unnamed
+from onnx_amp.runtimes.tensorrt.axes import declared_axes, names_in
 from onnx_amp.text import some
 
 
@@ -24,7 +24,8 @@ class ShapeRequest:
     min: dict[str, Shape] = field(default_factory=dict)
     opt: dict[str, Shape] = field(default_factory=dict)
     max: dict[str, Shape] = field(default_factory=dict)
-    profiles: list[AxisRanges] = field(default_factory=list)
+    profiles: list[AxisRanges] = field(default_factory=lambda: [{}])
+    """Holds the ranges by axis of each profile. There is always at least one."""
 
     @classmethod
     def parse(
@@ -45,10 +46,6 @@ class ShapeRequest:
     @classmethod
     def of(cls, options: ShapeOptions) -> Self:
         return cls.parse(options.shapes, options.min_shapes, options.opt_shapes, options.max_shapes, options.profiles)
-
-    def by_axis(self) -> list[AxisRanges]:
-        """One entry for each profile."""
-        return self.profiles or [{}]
 
     def for_inputs(self, inputs: Sequence[Port]) -> Self:
         """Without the names that only the other graphs of a folder have."""
@@ -105,7 +102,7 @@ def distance(profile: Profile, shapes: Mapping[str, Shape]) -> float:
 
 
 def _axis_names(inputs: Sequence[Port]) -> list[str]:
-    return names_in(name_at(port, place[1]) or unnamed(place) for port in inputs for place in places_of(port))
+    return names_in(name for _, name in declared_axes(inputs))
 
 
 def _joined(low: AxisRanges, usual: AxisRanges, high: AxisRanges) -> AxisRanges:

@@ -10,13 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
 from onnx_amp.options.shapes import AxisRanges, Sizes, spell, spell_profile
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
-from onnx_amp.runtimes.tensorrt.axes import Axes, Row, has_switch, name_at, places_of, unnamed
+from onnx_amp.runtimes.tensorrt.axes import Axes, Row, has_switch, name_at, pattern_of, places_of, unnamed
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, extent, needs_range
 from onnx_amp.text import some
 
@@ -36,7 +35,7 @@ def resolve(inputs: Sequence[Port], request: ShapeRequest, samples: Iterable[Fee
     request.check_names(inputs)
     shaped = {port.name: _checked(port, limits) for port in inputs if (limits := request.range_of(port))}
     ports = list(filter(needs_range, inputs))
-    wanted, axes = request.by_axis(), Axes.of(inputs)
+    wanted, axes = request.profiles, Axes.of(inputs)
     drafts = [_Draft(ports, axes, shaped, given) for given in wanted]
     if unsettled := next((draft for draft in drafts if draft.open_ports()), None):
         rows = _rows([port for port in ports if port.name not in shaped], samples)
@@ -88,7 +87,7 @@ class _Draft:
 
     def open_axes(self) -> list[str]:
         names = dict.fromkeys(self.axes.at.values())
-        return [name for name in names if self._sizes(name) is None and not self.axes.sources(name) & names.keys()]
+        return [name for name in names if self._sizes(name) is None and self.axes.is_free(name)]
 
     def profile(self) -> Profile:
         return {port.name: _checked(port, self._range(port)) for port in self.ports}
@@ -99,7 +98,7 @@ class _Draft:
         return {name: ranges[name] for name in (*self.axes.at.values(), *self.given) if name in ranges}
 
     def _range(self, port: Port) -> ShapeRange:
-        dims = {} if port.is_shape_tensor else {index: (size,) * 3 for index, size in enumerate(port.shape)}
+        dims = {index: (size,) * 3 for index, size in enumerate(pattern_of(port))}
         dims |= {index: sizes for index, sizes in self._dimensions(port).items() if sizes}
         low, usual, high = ([sizes[bound] for sizes in dims.values()] for bound in range(3))
         return ShapeRange(min=low, opt=usual, max=high)
@@ -110,12 +109,8 @@ class _Draft:
             name = self.axes.at[place]
             is_named_in_profile = bool({name, *self.axes.sources(name)} & self.given.keys())
             is_own = port.name in self.shaped and not is_named_in_profile
-            found[place[1]] = self._shaped_at(*place) if is_own else self._sizes(name)
+            found[place[1]] = self.shaped[port.name].sizes_at(place[1]) if is_own else self._sizes(name)
         return found
-
-    def _shaped_at(self, port: str, index: int) -> Sizes:
-        limits = self.shaped[port]
-        return limits.min[index], limits.opt[index], limits.max[index]
 
     def _sizes(self, name: str) -> Sizes | None:
         if name not in self._known:
@@ -127,7 +122,7 @@ class _Draft:
 
     def _from_shapes(self, name: str) -> Sizes | None:
         places = (place for place, axis in self.axes.at.items() if axis == name and place[0] in self.shaped)
-        return next((self._shaped_at(*place) for place in places), None)
+        return next((self.shaped[port].sizes_at(index) for port, index in places), None)
 
     def _from_formula(self, name: str) -> Sizes | None:
         formula = self.axes.formulas.get(name)
@@ -221,7 +216,7 @@ def _no_range(draft: _Draft) -> str:
         for port in ports
     ]
     first = ports[0]
-    sizes = [8] * int(np.prod(first.shape)) if first.is_shape_tensor else [8 if d < 0 else d for d in first.shape]
+    sizes = [8 if size < 0 else size for size in pattern_of(first)]
     names = draft.open_axes()
     by_axis = f"--profile {shlex.quote(spell_profile(dict.fromkeys(names, (1, 8, 64))))} for a range by axis, "
     are_named = names and not set(names) & set(map(unnamed, draft.axes.at))
@@ -233,13 +228,13 @@ def _no_range(draft: _Draft) -> str:
 
 
 def _require_fit(port: Port, shape: Sequence[int]) -> None:
-    pattern = [-1] * int(np.prod(port.shape)) if port.is_shape_tensor else port.shape
+    pattern = pattern_of(port)
     if len(shape) != len(pattern) or any(f not in (-1, d) for f, d in zip(pattern, shape, strict=True)):
         raise InputError(f"{spell(shape)} does not fit the input {port.name!r}, which is {spell(pattern)}.")
 
 
 def _checked(port: Port, limits: ShapeRange) -> ShapeRange:
-    for shape in (limits.min, limits.opt, limits.max):
+    for shape in limits.bounds:
         _require_fit(port, shape)
     if not covers(limits, limits.opt):
         raise InputError(
