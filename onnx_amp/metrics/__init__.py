@@ -1,4 +1,4 @@
-"""One distance; meters; tasks; and the budget that they are held to."""
+"""Measures how far a candidate's outputs are from the reference's, and holds that to a budget."""
 
 from onnx_amp.metrics.budget import Budget, Metric
 from onnx_amp.metrics.comparison import Comparison

@@ -28,7 +28,7 @@ from onnx_amp.options.scripts import SCRIPT_IN_METRIC, Script, function_from
 from onnx_amp.text import percent
 
 Metric = str | Function | Mapping[Any, float | str | None]
-"""A spec such as "logits:top1>=0.99", a function, or either as a key to its limit: {psnr: ">=40"}."""
+"""A metric is a spec such as "logits:top1>=0.99", a function, or either as a key to its limit: {psnr: ">=40"}."""
 
 _STRESS_SLACK = 5.0
 _MOST_STRESS_FLIPS = 0.5  # An extreme input saturates the scores, and the picks among the least are then arbitrary.
@@ -43,7 +43,7 @@ class Budget:
     """Bounds the drift of each float output and the mismatch of each other, unless a limit names it."""
     limits: tuple[Limit, ...] = ()
     stress_slack: float = _STRESS_SLACK
-    """How many times as far a stress input may drift."""
+    """A stress input may drift this many times as far as a sample."""
 
     @classmethod
     def parse(
@@ -59,11 +59,11 @@ class Budget:
         precision = Precision.BF16 if named.eight_bit else named.floats  # which has a metric's looser default
         limits = [_limit(subject, bound, precision, drift) for subject, bound in _entries(metric)]
         if max_drift is not None and any(limit.metric is DRIFT and not limit.output for limit in limits):
-            limits.append(Limit(DRIFT, drift))  # both were asked for, so neither replaces the other
+            limits.append(Limit(DRIFT, drift))  # Both were asked for, so neither replaces the other.
         return cls(drift, tuple(limits), 1.0 if stress else math.inf if named.eight_bit else _STRESS_SLACK)
 
     def for_stress(self, slack: float) -> Self:
-        """Returns it `slack` times as wide. One made-up input has no labels, and is too little for a mean."""
+        """Returns this budget `slack` times as wide. One made-up input has no labels, and is too little for a mean."""
         limits = [each for each in self.limits if each.metric in (DRIFT, UNPADDED, MISMATCH, PARTS, FLIPS)]
         wider = [replace(each, bound=slack * each.bound) for each in limits]
         if slack > 1 and self.max_drift < math.inf and all(each.metric is not FLIPS for each in limits):
@@ -131,7 +131,7 @@ def _built_in(metric: Definition, bound: str | None, precision: Precision, *, is
         return Limit(metric, metric.defaults[precision is Precision.BF16], is_agreement, stated=False)
     operator, number = _read_bound(name, bound)
     if metric.scale is Scale.TASK and operator == ">=" and number <= 0 and not is_drop:
-        operator, number = "<=", -number  # a floor on the paired difference
+        operator, number = "<=", -number  # This is a floor on the paired difference.
     if number < 0:
         raise InputError(f"The limit of {name} cannot be negative.")
     is_share = metric.scale is not Scale.ERROR or metric.show is percent
@@ -157,7 +157,10 @@ def _built_in(metric: Definition, bound: str | None, precision: Precision, *, is
 
 
 def _custom(name: str, function: Function, bound: str | None, drift: float) -> Limit:
-    """With no limit of its own, the result is taken for an error and held to the drift budget."""
+    """Returns the limit on a user's function.
+
+    Without a bound, its result is taken for an error and held to the drift budget.
+    """
     operator, number = ("<=", drift) if bound is None else _read_bound(name, bound)
     floor = operator == ">="
     name = name.strip("<>")

@@ -1,4 +1,4 @@
-"""Every built-in metric: what it applies to, when it is reported unasked, and its default limit."""
+"""Lists every built-in metric: what it applies to, when it is reported unasked, and its default limit."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -33,19 +33,22 @@ class Definition:
     meter: Callable[..., Meter]
     scale: Scale
     defaults: tuple[float, float] | None
-    """The limits for FP16 and BF16 that the bare name means."""
+    """Gives the limits for FP16 and BF16 that the bare name stands for."""
     show: Callable[[float], str]
     needs: str
     accepts: Test
     usual: Test
-    """Of the outputs that it accepts, those that it is reported for and that an unaimed limit falls on."""
+    """Picks, among the outputs that the metric accepts, those that it is reported for unasked.
+
+    A limit that names no output falls on these.
+    """
     aliases: tuple[str, ...] = ()
     quadratic: bool = False
-    """Grows with the square of the error."""
+    """The metric grows with the square of the error."""
     options: Mapping[str, int] = field(default_factory=dict)
-    """The meter's parameters, each with its smallest value."""
+    """Names the meter's parameters, each with its smallest value."""
     reads_aligned: bool = False
-    """Compares element with element, so a task may first match the rows and settle the ties."""
+    """The metric compares element with element, so a task may first match the rows and settle the ties."""
 
 
 def anything(pair: Pair) -> bool:
@@ -114,7 +117,7 @@ METRICS = (
     FLIPS,
     Definition(
         "worst-drift", meters.WorstDrift, Scale.ERROR, (2e-2, 1e-1), number, _FLOATS, holds_floats,
-        lambda pair: False,  # drift already names its worst sample
+        lambda pair: False,  # Drift already names its worst sample.
         reads_aligned=True,
     ),
     Definition(
@@ -155,7 +158,7 @@ METRICS = (
 
 
 def _of_task(name: str, scale: Scale, show: Callable[[float], str], needs: str) -> Definition:
-    """A task measures it, so it has no meter and suits no output by itself."""
+    """Defines a metric that a task measures, so its meter is never used and no output is chosen for it."""
     defaults = (0.01, 0.01) if scale in (Scale.TASK, Scale.TASK_ERROR) else None
     return Definition(name, meters.Drift, scale, defaults, show, needs, anything, anything)
 

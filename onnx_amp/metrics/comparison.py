@@ -12,9 +12,9 @@ from onnx_amp.metrics.catalog import PARTS, TASK_METRICS, UNPADDED, Scale
 from onnx_amp.metrics.kinds import kind_of
 from onnx_amp.metrics.limit import Limit
 from onnx_amp.metrics.pair import Pair, as_tensor
-from onnx_amp.metrics.parts import LOOSER
+from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import OutputResult, TaskResult, Validation
-from onnx_amp.metrics.tally import Judged, Tally, judge
+from onnx_amp.metrics.tally import JudgedCheck, Tally, judge
 from onnx_amp.metrics.task import Aligned, Task
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.sample import Sample, Samples
@@ -33,12 +33,12 @@ class Comparison:
         unsquashed: Collection[str] = (),
         open_ended: Collection[str] = (),
     ) -> None:
-        """`brief` measures only what the budget bounds, which is all that a search needs.
+        """With `brief`, only what the budget bounds is measured, which is all that a search needs.
 
         `is_varied` says that the samples are known to differ. Otherwise those that are compared must show it.
 
-        `hidden` names what the reference's answers hold for the tasks alone. `unsquashed` names the outputs
-        that the graph shows not to be probabilities, and `open_ended` those whose last axis has no fixed length.
+        `hidden` names those of the reference's tensors that only tasks read. `unsquashed` names the outputs that the
+        graph shows not to be probabilities, and `open_ended` those whose last axis has no fixed length.
         """
         self._budget, self._tasks, self._brief, self._hidden = budget, tasks, brief, hidden
         self._unsquashed, self._open_ended, self._is_varied = unsquashed, open_ended, is_varied
@@ -51,15 +51,15 @@ class Comparison:
     def has_new_non_finite(self) -> bool:
         return any(tally.has_new_non_finite for tally in self._tallies.values())
 
-    def add(self, sample: Sample, answers: Arrays, candidate: Arrays) -> None:
-        reference = {name: answer for name, answer in answers.items() if name not in self._hidden}
-        with np.errstate(all="ignore"):  # NaN and infinity are counted, not warned of
+    def add(self, sample: Sample, reference_outputs: Arrays, candidate: Arrays) -> None:
+        reference = {name: output for name, output in reference_outputs.items() if name not in self._hidden}
+        with np.errstate(all="ignore"):  # NaN and infinity are counted, so they need no warning.
             if not self._samples:
                 self._start(sample, reference)
             aligned: dict[str, Aligned] = {}
             for task in self._tasks:
                 tie = max(self._tallies[name].tie for name in task.outputs)
-                aligned |= task.compare(sample, answers, candidate, tie)
+                aligned |= task.compare(sample, reference_outputs, candidate, tie)
             for name, tally in self._tallies.items():
                 tally.add(sample, reference, candidate, aligned.get(name))
         self._samples += 1
@@ -82,9 +82,9 @@ class Comparison:
             outputs.append(output)
             verdicts += checks
             notes += remarks
-        if not any(each.excess > 1 for each in verdicts) and (lacking := self._lacking(samples)):
+        if not any(each.excess > 1 for each in verdicts) and (lacking := self._why_nothing_counts(samples)):
             check = Check(name="samples", status=Status.FAILED, detail=f"{lacking} ({runtime})")
-            verdicts.append(Judged(check, math.inf))
+            verdicts.append(JudgedCheck(check, math.inf))
         broken = not outputs or any(tally.fault for tally in self._tallies.values())
         return Validation(
             runtime=runtime,
@@ -99,10 +99,10 @@ class Comparison:
             smooth_drift=math.inf if broken else max(map(_smooth_drift, outputs)),
         )
 
-    def _judge_task(self, runtime: str, samples: Samples) -> tuple[TaskResult | None, list[Judged]]:
+    def _judge_task(self, runtime: str, samples: Samples) -> tuple[TaskResult | None, list[JudgedCheck]]:
         stated = [limit for limit in self._budget.limits if limit.metric in TASK_METRICS.values()]
         task, found = next(((task, found) for task in self._tasks if (found := task.result())), (None, None))
-        if task and any(self._tallies[name].fault for name in task.outputs):  # which fails by itself
+        if task and any(self._tallies[name].fault for name in task.outputs):  # That output fails by itself.
             return None, []
         figures = found.metrics if found else {}
         missing = [limit.metric for limit in stated if limit.metric.name not in figures]
@@ -125,8 +125,11 @@ class Comparison:
             if limit.name in figures
         ]
 
-    def _lacking(self, samples: Samples) -> str | None:
-        """Comparing nothing is no pass. A part of the samples may well land on nothing, and is let off."""
+    def _why_nothing_counts(self, samples: Samples) -> str | None:
+        """Returns why these samples show nothing, if they do not, since comparing nothing is no pass.
+
+        A subset of the samples may well land on nothing, and is let off.
+        """
         if not self._tallies:
             return f"no {'outputs' if self._samples else 'samples'} were compared"
         if self._brief or samples.is_subset:
@@ -141,7 +144,10 @@ class Comparison:
         return None
 
     def _start(self, sample: Sample, reference: Arrays) -> None:
-        """The first sample shows what the outputs are, and so which limit falls on which."""
+        """Makes a tally for each output.
+
+        The first sample shows what the outputs are, and so which limit falls on which.
+        """
         previews = {name: _preview(name, sample, reference) for name in reference}
         elementwise = [limit for limit in self._budget.limits if limit.metric not in TASK_METRICS.values()]
         placed = [(limit, _outputs_under(limit, previews)) for limit in elementwise]
@@ -163,10 +169,10 @@ class Comparison:
 
 
 def _smooth_drift(output: OutputResult) -> float:
-    """A part's drift counts as a share of its own, looser limit."""
+    """Returns the output's largest drift, in which that of a part counts as a share of its own, looser limit."""
     if output.drift is None:
         return 0.0
-    shares = {UNPADDED.name: 1.0, PARTS.name: 1 / LOOSER}
+    shares = {UNPADDED.name: 1.0, PARTS.name: 1 / PART_SLACK}
     return max([output.drift, *(each.value * shares[name] for name, each in output.metrics.items() if name in shares)])
 
 

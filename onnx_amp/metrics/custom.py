@@ -1,4 +1,4 @@
-"""A user's own function as a metric."""
+"""Measures with a user's own function as a metric."""
 
 import inspect
 import math
@@ -8,30 +8,30 @@ from typing import Any
 import numpy as np
 
 from onnx_amp.errors import InputError
-from onnx_amp.metrics.meters import UnmeasurableError, Worst
+from onnx_amp.metrics.meters import UnmeasurableError, WorstItems
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure
 from onnx_amp.options.scripts import user_code
 from onnx_amp.text import number, percent
 
 Function = Callable[..., Any]
-"""Takes one output of the reference and of the candidate, and returns a number or a verdict."""
+"""The function takes one output of the reference and of the candidate, and returns a number or a verdict."""
 
 
 class Custom:
-    """The mean of the function's results, in which a batch counts once for each of its items."""
+    """Takes the mean of the function's results, in which a batch counts once for each of its items."""
 
     def __init__(self, name: str, function: Function, *, higher_is_better: bool) -> None:
         self._name, self._function = name, function
         self._higher_is_better = higher_is_better
-        self._worst = Worst(higher_is_better=higher_is_better)
+        self._worst = WorstItems(higher_is_better=higher_is_better)
         self._total, self._count = 0.0, 0.0
-        # Such as the SNR of an exact match. In a mean, one would outweigh any number of bad results.
+        # The SNR of an exact match is such a result. In a mean, one would outweigh any number of bad ones.
         self._unbeatable = math.inf if higher_is_better else -math.inf
         self.gives_verdicts = False
         try:
             self._parameters = set(inspect.signature(function).parameters)
-        except ValueError:  # a built-in
+        except ValueError:  # A built-in function has no signature.
             self._parameters = set()
 
     def add(self, pair: Pair) -> None:
@@ -42,7 +42,7 @@ class Custom:
         }
         extras = {name: value for name, value in offered.items() if name in self._parameters}
         with user_code(f"The metric {self._name}"):
-            # Copies, because the search uses the reference's outputs again.
+            # It gets copies, because the search uses the reference's outputs again.
             returned = self._function(pair.reference.copy(), pair.candidate.copy(), **extras)
         result = np.asarray(returned)
         if result.dtype.kind not in "biuf" or not result.size:

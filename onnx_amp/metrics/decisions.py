@@ -1,4 +1,4 @@
-"""Choices that flipped although they were clear. A flip between two that were tied within rounding is no error."""
+"""Counts the choices that flipped although they were clear. A flip between two that tied is no error."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,29 +6,29 @@ from numpy.typing import NDArray
 from onnx_amp.metrics.kinds import is_named_as_scores
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.parts import LOOSER
+from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import Figure, Kind, SampleFigure
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.text import counted
 
-_FEW_CLASSES = 8  # too few for their spread to be a scale
-_PEAK_SHARE = 1 / 8  # a score far above the others is rounded more coarsely than they are
+_FEW_CLASSES = 8  # Fewer classes are too few for their spread to be a scale.
+_PEAK_SHARE = 1 / 8  # A score far above the others is rounded more coarsely than they are.
 
 
 def is_decision(pair: Pair) -> bool:
-    """Returns whether its largest value along the last axis may be the model's answer, whatever its name."""
+    """Returns whether the largest value along the last axis may be the model's answer, whatever the output's name."""
     return pair.kind is not Kind.DISCRETE and len(pair.shape) in (2, 3) and pair.shape[-1] >= 2
 
 
 def looks_like_scores(pair: Pair, name: str) -> bool:
-    """Returns whether its choices are worth showing even when none has changed."""
+    """Returns whether the output's choices are worth showing even when none has changed."""
     if pair.kind is Kind.TENSOR:
         return len(pair.shape) == 2 or is_named_as_scores(name)
     return pair.kind is not Kind.EMBEDDING
 
 
 class Flips:
-    """The largest share of one sample's choices that were clear and changed."""
+    """Measures the largest share of one sample's choices that were clear and changed."""
 
     def __init__(self, noun: str = "choice") -> None:
         self._noun = noun
@@ -42,7 +42,7 @@ class Flips:
             self._worst, self._example = SampleFigure(sample=sample, value=clear / max(choices, 1)), example
 
     def count_others(self, choices: int, clear: int, tied: int) -> None:
-        """Of samples that are not the worst."""
+        """Adds to the totals alone, for choices that cannot be those of the worst sample."""
         self._choices, self._clear, self._tied = self._choices + choices, self._clear + clear, self._tied + tied
 
     def figure(self) -> Figure:
@@ -53,43 +53,43 @@ class Flips:
 
 
 class ScoreFlips(Flips):
-    """For scores, which show for themselves how clear each choice was."""
+    """Counts flips in scores, which show for themselves how clear each choice was."""
 
     def __init__(self, drift: float, *, may_be_probabilities: bool) -> None:
         super().__init__()
         self._drift, self._may_be_probabilities = drift, may_be_probabilities
 
     def add(self, pair: Pair) -> None:
-        ours, theirs = pair.best
-        real = pair.real_positions(len(ours))
-        flipped = real & (ours != theirs)
+        reference_best, candidate_best = pair.best
+        real = pair.real_positions(len(reference_best))
+        flipped = real & (reference_best != candidate_best)
         # Without a row for each item or for each token, its last axis may be time or space.
         may_be_flat = pair.runs_along_tokens != (len(pair.shape) == 3)
         clear = real & clear_flips(
             pair, self._drift, may_be_probabilities=self._may_be_probabilities, may_be_flat=may_be_flat
         )
-        for name, rows in zip(pair.items, np.arange(len(ours)).reshape(len(pair.items), -1), strict=False):
+        for name, rows in zip(pair.items, np.arange(len(reference_best)).reshape(len(pair.items), -1), strict=False):
             first = rows[clear[rows].argmax()]
             tied = int(flipped[rows].sum() - clear[rows].sum())
-            example = f"class {ours[first]} became {theirs[first]}"
+            example = f"class {reference_best[first]} became {candidate_best[first]}"
             self.count(name, int(real[rows].sum()), int(clear[rows].sum()), tied, example)
 
 
 def clear_flips(
     pair: Pair, drift: float, *, may_be_probabilities: bool = True, may_be_flat: bool = False
 ) -> NDArray[np.bool_]:
-    """For each vector of scores, whether the candidate chose otherwise where the reference's choice was clear."""
+    """Marks each vector of scores in which the reference's choice was clear, and the candidate chose otherwise."""
     clear = np.zeros(len(pair.best[0]), bool)
     for row in np.flatnonzero(np.not_equal(*pair.best)).tolist():
-        clear[row] = _margin(pair, row, may_be_probabilities, may_be_flat) > LOOSER * drift
+        clear[row] = _margin(pair, row, may_be_probabilities, may_be_flat) > PART_SLACK * drift
     return clear
 
 
 def _margin(pair: Pair, row: int, may_be_probabilities: bool, may_be_flat: bool) -> float:
-    """By how much the reference preferred its choice, as a share of the spread of its scores."""
+    """Returns by how much the reference preferred its choice, as a share of the spread of its scores."""
     scores: Floats = pair.vectors[0][row].astype(np.float64)
-    aside = pair.compared.aside
-    kept = slice(None) if aside is None else ~aside.reshape(-1, len(scores))[row]
+    excluded = pair.compared.excluded
+    kept = slice(None) if excluded is None else ~excluded.reshape(-1, len(scores))[row]
     is_probability = may_be_probabilities and bool(scores.min() >= 0 and scores.max() <= 1)
     if is_probability:
         scores = log_probabilities(scores)
@@ -98,5 +98,5 @@ def _margin(pair: Pair, row: int, may_be_probabilities: bool, may_be_flat: bool)
     spread = max(values.std(), _PEAK_SHARE * (values.max() - values.mean()))
     is_clipped = np.count_nonzero(values == values.min()) > 1  # Its spread is only what the clip has left.
     if is_probability or may_be_flat or is_clipped or len(values) < _FEW_CLASSES:
-        spread = max(spread, 1.0)  # a logit's own unit
+        spread = max(spread, 1.0)  # This is a logit's own unit.
     return float((scores[pair.best[0][row]] - scores[pair.best[1][row]]) / spread)

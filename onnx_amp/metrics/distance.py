@@ -1,4 +1,4 @@
-"""The one distance between two tensors: relative L2, over the elements that carry a value."""
+"""Measures the one distance between two tensors: relative L2, over the elements that carry a value."""
 
 import math
 from dataclasses import dataclass
@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_FILL_GAP, _ADDED_GAP = 8.0, 64.0  # how far a mask stands above every real value: as a fill, and added to scores
-_LEAST_ADDED = 900.0  # -1,000 with a score on top
+_FILL_GAP, _ADDED_GAP = 8.0, 64.0  # A mask stands this far above every real value, as a fill and when added to scores.
+_LEAST_ADDED = 900.0  # This allows for a mask of -1,000 with a score on top.
 _SURELY_A_MASK = 1e8
-_LEAST_SIGNAL = 2.0**-10  # beside less than this, the large values are the signal
-_SAME_MASK = 2.0**-7  # as BF16 rounds it
+_LEAST_SIGNAL = 2.0**-10  # Where the other values are below this, the large ones are the signal.
+_SAME_MASK = 2.0**-7  # BF16 rounds a mask by this share at most.
 _MOST_MASKS = 3
 
 
 @dataclass(frozen=True)
 class Compared:
-    """Two tensors of one shape, with zeros in both wherever either is not finite or both are masked."""
+    """Holds two tensors of one shape, with zeros in both wherever either is not finite or both are masked."""
 
     reference: NDArray[Any]
     candidate: NDArray[Any]
-    aside: NDArray[np.bool_] | None = None
-    """Where those zeros are; None when there are none."""
+    excluded: NDArray[np.bool_] | None = None
+    """Marks where those zeros are. It is None when there are none."""
     masked: NDArray[np.bool_] | None = None
-    """Those of them that are masks."""
+    """Marks those of the excluded elements that are masks."""
     new_nans: int = 0
     new_infinities: int = 0
     lost_infinities: int = 0
@@ -32,7 +32,7 @@ class Compared:
 
     @property
     def elements(self) -> int:
-        return self.reference.size - (0 if self.aside is None else int(np.count_nonzero(self.aside)))
+        return self.reference.size - (0 if self.excluded is None else int(np.count_nonzero(self.excluded)))
 
     @property
     def is_broken(self) -> bool:
@@ -43,11 +43,15 @@ class Compared:
         if self.is_broken:
             return math.inf
         reference = self.reference.astype(np.float64, copy=False)
-        return relative(squares(self.candidate - reference), squares(reference), reference.size)
+        return relative_l2(squares(self.candidate - reference), squares(reference), reference.size)
 
 
 def compared(reference: NDArray[Any], candidate: NDArray[Any], *, is_inner: bool = False) -> Compared:
-    """Inside a graph, a mask has done its work at any large negative value, -inf included."""
+    """Sets aside the elements that carry no value, and counts the bad ones.
+
+    `is_inner` is for a tensor inside a graph, where a mask has done its work at any large negative value, -inf
+    included.
+    """
     if not reference.size:
         return Compared(reference, candidate)
     low, high = float(reference.min()), float(reference.max())
@@ -59,11 +63,11 @@ def compared(reference: NDArray[Any], candidate: NDArray[Any], *, is_inner: bool
         if is_inner:
             masked |= (reference < -_SURELY_A_MASK) & (candidate < -_LEAST_ADDED)
     unknown = np.isnan(reference)
-    aside = masked | ~np.isfinite(reference) | ~np.isfinite(candidate)
+    excluded = masked | ~np.isfinite(reference) | ~np.isfinite(candidate)
     return Compared(
-        np.where(aside, 0, reference),
-        np.where(aside, 0, candidate),
-        aside if aside.any() else None,
+        np.where(excluded, 0, reference),
+        np.where(excluded, 0, candidate),
+        excluded if excluded.any() else None,
         masked if masked.any() else None,
         new_nans=int((np.isnan(candidate) & ~unknown).sum()),
         new_infinities=int((np.isinf(candidate) & (candidate != reference) & ~unknown & ~masked).sum()),
@@ -73,10 +77,10 @@ def compared(reference: NDArray[Any], candidate: NDArray[Any], *, is_inner: bool
 
 
 def find_masks(tensor: NDArray[Any]) -> NDArray[np.bool_]:
-    """The finite elements that stand for "nothing here". In a norm they would hide every real error.
+    """Marks the finite elements that stand for "nothing here". In a norm they would hide every real error.
 
-    A mask is known by the gap between it and all real values, whatever its size. It is either a whole number
-    that fills places, or a large negative one that was added to them.
+    A mask is known by the gap between it and all real values, whatever its size. It is either a whole number that fills
+    places, or a large negative one that was added to them.
     """
     masks = np.zeros(tensor.shape, bool)
     rest = np.where(np.isfinite(tensor), tensor, 0).astype(np.result_type(tensor, np.float32), copy=False)
@@ -99,19 +103,22 @@ def find_masks(tensor: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def squares(values: NDArray[Any]) -> float:
-    """Their sum. Not by `dot`, whose BLAS threads take longer to wake than the sum takes."""
+    """Returns the sum of the squares. It avoids `dot`, whose BLAS threads take longer to wake than the sum takes."""
     flat = np.ravel(values)
     return float(np.einsum("i,i->", flat, flat, dtype=np.float64))
 
 
-def relative(error: float, reference: float, elements: int) -> float:
-    """From sums of squares. An all-zero reference gives no scale, so the error is then absolute: its RMS."""
+def relative_l2(error: float, reference: float, elements: int) -> float:
+    """Returns the relative L2 error from sums of squares.
+
+    An all-zero reference gives no scale, so the result is then the RMS error itself.
+    """
     ratio = float(error) / (float(reference) or max(elements, 1))
     return math.inf if math.isnan(ratio) else math.sqrt(ratio)
 
 
 def _may_be_fill(value: float) -> bool:
-    return abs(value) >= 1 and value.is_integer() and value != 1  # 1 is what a probability saturates at
+    return abs(value) >= 1 and value.is_integer() and value != 1  # A probability saturates at 1.
 
 
 def _may_be_mask(value: float) -> bool:

@@ -12,8 +12,8 @@ from onnx_amp.samples.sample import Sample
 _EMBEDDING = re.compile(r"embed|pool|feat|hidden|(?<![a-z])emb", re.IGNORECASE)
 _SCORES = re.compile(r"logit|prob|class|softmax|score|pred(ictions?|s)?$", re.IGNORECASE)
 _MASK = re.compile(r"seg|mask|logit|label", re.IGNORECASE)
-_MORE_THAN_TAGS = 256  # a token classifier has fewer classes than even a vocabulary of bytes
-_MORE_THAN_HIDDEN = 20_000  # no hidden state is this wide
+_MORE_THAN_TAGS = 256  # A token classifier has fewer classes than even a vocabulary of bytes.
+_MORE_THAN_HIDDEN = 20_000  # No hidden state is this wide.
 
 
 def kind_of(name: str, output: NDArray[Any], sample: Sample) -> Kind:
@@ -35,7 +35,7 @@ def kind_of(name: str, output: NDArray[Any], sample: Sample) -> Kind:
         if named_scores:
             return Kind.CLASSES
         return Kind.EMBEDDING if shape[:2] in tokens else Kind.TENSOR
-    if shape in tokens:  # a score for each position, as in question answering
+    if shape in tokens:  # It has a score for each position, as in question answering.
         return Kind.TENSOR
     from_images = any(feed.ndim == 4 and len(feed) == shape[0] + sample.padding for feed in feeds)
     if named_scores or from_images or sample.labels is not None or are_probabilities(output.reshape(shape)):
@@ -52,7 +52,7 @@ def is_named_as_mask(name: str) -> bool:
 
 
 def vector_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A convolutional head's [N, C, 1, 1] is N vectors."""
+    """Returns the shape without trailing axes of 1, since a convolutional head's [N, C, 1, 1] is N vectors."""
     return shape[:2] if len(shape) > 3 and set(shape[2:]) == {1} else shape
 
 

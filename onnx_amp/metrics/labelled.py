@@ -1,4 +1,4 @@
-"""How well each model does the task, on the same labelled items, and how sure the difference is."""
+"""Measures how well each model does the task, on the same labelled items, and how sure the difference is."""
 
 import math
 from collections import defaultdict
@@ -18,7 +18,7 @@ from onnx_amp.text import counted, percent
 Z_95 = 1.959964
 _DRAWS = 200
 _DIGITS_STORED = 6
-_MOST_CLASSES, _MOST_A_CLASS = 100, 50  # bounds the embeddings that are held
+_MOST_CLASSES, _MOST_A_CLASS = 100, 50  # These bound the embeddings that are held.
 
 
 def has_labels(pair: Pair) -> bool:
@@ -34,7 +34,7 @@ def has_class_indices(pair: Pair) -> bool:
 
 
 class Accuracy:
-    """Top-1 accuracy. Only items that one model gets right and the other wrong bear on the difference."""
+    """Measures top-1 accuracy. Only items that one model gets right and the other wrong bear on the difference."""
 
     def __init__(self) -> None:
         self._items = self._reference_right = self._gained = self._lost = 0
@@ -72,21 +72,21 @@ class Accuracy:
         margin = Z_95 * math.sqrt(self._gained + self._lost + 1 - change**2 / items) / items
         interval = max(-1, change / items - margin), min(1, change / items + margin)
         scores = self._reference_right / self._items, (self._reference_right + change) / self._items
-        figure = paired(scores, change / self._items, interval, f"{self._items:,} items", self._first_lost)
+        figure = paired_figure(scores, change / self._items, interval, f"{self._items:,} items", self._first_lost)
         figure.outcomes = dict(self._outcomes)
         return figure
 
 
 class _Embedded(NamedTuple):
-    """One item for the few-shot episodes."""
+    """Holds one item for the few-shot episodes."""
 
     key: str
     embeddings: NDArray[np.float32]
-    """The reference's, and the candidate's."""
+    """Holds the reference's embedding, and then the candidate's."""
 
 
 class FewShot:
-    """Nearest-prototype accuracy on unit-length embeddings, both models on the same seeded episodes."""
+    """Measures nearest-prototype accuracy on unit-length embeddings, with both models on the same seeded episodes."""
 
     def __init__(self, ways: int = 5, shots: int = 5, queries: int = 15, episodes: int = 100, seed: int = 0) -> None:
         self._ways, self._shots, self._queries = ways, shots, queries
@@ -123,7 +123,7 @@ class FewShot:
         margin = Z_95 * float(changes.std(ddof=1)) / math.sqrt(len(changes))
         basis = f"{self._ways}-way {self._shots}-shot, {self._episodes} episodes"
         reference, candidate = map(float, scores.mean(0))
-        figure = paired((reference, candidate), change, (change - margin, change + margin), basis, None)
+        figure = paired_figure((reference, candidate), change, (change - margin, change + margin), basis, None)
         figure.outcomes = {key: round(sum(right) / len(right), _DIGITS_STORED) for key, right in answers.items()}
         return figure
 
@@ -149,7 +149,7 @@ class FewShot:
         return np.asarray(right.mean((0, 1)), dtype=np.float64)
 
 
-def paired(
+def paired_figure(
     scores: tuple[float, float],
     change: float,
     interval: tuple[float, float],
@@ -164,11 +164,12 @@ def paired(
     return Figure(value=change, text=text, worst=worst, reference=scores[0], candidate=scores[1], interval=interval)
 
 
-def resampled(scores: Callable[[Floats], tuple[float, float]], items: int, noun: str) -> Figure:
-    """For a score that is no mean over the items. `scores` gives both models', with a weight on each item.
+def bootstrap_figure(scores: Callable[[Floats], tuple[float, float]], items: int, noun: str) -> Figure:
+    """Returns the figure of a score that is no mean over the items. `scores` gives both models' scores, for a weight on
+    each item.
 
-    The interval is the middle 95% of the differences when the items are drawn again, the same for both models.
-    The seed is fixed, so that the draws of two releases on the same items pair up too.
+    The interval is the middle 95% of the differences when the items are drawn again, the same for both models. The seed
+    is fixed, so that the draws of two releases on the same items pair up too.
     """
     random = np.random.default_rng(0)
     draws = [
@@ -176,6 +177,6 @@ def resampled(scores: Callable[[Floats], tuple[float, float]], items: int, noun:
     ]
     low, high = np.percentile([candidate - reference for reference, candidate in draws], [2.5, 97.5])
     whole = scores(np.ones(items))
-    figure = paired(whole, whole[1] - whole[0], (float(low), float(high)), counted(items, noun), None)
+    figure = paired_figure(whole, whole[1] - whole[0], (float(low), float(high)), counted(items, noun), None)
     figure.draws = [round(float(candidate), _DIGITS_STORED) for _, candidate in draws]
     return figure

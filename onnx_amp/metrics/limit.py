@@ -1,4 +1,4 @@
-"""One bound on one metric, and how far a figure is from it."""
+"""Bounds one metric, and measures how far a figure is from the bound."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from onnx_amp.metrics.catalog import FLIPS, Definition, Scale
 from onnx_amp.metrics.result import Figure
 
-_ROUNDING = 1e-12  # 99 of 100 meets 0.99, whichever way the division rounds
+_ROUNDING = 1e-12  # 99 of 100 meets 0.99, whichever way the division rounds.
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,10 @@ class Limit:
     floor: bool = False
     """The figure must be at least `bound`. For a task metric that is the candidate's score, not the drop."""
     output: str | None = None
-    """A name or a glob; None for every output that the metric suits."""
+    """Holds a name or a glob. None stands for every output that the metric suits."""
     options: Mapping[str, int] = field(default_factory=dict)
     stated: bool = True
-    """False where the bound is a default."""
+    """This is false where the bound is a default."""
 
     @property
     def name(self) -> str:
@@ -47,7 +47,10 @@ class Limit:
         return f"{'at least' if self.floor else 'limit'} {self.metric.show(self.bound)}{scope}"
 
     def excess(self, figure: Figure) -> float:
-        """Error over allowance: at most 1 exactly when the limit is met, and about linear in the error."""
+        """Returns the error over its allowance.
+
+        That is at most 1 exactly when the limit is met, and is about linear in the error.
+        """
         value = self.measured(figure)
         if math.isnan(value):
             return math.inf
@@ -55,7 +58,7 @@ class Limit:
         met = value >= self.bound - slack if self.floor else value <= self.bound + slack
         if not self.floor:
             error, allowed = value, self.bound
-        elif self.metric.scale is Scale.ERROR:  # a user's score, whose perfect value is unknown
+        elif self.metric.scale is Scale.ERROR:  # This is a user's score, whose perfect value is unknown.
             error, allowed = self.bound, value
         else:
             perfect = 1.0 if figure.reference is None else figure.reference

@@ -12,21 +12,24 @@ from onnx_amp.metrics.parts import SMALL_PART
 
 Indices = NDArray[np.intp]
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
-_NEIGHBOURS = 2, 8, 64  # on each side in sorted order, widening as fewer rows are left
+_NEIGHBOURS = 2, 8, 64  # This many rows on each side are tried in sorted order, and more as fewer rows are left.
 
 
 @dataclass(frozen=True)
 class Columns:
-    """How the columns of a reference table are compared."""
+    """Says how the columns of a reference table are compared."""
 
     exact: NDArray[np.bool_]
-    """Indices and classes, which are the same or are not."""
+    """Marks the indices and classes, which are either equal or wholly different."""
     typical: Floats
-    """The size of a value in each column, below which its own size is no measure."""
+    """Gives the usual size of a value in each column. A smaller value is measured against this size."""
     key: int
-    """The column that best tells rows apart."""
+    """Names the column that best tells rows apart."""
     maps: tuple[slice, ...] = ()
-    """Runs of columns that are one thing, such as an instance's mask. Rounding changes a few pixels of any mask."""
+    """Lists runs of columns that are one thing, such as an instance's mask.
+
+    Rounding changes a few pixels of any mask.
+    """
 
     @classmethod
     def of(cls, table: Floats, exact: NDArray[np.bool_], maps: Sequence[slice] = ()) -> Self:
@@ -38,18 +41,18 @@ class Columns:
         distinct = [len(np.unique(column)) for column in table[:1024].T]
         return cls(exact, typical, int(np.argmax(distinct)), tuple(maps))
 
-    def distance(self, ours: Floats, theirs: Floats) -> Floats:
-        """The largest relative difference in each pair of rows. The two broadcast."""
-        differences = np.abs(ours - theirs)
-        apart = differences / np.maximum(np.abs(ours), self.typical)
+    def distance(self, reference: Floats, candidate: Floats) -> Floats:
+        """Returns the largest relative difference in each pair of rows. The two tables broadcast."""
+        differences = np.abs(reference - candidate)
+        apart = differences / np.maximum(np.abs(reference), self.typical)
         for run in self.maps:
             least = min(SMALL_PART, run.stop - run.start) * np.median(self.typical[run])
-            mass = np.maximum(np.abs(ours[..., run]).sum(-1, keepdims=True), least)
+            mass = np.maximum(np.abs(reference[..., run]).sum(-1, keepdims=True), least)
             apart[..., run] = differences[..., run].sum(-1, keepdims=True) / mass
         return np.asarray(np.where(self.exact & (apart > 0), np.inf, apart).max(-1))
 
     def have_near(self, rows: Floats, among: Floats, within: float) -> NDArray[np.bool_]:
-        """For each of `rows`, whether a row of `among` is that near."""
+        """Returns, for each of `rows`, whether a row of `among` is that near."""
         found = np.isin(_hashed(rows), _hashed(among))
         if self.exact.all():
             return found
@@ -59,23 +62,23 @@ class Columns:
 
 @dataclass(frozen=True)
 class Matching:
-    ours: Indices
-    theirs: Indices
-    """Paired with `ours`, one for one."""
+    reference: Indices
+    candidate: Indices
+    """These rows are paired with those in `reference`, one for one."""
     lost: Indices
     gained: Indices
 
 
-def match(columns: Columns, ours: Floats, theirs: Floats, within: float) -> Matching:
-    """Nearest pairs first. Rows that all stayed in their places are left so."""
-    if len(ours) == len(theirs) and (columns.distance(ours, theirs) <= within).all():
-        return Matching(np.arange(len(ours)), np.arange(len(ours)), np.arange(0), np.arange(0))
-    partner, taken = np.full(len(ours), -1), np.zeros(len(theirs), bool)
-    identical = np.intersect1d(_numbered(ours), _numbered(theirs), return_indices=True)
+def match_rows(columns: Columns, reference: Floats, candidate: Floats, within: float) -> Matching:
+    """Pairs the nearest rows first. If all rows stayed in their places, they are left so."""
+    if len(reference) == len(candidate) and (columns.distance(reference, candidate) <= within).all():
+        return Matching(np.arange(len(reference)), np.arange(len(reference)), np.arange(0), np.arange(0))
+    partner, taken = np.full(len(reference), -1), np.zeros(len(candidate), bool)
+    identical = np.intersect1d(_numbered(reference), _numbered(candidate), return_indices=True)
     partner[identical[1]], taken[identical[2]] = identical[2], True
     for neighbours in () if columns.exact.all() else _NEIGHBOURS:
         lost, gained = np.flatnonzero(partner < 0), np.flatnonzero(~taken)
-        rows, others = _nearby(columns, ours[lost], theirs[gained], within, neighbours)
+        rows, others = _nearby(columns, reference[lost], candidate[gained], within, neighbours)
         for row, other in zip(lost[rows].tolist(), gained[others].tolist(), strict=True):
             if partner[row] < 0 and not taken[other]:
                 partner[row], taken[other] = other, True
@@ -83,24 +86,26 @@ def match(columns: Columns, ours: Floats, theirs: Floats, within: float) -> Matc
     return Matching(paired, partner[paired], np.flatnonzero(partner < 0), np.flatnonzero(~taken))
 
 
-def _nearby(columns: Columns, ours: Floats, theirs: Floats, within: float, neighbours: int) -> tuple[Indices, Indices]:
-    """The pairs that are near enough, nearest first. Only rows that lie close in the key column are tried."""
-    if not (len(ours) and len(theirs)):
+def _nearby(
+    columns: Columns, reference: Floats, candidate: Floats, within: float, neighbours: int
+) -> tuple[Indices, Indices]:
+    """Returns the pairs that are near enough, nearest first. Only rows that lie close in the key column are tried."""
+    if not (len(reference) and len(candidate)):
         return np.arange(0), np.arange(0)
-    order = np.argsort(theirs[:, columns.key], kind="stable")
-    width = min(2 * neighbours, len(theirs))
-    starts = (np.searchsorted(theirs[order, columns.key], ours[:, columns.key]) - neighbours).clip(
-        0, len(theirs) - width
+    order = np.argsort(candidate[:, columns.key], kind="stable")
+    width = min(2 * neighbours, len(candidate))
+    starts = (np.searchsorted(candidate[order, columns.key], reference[:, columns.key]) - neighbours).clip(
+        0, len(candidate) - width
     )
     others = order[starts + np.arange(width)[:, None]]
-    distances = np.stack([columns.distance(ours, theirs[each]) for each in others])
+    distances = np.stack([columns.distance(reference, candidate[each]) for each in others])
     offsets, rows = np.nonzero(distances <= within)
     nearest = np.argsort(distances[offsets, rows], kind="stable")
     return rows[nearest], others[offsets, rows][nearest]
 
 
 def _numbered(table: Floats) -> NDArray[np.uint64]:
-    """A hash of each row and of its number among equal rows, so that padding pairs off too."""
+    """Returns a hash of each row and of its number among equal rows, so that padding pairs off too."""
     rows = _hashed(table)
     order = np.argsort(rows, kind="stable")
     repeats = np.empty(len(rows), np.uint64)
@@ -110,8 +115,8 @@ def _numbered(table: Floats) -> NDArray[np.uint64]:
 
 def _hashed(table: Floats) -> NDArray[np.uint64]:
     hashes = np.zeros(len(table), np.uint64)
-    for column in (table + 0.0).T.view(np.uint64):  # adding 0 makes -0 into 0
-        for _ in range(2):  # a small whole number has all its bits at the top, so they are folded down
+    for column in (table + 0.0).T.view(np.uint64):  # Adding 0 makes -0 into 0.
+        for _ in range(2):  # A small whole number has all its bits at the top, so they are folded down.
             hashes = (hashes ^ column ^ (hashes >> np.uint64(29))) * _MIXER
             column = column >> np.uint64(32)
     return hashes

@@ -1,4 +1,4 @@
-"""Running totals. Each takes one sample at a time and keeps nothing that grows with their number."""
+"""Meters are running totals. Each takes one sample at a time, and keeps nothing that grows with their number."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.distance import relative
+from onnx_amp.metrics.distance import relative_l2
 from onnx_amp.metrics.moments import Floats, Moments
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, SampleFigure
@@ -26,8 +26,8 @@ class Meter(Protocol):
     def figure(self) -> Figure: ...
 
 
-class Worst:
-    """The few items with the worst values so far."""
+class WorstItems:
+    """Keeps the few items with the worst values so far."""
 
     def __init__(self, *, higher_is_better: bool = False) -> None:
         self._sign = -1 if higher_is_better else 1
@@ -52,11 +52,11 @@ class Worst:
 
 
 class Drift:
-    """Relative L2 of all samples taken as one vector."""
+    """Measures the relative L2 error of all samples, taken as one vector."""
 
     def __init__(self, *, with_padding: bool = True) -> None:
         self._with_padding = with_padding
-        self.worst = Worst()
+        self.worst = WorstItems()
         self.error = self.reference = 0.0
         self.elements = 0
 
@@ -67,13 +67,13 @@ class Drift:
         sums = rows.grouped(len(pair.items))
         errors, references = sums.error, sums.reference
         size = pair.reference.size // len(pair.items)
-        self.worst.add(pair.items, (relative(e, r, size) for e, r in zip(errors, references, strict=True)))
+        self.worst.add(pair.items, (relative_l2(e, r, size) for e, r in zip(errors, references, strict=True)))
         self.error += float(errors.sum())
         self.reference += float(references.sum())
         self.elements += pair.reference.size
 
     def figure(self) -> Figure:
-        value = relative(self.error, self.reference, self.elements)
+        value = relative_l2(self.error, self.reference, self.elements)
         return Figure(value=value, text=number(value), worst=self.worst.first)
 
 
@@ -84,7 +84,7 @@ class WorstDrift(Drift):
 
 class LargestError:
     def __init__(self) -> None:
-        self.worst = Worst()
+        self.worst = WorstItems()
 
     def add(self, pair: Pair) -> None:
         self.worst.add(pair.items, _by_item(pair, pair.sums.largest).max(1))
@@ -97,7 +97,7 @@ class Rate:
     """Counts errors against the number of elements, words or characters that could have had one."""
 
     def __init__(self) -> None:
-        self.worst = Worst()
+        self.worst = WorstItems()
         self.errors = self.length = 0
 
     def count(self, names: Sequence[str], errors: Sequence[int], length: int) -> None:
@@ -127,14 +127,14 @@ class Mismatch(Rate):
 
 
 class Mean:
-    """The mean of a score that each vector gets, padding left out."""
+    """Measures the mean of a score that each vector gets, with padding left out."""
 
     def __init__(
         self, score: Callable[[Pair], Floats], show: Callable[[float], str], *, higher_is_better: bool
     ) -> None:
         self._score, self._show = score, show
         self._perfect = float(higher_is_better)
-        self._worst = Worst(higher_is_better=higher_is_better)
+        self._worst = WorstItems(higher_is_better=higher_is_better)
         self._total, self._count = 0.0, 0
 
     def add(self, pair: Pair) -> None:

@@ -1,4 +1,4 @@
-"""The sums that most metrics are made of, taken in one pass over an output."""
+"""Takes the sums that most metrics are made of, in one pass over an output."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ from onnx_amp.metrics.distance import Compared
 
 Floats = NDArray[np.float64]
 
-_BLOCK = 1 << 13  # elements widened at a time: they stay in cache, and logits are never copied whole
-_WIDEST = 1 << 19  # a longer last axis is a flattened tensor, and its columns are not kept
+# This many elements are widened at a time, so that they stay in cache and logits are never copied whole.
+_BLOCK = 1 << 13
+_WIDEST = 1 << 19  # A longer last axis is a flattened tensor, and its columns are not kept.
 
 
 class Moments:
@@ -39,12 +40,12 @@ class Moments:
 
     @property
     def variation(self) -> Floats:
-        """The reference's squares about its mean."""
+        """Returns the sum of the reference's squares about its mean."""
         return np.asarray((self.reference - self.total**2 / self.count.clip(1)).clip(0))
 
     @property
     def is_bounded(self) -> NDArray[np.bool_]:
-        """As values within [-1, 1] are."""
+        """Returns whether the sums are such as values within [-1, 1] give."""
         return self.reference <= self.magnitude * (1 + 1e-6)
 
     @property
@@ -52,11 +53,11 @@ class Moments:
         return self.is_bounded & (self.total >= self.magnitude * (1 - 1e-9))
 
     def grouped(self, groups: int) -> Self:
-        """Neighbouring slices taken together."""
+        """Adds up neighbouring slices, so that `groups` of them are left."""
         return type(self)(self.table.reshape(len(self.table), groups, -1).sum(2))
 
     def __add__(self, other: Self) -> Self:
-        """Slice by slice. Either may have more of them."""
+        """Adds the sums slice by slice. Either side may have more slices."""
         longer, shorter = sorted((self.table, other.table), key=lambda table: -table.shape[1])
         table = longer.copy()
         table[:, : shorter.shape[1]] += shorter
@@ -64,17 +65,20 @@ class Moments:
 
 
 @dataclass(frozen=True)
-class Sums:
+class VectorSums:
     rows: Moments
-    """Of each vector along the last axis."""
+    """Holds the sums of each vector along the last axis."""
     columns: Moments | None
-    """Of each place in those vectors, padding left out."""
+    """Holds the sums of each place in those vectors, with padding left out."""
     largest: Floats
-    """The largest error in each vector."""
+    """Holds the largest error in each vector."""
 
 
-def take_sums(both: Compared, width: int, real: NDArray[np.bool_]) -> Sums:
-    """`width` is the length of the last axis, and `real` is false for the vectors that are padding."""
+def take_sums(both: Compared, width: int, real: NDArray[np.bool_]) -> VectorSums:
+    """Sums the rows and the columns of an output.
+
+    `width` is the length of the last axis, and `real` is false for the vectors that are padding.
+    """
     reference, candidate = both.reference.reshape(-1, width), both.candidate.reshape(-1, width)
     rows, largest = Moments.zeros(len(reference)), np.zeros(len(reference))
     columns = Moments.zeros(width) if width <= _WIDEST else None
@@ -89,11 +93,11 @@ def take_sums(both: Compared, width: int, real: NDArray[np.bool_]) -> Sums:
                 columns.table[1:, places] += (
                     terms[:, 0] if len(weights) == 1 else np.einsum("kij,i->kj", terms, weights)
                 )
-    aside = None if both.aside is None else both.aside.reshape(-1, width)
-    rows.count[:] = width - (0 if aside is None else aside.sum(1))
+    excluded = None if both.excluded is None else both.excluded.reshape(-1, width)
+    rows.count[:] = width - (0 if excluded is None else excluded.sum(1))
     if columns is not None:
-        columns.count[:] = real.sum() - (0 if aside is None else aside[real].sum(0))
-    return Sums(rows, columns, np.sqrt(largest))
+        columns.count[:] = real.sum() - (0 if excluded is None else excluded[real].sum(0))
+    return VectorSums(rows, columns, np.sqrt(largest))
 
 
 def row_blocks(matrix: NDArray[Any]) -> Iterator[slice]:
@@ -102,12 +106,12 @@ def row_blocks(matrix: NDArray[Any]) -> Iterator[slice]:
 
 
 def _terms(reference: NDArray[Any], candidate: NDArray[Any]) -> Floats:
-    """What `Moments` sums, after the count."""
+    """Returns the terms that `Moments` sums, in its order and without the count."""
     terms = np.empty((6, *reference.shape))
-    nonzero, total, magnitude, squared, theirs, error = terms
-    nonzero[...], total[...], theirs[...] = reference != 0, reference, candidate
+    nonzero, total, magnitude, reference_squared, candidate_squared, error = terms
+    nonzero[...], total[...], candidate_squared[...] = reference != 0, reference, candidate
     np.abs(total, out=magnitude)
-    np.square(total, out=squared)
-    np.square(np.subtract(theirs, total, out=error), out=error)
-    np.square(theirs, out=theirs)
+    np.square(total, out=reference_squared)
+    np.square(np.subtract(candidate_squared, total, out=error), out=error)
+    np.square(candidate_squared, out=candidate_squared)
     return terms

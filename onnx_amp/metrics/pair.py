@@ -1,4 +1,4 @@
-"""One output of both models on one sample."""
+"""Pairs one output of the reference with the candidate's, on one sample."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.metrics.distance import Compared, compared
 from onnx_amp.metrics.kinds import vector_shape
-from onnx_amp.metrics.moments import Moments, Sums, row_blocks, take_sums
+from onnx_amp.metrics.moments import Moments, VectorSums, row_blocks, take_sums
 from onnx_amp.metrics.result import Kind
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.padding import Positions, padding_mask, possible_masks
@@ -25,7 +25,7 @@ class Pair:
     reference: NDArray[Any]
     candidate: NDArray[Any]
     outputs: tuple[Arrays, Arrays]
-    """All outputs of the reference and of the candidate, as the runners gave them."""
+    """Holds all outputs of the reference and of the candidate, as the runners gave them."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -33,24 +33,24 @@ class Pair:
 
     @property
     def items(self) -> tuple[str, ...]:
-        """What the figures can be traced to: each row of the batch, or else the sample as a whole."""
+        """Returns the names that figures can be traced to: each row of the batch, or else the sample as a whole."""
         by_row = self.sample.items and self.reference.shape[:1] == (len(self.sample.items),)
         return self.sample.items if by_row else (self.sample.name,)
 
     @property
     def vectors(self) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Both outputs as matrices whose rows run along the last axis."""
+        """Returns both outputs as matrices whose rows run along the last axis."""
         return self.reference.reshape(-1, self.shape[-1]), self.candidate.reshape(-1, self.shape[-1])
 
     @cached_property
     def runs_along_tokens(self) -> bool:
-        """Whether its first two axes are those of an integer input, so that it has something for each token."""
+        """Returns whether the first two axes are those of an integer input, so that each token has a value."""
         feeds = (feed for feed in self.sample.feeds.values() if isinstance(feed, np.ndarray) and feed.ndim == 2)
         return any(feed.dtype.kind in "iu" and self._fits(feed) for feed in feeds)
 
     @cached_property
     def attention_mask(self) -> Positions | None:
-        """The input that may mark which of its vectors are real. That guess only adds a check."""
+        """Returns the input that may mark which of the output's vectors are real. That guess only adds a check."""
         masks = [self._padding_mask] if self._padding_mask is not None else []
         masks += [mask for _, mask in possible_masks(self.sample.feeds)] if len(self.shape) == 3 else []
         return next((mask[: self.shape[0]] for mask in masks if self._fits(mask)), None)
@@ -64,7 +64,7 @@ class Pair:
         return (len(feed) - self.sample.padding, feed.shape[1]) == self.shape[:2]
 
     def real_positions(self, rows: int) -> NDArray[np.bool_]:
-        """False for the vectors at which the inputs show padding."""
+        """Returns a flag for each vector, which is false where the inputs show padding."""
         mask = None if self._padding_mask is None else self._padding_mask[: self.shape[0]]
         return mask.reshape(-1) if mask is not None and mask.size == rows else np.ones(rows, bool)
 
@@ -74,28 +74,30 @@ class Pair:
 
     @property
     def width(self) -> int:
-        """Of the vectors that the sums are taken over."""
+        """Returns the length of the vectors that the sums are taken over."""
         return self.shape[-1] if len(self.shape) > 1 else self.reference.size // len(self.items)
 
     @cached_property
-    def sums(self) -> Sums:
+    def sums(self) -> VectorSums:
         return take_sums(self.compared, self.width, self.real_positions(self.reference.size // self.width))
 
     @property
     def real_rows(self) -> Moments:
-        """The sums of each vector, with zeros for padding."""
+        """Returns the sums of each vector, with zeros for padding."""
         rows = self.sums.rows
         return Moments(rows.table * self.real_positions(len(rows.count)))
 
     @cached_property
     def best(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """The place of the largest value in each vector, by the reference and by the candidate."""
-        ours, theirs = (np.concatenate([side[rows].argmax(1) for rows in row_blocks(side)]) for side in self.vectors)
-        return ours, theirs
+        """Returns the index of the largest value in each vector, for the reference and for the candidate."""
+        reference, candidate = (
+            np.concatenate([side[rows].argmax(1) for rows in row_blocks(side)]) for side in self.vectors
+        )
+        return reference, candidate
 
 
 def as_tensor(output: Any, sample: Sample) -> tuple[NDArray[Any], Any]:
-    """Any ONNX value as one array without the batch's filler rows, and the shape to hold it to."""
+    """Returns any ONNX value as one array without the batch's filler rows, and the shape to compare it by."""
     if output is None:
         return np.zeros(0), "absent"
     if isinstance(output, Mapping):
@@ -106,7 +108,7 @@ def as_tensor(output: Any, sample: Sample) -> tuple[NDArray[Any], Any]:
         arrays, shapes = [array for array, _ in parts], [shape for _, shape in parts]
         if not parts or not isinstance(output[0], Mapping):
             return np.concatenate([array.reshape(-1) for array in arrays] or [np.zeros(0)]), shapes
-        array, shape = np.stack(arrays), shapes  # ZipMap gives a dictionary of scores for each row
+        array, shape = np.stack(arrays), shapes  # ZipMap gives a dictionary of scores for each row.
     else:
         array = np.asarray(output)
         shape = list(array.shape)

@@ -1,9 +1,9 @@
-"""The worst part of an output, so that no part can hide behind a larger one.
+"""Finds the worst part of an output, so that no part can hide behind a larger one.
 
-A float output's parts are its samples, its channels, and its variation about the mean. Each part's drift is its
-error over its own size. That is fair only where the size says something: one number may be near zero by chance,
-a nearly dead channel is mostly rounding, and nobody minds 1e-7 against 2e-7 in a probability. Such a part is
-measured against the typical one instead. A discrete output's parts are its samples and its classes.
+A float output's parts are its samples, its channels, and its variation about the mean. Each part's drift is its error
+over its own size. That is fair only where the size says something: one number may be near zero by chance, a nearly dead
+channel is mostly rounding, and nobody minds 1e-7 against 2e-7 in a probability. Such a part is measured against the
+typical one instead. A discrete output's parts are its samples and its classes.
 """
 
 import math
@@ -21,29 +21,29 @@ from onnx_amp.metrics.result import Figure, SampleFigure
 from onnx_amp.samples.variety import Variety, some_of_each
 from onnx_amp.text import number, percent
 
-LOOSER = 10.0
+PART_SLACK = 10.0
 """A part may drift this many times the whole's budget."""
 
-ENOUGH = 8  # values, for their size to be no accident
-_FEW = 16  # channels, each of which may be a quantity of its own
-NARROW = 128  # a longer axis runs over space, time or features of one kind
-_POSITION_SLACK = 3.0  # a transformer may magnify rounding twentyfold at one token, and none at the next
+ENOUGH = 8  # It takes this many values for their size to be no accident.
+_FEW = 16  # Up to this many channels may each be a quantity of its own.
+NARROW = 128  # A longer axis runs over space, time or features of one kind.
+_POSITION_SLACK = 3.0  # A transformer may magnify rounding twentyfold at one token, and none at the next.
 _SMALL_CHANNEL_SLACK = 5.0
 _MOST_TRACKS, _SHORTEST_WAVE = 2, 1024
 _FAINT_PROBABILITY = 1e-3
-_PIXELS = 16.0  # a channel this large is no kin of one within [0, 1]
-_NO_ACCIDENT = 3  # values that all vanish, where others are zero too
-_FP32_NOISE = 1e-5  # beside the typical value, as where a sum is zero in theory
-_SATURATED = 1e-2  # the least variation that counts for values within [-1, 1], as a share of their size
-_OFFSET_KEPT = 0.2  # of a sample's size, however little it varies
-SMALL_PART = 40  # elements. Rounding alone may flip a few of any class.
+_PIXELS = 16.0  # A channel this large is of another kind than one within [0, 1].
+_NO_ACCIDENT = 3  # Where other values are zero too, this many must vanish for it to be no accident.
+_FP32_NOISE = 1e-5  # This share of the typical value is noise, as where a sum is zero in theory.
+_SATURATED = 1e-2  # Values within [-1, 1] count as varying by at least this share of their size.
+_OFFSET_KEPT = 0.2  # This share of a sample's size counts, however little it varies.
+SMALL_PART = 40  # A part counts as having at least this many elements, since rounding may flip a few of any class.
 _MOST_CLASSES = 4096
 
 
-class Part(NamedTuple):
+class PartDrift(NamedTuple):
     drift: float
     name: str
-    """Reads as a subject once the output's name is put in."""
+    """It reads as the subject of a sentence once the output's name is put in."""
     is_wiped: bool = False
     sample: str | None = None
 
@@ -66,10 +66,10 @@ class Parts:
         self._steps = _Steps()
         self._channels = defaultdict[int, Moments](lambda: Moments.zeros(0))
         self._with_masks = Moments.zeros(1)
-        """The channels of a narrow output with its masks left in, since a large offset looks like a mask."""
+        """Sums the channels of a narrow output with its masks left in, since a large offset looks like a mask."""
         self._largest_sample = 0
         self.has_wiped = False
-        """Whether the last figure found a part that is all zeros."""
+        """Tells whether the last figure found a part that is all zeros."""
         self._peak = self._within_rows = 0.0
         self._has_tokens, self._last_axis = False, 0
 
@@ -104,7 +104,7 @@ class Parts:
             samples = [part for each in (self._samples, self._stacks) for part in each.parts(floor, self._has_zeros)]
             found = [*samples, *channels, *self._of_variation()]
         # Where a part is all zeros, saying so tells the user more than a larger figure elsewhere.
-        worst = max(found, key=lambda part: part.drift, default=Part(0.0, ""))
+        worst = max(found, key=lambda part: part.drift, default=PartDrift(0.0, ""))
         wiped = next((part for part in found if part.is_wiped and part.drift >= 0.99), worst)
         self.has_wiped = wiped.is_wiped and wiped.drift >= 0.99
         return wiped._replace(drift=worst.drift).figure(self._output, f"drifts {number(worst.drift)}")
@@ -113,7 +113,7 @@ class Parts:
     def _has_zeros(self) -> bool:
         return bool(self._whole.nonzero[0] < self._whole.count[0])
 
-    def _of_channels(self, axis: int) -> Iterator[Part]:
+    def _of_channels(self, axis: int) -> Iterator[PartDrift]:
         channels = self._channels[axis]
         count, width = channels.count.clip(1), len(channels.count)
         size, error = np.sqrt(channels.reference / count), np.sqrt(channels.error / count)
@@ -133,7 +133,7 @@ class Parts:
         # However small it is beside the others, a channel that the samples show must keep its sign and rough size.
         scale = np.where(is_shown & is_real, np.minimum(scale, _SMALL_CHANNEL_SLACK * size), scale)
         is_time = axis == self._last_axis and self._is_a_wave and not self._whole.is_probability[0]
-        if is_time:  # a wave crosses zero where it is loudest, and its median is in a pause
+        if is_time:  # A wave crosses zero where it is loudest, and its median is in a pause.
             scale = np.maximum(size, np.sqrt(self._whole.reference[0] / self._whole.count[0]))
         elif axis == self._last_axis and width > _FEW:
             scale = np.minimum(scale, self._without_offsets(scale))
@@ -142,11 +142,11 @@ class Parts:
         if holds_positions:
             scale = np.where(is_wiped | is_score, scale, _POSITION_SLACK * scale)
 
-        def worst(drifts: Floats, name: str) -> Part:
+        def worst(drifts: Floats, name: str) -> PartDrift:
             index = int(drifts.argmax())
             place = f"{'position' if holds_positions else 'channel'} {index}"
             place += f" on axis {axis}" * (holds_positions or axis < self._last_axis)
-            return Part(float(drifts[index]), name.replace("{place}", place), bool(is_wiped[index]))
+            return PartDrift(float(drifts[index]), name.replace("{place}", place), bool(is_wiped[index]))
 
         drifts = error / scale
         yield worst(drifts * is_wiped, "{place} of {output}")
@@ -156,26 +156,29 @@ class Parts:
             yield worst(varying * (is_shown & is_real), "the variation in {place} of {output}")
 
     def _without_offsets(self, sizes: Floats) -> Floats:
-        """A language model's logits may all lie near -80, and differ by 4. Only the 4 tells tokens apart."""
+        """Returns each channel's size without the offset that all of them share.
+
+        A language model's logits may all lie near -80, and differ by 4. Only the 4 tells tokens apart.
+        """
         count = self._whole.count[0]
         offset = math.sqrt(max(self._whole.reference[0] - self._within_rows, 0) / count)
-        least = np.maximum(math.sqrt(self._within_rows / count), sizes / LOOSER)
+        least = np.maximum(math.sqrt(self._within_rows / count), sizes / PART_SLACK)
         return np.asarray(np.maximum(np.abs(sizes - offset), least))
 
-    def _of_variation(self) -> Iterator[Part]:
+    def _of_variation(self) -> Iterator[PartDrift]:
         whole, is_varied = self._whole, self._variety.is_varied
         if whole.count[0] >= ENOUGH and (is_varied or self._largest_sample >= ENOUGH):
             drift = _about_the_mean(whole, whole.error, whole.variation, self._faint)[0]
-            yield Part(float(drift), "the variation of {output} about its mean")
+            yield PartDrift(float(drift), "the variation of {output} about its mean")
         error, variation, elements = self._steps.totals()
         if elements >= ENOUGH and is_varied:
             scaled = whole.count / elements
             drift = _about_the_mean(whole, scaled * error, scaled * variation, self._faint)[0]
-            yield Part(float(drift), "the variation of {output} from sample to sample")
+            yield PartDrift(float(drift), "the variation of {output} from sample to sample")
         channels = self._with_masks
         drifts = _about_the_mean(channels, channels.error, channels.variation, 0.0) * (channels.nonzero >= ENOUGH)
         if is_varied and drifts.any():
-            yield Part(float(drifts.max()), f"the variation in channel {drifts.argmax()} of {{output}}")
+            yield PartDrift(float(drifts.max()), f"the variation in channel {drifts.argmax()} of {{output}}")
 
 
 def _columns_with_masks(pair: Pair) -> Moments:
@@ -187,7 +190,7 @@ def _columns_with_masks(pair: Pair) -> Moments:
 
 
 def _about_the_mean(slices: Moments, error: Floats, variation: Floats, faint: float) -> Floats:
-    """The error over the variation; 0 for a constant, which has none to lose."""
+    """Returns the error over the variation. It is 0 for a constant, which has no variation to lose."""
     least = np.maximum(_SATURATED**2 * slices.reference * slices.is_bounded, variation)
     least = np.maximum(least, faint**2 * slices.count * slices.is_probability)
     return np.where(variation > _FP32_NOISE**2 * slices.reference, np.sqrt(error / least), 0.0)
@@ -198,13 +201,13 @@ class _Sample(NamedTuple):
     size: float
     name: str
     wiped: int
-    """How many values it had, if it is now all zeros."""
+    """Counts the nonzero values that the sample had, if it is now all zeros."""
     badness: float
-    """What ranks it among the samples of its size."""
+    """Ranks the sample among those of its size."""
 
 
 class _Samples:
-    """The worst sample of each size, in powers of two. That is all it takes to judge them once all are seen."""
+    """Keeps the worst sample of each size, in powers of two. That is enough to judge them once all are seen."""
 
     def __init__(self) -> None:
         self._sizes = Counter[int]()
@@ -231,7 +234,7 @@ class _Samples:
             if key not in self._worst or found.badness > self._worst[key].badness:
                 self._worst[key] = found
 
-    def parts(self, floor: float, has_zeros: bool) -> Iterator[Part]:
+    def parts(self, floor: float, has_zeros: bool) -> Iterator[PartDrift]:
         if not self._sizes:
             return
         octaves = sorted(self._sizes)
@@ -240,22 +243,29 @@ class _Samples:
         for (_, stands_alone), sample in self._worst.items():
             is_own = stands_alone or sample.wiped >= (_NO_ACCIDENT if has_zeros else 2)
             drift = sample.error / max(sample.size, 0.0 if is_own else typical, floor)
-            yield Part(drift, f"{{output}} on {sample.name}", sample.wiped > 1, sample.name)
+            yield PartDrift(drift, f"{{output}} on {sample.name}", sample.wiped > 1, sample.name)
 
 
 class _Steps:
-    """How each element varies about its own mean, among the samples of one shape. Their order does not matter."""
+    """Measures how each element varies about its own mean, among the samples of one shape.
+
+    Their order does not matter.
+    """
 
     def __init__(self) -> None:
         self._sums: dict[int, Floats] = {}
-        """By the size of a sample: for some of its elements, the count and the sums and squares of value and error."""
+        """Holds five sums for some elements of the samples of each size: the count, the values, the errors, and the
+        squares of both.
+        """
 
     def add(self, pair: Pair, samples: int) -> None:
         both, size = pair.compared, pair.reference.size // samples
         reference, candidate = (
             some_of_each(side.reshape(samples, size)).astype(np.float64) for side in (both.reference, both.candidate)
         )
-        counts = np.ones_like(reference) if both.aside is None else ~some_of_each(both.aside.reshape(samples, size))
+        counts = (
+            np.ones_like(reference) if both.excluded is None else ~some_of_each(both.excluded.reshape(samples, size))
+        )
         error = candidate - reference
         terms = np.stack([each.sum(0) for each in (counts, reference, reference**2, error, error**2)])
         self._sums[size] = self._sums.get(size, 0) + terms
@@ -269,14 +279,14 @@ class _Steps:
 
 
 class Classes:
-    """The sample or the class of a discrete output in which the largest share of elements changed."""
+    """Finds the sample or the class of a discrete output in which the largest share of elements changed."""
 
     def __init__(self, output: str) -> None:
         self._output = output
         self._members = Counter[Any]()
         self._lost = Counter[Any]()
         self._gained = Counter[Any]()
-        self._worst_sample = Part(0.0, "")
+        self._worst_sample = PartDrift(0.0, "")
 
     def add(self, pair: Pair) -> None:
         reference, candidate = pair.reference.reshape(-1), pair.candidate.reshape(-1)
@@ -284,7 +294,9 @@ class Classes:
         by_item = changed.reshape(len(pair.items), -1)
         shares = by_item.sum(1) / max(by_item.shape[1], SMALL_PART)
         name = pair.items[int(shares.argmax())]
-        self._worst_sample = max(self._worst_sample, Part(float(shares.max()), f"{{output}} on {name}", sample=name))
+        self._worst_sample = max(
+            self._worst_sample, PartDrift(float(shares.max()), f"{{output}} on {name}", sample=name)
+        )
         if len(self._members) <= _MOST_CLASSES:
             self._members.update(_counts(reference))
             self._lost.update(_counts(reference[changed]))
@@ -294,7 +306,7 @@ class Classes:
         found = [(self._worst_sample, f"changes in {percent(self._worst_sample.drift)} of its elements")]
         for label in self._lost.keys() | self._gained.keys() if len(self._members) <= _MOST_CLASSES else ():
             members, lost, gained = self._members[label], self._lost[label], self._gained[label]
-            part = Part(max(lost, gained) / max(members, SMALL_PART), f"class {label!r} of {{output}}")
+            part = PartDrift(max(lost, gained) / max(members, SMALL_PART), f"class {label!r} of {{output}}")
             found.append((part, f"loses {lost:,} of its {members:,} elements and gains {gained:,}"))
         part, changed = max(found, key=lambda entry: (entry[0].drift, entry[1]))
         return part.figure(self._output, changed)

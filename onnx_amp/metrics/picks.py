@@ -1,4 +1,4 @@
-"""The task for outputs that a graph picks or decides. Order and count are no errors, and nor is a tie.
+"""Judges the outputs that a graph picks or decides. Order and count are no errors, and nor is a tie.
 
 Rows that TopK, NMS, NonZero or Compress picked are compared as sets. Any other output behind a selector, such as a
 label or a mask, is compared in place. Either way a difference is a tie if a trial of the FP32 model shows it too.
@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.decisions import Flips
-from onnx_amp.metrics.rows import Field, RowJudge, RowTable, layout, padded_axis, permuted_axis
-from onnx_amp.metrics.task import STRICTER, Aligned, RunnableTail, Task
+from onnx_amp.metrics.rows import PickedOutput, RowJudge, RowTable, layout, padded_axis, permuted_axis
+from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned, RunnableTail, Task
 from onnx_amp.metrics.ties import FEWEST_TRIALS, ElementJudge
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -35,7 +35,7 @@ class Picks(Task):
     def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
         names = [name for name in self._selected if name in candidate and candidate[name].ndim == reference[name].ndim]
         ranks = {name: reference[name].ndim for name in self._selected}
-        if ranks != self._ranks:  # as where a single finding is squeezed
+        if ranks != self._ranks:  # The ranks change where a single finding is squeezed, for example.
             self._ranks, self._axes = ranks, {}
         differing = [name for name in names if not _is_in_place(reference[name], candidate[name], drift)]
         self._find_axes([name for name in differing if self._selected[name].pickers], reference, candidate)
@@ -55,7 +55,7 @@ class Picks(Task):
         for table, rows in zip(tables, by_rows, strict=True):
             aligned |= rows.finish(sample, self._flips)
             for name, elements in in_place.items():
-                is_count = reference[name].size == table.lists  # one number for each list
+                is_count = reference[name].size == table.lists  # A count has one number for each list.
                 if is_count and self._selected[name].pickers == self._selected[table.fields[0].name].pickers:
                     elements.excuse_counts(rows.tied)
         for elements in in_place.values():
@@ -68,7 +68,7 @@ class Picks(Task):
     def _run_trials(self, judges: Sequence[RowJudge | ElementJudge], reference: Arrays, drift: float) -> None:
         if all(judge.is_settled(0) for judge in judges):
             return
-        has_failed = any(flips.figure().value > drift / STRICTER for flips in self._flips.values())
+        has_failed = any(flips.figure().value > drift / FLIP_DIVISOR for flips in self._flips.values())
         for done, trial in enumerate(
             islice(self._tail.trials(reference, drift), FEWEST_TRIALS if has_failed else None), 1
         ):
@@ -78,7 +78,7 @@ class Picks(Task):
                 return
 
     def _find_axes(self, names: list[str], reference: Arrays, candidate: Arrays) -> None:
-        """The axis along which each output's rows move when the picks do, or failing that, grow or are padded."""
+        """Finds the axis along which each output's rows move when the picks do, or failing that, grow or are padded."""
         names = [name for name in names if name not in self._axes]
         if names and not (self._has_rotated and self._tail.selection.has_layers):
             self._has_rotated = True
@@ -101,11 +101,11 @@ class Picks(Task):
                         self._axes[name] = fitting[0]
 
     def _tables(self, names: list[str], reference: Arrays) -> list[RowTable]:
-        """Outputs that the same nodes pick, with as many rows, are the columns of one table."""
-        joined: dict[object, list[Field]] = defaultdict(list)
+        """Joins the outputs that the same nodes pick, and that have as many rows, as the columns of one table."""
+        joined: dict[object, list[PickedOutput]] = defaultdict(list)
         for name in filter(self._axes.__contains__, names):
             selected, array = self._selected[name], reference[name]
-            field = Field(
+            field = PickedOutput(
                 name,
                 self._axes[name],
                 is_one_list=selected.lists_coordinates,
@@ -118,10 +118,10 @@ class Picks(Task):
         return [RowTable(fields, reference) for fields in joined.values()]
 
 
-def _is_in_place(ours: NDArray[Any], theirs: NDArray[Any], drift: float) -> bool:
-    if ours.shape != theirs.shape or ours.dtype.kind != "f":
-        return np.array_equal(ours, theirs)
-    return bool(np.allclose(theirs, ours, rtol=drift, atol=0))
+def _is_in_place(reference: NDArray[Any], candidate: NDArray[Any], drift: float) -> bool:
+    if reference.shape != candidate.shape or reference.dtype.kind != "f":
+        return np.array_equal(reference, candidate)
+    return bool(np.allclose(candidate, reference, rtol=drift, atol=0))
 
 
 def _is_all_padding(rows: NDArray[Any]) -> bool:

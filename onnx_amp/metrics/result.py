@@ -1,4 +1,4 @@
-"""What a comparison of two models puts in a report."""
+"""Defines the records that a comparison of two models puts in a report."""
 
 from enum import StrEnum
 from typing import Annotated, Any, Literal
@@ -9,17 +9,17 @@ from onnx_amp.checks import Check, Record, Status
 
 
 class Kind(StrEnum):
-    """What an output looks like, which decides the metrics that are reported unasked."""
+    """Says what an output looks like, which decides the metrics that are reported unasked."""
 
     CLASSES = "classes"
-    """A row of class scores for each item."""
+    """The output has a row of class scores for each item."""
     TOKENS = "tokens"
-    """Scores over a vocabulary at each position of a text."""
+    """The output has scores over a vocabulary at each position of a text."""
     EMBEDDING = "embedding"
     TENSOR = "tensor"
-    """Any other floating-point output."""
+    """The output has floats, and is of none of the other kinds."""
     DISCRETE = "discrete"
-    """Integers, booleans or strings."""
+    """The output has integers, booleans or strings."""
 
 
 class SampleFigure(Record):
@@ -28,108 +28,111 @@ class SampleFigure(Record):
 
 
 class Figure(Record):
-    """One metric of one output, over all samples."""
+    """Holds one metric of one output, over all samples."""
 
     value: float
     text: str
-    """The value for a person to read, with its unit, its interval and its two sides."""
+    """Spells the value for a person to read, with its unit, its interval and its two sides."""
     worst: SampleFigure | None = None
     reference: float | None = None
-    """For a task metric, each model's own score; `value` is then candidate minus reference."""
+    """For a task metric, this and `candidate` are each model's own score. `value` is then their difference."""
     candidate: float | None = None
     interval: tuple[float, float] | None = None
-    """The 95% interval of that paired difference."""
+    """Holds the 95% interval of that paired difference."""
     outcomes: dict[str, float] = {}
-    """The candidate's score on each item, by a hash of the item. A later release is compared with these."""
+    """Holds the candidate's score on each item, by a hash of the item. A later release is compared with these."""
     draws: list[float] = []
-    """For a score that is no mean over the items, the candidate's score on each seeded resample of them."""
+    """Holds the candidate's score on each seeded resample of the items, for a score that is no mean over them."""
 
 
 class OutputResult(Record):
     name: str
     kind: Kind
     drift: float | None
-    """Relative L2 over all samples: infinite after a new NaN or a changed shape, None if discrete."""
+    """Holds the relative L2 error over all samples.
+
+    It is infinite after a new NaN or a changed shape, and None for a discrete output.
+    """
     drift_limit: float | None = None
     worst_samples: list[SampleFigure] = []
-    """The samples that drift or mismatch most, worst first."""
+    """Lists the samples that drift or mismatch most, worst first."""
     metrics: dict[str, Figure] = {}
-    """By the name that `--metric` takes, drift included."""
+    """Holds each figure, drift included, by the name that `--metric` takes."""
     new_nans: int = 0
     new_infinities: int = 0
 
 
-Picture = Annotated[str, StringConstraints(pattern=r"^data:image/(jpeg|png);base64,[A-Za-z0-9+/=]+$")]
+DataUri = Annotated[str, StringConstraints(pattern=r"^data:image/(jpeg|png);base64,[A-Za-z0-9+/=]+$")]
 
 
 class ShownBox(Record):
     model: Literal["reference", "candidate"]
     corners: tuple[float, float, float, float]
-    """Left, top, right and bottom, as shares of the picture."""
+    """Gives the left, top, right and bottom sides, as shares of the picture."""
     label: str
     score: float
     is_unmatched: bool = False
 
 
 class Words(Record):
-    """A stretch of text that both models gave, or that only one did."""
+    """Holds a stretch of text that both models gave, or that only one did."""
 
     model: Literal["both", "reference", "candidate"]
     text: str
 
 
-class Example(Record):
-    """One of a task's worst samples, to be looked at."""
+class ShownSample(Record):
+    """Holds one of a task's worst samples, for a reader to look at."""
 
     sample: str
     caption: str
-    picture: Picture | None = None
+    picture: DataUri | None = None
     aspect: float = 1.0
-    """Its width over its height."""
-    overlay: Picture | None = None
+    """Gives the picture's width over its height."""
+    overlay: DataUri | None = None
     boxes: list[ShownBox] = []
     words: list[Words] = []
 
 
 class TaskResult(Record):
     name: str
-    """As `--task` spells it."""
+    """Names the task as `--task` spells it."""
     outputs: list[str]
     assumed: str
-    """How the outputs were read, and why."""
+    """Says how the outputs were read, and why."""
     replaces_limits: bool
-    """Whether its limits took the place of those outputs' elementwise ones."""
+    """Says whether the task's limits took the place of those outputs' elementwise ones."""
     metrics: dict[str, Figure] = {}
-    examples: list[Example] = []
+    examples: list[ShownSample] = []
 
 
 class StressResult(Record):
-    """One hard input that was derived from the samples."""
+    """Holds the result on one hard input that was derived from the samples."""
 
     name: str
     drift: float
     broken: bool
-    """It gave a new NaN or infinity, overflowed inside the graph, or made the candidate fail."""
+    """The input gave a new NaN or infinity, overflowed inside the graph, or made the candidate fail."""
     miss: str | None = None
-    """The first limit of the budget that it is over, as its check words it."""
+    """Names the first limit of the budget that the result is over, in the words of its check."""
     fault: str | None = None
-    """Why it fails the verdict, if it does."""
+    """Says why this input fails the verdict, if it does."""
 
 
 class StepDrift(Record):
     step: int
-    """The last of a stretch of steps, counted from 1."""
+    """Gives the last step of a stretch, counted from 1."""
     drift: float
-    """Of the worst output in that stretch."""
+    """Gives the drift of the worst output in that stretch."""
 
 
 class LowSums(Record):
-    """The emulator's other figure: with an FP16 accumulator in each product that does not ask for FP32."""
+    """Holds the emulator's second figure, with an FP16 accumulator in each product that does not ask for FP32."""
 
     products: int
     drift: float
     items: int
-    """How many samples it was measured on: a few, if they are far within the budget."""
+    """Counts the samples that it was measured on. A few are enough if they are far within the budget."""
 
 
 class Validation(Record):
@@ -138,9 +141,9 @@ class Validation(Record):
     """No GPU ran the candidate."""
     data: str
     samples: int
-    """How many times each model ran. A sample may be a batch."""
+    """Counts the runs of each model. A sample may be a batch."""
     items: int | None = None
-    """How many separate inputs those runs held."""
+    """Counts the separate inputs that those runs held."""
     weak_evidence: bool = False
     """The inputs were synthetic, so a pass says little about real ones."""
     outputs: list[OutputResult] = []
@@ -149,30 +152,30 @@ class Validation(Record):
     notes: list[str] = []
     stress: list[StressResult] = []
     steps: list[StepDrift] = []
-    """Along a stream, or along the generations."""
+    """Holds the drift along a stream, or along the generations."""
     low_sums: LowSums | None = None
     scores_on_all: dict[str, Figure] = {}
-    """The labelled metrics on all of the samples, where the other figures are of those that were held out."""
+    """Holds the labelled metrics on all of the samples, where the other figures are of those that were held out."""
     warnings: list[str] = []
-    """Why a pass says less than it seems to."""
+    """Explains why a pass says less than it seems to."""
     excess: float = 0.0
-    """The worst check's measured error over its allowance: at most 1 exactly when all pass."""
+    """Gives the worst check's measured error over its allowance. It is at most 1 exactly when all pass."""
     excess_on_samples: float = Field(0.0, exclude=True)
-    """The same without the stress inputs."""
+    """Gives the same ratio without the stress inputs."""
     smooth_drift: float = 0.0
-    """The worst float output's drift, or infinity if any output is broken."""
+    """Gives the worst float output's drift, or infinity if any output is broken."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_first_release(cls, stored: Any) -> Any:
-        """It told an emulated run only by the name of its runtime."""
+        """Reads a report of the first release, which told an emulated run only by the name of its runtime."""
         if isinstance(stored, dict) and "emulated" not in stored:
             return {**stored, "emulated": str(stored.get("runtime")).startswith("emulated")}
         return stored
 
     @property
     def drift_limit(self) -> float | None:
-        """The limit on the output that drifts most."""
+        """Returns the limit on the output that drifts most."""
         floats = [output for output in self.outputs if output.drift is not None]
         return max(floats, key=lambda output: output.drift or 0.0).drift_limit if floats else None
 
@@ -198,5 +201,5 @@ class Validation(Record):
 
     @property
     def drift(self) -> float:
-        """The worst output's drift; 0 when no output is floating-point."""
+        """Returns the worst output's drift, or 0 when no output is floating-point."""
         return max((output.drift for output in self.outputs if output.drift is not None), default=0.0)

@@ -9,37 +9,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.decisions import Flips
-from onnx_amp.metrics.matching import Columns, Indices, Matching, match
+from onnx_amp.metrics.matching import Columns, Indices, Matching, match_rows
 from onnx_amp.metrics.moments import Floats
-from onnx_amp.metrics.parts import LOOSER, NARROW
+from onnx_amp.metrics.parts import NARROW, PART_SLACK
 from onnx_amp.metrics.task import Aligned
 from onnx_amp.metrics.ties import NEAR, is_rounding, is_settled
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.text import number, some
 
-_RIVAL = 0.25  # this near, another row stands for the same thing, as a box that NMS might have kept instead
-_MOST_COLUMNS = 16  # that may be flags of their own, and no mask
+_RIVAL = 0.25  # A row this near stands for the same thing, as a box that NMS might have kept instead.
+_MOST_COLUMNS = 16  # Up to this many columns may each be a flag of its own. More may be a mask.
 _LEAST_PADDING = 8
-_PLACES_TO_ONE = 10  # a row may move by one place for this many in its ranking
+_PLACES_TO_ONE = 10  # A row may move by one place for every so many in its ranking.
 
 
 @dataclass(frozen=True)
-class Field:
-    """One output among a table's columns."""
+class PickedOutput:
+    """Describes an output that supplies some of a table's columns."""
 
     name: str
     axis: int
     is_one_list: bool
-    """Axes before `axis` are columns too. Otherwise each index on them, such as an image, has its own list."""
+    """If true, the axes before `axis` are columns too.
+
+    Otherwise each index on them, such as an image, has its own list.
+    """
     whole_is_exact: bool
     is_ranked: bool = False
-    """Its best rows come first."""
+    """If true, the best rows come first."""
     has_columns: bool = True
-    """Otherwise the axes after `axis` hold lists too."""
+    """If false, the axes after `axis` hold lists too."""
 
     def rows(self, array: NDArray[Any]) -> NDArray[Any]:
-        """As [list, row, column]."""
+        """Returns the output with the axes [list, row, column]."""
         axis = self.axis
         if self.is_one_list:
             array, axis = np.moveaxis(array, axis, 0), 0
@@ -49,26 +52,27 @@ class Field:
 
 
 class RowTable:
-    def __init__(self, fields: list[Field], reference: Arrays) -> None:
+    def __init__(self, fields: list[PickedOutput], reference: Arrays) -> None:
         self.fields = fields
         self._shapes = [field.rows(reference[field.name]).shape for field in fields]
         self.lists = self._shapes[0][0]
 
     def holds(self, outputs: Arrays) -> bool:
-        """Whether these have the reference's lists and columns, and one number of rows."""
+        """Returns whether these outputs have the reference's lists and columns, and agree on the number of rows."""
         shapes = [field.rows(outputs[field.name]).shape for field in self.fields]
-        same = all(ours[::2] == theirs[::2] for ours, theirs in zip(self._shapes, shapes, strict=True))
+        same = all(expected[::2] == found[::2] for expected, found in zip(self._shapes, shapes, strict=True))
         return same and len({shape[1] for shape in shapes}) == 1
 
     def of(self, outputs: Arrays) -> Floats:
         table = np.concatenate([field.rows(outputs[field.name]) for field in self.fields], axis=2, dtype=np.float64)
         return np.nan_to_num(table, nan=3e300, posinf=1e300, neginf=-1e300)
 
-    def columns(self, ours: Floats, theirs: Floats) -> Columns:
-        rows, others = (table.reshape(-1, table.shape[2]) for table in (ours, theirs))
+    def columns(self, reference: Floats, candidate: Floats) -> Columns:
+        rows, others = (table.reshape(-1, table.shape[2]) for table in (reference, candidate))
         may_be = np.repeat([field.whole_is_exact for field in self.fields], [shape[2] for shape in self._shapes])
         is_whole = (rows == np.round(rows)).all(0)
-        if is_whole.all() and not (others == np.round(others)).all():  # it is empty or all padding, and shows nothing
+        # The reference is empty or all padding, and so does not show which columns are exact.
+        if is_whole.all() and not (others == np.round(others)).all():
             return Columns.of(others, np.zeros_like(may_be))
         ends = list(accumulate((shape[2] for shape in self._shapes), initial=0))
         wide = (run for run in map(slice, ends, ends[1:]) if run.stop - run.start > _MOST_COLUMNS)
@@ -77,60 +81,70 @@ class RowTable:
 
 
 class _List:
-    """One list of rows in both models, and which of its lost and gained rows no trial has excused yet."""
+    """Holds one list of rows from both models, and the lost and gained rows that no trial has excused yet."""
 
-    def __init__(self, columns: Columns, ours: Floats, theirs: Floats, drift: float, *, is_ranked: bool) -> None:
-        self.columns, self.ours, self.theirs, self._near = columns, ours, theirs, NEAR * drift
+    def __init__(
+        self, columns: Columns, reference: Floats, candidate: Floats, drift: float, *, is_ranked: bool
+    ) -> None:
+        self.columns, self.reference, self.candidate, self._near = columns, reference, candidate, NEAR * drift
         self._is_ranked = is_ranked
-        self.first = first = match(columns, ours, theirs, self._near)
-        self.lost, self.gained, self._real = first.lost, first.gained, len(ours)
-        if len(ours) == len(theirs) > 1 and (ours[-1] == ours[-2]).all():  # padding makes way for whatever is found
-            our_rows, their_rows = ((side != ours[-1]).any(1) for side in (ours, theirs))
-            self.lost, self.gained = self.lost[our_rows[self.lost]], self.gained[their_rows[self.gained]]
-            self._real = int(our_rows.sum())
+        self.first = first = match_rows(columns, reference, candidate, self._near)
+        self.lost, self.gained, self._real = first.lost, first.gained, len(reference)
+        if (
+            len(reference) == len(candidate) > 1 and (reference[-1] == reference[-2]).all()
+        ):  # Padding makes way for whatever is found.
+            is_real_before, is_real_after = ((side != reference[-1]).any(1) for side in (reference, candidate))
+            self.lost, self.gained = self.lost[is_real_before[self.lost]], self.gained[is_real_after[self.gained]]
+            self._real = int(is_real_before.sum())
         # A ranking of bare indices has no scores to compare. Its order is all that is left of them.
-        is_moved = np.abs(first.ours - first.theirs) > len(ours) // _PLACES_TO_ONE
-        self.moves = np.stack([first.ours, first.theirs])[:, is_moved & (is_ranked and columns.exact.all())]
+        is_moved = np.abs(first.reference - first.candidate) > len(reference) // _PLACES_TO_ONE
+        self.moves = np.stack([first.reference, first.candidate])[:, is_moved & (is_ranked and columns.exact.all())]
 
     @property
     def still_open(self) -> int:
         return max(len(self.lost), len(self.gained)) + len(self.moves.T)
 
     def at_stake(self, lost: Indices) -> int:
-        """The rows that a change counts against: not the padding, nor those that rank below all that were lost."""
+        """Counts the rows that a change is measured against.
+
+        They leave out the padding, and the rows that rank below all that were lost.
+        """
         return int(lost.max()) + 1 if self._is_ranked and len(lost) else self._real
 
     def see(self, trial: Floats) -> None:
-        near, moved = self.columns.have_near, match(self.columns, self.ours, trial, self._near)
-        arrived, lost = trial[moved.gained], self.ours[self.lost]
-        self.gained = self.gained[~near(self.theirs[self.gained], arrived, self._near)]
+        near, moved = self.columns.have_near, match_rows(self.columns, self.reference, trial, self._near)
+        arrived, lost = trial[moved.gained], self.reference[self.lost]
+        self.gained = self.gained[~near(self.candidate[self.gained], arrived, self._near)]
         # A row that only ever yields to a rival must have one in the candidate too.
-        is_replaced = near(lost, self.theirs[self.first.gained], _RIVAL) | ~near(lost, arrived, _RIVAL)
-        self.lost = self.lost[~(near(lost, self.ours[moved.lost], self._near) & is_replaced)]
-        places = np.full(len(self.ours), len(trial))
-        places[moved.ours] = moved.theirs
+        is_replaced = near(lost, self.candidate[self.first.gained], _RIVAL) | ~near(lost, arrived, _RIVAL)
+        self.lost = self.lost[~(near(lost, self.reference[moved.lost], self._near) & is_replaced)]
+        places = np.full(len(self.reference), len(trial))
+        places[moved.reference] = moved.candidate
         before, after = self.moves
         short_by = np.sign(after - before) * (after - places[before])
-        self.moves = self.moves[:, short_by > len(self.ours) // _PLACES_TO_ONE]
+        self.moves = self.moves[:, short_by > len(self.reference) // _PLACES_TO_ONE]
 
     def settled(self, drift: float) -> Matching:
-        """Rows that are still open but not far apart are the same row, and their error counts as drift."""
-        last = match(self.columns, self.ours[self.lost], self.theirs[self.gained], LOOSER * drift)
-        ours, theirs = (
-            np.append(self.first.ours, self.lost[last.ours]),
-            np.append(self.first.theirs, self.gained[last.theirs]),
+        """Returns the final matching.
+
+        Rows that are still open but not far apart are the same row, and their error counts as drift.
+        """
+        last = match_rows(self.columns, self.reference[self.lost], self.candidate[self.gained], PART_SLACK * drift)
+        reference, candidate = (
+            np.append(self.first.reference, self.lost[last.reference]),
+            np.append(self.first.candidate, self.gained[last.candidate]),
         )
-        return Matching(ours, theirs, self.lost[last.lost], self.gained[last.gained])
+        return Matching(reference, candidate, self.lost[last.lost], self.gained[last.gained])
 
 
 class RowJudge:
     def __init__(self, table: RowTable, reference: Arrays, candidate: Arrays, drift: float) -> None:
         self._table, self._sides, self._drift = table, (reference, candidate), drift
         self.tied = 0
-        """Once finished, the most rows of one list that came or went on the cut."""
-        ours, theirs = table.of(reference), table.of(candidate)
-        columns, is_ranked = table.columns(ours, theirs), table.fields[0].is_ranked
-        self._lists = [_List(columns, *sides, drift, is_ranked=is_ranked) for sides in zip(ours, theirs, strict=True)]
+        """After `finish`, this is the most rows of one list that came or went on the cut."""
+        tables = table.of(reference), table.of(candidate)
+        columns, is_ranked = table.columns(*tables), table.fields[0].is_ranked
+        self._lists = [_List(columns, *sides, drift, is_ranked=is_ranked) for sides in zip(*tables, strict=True)]
 
     def is_settled(self, trials: int) -> bool:
         still_open = (each for each in self._lists if each.still_open)
@@ -147,26 +161,34 @@ class RowJudge:
         counter = flips.setdefault(fields[0].name, Flips("row"))
         for index, (each, found) in enumerate(zip(self._lists, matchings, strict=True)):
             changed = max(len(found.lost), len(found.gained))
-            tied = max(len(each.ours), len(each.theirs)) - len(found.ours) - changed
+            tied = max(len(each.reference), len(each.candidate)) - len(found.reference) - changed
             self.tied = max(self.tied, tied)
             name = sample.items[index] if len(sample.items) == len(self._lists) else sample.name
             changed += each.moves.shape[1]
-            at_stake = each.at_stake(found.lost) if changed else len(each.ours)
+            at_stake = each.at_stake(found.lost) if changed else len(each.reference)
             counter.count(name, at_stake, changed, tied, _example(each, found) if changed else "")
-            counter.count_others(len(each.ours) - at_stake, 0, 0)
-        lists = np.repeat(np.arange(len(matchings)), [len(found.ours) for found in matchings])
-        our_rows = np.concatenate([np.arange(0), *(found.ours for found in matchings)])
-        their_rows = np.concatenate([np.arange(0), *(found.theirs for found in matchings)])
+            counter.count_others(len(each.reference) - at_stake, 0, 0)
+        lists = np.repeat(np.arange(len(matchings)), [len(found.reference) for found in matchings])
+        reference_rows = np.concatenate([np.arange(0), *(found.reference for found in matchings)])
+        candidate_rows = np.concatenate([np.arange(0), *(found.candidate for found in matchings)])
         aligned = {}
         for field in fields:
-            ours, theirs = (field.rows(side[field.name]) for side in self._sides)
-            ours, theirs = ours[lists, our_rows], theirs[lists, their_rows]
-            if not field.whole_is_exact and ours.dtype.kind in "iu" and ours.shape[1] > 1:  # rounded coordinates
-                ours = np.where(is_rounding(ours, theirs, self._drift), theirs, ours)
-            elif ours.dtype.kind == "f" and ours.shape[1] > _MOST_COLUMNS and len(np.union1d(ours, theirs)) == 2:
+            reference, candidate = (field.rows(side[field.name]) for side in self._sides)
+            reference, candidate = reference[lists, reference_rows], candidate[lists, candidate_rows]
+            if (
+                not field.whole_is_exact and reference.dtype.kind in "iu" and reference.shape[1] > 1
+            ):  # These are rounded coordinates.
+                reference = np.where(is_rounding(reference, candidate, self._drift), candidate, reference)
+            elif (
+                reference.dtype.kind == "f"
+                and reference.shape[1] > _MOST_COLUMNS
+                and len(np.union1d(reference, candidate)) == 2
+            ):
                 # A mask of floats may change as many pixels as one of booleans. In a norm, a few would be too many.
-                ours = np.where((ours != theirs).mean(1, keepdims=True) <= self._drift, theirs, ours)
-            aligned[field.name] = Aligned(ours, theirs, is_rows=True)
+                reference = np.where(
+                    (reference != candidate).mean(1, keepdims=True) <= self._drift, candidate, reference
+                )
+            aligned[field.name] = Aligned(reference, candidate, is_rows=True)
         return aligned
 
 
@@ -181,35 +203,36 @@ def _example(rows: _List, found: Matching) -> str:
     def shown(row: Floats) -> str:
         return f"[{some(list(map(number, row)), 8)}]"
 
-    sides = ("lost", rows.ours[found.lost]), ("gained", rows.theirs[found.gained])
-    came_or_went = (f"{word} {shown(row)}" for word, side in sides for row in side if row.any())  # and not padding
-    moved = (f"{shown(rows.ours[before])} moved from place {before} to {after}" for before, after in rows.moves.T)
+    sides = ("lost", rows.reference[found.lost]), ("gained", rows.candidate[found.gained])
+    # Rows of zeros are padding.
+    came_or_went = (f"{word} {shown(row)}" for word, side in sides for row in side if row.any())
+    moved = (f"{shown(rows.reference[before])} moved from place {before} to {after}" for before, after in rows.moves.T)
     return next(chain(came_or_went, moved), "")
 
 
 def layout(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
-    """How many lists there are, and how many rows in each."""
+    """Returns how many lists there are, and how many rows in each."""
     return math.prod(shape[:axis]), shape[axis]
 
 
 def permuted_axis(before: NDArray[Any], after: NDArray[Any]) -> int | None:
-    """The axis along which `after` has the same rows in another order."""
+    """Returns the axis along which `after` has the same rows in another order."""
     if before.shape != after.shape or before.dtype.kind not in "biuf" or np.allclose(before, after, atol=1e-6):
         return None
     first, second = (np.nan_to_num(side.astype(np.float64), posinf=0, neginf=0) for side in (before, after))
     for axis in range(before.ndim):
         if (np.abs((first - second).sum(axis)) > 1e-3 * np.abs(first).sum(axis) + 1e-6).any():
-            continue  # a quick test: another order has the same sum
-        table = RowTable([Field("", axis, False, True)], {"": before})
-        ours, theirs = table.of({"": before}), table.of({"": after})
-        columns = table.columns(ours, theirs)
-        if not any(len(match(columns, *sides, 1e-3).lost) for sides in zip(ours, theirs, strict=True)):
+            continue  # Another order would have the same sum, which is quick to test.
+        table = RowTable([PickedOutput("", axis, False, True)], {"": before})
+        rows_before, rows_after = table.of({"": before}), table.of({"": after})
+        columns = table.columns(rows_before, rows_after)
+        if not any(len(match_rows(columns, *sides, 1e-3).lost) for sides in zip(rows_before, rows_after, strict=True)):
             return axis
     return None
 
 
 def padded_axis(array: NDArray[Any]) -> int | None:
-    """The longest axis, if all along it but the first row is one row of padding."""
+    """Returns the longest axis, if every row along it but the first is the same row of padding."""
     if not array.ndim or max(array.shape) < _LEAST_PADDING:
         return None
     axis = int(np.argmax(array.shape))

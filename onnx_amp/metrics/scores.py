@@ -1,4 +1,4 @@
-"""How alike two vectors are. Each function gives one score a vector."""
+"""Scores how alike the two models' vectors are. Each function gives one score for each vector."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def same_best(pair: Pair) -> Floats:
 
 
 def shared_best_five(pair: Pair) -> Floats:
-    """The share of the reference's five best classes that are among the candidate's."""
+    """Returns the share of the reference's five best classes that are among the candidate's."""
     shares = []
     for rows in row_blocks(pair.vectors[0]):
         reference, candidate = (np.argpartition(side[rows], -5)[:, -5:] for side in pair.vectors)
@@ -37,7 +37,7 @@ def shared_best_five(pair: Pair) -> Floats:
 
 
 def kl_divergence(pair: Pair) -> Floats:
-    """KL(reference || candidate) in nats, from logits or from probabilities."""
+    """Returns KL(reference || candidate) in nats, from logits or from probabilities."""
     reference, candidate = pair.vectors
     normalised = are_probabilities(reference)
     divergences = []

@@ -1,4 +1,4 @@
-"""Drift against the step. Pooled over a whole run, the many early steps would hide an error that builds up."""
+"""Measures drift at each step. Pooled over a run, the many early steps would hide an error that builds up."""
 
 import math
 from collections import defaultdict
@@ -20,18 +20,18 @@ class Curve:
     def __init__(self, steps: int) -> None:
         self._steps, self._points = steps, min(steps, _MOST_POINTS)
         self._sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros((3, self._points)))
-        """For each output and point: the squares of its errors and of its values, and how many those are."""
+        """Holds, for each output and point, the sums of the squared errors and values, and the number of elements."""
 
     def add(self, step: int, reference: Arrays, candidate: Arrays) -> None:
-        """`step` counts from 0. The arrays may hold some steps before it too."""
-        for name, ours in reference.items():
+        """Adds the outputs of a step, counted from 0. The arrays may hold some steps before it too."""
+        for name, output in reference.items():
             if (
-                isinstance(ours, np.ndarray)
-                and ours.dtype.kind == "f"
-                and np.shape(candidate.get(name, ())) == ours.shape
+                isinstance(output, np.ndarray)
+                and output.dtype.kind == "f"
+                and np.shape(candidate.get(name, ())) == output.shape
             ):
                 with np.errstate(all="ignore"):
-                    both = compared(ours, candidate[name])
+                    both = compared(output, candidate[name])
                     error = math.inf if both.is_broken else squares(both.candidate - both.reference)
                 self._sums[name][:, step * self._points // self._steps] += error, squares(both.reference), both.elements
 
@@ -61,7 +61,10 @@ class Curve:
         validation.smooth_drift = max(validation.smooth_drift, drift)
 
     def _drifts(self, count: int) -> dict[str, Floats]:
-        """In each of `count` stretches. A quiet one is measured against the size that is usual in the whole run."""
+        """Returns each output's drift in each of `count` stretches.
+
+        A quiet stretch is measured against the size that is usual in the whole run.
+        """
         starts, found = np.arange(count) * self._points // count, {}
         for name, sums in self._sums.items():
             errors, sizes, elements = np.add.reduceat(sums, starts, axis=1)

@@ -1,4 +1,4 @@
-"""All that is measured of one output, and the limits that it is held to."""
+"""Measures one output over all samples, and holds it to its limits."""
 
 import math
 from collections import Counter
@@ -16,9 +16,9 @@ from onnx_amp.metrics.decisions import Flips, ScoreFlips, is_decision, looks_lik
 from onnx_amp.metrics.limit import Limit
 from onnx_amp.metrics.meters import Drift, Meter, Mismatch, UnmeasurableError
 from onnx_amp.metrics.pair import Pair, as_tensor
-from onnx_amp.metrics.parts import LOOSER, Classes, Parts
+from onnx_amp.metrics.parts import PART_SLACK, Classes, Parts
 from onnx_amp.metrics.result import Figure, Kind, OutputResult
-from onnx_amp.metrics.task import STRICTER, Aligned
+from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned
 from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.sample import Sample
@@ -26,14 +26,14 @@ from onnx_amp.text import counted, percent
 
 _NEW_NAN, _NEW_INFINITY, _LOST_INFINITY = "new NaN", "new infinite value", "lost infinite value"
 _DOUBTFUL_ACCURACY = 0.1
-_USUAL_DRIFT = Precision.FP16.default_drift  # says what a tie is, where the budget has no limit
+_USUAL_DRIFT = Precision.FP16.default_drift  # It says what a tie is, where the budget has no limit.
 
 
-class Judged(NamedTuple):
+class JudgedCheck(NamedTuple):
     check: Check
     excess: float
     is_implied: bool = False
-    """Nobody asked for it and nothing is plainly broken, so a task's limits may take its place."""
+    """Nobody asked for this check and nothing is plainly broken, so a task's limits may take its place."""
 
 
 class Tally:
@@ -49,7 +49,7 @@ class Tally:
         is_unsquashed: bool,
         is_open_ended: bool,
     ) -> None:
-        """`preview` is the first sample's reference against itself."""
+        """`preview` pairs the reference's output on the first sample with itself."""
         self.name, self._kind = name, preview.kind
         self._main = Mismatch() if self._kind is Kind.DISCRETE else Drift()
         self._main_metric = MISMATCH if self._kind is Kind.DISCRETE else DRIFT
@@ -60,13 +60,13 @@ class Tally:
         self._incomparable: str | None = None
         self._reference_nans = self._seen = 0
         self.compared = 0
-        """How many elements carried a value in both models."""
+        """Counts the elements that carried a value in both models."""
         self.is_all_zeros = True
 
         stated = [limit.bound for limit in limits if limit.metric is self._main_metric]
         self.bound = min(stated, default=max_drift)
         self.tie = self.bound if self.bound < math.inf else _USUAL_DRIFT
-        """The drift that counts as rounding, for telling a tie from a clear choice."""
+        """This much drift counts as rounding, which tells a tie from a clear choice."""
         # A user who limits the mismatch means every element, tied or not.
         self._counts_ties = bool(stated) and self._kind is Kind.DISCRETE
         self._is_for_own_metrics = self.bound == math.inf and any(limit.metric not in METRICS for limit in limits)
@@ -88,9 +88,9 @@ class Tally:
                 self._meters.setdefault(metric.name, (metric, metric.meter()))
 
     def _implied_limits(self, preview: Pair) -> Iterator[Limit]:
-        """They follow from the main one, unless the user has set them."""
-        flips = self.bound if self._counts_ties else self.bound / STRICTER
-        for metric, bound in (UNPADDED, self.bound), (PARTS, self.bound * LOOSER), (FLIPS, flips):
+        """Yields the limits that follow from the main one, except those that the user has set."""
+        flips = self.bound if self._counts_ties else self.bound / FLIP_DIVISOR
+        for metric, bound in (UNPADDED, self.bound), (PARTS, self.bound * PART_SLACK), (FLIPS, flips):
             if (
                 bound < math.inf
                 and metric.accepts(preview)
@@ -108,7 +108,7 @@ class Tally:
 
     @property
     def fault(self) -> str | None:
-        """What fails this output whatever the budget."""
+        """Returns what fails this output whatever the budget is, if anything does."""
         if self._incomparable or not self._bad_values:
             return self._incomparable
         counts = " and ".join(counted(count, what) for what, count in self._bad_values.items())
@@ -119,7 +119,7 @@ class Tally:
         return bool(self._bad_values[_NEW_NAN] or self._bad_values[_NEW_INFINITY])
 
     def add(self, sample: Sample, reference: Arrays, candidate: Arrays, aligned: Aligned | None = None) -> None:
-        """`aligned` is from the task that claims this output."""
+        """Measures the output on one sample. `aligned` comes from the task that claims this output."""
         if self.name not in candidate:
             self._refuse(sample, "the candidate has no such output")
             return
@@ -164,8 +164,8 @@ class Tally:
 
     def finish(
         self, runtime: str, is_subset: bool, flips: Flips | None
-    ) -> tuple[OutputResult, list[Judged], list[str]]:
-        """The figures, the checks, and notes. `flips` is from the task that claims this output."""
+    ) -> tuple[OutputResult, list[JudgedCheck], list[str]]:
+        """Returns the figures, the checks and the notes. `flips` comes from the task that claims this output."""
         if self._reference_nans and self._reference_nans == self._seen and not self.fault:
             self._incomparable = "the reference model gives only NaN on these samples"
         figures, unmeasured = self._figures()
@@ -193,7 +193,7 @@ class Tally:
             new_infinities=self._bad_values[_NEW_INFINITY],
         )
         checks = [
-            Judged(Check.not_run(f"{key} of {self.name}", unmeasured[key]), 0.0)
+            JudgedCheck(Check.not_run(f"{key} of {self.name}", unmeasured[key]), 0.0)
             if key in unmeasured
             else self._check(key, limit, figures.get(key), runtime)
             for key, limit in self._limits
@@ -209,11 +209,14 @@ class Tally:
         sample, kind = given.sample, self._kind
         if aligned.is_rows:
             sample, kind = Sample(sample.name, sample.feeds), kind if kind is Kind.DISCRETE else Kind.TENSOR
-        ours, theirs = (as_tensor(side, sample)[0] for side in (aligned.reference, aligned.candidate))
-        return Pair(sample, kind, ours, theirs, given.outputs)
+        reference, candidate = (as_tensor(side, sample)[0] for side in (aligned.reference, aligned.candidate))
+        return Pair(sample, kind, reference, candidate, given.outputs)
 
     def _count_bad_values(self, in_place: Pair | None, given: Pair) -> int:
-        """Where the elements are not in place, only their numbers can be compared."""
+        """Counts the NaNs and infinities that are new or lost.
+
+        Where the elements of the two models are not in the same places, only their totals can be compared.
+        """
         if in_place:
             both = in_place.compared
             found = Counter({_NEW_NAN: both.new_nans, _NEW_INFINITY: both.new_infinities})
@@ -227,7 +230,7 @@ class Tally:
         return found.total()
 
     def _figures(self) -> tuple[dict[str, Figure], dict[str, str]]:
-        """Those that could be measured, and why the others could not."""
+        """Returns the figures that could be measured, and the reason for each that could not."""
         if self.fault:
             figure = Figure(value=math.inf, text=self.fault, worst=self._main.worst.first)
             return {self._main_metric.name: figure}, {}
@@ -258,7 +261,7 @@ class Tally:
                 "Check that the labels are numbered as its classes are, from 0."
             )
 
-    def _check(self, key: str, limit: Limit, figure: Figure | None, runtime: str) -> Judged:
+    def _check(self, key: str, limit: Limit, figure: Figure | None, runtime: str) -> JudgedCheck:
         _, meter = self._meters.get(key, (None, None))
         is_stated = any(limit is each for each in self._stated)
         if isinstance(meter, Custom) and meter.gives_verdicts:
@@ -268,7 +271,7 @@ class Tally:
         return judged._replace(is_implied=not (is_stated or self.fault or is_wiped))
 
 
-def judge(name: str, limit: Limit, figure: Figure | None, runtime: str, fault: str | None = None) -> Judged:
+def judge(name: str, limit: Limit, figure: Figure | None, runtime: str, fault: str | None = None) -> JudgedCheck:
     if fault or figure is None:
         excess, detail = math.inf, fault
     else:
@@ -276,11 +279,11 @@ def judge(name: str, limit: Limit, figure: Figure | None, runtime: str, fault: s
         if excess > 1 and figure.worst and limit.metric is not PARTS:
             detail += f"; worst on {figure.worst.sample}"
     value = limit.measured(figure) if figure else None
-    return Judged(Check.judged(name, excess <= 1, f"{detail} ({runtime})", value, limit.bound), excess)
+    return JudgedCheck(Check.judged(name, excess <= 1, f"{detail} ({runtime})", value, limit.bound), excess)
 
 
 def _on_verdicts(limit: Limit) -> Limit:
-    """For a function that returns booleans, a ceiling bounds the share that are false."""
+    """Adapts a limit to a function that returns booleans, where a ceiling bounds the share that are false."""
     if not limit.stated:
         return replace(limit, bound=0)
     if not limit.floor and 0.5 <= limit.bound < math.inf:

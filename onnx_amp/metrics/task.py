@@ -12,47 +12,47 @@ from onnx_amp.metrics.result import TaskResult
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 
-STRICTER = 10.0
-"""The share of a sample's clear choices that may change is the drift budget over this. Few choices allow none."""
+FLIP_DIVISOR = 10.0
+"""The drift budget over this is the share of a sample's clear choices that may change. Few choices allow none."""
 
 
 class Aligned(NamedTuple):
-    """One output of both models, put so that each element stands beside its counterpart."""
+    """Holds one output of both models, arranged so that each element stands beside its counterpart."""
 
     reference: NDArray[Any]
     candidate: NDArray[Any]
     is_rows: bool = False
-    """It is now a table of the rows that both picked, and no longer in the output's own shape."""
+    """The output is now a table of the rows that both models picked, and no longer has its own shape."""
 
 
 class RunnableTail(Protocol):
-    """The FP32 model's tail, run again on the tensors that its answers hold."""
+    """Runs the FP32 model's tail again, on the tensors that are kept with the reference's outputs."""
 
     @property
     def selection(self) -> Selection: ...
 
-    def trials(self, answers: Arrays, drift: float) -> Iterator[Arrays]: ...
+    def trials(self, reference: Arrays, drift: float) -> Iterator[Arrays]: ...
 
-    def rotated(self, answers: Arrays) -> Arrays: ...
+    def rotated(self, reference: Arrays) -> Arrays: ...
 
 
 class Task(ABC):
-    """Made anew for each comparison."""
+    """A task holds running totals, so each comparison makes a new one."""
 
     outputs: Sequence[str]
 
     @abstractmethod
     def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
-        """Judge one sample, with ties as wide as `drift` allows. Returns what it has aligned, for the tallies."""
+        """Judges one sample, with ties as wide as `drift` allows. Returns what it has aligned, for the tallies."""
 
     def flips(self, output: str) -> Flips | None:
-        """What it found of the choices in this output, if it judged them one by one."""
+        """Returns what the task found of the choices in this output, if it judged them one by one."""
         return None
 
     def result(self) -> TaskResult | None:
-        """Its figures, if it speaks in terms of its own."""
+        """Returns the task's figures, if it has metrics of its own."""
         return None
 
     def limits(self, drift: float) -> Mapping[str, float]:
-        """The bounds on those figures, by name, that go with this drift budget."""
+        """Returns the bounds on those figures, by name, that go with this drift budget."""
         return {}

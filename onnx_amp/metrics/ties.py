@@ -7,87 +7,104 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.decisions import Flips
-from onnx_amp.metrics.parts import LOOSER
-from onnx_amp.metrics.task import STRICTER, Aligned
+from onnx_amp.metrics.parts import PART_SLACK
+from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 
-NEAR = 4.0  # times the drift budget: the same row, even with a trial's noise in it
+NEAR = 4.0  # Within this many times the drift budget, a row is the same one, even with a trial's noise in it.
 FEWEST_TRIALS = 8
-_HOPELESS = 32
+_TOO_MANY_TO_EXCUSE = 32
 
 
 class ElementJudge:
     def __init__(
-        self, name: str, ours: NDArray[Any], theirs: NDArray[Any], drift: float, sample: Sample, *, is_rounded: bool
+        self,
+        name: str,
+        reference: NDArray[Any],
+        candidate: NDArray[Any],
+        drift: float,
+        sample: Sample,
+        *,
+        is_rounded: bool,
     ) -> None:
         """`is_rounded` says that whole numbers are measurements, so that one between two others is like them."""
-        self._is_rounded = is_rounded and ours.dtype.kind in "iuf"
-        self._name, self._ours, self._theirs, self._drift = name, ours, theirs, drift
-        self._is_float = ours.dtype.kind == "f"
-        self._items = ours.shape[0] if ours.ndim > 1 or len(sample.items) == ours.size > 1 else 1
-        jump = drift if is_rounded else LOOSER * drift
-        differs = _has_jumped(ours, theirs, jump) if self._is_float else ours != theirs
+        self._is_rounded = is_rounded and reference.dtype.kind in "iuf"
+        self._name, self._reference, self._candidate, self._drift = name, reference, candidate, drift
+        self._is_float = reference.dtype.kind == "f"
+        self._items = reference.shape[0] if reference.ndim > 1 or len(sample.items) == reference.size > 1 else 1
+        jump = drift if is_rounded else PART_SLACK * drift
+        differs = _has_jumped(reference, candidate, jump) if self._is_float else reference != candidate
         self._changed = self._open = np.flatnonzero(differs)
-        self._settled = ours.flatten()
+        self._settled = reference.flatten()
 
     def _by_item(self, places: NDArray[np.intp]) -> NDArray[np.intp]:
-        return np.bincount(places * self._items // max(self._ours.size, 1), minlength=self._items)
+        return np.bincount(places * self._items // max(self._reference.size, 1), minlength=self._items)
 
     def is_settled(self, trials: int) -> bool:
-        worst, size = int(self._by_item(self._open).max(initial=0)), self._ours.size // max(self._items, 1)
+        worst, size = int(self._by_item(self._open).max(initial=0)), self._reference.size // max(self._items, 1)
         return is_settled(worst, size, trials, math.inf if self._is_float else self._drift)
 
     def excuse_counts(self, rows: int) -> None:
-        """A count of picked rows may change by as many as came or went on the cut."""
-        if self._ours.dtype.kind in "iu":
-            change = self._theirs.flat[self._open].astype(np.int64) - self._ours.flat[self._open]
+        """Excuses a count of picked rows that changed by no more than the rows that came or went on the cut."""
+        if self._reference.dtype.kind in "iu":
+            change = self._candidate.flat[self._open].astype(np.int64) - self._reference.flat[self._open]
             self._excuse(np.abs(change) <= rows)
 
     def _excuse(self, is_tie: NDArray[np.bool_]) -> None:
-        self._settled[self._open[is_tie]] = self._theirs.flat[self._open[is_tie]]
+        self._settled[self._open[is_tie]] = self._candidate.flat[self._open[is_tie]]
         self._open = self._open[~is_tie]
 
     def see(self, trial: Arrays) -> None:
-        if trial[self._name].shape == self._ours.shape:
-            tried, theirs = trial[self._name].reshape(-1)[self._open], self._theirs.reshape(-1)[self._open]
-            is_tie = np.isclose(tried, theirs, rtol=NEAR * self._drift, atol=0) if self._is_float else tried == theirs
+        if trial[self._name].shape == self._reference.shape:
+            tried, candidate = trial[self._name].reshape(-1)[self._open], self._candidate.reshape(-1)[self._open]
+            is_tie = (
+                np.isclose(tried, candidate, rtol=NEAR * self._drift, atol=0) if self._is_float else tried == candidate
+            )
             if self._is_rounded:
-                ours = self._ours.flat[self._open].astype(np.float64)
-                is_between = (theirs - ours) * (tried - theirs.astype(np.float64)) >= 0
-                is_tie |= is_between & is_rounding(ours, theirs, self._drift)
+                reference = self._reference.flat[self._open].astype(np.float64)
+                is_between = (candidate - reference) * (tried - candidate.astype(np.float64)) >= 0
+                is_tie |= is_between & is_rounding(reference, candidate, self._drift)
             self._excuse(is_tie)
 
     def finish(self, sample: Sample, flips: dict[str, Flips]) -> dict[str, Aligned]:
-        """A float's jump that is no tie counts as drift."""
-        if not self._is_float and self._ours.size:
-            counter, size = flips.setdefault(self._name, Flips()), self._ours.size // self._items
+        """Counts the flips, and returns the output with its ties settled.
+
+        A float's jump that is no tie counts as drift.
+        """
+        if not self._is_float and self._reference.size:
+            counter, size = flips.setdefault(self._name, Flips()), self._reference.size // self._items
             clear, changed = self._by_item(self._open), self._by_item(self._changed)
             worst = int(clear.argmax())
             example = ""
             if clear.any():
                 place = self._open[self._open // size == worst][0]
-                example = f"{self._ours.flat[place]} became {self._theirs.flat[place]}"
+                example = f"{self._reference.flat[place]} became {self._candidate.flat[place]}"
             name = sample.items[worst] if worst < len(sample.items) else sample.name
             counter.count(name, size, int(clear[worst]), 0, example)
-            counter.count_others(self._ours.size - size, int(clear.sum() - clear[worst]), int((changed - clear).sum()))
-        return {self._name: Aligned(self._settled.reshape(self._ours.shape), self._theirs)}
+            counter.count_others(
+                self._reference.size - size, int(clear.sum() - clear[worst]), int((changed - clear).sum())
+            )
+        return {self._name: Aligned(self._settled.reshape(self._reference.shape), self._candidate)}
 
 
 def is_settled(still_open: int, choices: int, trials: int, drift: float) -> bool:
-    """The first trials find nearly every tie. More are worth it only where a few differences decide the verdict."""
+    """Returns whether the trials can stop.
+
+    The first ones find nearly every tie, so more are worth running only where a few differences decide the verdict.
+    """
     if trials < FEWEST_TRIALS:
         return not still_open
-    return still_open <= choices * drift / STRICTER or still_open > _HOPELESS
+    return still_open <= choices * drift / FLIP_DIVISOR or still_open > _TOO_MANY_TO_EXCUSE
 
 
-def is_rounding(ours: NDArray[Any], theirs: NDArray[Any], drift: float) -> NDArray[np.bool_]:
-    """Whether two rounded measurements may be of the same thing."""
-    ours = ours.astype(np.float64)
-    return np.asarray(np.abs(theirs - ours) <= 1 + drift * np.abs(ours))
+def is_rounding(reference: NDArray[Any], candidate: NDArray[Any], drift: float) -> NDArray[np.bool_]:
+    """Returns whether two rounded measurements may be of the same thing."""
+    reference = reference.astype(np.float64)
+    return np.asarray(np.abs(candidate - reference) <= 1 + drift * np.abs(reference))
 
 
-def _has_jumped(ours: NDArray[Any], theirs: NDArray[Any], share: float) -> NDArray[np.bool_]:
-    real = ours[np.isfinite(ours) & (ours != 0)]
+def _has_jumped(reference: NDArray[Any], candidate: NDArray[Any], share: float) -> NDArray[np.bool_]:
+    real = reference[np.isfinite(reference) & (reference != 0)]
     usual = np.median(np.abs(real[:: max(1, real.size // 4096)])) if real.size else 0.0
-    return np.asarray(np.abs(theirs - ours) > share * np.maximum(np.abs(ours), usual))
+    return np.asarray(np.abs(candidate - reference) > share * np.maximum(np.abs(reference), usual))

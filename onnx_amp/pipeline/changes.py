@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from onnx_amp.formats.plan import Decision, Plan
 from onnx_amp.metrics.catalog import METRICS, TASK_METRICS
 from onnx_amp.reports.engines import kernel_count, last_timings
-from onnx_amp.reports.release import Amount, Changes, FigureChange, PartChange
+from onnx_amp.reports.release import Changes, FigureChange, PartChange, ShownValue
 from onnx_amp.reports.report import Report
 from onnx_amp.text import commonest, counted, number, percent, size, some
 
@@ -104,26 +104,32 @@ def _spelt(setting: object) -> str:
     return "none" if setting is None else str(setting)
 
 
-def _figures(report: Report) -> Iterator[tuple[str, Amount]]:
-    """The most telling come first, since a terminal shows only so many."""
+def _figures(report: Report) -> Iterator[tuple[str, ShownValue]]:
+    """Yields each figure with its name. The most telling come first, since a terminal shows only so many."""
     validation = report.validation
     for name, score in validation.scores().items() if validation else ():
-        yield name, Amount(value=score.candidate or 0.0, text=percent(score.candidate or 0.0))
+        yield name, ShownValue(value=score.candidate or 0.0, text=percent(score.candidate or 0.0))
     if summary := report.summary:
-        yield "16-bit share", Amount(value=summary.mac_share, text=percent(summary.mac_share))
+        yield "16-bit share", ShownValue(value=summary.mac_share, text=percent(summary.mac_share))
         if summary.eight_bit:
-            yield "8-bit share", Amount(value=summary.eight_bit_share, text=percent(summary.eight_bit_share))
+            yield "8-bit share", ShownValue(value=summary.eight_bit_share, text=percent(summary.eight_bit_share))
     if proof := report.proof:
-        yield "tensors that cannot overflow", Amount(value=proof.proved, text=f"{proof.proved:,} of {proof.tensors:,}")
+        yield (
+            "tensors that cannot overflow",
+            ShownValue(value=proof.proved, text=f"{proof.proved:,} of {proof.tensors:,}"),
+        )
     for role in "model", "engine":
         if (file := report.files.get(role)) and file.size:
-            yield f"size of the {role}", Amount(value=file.size, text=size(file.size))
+            yield f"size of the {role}", ShownValue(value=file.size, text=size(file.size))
     if (kernels := kernel_count(report)) is not None:
-        yield "kernels", Amount(value=kernels, text=f"{kernels:,}")
+        yield "kernels", ShownValue(value=kernels, text=f"{kernels:,}")
     for case, timing in last_timings(report).items():
         suffix = f" of {case}" if case else ""
-        yield f"latency{suffix}", Amount(value=timing.median_ms, text=f"{timing.median_ms:.3f} ms")
-        yield f"speed-up{suffix}", Amount(value=timing.speedup, text=f"{timing.speedup:.2f}x")
+        yield f"latency{suffix}", ShownValue(value=timing.median_ms, text=f"{timing.median_ms:.3f} ms")
+        yield f"speed-up{suffix}", ShownValue(value=timing.speedup, text=f"{timing.speedup:.2f}x")
     for metric, output, figure in validation.figures() if validation else ():
         if figure.candidate is None:
-            yield f"{metric} of {output}", Amount(value=figure.value, text=_SPELLINGS.get(metric, number)(figure.value))
+            yield (
+                f"{metric} of {output}",
+                ShownValue(value=figure.value, text=_SPELLINGS.get(metric, number)(figure.value)),
+            )

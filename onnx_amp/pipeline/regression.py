@@ -13,7 +13,7 @@ from onnx_amp.reports.engines import engines_of, kernel_count, last_timings
 from onnx_amp.reports.report import Report
 from onnx_amp.text import number, percent
 
-_FP32_NOISE = 1e-6  # FP32 kernels on two CPUs differ by about this, so a smaller rise means nothing
+_FP32_NOISE = 1e-6  # FP32 kernels on two CPUs differ by about this, so a smaller rise means nothing.
 
 
 def load_earlier(path: StrPath) -> Report:
@@ -24,7 +24,7 @@ def load_earlier(path: StrPath) -> Report:
 
 
 def regressions(now: Report, earlier: Report, margins: Margins) -> list[Check]:
-    """A check for each figure that either run has. One that cannot be compared is not run, and says why."""
+    """Returns a check for each figure that either run has. One that cannot be compared is not run, and says why."""
     checks = [
         *score_regressions(now, earlier, margins.score),
         _drift(now, earlier, margins),
@@ -37,7 +37,7 @@ def regressions(now: Report, earlier: Report, margins: Margins) -> list[Check]:
 
 
 def _proof(now: Report, earlier: Report) -> Check | None:
-    """Only a proof that the earlier run had can be lost."""
+    """Checks that overflow is still ruled out. Only a proof that the earlier run had can be lost."""
     if not (now.proof and earlier.proof) or earlier.proof.first:
         return None
     lost = now.proof.first
@@ -46,7 +46,10 @@ def _proof(now: Report, earlier: Report) -> Check | None:
 
 
 def _drift(now: Report, earlier: Report, margins: Margins) -> Check | None:
-    """Retraining moves a small drift by a large factor, so a rise counts only once it nears the budget."""
+    """Checks the drift of the output that fares worst.
+
+    Retraining moves a small drift by a large factor, so a rise counts only once it nears the budget.
+    """
     name = "drift regression"
     new, old = _by_hardware(now), _by_hardware(earlier)
     if not (new and old):
@@ -71,14 +74,20 @@ def _drift(now: Report, earlier: Report, margins: Margins) -> Check | None:
 
 
 def _budget(output: OutputResult, report: Report) -> float:
-    """The precision's default stands in where the drift has no limit, as when a task's limits replace it."""
+    """Returns the output's limit on drift.
+
+    The precision's default stands in where there is none, as when a task's limits replace it.
+    """
     if output.drift_limit is not None and math.isfinite(output.drift_limit):
         return output.drift_limit
     return ((report.plan.eight_bit or report.plan.precision) if report.plan else Precision.FP16).default_drift
 
 
 def _by_hardware(report: Report) -> dict[bool, Validation]:
-    """Keyed on being emulated. A new TensorRT or GPU still compares: that is when drift tends to move."""
+    """Returns the report's validations by whether they were emulated.
+
+    A new TensorRT or GPU still compares, since that is when drift tends to move.
+    """
     found = (validation for validation in (report.prediction, report.validation) if validation)
     return {validation.emulated: validation for validation in found}
 
@@ -113,7 +122,7 @@ def _profiles_listed(report: Report) -> dict[str, int]:
 
 
 def _latency(now: Report, earlier: Report, margin: float) -> Check | None:
-    """The worst of the cases that both runs timed at the same shapes."""
+    """Checks the worst of the cases that both runs timed at the same shapes."""
     name = "latency regression"
     if not (now.timings and earlier.timings):
         return _one_sided(name, bool(now.timings), bool(earlier.timings))

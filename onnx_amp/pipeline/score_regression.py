@@ -1,4 +1,4 @@
-"""Whether a release does its task worse than an earlier one, by more than chance explains."""
+"""Tests whether a release does its task worse than an earlier one, by more than chance explains."""
 
 import math
 import re
@@ -22,7 +22,7 @@ _SETTING = re.compile(r"^at \d+|\d+-way \d+-shot")
 
 
 class _Samples(Enum):
-    """Whether two releases were judged on the same inputs and labels."""
+    """Says whether two releases were judged on the same inputs and labels."""
 
     SAME = auto()
     SAME_NAME = auto()
@@ -31,7 +31,7 @@ class _Samples(Enum):
 
 
 class _Score(NamedTuple):
-    """One release's result in one labelled metric."""
+    """Holds one release's result in one labelled metric."""
 
     figure: Figure
     items: int
@@ -42,12 +42,18 @@ class _Score(NamedTuple):
 
     @property
     def setting(self) -> list[str]:
-        """Recall at 10 is another metric than recall at 5. Reports hold that only in the figure's text."""
+        """Returns the metric's settings, which reports hold only in the figure's text.
+
+        Recall at 10 is another metric than recall at 5.
+        """
         return _SETTING.findall(self.figure.text)
 
     @property
     def standard_error(self) -> float:
-        """Without draws it is that of a share, which is the most that a mean of scores from 0 to 1 can have."""
+        """Returns the score's standard error.
+
+        Without draws it is that of a share, which is the most that a mean of scores from 0 to 1 can have.
+        """
         if self.figure.draws:
             return float(np.std(self.figure.draws, ddof=1))
         items = len(self.figure.outcomes) or self.items
@@ -59,7 +65,7 @@ class _Test(NamedTuple):
     now: float
     earlier: float
     noise: float
-    """The difference that chance exceeds, in one direction, once in 40 times."""
+    """Chance exceeds this difference, in one direction, once in 40 times."""
     basis: str
 
 
@@ -118,7 +124,7 @@ def _judge(name: str, metric: str, new: _Score, old: _Score, samples: _Samples, 
 
 
 def _item_by_item(new: _Score, old: _Score, keys: list[str]) -> _Test:
-    """For right and wrong answers this is McNemar's test, with its correction for continuity.
+    """Pairs the items. For right and wrong answers this is McNemar's test, with its correction for continuity.
 
     An item that the samples repeat counts once.
     """
@@ -131,9 +137,12 @@ def _item_by_item(new: _Score, old: _Score, keys: list[str]) -> _Test:
 
 
 def _draw_by_draw(new: _Score, old: _Score) -> _Test:
-    """A paired bootstrap, since every run draws the same places. If the items changed order, it is an unpaired one."""
+    """Runs a paired bootstrap, since every run draws the same places.
+
+    If the items changed order, it is an unpaired one.
+    """
     freedom = max(new.items - 1, 1)
-    quantile = Z_95 + (Z_95**3 + Z_95) / (4 * freedom)  # Student's t, to the first order
+    quantile = Z_95 + (Z_95**3 + Z_95) / (4 * freedom)  # This is Student's t, to the first order.
     spread = np.std(np.subtract(new.figure.draws, old.figure.draws), ddof=1) * math.sqrt(new.items / freedom)
     return _Test(new.value, old.value, quantile * float(spread), f"{len(new.figure.draws)} paired resamples")
 
@@ -150,7 +159,10 @@ def _metric(name: str) -> str:
 
 
 def _under_new_names(old: dict[str, _Score], new: dict[str, _Score]) -> dict[str, _Score]:
-    """An export may rename its outputs. Those that lost their names are matched in order."""
+    """Returns the earlier scores under today's names.
+
+    An export may rename its outputs, so those that lost their names are matched in order.
+    """
     renamed: dict[str, str] = {}
     for metric in set(map(_metric, old)):
         gone = [name for name in old if name not in new and _metric(name) == metric]

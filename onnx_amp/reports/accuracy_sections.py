@@ -1,4 +1,4 @@
-"""What was measured: drift, the baseline's row, and the diagnosis."""
+"""Shows what was measured: drift, the baseline's row, and the diagnosis."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from onnx_amp.checks import Status
 from onnx_amp.graph.summary import Summary
 from onnx_amp.metrics.catalog import FLIPS, PARTS
-from onnx_amp.metrics.result import Example, OutputResult, TaskResult, Validation
+from onnx_amp.metrics.result import OutputResult, ShownSample, TaskResult, Validation
 from onnx_amp.options.choices import Precision
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, Cell, Table
@@ -16,8 +16,8 @@ _OUTPUTS_SHOWN = 6
 _WORST_OUTPUTS_SHOWN = 2
 _NODES_SHOWN = 6
 _PEAKS_SHOWN = 3
-_CONTEXT = 20  # characters
-_TOLD_BY_CHECKS = PARTS.name, FLIPS.name  # their figures are sentences
+_CONTEXT = 20  # This many characters are shown before the place where two texts part.
+_TOLD_BY_CHECKS = PARTS.name, FLIPS.name  # Their figures are sentences.
 _BASELINE = "onnxconverter-common"
 
 
@@ -36,7 +36,10 @@ def drift(report: Report) -> Iterator[Block]:
 
 
 def _outputs_to_show(validation: Validation) -> list[OutputResult]:
-    """Of many, as with a cache: the task's or else the first, and then those that drift most."""
+    """Returns the outputs to list.
+
+    Of many, as with a cache, these are the task's or else the first, and then those that drift most.
+    """
     outputs = validation.outputs
     if len(outputs) <= _OUTPUTS_SHOWN:
         return outputs
@@ -45,7 +48,7 @@ def _outputs_to_show(validation: Validation) -> list[OutputResult]:
     return [each for each in outputs if each.name in leading] + others[:_WORST_OUTPUTS_SHOWN]
 
 
-def task(report: Report) -> Iterator[Block]:
+def task_figures(report: Report) -> Iterator[Block]:
     if found := report.validation and report.validation.task:
         role = "Its limits replace the elementwise ones" if found.replaces_limits else "The elementwise limits stay"
         yield f"{found.name}, from {' and '.join(found.outputs)}: {found.assumed}. {role}."
@@ -54,19 +57,19 @@ def task(report: Report) -> Iterator[Block]:
             yield from (_changed_text(each) for each in found.examples if {w.model for w in each.words} - {"both"})
 
 
-def _changed_text(example: Example) -> str:
-    """Where two generations part."""
+def _changed_text(example: ShownSample) -> str:
+    """Returns a sentence that quotes two generations where they part."""
     sides = [
         " ".join(w.text for w in example.words if w.model in ("both", side)) for side in ("reference", "candidate")
     ]
     shared = next((n for n, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)))
     start = max(shared - _CONTEXT, 0)
-    ours, theirs = (f"{'...' * (start > 0)}{side[start : start + 3 * _CONTEXT]}" for side in sides)
-    return f"{example.sample}: {example.caption}. FP32 has '{ours}', and the candidate '{theirs}'."
+    reference, candidate = (f"{'...' * (start > 0)}{side[start : start + 3 * _CONTEXT]}" for side in sides)
+    return f"{example.sample}: {example.caption}. FP32 has '{reference}', and the candidate '{candidate}'."
 
 
 def provenance(report: Report) -> Iterator[str]:
-    """Who measured the drift, on what, and how far to trust it."""
+    """Says who measured the drift, on what, and how far to trust it."""
     if not (validation := report.validation):
         return
     yield f"Runtime: {validation.runtime}. Data: {validation.data}, {counted(validation.samples, 'run')}."
@@ -104,7 +107,7 @@ def sample_table(output: OutputResult) -> Table:
 
 
 def peak_table(report: Report) -> Table:
-    """The largest tensors of each kind: the 16-bit ones are those nearest to overflowing."""
+    """Lists the largest tensors of each kind. The 16-bit ones are those nearest to overflowing."""
     ordered = sorted(report.peaks, key=lambda tensor: -tensor.peak)
     bounds = {tensor.tensor: number(tensor.peak) for tensor in report.bounds}
     rows = [
@@ -133,9 +136,9 @@ def baseline(report: Report) -> Iterator[Block]:
         yield f"{_BASELINE} gave no usable model: {report.baseline_error}"
     elif report.baseline:
         measured = filter(None, (report.validation, report.prediction))
-        ours = next((each for each in measured if each.runtime == report.baseline.runtime), None)
+        converted = next((each for each in measured if each.runtime == report.baseline.runtime), None)
         name = "onnx_amp" if report.plan else "candidate"
-        rows = [_row(name, ours, report.summary)] if ours else []
+        rows = [_row(name, converted, report.summary)] if converted else []
         rows.append(_row(_BASELINE, report.baseline, report.baseline_summary))
         yield Table(("Converter", "Drift", "16-bit arithmetic", "Budget"), rows, figures=(1, 2))
         yield f"Runtime: {report.baseline.runtime}."

@@ -1,14 +1,14 @@
-"""Where the page writes each box's class and score on a picture."""
+"""Decides where the page writes each box's class and score on a picture."""
 
 from typing import NamedTuple
 
-from onnx_amp.metrics.result import Example
+from onnx_amp.metrics.result import ShownSample
 
 _TAG_HEIGHT, _LETTER_WIDTH, _LONGEST_LABEL = 12, 4.7, 24
 
 
 class Tag(NamedTuple):
-    """A box's class and score, where it is written on the picture."""
+    """Holds a box's class and score, and the place on the picture where they are written."""
 
     text: str
     x: int
@@ -21,8 +21,8 @@ class Tag(NamedTuple):
         return abs(self.y - other.y) < self.height and -self.width < self.x - other.x < other.width
 
 
-def box_tags(example: Example, width: int) -> list[Tag]:
-    """Changed boxes get the first places. A tag with no free place in its box is left to the tooltip."""
+def box_tags(example: ShownSample, width: int) -> list[Tag]:
+    """Places the tags, those of changed boxes first. A tag with no free place in its box is left to the tooltip."""
     height = width / example.aspect
     tags: list[Tag] = []
     for box in sorted(example.boxes, key=lambda box: not box.is_unmatched):

@@ -1,8 +1,8 @@
-"""What changed since the report that was given to --compare."""
+"""Shows what changed since the report that was given to --compare."""
 
 from collections.abc import Iterator
 
-from onnx_amp.reports.release import Amount, PartChange
+from onnx_amp.reports.release import PartChange, ShownValue
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, Table, abridged
 from onnx_amp.text import counted
@@ -11,7 +11,7 @@ _FIGURES_SHOWN = 24
 _STATES = {True: "changed", False: "the same", None: "not recorded in both reports"}
 
 
-def changes(report: Report, *, every_figure: bool = False) -> Iterator[Block]:
+def since_earlier(report: Report, *, every_figure: bool = False) -> Iterator[Block]:
     if not (found := report.changes):
         return
     yield Table(("Part", "Since the earlier run"), list(map(_part_row, found.parts)), self_evident=True)
@@ -28,5 +28,5 @@ def _part_row(part: PartChange) -> tuple[str, str]:
     return part.name, ": ".join(filter(None, (_STATES[part.changed], part.detail)))
 
 
-def _text(amount: Amount | None) -> str:
+def _text(amount: ShownValue | None) -> str:
     return amount.text if amount else "none"

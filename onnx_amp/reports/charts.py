@@ -1,4 +1,4 @@
-"""Where the marks of the page's charts go. They run along the graph or the steps, on a logarithmic scale."""
+"""Places the marks of the page's charts. They run along the graph or the steps, on a logarithmic scale."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 WIDTH, HEIGHT = 1000, 240
 LEFT, RIGHT, TOP, BOTTOM = 48, 992, 12, 216
-_MOST_MARKS = 450  # about one for every two pixels
+_MOST_MARKS = 450  # That is about one for every two pixels.
 _MOST_GRID_LINES = 7
 _DRIFT_DECADES = -7, 2
 _RANGE_DECADES = -10, 9
@@ -37,7 +37,7 @@ class Gridline(NamedTuple):
 @dataclass(frozen=True)
 class Chart:
     count: int
-    """Of the things along the axis, of which `marks` are the worst in each stretch."""
+    """Counts the things along the axis. `marks` holds only the worst of each stretch."""
     marks: list[Mark]
     grid: list[Gridline]
     limits: list[Gridline]
@@ -69,7 +69,7 @@ def _line_chart(drifts: Sequence[tuple[str, float]], budget: float | None) -> Ch
 
 
 def range_chart(peaks: Sequence[TensorPeak], bounds: Sequence[TensorPeak], precision: Precision) -> Chart:
-    """A dot for each measured peak, and a ring for each bound."""
+    """Draws a dot for each measured peak, and a ring for each bound."""
     half = Precision.FP16
     limits = {
         "FP16 overflows above 65,504": half.largest,
@@ -110,7 +110,7 @@ def _x(index: int, count: int) -> float:
 
 
 class _LogScale:
-    """Whole decades that hold the values. What lies past `bounds`, zero included, sits on the edge."""
+    """Spans the whole decades that hold the values. What lies past `bounds`, zero included, sits on the edge."""
 
     def __init__(self, values: Sequence[float], bounds: tuple[int, int]) -> None:
         powers = [math.log10(value) for value in values if 0 < value < math.inf] or [-3.0]

@@ -38,7 +38,7 @@ def is_report(path: Path) -> bool:
 
 
 def remove_earlier_reports(paths: Iterable[Path], *, inputs: Collection[StrPath]) -> None:
-    """Any other file stays where it is, and so does a report that is one of the `inputs`."""
+    """Removes each path that is a report. Any other file stays, and so does a report that is one of the `inputs`."""
     for path in paths:
         if is_report(path) and not any(same_file(path, other) for other in inputs):
             try:

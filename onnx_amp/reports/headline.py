@@ -1,4 +1,4 @@
-"""The verdict in a word and a sentence."""
+"""States the verdict in a word and a sentence."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ class Headline(NamedTuple):
 
 
 def headline(report: Report) -> Headline | None:
-    """None for a command that only looks, and found nothing to say."""
+    """Returns the headline, or None for a command that only looks and found nothing to say."""
     verdict = _verdict(report)
     if not (report.export and report.export.left_out):
         return verdict
@@ -30,7 +30,7 @@ def _verdict(report: Report) -> Headline | None:
     skipped = [check for check in report.checks_that(Status.NOT_RUN) if check.name != OVERFLOW_CHECK]
     not_run = f" Not run: {', '.join(check.name for check in skipped)}." if skipped else ""
     if failed := report.checks_that(Status.FAILED):
-        # The second often says where: which channel, or which sample.
+        # The second check often says where: in which channel, or on which sample.
         told = " ".join(f"{check.name}: {check.detail.rstrip('.')}." for check in failed[:2])
         others = f" And {counted(len(failed) - 2, 'more failed check')}." if failed[2:] else ""
         return Headline("Failed", f"{told}{others}")
@@ -67,7 +67,7 @@ def _drift(validation: Validation | None) -> str:
 
 
 def _evidence(validation: Validation) -> str:
-    """What the verdict rests on."""
+    """Says what the verdict rests on."""
     items = counted(validation.items or validation.samples, "synthetic input" if validation.weak_evidence else "sample")
     stress = f" and {counted(len(validation.stress), 'stress input')}" if validation.stress else ""
     doubts = f", with {counted(len(validation.warnings), 'warning')}" if validation.warnings else ""

@@ -1,4 +1,4 @@
-"""One self-contained web page, whose size on screen does not grow with the graph."""
+"""Writes one self-contained web page, whose size on screen does not grow with the graph."""
 
 import base64
 import hashlib
@@ -16,7 +16,7 @@ from onnx_amp.reports import accuracy_sections, change_sections, charts, model_s
 from onnx_amp.reports.box_tags import box_tags
 from onnx_amp.reports.headline import headline
 from onnx_amp.reports.report import Report
-from onnx_amp.reports.section import Command, Table
+from onnx_amp.reports.section import ShellLine, Table
 from onnx_amp.reports.tiles import tiles
 from onnx_amp.text import counted, number, percent, size, visible
 
@@ -61,7 +61,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(counted=counted, percent=percent, size=size, number=number)
     environment.tests.update(
         table=lambda block: isinstance(block, Table),
-        command=lambda block: isinstance(block, Command),
+        command=lambda block: isinstance(block, ShellLine),
         status=lambda cell: isinstance(cell, Status),
     )
     environment.globals.update(
@@ -77,14 +77,14 @@ def _environment() -> jinja2.Environment:
 
 
 def _op_rows(report: Report) -> list[tuple[str, int, int]]:
-    """Each op type with its counts in 16 bits or fewer and in FP32, commonest first. Casts are neither."""
+    """Returns each op type with its counts in 16 bits or fewer and in FP32, commonest first. Casts are neither."""
     ops = report.summary.ops if report.summary else {}
     rows = [(op, n.fp16 + n.bf16 + n.int8 + n.fp8, n.fp32) for op, n in ops.items() if op != "Cast"]
     return sorted((row for row in rows if row[1] or row[2]), key=lambda row: (-row[1] - row[2], row[0]))
 
 
 def _node_rows(plan: Plan) -> dict[str, Any]:
-    """For the page's script. Reasons repeat, so each row points into one list of them."""
+    """Returns the nodes for the page's script. Reasons repeat, so each row points into one list of them."""
     reasons = {reason: index for index, reason in enumerate(Counter(d.reason for d in plan.nodes.values()))}
     types = {name: (plan.eight_bit if d.quantisation else d.precision) or "" for name, d in plan.nodes.items()}
     return {

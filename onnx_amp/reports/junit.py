@@ -1,4 +1,4 @@
-"""JUnit XML: a test case for each check, so that a CI server lists them as it lists tests."""
+"""Writes JUnit XML with a test case for each check, so that a CI server lists them as it lists tests."""
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
@@ -11,7 +11,7 @@ _OUTCOMES = {Status.PASSED: "system-out", Status.FAILED: "failure", Status.NOT_R
 
 def to_junit(report: Report) -> str:
     cases = [(check.name, _OUTCOMES[check.status], check.detail) for check in report.checks]
-    if report.stop:  # otherwise a blocked run would be all passes and skips, which servers show as green
+    if report.stop:  # Otherwise a blocked run would be all passes and skips, which servers show as green.
         cases.append(("pipeline", "error", report.stop.message))
     outcomes = [outcome for _, outcome, _ in cases]
     totals = {

@@ -1,4 +1,4 @@
-"""The report for a pull request or a job summary, verdict first."""
+"""Writes the report for a pull request or a job summary, with the verdict first."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from onnx_amp.checks import Status
 from onnx_amp.reports.headline import headline
 from onnx_amp.reports.outline import sections
 from onnx_amp.reports.report import Report, Verdict
-from onnx_amp.reports.section import Block, Cell, Command, Table
+from onnx_amp.reports.section import Block, Cell, ShellLine, Table
 from onnx_amp.text import visible
 
 _MARKS: dict[Status | Verdict, str] = {
@@ -17,7 +17,7 @@ _MARKS: dict[Status | Verdict, str] = {
     Verdict.BLOCKED: "⛔",
     Verdict.UNCHECKED: "⚪",
 }
-# Inline markup, then what would start a block or a bare link. An underscore inside a word is inert.
+# This finds inline markup, and what would start a block or a bare link. An underscore inside a word is inert.
 _MARKUP = re.compile(r"[\\`*\[\]|~#$@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )|:(?=//)|(?<=www)\.")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
@@ -32,8 +32,8 @@ def to_markdown(report: Report) -> str:
 
 
 def _block(block: Block) -> str:
-    if isinstance(block, Command):
-        return f"    {visible(block.line)}"  # an indented block has no fence for a name to close
+    if isinstance(block, ShellLine):
+        return f"    {visible(block.line)}"  # An indented block has no fence for a name to close.
     if isinstance(block, Table):
         rule = ("---:" if index in block.figures else "---" for index in range(len(block.columns)))
         rows = (_row(map(_cell, row)) for row in block.rows)

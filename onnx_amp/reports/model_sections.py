@@ -1,4 +1,4 @@
-"""What was done to the model: export, precision, and the reasons for FP32."""
+"""Shows what was done to the model: export, precision, and the reasons for FP32."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +17,7 @@ _OPS_IN_A_REASON = 3
 _NO_WORK = "Cast", "Constant"
 
 
-def export(report: Report) -> Iterator[Block]:
+def export_facts(report: Report) -> Iterator[Block]:
     if not (done := report.export):
         return
     if done.exporter != "none":
@@ -67,7 +67,7 @@ def _searched(outcome: str, search: SearchSummary) -> str:
 
 
 def assumed(report: Report) -> Iterator[Block]:
-    """What the proof against overflow rests on."""
+    """Yields what the proof against overflow rests on."""
     if report.proof and report.proof.proved:
         yield from report.proof.assumptions
 
@@ -97,7 +97,7 @@ def kept(report: Report) -> Iterator[Block]:
     if not report.plan or report.plan.precision is Precision.FP32:
         return
     table = reason_table(report.plan)
-    folds = report.command != "inspect" and len(table.rows) > _REASONS_SHOWN + 1  # folding takes a line too
+    folds = report.command != "inspect" and len(table.rows) > _REASONS_SHOWN + 1  # Folding takes a line too.
     if table.rows:
         yield from abridged(
             replace(table, self_evident=True),

@@ -1,4 +1,4 @@
-"""Which sections a report has, and in what order."""
+"""Decides which sections a report has, and in what order."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -12,7 +12,7 @@ _CHECKS_SHOWN = 10
 
 
 def check_table(checks: Iterable[Check], report: Report) -> Table:
-    """Failures first. The runtime that the section on drift names is not repeated in every row."""
+    """Returns the checks with failures first. The section on drift names the runtime, so the rows do not repeat it."""
     ordered = sorted(checks, key=lambda check: check.status is not Status.FAILED)
     named = f" ({report.validation.runtime})" if report.validation else ""
     rows = [(check.status, check.name, check.detail.removesuffix(named)) for check in ordered]
@@ -20,7 +20,10 @@ def check_table(checks: Iterable[Check], report: Report) -> Table:
 
 
 def _checks(report: Report) -> Iterator[Block]:
-    """Only passes are left out: those that the export's line sums up, and those of very many outputs."""
+    """Yields the checks.
+
+    Only passes are left out: those that the export's line sums up, and those of very many outputs.
+    """
     told = report.export.checks if report.export and report.command == "run" else []
     passes = [check for check in report.checks_that(Status.PASSED) if check not in told]
     passes.sort(key=lambda check: "regression" not in check.name)  # Whoever gave --compare looks for these.
@@ -33,7 +36,10 @@ def _checks(report: Report) -> Iterator[Block]:
 
 
 def _diagnosis(report: Report) -> Iterator[Block]:
-    """A pipeline traces every model for its page, but a pass needs no explaining."""
+    """Yields the diagnosis only where it is wanted.
+
+    A pipeline traces every model for its page, but a pass needs no explaining.
+    """
     if report.command == "diagnose" or report.checks_that(Status.FAILED):
         yield from accuracy_sections.diagnosis(report)
 
@@ -56,16 +62,16 @@ _OUTLINE: dict[str, Callable[[Report], Iterable[Block]]] = {
     "Versions": runtime_sections.versions,
     "Devices": runtime_sections.devices,
     "Findings": runtime_sections.findings,
-    "Export": model_sections.export,
+    "Export": model_sections.export_facts,
     "Precision": model_sections.precision,
     "Kept FP32": model_sections.kept,
-    "Task": accuracy_sections.task,
+    "Task": accuracy_sections.task_figures,
     "Drift": accuracy_sections.drift,
     "Baseline": accuracy_sections.baseline,
     "Diagnosis": _diagnosis,
     "Engine": runtime_sections.engine,
     "Speed": runtime_sections.speed,
-    "Changes": change_sections.changes,
+    "Changes": change_sections.since_earlier,
     "Checks": _checks,
     "Assumed": model_sections.assumed,
     "Warnings": lambda report: report.warnings,

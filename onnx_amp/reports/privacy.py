@@ -30,7 +30,10 @@ def _without_string_outputs(text: str) -> str:
 
 
 def _without_quotations(message: str, report: Report) -> str:
-    """An error may quote the row that it could not read. Only the names of stages, inputs and outputs are kept."""
+    """Hides what an error quotes, which may be a row that it could not read.
+
+    Only the names of stages, inputs and outputs are kept.
+    """
     ends = [*report.export.inputs, *report.export.outputs] if report.export else []
     names = {*(stage.name for stage in report.stages), *(end.rpartition(": ")[0] for end in ends)}
     return re.sub(_QUOTED, lambda found: found[0] if found["text"] in names else _HIDDEN, message)

@@ -1,4 +1,4 @@
-"""Why nodes stayed in FP32, with thousands of decisions folded into a few lines."""
+"""Says why nodes stayed in FP32, with thousands of decisions folded into a few lines."""
 
 import re
 from collections import Counter, defaultdict
@@ -23,7 +23,10 @@ class ReasonGroup:
 
 
 def fp32_reasons(plan: Plan) -> list[ReasonGroup]:
-    """By the strength of the rule, so that a measured overflow comes before a mere neighbour."""
+    """Groups the FP32 nodes by reason.
+
+    The strongest rule comes first, so that a measured overflow comes before a mere neighbour.
+    """
     groups: defaultdict[tuple[Rule, str], ReasonGroup] = defaultdict(ReasonGroup)
     for decision in plan.nodes.values():
         if decision.precision is Precision.FP32:

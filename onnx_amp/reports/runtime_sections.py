@@ -1,4 +1,4 @@
-"""What TensorRT and the machine said: the engine and its audit, timings, and the environment."""
+"""Shows what TensorRT and the machine said: the engine and its audit, timings, and the environment."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from onnx_amp.options.shapes import spell, spell_profile
 from onnx_amp.reports.engines import engines_of
 from onnx_amp.reports.report import Report
-from onnx_amp.reports.section import Block, Command, Table, abridged
+from onnx_amp.reports.section import Block, ShellLine, Table, abridged
 from onnx_amp.runtimes.results import Audit, Engine, Manifest, Profile
 from onnx_amp.runtimes.tensorrt.axes import axis_ranges
 from onnx_amp.text import commonest, counted, qualified, size, some
@@ -19,7 +19,7 @@ _ALIKE_SHOWN = 3
 def engine(report: Report) -> Iterator[Block]:
     if not (engines := engines_of(report)):
         return
-    manifest = next(iter(engines.values())).manifest  # one build made them all
+    manifest = next(iter(engines.values())).manifest  # One build made them all.
     yield f"{manifest.runtime}, for {manifest.target}{'; TF32 on' if manifest.settings.tf32 else ''}"
     if report.engines:
         rows = [(graph, size(built.size), *_figures(built.audit)) for graph, built in engines.items()]
@@ -34,7 +34,7 @@ def engine(report: Report) -> Iterator[Block]:
     if report.engine:
         yield from engine_settings(report.engine)
     elif ranges := [(graph, *row) for graph, built in engines.items() for row in _axis_rows(built.manifest)]:
-        yield Table(("Graph", "Profile", "Axes"), ranges)  # a folder's trtexec lines would fill screens
+        yield Table(("Graph", "Profile", "Axes"), ranges)  # A folder's trtexec lines would fill screens.
 
 
 def engine_settings(built: Engine) -> Iterator[Block]:
@@ -42,11 +42,11 @@ def engine_settings(built: Engine) -> Iterator[Block]:
     for index, profile in enumerate(filter(None, manifest.profiles)):
         title = f"Input, profile {index}" if manifest.other_profiles else "Input"
         yield Table((title, "Smallest", "Tuned for", "Largest"), _input_rows(profile))
-    yield Command(built.trtexec)
+    yield ShellLine(built.trtexec)
 
 
 def _input_rows(profile: Profile) -> list[tuple[str, ...]]:
-    """A cache is dozens of inputs with one range, and gets one row."""
+    """Returns a row for each input. A cache is dozens of inputs with one range, and gets one row."""
     spelt = {name: tuple(map(spell, shapes.bounds)) for name, shapes in profile.items()}
     rows = []
     for name, shapes in spelt.items():
@@ -110,7 +110,7 @@ def _in_json(hidden: int) -> str:
 
 
 def protection_table(audit: Audit) -> Table:
-    """What became of the nodes that the plan keeps in FP32 for accuracy."""
+    """Shows what became of the nodes that the plan keeps in FP32 for accuracy."""
     counts = {
         "are in a kernel that shows FP32": audit.confirmed,
         "are inside a fused kernel with 16-bit edges, whose inner types TensorRT does not list": len(audit.opaque),

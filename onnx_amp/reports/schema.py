@@ -1,4 +1,4 @@
-"""The JSON Schema of report.json. `python -m onnx_amp.reports.schema` prints it."""
+"""Generates the JSON Schema of report.json. `python -m onnx_amp.reports.schema` prints it."""
 
 import json
 from typing import Any
@@ -15,7 +15,7 @@ class _Generator(GenerateJsonSchema):
         return {"type": ["number", "string"], "pattern": "^(-?Infinity|NaN)$"}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
-        return False  # it would only repeat the key
+        return False  # A title would only repeat the key.
 
 
 def report_schema() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A part of a report as plain text and tables, ready for any medium to escape and lay out."""
+"""Describes a part of a report as plain text and tables, ready for any medium to escape and lay out."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,19 +13,19 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     figures: Collection[int] = ()
-    """The columns that hold numbers, and so align to the right."""
+    """Lists the columns that hold numbers, and so align to the right."""
     self_evident: bool = False
-    """Reads well without its column names, where room is short."""
+    """The table reads well without its column names, where room is short."""
 
 
 @dataclass(frozen=True)
-class Command:
-    """A line to paste into a shell, so it must not be wrapped."""
+class ShellLine:
+    """Holds a line to paste into a shell, which must not be wrapped."""
 
     line: str
 
 
-Block = str | Table | Command
+Block = str | Table | ShellLine
 
 
 def abridged(table: Table, shown: int, about_the_rest: Callable[[int], str]) -> Iterator[Block]:

@@ -1,4 +1,4 @@
-"""The closing table: section titles down the left, and the verdict last, where the eye lands."""
+"""Prints the closing table, with section titles down the left and the verdict last, where the eye lands."""
 
 from rich import table
 from rich.console import Console, RenderableType
@@ -8,7 +8,7 @@ from onnx_amp.checks import Status
 from onnx_amp.reports.headline import headline
 from onnx_amp.reports.outline import sections
 from onnx_amp.reports.report import Report, Verdict
-from onnx_amp.reports.section import Block, Cell, Command, Table
+from onnx_amp.reports.section import Block, Cell, ShellLine, Table
 from onnx_amp.text import visible
 
 _GUTTER = 11
@@ -40,7 +40,7 @@ def show(report: Report, console: Console | None = None) -> None:
 
 
 def _lines(block: Block, console: Console, width: int) -> list[Text]:
-    if isinstance(block, Command):
+    if isinstance(block, ShellLine):
         return [Text(visible(block.line), style="dim")]
     renderable: RenderableType = _grid(block) if isinstance(block, Table) else _text(block)
     lines = console.render_lines(renderable, console.options.update_width(max(width, 20)), pad=False)
@@ -59,5 +59,5 @@ def _grid(content: Table) -> table.Table:
 
 
 def _text(cell: Cell) -> Text:
-    """Text objects are never read as markup."""
+    """Returns the cell as a Text, which rich never reads as markup."""
     return Text(visible(str(cell)), style=_COLOURS[cell] if isinstance(cell, Status) else "")

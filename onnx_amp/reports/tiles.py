@@ -1,4 +1,4 @@
-"""The few figures at the top of the page."""
+"""Chooses the few figures at the top of the page."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -40,7 +40,7 @@ def render(report: Report, kind: Format) -> str:
         case Format.MARKDOWN:
             return to_markdown(report)
         case Format.HTML:
-            from onnx_amp.reports.html import to_html  # most runs need no template engine
+            from onnx_amp.reports.html import to_html  # Most runs need no template engine.
 
             return to_html(report)
 
@@ -84,10 +84,13 @@ def _write_file(report: Report, kind: Format, path: Path) -> None:
 
 
 def append_job_summary(report: Report) -> None:
-    """GitHub Actions shows this file on the run's page, so it never quotes a sample."""
+    """Appends the report to the job summary.
+
+    GitHub Actions shows that on the run's page, so it never quotes a sample.
+    """
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(summary).open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(f"{to_markdown(hide_samples(report.model_copy()))}\n")
-        except OSError as error:  # a verdict must not depend on its decoration
+        except OSError as error:  # A verdict must not depend on its decoration.
             print(f"warning: cannot append to GITHUB_STEP_SUMMARY: {error.strerror}.", file=sys.stderr)

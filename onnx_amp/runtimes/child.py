@@ -24,7 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _READY = b"onnx_amp is ready\n"
-_OUTPUT_KEPT = 8192  # bytes
+_OUTPUT_KEPT = 8192  # This is in bytes.
 _EXIT_SECONDS = 5
 
 
@@ -97,23 +97,23 @@ class Child:
 
 
 def _import_path() -> list[str]:
-    """The caller's, which a notebook may have added to, or left behind by changing folder."""
+    """Returns the caller's import path, which a notebook may have added to, or left behind by changing folder."""
     path = [str(Path(entry).absolute()) for entry in sys.path if isinstance(entry, str)]
     home = str(Path(__file__).parents[2])
     return path if home in path else [home, *path]
 
 
 def _send(message: object, pipe: IO[bytes]) -> None:
-    pickle.dump(message, pipe, protocol=5)  # which writes a PickleBuffer without copying it
+    pickle.dump(message, pipe, protocol=5)  # Protocol 5 writes a PickleBuffer without copying it.
     pipe.flush()
 
 
 def serve() -> None:
-    """The child's side."""
+    """Answers calls in the child, until the parent ends."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # native code never sees KeyboardInterrupt
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Native code never sees KeyboardInterrupt.
     answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # libraries print
+    os.dup2(2, 1)  # What libraries print must not reach the pipe.
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
     answers.write(_READY)
@@ -123,7 +123,10 @@ def serve() -> None:
 
 
 def _listen(requests: "queue.SimpleQueue[Any]") -> None:
-    """The pipe closes when the parent ends, however it ends, and then so must the work."""
+    """Queues the parent's requests.
+
+    The pipe closes when the parent ends, however it ends, and then so must the work.
+    """
     try:
         with os.fdopen(os.dup(0), "rb") as pipe:
             while True:
@@ -139,5 +142,5 @@ def _outcome(function: Callable[..., Any], arguments: Any, keywords: Any) -> tup
         return function(*arguments, **keywords), None
     except (OnnxAmpError, MemoryError) as error:
         return None, error
-    except Exception:  # a bug, whose own class may not survive pickling
+    except Exception:  # This is a bug, whose own class may not survive pickling.
         return None, RuntimeError(f"In a child process:\n{traceback.format_exc()}")

@@ -1,4 +1,4 @@
-"""The NVIDIA GPUs that CUDA would offer, read from NVML so that no context is created."""
+"""Lists the NVIDIA GPUs that CUDA would offer. They are read from NVML, so that no context is created."""
 
 import ctypes
 import os
@@ -18,13 +18,13 @@ from onnx_amp.runtimes.results import Gpu
 T = TypeVar("T")
 
 LEAST_DRIVERS = {13: 580, 12: 525}
-"""By major version of CUDA."""
+"""Gives the oldest driver for each major version of CUDA."""
 
 _DEVICE = re.compile(r"cpu|(?:gpu|cuda)(?::(?P<index>[0-9]+))?", re.IGNORECASE)
 
 
 def gpus() -> list[Gpu]:
-    """Empty with no driver. Work runs on the first."""
+    """Returns the GPUs, of which the first does the work. There are none without a driver."""
     return _from_nvml(_list_gpus) or []
 
 
@@ -33,7 +33,7 @@ def driver_version() -> str | None:
 
 
 def no_gpu() -> str | None:
-    """Why there is no GPU to run on; None when there is one."""
+    """Returns why there is no GPU to run on, or None when there is one."""
     if gpus():
         return None
     if driver_version() is None:
@@ -44,7 +44,7 @@ def no_gpu() -> str | None:
 
 
 def old_driver(product: str, cuda: int | None, remedy_with_cuda_12: str) -> str | None:
-    """Why the driver cannot run a `product` that was built for this major version of CUDA; None if it may."""
+    """Returns why the driver cannot run a `product` that was built for this major version of CUDA, or None."""
     version = driver_version()
     if version is None or cuda not in LEAST_DRIVERS or (newest := _newest_cuda(version)) >= cuda:
         return None
@@ -56,7 +56,10 @@ def old_driver(product: str, cuda: int | None, remedy_with_cuda_12: str) -> str 
 
 
 def _newest_cuda(driver: str) -> int:
-    """The driver's library is asked first: with a compatibility package, it runs more than the number says."""
+    """Returns the newest major version of CUDA that the driver runs.
+
+    Its library is asked first, since with a compatibility package it runs more than its number says.
+    """
     if (reported := _from_nvml(lambda: int(pynvml.nvmlSystemGetCudaDriverVersion_v2()))) is not None:
         return reported // 1000
     branch = driver.partition(".")[0]
@@ -65,12 +68,12 @@ def _newest_cuda(driver: str) -> int:
 
 
 def is_float16_supported(device: str | None = None) -> bool:
-    """Whether `device` ("cpu", "gpu", "gpu:0", "cuda:0"; by default the first GPU) computes in FP16."""
+    """Returns whether `device` ("cpu", "gpu", "gpu:0", "cuda:0"; by default the first GPU) computes in FP16."""
     return _supports(device, Precision.FP16)
 
 
 def is_bfloat16_supported(device: str | None = None) -> bool:
-    """Whether `device` ("cpu", "gpu", "gpu:0", "cuda:0"; by default the first GPU) computes in BF16."""
+    """Returns whether `device` ("cpu", "gpu", "gpu:0", "cuda:0"; by default the first GPU) computes in BF16."""
     return _supports(device, Precision.BF16)
 
 
@@ -101,7 +104,10 @@ def _list_gpus() -> list[Gpu]:
 
 
 def _as_cuda_counts(handles: list[Any]) -> list[Any]:
-    """NVML counts by bus, and CUDA from the fastest. Among cards of several kinds, only CUDA knows which that is."""
+    """Returns the GPUs in CUDA's order.
+
+    NVML counts by bus, and CUDA from the fastest. Among cards of several kinds, only CUDA knows which that is.
+    """
     order, visible = os.environ.get("CUDA_DEVICE_ORDER"), os.environ.get("CUDA_VISIBLE_DEVICES")
     if order != "PCI_BUS_ID" and len(set(map(pynvml.nvmlDeviceGetName, handles))) > 1:
         buses = _buses_from_a_child(order, visible)
@@ -113,7 +119,10 @@ def _as_cuda_counts(handles: list[Any]) -> list[Any]:
 
 @cache
 def _buses_from_a_child(*settings: str | None) -> list[bytes] | None:
-    """Starting CUDA here would break the caller's later forks. `settings` are the cache's key."""
+    """Asks a child process, since starting CUDA here would break the caller's later forks.
+
+    `settings` are the cache's key.
+    """
     try:
         with closing(Child()) as child:
             return child.call(_buses)
@@ -122,7 +131,7 @@ def _buses_from_a_child(*settings: str | None) -> list[bytes] | None:
 
 
 def _buses() -> list[bytes] | None:
-    """The PCI address of each of CUDA's devices. None where the driver's library does not tell."""
+    """Returns the PCI address of each of CUDA's devices, or None where the driver's library does not tell."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
@@ -139,7 +148,7 @@ def _buses() -> list[bytes] | None:
 
 
 def _visible(handles: list[Any]) -> Iterator[Any]:
-    """NVML ignores CUDA_VISIBLE_DEVICES. CUDA reads it up to the first entry that names no GPU."""
+    """Applies CUDA_VISIBLE_DEVICES, which NVML ignores. CUDA reads it up to the first entry that names no GPU."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
         yield from handles
@@ -161,7 +170,7 @@ def _visible(handles: list[Any]) -> Iterator[Any]:
 def _describe(index: int, handle: Any) -> Gpu:
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-    except pynvml.NVMLError:  # a MIG parent hides it, and a GPU that shares the host's memory has none
+    except pynvml.NVMLError:  # A MIG parent hides it, and a GPU that shares the host's memory has none.
         memory = None
     return Gpu(
         index=index,

@@ -1,4 +1,4 @@
-"""What building, timing and looking at the machine give to a report."""
+"""Defines the records that building, timing and looking at the machine give to a report."""
 
 from collections import Counter
 from typing import Any, Literal
@@ -12,20 +12,20 @@ LEAST_CAPABILITY = {Precision.FP16: (5, 3), Precision.BF16: (8, 0)}
 
 
 class Port(Record):
-    """An input or output of an engine, which may differ from the model's: float64 becomes float32."""
+    """Describes an input or output of an engine, which may differ from the model's: float64 becomes float32."""
 
     name: str
     dtype: str
-    """As NumPy spells it, and "bfloat16"."""
+    """Names the type as NumPy does, or as "bfloat16"."""
     shape: list[int]
     """-1 is a dynamic dimension."""
     is_shape_tensor: bool = False
     axes: list[str | None] = []
-    """The model's name for each dynamic dimension of an input. Empty when it names none."""
+    """Gives the model's name for each dynamic dimension of an input. It is empty when the model names none."""
 
 
 class ShapeRange(Record):
-    """The shapes that one input may take; for a shape tensor, its values."""
+    """Bounds the shapes that one input may take, or the values of a shape tensor."""
 
     min: list[int]
     opt: list[int]
@@ -41,11 +41,11 @@ class ShapeRange(Record):
 
 
 Profile = dict[str, ShapeRange]
-"""By input; inputs of a fixed shape are left out."""
+"""A profile has a range for each input, by name. Inputs of a fixed shape are left out."""
 
 
 class Settings(Record):
-    """The choices that shape an engine, other than its profile. None is TensorRT's own default."""
+    """Holds the choices that shape an engine, other than its profile. None is TensorRT's own default."""
 
     workspace_mib: int | None = None
     optimization_level: int | None = None
@@ -57,26 +57,26 @@ class Settings(Record):
 
 
 class Manifest(Record):
-    """All that is needed to use an engine, or to explain why it cannot load, without opening it."""
+    """Holds all that is needed to use an engine, or to explain why it cannot load, without opening it."""
 
     version: Literal[1] = 1
     flavor: Flavor
     tensorrt_version: str
     platform: str
     target: str
-    """The GPUs that it runs on, in words."""
+    """Names the GPUs that the engine runs on, in words."""
     compute_capabilities: list[str]
-    """The same as figures, such as "8.9"; a trailing "+" takes in later ones."""
+    """Gives the same GPUs as figures, such as "8.9". A trailing "+" takes in later ones."""
     precision: Precision
     eight_bit: EightBit | None = None
     source_sha256: str
-    """Of the ONNX file and its external data."""
+    """Holds the hash of the ONNX file and its external data."""
     engine_sha256: str
     settings: Settings
     profile: Profile
-    """The first, by input; inputs of a fixed shape are left out."""
+    """Holds the first profile, by input. Inputs of a fixed shape are left out."""
     other_profiles: list[Profile] = []
-    """Profiles 1, 2 and so on."""
+    """Holds profiles 1, 2 and so on."""
     inputs: list[Port]
     outputs: list[Port]
 
@@ -93,22 +93,25 @@ class Kernel(Record):
     name: str
     kind: str
     precision: str
-    """Of the floats that it reads, writes and stores: fp32, fp16, bf16, mixed, or none. Or int8 or fp8."""
+    """Names the type of the floats that the kernel reads, writes and stores: fp32, fp16, bf16, mixed, or none.
+
+    An 8-bit kernel has int8 or fp8.
+    """
     nodes: list[str]
-    """The ONNX nodes that TensorRT says it came from."""
+    """Lists the ONNX nodes that TensorRT says the kernel came from."""
     accumulator: Precision | None = None
-    """Where the name of its tactic shows it."""
+    """Gives the accumulator's type, where the name of the kernel's tactic shows it."""
 
 
 class Unfused(Record):
-    """An attention block that runs as separate kernels, which is slower and takes more memory."""
+    """Names an attention block that runs as separate kernels, which is slower and takes more memory."""
 
     node: str
     cause: str
 
 
 class Narrowed(Record):
-    """A node that the plan protects and the engine computes or stores in 16 bits."""
+    """Names a node that the plan protects and the engine computes or stores in 16 bits."""
 
     node: str
     kernel: str
@@ -118,25 +121,25 @@ class Narrowed(Record):
 class Audit(Record):
     origin: Literal["inspector", "build log"]
     kernels: list[Kernel]
-    """Those of the first profile. A run uses the kernels of one profile only."""
+    """Lists the kernels of the first profile. A run uses the kernels of one profile only."""
     other_profiles: list[int] = []
-    """How many kernels each further profile has."""
+    """Counts the kernels of each further profile."""
     fused_attention: int
-    """In the first profile."""
+    """Counts the fused attention kernels of the first profile."""
     attention_blocks: int = 0
-    """In the graph, if it has 16-bit tensors."""
+    """Counts the attention blocks in the graph, if it has 16-bit tensors."""
     unfused: list[Unfused] = []
     weight_bytes: int | None
     activation_bytes: int | None
     confirmed: int = 0
-    """Protected nodes whose kernel shows FP32."""
+    """Counts the protected nodes whose kernel shows FP32."""
     opaque: list[str] = []
-    """Protected nodes inside a kernel that shows only 16-bit edges: the type inside is not listed."""
+    """Lists the protected nodes inside a kernel that shows only 16-bit edges. The type inside is not listed."""
     untraced: list[str] = []
-    """Protected nodes that no kernel names: folded into constants, or fused and left out of the listing."""
+    """Lists the protected nodes that no kernel names. They were folded into constants, or fused and left out."""
     narrowed: list[Narrowed] = []
     quantised: int = 0
-    """The plan's 8-bit layers that are in an 8-bit kernel."""
+    """Counts the plan's 8-bit layers that are in an 8-bit kernel."""
     not_quantised: list[str] = []
 
     @property
@@ -151,37 +154,40 @@ class Audit(Record):
 class Engine(Record):
     manifest: Manifest
     audit: Audit | None
-    """None when TensorRT's listing of kernels was not recognised."""
+    """This is None when TensorRT's listing of kernels was not recognised."""
     size: int
     seconds: float
     trtexec: str
-    """The command line that builds the same engine."""
+    """Holds the command line that builds the same engine."""
 
 
 class Timing(Record):
-    """One model on one GPU. Latencies are of execution alone, with the inputs already on the device."""
+    """Holds the times of one model on one GPU.
+
+    Latencies are of execution alone, with the inputs already on the device.
+    """
 
     model: str
     runtime: str
     gpu: str = ""
     case: str = ""
-    """The graph and the profile, where several were timed. Speed-ups are within a case."""
+    """Names the graph and the profile, where several were timed. Speed-ups are within a case."""
     precision: Precision | None
     shapes: dict[str, list[int]]
     iterations: int
     median_ms: float
     p95_ms: float
     throughput: float
-    """Runs a second, back to back."""
+    """Counts the runs in a second, when they follow each other without a pause."""
     upload_ms: float
     download_ms: float
     speedup: float = 1.0
-    """The first model's median over this one's."""
+    """Gives the first model's median over this one's."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_first_release(cls, stored: Any) -> Any:
-        """It named the GPU only inside `runtime`."""
+        """Reads a report of the first release, which named the GPU only inside `runtime`."""
         if isinstance(stored, dict) and "gpu" not in stored:
             return {**stored, "gpu": str(stored.get("runtime")).partition(" on ")[2]}
         return stored
@@ -189,7 +195,7 @@ class Timing(Record):
 
 class Gpu(Record):
     index: int
-    """As CUDA counts, so after CUDA_VISIBLE_DEVICES."""
+    """Numbers the GPU as CUDA does, and so after CUDA_VISIBLE_DEVICES."""
     name: str
     compute_capability: tuple[int, int]
     memory_bytes: int | None
@@ -203,7 +209,7 @@ class Gpu(Record):
 
 
 class Observation(Record):
-    """One thing that `doctor` looked at."""
+    """Records one thing that `doctor` looked at."""
 
     topic: str
     ok: bool
@@ -214,9 +220,9 @@ class Observation(Record):
 class Environment(Record):
     platform: str
     versions: dict[str, str]
-    """Of Python and of the installed packages that matter."""
+    """Gives the versions of Python and of the installed packages that matter."""
     driver: str | None
     gpus: list[Gpu]
     flavor: Flavor | None
-    """The one that `build` would use."""
+    """Names the flavour that `build` would use."""
     findings: list[Observation]

@@ -74,9 +74,9 @@ def test_no_samples_fail():
     assert (validation.passed, validation.excess, validation.smooth_drift) == (False, INF, INF)
 
 
-@pytest.mark.parametrize(("ours", "theirs"), [(-INF, -INF), (NAN, NAN), (NAN, 0), (LOWEST, -3.3895314e38)])
-def test_what_the_reference_masks_neither_fails_nor_hides_errors(ours, theirs):
-    validation = compare((floats(4, ours), floats(5, theirs)), max_drift=0.3)
+@pytest.mark.parametrize(("reference", "candidate"), [(-INF, -INF), (NAN, NAN), (NAN, 0), (LOWEST, -3.3895314e38)])
+def test_what_the_reference_masks_neither_fails_nor_hides_errors(reference, candidate):
+    validation = compare((floats(4, reference), floats(5, candidate)), max_drift=0.3)
     assert (validation.drift, validation.passed) == (0.25, True)
 
 

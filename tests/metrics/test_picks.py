@@ -7,7 +7,7 @@ import pytest
 import onnx_amp
 from onnx_amp.analysis.selection import find_selection
 from onnx_amp.graph.prepare import prepare
-from onnx_amp.metrics.matching import Columns, match
+from onnx_amp.metrics.matching import Columns, match_rows
 from tests.detectors import CLASSES, ENDINGS, detector, scenes
 from tests.graphs import normal, parse, weight
 
@@ -153,7 +153,7 @@ def test_a_users_metric_gets_outputs_of_any_length():
     strict = detector("threshold", least=[0.3])
     assert validated(detector("threshold"), strict, scenes(4), metric={counts: 0.9}, max_drift=np.inf).passed
     assert len(lengths) == 2 * 4  # with each kind of accumulator
-    assert any(ours != theirs for ours, theirs in lengths)
+    assert any(before != after for before, after in lengths)
 
 
 def test_masks_and_activations_are_no_selectors():
@@ -166,13 +166,13 @@ def test_masks_and_activations_are_no_selectors():
 @pytest.mark.parametrize("seed", range(5))
 def test_shuffled_noisy_rows_find_their_partners(seed):
     random = np.random.default_rng(seed)
-    ours = np.column_stack([random.uniform(0, 640, (500, 4)), random.integers(3, size=500)])
-    ours[-50:] = 0
+    reference = np.column_stack([random.uniform(0, 640, (500, 4)), random.integers(3, size=500)])
+    reference[-50:] = 0
     order = random.permutation(500)[:-10]
-    theirs = ours[order] * np.append(1 + 1e-3 * random.standard_normal(4), 1)
-    found = match(Columns.of(ours, np.arange(5) == 4), ours, theirs, 0.04)
+    candidate = reference[order] * np.append(1 + 1e-3 * random.standard_normal(4), 1)
+    found = match_rows(Columns.of(reference, np.arange(5) == 4), reference, candidate, 0.04)
     assert (len(found.lost), len(found.gained)) == (10, 0)
-    assert np.array_equal(ours[found.ours], ours[order[found.theirs]])
+    assert np.array_equal(reference[found.reference], reference[order[found.candidate]])
 
 
 ROWS = {"x": normal(64, 16)}

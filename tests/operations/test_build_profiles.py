@@ -15,7 +15,7 @@ from onnx_amp.options.choices import Precision
 from onnx_amp.reports.html import to_html
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.runtimes.tensorrt import audit
-from onnx_amp.runtimes.tensorrt.listing import Layer, Tensor
+from onnx_amp.runtimes.tensorrt.listing import ListedLayer, Tensor
 from onnx_amp.runtimes.tensorrt.manifest import read_manifest
 from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
 from tests.graphs import normal, parse, weight, with_names
@@ -73,10 +73,10 @@ def test_an_empty_first_cache_builds_with_no_complaint_from_tensorrt():
 
 
 def test_one_profile_does_not_vouch_for_another():
-    wide = Layer("wide", "gemm", "", [Tensor(Precision.FP32, 8)], [], [], ["scores"])
+    wide = ListedLayer("wide", "gemm", "", [Tensor(Precision.FP32, 8)], [], [], ["scores"])
     layers = [wide, replace(wide, name="narrow", inputs=[Tensor(Precision.FP16, 8)], profile=1)]
-    found = audit.describe(layers, "build log", None, None)
-    audit.trace(found, layers, load(MODEL), ["scores"], ())
+    found = audit.from_listing(layers, "build log", None, None)
+    audit.locate_protected(found, layers, load(MODEL), ["scores"], ())
     assert [(each.node, each.kernel) for each in found.narrowed] == [("scores", "narrow")]
 
 

@@ -32,8 +32,8 @@ def test_words_leave_every_format_and_the_figures_stay():
 
 
 def test_a_check_does_not_quote_a_string_output():
-    ours = np.array([["Ann's secret"] * 40 + ["other"] * 4000])
-    report = report_of(compare((ours, np.where(ours == "other", ours, "other"))))
+    reference = np.array([["Ann's secret"] * 40 + ["other"] * 4000])
+    report = report_of(compare((reference, np.where(reference == "other", reference, "other"))))
     assert "secret" in pages(report)
     assert "secret" not in pages(hide_samples(report))
 

@@ -1,4 +1,4 @@
-"""Verdicts in a task's own terms: boxes, masks, strings and neighbours."""
+"""Gives verdicts in a task's own terms: boxes, masks, strings and neighbours."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -12,9 +12,9 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.text import some
 
-Reader = Callable[[TaskHints], Reading | None]
+_Reader = Callable[[TaskHints], Reading | None]
 
-_READERS: dict[TaskName, Reader] = {
+_READERS: dict[TaskName, _Reader] = {
     TaskName.DETECTION: detection.read,
     TaskName.SEGMENTATION: segmentation.read,
     TaskName.SPEECH: transcription.read,
@@ -26,7 +26,7 @@ _READERS: dict[TaskName, Reader] = {
 
 
 def recognise(hints: TaskHints, asked: TaskName | None, runs: Iterable[tuple[Sample, Arrays]]) -> Reading | None:
-    """The task that was asked for, or that the model's metadata names, or else the first that its outputs fit.
+    """Returns the task that was asked for, or that the model's metadata names, or else the first that fits.
 
     `runs` are the FP32 model's. A task that finds nothing in any of them has nothing to judge, and replaces no limit.
     """
@@ -35,7 +35,7 @@ def recognise(hints: TaskHints, asked: TaskName | None, runs: Iterable[tuple[Sam
     readers = list(dict.fromkeys(read for name, read in _READERS.items() if named in (None, name)))
     told = "as --task says" if asked else "as the model's metadata says" if stated else None
     hints = replace(hints, is_asked=asked is not None)
-    seen = (hints.of_run(sample, answers, told) for sample, answers in runs)
+    seen = (hints.of_run(sample, reference, told) for sample, reference in runs)
     if not readers or (first := next(seen, None)) is None:
         return None
     reading = _first_with_findings(readers, chain([first], seen))
@@ -47,8 +47,8 @@ def recognise(hints: TaskHints, asked: TaskName | None, runs: Iterable[tuple[Sam
     return reading
 
 
-def _first_with_findings(readers: list[Reader], seen: Iterator[TaskHints]) -> Reading | None:
-    """Or failing that, one without."""
+def _first_with_findings(readers: list[_Reader], seen: Iterator[TaskHints]) -> Reading | None:
+    """Returns the first reading that finds something in a sample, or else the last one that finds nothing."""
     reading = None
     for hints in seen:
         reading = next(filter(None, (read(hints) for read in readers)), reading)

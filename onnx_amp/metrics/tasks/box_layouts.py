@@ -23,15 +23,15 @@ _FEWEST_ANCHORS = 8
 
 
 class Decoded(NamedTuple):
-    """One image's. Without classes, each box has a score for every class."""
+    """Holds one image's boxes. Without `classes`, each box has a score for every class."""
 
     boxes: NDArray[Any]
     scores: NDArray[Any]
     classes: NDArray[Any] | None = None
 
 
-class Layout(NamedTuple):
-    words: str
+class BoxLayout(NamedTuple):
+    description: str
     outputs: list[str]
     split: Callable[[Arrays], Iterator[Decoded]]
     needs_nms: bool = False
@@ -42,16 +42,16 @@ class Layout(NamedTuple):
     has_centres: bool = False
     """A box is its centre and size, and not its corners."""
     is_relative: bool = False
-    """To the image's size."""
+    """The coordinates are shares of the image's size."""
     logits: str | None = None
-    """The output that the scores are computed from, if they are not given."""
+    """Names the output that the scores are computed from, if they are not given."""
 
     def proposals(self, sample: Sample, outputs: Arrays) -> list[Boxes]:
-        """For each image, before any threshold or NMS of ours."""
+        """Returns each image's boxes, before any threshold or NMS that this package applies."""
         found = []
         for row, image in enumerate(self.split(outputs)):
             boxes = best_first(self._corners(image.boxes, image_size(sample, row)), image.scores, image.classes)
-            if self.is_list:  # its cut is at its last row or below, and is usually no higher than ours
+            if self.is_list:  # A list is cut at its last row or below, and usually no higher than CONFIDENT.
                 cut = image.scores[image.scores > 0].min(initial=CONFIDENT)
                 boxes = replace(boxes, floor=max(boxes.floor, float(cut)))
             found.append(boxes)
@@ -66,7 +66,7 @@ class Layout(NamedTuple):
 
 
 def image_size(sample: Sample, row: int, *, padded: bool = False) -> tuple[int, int]:
-    """Width and height in the model's input, without the padding that a pixel mask marks."""
+    """Returns the width and height in the model's input, without the padding that a pixel mask marks."""
     images = images_in(sample.feeds)
     if images is None:
         return 1, 1
@@ -76,7 +76,7 @@ def image_size(sample: Sample, row: int, *, padded: bool = False) -> tuple[int, 
     return images.shape[2], images.shape[1]
 
 
-def find_layout(hints: TaskHints) -> Layout | None:
+def find_box_layout(hints: TaskHints) -> BoxLayout | None:
     images = images_in(hints.sample.feeds)
     if images is None and not hints.told:
         return None
@@ -94,19 +94,24 @@ def find_layout(hints: TaskHints) -> Layout | None:
     return crowded if hints.told else None
 
 
-def _with_box_form(layout: Layout, boxes: NDArray[Any]) -> Layout:
-    boxes = boxes[np.isfinite(boxes).all(1) & (boxes > 0).any(1)]  # padding is 0 or -1
+def _with_box_form(layout: BoxLayout, boxes: NDArray[Any]) -> BoxLayout:
+    boxes = boxes[np.isfinite(boxes).all(1) & (boxes > 0).any(1)]  # Padding is 0 or -1.
     if not len(boxes):
         return layout
     is_ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.8
     has_centres, is_relative = layout.has_centres or not is_ordered, bool(np.percentile(boxes, 99) <= 2)
     form = "centre and size" if has_centres else "corners"
     unit = "shares of the image" if is_relative else "pixels"
-    return layout._replace(words=f"{layout.words}; {form} in {unit}", has_centres=has_centres, is_relative=is_relative)
+    return layout._replace(
+        description=f"{layout.description}; {form} in {unit}", has_centres=has_centres, is_relative=is_relative
+    )
 
 
-def _shows_objects(layout: Layout, hints: TaskHints) -> bool:
-    """Offsets from anchors fail this. Taken for boxes they would be specks in a corner, whose errors hardly count."""
+def _shows_objects(layout: BoxLayout, hints: TaskHints) -> bool:
+    """Returns whether the best boxes look like objects in the image.
+
+    Offsets from anchors do not: taken for boxes, they would be specks in a corner, whose errors hardly count.
+    """
     outputs = dict(hints.outputs)
     best = np.concatenate([boxes.corners[:_BEST_LOOKED_AT] for boxes in layout.proposals(hints.sample, outputs)])
     if not len(best):
@@ -116,7 +121,7 @@ def _shows_objects(layout: Layout, hints: TaskHints) -> bool:
         return bool(is_sound.mean() > 0.5)
     size = np.array(image_size(hints.sample, 0, padded=True))
     is_sound &= (best[:, 2:] > 0).all(1)
-    if layout.is_list:  # whose boxes may have been scaled back to a larger photo
+    if layout.is_list:  # Its boxes may have been scaled back to a larger photo.
         return bool(is_sound.mean() > 0.5)
     is_sound &= (best[:, :2] < size).all(1)
     boxes = next(layout.split(outputs)).boxes
@@ -136,7 +141,7 @@ def _box_outputs(hints: TaskHints) -> list[str]:
 
 
 def _beside_boxes(hints: TaskHints) -> Iterator[tuple[str, str, int]]:
-    """Boxes, an output with a row of floats for each of them, and the axis that those rows run along."""
+    """Yields the output of boxes, an output with a row of floats for each box, and the axis that those rows run along."""
     for boxes in _box_outputs(hints):
         for name, array in hints.outputs.items():
             if name != boxes and array.ndim == 3 and array.dtype.kind == "f" and array.size:
@@ -145,8 +150,13 @@ def _beside_boxes(hints: TaskHints) -> Iterator[tuple[str, str, int]]:
                         yield boxes, name, axis
 
 
-def _queries(hints: TaskHints) -> Iterator[Layout]:
-    """DETR's: logits and relative boxes for each query. With a softmax, the last class is no object."""
+def _queries(hints: TaskHints) -> Iterator[BoxLayout]:
+    """Suggests DETR's layout: logits and a relative box for each query.
+
+    Under a softmax, the last class is no object.
+
+    With a softmax, the last class is no object.
+    """
     for boxes, name, axis in _beside_boxes(hints):
         logits = hints.outputs[name]
         if axis != 2 or is_within_one(logits) or not is_within_one(hints.outputs[boxes]):
@@ -155,9 +165,9 @@ def _queries(hints: TaskHints) -> Iterator[Layout]:
         # Under a sigmoid most logits are far below zero, and the last is like the others.
         last_leads = (logits.argmax(2) == count - 1).mean() > 0.5 and logits[..., -1].mean() > 0
         has_softmax = count > 1 and bool(last_leads or count == len(hints.about.classes) + 1)
-        words = f"logits under a {'softmax' if has_softmax else 'sigmoid'} and a box for each query"
+        description = f"logits under a {'softmax' if has_softmax else 'sigmoid'} and a box for each query"
         split = partial(_split_queries, name, boxes, has_softmax)
-        yield Layout(words, [name, boxes], split, has_centres=True, logits=name)
+        yield BoxLayout(description, [name, boxes], split, has_centres=True, logits=name)
 
 
 def _split_queries(name: str, boxes: str, has_softmax: bool, outputs: Arrays) -> Iterator[Decoded]:
@@ -169,8 +179,8 @@ def _split_queries(name: str, boxes: str, has_softmax: bool, outputs: Arrays) ->
             yield Decoded(places, np.exp(-np.logaddexp(0, -logits)))
 
 
-def _lists(hints: TaskHints) -> Iterator[Layout]:
-    """Boxes, scores and perhaps classes, in an output each."""
+def _lists(hints: TaskHints) -> Iterator[BoxLayout]:
+    """Suggests layouts that have boxes, scores and perhaps classes, in an output each."""
     for boxes in _box_outputs(hints):
         shape = hints.outputs[boxes].shape[:-1]
         shapes = shape, (*shape, 1), shape[1:], (1, *shape)
@@ -178,13 +188,13 @@ def _lists(hints: TaskHints) -> Iterator[Layout]:
         scores = [name for name, array in columns.items() if is_within_one(array)]
         if not scores:
             continue
-        score = min(scores, key=lambda name: _is_whole(columns[name]))  # classes may be floats of 0 and 1
+        score = min(scores, key=lambda name: _is_whole(columns[name]))  # Classes may be floats of 0 and 1.
         classes = [name for name, array in columns.items() if name != score and _is_whole(array)]
         is_lone = shape[-1] == 1
-        if is_lone and len(classes) > 1:  # one of them is the count of the rows
+        if is_lone and len(classes) > 1:  # One of them is the count of the rows.
             classes = [name for name in classes if columns[name].item(0) != 1] or classes
         is_list = hints.is_selected(boxes)
-        yield Layout(
+        yield BoxLayout(
             "separate boxes, scores and classes" if classes else "separate boxes and scores",
             [boxes, score, *classes[:1]],
             partial(_split_lists, boxes, score, classes[0] if classes else None),
@@ -201,11 +211,11 @@ def _split_lists(boxes: str, scores: str, classes: str | None, outputs: Arrays) 
     return map(Decoded, places, outputs[scores].reshape(shape), labels)
 
 
-def _rows(hints: TaskHints) -> Iterator[Layout]:
+def _rows(hints: TaskHints) -> Iterator[BoxLayout]:
     for name, array in hints.outputs.items():
         if array.ndim in (2, 3) and array.shape[-1] == 6 and is_within_one(array[..., 4]) and _is_whole(array[..., 5]):
             is_list = bool(hints.is_selected(name) or hints.told)
-            yield Layout("rows of a box, a score and a class", [name], partial(_split_rows, name), is_list=is_list)
+            yield BoxLayout("rows of a box, a score and a class", [name], partial(_split_rows, name), is_list=is_list)
 
 
 def _split_rows(name: str, outputs: Arrays) -> Iterator[Decoded]:
@@ -213,19 +223,21 @@ def _split_rows(name: str, outputs: Arrays) -> Iterator[Decoded]:
         yield Decoded(rows[:, :4], rows[:, 4], rows[:, 5])
 
 
-def _dense(hints: TaskHints) -> Iterator[Layout]:
-    """SSD's, and YOLO's in two outputs."""
+def _dense(hints: TaskHints) -> Iterator[BoxLayout]:
+    """Suggests SSD's layout, and that of a YOLO with two outputs."""
     for boxes, name, axis in _beside_boxes(hints):
         scores = np.moveaxis(hints.outputs[name], axis, 2)
         if is_within_one(scores):
             background = _background(scores)
-            words = "a box and class scores for each anchor"
-            words += "" if background is None else f", with class {background} as the background"
-            yield Layout(words, [boxes, name], partial(_split_dense, boxes, name, axis, background), needs_nms=True)
+            description = "a box and class scores for each anchor"
+            description += "" if background is None else f", with class {background} as the background"
+            yield BoxLayout(
+                description, [boxes, name], partial(_split_dense, boxes, name, axis, background), needs_nms=True
+            )
 
 
 def _background(scores: NDArray[Any]) -> int | None:
-    """Under a softmax, the class that wins at most anchors."""
+    """Returns the class that wins at most anchors, if the scores come from a softmax."""
     winners = np.bincount(scores.argmax(2).ravel())
     has_softmax = np.allclose(scores.sum(2), 1, atol=1e-2)
     return int(winners.argmax()) if has_softmax and 2 * winners.max() > winners.sum() else None
@@ -236,8 +248,8 @@ def _split_dense(boxes: str, name: str, axis: int, background: int | None, outpu
         yield Decoded(places, np.where(np.arange(scores.shape[1]) == background, 0, scores))
 
 
-def _raw(hints: TaskHints) -> Iterator[Layout]:
-    """YOLO's. There are more anchors than channels, so the shorter axis is tried first."""
+def _raw(hints: TaskHints) -> Iterator[BoxLayout]:
+    """Suggests YOLO's layout. There are more anchors than channels, so the shorter axis is tried first."""
     for name, array in hints.outputs.items():
         if array.ndim != 3 or not array.size:
             continue
@@ -250,8 +262,8 @@ def _raw(hints: TaskHints) -> Iterator[Layout]:
             if is_within_one(places) and not hints.told:
                 continue
             has_objectness = _has_objectness(scores, len(hints.about.classes))
-            words = f"a box{', objectness' if has_objectness else ''} and class scores for each anchor"
-            yield Layout(words, [name], partial(_split_raw, name, axis, has_objectness), needs_nms=True)
+            description = f"a box{', objectness' if has_objectness else ''} and class scores for each anchor"
+            yield BoxLayout(description, [name], partial(_split_raw, name, axis, has_objectness), needs_nms=True)
 
 
 def _has_objectness(scores: NDArray[Any], named_classes: int) -> bool:

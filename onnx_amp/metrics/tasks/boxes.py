@@ -1,4 +1,4 @@
-"""One image's scored boxes: ranking, suppression, and the search for each among another model's."""
+"""Ranks and suppresses one image's scored boxes, and searches for each among another model's."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -8,16 +8,16 @@ from numpy.typing import NDArray
 
 from onnx_amp.metrics.moments import Floats
 
-CONFIDENT = 0.25  # what Ultralytics shows, and below what DETR's users do
+CONFIDENT = 0.25  # Ultralytics shows boxes from this score, and DETR's users from a higher one.
 LEAST_SCORE = 1e-3
 _MOST_PROPOSALS, _MOST_DETECTIONS = 3000, 100
-_NMS_IOU = 0.7  # as Ultralytics predicts
-_SAME_OBJECT = 0.35  # the furthest that a side may be off, as a share of the box's size
+_NMS_IOU = 0.7  # Ultralytics predicts with this.
+_SAME_OBJECT = 0.35  # A side may be off by at most this share of the box's size.
 
 
 @dataclass(frozen=True)
 class Boxes:
-    """Best first."""
+    """Holds one image's boxes, with the best score first."""
 
     corners: Floats
     scores: Floats
@@ -37,17 +37,17 @@ class Boxes:
 
     @property
     def peaks(self) -> dict[int, float]:
-        """Each class's best score."""
+        """Returns each class's best score."""
         labels, firsts = np.unique(self.classes, return_index=True)
         return dict(zip(labels.tolist(), self.scores[firsts].tolist(), strict=True))
 
 
 class BoxMatches(NamedTuple):
-    """Some boxes, and how far off each one's counterpart is. NaN where it has none."""
+    """Holds some boxes, and how far off each one's counterpart is. The figures are NaN where a box has none."""
 
     boxes: Boxes
     shifts: Floats
-    """Of the side that moved most, as a share of the box's size."""
+    """Gives the shift of the side that moved most, as a share of the box's size."""
     score_changes: Floats
 
     @property
@@ -56,7 +56,10 @@ class BoxMatches(NamedTuple):
 
 
 def best_first(corners: Floats, scores: NDArray[Any], classes: NDArray[Any] | None) -> Boxes:
-    """Without `classes`, a box is listed with every class that it may be, so a near tie between two loses neither."""
+    """Ranks boxes by score.
+
+    Without `classes`, a box is listed with every class that it may be, so a near tie between two loses neither.
+    """
     if classes is None:
         rows, labels = np.nonzero(scores >= LEAST_SCORE)
         values = scores[rows, labels]
@@ -69,10 +72,10 @@ def best_first(corners: Floats, scores: NDArray[Any], classes: NDArray[Any] | No
 
 
 def detections(proposals: Boxes, *, suppress: bool) -> Boxes:
-    """As many as COCO counts, and in a crowd every confident one."""
+    """Returns as many of the best boxes as COCO counts, and in a crowd every confident one."""
     if not suppress:
         count = min(len(proposals), max(_MOST_DETECTIONS, len(proposals.confident)))
-        return proposals[np.arange(count)]  # a slice would keep all the proposals in memory
+        return proposals[np.arange(count)]  # A slice would keep all the proposals in memory.
     kept: list[int] = []
     is_left = np.ones(len(proposals), bool)
     for index, (score, label) in enumerate(zip(proposals.scores, proposals.classes, strict=True)):
@@ -85,8 +88,8 @@ def detections(proposals: Boxes, *, suppress: bool) -> Boxes:
     return proposals[np.array(kept, np.intp)]
 
 
-def seek(boxes: Boxes, among: Boxes, least_scores: Floats, least_size: float) -> BoxMatches:
-    """A counterpart has the box's class, lies near it, and reaches its entry in `least_scores`.
+def find_counterparts(boxes: Boxes, among: Boxes, least_scores: Floats, least_size: float) -> BoxMatches:
+    """Finds each box's counterpart, which has its class, lies near it, and reaches its entry in `least_scores`.
 
     None serves twice, or a lost box could hide behind its neighbour. The closest pairs are made first.
     """

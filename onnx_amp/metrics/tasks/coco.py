@@ -1,4 +1,4 @@
-"""COCO's mean average precision. pycocotools matches the boxes, and the images can then be weighted."""
+"""Computes COCO's mean average precision. pycocotools matches the boxes, and the images can then be weighted."""
 
 import io
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +16,11 @@ from onnx_amp.samples.labels import class_indices
 _RECALLS = np.linspace(0, 1, 101)
 
 Matches = list[dict[str, Any]]
-"""pycocotools' record for each image that has a box of one class."""
+"""Holds pycocotools' record for each image that has a box of one class."""
 
 
 class Truth(NamedTuple):
-    """One image's, with classes as the model numbers them."""
+    """Holds one image's true boxes, with classes as the model numbers them."""
 
     corners: Floats
     classes: Sequence[int]
@@ -28,7 +28,10 @@ class Truth(NamedTuple):
 
 
 def in_model_classes(labels: Sequence[TrueBoxes], names: Sequence[str], count: int) -> list[Truth]:
-    """For a model with `count` classes, and perhaps their `names`. Boxes of a class that it lacks are left out."""
+    """Renumbers the true boxes for a model with `count` classes, and perhaps their `names`.
+
+    Boxes of a class that the model lacks are left out.
+    """
     categories = {number: name for image in labels for number, name in image.categories.items()}
     numbering = _numbering(categories, names, count)
     truths = []
@@ -40,7 +43,10 @@ def in_model_classes(labels: Sequence[TrueBoxes], names: Sequence[str], count: i
 
 
 def _numbering(categories: Mapping[int, str], names: Sequence[str], count: int) -> dict[int, int]:
-    """COCO's ids have gaps. DETR keeps them, and YOLO counts its classes from 0."""
+    """Returns the model's class for each category.
+
+    COCO's ids have gaps: DETR keeps them, and YOLO counts its classes from 0.
+    """
     as_filed = {number: number for number in categories}
     ranked = {number: rank for rank, number in enumerate(sorted(categories))}
     indices = class_indices(list(categories.values()), names)
@@ -53,7 +59,7 @@ def _numbering(categories: Mapping[int, str], names: Sequence[str], count: int) 
 
 
 def mean_average_precision(truths: Sequence[Truth], detections: Sequence[Boxes]) -> Callable[[Floats], float]:
-    """Gives the mAP over IoUs from 0.5 to 0.95, for the number of times that each image counts."""
+    """Returns a function from the number of times that each image counts to the mAP over IoUs from 0.5 to 0.95."""
     curves = [_Curves(matches) for matches in _match(truths, detections)]
 
     def weighted(weights: Floats) -> float:
@@ -65,7 +71,7 @@ def mean_average_precision(truths: Sequence[Truth], detections: Sequence[Boxes])
 
 
 class _Curves:
-    """One class's detections, best first, with a row for each IoU."""
+    """Holds one class's detections, best first, with a row for each IoU."""
 
     def __init__(self, matches: Matches) -> None:
         self._images = np.array([each["image_id"] for each in matches])
@@ -80,7 +86,7 @@ class _Curves:
         self._ignored = ~is_counted[:, self._ranks]
 
     def average_precision(self, counts: NDArray[np.int64]) -> float | None:
-        """None if these images have no box of the class."""
+        """Returns the average precision with the images weighted by `counts`, or None if none has the class."""
         wanted = int(counts[self._images] @ self._true_boxes)
         if not wanted:
             return None

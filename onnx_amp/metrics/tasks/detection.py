@@ -1,7 +1,7 @@
 """Judges a detector by its boxes.
 
-Each confident box of one model is looked for among all that the other proposes, before any threshold or NMS of ours.
-So a score that crosses the threshold, or a near tie between two overlapping boxes, loses nothing.
+Each confident box of one model is looked for among all that the other proposes, before this package applies any
+threshold or NMS. So a score that crosses the threshold, or a near tie between two overlapping boxes, loses nothing.
 """
 
 import math
@@ -14,15 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.distance import compared
-from onnx_amp.metrics.labelled import resampled
-from onnx_amp.metrics.meters import Worst
-from onnx_amp.metrics.result import Example, Figure, ShownBox, TaskResult
-from onnx_amp.metrics.task import STRICTER
-from onnx_amp.metrics.tasks.box_layouts import Layout, find_layout, image_size
-from onnx_amp.metrics.tasks.boxes import Boxes, BoxMatches, detections, seek
+from onnx_amp.metrics.labelled import bootstrap_figure
+from onnx_amp.metrics.meters import WorstItems
+from onnx_amp.metrics.result import Figure, ShownBox, ShownSample, TaskResult
+from onnx_amp.metrics.task import FLIP_DIVISOR
+from onnx_amp.metrics.tasks.box_layouts import BoxLayout, find_box_layout, image_size
+from onnx_amp.metrics.tasks.boxes import Boxes, BoxMatches, detections, find_counterparts
 from onnx_amp.metrics.tasks.coco import Truth, in_model_classes, mean_average_precision
-from onnx_amp.metrics.tasks.faint import Faint
-from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, item_names, shown
+from onnx_amp.metrics.tasks.faint import FaintBoxes
+from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, item_names, with_picture
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
@@ -30,33 +30,38 @@ from onnx_amp.samples import Sample
 from onnx_amp.samples.annotations import TrueBoxes
 from onnx_amp.text import counted, number, percent
 
-_SMALLEST_SIZE = 0.1  # of the image. A coordinate's rounding does not shrink with the box.
-_SCORE_GAP, _MOVED, _ON_THE_CUT = 15.0, 10.0, 3.0  # times the drift budget
+# A box counts as at least this share of the image, since a coordinate's rounding does not shrink with the box.
+_SMALLEST_SIZE = 0.1
+_SCORE_GAP, _MOVED, _ON_THE_CUT = 15.0, 10.0, 3.0  # These are multiples of the drift budget.
 _WIDEST_GAP, _FURTHEST_MOVE = 0.2, 0.25
 _SURE = 0.8
-_TRACE = 10.0  # a class whose best score is this many times lower has vanished from the image
+_TRACE = 10.0  # A class whose best score is this many times lower has vanished from the image.
 _TRIMMED = 0.1
 _BOXES_DRAWN = 20
 
 
 def read(hints: TaskHints) -> Reading | None:
-    if (layout := find_layout(hints)) is None:
+    if (layout := find_box_layout(hints)) is None:
         return None
     proposals = layout.proposals(hints.sample, dict(hints.outputs))
     has_findings = not layout.is_ambiguous and any(len(boxes.confident) for boxes in proposals)
-    return Reading(TaskName.DETECTION, layout.outputs, layout.words, hints, has_findings, partial(Detection, layout))
+    return Reading(
+        TaskName.DETECTION, layout.outputs, layout.description, hints, has_findings, partial(Detection, layout)
+    )
 
 
 @dataclass
 class _Changes:
-    """What became of one model's confident boxes in one image."""
+    """Records what became of one model's confident boxes in one image."""
 
-    sought: BoxMatches
+    matches: BoxMatches
     is_missing: NDArray[np.bool_]
     is_moved: NDArray[np.bool_]
-    """In place or in score."""
+    """Marks the boxes whose place or score has moved."""
     is_clear: NDArray[np.bool_]
-    """No rounding would explain its loss: the model was sure of it, or the other sees nothing of its class."""
+    """Marks the boxes whose loss no rounding would explain: the model was sure of the box, or the other model sees
+    nothing of its class.
+    """
 
     @property
     def any(self) -> bool:
@@ -65,32 +70,32 @@ class _Changes:
 
 def _changes(boxes: Boxes, among: Boxes, *, least_size: float, drift: float) -> _Changes:
     gap = min(_SCORE_GAP * drift, _WIDEST_GAP)
-    sought = seek(boxes, among, np.minimum(boxes.scores / 2, boxes.scores - gap), least_size)
+    matches = find_counterparts(boxes, among, np.minimum(boxes.scores / 2, boxes.scores - gap), least_size)
     is_above_the_cut = boxes.scores > among.floor + min(_ON_THE_CUT * drift, _WIDEST_GAP)
     peaks = among.peaks
     is_traceless = np.array([peaks.get(label, 0) for label in boxes.classes.tolist()]) < boxes.scores / _TRACE
     return _Changes(
-        sought,
-        is_missing=is_above_the_cut & ~sought.is_found,
-        is_moved=(sought.shifts > min(_MOVED * drift, _FURTHEST_MOVE)) | (sought.score_changes > gap),
+        matches,
+        is_missing=is_above_the_cut & ~matches.is_found,
+        is_moved=(matches.shifts > min(_MOVED * drift, _FURTHEST_MOVE)) | (matches.score_changes > gap),
         is_clear=(boxes.scores >= _SURE) | is_traceless,
     )
 
 
-class Detection(Decoding):
-    def __init__(self, layout: Layout, reading: Reading, brief: bool) -> None:
+class Detection(DecodingTask):
+    def __init__(self, layout: BoxLayout, reading: Reading, brief: bool) -> None:
         super().__init__(reading, brief)
         self._layout = layout
         self._boxes = Counter[int]()
-        """The reference's confident ones, by class."""
+        """Counts the reference's confident boxes, by class."""
         self._missing = {"lost": Counter[int](), "gained": Counter[int]()}
         self._moved = self._clear_changes = 0
         self._shifts: list[float] = []
         self._score_changes: list[float] = []
-        self._worst = {name: Worst() for name in ("lost", "gained", "clear", "shift", "score")}
+        self._worst = {name: WorstItems() for name in ("lost", "gained", "clear", "shift", "score")}
         scores = next(layout.split(dict(reading.hints.outputs))).scores
         self._scored_classes = int(scores.shape[1]) if scores.ndim == 2 else None
-        self._faint = Faint(reading.hints.class_name, scores_every_class=bool(self._scored_classes))
+        self._faint = FaintBoxes(reading.hints.class_name, scores_every_class=bool(self._scored_classes))
         self._scale = ScaleChange()
         self._detections: list[tuple[Boxes, Boxes]] = []
         self._truths: list[TrueBoxes] = []
@@ -111,26 +116,31 @@ class Detection(Decoding):
             both = compared(reference[logits], candidate[logits])
             self._scale.add(both.reference, both.candidate)
         for row, name in enumerate(item_names(sample, len(images))):
-            ours, theirs = images[row]
-            our_found, their_found = (detections(boxes, suppress=self._layout.needs_nms) for boxes in (ours, theirs))
+            reference_boxes, candidate_boxes = images[row]
+            reference_found, candidate_found = (
+                detections(boxes, suppress=self._layout.needs_nms) for boxes in (reference_boxes, candidate_boxes)
+            )
             least_size = _SMALLEST_SIZE * max(image_size(sample, row))
             changes = partial(_changes, least_size=least_size, drift=drift)
-            lost, gained = changes(our_found.confident, theirs), changes(their_found.confident, ours)
+            lost, gained = (
+                changes(reference_found.confident, candidate_boxes),
+                changes(candidate_found.confident, reference_boxes),
+            )
             if lost.any or gained.any:
                 _excuse_ties(lost, gained, changes, self._boxes_in_trials(sample, row, reference, drift))
             self._count(name, lost, gained)
-            self._faint.add(name, (ours, theirs), (our_found, their_found), least_size)
-            self._detections.append((our_found, their_found))
+            self._faint.add(name, (reference_boxes, candidate_boxes), (reference_found, candidate_found), least_size)
+            self._detections.append((reference_found, candidate_found))
             if sample.truths and isinstance(truth := sample.truths[row], TrueBoxes):
                 self._truths.append(truth)
-            if len(lost.sought.boxes) or len(gained.sought.boxes):
-                self._offer(_badness(lost, gained), partial(self._example, sample, row, name, lost, gained))
+            if len(lost.matches.boxes) or len(gained.matches.boxes):
+                self._offer_example(_badness(lost, gained), partial(self._example, sample, row, name, lost, gained))
 
     def limits(self, drift: float) -> Mapping[str, float]:
         return {
             "boxes-lost": drift,
             "boxes-gained": drift,
-            "clear-boxes": drift / STRICTER,
+            "clear-boxes": drift / FLIP_DIVISOR,
             "boxes-moved": 2 * drift,
             "box-shift": drift,
             "score-change": drift,
@@ -165,7 +175,7 @@ class Detection(Decoding):
             **(self._scale.figures() if self._layout.logits else {}),
         }
         result = self._result(metrics | dict(self._average_precisions()))
-        result.replaces_limits &= self._has_read_all  # or nothing would judge the samples that were not read
+        result.replaces_limits &= self._has_read_all  # Otherwise nothing would judge the samples that were not read.
         return result
 
     def _boxes_in_trials(self, sample: Sample, row: int, reference: Arrays, drift: float) -> Iterator[Boxes]:
@@ -174,23 +184,26 @@ class Detection(Decoding):
             yield self._layout.proposals(sample, {**reference, **trial})[row]
 
     def _count(self, name: str, lost: _Changes, gained: _Changes) -> None:
-        self._boxes.update(lost.sought.boxes.classes.tolist())
+        self._boxes.update(lost.matches.boxes.classes.tolist())
         for how, changes in ("lost", lost), ("gained", gained):
-            self._missing[how].update(changes.sought.boxes.classes[changes.is_missing].tolist())
+            self._missing[how].update(changes.matches.boxes.classes[changes.is_missing].tolist())
             self._worst[how].add([name], [changes.is_missing.sum()])
         clear = sum(int((changes.is_missing & changes.is_clear).sum()) for changes in (lost, gained))
         self._clear_changes += clear
         self._worst["clear"].add([name], [clear])
         self._moved += int(max(lost.is_moved.sum(), gained.is_moved.sum()))
-        is_found = lost.sought.is_found
-        shifts, score_changes = lost.sought.shifts[is_found], lost.sought.score_changes[is_found]
+        is_found = lost.matches.is_found
+        shifts, score_changes = lost.matches.shifts[is_found], lost.matches.score_changes[is_found]
         self._shifts += shifts.tolist()
         self._score_changes += score_changes.tolist()
         self._worst["shift"].add([name], [shifts.max(initial=0)])
         self._worst["score"].add([name], [score_changes.max(initial=0)])
 
     def _missing_figure(self, how: str) -> Figure:
-        """A rare class may not hide among the others: if it misses two boxes and half of all, that is the figure."""
+        """Returns the share of boxes that are lost or gained.
+
+        A rare class may not hide among the others, so one that misses two boxes and half of its own sets the figure.
+        """
         missing, total = self._missing[how], self._boxes.total()
         value, text = missing.total() / max(total, 1), f"{missing.total():,} of {total:,}"
         if not missing:
@@ -203,31 +216,34 @@ class Detection(Decoding):
         return Figure(value=value, text=text, worst=self._worst[how].first)
 
     def _average_precisions(self) -> Iterator[tuple[str, Figure]]:
-        ours, theirs = ([pair[side] for pair in self._detections] for side in (0, 1))
+        reference, candidate = ([pair[side] for pair in self._detections] for side in (0, 1))
         if self._boxes:
-            as_truth = [Truth(boxes.confident.corners, boxes.confident.classes.tolist()) for boxes in ours]
-            agreement = mean_average_precision(as_truth, theirs)(np.ones(len(ours)))
+            as_truth = [Truth(boxes.confident.corners, boxes.confident.classes.tolist()) for boxes in reference]
+            agreement = mean_average_precision(as_truth, candidate)(np.ones(len(reference)))
             yield "map-vs-fp32", Figure(value=agreement, text=percent(agreement))
-        if self._truths and len(self._truths) == len(ours):
-            truths = in_model_classes(self._truths, self._reading.hints.about.classes, self._class_count(ours))
+        if self._truths and len(self._truths) == len(reference):
+            truths = in_model_classes(self._truths, self._reading.hints.about.classes, self._class_count(reference))
             if any(truth.classes for truth in truths):
-                first, second = (mean_average_precision(truths, side) for side in (ours, theirs))
-                yield "map", resampled(lambda weights: (first(weights), second(weights)), len(ours), "image")
+                first, second = (mean_average_precision(truths, side) for side in (reference, candidate))
+                yield (
+                    "map",
+                    bootstrap_figure(lambda weights: (first(weights), second(weights)), len(reference), "image"),
+                )
 
     def _class_count(self, found: list[Boxes]) -> int:
-        """A list shows only that there are at least so many."""
+        """Returns the number of classes. A list of boxes shows only that there are at least so many."""
         highest = max(int(boxes.classes.max(initial=0)) for boxes in found)
         return self._scored_classes or max(len(self._reading.hints.about.classes), highest + 1)
 
-    def _example(self, sample: Sample, row: int, name: str, lost: _Changes, gained: _Changes) -> Example:
-        largest_change = np.nan_to_num(lost.sought.score_changes).max(initial=0)
+    def _example(self, sample: Sample, row: int, name: str, lost: _Changes, gained: _Changes) -> ShownSample:
+        largest_change = np.nan_to_num(lost.matches.score_changes).max(initial=0)
         caption = (
-            f"{counted(len(lost.sought.boxes), 'box')}: {lost.is_missing.sum()} lost, {gained.is_missing.sum()} "
+            f"{counted(len(lost.matches.boxes), 'box')}: {lost.is_missing.sum()} lost, {gained.is_missing.sum()} "
             f"gained, {lost.is_moved.sum()} moved; scores change by up to {largest_change:.3f}"
         )
-        example, size = shown(sample, row, name, caption), np.tile(image_size(sample, row, padded=True), 2)
+        example, size = with_picture(sample, row, name, caption), np.tile(image_size(sample, row, padded=True), 2)
         for model, changes in ("reference", lost), ("candidate", gained):
-            boxes = changes.sought.boxes
+            boxes = changes.matches.boxes
             changed_first = np.argsort(~(changes.is_missing | changes.is_moved), kind="stable")
             example.boxes += [
                 ShownBox(
@@ -243,23 +259,26 @@ class Detection(Decoding):
 
 
 def _excuse_ties(lost: _Changes, gained: _Changes, changes: "partial[_Changes]", trials: Iterator[Boxes]) -> None:
-    """A box that a trial loses or gains too sat on the cut, or tied with one that overlaps it."""
+    """Excuses each box that a trial loses or gains too. It sat on the cut, or tied with one that overlaps it."""
     for tried in trials:
-        ours, theirs = changes(lost.sought.boxes, tried), changes(gained.sought.boxes, tried)
-        lost.is_missing &= ours.sought.is_found
-        lost.is_moved &= ours.sought.is_found & ~ours.is_moved
-        gained.is_missing &= ~theirs.sought.is_found
-        gained.is_moved &= ~theirs.sought.is_found | theirs.is_moved
+        of_reference, of_candidate = changes(lost.matches.boxes, tried), changes(gained.matches.boxes, tried)
+        lost.is_missing &= of_reference.matches.is_found
+        lost.is_moved &= of_reference.matches.is_found & ~of_reference.is_moved
+        gained.is_missing &= ~of_candidate.matches.is_found
+        gained.is_moved &= ~of_candidate.matches.is_found | of_candidate.is_moved
         if not (lost.any or gained.any):
             return
 
 
 def _badness(lost: _Changes, gained: _Changes) -> float:
-    furthest = np.nan_to_num(lost.sought.shifts + lost.sought.score_changes).max(initial=0)
+    furthest = np.nan_to_num(lost.matches.shifts + lost.matches.score_changes).max(initial=0)
     return float(lost.is_missing.sum() + gained.is_missing.sum() + furthest)
 
 
 def _trimmed_mean(values: list[float]) -> float:
-    """Without the largest few, which are ties between overlapping boxes, or else count as moved or lost."""
+    """Returns the mean without the largest few values.
+
+    Those are ties between overlapping boxes, or else count as moved or lost.
+    """
     left_out = math.ceil(_TRIMMED * len(values)) if len(values) > 2 else 0
     return float(np.mean(sorted(values)[: len(values) - left_out])) if values else 0.0

@@ -5,41 +5,41 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnx_amp.metrics.meters import Worst
+from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.result import Figure
-from onnx_amp.metrics.tasks.boxes import CONFIDENT, Boxes, seek
+from onnx_amp.metrics.tasks.boxes import CONFIDENT, Boxes, find_counterparts
 from onnx_amp.text import counted, number
 
 _FAINT = 0.02
-_FADED = 3.0  # a score that falls by this factor is gone
+_FADED = 3.0  # A score that falls by this factor is gone.
 _BOXES_AN_IMAGE = 20
-_FEWEST_BOXES, _FEWEST_IMAGES = 20, 3  # one faint box, or one image, proves little
+_FEWEST_BOXES, _FEWEST_IMAGES = 20, 3  # One faint box, or one image, proves little.
 
 
-class Faint:
+class FaintBoxes:
     def __init__(self, class_name: Callable[[int], str], *, scores_every_class: bool) -> None:
         """Where a box has only its best class, a tie can take a class out of an image."""
         self._class_name, self._scores_every_class = class_name, scores_every_class
         self._boxes = self._changed = 0
-        self._worst = Worst()
+        self._worst = WorstItems()
         self._peak_changes: dict[int, list[float]] = defaultdict(list)
 
     def add(self, name: str, proposals: tuple[Boxes, Boxes], found: tuple[Boxes, Boxes], least_size: float) -> None:
-        """One image. Each pair is the reference's, then the candidate's."""
+        """Counts one image. Each pair holds the reference's boxes, and then the candidate's."""
         changed = 0
         for boxes, among in zip(found, reversed(proposals), strict=True):
             least = max(_FAINT, _FADED * among.floor)
             faint = boxes[(boxes.scores >= least) & (boxes.scores < CONFIDENT)][:_BOXES_AN_IMAGE]
-            changed += int((~seek(faint, among, faint.scores / _FADED, least_size).is_found).sum())
+            changed += int((~find_counterparts(faint, among, faint.scores / _FADED, least_size).is_found).sum())
             self._boxes += len(faint)
         self._changed += changed
         self._worst.add([name], [changed])
 
         floor = max(boxes.floor for boxes in proposals)
-        ours, theirs = (boxes.peaks for boxes in proposals)
-        for label in ours.keys() | theirs.keys():
-            low, high = sorted(max(peaks.get(label, 0), floor) for peaks in (ours, theirs))
-            if high >= _FADED * floor:  # nearer the floor, a fall would not show
+        reference_peaks, candidate_peaks = (boxes.peaks for boxes in proposals)
+        for label in reference_peaks.keys() | candidate_peaks.keys():
+            low, high = sorted(max(peaks.get(label, 0), floor) for peaks in (reference_peaks, candidate_peaks))
+            if high >= _FADED * floor:  # Nearer the floor, a fall would not show.
                 self._peak_changes[label].append(float(np.log(high / low)))
 
     def boxes_figure(self) -> Figure:
@@ -50,7 +50,7 @@ class Faint:
         )
 
     def classes_figure(self) -> Figure:
-        """How far a class's best score in an image usually moves, as the log of a ratio, for the worst class."""
+        """Returns how far the worst class's best score in an image usually moves, as the log of a ratio."""
         seen = {label: changes for label, changes in self._peak_changes.items() if self._is_telling(changes)}
         if not seen:
             return Figure(value=0.0, text=f"no class shows in {_FEWEST_IMAGES} images")

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from onnx_amp.metrics.decisions import ScoreFlips, clear_flips
-from onnx_amp.metrics.meters import Worst
+from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.result import Example, Figure, Kind, TaskResult
+from onnx_amp.metrics.result import Figure, Kind, ShownSample, TaskResult
 from onnx_amp.metrics.scores import kl_divergence
-from onnx_amp.metrics.task import STRICTER
-from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints
-from onnx_amp.metrics.tasks.soundness import Soundness
+from onnx_amp.metrics.task import FLIP_DIVISOR
+from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints
+from onnx_amp.metrics.tasks.soundness import ScoreDrift
 from onnx_amp.metrics.tasks.strings import TextErrors, side_by_side
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
@@ -22,22 +22,22 @@ from onnx_amp.samples import Sample
 from onnx_amp.text import counted, number, percent
 
 LOGITS = "logits"
-_MEAN_KL, _WORST_KL = 10.0, 200.0  # times the square of the drift budget
+_MEAN_KL, _WORST_KL = 10.0, 200.0  # These are multiples of the square of the drift budget.
 
 Spell = Callable[[Sequence[int]], str]
 
 
-class Generation(Decoding):
-    """Each comparison is of a few steps of one item: [1, steps, vocabulary]."""
+class Generation(DecodingTask):
+    """Compares a few steps of one item at a time, as logits with the axes [1, steps, vocabulary]."""
 
     def __init__(self, hints: TaskHints, spell: Spell, how: str, *, is_speech: bool, brief: bool) -> None:
         name = TaskName.SPEECH if is_speech else TaskName.TEXT_GENERATION
         super().__init__(Reading(name, [LOGITS], how, hints, True, lambda *_: self), brief)
         self._spell = spell
         self._steps = self._agreed = 0
-        self._total_kl, self._worst_kl = 0.0, Worst()
+        self._total_kl, self._worst_kl = 0.0, WorstItems()
         self._flips: ScoreFlips | None = None
-        self._soundness = Soundness(hints, None)
+        self._score_drift = ScoreDrift(hints, None)
         self._texts = TextErrors(is_speech=is_speech)
         self._first_flip_was_clear: dict[str, bool] = {}
 
@@ -45,7 +45,7 @@ class Generation(Decoding):
         pair = Pair(sample, Kind.TOKENS, reference[LOGITS], candidate[LOGITS], (reference, candidate))
         self._flips = self._flips or ScoreFlips(drift, may_be_probabilities=False)
         self._flips.add(pair)
-        self._soundness.add(pair.reference, pair.candidate)
+        self._score_drift.add(pair.reference, pair.candidate)
         divergences, agree = kl_divergence(pair), pair.best[0] == pair.best[1]
         self._steps, self._agreed = self._steps + len(agree), self._agreed + int(agree.sum())
         self._total_kl += float(divergences.sum())
@@ -55,28 +55,34 @@ class Generation(Decoding):
             self._first_flip_was_clear.setdefault(sample.name, bool(was_clear))
 
     def has_flipped(self, name: str) -> bool:
-        """If not, running free would give FP32's very tokens."""
+        """Returns whether any token of this item changed. If none did, running free would give FP32's very tokens."""
         return name in self._first_flip_was_clear
 
-    def add_texts(self, sample: Sample, row: int, name: str, ours: Sequence[int], theirs: Sequence[int]) -> None:
-        """What each model generates by itself for one item."""
-        our_text, their_text = self._spell(ours), self._spell(theirs)
-        edits = self._texts.add(name, our_text, their_text, is_changed=list(ours) != list(theirs))
-        self._texts.add_transcript(sample, row, our_text, their_text)
-        place = next((n for n, (a, b) in enumerate(zip(ours, theirs, strict=False), 1) if a != b), None)
+    def add_texts(
+        self, sample: Sample, row: int, name: str, reference: Sequence[int], candidate: Sequence[int]
+    ) -> None:
+        """Compares what each model generates by itself for one item."""
+        reference_text, candidate_text = self._spell(reference), self._spell(candidate)
+        edits = self._texts.add(name, reference_text, candidate_text, is_changed=list(reference) != list(candidate))
+        self._texts.add_transcript(sample, row, reference_text, candidate_text)
+        place = next((n for n, (a, b) in enumerate(zip(reference, candidate, strict=False), 1) if a != b), None)
         kind = "a clear choice" if self._first_flip_was_clear.get(name) else "a near tie"
         caption = (
-            f"changed at token {place} of {len(ours)}, {kind}" if place else f"{counted(len(ours), 'token')}, the same"
+            f"changed at token {place} of {len(reference)}, {kind}"
+            if place
+            else f"{counted(len(reference), 'token')}, the same"
         )
         badness = edits + 1e6 * self._first_flip_was_clear.get(name, False)
-        self._offer(badness, partial(side_by_side, Example(sample=name, caption=caption), our_text, their_text))
+        self._offer_example(
+            badness, partial(side_by_side, ShownSample(sample=name, caption=caption), reference_text, candidate_text)
+        )
 
     def limits(self, drift: float) -> Mapping[str, float]:
         return {
             "mean-kl": _MEAN_KL * drift**2,
             "worst-kl": _WORST_KL * drift**2,
-            "clear-tokens": drift / STRICTER,
-            **self._soundness.limits(drift),
+            "clear-tokens": drift / FLIP_DIVISOR,
+            **self._score_drift.limits(drift),
         }
 
     def result(self) -> TaskResult:
@@ -87,7 +93,7 @@ class Generation(Decoding):
             "clear-tokens": (self._flips or ScoreFlips(0, may_be_probabilities=False)).figure(),
             "mean-kl": Figure(value=mean, text=number(mean)),
             "worst-kl": self._worst_kl.figure(),
-            **self._soundness.figures(),
+            **self._score_drift.figures(),
         }
         if self._texts.strings.length:
             metrics |= self._texts.against_reference()

@@ -11,12 +11,12 @@ from onnx_amp.metrics.kinds import is_named_as_mask
 from onnx_amp.metrics.tasks.reading import TaskHints, is_within_one
 from onnx_amp.samples.feeds import images_in
 
-Labels = NDArray[np.int64]
+LabelMap = NDArray[np.int64]
 
 MOST_CLASSES = 1024
-_SHADE = 0.1  # a probability further than this from 0 and from 1 is neither in nor out
-_MOST_SHADED = 0.02  # of the pixels that are not background
-_SAME_PICTURE = 0.9  # a correlation
+_SHADE = 0.1  # A probability further than this from 0 and from 1 is neither in nor out.
+_MOST_SHADED = 0.02  # This is a share of the pixels that are not background.
+_SAME_PICTURE = 0.9  # A map that correlates this well with the input repeats it.
 
 
 class MaskEncoding(Enum):
@@ -31,43 +31,46 @@ _CUTS = {MaskEncoding.LABELS: "", MaskEncoding.PROBABILITIES: ", cut at 0.5", Ma
 @dataclass(frozen=True)
 class MaskLayout:
     output: str
-    holds: MaskEncoding
+    encoding: MaskEncoding
     class_axis: int | None = None
-    """None where a pixel has one value."""
+    """This is None where a pixel has one value."""
 
     @property
-    def words(self) -> str:
+    def description(self) -> str:
         if self.class_axis is not None:
-            return f"a {self.holds.value} for each pixel and class, with the classes on axis {self.class_axis}"
-        return f"a {self.holds.value} for each pixel{_CUTS[self.holds]}"
+            return f"a {self.encoding.value} for each pixel and class, with the classes on axis {self.class_axis}"
+        return f"a {self.encoding.value} for each pixel{_CUTS[self.encoding]}"
 
     def values(self, output: NDArray[Any]) -> NDArray[Any]:
-        """As [item, row, column, class]."""
+        """Returns the output with the axes [item, row, column, class]."""
         if self.class_axis is not None:
             return np.moveaxis(output, self.class_axis, 3)
         if output.ndim == 3:
             return output[..., None]
         return np.moveaxis(output, 1, 3) if output.ndim == 4 and output.shape[1] == 1 else output
 
-    def labels(self, values: NDArray[Any]) -> Labels:
+    def labels(self, values: NDArray[Any]) -> LabelMap:
         if self.class_axis is not None:
             return np.asarray(values.argmax(-1))
-        if self.holds is MaskEncoding.LABELS:
+        if self.encoding is MaskEncoding.LABELS:
             # A label out of range must still differ from all those in range.
             labels = np.nan_to_num(values[..., 0]).astype(np.int64)
             return np.where((labels >= 0) & (labels < MOST_CLASSES), labels, MOST_CLASSES - 1)
-        return (values[..., 0] > (0.5 if self.holds is MaskEncoding.PROBABILITIES else 0)).astype(np.int64)
+        return (values[..., 0] > (0.5 if self.encoding is MaskEncoding.PROBABILITIES else 0)).astype(np.int64)
 
 
-def find_layout(hints: TaskHints) -> MaskLayout | None:
-    """Of several, one that looks the part comes before one that only fits."""
+def find_mask_layout(hints: TaskHints) -> MaskLayout | None:
+    """Returns the layout of the output that holds the masks.
+
+    An output that looks like a mask comes before one whose shape only fits.
+    """
     fitting = [layout for name in hints.outputs if (layout := _layout_of(name, hints))]
     likely = [layout for layout in fitting if _is_likely(layout, hints)]
     return next(iter(likely or (fitting if hints.told else [])), None)
 
 
 def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
-    """Whether these are probabilities that say nothing but in or out, with shades only along the outlines.
+    """Returns whether these are probabilities that say nothing but in or out, with shades only along the outlines.
 
     A matte, a depth map or a heat map has whole areas of shades, and a cleaned scan repeats its input.
     """
@@ -86,13 +89,13 @@ def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
 
 
 def neighbours(pixels: NDArray[Any]) -> list[NDArray[Any]]:
-    """The picture moved to each of the nine places around it, along its last two axes."""
+    """Returns the picture moved to each of the nine places around it, along its last two axes."""
     padded = np.pad(pixels, [(0, 0)] * (pixels.ndim - 2) + [(1, 1)] * 2, mode="edge")
     rows, columns = pixels.shape[-2:]
     return [padded[..., top : top + rows, left : left + columns] for top, left in np.ndindex(3, 3)]
 
 
-def commonest_label(labels: Labels) -> int:
+def commonest_label(labels: LabelMap) -> int:
     return int(np.bincount(labels.ravel()).argmax())
 
 
@@ -123,22 +126,22 @@ def _class_axis(output: NDArray[Any], hints: TaskHints) -> int:
 
 
 def _is_decided(name: str, hints: TaskHints) -> bool:
-    """By an ArgMax or a threshold. A picture that is cast to bytes is only rounded."""
+    """Returns whether an ArgMax or a threshold decides the output. A picture that is cast to bytes is only rounded."""
     selected = hints.tail.selection.outputs.get(name) if hints.tail else None
     return selected is not None and not selected.is_rounded and not selected.pickers
 
 
 def _is_likely(layout: MaskLayout, hints: TaskHints) -> bool:
-    """Features, a depth map and a picture have the same shapes, so a guess needs more than the shape."""
+    """Returns whether more than its shape suggests a mask, since features, a depth map and a picture have the same."""
     values, images = layout.values(hints.outputs[layout.output]), images_in(hints.sample.feeds)
     if images is None or len(values) != len(images) or not _has_input_aspect(values.shape[1:3], hints):
         return False
     if is_named_as_mask(layout.output) or any(isinstance(truth, np.ndarray) for truth in hints.sample.truths):
         return True
-    if layout.holds is MaskEncoding.PROBABILITIES:
+    if layout.encoding is MaskEncoding.PROBABILITIES:
         is_mostly_certain = np.mean((values < _SHADE) | (values > 1 - _SHADE)) > 0.75
         return layout.class_axis is not None or bool(is_mostly_certain)
-    return layout.holds is MaskEncoding.LABELS and _is_decided(layout.output, hints)
+    return layout.encoding is MaskEncoding.LABELS and _is_decided(layout.output, hints)
 
 
 def _has_input_aspect(size: tuple[int, ...], hints: TaskHints) -> bool:
@@ -152,13 +155,13 @@ def _repeats_input(maps: NDArray[Any], hints: TaskHints) -> bool:
     images = images_in(hints.sample.feeds)
     if images is None or len(images) != len(maps):
         return False
-    pictures = resized(images.mean(-1), maps.shape[1:])
+    pictures = resize_nearest(images.mean(-1), maps.shape[1:])
     pairs = [(one.ravel(), other.ravel()) for one, other in zip(pictures, maps, strict=True)]
     return any(one.std() and other.std() and abs(np.corrcoef(one, other)[0, 1]) > _SAME_PICTURE for one, other in pairs)
 
 
-def resized(pixels: NDArray[Any], size: tuple[int, ...]) -> NDArray[Any]:
-    """By the nearest pixel's centre, along the last two axes."""
+def resize_nearest(pixels: NDArray[Any], size: tuple[int, ...]) -> NDArray[Any]:
+    """Resizes the last two axes, by the nearest pixel's centre."""
     rows, columns = (
         ((np.arange(new) + 0.5) * old / new).astype(int) for new, old in zip(size, pixels.shape[-2:], strict=True)
     )

@@ -1,4 +1,4 @@
-"""Both models' mean IoU against true masks."""
+"""Measures both models' mean IoU against true masks."""
 
 from functools import partial
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.labelled import resampled
+from onnx_amp.metrics.labelled import bootstrap_figure
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.result import Figure
-from onnx_amp.metrics.tasks.masks import MOST_CLASSES, Labels, resized
+from onnx_amp.metrics.tasks.masks import MOST_CLASSES, LabelMap, resize_nearest
 
 _UNLABELLED = 255
 _MID_GREY = 128
@@ -19,15 +19,20 @@ _SHAPE = (MOST_CLASSES,) * 3
 class MeanIou:
     def __init__(self) -> None:
         self._images: list[NDArray[np.int64]] = []
-        """For each, five rows: its index, a true value, both models' labels, and how many pixels have those."""
+        """Holds five rows for each image: its index, a true value, both models' labels, and the number of pixels that
+        have those.
+        """
 
     def __len__(self) -> int:
         return len(self._images)
 
-    def add(self, truth: NDArray[Any], ours: Labels, theirs: Labels) -> None:
-        """`truth` lies as the image does in the model's input, with -1 on the padding."""
+    def add(self, truth: NDArray[Any], reference: LabelMap, candidate: LabelMap) -> None:
+        """Counts one image. `truth` lies as the image does in the model's input, with -1 on the padding."""
         is_known = (truth >= 0) & (truth < MOST_CLASSES)
-        columns = [each[is_known] for each in (truth, resized(ours, truth.shape), resized(theirs, truth.shape))]
+        columns = [
+            each[is_known]
+            for each in (truth, resize_nearest(reference, truth.shape), resize_nearest(candidate, truth.shape))
+        ]
         codes, pixels = np.unique(np.ravel_multi_index(columns, _SHAPE), return_counts=True)
         image = np.full(len(codes), len(self._images))
         self._images.append(np.stack([image, *np.unravel_index(codes, _SHAPE), pixels]))
@@ -39,16 +44,16 @@ class MeanIou:
         is_numbered = np.isin(1, truth) and np.isin(truth, (0, 1, _UNLABELLED)).all()
         if labels.max(initial=0) <= 1 and truth.max(initial=0) >= _MID_GREY and not is_numbered:
             table[1] = truth >= _MID_GREY
-        return resampled(partial(_mean_ious, table[:, table[1] != _UNLABELLED]), len(self), "image")
+        return bootstrap_figure(partial(_mean_ious, table[:, table[1] != _UNLABELLED]), len(self), "image")
 
 
 def _mean_ious(table: NDArray[np.int64], weights: Floats) -> tuple[float, float]:
-    image, truth, ours, theirs, pixels = table
-    return _mean_iou(truth, ours, pixels * weights[image]), _mean_iou(truth, theirs, pixels * weights[image])
+    image, truth, reference, candidate, pixels = table
+    return _mean_iou(truth, reference, pixels * weights[image]), _mean_iou(truth, candidate, pixels * weights[image])
 
 
-def _mean_iou(truth: Labels, labels: Labels, pixels: Floats) -> float:
-    """Over the classes that are true or predicted anywhere."""
+def _mean_iou(truth: LabelMap, labels: LabelMap, pixels: Floats) -> float:
+    """Returns the mean IoU over the classes that are true or predicted anywhere."""
     shared = np.bincount(truth, pixels * (truth == labels), MOST_CLASSES)
     either = np.bincount(truth, pixels, MOST_CLASSES) + np.bincount(labels, pixels, MOST_CLASSES) - shared
     return float(np.mean(shared[either > 0] / either[either > 0])) if either.any() else 0.0

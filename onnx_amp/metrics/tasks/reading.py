@@ -1,4 +1,4 @@
-"""What a task is recognised from, and what every task that speaks in its own terms has in common."""
+"""Holds what a task is recognised from, and what all tasks with metrics of their own have in common."""
 
 import base64
 import io
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.graph.metadata import About
-from onnx_amp.metrics.result import Example, Figure, TaskResult
+from onnx_amp.metrics.result import Figure, ShownSample, TaskResult
 from onnx_amp.metrics.task import Aligned, RunnableTail, Task
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -29,14 +29,14 @@ class TaskHints:
     tail: RunnableTail | None
     sample: Sample = field(default_factory=lambda: Sample("", {}))
     outputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    """The FP32 model's numeric tensors, on that sample."""
+    """Holds the FP32 model's numeric tensors, on that sample."""
     told: str | None = None
-    """Who named the task. None when it is being guessed, which takes more proof."""
+    """Says who named the task. It is None when the task is being guessed, which takes more proof."""
     is_asked: bool = False
-    """The user named it, and not only the model's metadata."""
+    """The user named the task, and not only the model's metadata."""
 
-    def of_run(self, sample: Sample, answers: Arrays, told: str | None) -> Self:
-        outputs = {name: a for name, a in answers.items() if isinstance(a, np.ndarray) and a.dtype.kind in "biuf"}
+    def of_run(self, sample: Sample, reference: Arrays, told: str | None) -> Self:
+        outputs = {name: a for name, a in reference.items() if isinstance(a, np.ndarray) and a.dtype.kind in "biuf"}
         return replace(self, sample=sample, outputs=outputs, told=told)
 
     def holds_probabilities(self, name: str, values: NDArray[Any]) -> bool:
@@ -52,7 +52,7 @@ class TaskHints:
 
 @dataclass(frozen=True)
 class Reading:
-    """One way to read a model's outputs."""
+    """Describes one way to read a model's outputs."""
 
     name: str
     outputs: list[str]
@@ -61,19 +61,19 @@ class Reading:
     has_findings: bool
     make: Callable[["Reading", bool], Task]
     may_replace: bool = True
-    """False where the outputs may have another use. The task then adds its figures, and the limits stay."""
+    """This is false where the outputs may have another use. The task then adds its figures, and the limits stay."""
     confirm: Callable[[TaskHints], bool] | None = None
-    """For a guess that replaces the limits only if every sample bears it out."""
+    """Tests one sample, for a guess that replaces the limits only if every sample bears it out."""
 
     def start(self, *, brief: bool) -> Task:
         return self.make(self, brief)
 
 
-class Decoding(Task):
+class DecodingTask(Task):
     def __init__(self, reading: Reading, brief: bool) -> None:
         """`brief` leaves out what only a reader needs: pictures, and figures that no limit is on by default."""
         self.outputs, self._reading, self._brief = reading.outputs, reading, brief
-        self._examples: list[tuple[float, Example]] = []
+        self._examples: list[tuple[float, ShownSample]] = []
 
     def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
         if self._can_read(reference, candidate):
@@ -92,8 +92,8 @@ class Decoding(Task):
         hints = self._reading.hints
         return hints.tail.trials(reference, drift) if hints.tail and any(map(hints.is_selected, self.outputs)) else ()
 
-    def _offer(self, badness: float, make: Callable[[], Example]) -> None:
-        """Keep the example if it is among the worst so far. Only then is it drawn."""
+    def _offer_example(self, badness: float, make: Callable[[], ShownSample]) -> None:
+        """Keeps the example if it is among the worst so far. Only then is it drawn."""
         is_among_worst = len(self._examples) < _EXAMPLES_KEPT or badness > self._examples[-1][0]
         if is_among_worst and not self._brief:
             self._examples = sorted([*self._examples, (badness, make())], key=lambda each: -each[0])[:_EXAMPLES_KEPT]
@@ -114,7 +114,7 @@ class Decoding(Task):
 
 
 def is_comparable(output: str, reference: Arrays, candidate: Arrays) -> bool:
-    """A missing output or a changed shape is for its tally to report."""
+    """Returns whether both models gave this output in one shape. Its tally reports one that is missing or changed."""
     return np.shape(candidate.get(output, ())) == reference[output].shape and reference[output].size > 0
 
 
@@ -123,26 +123,26 @@ def is_within_one(values: NDArray[Any]) -> bool:
 
 
 def item_names(sample: Sample, rows: int) -> list[str]:
-    """For a batch of `rows`, without those that only fill it."""
+    """Returns a name for each of a batch's `rows`, without those that only fill the batch."""
     if len(sample.items) + sample.padding == rows:
         return list(sample.items)
     return [sample.name] if rows == 1 else [f"row {row} of {sample.name}" for row in range(rows)]
 
 
-def shown(sample: Sample, row: int, name: str, caption: str) -> Example:
-    """With the picture that the model was fed, stretched to the full range of brightness."""
-    example, images = Example(sample=name, caption=caption), images_in(sample.feeds)
+def with_picture(sample: Sample, row: int, name: str, caption: str) -> ShownSample:
+    """Returns an example with the picture that the model was fed, stretched to the full range of brightness."""
+    example, images = ShownSample(sample=name, caption=caption), images_in(sample.feeds)
     if images is not None and row < len(images):
         image = np.nan_to_num(images[row, :, :, :3].astype(np.float32))
         low, high = image.min((0, 1)), image.max((0, 1))
         pixels = (255 * (image - low) / np.where(high > low, high - low, 1)).astype(np.uint8)
-        example.picture = encoded(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), "jpeg")
+        example.picture = data_uri(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), "jpeg")
         example.aspect = image.shape[1] / image.shape[0]
     return example
 
 
-def encoded(pixels: NDArray[np.uint8], kind: str) -> str | None:
-    """A data URI. None without Pillow, which a verdict must not need."""
+def data_uri(pixels: NDArray[np.uint8], kind: str) -> str | None:
+    """Returns the picture as a data URI, or None without Pillow, which a verdict must not need."""
     with suppress(ImportError):
         from PIL import Image
 

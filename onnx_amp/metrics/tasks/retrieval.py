@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.kinds import kind_of, vector_shape
-from onnx_amp.metrics.labelled import resampled
-from onnx_amp.metrics.meters import Worst
+from onnx_amp.metrics.labelled import bootstrap_figure
+from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.moments import Floats
-from onnx_amp.metrics.parts import LOOSER
-from onnx_amp.metrics.result import Example, Figure, Kind, SampleFigure, TaskResult
-from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, item_names
+from onnx_amp.metrics.parts import PART_SLACK
+from onnx_amp.metrics.result import Figure, Kind, SampleFigure, ShownSample, TaskResult
+from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
@@ -23,13 +23,13 @@ from onnx_amp.samples.keys import item_keys
 from onnx_amp.text import percent, some
 
 Neighbours = NDArray[np.intp]
-"""For each sample, the indices of the nearest others."""
+"""Holds, for each sample, the indices of the nearest others."""
 
 _MOST_KEPT = 2000
 _MOST_NEIGHBOURS = 10
-_SAMPLES_A_NEIGHBOUR = 4  # with fewer, any list overlaps any other
-_TIE = 3.0  # times the drift budget, as a share of the spread of a query's similarities
-_LOST_SLACK = 2.0  # times the drift budget
+_SAMPLES_A_NEIGHBOUR = 4  # With fewer, any list overlaps any other.
+_TIE = 3.0  # A tie is this many times the drift budget, as a share of the spread of a query's similarities.
+_LOST_SLACK = 2.0  # This is a multiple of the drift budget.
 
 
 def read(hints: TaskHints) -> Reading | None:
@@ -39,7 +39,7 @@ def read(hints: TaskHints) -> Reading | None:
         return None
     return Reading(
         TaskName.FEATURES,
-        chosen[-1:],  # a projection comes after what it projects
+        chosen[-1:],  # A projection comes after what it projects.
         "an embedding for each sample, compared by cosine",
         hints,
         has_findings=True,
@@ -54,67 +54,67 @@ def _is_vectors(output: NDArray[Any]) -> bool:
     return output.dtype.kind == "f" and len(shape) == 2 and shape[1] > 1
 
 
-class Retrieval(Decoding):
+class Retrieval(DecodingTask):
     def __init__(self, reading: Reading, brief: bool) -> None:
         super().__init__(reading, brief)
         self._names: list[str] = []
         self._labels: list[Any] = []
         self._keys: list[str] = []
-        self._ours: list[NDArray[np.float32]] = []
-        self._theirs: list[NDArray[np.float32]] = []
-        self._worst_drift, self._scale = Worst(), ScaleChange()
+        self._reference: list[NDArray[np.float32]] = []
+        self._candidate: list[NDArray[np.float32]] = []
+        self._worst_drift, self._scale = WorstItems(), ScaleChange()
         self._drift = 0.0
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         (output,), self._drift = self.outputs, drift
         names = item_names(sample, len(reference[output]))
-        ours, theirs = (
+        reference_vectors, candidate_vectors = (
             np.nan_to_num(side[output][: len(names)].reshape(len(names), -1).astype(np.float32))
             for side in (reference, candidate)
         )
         # Every sample is held to these two, though only so many are searched.
-        self._worst_drift.add(names, _lengths(theirs - ours) / _lengths(ours))
-        self._scale.add(ours, theirs)
+        self._worst_drift.add(names, _lengths(candidate_vectors - reference_vectors) / _lengths(reference_vectors))
+        self._scale.add(reference_vectors, candidate_vectors)
 
         room = min(len(names), _MOST_KEPT - len(self._names))
         self._names += names[:room]
-        self._ours += list(_unit(ours[:room]))
-        self._theirs += list(_unit(theirs[:room]))
+        self._reference += list(_unit(reference_vectors[:room]))
+        self._candidate += list(_unit(candidate_vectors[:room]))
         if sample.labels is not None and sample.labels.ndim == 1:
             self._labels += sample.labels[:room].tolist()
             self._keys += item_keys(sample)[:room]
 
     def limits(self, drift: float) -> Mapping[str, float]:
         neighbours = max(1 - _LOST_SLACK * drift, 0)
-        return {"neighbours": neighbours, "embedding-drift": LOOSER * drift, **self._scale.limits(drift)}
+        return {"neighbours": neighbours, "embedding-drift": PART_SLACK * drift, **self._scale.limits(drift)}
 
     def result(self) -> TaskResult | None:
         count = min(_MOST_NEIGHBOURS, len(self._names) // _SAMPLES_A_NEIGHBOUR)
-        if not count or len({each.shape for each in self._ours}) > 1:
+        if not count or len({each.shape for each in self._reference}) > 1:
             return None
-        ours, theirs = np.stack(self._ours), np.stack(self._theirs)
-        true = ours @ ours.T
-        wanted, found = _nearest(true, count), _nearest(theirs @ theirs.T, count)
+        reference, candidate = np.stack(self._reference), np.stack(self._candidate)
+        true = reference @ reference.T
+        wanted, found = _nearest(true, count), _nearest(candidate @ candidate.T, count)
         # The candidate's queries must work on its own index, and on one that the FP32 model filled.
-        found_in_ours = _nearest(theirs @ ours.T, count)
+        found_in_reference = _nearest(candidate @ reference.T, count)
         is_near = self._is_near(true, wanted)
-        overlaps = np.minimum(_share(is_near, found), _share(is_near, found_in_ours))
+        overlaps = np.minimum(_share(is_near, found), _share(is_near, found_in_reference))
         for row in np.flatnonzero(overlaps < 1).tolist():
-            self._offer(1 - overlaps[row], partial(self._example, row, wanted[row], found[row]))
+            self._offer_example(1 - overlaps[row], partial(self._example, row, wanted[row], found[row]))
 
         metrics = {"neighbours": self._overlap(overlaps, wanted, found)}
-        if len(self._labels) == len(ours) and 1 < len(set(self._labels)) < len(ours):
+        if len(self._labels) == len(reference) and 1 < len(set(self._labels)) < len(reference):
             metrics["recall"] = self._recall(wanted, found)
         return self._result({**metrics, "embedding-drift": self._worst_drift.figure(), **self._scale.figures()})
 
     def _is_near(self, similarities: NDArray[Any], wanted: Neighbours) -> NDArray[np.bool_]:
-        """For each query, its neighbours and those that tie with the last of them.
+        """Marks each query's neighbours, and the samples that tie with the last of them.
 
         Some models' cosines all lie within a hundredth, so a tie of a fixed width would excuse any order.
         """
         spread = similarities.std(1, where=~np.eye(len(similarities), dtype=bool), keepdims=True)
         last = np.take_along_axis(similarities, wanted, 1).min(1, keepdims=True)
-        rounding = 4 * np.finfo(np.float32).eps  # between copies of one sample
+        rounding = 4 * np.finfo(np.float32).eps  # Copies of one sample differ by this.
         return np.asarray(similarities >= last - _TIE * self._drift * spread - rounding)
 
     def _overlap(self, overlaps: Floats, wanted: Neighbours, found: Neighbours) -> Figure:
@@ -127,21 +127,21 @@ class Retrieval(Decoding):
         return Figure(value=mean, text=text, worst=sample if mean < 1 else None)
 
     def _recall(self, wanted: Neighbours, found: Neighbours) -> Figure:
-        """The share of samples with one of their own label among their neighbours, of those whose label recurs."""
+        """Returns the share of samples with their own label among their neighbours, of those whose label recurs."""
         labels = np.array(self._labels)
         is_alike = labels[:, None] == labels
         recurs = is_alike.sum(1) > 1
         hits = np.stack([_share(is_alike, each)[recurs] > 0 for each in (wanted, found)], axis=1)
-        figure = resampled(lambda weights: tuple(weights @ hits / weights.sum()), len(hits), "sample")
+        figure = bootstrap_figure(lambda weights: tuple(weights @ hits / weights.sum()), len(hits), "sample")
         figure.outcomes = dict(zip(compress(self._keys, recurs), map(float, hits[:, 1]), strict=True))
         figure.text = f"at {wanted.shape[1]}, {figure.text}"
         return figure
 
-    def _example(self, row: int, wanted: Neighbours, found: Neighbours) -> Example:
+    def _example(self, row: int, wanted: Neighbours, found: Neighbours) -> ShownSample:
         lost = [self._names[each] for each in np.setdiff1d(wanted, found)]
         gained = [self._names[each] for each in np.setdiff1d(found, wanted)]
         caption = f"loses {some(lost)}; gains {some(gained)}" if lost else "has other neighbours in an index from FP32"
-        return Example(sample=self._names[row], caption=caption)
+        return ShownSample(sample=self._names[row], caption=caption)
 
 
 def _lengths(vectors: NDArray[Any]) -> Floats:

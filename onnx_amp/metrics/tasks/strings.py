@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.labelled import resampled
+from onnx_amp.metrics.labelled import bootstrap_figure
 from onnx_amp.metrics.meters import Rate
-from onnx_amp.metrics.result import Example, Figure, Words
+from onnx_amp.metrics.result import Figure, ShownSample, Words
 from onnx_amp.samples import Sample
 
 
@@ -25,67 +25,72 @@ class TextErrors:
         self._rows: dict[str, list[tuple[int, int, int]]] = {"wer": [], "cer": []}
         """Holds both models' edits and the transcript's length, for each item."""
 
-    def add(self, name: str, ours: str, theirs: str, *, is_changed: bool) -> int:
+    def add(self, name: str, reference: str, candidate: str, *, is_changed: bool) -> int:
         """Counts one item, and returns its edits in words. `is_changed` may hold for two strings that read alike."""
-        edits = edit_distance(ours.split(), theirs.split())
+        edits = edit_distance(reference.split(), candidate.split())
         self.strings.count([name], [int(is_changed)], 1)
-        self._words.count([name], [edits], len(ours.split()))
+        self._words.count([name], [edits], len(reference.split()))
         return edits
 
-    def add_transcript(self, sample: Sample, row: int, ours: str, theirs: str) -> None:
+    def add_transcript(self, sample: Sample, row: int, reference: str, candidate: str) -> None:
         """Counts both models' errors against the item's transcript, if it has one."""
         truths = sample.truths or (() if sample.labels is None else sample.labels.tolist())
         if row >= len(truths) or not isinstance(truths[row], str):
             return
-        truth, ours, theirs = map(self._normalised, (truths[row], ours, theirs))
+        truth, reference, candidate = map(self._normalised, (truths[row], reference, candidate))
         for name, split in ("wer", str.split), ("cer", list):
-            our_edits, their_edits = (edit_distance(split(truth), split(text)) for text in (ours, theirs))
-            self._rows[name].append((our_edits, their_edits, len(split(truth))))
+            reference_edits, candidate_edits = (
+                edit_distance(split(truth), split(text)) for text in (reference, candidate)
+            )
+            self._rows[name].append((reference_edits, candidate_edits, len(split(truth))))
 
     def against_reference(self) -> dict[str, Figure]:
         return {"strings-changed": self.strings.figure(), "word-error": self._words.figure()}
 
     def against_transcripts(self) -> dict[str, Figure]:
         return {
-            name: resampled(partial(_error_rates, np.array(rows)), len(rows), "transcript")
+            name: bootstrap_figure(partial(_error_rates, np.array(rows)), len(rows), "transcript")
             for name, rows in self._rows.items()
             if rows
         }
 
     def _normalised(self, text: str) -> str:
-        """Speech has no case and no punctuation. Print has both."""
+        """Returns the text as it is compared. Speech has no case and no punctuation, and print has both."""
         text = unicodedata.normalize("NFKC", text)
         if self._is_speech:
             text = "".join(map(_spoken, text.casefold().replace("\u2019", "'")))
-            text = re.sub(r"(?<!\w)'|'(?!\w)", " ", text)  # quotes, unlike the apostrophe in "don't"
+            text = re.sub(r"(?<!\w)'|'(?!\w)", " ", text)  # These are quotes, unlike the apostrophe in "don't".
         return " ".join(text.split())
 
 
 def _spoken(character: str) -> str:
-    """By category, since `\\w` leaves out the vowel signs of Indic scripts."""
+    """Turns punctuation into a space. It goes by category, since `\\w` leaves out the vowel signs of Indic scripts."""
     return " " if unicodedata.category(character).startswith("P") and character != "'" else character
 
 
-def edit_distance(ours: Sequence[str], theirs: Sequence[str]) -> int:
+def edit_distance(reference: Sequence[str], candidate: Sequence[str]) -> int:
     from rapidfuzz.distance import Levenshtein
 
-    return Levenshtein.distance(ours, theirs)
+    return Levenshtein.distance(reference, candidate)
 
 
 def _error_rates(rows: NDArray[Any], weights: NDArray[Any]) -> tuple[float, float]:
-    ours, theirs, length = weights @ rows
-    return float(ours / max(length, 1)), float(theirs / max(length, 1))
+    reference, candidate, length = weights @ rows
+    return float(reference / max(length, 1)), float(candidate / max(length, 1))
 
 
-def side_by_side(example: Example, ours: str, theirs: str) -> Example:
-    """Adds the words that both gave, and those that only one did."""
-    our_words, their_words = ours.split(), theirs.split()
-    matcher = difflib.SequenceMatcher(None, our_words, their_words, autojunk=False)
-    for change, start, stop, their_start, their_stop in matcher.get_opcodes():
-        our_part, their_part = " ".join(our_words[start:stop]), " ".join(their_words[their_start:their_stop])
+def side_by_side(example: ShownSample, reference: str, candidate: str) -> ShownSample:
+    """Adds to the example the words that both models gave, and those that only one did."""
+    reference_words, candidate_words = reference.split(), candidate.split()
+    matcher = difflib.SequenceMatcher(None, reference_words, candidate_words, autojunk=False)
+    for change, start, stop, candidate_start, candidate_stop in matcher.get_opcodes():
+        reference_part, candidate_part = (
+            " ".join(reference_words[start:stop]),
+            " ".join(candidate_words[candidate_start:candidate_stop]),
+        )
         if change == "equal":
-            example.words.append(Words(model="both", text=our_part))
+            example.words.append(Words(model="both", text=reference_part))
         else:
-            sides = Words(model="reference", text=our_part), Words(model="candidate", text=their_part)
+            sides = Words(model="reference", text=reference_part), Words(model="candidate", text=candidate_part)
             example.words += [words for words in sides if words.text]
     return example

@@ -12,10 +12,10 @@ from onnx_amp.metrics.decisions import clear_flips
 from onnx_amp.metrics.kinds import are_probabilities, is_named_as_scores
 from onnx_amp.metrics.meters import Rate
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.result import Example, Kind, TaskResult
-from onnx_amp.metrics.task import STRICTER
-from onnx_amp.metrics.tasks.reading import Decoding, Reading, TaskHints, item_names, shown
-from onnx_amp.metrics.tasks.soundness import Soundness
+from onnx_amp.metrics.result import Kind, ShownSample, TaskResult
+from onnx_amp.metrics.task import FLIP_DIVISOR
+from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, item_names, with_picture
+from onnx_amp.metrics.tasks.soundness import ScoreDrift
 from onnx_amp.metrics.tasks.strings import TextErrors, edit_distance, side_by_side
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
@@ -23,17 +23,18 @@ from onnx_amp.samples import Sample
 from onnx_amp.samples.feeds import images_in
 from onnx_amp.text import counted
 
-_FEWEST_PIECES = 10  # the digits
-_USUAL_BLANKS = 0.3  # of the frames
-_RARE_PIECE = 20  # frames. One tie may halve the probability of a piece that occurs once.
-_TIES_SLACK = 5.0  # times the drift budget
-_SHORT_TEXT = 100  # characters. In less, a single tie would use up the allowance.
+_FEWEST_PIECES = 10  # The smallest alphabet is the digits.
+_USUAL_BLANKS = 0.3  # At least this share of the frames is usually blank.
+# A piece counts as winning this many frames, since one tie may halve the probability of one that occurs once.
+_RARE_PIECE = 20
+_TIES_SLACK = 5.0  # This is a multiple of the drift budget.
+_SHORT_TEXT = 100  # In fewer characters than this, a single tie would use up the allowance.
 
 
 @dataclass(frozen=True)
 class _Spelling:
     pieces: Sequence[str]
-    """Empty without a vocabulary. Each piece is then a word, and is written as its number."""
+    """This is empty without a vocabulary. Each piece is then a word, and is written as its number."""
     blank: int
     are_probabilities: bool
 
@@ -79,7 +80,10 @@ def _read_output(name: str, hints: TaskHints) -> Reading | None:
 
 
 def _has_frames(output: NDArray[Any], sample: Sample) -> bool:
-    """Scores at each of the input's tokens are a language model's or a tagger's, whose repeats count."""
+    """Returns whether the output may hold scores for frames.
+
+    Scores at each of the input's tokens are a language model's or a tagger's, whose repeats count.
+    """
     if output.ndim != 3 or output.dtype.kind != "f" or not output.size or output.shape[2] < 2:
         return False
     whole = [feed for feed in sample.feeds.values() if isinstance(feed, np.ndarray) and feed.dtype.kind in "iu"]
@@ -96,63 +100,68 @@ def _are_scores(name: str, output: NDArray[Any]) -> bool:
     return is_named_as_scores(name) or are_probabilities(first) or bool(are_logarithms)
 
 
-class Transcription(Decoding):
+class Transcription(DecodingTask):
     def __init__(self, spelling: _Spelling, reading: Reading, brief: bool) -> None:
         super().__init__(reading, brief)
         self._spelling = spelling
         self._characters, self._clear = Rate(), Rate()
-        self._soundness = Soundness(reading.hints, _RARE_PIECE if spelling.are_probabilities else None)
+        self._score_drift = ScoreDrift(reading.hints, _RARE_PIECE if spelling.are_probabilities else None)
         self._texts = TextErrors(is_speech=reading.name == TaskName.SPEECH)
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         (output,) = self.outputs
-        our_scores, their_scores = (_items_first(side[output], sample) for side in (reference, candidate))
-        names = item_names(sample, len(our_scores))
-        our_scores, their_scores = our_scores[: len(names)], their_scores[: len(names)]
-        self._soundness.add(our_scores, their_scores)
+        reference_scores, candidate_scores = (_items_first(side[output], sample) for side in (reference, candidate))
+        names = item_names(sample, len(reference_scores))
+        reference_scores, candidate_scores = reference_scores[: len(names)], candidate_scores[: len(names)]
+        self._score_drift.add(reference_scores, candidate_scores)
 
-        pair = Pair(Sample(sample.name, {}), Kind.CLASSES, our_scores, their_scores, (reference, candidate))
+        pair = Pair(Sample(sample.name, {}), Kind.CLASSES, reference_scores, candidate_scores, (reference, candidate))
         ties_conceded = np.where(clear_flips(pair, drift), *pair.best)
         frames = [each.reshape(len(names), -1) for each in (*pair.best, ties_conceded)]
         for row, name in enumerate(names):
-            ours, theirs, conceded = (self._spelling.text(each[row]) for each in frames)
-            edits, clear_edits = self._add_item(name, ours, theirs, conceded)
-            if ours or theirs:
-                self._offer(edits + clear_edits, partial(_example, sample, row, name, ours, theirs, edits))
+            reference_text, candidate_text, conceded = (self._spelling.text(each[row]) for each in frames)
+            edits, clear_edits = self._add_item(name, reference_text, candidate_text, conceded)
+            if reference_text or candidate_text:
+                self._offer_example(
+                    edits + clear_edits, partial(_example, sample, row, name, reference_text, candidate_text, edits)
+                )
             if self._spelling.pieces:
-                self._texts.add_transcript(sample, row, ours, theirs)
+                self._texts.add_transcript(sample, row, reference_text, candidate_text)
 
     def limits(self, drift: float) -> Mapping[str, float]:
         with_ties = _TIES_SLACK * drift * max(1, _SHORT_TEXT / max(self._characters.length, 1))
-        return {"clear-char-error": drift / STRICTER, "char-error": with_ties, **self._soundness.limits(drift)}
+        return {"clear-char-error": drift / FLIP_DIVISOR, "char-error": with_ties, **self._score_drift.limits(drift)}
 
     def result(self) -> TaskResult:
         metrics = {
             **self._texts.against_reference(),
             "char-error": self._characters.figure(),
             "clear-char-error": self._clear.of_worst_sample(),
-            **self._soundness.figures(),
+            **self._score_drift.figures(),
             **self._texts.against_transcripts(),
         }
         return self._result(metrics)
 
-    def _add_item(self, name: str, ours: str, theirs: str, conceded: str) -> tuple[int, int]:
-        """`conceded` is ours with each tied frame decided their way. Returns the edits, and those that were clear."""
+    def _add_item(self, name: str, reference: str, candidate: str, conceded: str) -> tuple[int, int]:
+        """Counts one item, and returns its edits and those of them that were clear.
+
+        `conceded` is the reference's text, with each tied frame decided as the candidate did.
+        """
         characters = self._spelling.characters
-        edits = edit_distance(characters(ours), characters(theirs))
+        edits = edit_distance(characters(reference), characters(candidate))
         # A letter that moves to the next frame may be a tie in one frame and not in the other, and is no edit.
-        clear_edits = min(edits, edit_distance(characters(conceded), characters(theirs)))
-        self._texts.add(name, ours, theirs, is_changed=ours != theirs)
-        self._characters.count([name], [edits], len(characters(ours)))
-        self._clear.count([name], [clear_edits], len(characters(ours)))
+        clear_edits = min(edits, edit_distance(characters(conceded), characters(candidate)))
+        self._texts.add(name, reference, candidate, is_changed=reference != candidate)
+        self._characters.count([name], [edits], len(characters(reference)))
+        self._clear.count([name], [clear_edits], len(characters(reference)))
         return edits, clear_edits
 
 
 def _items_first(scores: NDArray[Any], sample: Sample) -> NDArray[Any]:
-    """Time may come first, as CTC losses want it."""
+    """Returns the scores with the items on the first axis. Time may come first instead, as CTC losses want it."""
     batches = {len(feed) for feed in sample.feeds.values() if isinstance(feed, np.ndarray) and feed.ndim > 1}
     return scores.swapaxes(0, 1) if len(scores) not in batches and scores.shape[1] in batches else scores
 
 
-def _example(sample: Sample, row: int, name: str, ours: str, theirs: str, edits: int) -> Example:
-    return side_by_side(shown(sample, row, name, f"{counted(edits, 'character')} changed"), ours, theirs)
+def _example(sample: Sample, row: int, name: str, reference: str, candidate: str, edits: int) -> ShownSample:
+    return side_by_side(with_picture(sample, row, name, f"{counted(edits, 'character')} changed"), reference, candidate)

@@ -1,4 +1,7 @@
-"""Optimum writes a decoder twice: as separate graphs, and merged into one that switches between them."""
+"""Finds the graphs that can stand in for one that does not build.
+
+Optimum writes a decoder twice: as separate graphs, and merged into one that switches between them.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -6,7 +9,7 @@ import onnx_ir as ir
 
 
 def stand_ins(graph: str, built: Collection[str], models: Mapping[str, ir.Model]) -> list[str]:
-    """The built graphs of the other form that together do this one's work. Empty when it is needed itself."""
+    """Returns the built graphs of the other form that together do this one's work, or none if it is needed itself."""
     model = models[graph]
     others = [
         name

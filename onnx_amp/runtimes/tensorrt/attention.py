@@ -9,14 +9,17 @@ from onnx_amp.analysis.shapes import Shapes
 from onnx_amp.graph.ops import CAST_OPS, SHAPE_OPS, op_of
 from onnx_amp.graph.walk import all_nodes, name_of, present_inputs
 from onnx_amp.runtimes.results import Audit, Unfused
-from onnx_amp.runtimes.tensorrt.listing import Layer, profiles_in
+from onnx_amp.runtimes.tensorrt.listing import ListedLayer, profiles_in
 from onnx_amp.text import counted, some
 
 _HEAD_SIZES = range(16, 257)
 
 
-def count_attention(audit: Audit, layers: Sequence[Layer], model: ir.Model, low: Collection[str]) -> None:
-    """Into `audit`. `low` names the tensors that TensorRT parsed as 16-bit. With none, nothing could fuse."""
+def count_attention(audit: Audit, layers: Sequence[ListedLayer], model: ir.Model, low: Collection[str]) -> None:
+    """Records the attention blocks in `audit`, and why any did not fuse.
+
+    `low` names the tensors that TensorRT parsed as 16-bit. With none, nothing could fuse.
+    """
     nodes = all_nodes(model.graph) if low else []
     blocks = list(attention_blocks(nodes))
     audit.attention_blocks = len(blocks) + sum(op_of(node) == "Attention" for node in nodes)
@@ -48,10 +51,10 @@ def unfused_warnings(audit: Audit) -> Iterator[str]:
 
 
 def _causes(block: Attention, low: Collection[str], shapes: Shapes) -> Iterator[str]:
-    """The likeliest first."""
+    """Yields the reasons why a block may not have fused, the likeliest first."""
 
     def is_low(product: ir.Node) -> bool:
-        """With either accumulator."""
+        """Returns whether the product is 16-bit, with either accumulator."""
         casts = [reader for reader in product.outputs[0].consumers() if op_of(reader) in CAST_OPS]
         return any(node.outputs[0].name in low for node in (product, *casts))
 

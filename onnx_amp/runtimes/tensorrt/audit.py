@@ -16,7 +16,7 @@ from onnx_amp.graph.ops import CAST_OPS, LINEAR_OPS, RESHAPE_OPS
 from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.results import Audit, Kernel, Narrowed
 from onnx_amp.runtimes.tensorrt.attention import count_attention
-from onnx_amp.runtimes.tensorrt.listing import Layer, profiles_in
+from onnx_amp.runtimes.tensorrt.listing import ListedLayer, profiles_in
 from onnx_amp.text import counted, some
 
 _CHECK = "engine audit"
@@ -24,8 +24,8 @@ _LOW = frozenset({Precision.FP16, Precision.BF16})
 _NAMES_SHOWN = 3
 
 
-def describe(
-    layers: Sequence[Layer],
+def from_listing(
+    layers: Sequence[ListedLayer],
     origin: Literal["inspector", "build log"],
     weight_bytes: int | None,
     activation_bytes: int | None,
@@ -50,12 +50,14 @@ def describe(
     )
 
 
-def examine(audit: Audit, layers: Sequence[Layer], model: ir.Model, plan: Plan | None, low: Collection[str]) -> None:
-    """Add to `audit` what the model and its plan show. `low` names the tensors that TensorRT parsed as 16-bit."""
+def examine(
+    audit: Audit, layers: Sequence[ListedLayer], model: ir.Model, plan: Plan | None, low: Collection[str]
+) -> None:
+    """Adds to `audit` what the model and its plan show. `low` names the tensors that TensorRT parsed as 16-bit."""
     count_attention(audit, layers, model, low)
     if plan is None:
         return
-    trace(audit, layers, model, plan.protected(), low)
+    locate_protected(audit, layers, model, plan.protected(), low)
     in_eight_bits = {name for layer in layers if layer.eight_bit for name in layer.nodes}
     planned = [name for name, decision in plan.nodes.items() if decision.quantisation and decision.op in LINEAR_OPS]
     audit.quantised = sum(name in in_eight_bits for name in planned)
@@ -68,12 +70,12 @@ def examine(audit: Audit, layers: Sequence[Layer], model: ir.Model, plan: Plan |
         ]
 
 
-def trace(
-    audit: Audit, layers: Sequence[Layer], model: ir.Model, protected: Iterable[str], low: Collection[str]
+def locate_protected(
+    audit: Audit, layers: Sequence[ListedLayer], model: ir.Model, protected: Iterable[str], low: Collection[str]
 ) -> None:
-    """Sort the protected nodes into `audit`."""
+    """Records in `audit` what the kernels show of each protected node."""
     nodes = {node.name: node for node in model.graph.all_nodes()}
-    homes: defaultdict[str, list[Layer]] = defaultdict(list)
+    homes: defaultdict[str, list[ListedLayer]] = defaultdict(list)
     for layer in layers:
         for name in layer.nodes:
             homes[name].append(layer)
@@ -133,16 +135,16 @@ def is_audit(check: Check) -> bool:
     return check.name.startswith(_CHECK)
 
 
-def _by_profile(layers: Sequence[Layer]) -> list[list[Layer]]:
+def _by_profile(layers: Sequence[ListedLayer]) -> list[list[ListedLayer]]:
     return [[layer for layer in layers if layer.profile == index] for index in range(profiles_in(layers))]
 
 
-def _overall(layer: Layer) -> str:
+def _overall(layer: ListedLayer) -> str:
     precisions = layer.precisions
     return layer.eight_bit or ("mixed" if len(precisions) > 1 else next(iter(precisions), "none"))
 
 
-def _narrowing(node: ir.Node, kernels: Sequence[Layer], low: Collection[str]) -> str | None:
+def _narrowing(node: ir.Node, kernels: Sequence[ListedLayer], low: Collection[str]) -> str | None:
     if node.op_type not in CAST_OPS and any(output.name in low for output in node.outputs):
         return "is 16-bit in the model itself"
     if node.op_type not in LINEAR_OPS or not kernels:
@@ -159,12 +161,12 @@ def _narrowing(node: ir.Node, kernels: Sequence[Layer], low: Collection[str]) ->
     return None
 
 
-def _is_matrix_kernel(kernel: Layer) -> bool:
+def _is_matrix_kernel(kernel: ListedLayer) -> bool:
     return kernel.is_fused_attention or kernel.kind != "kgen"
 
 
 def _weight_size(value: ir.Value | None) -> int:
-    """The number of elements of an FP32 constant, however it is reshaped on its way; otherwise 0."""
+    """Returns the number of elements of an FP32 constant, however it is reshaped on its way, or else 0."""
     while value is not None and (producer := value.producer()) is not None and producer.op_type in RESHAPE_OPS:
         value = producer.inputs[0]
     tensor = ir.convenience.get_const_tensor(value) if value is not None else None

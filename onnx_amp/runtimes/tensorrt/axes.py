@@ -1,4 +1,4 @@
-"""Which of the inputs' dynamic dimensions are one axis, and which axes follow from others."""
+"""Finds which of the inputs' dynamic dimensions are one axis, and which axes follow from others."""
 
 import ast
 import math
@@ -14,9 +14,9 @@ from onnx_amp.options.shapes import AxisRanges
 from onnx_amp.runtimes.results import Port, Profile
 
 Place = tuple[str, int]
-"""An input's name, and one of its dimensions. For a shape tensor, one of its values."""
-Row = Mapping[Place, int]
-"""The sizes of one sample."""
+"""A place is an input's name and one of its dimensions, or one of the values of a shape tensor."""
+SampleSizes = Mapping[Place, int]
+"""Holds the sizes of one sample."""
 
 _OPERATORS = {
     ast.Add: operator.add,
@@ -37,23 +37,21 @@ class Formula(NamedTuple):
 @dataclass(frozen=True)
 class Axes:
     at: dict[Place, str]
-    """A dimension with no name is an axis by itself, spelt as in `mask[1]`."""
+    """Names the axis of each place. A dimension with no name is an axis by itself, spelt as in `mask[1]`."""
     formulas: dict[str, Formula]
 
     @classmethod
-    def of(cls, inputs: Sequence[Port], rows: Sequence[Row] = ()) -> Self:
-        """As the model names them, except where the samples in `rows` show otherwise."""
+    def of(cls, inputs: Sequence[Port], rows: Sequence[SampleSizes] = ()) -> Self:
+        """Returns the axes as the model names them, except where the samples in `rows` show otherwise."""
         at = dict(declared_axes(inputs))
         columns: dict[str, tuple[int, ...]] = {}
         for place, name in at.items():
             if rows and place in rows[0]:
                 column = tuple(row[place] for row in rows)
                 first = columns.setdefault(name, column)
-                is_unread = has_switch(inputs) and all(
-                    size in (named, 0) for size, named in zip(column, first, strict=True)
-                )
+                is_unread = has_switch(inputs) and all(map(_is_same_or_empty, column, first))
                 if first != column and not is_unread:
-                    at[place] = next((other for other in columns if columns[other] == column), unnamed(place))
+                    at[place] = next((other for other in columns if columns[other] == column), unnamed_axis(place))
                     columns[at[place]] = column
         formulas = {}
         for name in dict.fromkeys(at.values()):
@@ -62,8 +60,8 @@ class Axes:
                 formulas[name] = formula
         return cls(at, formulas)
 
-    def with_sums(self, rows: Sequence[Row], given: Iterable[str]) -> Self:
-        """Add what only the samples tell, as when a mask's `total_length` is the cache's plus the tokens'."""
+    def with_sums(self, rows: Sequence[SampleSizes], given: Iterable[str]) -> Self:
+        """Adds what only the samples tell, as when a mask's `total_length` is the cache's plus the tokens'."""
         given, formulas = list(given), dict(self.formulas)
         columns = {name: tuple(row[place] for row in rows) for place, name in self.at.items() if place in rows[0]}
         varying = [name for name in (*given, *columns) if len(set(columns.get(name, ()))) > 1]
@@ -75,7 +73,7 @@ class Axes:
         return type(self)(self.at, formulas)
 
     def sources(self, name: str) -> set[str]:
-        """Every axis that this one follows from, however indirectly."""
+        """Returns every axis that this one follows from, however indirectly."""
         return {each for axis in self.formulas.get(name, _NO_FORMULA).axes for each in (axis, *self.sources(axis))}
 
     def is_free(self, name: str) -> bool:
@@ -87,7 +85,7 @@ _NO_FORMULA = Formula((), lambda sizes: 0)
 
 
 def declared_inputs(specs: Sequence[TensorSpec]) -> list[Port]:
-    """As far as the model tells without being parsed, which is enough to check names."""
+    """Returns the inputs as far as the model tells them without being parsed, which is enough to check names."""
     ports = [
         Port(name=spec.name, dtype=str(spec.dtype), shape=[d if isinstance(d, int) else -1 for d in spec.shape or ()])
         for spec in specs
@@ -97,7 +95,7 @@ def declared_inputs(specs: Sequence[TensorSpec]) -> list[Port]:
 
 
 def name_axes(ports: Iterable[Port], specs: Iterable[TensorSpec]) -> None:
-    """Give each port the model's names for its dynamic dimensions."""
+    """Gives each port the model's names for its dynamic dimensions."""
     shapes = {spec.name: spec.shape or () for spec in specs}
     for port in ports:
         names = [dim if isinstance(dim, str) else None for dim in shapes.get(port.name, ())]
@@ -117,12 +115,18 @@ def places_of(port: Port) -> list[Place]:
 
 
 def declared_axes(inputs: Iterable[Port]) -> list[tuple[Place, str]]:
-    """Returns each dynamic dimension with the model's name for its axis. Graphs of a folder may name one differently."""
-    return [(place, name_at(port, place[1]) or unnamed(place)) for port in inputs for place in places_of(port)]
+    """Returns each dynamic dimension with the model's name for its axis.
+
+    A place may come more than once, since the graphs of a folder may share an input's name.
+    """
+    return [(place, name_at(port, place[1]) or unnamed_axis(place)) for port in inputs for place in places_of(port)]
 
 
 def has_switch(ports: Iterable[Port]) -> bool:
-    """As a merged decoder has. Its first step reads no cache, so all of it may be empty, whatever its axes' names."""
+    """Returns whether an input is a switch, as a merged decoder has.
+
+    Its first step reads no cache, so all of the cache may be empty, whatever its axes' names.
+    """
     return any(port.dtype == "bool" and port.shape in ([], [1]) for port in ports)
 
 
@@ -134,18 +138,18 @@ def name_at(port: Port, index: int) -> str | None:
     return port.axes[index] if port.axes and not port.is_shape_tensor else None
 
 
-def unnamed(place: Place) -> str:
+def unnamed_axis(place: Place) -> str:
     return "{}[{}]".format(*place)
 
 
 def names_in(axes: Iterable[object]) -> list[str]:
-    """What a profile may name: each axis, and those that it is written in terms of."""
+    """Returns what a profile may name: each axis, and those that it is written in terms of."""
     names = [axis for axis in axes if isinstance(axis, str)]
     return list(dict.fromkeys([*names, *(axis for name in names for axis in (_parse(name) or _NO_FORMULA).axes)]))
 
 
 def axis_ranges(inputs: Sequence[Port], profile: Profile) -> AxisRanges:
-    """A profile by axis, without the axes that follow from others."""
+    """Returns a profile by axis, without the axes that follow from others."""
     axes = Axes.of([port for port in inputs if port.name in profile])
     ranges: AxisRanges = {}
     for (name, index), axis in axes.at.items():
@@ -155,19 +159,22 @@ def axis_ranges(inputs: Sequence[Port], profile: Profile) -> AxisRanges:
 
 
 def _readings(name: str, ports: Sequence[Port]) -> list[str]:
-    """Optimum writes `past + 1` for a mask that is as long as the cache and the tokens together."""
+    """Returns the formulas that a name may stand for, the likeliest first.
+
+    Optimum writes `past + 1` for a mask that is as long as the cache and the tokens together.
+    """
     if not (plus_one := _PLUS_ONE.fullmatch(name)):
         return [name]
     past = plus_one[1]
     is_cached = any(past in port.axes and "float" in port.dtype and len(port.shape) > 2 for port in ports)
     tokens = [port for port in ports if "int" in port.dtype and len(port.axes) == 2 and port.axes[1] != name]
-    tokens.sort(key=lambda port: not port.name.endswith("ids"))  # an encoder's mask looks the same
+    tokens.sort(key=lambda port: not port.name.endswith("ids"))  # An encoder's mask looks the same.
     length = tokens[0].axes[1] if tokens and is_cached else None
     return [f"{past} + {length}", name] if length and length != past else [name]
 
 
 def _parse(text: str) -> Formula | None:
-    """None for a plain name, and for anything but arithmetic on names."""
+    """Returns the formula, or None for a plain name and for anything but arithmetic on names."""
     try:
         tree = ast.parse(text.strip()[:_LONGEST_FORMULA], mode="eval").body
         names = tuple(dict.fromkeys(node.id for node in ast.walk(tree) if isinstance(node, ast.Name)))
@@ -191,7 +198,7 @@ def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> int:
 
 
 def _holds(formula: Formula, name: str, columns: Mapping[str, tuple[int, ...]]) -> bool:
-    """True too when the samples do not tell."""
+    """Returns whether the samples bear the formula out, or do not tell."""
     if not all(axis in columns for axis in (name, *formula.axes)):
         return True
     operands = zip(*(columns[axis] for axis in formula.axes), strict=True)

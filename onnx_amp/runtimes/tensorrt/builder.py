@@ -52,7 +52,7 @@ def build_engine(
     plan: Plan | None = None,
     audited: bool = True,
 ) -> Built:
-    """`flavor` is not `auto`. TensorRT itself is loaded only in a child process."""
+    """Builds and audits an engine. `flavor` is not `auto`, and TensorRT itself is loaded only in a child process."""
     gpu, settings, model = next(iter(devices.gpus()), None), settings or Settings(), load(path)
     with without_placeholders(path) as (readable, remarks), process_for(flavor, settings.plugins) as child:
         release = child.call(release_of, flavor)
@@ -111,15 +111,18 @@ def _explaining_crashes(release: Release, doing: str, model: ir.Model) -> Iterat
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
-    """The child may have started in another folder."""
+    """Returns the settings with absolute paths, since the child may have started in another folder."""
     cache = settings.timing_cache
     return settings.model_copy(update={"timing_cache": cache and str(Path(cache).absolute())})
 
 
 def _read_kernels(
     child: Child, serialized: bytes, manifest: Manifest, gpu: Gpu | None, log: Log, model: ir.Model
-) -> tuple[Audit | None, list[listing.Layer]]:
-    """From the inspector where the engine loads; otherwise, or if it leaves out a profile, from the log."""
+) -> tuple[Audit | None, list[listing.ListedLayer]]:
+    """Reads the kernels from the inspector where the engine loads.
+
+    Otherwise, or if the inspector leaves out a profile, it reads them from the log.
+    """
     names = [node.name for node in model.graph.all_nodes() if node.name]
     memory = listing.logged_bytes(log.summary, "Weights"), listing.logged_bytes(log.summary, "Activation")
     inspected = None
@@ -128,12 +131,12 @@ def _read_kernels(
     if listing.profiles_in(inspected) < len(manifest.profiles):
         logged = listing.from_log(log.summary, names)
         if logged is not None and listing.profiles_in(logged) > listing.profiles_in(inspected):
-            return audit.describe(logged, "build log", *memory), logged
-    return (None, []) if inspected is None else (audit.describe(inspected, "inspector", *memory), inspected)
+            return audit.from_listing(logged, "build log", *memory), logged
+    return (None, []) if inspected is None else (audit.from_listing(inspected, "inspector", *memory), inspected)
 
 
 def _inspected(child: Child, serialized: bytes, manifest: Manifest) -> str:
-    """Empty when the inspector crashes, which need not spoil a good build."""
+    """Returns the inspector's JSON. It is empty when the inspector crashes, which need not spoil a good build."""
     try:
         return child.call(inspect_engine, serialized, manifest)
     except CrashError:

@@ -1,4 +1,4 @@
-"""The native half of a build, which runs in the builder's process: `parse`, then `compile_parsed`."""
+"""Does the native half of a build, in the builder's process: `parse`, and then `compile_parsed`."""
 
 import glob
 import pickle
@@ -29,12 +29,12 @@ class Parsed:
 @dataclass(frozen=True)
 class Compiled:
     serialized: Any
-    """The engine's bytes. None when the build failed."""
+    """Holds the engine's bytes, or None when the build failed."""
     seconds: float
     log: Log
 
 
-_network: Network | None = None  # it waits here while the caller works out the profiles
+_network: Network | None = None  # It waits here while the caller works out the profiles.
 
 
 def parse(flavor: Flavor, path: Path, plugins: Sequence[str]) -> Parsed:
@@ -73,7 +73,7 @@ def _shapes(library: Library, network: Network, profile: Profile) -> Any:
     shapes = library.loaders.Profile()
     for port in network.inputs:
         limits = profile.get(port.name) or ShapeRange(min=port.shape, opt=port.shape, max=port.shape)
-        shapes.add(glob.escape(port.name), limits.min, limits.opt, limits.max)  # Polygraphy's keys are patterns
+        shapes.add(glob.escape(port.name), limits.min, limits.opt, limits.max)  # Polygraphy's keys are patterns.
     return shapes
 
 
@@ -81,7 +81,7 @@ def configure(library: Library, network: Network, profiles: Sequence[Profile], s
     trt = library.trt
     options = {
         "profiles": [_shapes(library, network, profile) for profile in profiles],
-        "profiling_verbosity": trt.ProfilingVerbosity.DETAILED,  # the audit has nothing to read otherwise
+        "profiling_verbosity": trt.ProfilingVerbosity.DETAILED,  # The audit has nothing to read otherwise.
         "builder_optimization_level": settings.optimization_level,
         "load_timing_cache": settings.timing_cache,
     }

@@ -10,7 +10,7 @@ from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.child import CrashError
 from onnx_amp.runtimes.tensorrt.library import Release, cuda_12_remedy
 
-if TYPE_CHECKING:  # it takes longer to import than a small model takes to build
+if TYPE_CHECKING:  # It takes longer to import than a small model takes to build.
     import onnx_ir as ir
 
 _OLD_DRIVER = re.compile(r"(?:cudaError|CUDA Error:) 35\b|failure with error: 35\b|CUDA driver version is insufficient")
@@ -27,11 +27,11 @@ _NO_IMPLEMENTATION = re.compile(
 )
 _LONGEST_CAUSE = 400
 _KILLED = -9
-_STOPPED = (-1, -2, -15)  # by SIGHUP, SIGINT or SIGTERM
+_STOPPED = (-1, -2, -15)  # These are SIGHUP, SIGINT and SIGTERM.
 
 
 def causes(messages: Iterable[str]) -> list[str]:
-    """The first line of each message that says something, without TensorRT's source locations."""
+    """Returns the first line of each message that says something, without TensorRT's source locations."""
     found = []
     for message in messages:
         line = next((line for line in message.splitlines() if line.strip() and not _NOISE.search(line)), None)
@@ -47,7 +47,7 @@ def explained(messages: Iterable[str]) -> str:
 
 
 def parse_failure(release: Release, parser: Any) -> OnnxAmpError:
-    """One line for each kind of failure, so that one run shows all that stands in the way."""
+    """Returns an error with a line for each kind of failure, so that one run shows all that stands in the way."""
     lines: dict[tuple[str, str], str] = {}
     for error in map(parser.get_error, range(parser.num_errors)):
         op, cause = error.node_operator(), explained([error.desc()])
@@ -75,7 +75,9 @@ def build_failure(release: Release, messages: Sequence[str], model: "ir.Model") 
 
 
 def crash_failure(release: Release, doing: str, crash: CrashError, model: "ir.Model") -> OnnxAmpError:
-    """The machine's fault where memory ran out or someone stopped the builder, and otherwise the model's."""
+    """Returns an error that blames the machine where memory ran out or someone stopped the builder, and otherwise the
+    model.
+    """
     said = "; ".join(cause.rstrip(".") for cause in causes(crash.output.splitlines())[-3:])
     if _NO_MEMORY.search(crash.output):
         return out_of_memory(release, said)
@@ -99,7 +101,7 @@ def start_failure(release: Release, messages: Sequence[str]) -> UnavailableError
 
 
 def unfit_machine(release: Release, messages: Iterable[str]) -> UnavailableError | None:
-    """For work that needs the GPU, if the log blames its age or its driver's."""
+    """Returns an error for work that needs the GPU, if the log blames the age of the GPU or of its driver."""
     text = "\n".join(messages)
     if _OLD_DRIVER.search(text):
         driver = f"NVIDIA driver {version}" if (version := devices.driver_version()) else "The NVIDIA driver"
@@ -143,7 +145,7 @@ def _with_advice(release: Release, op: str, cause: str) -> str:
 
 
 def _mentioned(text: str, model: "ir.Model") -> "ir.Node | None":
-    """The node with the longest name that stands alone in `text`; TensorRT may add _1 to it."""
+    """Returns the node with the longest name that stands alone in `text`. TensorRT may add _1 to a name."""
     nodes = [node for node in model.graph.all_nodes() if node.name and node.name in text]
     for node in sorted(nodes, key=lambda node: -len(node.name or "")):
         name = re.escape(node.name or "")

@@ -24,18 +24,18 @@ class Log:
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     summary: list[str] = field(default_factory=list)
-    """The listing of kernels and the memory totals. The rest of a verbose log is large, and dropped."""
+    """Holds the listing of kernels and the memory totals. The rest of a verbose log is large, and dropped."""
     aloud: bool = False
 
 
 @dataclass(frozen=True)
 class Release:
-    """What is known of an installed TensorRT in a process that has not loaded it."""
+    """Holds what is known of an installed TensorRT in a process that has not loaded it."""
 
     flavor: Flavor
     version: str
     rtx_targets: list[str]
-    """The compute capabilities that TensorRT-RTX has code for, such as "8.9"."""
+    """Lists the compute capabilities that TensorRT-RTX has code for, such as "8.9"."""
 
     @property
     def name(self) -> str:
@@ -47,7 +47,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Library(Release):
-    """TensorRT's module, Polygraphy's loaders for it, and the one logger that a process may have."""
+    """Holds tensorRT's module, Polygraphy's loaders for it, and the one logger that a process may have."""
 
     trt: Any
     loaders: Any
@@ -55,7 +55,7 @@ class Library(Release):
 
     @contextmanager
     def listening(self, *, aloud: bool = False) -> Iterator[Log]:
-        """Collect TensorRT's messages while the block runs. `aloud` prints its errors too, so they outlive a crash."""
+        """Collects TensorRT's messages while the block runs. `aloud` prints its errors too, so they outlive a crash."""
         outer, self.logger.heard = self.logger.heard, Log(aloud=aloud)
         try:
             with _quiet_polygraphy():
@@ -69,7 +69,7 @@ def installed(flavor: Flavor) -> bool:
 
 
 def choose(wanted: Flavor = Flavor.AUTO) -> Flavor:
-    """Ordinary TensorRT where it is installed and can use the GPU; otherwise RTX, which builds with none."""
+    """Chooses ordinary TensorRT where it is installed and can use the GPU, and otherwise RTX, which needs none."""
     if wanted is Flavor.AUTO:
         if installed(Flavor.RTX) and (not installed(Flavor.TENSORRT) or obstacle(Flavor.TENSORRT)):
             return Flavor.RTX
@@ -90,7 +90,7 @@ def choose(wanted: Flavor = Flavor.AUTO) -> Flavor:
 
 
 def obstacle(flavor: Flavor) -> str | None:
-    """Why this flavour cannot use this machine's GPU, as far as can be told without loading it."""
+    """Returns why this flavour cannot use this machine's GPU, as far as can be told without loading it."""
     if reason := devices.no_gpu():
         return reason
     if (gpu := devices.gpus()[0]).compute_capability < (least := _least_capability(flavor)):
@@ -114,20 +114,23 @@ def _least_capability(flavor: Flavor) -> tuple[int, int]:
         return 7, 5
     try:
         version = installed_version(flavor)
-    except UnavailableError:  # loading it tells why
+    except UnavailableError:  # Loading it will tell why.
         return 0, 0
     return (7, 5) if tuple(map(int, re.findall(r"\d+", version)[:2])) > _LAST_FOR_VOLTA else (7, 0)
 
 
 def installed_version(flavor: Flavor) -> str:
-    """From the package's metadata where there is some, since loading the libraries is slow."""
+    """Returns the version from the package's metadata where there is some, since loading the libraries is slow."""
     # The name without a suffix is a wrapper, which those who chose their CUDA do not have.
     found = installed_versions([flavor.module, *(f"{flavor.module}_cu{cuda}" for cuda in devices.LEAST_DRIVERS)])
     return next(iter(found.values()), None) or str(import_extra(flavor.module, flavor).__version__)
 
 
 def missing_cudart() -> str | None:
-    """Polygraphy copies to and from the GPU through the CUDA runtime, which TensorRT's wheels lack."""
+    """Returns what is wrong if the CUDA runtime is missing.
+
+    Polygraphy copies to and from the GPU through it, and TensorRT's wheels lack it.
+    """
     from polygraphy import cuda
     from polygraphy.exception import PolygraphyException
 
@@ -140,13 +143,13 @@ def missing_cudart() -> str | None:
 
 
 def release_of(flavor: Flavor) -> Release:
-    """For the builder's process to answer, since it loads the library."""
+    """Describes the installed release. This loads the library, so it is for the builder's process to call."""
     library = bind(flavor)
     return Release(flavor, library.version, library.rtx_targets)
 
 
 def bound() -> Flavor | None:
-    """The flavour that this process runs engines with, once it has loaded one."""
+    """Returns the flavour that this process runs engines with, once it has loaded one."""
     if "polygraphy.backend.trt" not in sys.modules:
         return None
     return Flavor.RTX if sys.modules["polygraphy.config"].USE_TENSORRT_RTX else Flavor.TENSORRT
@@ -154,7 +157,10 @@ def bound() -> Flavor | None:
 
 @cache
 def bind(flavor: Flavor) -> Library:
-    """Load it into this process for good. Polygraphy reads the flavour once, when its backend is first imported."""
+    """Loads TensorRT into this process for good.
+
+    Polygraphy reads the flavour once, when its backend is first imported.
+    """
     from polygraphy import config
 
     if bound() not in (None, flavor):
@@ -179,7 +185,7 @@ def _rtx_targets(trt: Any) -> list[str]:
 
 @contextmanager
 def _quiet_polygraphy() -> Iterator[None]:
-    """It prints on standard output, which is for results. Its errors are raised as well."""
+    """Silences Polygraphy, which prints on standard output, where results go. Its errors are raised as well."""
     from polygraphy.logger import G_LOGGER
 
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1), warnings.catch_warnings():

@@ -15,7 +15,7 @@ from typing import Any
 from onnx_amp.options.choices import EightBit, Precision
 
 StoredType = Precision | EightBit
-_NOT_KERNELS = frozenset({"signal", "wait", "TrainStation", "jmp", "cjmp"})  # they only order the work
+_NOT_KERNELS = frozenset({"signal", "wait", "TrainStation", "jmp", "cjmp"})  # These only order the work.
 _TYPE_WORDS: dict[StoredType, re.Pattern[str]] = {
     EightBit.INT8: re.compile(r"\b(?:Int8|INT8)\b"),
     EightBit.FP8: re.compile(r"\bFP8"),
@@ -43,13 +43,13 @@ _TENSOR = re.compile(r", Dimensions: \[(?P<dims>[^\]]*)\], [^{}]*?Datatype: (?P<
 @dataclass(frozen=True)
 class Tensor:
     precision: StoredType | None
-    """None for wider integers, and where the listing gives no type."""
+    """This is None for wider integers, and where the listing gives no type."""
     size: int | None
-    """In elements; None when a dimension is dynamic."""
+    """Counts the elements. It is None when a dimension is dynamic."""
 
 
 @dataclass(frozen=True)
-class Layer:
+class ListedLayer:
     name: str
     kind: str
     tactic: str
@@ -61,7 +61,10 @@ class Layer:
 
     @property
     def precisions(self) -> set[StoredType]:
-        """Single numbers are left out: a 16-bit product has its alpha and beta in FP32, as constants or as inputs."""
+        """Returns the types of the layer's tensors.
+
+        Single numbers are left out, since a 16-bit product has its alpha and beta in FP32, as constants or as inputs.
+        """
         inputs = [tensor for tensor in self.inputs if tensor.size != 1 or self.kind != "gemm"]
         tensors = [*inputs, *self.outputs, *(c for c in self.constants if c.size != 1)]
         return {tensor.precision for tensor in tensors if tensor.precision}
@@ -75,7 +78,7 @@ class Layer:
 
     @property
     def accumulator(self) -> Precision | None:
-        """Where the tactic's name shows it."""
+        """Returns the accumulator's type, where the tactic's name shows it."""
         return next((precision for precision, words in _ACCUMULATORS.items() if words.search(self.tactic)), None)
 
     @property
@@ -83,7 +86,7 @@ class Layer:
         return self.tactic.startswith(("_gemm_mha", "_fmha")) or self.name.startswith(("_gemm_mha", "_fmha"))
 
 
-def from_inspector(text: str, node_names: Collection[str]) -> list[Layer] | None:
+def from_inspector(text: str, node_names: Collection[str]) -> list[ListedLayer] | None:
     mention = _mention(node_names)
     try:
         layers = [_from_json(entry, mention) for entry in json.loads(text, strict=False)["Layers"]]
@@ -92,7 +95,7 @@ def from_inspector(text: str, node_names: Collection[str]) -> list[Layer] | None
     return _kernels(layers, node_names)
 
 
-def from_log(messages: Iterable[str], node_names: Collection[str]) -> list[Layer] | None:
+def from_log(messages: Iterable[str], node_names: Collection[str]) -> list[ListedLayer] | None:
     text = next((message for message in messages if message.startswith("Layers:")), "")
     mention = _mention(node_names)
     # The builder may add words of its own to a mention, and a name may hold a line break.
@@ -102,31 +105,37 @@ def from_log(messages: Iterable[str], node_names: Collection[str]) -> list[Layer
         inputs, constants, outputs = (_from_text(row[part] or "") for part in ("inputs", "constants", "outputs"))
         nodes, position = mention.findall(metadata[0]), metadata.end()
         profile = _profile_in(row[0])
-        layers.append(Layer(row["name"], row["kind"], row["tactic"], inputs, constants, outputs, nodes, profile))
+        layers.append(ListedLayer(row["name"], row["kind"], row["tactic"], inputs, constants, outputs, nodes, profile))
     # Half a listing would give wrong counts, so it must have been read to the blank line that ends it.
     read_to_end = text.startswith("\n\n", position) or not text[position:].strip()
     return _kernels(layers, node_names) if read_to_end else None
 
 
 def logged_bytes(messages: Iterable[str], what: str) -> int | None:
-    """The largest, where each profile has its own."""
+    """Returns a total of memory from the log. It is the largest, where each profile has its own."""
     totals = (re.match(rf"Total {what} Memory: (\d+)", message) for message in messages)
     return max((int(total[1]) for total in totals if total), default=None)
 
 
-def profiles_in(layers: Iterable[Layer] | None) -> int:
+def profiles_in(layers: Iterable[ListedLayer] | None) -> int:
     return 0 if layers is None else max((layer.profile for layer in layers), default=0) + 1
 
 
 def _mention(node_names: Collection[str]) -> re.Pattern[str]:
-    """Names are printed unescaped, so those that hold the closing bracket are tried first, whole."""
+    """Returns a pattern for the mention of an ONNX node.
+
+    Names are printed unescaped, so those that hold the closing bracket are tried first, whole.
+    """
     awkward = sorted((name for name in node_names if "]" in name), key=len, reverse=True)
     name = "|".join([*map(re.escape, awkward), r"[^\]]*"])
     return re.compile(rf"\[ONNX Layer: ({name})\]")
 
 
-def _kernels(layers: list[Layer], node_names: Collection[str]) -> list[Layer] | None:
-    """Profiles are listed in turn, and only some rows say which they belong to. A compiled region has one."""
+def _kernels(layers: list[ListedLayer], node_names: Collection[str]) -> list[ListedLayer] | None:
+    """Returns the layers that are kernels, each with its profile.
+
+    Profiles are listed in turn, and only some rows say which they belong to. A compiled region belongs to one.
+    """
     known, kernels, profile = set(node_names), [], 0
     regions = [found[1] if (found := _REGION.search(layer.name)) else layer.name for layer in layers]
     for _, rows in groupby(zip(regions, layers, strict=True), key=itemgetter(0)):
@@ -150,7 +159,7 @@ def _from_text(text: str) -> list[Tensor]:
     ]
 
 
-def _from_json(entry: Mapping[str, Any], mention: re.Pattern[str]) -> Layer:
+def _from_json(entry: Mapping[str, Any], mention: re.Pattern[str]) -> ListedLayer:
     def tensors(key: str) -> list[Tensor]:
         return [
             # TensorRT 10 has one field for the layout and the type, and 11 has two.
@@ -161,7 +170,7 @@ def _from_json(entry: Mapping[str, Any], mention: re.Pattern[str]) -> Layer:
     # Layers that do not come from the graph compiler list their weights by role.
     roles = [value for value in entry.values() if isinstance(value, Mapping) and value.get("Count")]
     weights = [Tensor(_precision(role.get("Type", "")), role["Count"]) for role in roles]
-    return Layer(
+    return ListedLayer(
         name=entry["Name"],
         kind=entry["LayerType"],
         tactic=entry.get("TacticName", ""),

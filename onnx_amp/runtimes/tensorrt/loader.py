@@ -8,17 +8,17 @@ from onnx_amp.runtimes.results import Manifest
 from onnx_amp.runtimes.tensorrt import failures
 from onnx_amp.runtimes.tensorrt.library import Library, bind
 from onnx_amp.runtimes.tensorrt.manifest import misfits
-from onnx_amp.runtimes.tensorrt.network import load_plugins, started
+from onnx_amp.runtimes.tensorrt.network import instantiate, load_plugins
 
 
 def load_engine(library: Library, serialized: bytes, manifest: Manifest | None, label: str) -> Any:
-    """TensorRT has the last word on what loads. The manifest only explains a refusal."""
+    """Returns the loaded engine. TensorRT has the last word on what loads, and the manifest only explains a refusal."""
     from polygraphy.exception import PolygraphyException
 
     with library.listening() as log:
         load_plugins(library, manifest.settings.plugins if manifest else [])
         try:
-            return library.loaders.engine_from_bytes(serialized, started(library, library.trt.Runtime))
+            return library.loaders.engine_from_bytes(serialized, instantiate(library, library.trt.Runtime))
         except PolygraphyException as error:
             if unfit := failures.unfit_machine(library, log.errors):
                 raise unfit from error
@@ -35,7 +35,7 @@ def load_engine(library: Library, serialized: bytes, manifest: Manifest | None, 
 
 
 def inspect_engine(serialized: bytes, manifest: Manifest) -> str:
-    """The inspector's JSON; empty when the engine does not load, which need not spoil a good build."""
+    """Returns the inspector's JSON. It is empty when the engine does not load, which need not spoil a good build."""
     library = bind(manifest.flavor)
     try:
         engine = load_engine(library, serialized, manifest, "the engine")

@@ -1,4 +1,4 @@
-"""The file beside an engine that says what it is, and whether it fits this machine."""
+"""Reads and writes the file beside an engine that says what it is, and whether it fits this machine."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ _SUFFIXES = frozenset({".engine", ".plan", ".trt"})
 
 
 def is_engine(source: object) -> TypeGuard[StrPath]:
-    """By its first bytes or its suffix, so that a damaged engine is still reported as an engine."""
+    """Returns whether this is an engine, by its first bytes or its suffix, so that a damaged one still counts."""
     if not isinstance(source, str | os.PathLike):
         return False
     try:
@@ -33,12 +33,15 @@ def manifest_path(engine: StrPath) -> Path:
 
 
 def engine_for(graph: str, output: StrPath) -> Path:
-    """Where a graph's engine lies in a folder of engines. A lone model's graph has no name, and `output` is its."""
+    """Returns where a graph's engine lies in a folder of engines.
+
+    A lone model's graph has no name, and its engine is `output` itself.
+    """
     return Path(output, f"{Path(graph).stem}.engine") if graph else Path(output)
 
 
 def with_manifest(engine: StrPath | None) -> list[Path]:
-    """The files that building to `engine` writes."""
+    """Returns the files that building to `engine` writes."""
     return [] if engine is None else [Path(engine), manifest_path(engine)]
 
 
@@ -48,12 +51,12 @@ def write_manifest(manifest: Manifest, engine: StrPath) -> None:
 
 
 def read_manifest(engine: StrPath) -> Manifest | None:
-    """None when there is none, or when another tool has since replaced the engine."""
+    """Returns the engine's manifest, or None when there is none or another tool has since replaced the engine."""
     path = manifest_path(engine)
     if not os.path.isfile(path) or not os.path.isfile(engine):
         return None
     content = read_json(path)
-    if not isinstance(content, dict) or "engine_sha256" not in content:  # another tool's file of that name
+    if not isinstance(content, dict) or "engine_sha256" not in content:  # This is another tool's file of that name.
         return None
     manifest = parse_document(Manifest, content, path)
     return manifest if manifest.engine_sha256 == sha256(engine) else None
@@ -65,7 +68,7 @@ def engine_precision(engine: StrPath) -> Precision | EightBit | None:
 
 
 def source_hash(files: Sequence[Path]) -> str:
-    """A lone file's own SHA-256; with external data, that of the files' digests in turn."""
+    """Returns a lone file's own SHA-256. With external data, it is that of the files' digests in turn."""
     digests = [sha256(file) for file in files]
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
@@ -75,13 +78,13 @@ def this_platform() -> str:
 
 
 def misfits(manifest: Manifest, flavor: Flavor, version: str, gpu: Gpu) -> list[str]:
-    """The known reasons why the engine would not load with this TensorRT on this GPU."""
+    """Returns the known reasons why the engine would not load with this TensorRT on this GPU."""
     reasons = []
     if (manifest.flavor, manifest.tensorrt_version) != (flavor, version):
         reasons.append(f"it was built by {manifest.runtime}, and this is {flavor.product} {version}")
     if not any(_takes_in(capability, gpu) for capability in manifest.compute_capabilities):
         reasons.append(f"it was built for {manifest.target}, and this is {gpu.name} ({gpu.capability})")
-    if manifest.flavor is Flavor.TENSORRT and manifest.platform != this_platform():  # RTX plans are portable
+    if manifest.flavor is Flavor.TENSORRT and manifest.platform != this_platform():  # RTX plans are portable.
         reasons.append(f"it was built on {manifest.platform}, and this is {this_platform()}")
     return reasons
 

@@ -16,21 +16,24 @@ _LOW = {"HALF": Precision.FP16, "BF16": Precision.BF16}
 
 
 class Network:
-    """Made by hand, since Polygraphy's loader hides the parser's errors and uses a logger of its own."""
+    """Holds a parsed network.
+
+    It is made without Polygraphy's loader, which hides the parser's errors and uses a logger of its own.
+    """
 
     def __init__(self, library: Library, path: Path) -> None:
         trt = library.trt
         trt.init_libnvinfer_plugins(library.logger, "")
-        self.builder = started(library, trt.Builder)
-        # Opt-in on TensorRT 10; later releases have no other mode.
+        self.builder = instantiate(library, trt.Builder)
+        # TensorRT 10 must be asked for strong types. Later releases have no other mode.
         self.definition = self.builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        self.parser = trt.OnnxParser(self.definition, library.logger)  # owns the weights, so must be kept
+        self.parser = trt.OnnxParser(self.definition, library.logger)  # It owns the weights, so it must be kept.
         if not self.parser.parse_from_file(str(path)):
             raise failures.parse_failure(library, self.parser)
 
         layers = [self.definition.get_layer(i) for i in range(self.definition.num_layers)]
         self.has_attention = any(layer.type.name == "ATTENTION_INPUT" for layer in layers)
-        if self.has_attention:  # or the build fails wherever there is no fused kernel, as in FP32
+        if self.has_attention:  # Otherwise the build fails wherever there is no fused kernel, as in FP32.
             library.loaders.set_decomposable_attentions((self.builder, self.definition, self.parser))
         inputs = [self.definition.get_input(i) for i in range(self.definition.num_inputs)]
         outputs = [self.definition.get_output(i) for i in range(self.definition.num_outputs)]
@@ -43,13 +46,16 @@ class Network:
 
     @property
     def precision(self) -> Precision:
-        """The 16-bit type that most of its tensors have; FP32 when there are none."""
+        """Returns the 16-bit type that most of the network's tensors have, or FP32 when there are none."""
         counts = Counter(self.low_tensors.values())
         return max(counts, key=counts.__getitem__, default=Precision.FP32)
 
 
-def started(library: Library, kind: Any) -> Any:
-    """A Builder or a Runtime. Where CUDA does not start, the bindings say only that they got a null pointer."""
+def instantiate(library: Library, kind: Any) -> Any:
+    """Returns a new Builder or Runtime.
+
+    Where CUDA does not start, the bindings say only that they got a null pointer.
+    """
     try:
         return kind(library.logger)
     except TypeError as error:
@@ -59,7 +65,7 @@ def started(library: Library, kind: Any) -> Any:
 
 
 def dtype_name(dtype: Any) -> str:
-    """NumPy's name, or that of ml_dtypes, for one of TensorRT's types."""
+    """Returns NumPy's name, or that of ml_dtypes, for one of TensorRT's types."""
     return _NUMPY_NAMES.get(dtype.name, str(dtype.name).lower())
 
 

@@ -15,7 +15,10 @@ from onnx_amp.options.shapes import names_an_axis
 
 @contextmanager
 def without_placeholders(path: Path) -> Iterator[tuple[Path, list[str]]]:
-    """The model to parse, and what to tell the user. It takes a copy: once parsed, a name cannot be taken back."""
+    """Yields the model to parse, and what to tell the user.
+
+    It takes a copy, since a name cannot be taken back once it is parsed.
+    """
     model = open_model(path)
     graph = model.proto.graph
     if not _repeated([*graph.input, *graph.output]):

@@ -1,4 +1,4 @@
-"""The child process that TensorRT builds in. It waits a little for the next build, since a search makes many."""
+"""Keeps the child process that TensorRT builds in. It waits a little for the next build, since a search makes many."""
 
 import atexit
 import os
@@ -13,7 +13,7 @@ from onnx_amp.files import scratch_folder
 from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes.child import Child
 
-_IDLE_SECONDS = 10.0  # meanwhile it holds its memory, and on a GPU a CUDA context
+_IDLE_SECONDS = 10.0  # Meanwhile it holds its memory, and on a GPU a CUDA context.
 _READ_AT_START = ("CUDA_", "LD_", "PATH", "POLYGRAPHY_", "TRT_")
 
 _lock = threading.Lock()
@@ -22,7 +22,10 @@ _waiting: list[tuple[Hashable, Child, threading.Timer]] = []
 
 @contextmanager
 def process_for(flavor: Flavor, plugins: Sequence[str] = ()) -> Iterator[Child]:
-    """Anything but bad input ends the process at once: Ctrl-C, SIGTERM, or a failure that may have spoilt it."""
+    """Lends a process for one build.
+
+    Anything but bad input ends it at once: Ctrl-C, SIGTERM, or a failure that may have spoilt it.
+    """
     variables = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
     kind = flavor, frozenset(variables.items()), tuple(sys.path)
     with scratch_folder() as folder:
@@ -45,7 +48,7 @@ def process_for(flavor: Flavor, plugins: Sequence[str] = ()) -> Iterator[Child]:
 
 @atexit.register
 def dismiss() -> None:
-    """End the process that waits, if there is one."""
+    """Ends the process that waits, if there is one."""
     _take(None)
 
 
@@ -54,7 +57,7 @@ def _start(flavor: Flavor) -> Child:
 
 
 def _take(wanted: Hashable) -> Child | None:
-    """The waiting process if it is of this kind. Any other is ended."""
+    """Returns the waiting process if it is of this kind, and ends any other."""
     found = None
     with _lock:
         while _waiting:
@@ -76,13 +79,13 @@ def _keep(kind: Hashable, child: Child) -> None:
 
 
 def _use_temporary_folder(folder: str) -> None:
-    """In the child, which cannot clean up after itself when it is killed."""
+    """Points the child at a folder that the parent removes, since a child that is killed cannot clean up."""
     os.environ.update(dict.fromkeys(("TMPDIR", "TMP", "TEMP"), folder))
     tempfile.tempdir = None
 
 
 def _forget() -> None:
-    """A fork must not share its parent's process."""
+    """Forgets the waiting process, which a fork must not share with its parent."""
     global _lock
     _lock = threading.Lock()
     _waiting.clear()

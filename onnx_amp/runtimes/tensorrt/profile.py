@@ -1,4 +1,4 @@
-"""The shapes that an engine accepts: by input as trtexec spells them, or by axis."""
+"""Describes the shapes that an engine accepts: by input as trtexec spells them, or by axis."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from onnx_amp.text import some
 
 @dataclass(frozen=True)
 class ShapeRequest:
-    """What the user asked for. Shapes go by input name, which may hold `*`."""
+    """Holds what the user asked for. Shapes go by input name, which may hold `*`."""
 
     min: dict[str, Shape] = field(default_factory=dict)
     opt: dict[str, Shape] = field(default_factory=dict)
@@ -36,7 +36,10 @@ class ShapeRequest:
         max_shapes: Shapes | None = None,
         profiles: Iterable[str] = (),
     ) -> Self:
-        """Axes that are named among the shapes hold for every profile that does not name them itself."""
+        """Reads the options.
+
+        Axes that are named among the shapes hold for every profile that does not name them itself.
+        """
         opt = parse_shapes(shapes)
         opt.update(parse_shapes(opt_shapes))
         shared = _joined(axes_among(min_shapes), axes_among(shapes) | axes_among(opt_shapes), axes_among(max_shapes))
@@ -48,7 +51,7 @@ class ShapeRequest:
         return cls.parse(options.shapes, options.min_shapes, options.opt_shapes, options.max_shapes, options.profiles)
 
     def for_inputs(self, inputs: Sequence[Port]) -> Self:
-        """Without the names that only the other graphs of a folder have."""
+        """Returns the request without the names that only the other graphs of a folder have."""
         low, usual, high = (
             {key: shape for key, shape in table.items() if any(_matches(key, port.name) for port in inputs)}
             for table in (self.min, self.opt, self.max)
@@ -72,7 +75,7 @@ class ShapeRequest:
             raise InputError(f"A range is given for the axis {axis!r}. {there}{near_names(axis, known)}")
 
     def range_of(self, port: Port) -> ShapeRange | None:
-        """A bound that was left out is copied from its neighbour."""
+        """Returns the range that was asked for this input. A bound that was left out is copied from its neighbour."""
         low, usual, high = (_look_up(table, port) for table in (self.min, self.opt, self.max))
         usual = next((shape for shape in (usual, high, low) if shape is not None), None)
         if usual is None:
@@ -85,7 +88,7 @@ def needs_range(port: Port) -> bool:
 
 
 def extent(port: Port, array: NDArray[Any]) -> Shape:
-    """What a profile limits: an array's shape, or the values of one that holds a shape."""
+    """Returns what a profile limits: an array's shape, or the values of one that holds a shape."""
     return [int(n) for n in (np.ravel(array) if port.is_shape_tensor else np.shape(array))]
 
 
@@ -96,7 +99,7 @@ def covers(limits: ShapeRange, shape: Sequence[int]) -> bool:
 
 
 def distance(profile: Profile, shapes: Mapping[str, Shape]) -> float:
-    """How far these shapes are from those that a profile is tuned for, by ratio."""
+    """Returns how far these shapes are from those that a profile is tuned for, by ratio."""
     pairs = (pair for name, shape in shapes.items() for pair in zip(profile[name].opt, shape, strict=True))
     return sum(abs(math.log((abs(usual) + 1) / (abs(size) + 1))) for usual, size in pairs)
 
@@ -106,7 +109,10 @@ def _axis_names(inputs: Sequence[Port]) -> list[str]:
 
 
 def _joined(low: AxisRanges, usual: AxisRanges, high: AxisRanges) -> AxisRanges:
-    """As for shapes, a bound that was left out is copied from its neighbour."""
+    """Joins three bounds into a range for each axis.
+
+    As for shapes, one that was left out is copied from its neighbour.
+    """
     joined = {}
     for name, sizes in (low | high | usual).items():
         joined[name] = low.get(name, sizes)[0], sizes[1], high.get(name, sizes)[2]
@@ -120,6 +126,6 @@ def _matches(key: str, name: str) -> bool:
 
 
 def _look_up(table: Mapping[str, Shape], port: Port) -> Shape | None:
-    if port.name in table or not needs_range(port):  # a wildcard passes over inputs of a fixed shape
+    if port.name in table or not needs_range(port):  # A wildcard passes over inputs of a fixed shape.
         return table.get(port.name)
     return next((shape for key, shape in table.items() if _matches(key, port.name)), None)

@@ -1,7 +1,7 @@
-"""From what the user asked for, and the samples, to an engine's profiles.
+"""Works out an engine's profiles from what the user asked for, and from the samples.
 
-An axis takes its range from the first of these that has one: the profile that names it, an input whose shapes
-are given, the axes that it follows from, and the samples. So its dimensions agree, as TensorRT requires.
+An axis takes its range from the first of these that has one: the profile that names it, an input whose shapes are
+given, the axes that it follows from, and the samples. So its dimensions agree, as TensorRT requires.
 """
 
 import shlex
@@ -15,23 +15,23 @@ from numpy.typing import NDArray
 from onnx_amp.errors import InputError
 from onnx_amp.options.shapes import AxisRanges, Sizes, spell, spell_profile
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
-from onnx_amp.runtimes.tensorrt.axes import Axes, Row, has_switch, name_at, pattern_of, places_of, unnamed
+from onnx_amp.runtimes.tensorrt.axes import Axes, SampleSizes, has_switch, name_at, pattern_of, places_of, unnamed_axis
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, extent, needs_range
 from onnx_amp.text import some
 
-Feeds = Mapping[str, NDArray[Any]]
+_Feeds = Mapping[str, NDArray[Any]]
 
 
 class Resolved(NamedTuple):
     profiles: list[Profile]
-    """At least one, and no two the same."""
+    """There is at least one, and no two are the same."""
     remarks: list[str]
     narrow: list[AxisRanges]
-    """Each profile by axis, if the remarks are that the samples limit it."""
+    """Holds each profile by axis, if the remarks say that the samples limit it."""
 
 
-def resolve(inputs: Sequence[Port], request: ShapeRequest, samples: Iterable[Feeds]) -> Resolved:
-    """The samples are read only if the request leaves an axis open."""
+def resolve(inputs: Sequence[Port], request: ShapeRequest, samples: Iterable[_Feeds]) -> Resolved:
+    """Returns the profiles for these inputs. The samples are read only if the request leaves an axis open."""
     request.check_names(inputs)
     shaped = {port.name: _checked(port, limits) for port in inputs if (limits := request.range_of(port))}
     ports = list(filter(needs_range, inputs))
@@ -59,7 +59,7 @@ def widening(profiles: Iterable[AxisRanges]) -> str:
 
 
 def spanning(profiles: Iterable[AxisRanges]) -> AxisRanges:
-    """One that covers them all."""
+    """Returns one profile that covers all of these."""
     whole: AxisRanges = {}
     for name, sizes in (entry for profile in profiles for entry in profile.items()):
         low, usual, high = whole.get(name, sizes)
@@ -69,14 +69,14 @@ def spanning(profiles: Iterable[AxisRanges]) -> AxisRanges:
 
 @dataclass
 class _Draft:
-    """One profile, axis by axis."""
+    """Works out one profile, axis by axis."""
 
     ports: Sequence[Port]
     axes: Axes
     shaped: Mapping[str, ShapeRange]
     given: AxisRanges
-    rows: Sequence[Row] = ()
-    """The commonest first."""
+    rows: Sequence[SampleSizes] = ()
+    """Holds the samples' sizes, with the commonest first."""
 
     def __post_init__(self) -> None:
         self.sampled: AxisRanges = {}
@@ -93,7 +93,7 @@ class _Draft:
         return {port.name: _checked(port, self._range(port)) for port in self.ports}
 
     def by_axis(self) -> AxisRanges:
-        """What a flag would say to give the same."""
+        """Returns the ranges that --profile would need to give the same profile."""
         ranges = self.sampled | self.given
         return {name: ranges[name] for name in (*self.axes.at.values(), *self.given) if name in ranges}
 
@@ -115,7 +115,7 @@ class _Draft:
     def _sizes(self, name: str) -> Sizes | None:
         if name not in self._known:
             ways = [self._from_shapes, self._from_formula]
-            if self.axes.sources(name) & self.given.keys():  # the shapes were written for other sizes of those
+            if self.axes.sources(name) & self.given.keys():  # The shapes were written for other sizes of those axes.
                 ways.reverse()
             self._known[name] = ways[0](name) or ways[1](name) or self._from_samples(name)
         return self._known[name]
@@ -142,7 +142,7 @@ class _Draft:
 
 
 def _let_cache_be_empty(profile: Profile, ports: Sequence[Port]) -> None:
-    """A cache is the inputs whose names start alike. Where one of them may be empty, all may."""
+    """Lets all of a cache be empty, where one of its inputs may be. A cache is the inputs whose names start alike."""
     parts = {
         place: (place[0].partition(".")[0], len(port.shape), place[1]) for port in ports for place in places_of(port)
     }
@@ -152,46 +152,55 @@ def _let_cache_be_empty(profile: Profile, ports: Sequence[Port]) -> None:
             profile[name].min[index] = 0
 
 
-def _rows(ports: Sequence[Port], samples: Iterable[Feeds]) -> list[Row]:
-    """Each set of shapes once, the commonest first: the engine is tuned for that one, since its shapes agree."""
+def _rows(ports: Sequence[Port], samples: Iterable[_Feeds]) -> list[SampleSizes]:
+    """Returns each set of the samples' shapes once, with the commonest first.
+
+    The engine is tuned for that one, since its shapes agree.
+    """
     seen = Counter(tuple(tuple(extent(port, _fed(port, feeds))) for port in ports) for feeds in samples)
     for port, shapes in zip(ports, zip(*seen, strict=True), strict=False):
         if len({len(shape) for shape in shapes}) > 1:
             raise InputError(f"The samples give {port.name!r} different ranks, and an engine takes only one.")
         for shape in set(shapes):
             _require_fit(port, shape)
-    rows: list[Row] = [
+    rows: list[SampleSizes] = [
         {place: shape[place[1]] for port, shape in zip(ports, shapes, strict=True) for place in places_of(port)}
         for shapes, _ in seen.most_common()
     ]
-    return sorted(rows, key=_has_empty_input)  # nothing is learnt from tuning for no work
+    return sorted(rows, key=_has_empty_input)  # Nothing is learnt from tuning for no work.
 
 
-def _fed(port: Port, feeds: Feeds) -> NDArray[Any]:
+def _fed(port: Port, feeds: _Feeds) -> NDArray[Any]:
     if port.name not in feeds:
         raise InputError(f"A sample has no value for the input {port.name!r}.")
     return feeds[port.name]
 
 
-def _has_empty_input(row: Row) -> bool:
+def _has_empty_input(row: SampleSizes) -> bool:
     return 0 in row.values()
 
 
-def _families(rows: Sequence[Row]) -> list[Sequence[Row]]:
-    """A generator's prompts meet an empty cache, and its steps are one token long. Each needs its own kernels."""
+def _families(rows: Sequence[SampleSizes]) -> list[Sequence[SampleSizes]]:
+    """Splits a generator's samples into prompts and steps, which each need their own kernels.
+
+    Its prompts meet an empty cache, and its steps are one token long.
+    """
     prompts, steps = [row for row in rows if _has_empty_input(row)], [row for row in rows if not _has_empty_input(row)]
     single = [place for place in rows[0] if steps and all(row[place] == 1 for row in steps)]
     return [prompts, steps] if any(row[place] > 1 for row in prompts for place in single) else [rows]
 
 
-def _within(given: AxisRanges, axes: Axes, rows: Sequence[Row]) -> list[Row]:
+def _within(given: AxisRanges, axes: Axes, rows: Sequence[SampleSizes]) -> list[SampleSizes]:
     first = {name: place for place, name in reversed(axes.at.items()) if name in given and place in rows[0]}
     limits = {place: given[name] for name, place in first.items()}
     return [row for row in rows if all(low <= row[place] <= high for place, (low, _, high) in limits.items())]
 
 
 def _remarks(drafts: Sequence[_Draft]) -> list[str]:
-    """Samples come in full batches and at a few lengths, so a range that spans them may refuse real inputs."""
+    """Warns of ranges that came from the samples.
+
+    Those come in full batches and at a few lengths, so a range that spans them may refuse real inputs.
+    """
     ports, axes = drafts[0].ports, drafts[0].axes
     named = {name_at(port, index) for port in ports for _, index in places_of(port)}
     inner = {name for (_, index), name in axes.at.items() if index > 0 and name in named}
@@ -219,7 +228,7 @@ def _no_range(draft: _Draft) -> str:
     sizes = [8 if size < 0 else size for size in pattern_of(first)]
     names = draft.open_axes()
     by_axis = f"--profile {shlex.quote(spell_profile(dict.fromkeys(names, (1, 8, 64))))} for a range by axis, "
-    are_named = names and not set(names) & set(map(unnamed, draft.axes.at))
+    are_named = names and not set(names) & set(map(unnamed_axis, draft.axes.at))
     return (
         f"An engine needs a range for each dynamic input, and there is none for {some(described, 4)}. Give "
         f"{by_axis if are_named else ''}--shapes {first.name}:{spell(sizes)} for one size, --min-shapes, "

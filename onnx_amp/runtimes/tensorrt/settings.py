@@ -10,7 +10,7 @@ from onnx_amp.options.declared import BuildTable
 from onnx_amp.runtimes.results import Gpu, Settings
 from onnx_amp.runtimes.tensorrt.library import Release
 
-_TURING = "7.5"  # RTX has code for it, but only on request
+_TURING = "7.5"  # RTX has code for it, but only on request.
 _FIRST_WITH_FP8 = 8.9
 
 
@@ -45,7 +45,7 @@ def refuse_ignored(flavor: Flavor, settings: Settings) -> None:
 
 
 def fit_to(release: Release, settings: Settings, gpu: Gpu | None) -> Settings:
-    """Refuse what this flavour cannot do, and aim at this machine's GPU where the default would not."""
+    """Refuses what this flavour cannot do, and aims at this machine's GPU where the default would not."""
     refuse_ignored(release.flavor, settings)
     if release.flavor is Flavor.TENSORRT:
         return settings
@@ -75,7 +75,7 @@ def fit_to_fp8(release: Release, settings: Settings, gpu: Gpu | None) -> Setting
 
 
 def target(release: Release, settings: Settings, gpu: Gpu | None) -> tuple[str, list[str]]:
-    """The GPUs that the engine will run on: in words, and as compute capabilities."""
+    """Returns the GPUs that the engine will run on: in words, and as compute capabilities."""
     if release.flavor is Flavor.RTX or gpu is None:
         capabilities = settings.compute_capabilities or [c for c in release.rtx_targets if c != _TURING]
         return f"compute capability {', '.join(capabilities)}", capabilities

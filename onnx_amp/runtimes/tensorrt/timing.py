@@ -12,12 +12,12 @@ _FEWEST_RUNS = 20
 
 @dataclass(frozen=True)
 class Times:
-    """In seconds."""
+    """Holds what was timed, in seconds."""
 
     latencies: list[float]
-    """Of single runs, each from its enqueue to the end of its last kernel."""
+    """Holds the times of single runs, each from its enqueue to the end of its last kernel."""
     interval: float
-    """Between runs that are enqueued back to back."""
+    """Holds the time between runs that are enqueued back to back."""
     uploads: list[float]
     downloads: list[float]
 
@@ -25,7 +25,7 @@ class Times:
 def measure(
     runner: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, warmup: float, duration: float
 ) -> Times:
-    """`runner` is an active TrtRunner that has just turned the raw `inputs` into the raw `outputs`."""
+    """Times an engine. `runner` is an active TrtRunner that has just turned the raw `inputs` into the raw `outputs`."""
     stream = runner.stream
 
     def execute() -> None:
@@ -55,7 +55,7 @@ def measure(
             taken.append(timed(work))
         return taken
 
-    repeated(execute, warmup)  # clocks rise, and TensorRT-RTX compiles its kernels
+    repeated(execute, warmup)  # Clocks rise, and TensorRT-RTX compiles its kernels.
     latencies = repeated(execute, duration)
     interval = timed(execute, len(latencies)) / len(latencies)
     return Times(latencies, interval, repeated(upload, 0), repeated(download, 0))

@@ -14,10 +14,12 @@ from tests.graphs import normal
 def judged(reference, candidate, feed, *, name="y", task=None, about=None, truths=(), labels=None, **budget):
     """One batch, in which each row is an item."""
     sample = Sample("batch", {"x": feed}, labels, tuple(f"item {row}" for row in range(len(feed))), 0, tuple(truths))
-    ours, theirs = ({name: np.float32(side) if side.dtype == float else side} for side in (reference, candidate))
-    reading = recognise(TaskHints(about or About(), (), None), task and TaskName(task), [(sample, ours)])
+    reference_outputs, candidate_outputs = (
+        {name: np.float32(side) if side.dtype == float else side} for side in (reference, candidate)
+    )
+    reading = recognise(TaskHints(about or About(), (), None), task and TaskName(task), [(sample, reference_outputs)])
     comparison = Comparison(Budget.parse("fp16", **budget), [reading.start(brief=False)] if reading else [])
-    comparison.add(sample, ours, theirs)
+    comparison.add(sample, reference_outputs, candidate_outputs)
     return comparison.finish("the test", Samples([], "made-up outputs"))
 
 

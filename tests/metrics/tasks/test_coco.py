@@ -27,7 +27,7 @@ def random_image(random):
     return truth, Boxes(guesses, scores, labels)[np.argsort(-scores)]
 
 
-def their_map(images):
+def pycocotools_map(images):
     def entry(image, corners, label, **more):
         box = [*corners[:2], *(corners[2:] - corners[:2])]
         return {"image_id": image, "category_id": int(label), "bbox": box, "area": box[2] * box[3], **more}
@@ -53,11 +53,11 @@ def their_map(images):
 def test_the_map_is_cocoevals_also_when_images_are_drawn_again(seed):
     random = np.random.default_rng(seed)
     images = [random_image(random) for _ in range(20)]
-    ours = mean_average_precision(*zip(*images, strict=True))
-    assert ours(np.ones(20)) == pytest.approx(their_map(images), abs=1e-9)
+    weighted_map = mean_average_precision(*zip(*images, strict=True))
+    assert weighted_map(np.ones(20)) == pytest.approx(pycocotools_map(images), abs=1e-9)
     drawn = random.integers(20, size=20)
-    again = their_map([images[index] for index in drawn])
-    assert ours(np.bincount(drawn, minlength=20).astype(float)) == pytest.approx(again, abs=1e-9)
+    again = pycocotools_map([images[index] for index in drawn])
+    assert weighted_map(np.bincount(drawn, minlength=20).astype(float)) == pytest.approx(again, abs=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ LABELS = np.arange(80) % 8
 VECTORS = normal(8, 32)[LABELS] + normal(80, 32, scale=1.5)
 
 
-def searched(ours, theirs, **options):
-    return judged(ours, theirs, normal(len(ours), 5), name="embedding", **{"task": TASK, **options})
+def searched(reference, candidate, **options):
+    return judged(reference, candidate, normal(len(reference), 5), name="embedding", **{"task": TASK, **options})
 
 
 def top_ten(vectors):
@@ -55,10 +55,10 @@ def test_a_common_offset_hides_no_wrong_order():
 
 
 def test_one_wrong_sample_fails_beyond_those_searched():
-    ours = normal(2010, 16)
-    theirs = ours.copy()
-    theirs[-1] = ours[0]
-    assert failed(searched(ours, theirs)) == {"embedding-drift"}
+    reference = normal(2010, 16)
+    candidate = reference.copy()
+    candidate[-1] = reference[0]
+    assert failed(searched(reference, candidate)) == {"embedding-drift"}
 
 
 def test_too_few_samples_keep_their_limits():

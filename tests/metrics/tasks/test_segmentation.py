@@ -54,16 +54,16 @@ def test_a_lost_small_class_fails(form):
 
 
 def test_a_whole_tied_region_may_change():
-    ours, theirs = scene(), scene()
-    ours[:, 2, 50:], theirs[:, 2, 50:] = 4.999, 5.001
-    validation = judged(ours, theirs, photos(), task=TASK)
+    reference, candidate = scene(), scene()
+    reference[:, 2, 50:], candidate[:, 2, 50:] = 4.999, 5.001
+    validation = judged(reference, candidate, photos(), task=TASK)
     assert validation.passed and validation.task.metrics["iou"].value < 0.1
 
 
 def test_a_narrow_lead_does_not_excuse_a_collapse():
-    ours, theirs = scene(), scene()
-    ours[0, 2, 55:60, 55:60] = 5.001
-    assert "stray-pixels" in failed(judged(ours, theirs, photos(), task=TASK))
+    reference, candidate = scene(), scene()
+    reference[0, 2, 55:60, 55:60] = 5.001
+    assert "stray-pixels" in failed(judged(reference, candidate, photos(), task=TASK))
 
 
 def test_a_sharp_outline_may_move_where_drift_would_fail():
@@ -74,17 +74,17 @@ def test_a_sharp_outline_may_move_where_drift_would_fail():
 
 
 def test_a_large_object_hides_no_small_one_of_its_class():
-    theirs = sigmoid(20 * (discs(size=128) + 60))
-    ours = theirs.copy()
-    ours[1, 0, 120:124, 120:124] = 1
-    assert failed(judged(ours, theirs, photos(size=128))) == {"stray-pixels"}
+    candidate = sigmoid(20 * (discs(size=128) + 60))
+    reference = candidate.copy()
+    reference[1, 0, 120:124, 120:124] = 1
+    assert failed(judged(reference, candidate, photos(size=128))) == {"stray-pixels"}
 
 
 def test_a_lost_thin_line_is_no_outline():
-    theirs = sigmoid(20 * discs())
-    ours = theirs.copy()
-    ours[1, 0, 60, 5:25] = 1
-    assert failed(judged(ours, theirs, photos())) == {"stray-pixels"}
+    candidate = sigmoid(20 * discs())
+    reference = candidate.copy()
+    reference[1, 0, 60, 5:25] = 1
+    assert failed(judged(reference, candidate, photos())) == {"stray-pixels"}
 
 
 @pytest.mark.parametrize(
@@ -116,11 +116,11 @@ def test_labels_are_told_from_ties_by_trials():
 def test_miou_leaves_out_what_is_unlabelled():
     truths = np.zeros((2, 8, 8), np.int32)
     truths[:, :4], truths[:, 6:], truths[1, :4] = 1, 255, 255  # the second image has only 0 and 255
-    ours = np.zeros((2, 4, 4), np.int64)
-    ours[:, :2] = 1
-    theirs = ours.copy()
-    theirs[0, 1] = 0
-    miou = judged(ours, theirs, photos(2, 8), task=TASK, truths=truths).task.metrics["miou"]
+    reference = np.zeros((2, 4, 4), np.int64)
+    reference[:, :2] = 1
+    candidate = reference.copy()
+    candidate[0, 1] = 0
+    miou = judged(reference, candidate, photos(2, 8), task=TASK, truths=truths).task.metrics["miou"]
     assert (miou.reference, miou.candidate) == pytest.approx((1, (16 / 32 + 32 / 48) / 2))
 
 

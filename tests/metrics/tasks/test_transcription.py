@@ -23,18 +23,18 @@ def logits(texts):
     return scores
 
 
-def heard(ours, theirs, **options):
-    return judged(ours, theirs, normal(len(ours), 400), name="logits", **{"about": SPEECH, **options})
+def heard(reference, candidate, **options):
+    return judged(reference, candidate, normal(len(reference), 400), name="logits", **{"about": SPEECH, **options})
 
 
 def test_error_rates_are_jiwers():
-    ours = ["the cat sat on a mat", *TEXTS[1:]]
-    theirs = ["the cat sat on a mat", "a litle green bottle", "", "one two two three for"]
-    metrics = heard(logits(ours), logits(theirs), truths=TEXTS).task.metrics
+    reference = ["the cat sat on a mat", *TEXTS[1:]]
+    candidate = ["the cat sat on a mat", "a litle green bottle", "", "one two two three for"]
+    metrics = heard(logits(reference), logits(candidate), truths=TEXTS).task.metrics
     for labelled, unlabelled, rate in ("wer", "word-error", jiwer.wer), ("cer", "char-error", jiwer.cer):
-        assert metrics[labelled].reference == pytest.approx(rate(TEXTS, ours))
-        assert metrics[labelled].candidate == pytest.approx(rate(TEXTS, theirs))
-        assert metrics[unlabelled].value == pytest.approx(rate(ours, theirs))
+        assert metrics[labelled].reference == pytest.approx(rate(TEXTS, reference))
+        assert metrics[labelled].candidate == pytest.approx(rate(TEXTS, candidate))
+        assert metrics[unlabelled].value == pytest.approx(rate(reference, candidate))
     assert metrics["strings-changed"].value == 0.75
 
 
@@ -48,17 +48,17 @@ def test_one_wrong_letter_fails_among_thousands(form):
 
 
 def test_a_near_tie_passes_in_a_short_text():
-    ours, theirs = logits(["cat"]), logits(["cat"])
-    ours[0, 0, PIECES.index("b")], theirs[0, 0, PIECES.index("b")] = 11.99, 12.01
-    validation = heard(ours, theirs)
+    reference, candidate = logits(["cat"]), logits(["cat"])
+    reference[0, 0, PIECES.index("b")], candidate[0, 0, PIECES.index("b")] = 11.99, 12.01
+    validation = heard(reference, candidate)
     assert validation.passed and validation.task.metrics["strings-changed"].value == 1
 
 
 def test_a_letter_may_come_a_frame_late():
-    ours, theirs = logits(TEXTS), logits(TEXTS)
-    ours[0, 0, 0], theirs[0, 0, 0] = 11.99, 12.01
-    theirs[0, 1, PIECES.index("t")] = 12.5
-    assert heard(ours, theirs).task.metrics["clear-char-error"].value == 0
+    reference, candidate = logits(TEXTS), logits(TEXTS)
+    reference[0, 0, 0], candidate[0, 0, 0] = 11.99, 12.01
+    candidate[0, 1, PIECES.index("t")] = 12.5
+    assert heard(reference, candidate).task.metrics["clear-char-error"].value == 0
 
 
 def test_scores_are_held_where_the_strings_stay():
@@ -80,9 +80,9 @@ def test_time_may_come_first():
 
 
 def test_a_limit_on_wer_is_on_its_rise():
-    ours, theirs = logits(TEXTS), logits(["the bat sat on the mat", *TEXTS[1:]])
-    assert "wer" in failed(heard(ours, theirs, truths=TEXTS, metric=["wer=0.01"]))
-    assert "wer" not in failed(heard(theirs, ours, truths=TEXTS, metric=["wer=0.01"]))
+    reference, candidate = logits(TEXTS), logits(["the bat sat on the mat", *TEXTS[1:]])
+    assert "wer" in failed(heard(reference, candidate, truths=TEXTS, metric=["wer=0.01"]))
+    assert "wer" not in failed(heard(candidate, reference, truths=TEXTS, metric=["wer=0.01"]))
 
 
 def test_without_a_vocabulary_only_the_user_replaces_the_limits():

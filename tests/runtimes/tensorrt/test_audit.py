@@ -178,7 +178,7 @@ def test_an_fp32_accumulator_costs_no_kernel_and_no_weight_memory(layer):
 def test_a_product_that_asks_for_an_fp32_accumulator_is_held_to_it(tactic, status):
     model = with_names(parse("g (float[8,64] x) => (float[8,64] y) { y = MatMul(x, w) }", w=weight(64, 64)))
     result = convert(model, accumulate="fp32")
-    layers = [listing.Layer("product", "gemm", tactic, [], [], [], ["y"])]
+    layers = [listing.ListedLayer("product", "gemm", tactic, [], [], [], ["y"])]
     found = auditing.describe(layers, "inspector", None, None)
     auditing.examine(found, layers, load(result.model), result.plan, [])
     assert auditing.verdict(found, result.plan).status == status
