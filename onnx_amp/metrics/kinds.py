@@ -24,8 +24,7 @@ def kind_of(name: str, output: NDArray[Any], sample: Sample) -> Kind:
         return Kind.TENSOR
     if _EMBEDDING.search(name):
         return Kind.EMBEDDING
-    feeds = [feed for feed in sample.feeds.values() if isinstance(feed, np.ndarray)]
-    tokens = [feed.shape for feed in feeds if feed.dtype.kind in "iu" and feed.ndim == 2]
+    tokens = [feed.shape for feed in token_feeds(sample)]
     named_scores = is_named_as_scores(name)
     if len(shape) == 3:
         if not tokens:
@@ -37,10 +36,19 @@ def kind_of(name: str, output: NDArray[Any], sample: Sample) -> Kind:
         return Kind.EMBEDDING if shape[:2] in tokens else Kind.TENSOR
     if shape in tokens:  # It has a score for each position, as in question answering.
         return Kind.TENSOR
-    from_images = any(feed.ndim == 4 and len(feed) == shape[0] + sample.padding for feed in feeds)
+    from_images = any(feed.ndim == 4 and len(feed) == shape[0] + sample.padding for feed in tensor_feeds(sample))
     if named_scores or from_images or sample.labels is not None or are_probabilities(output.reshape(shape)):
         return Kind.CLASSES
     return Kind.TENSOR
+
+
+def tensor_feeds(sample: Sample) -> list[NDArray[Any]]:
+    return [feed for feed in sample.feeds.values() if isinstance(feed, np.ndarray)]
+
+
+def token_feeds(sample: Sample) -> list[NDArray[Any]]:
+    """Returns the inputs that may hold a row of tokens for each item."""
+    return [feed for feed in tensor_feeds(sample) if feed.dtype.kind in "iu" and feed.ndim == 2]
 
 
 def is_named_as_scores(name: str) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.distance import Compared, compared
-from onnx_amp.metrics.kinds import vector_shape
+from onnx_amp.metrics.kinds import token_feeds, vector_shape
 from onnx_amp.metrics.moments import Moments, VectorSums, row_blocks, take_sums
 from onnx_amp.metrics.result import Kind
 from onnx_amp.runtimes.runner import Arrays
@@ -45,8 +45,7 @@ class Pair:
     @cached_property
     def runs_along_tokens(self) -> bool:
         """Returns whether the first two axes are those of an integer input, so that each token has a value."""
-        feeds = (feed for feed in self.sample.feeds.values() if isinstance(feed, np.ndarray) and feed.ndim == 2)
-        return any(feed.dtype.kind in "iu" and self._fits(feed) for feed in feeds)
+        return any(map(self._fits, token_feeds(self.sample)))
 
     @cached_property
     def attention_mask(self) -> Positions | None:

@@ -90,9 +90,8 @@ class _List:
         self._is_ranked = is_ranked
         self.first = first = match_rows(columns, reference, candidate, self._near)
         self.lost, self.gained, self._real = first.lost, first.gained, len(reference)
-        if (
-            len(reference) == len(candidate) > 1 and (reference[-1] == reference[-2]).all()
-        ):  # Padding makes way for whatever is found.
+        # Padding makes way for whatever is found.
+        if len(reference) == len(candidate) > 1 and (reference[-1] == reference[-2]).all():
             is_real_before, is_real_after = ((side != reference[-1]).any(1) for side in (reference, candidate))
             self.lost, self.gained = self.lost[is_real_before[self.lost]], self.gained[is_real_after[self.gained]]
             self._real = int(is_real_before.sum())
@@ -130,11 +129,12 @@ class _List:
         Rows that are still open but not far apart are the same row, and their error counts as drift.
         """
         last = match_rows(self.columns, self.reference[self.lost], self.candidate[self.gained], PART_SLACK * drift)
-        reference, candidate = (
+        return Matching(
             np.append(self.first.reference, self.lost[last.reference]),
             np.append(self.first.candidate, self.gained[last.candidate]),
+            self.lost[last.lost],
+            self.gained[last.gained],
         )
-        return Matching(reference, candidate, self.lost[last.lost], self.gained[last.gained])
 
 
 class RowJudge:
@@ -175,21 +175,22 @@ class RowJudge:
         for field in fields:
             reference, candidate = (field.rows(side[field.name]) for side in self._sides)
             reference, candidate = reference[lists, reference_rows], candidate[lists, candidate_rows]
-            if (
-                not field.whole_is_exact and reference.dtype.kind in "iu" and reference.shape[1] > 1
-            ):  # These are rounded coordinates.
-                reference = np.where(is_rounding(reference, candidate, self._drift), candidate, reference)
-            elif (
-                reference.dtype.kind == "f"
-                and reference.shape[1] > _MOST_COLUMNS
-                and len(np.union1d(reference, candidate)) == 2
-            ):
-                # A mask of floats may change as many pixels as one of booleans. In a norm, a few would be too many.
-                reference = np.where(
-                    (reference != candidate).mean(1, keepdims=True) <= self._drift, candidate, reference
-                )
-            aligned[field.name] = Aligned(reference, candidate, is_rows=True)
+            settled = _with_rounding_excused(field, reference, candidate, self._drift)
+            aligned[field.name] = Aligned(settled, candidate, is_rows=True)
         return aligned
+
+
+def _with_rounding_excused(
+    field: PickedOutput, reference: NDArray[Any], candidate: NDArray[Any], drift: float
+) -> NDArray[Any]:
+    """Returns the reference's rows, with the candidate's values wherever rounding explains the difference."""
+    kind, width = reference.dtype.kind, reference.shape[1]
+    if not field.whole_is_exact and kind in "iu" and width > 1:  # These are rounded coordinates.
+        return np.where(is_rounding(reference, candidate, drift), candidate, reference)
+    if kind == "f" and width > _MOST_COLUMNS and len(np.union1d(reference, candidate)) == 2:
+        # A mask of floats may change as many pixels as one of booleans. In a norm, a few would be too many.
+        return np.where((reference != candidate).mean(1, keepdims=True) <= drift, candidate, reference)
+    return reference
 
 
 def _is_a_mask(columns: Floats, is_whole: NDArray[np.bool_]) -> bool:

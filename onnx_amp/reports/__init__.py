@@ -1,1 +1,1 @@
-"""One result object, and its renderers."""
+"""Holds the one result object, and its renderers."""

@@ -141,7 +141,7 @@ def _box_outputs(hints: TaskHints) -> list[str]:
 
 
 def _beside_boxes(hints: TaskHints) -> Iterator[tuple[str, str, int]]:
-    """Yields the output of boxes, an output with a row of floats for each box, and the axis that those rows run along."""
+    """Yields the boxes' output, an output with a row of floats for each box, and the axis that those rows run along."""
     for boxes in _box_outputs(hints):
         for name, array in hints.outputs.items():
             if name != boxes and array.ndim == 3 and array.dtype.kind == "f" and array.size:
@@ -151,12 +151,7 @@ def _beside_boxes(hints: TaskHints) -> Iterator[tuple[str, str, int]]:
 
 
 def _queries(hints: TaskHints) -> Iterator[BoxLayout]:
-    """Suggests DETR's layout: logits and a relative box for each query.
-
-    Under a softmax, the last class is no object.
-
-    With a softmax, the last class is no object.
-    """
+    """Suggests DETR's layout: logits and a relative box for each query. A softmax's last class is no object."""
     for boxes, name, axis in _beside_boxes(hints):
         logits = hints.outputs[name]
         if axis != 2 or is_within_one(logits) or not is_within_one(hints.outputs[boxes]):

@@ -122,10 +122,8 @@ class Detection(DecodingTask):
             )
             least_size = _SMALLEST_SIZE * max(image_size(sample, row))
             changes = partial(_changes, least_size=least_size, drift=drift)
-            lost, gained = (
-                changes(reference_found.confident, candidate_boxes),
-                changes(candidate_found.confident, reference_boxes),
-            )
+            lost = changes(reference_found.confident, candidate_boxes)
+            gained = changes(candidate_found.confident, reference_boxes)
             if lost.any or gained.any:
                 _excuse_ties(lost, gained, changes, self._boxes_in_trials(sample, row, reference, drift))
             self._count(name, lost, gained)
@@ -225,10 +223,8 @@ class Detection(DecodingTask):
             truths = in_model_classes(self._truths, self._reading.hints.about.classes, self._class_count(reference))
             if any(truth.classes for truth in truths):
                 first, second = (mean_average_precision(truths, side) for side in (reference, candidate))
-                yield (
-                    "map",
-                    bootstrap_figure(lambda weights: (first(weights), second(weights)), len(reference), "image"),
-                )
+                figure = bootstrap_figure(lambda weights: (first(weights), second(weights)), len(truths), "image")
+                yield "map", figure
 
     def _class_count(self, found: list[Boxes]) -> int:
         """Returns the number of classes. A list of boxes shows only that there are at least so many."""

@@ -148,10 +148,8 @@ class Segmentation(DecodingTask):
     ) -> float:
         """Returns the worst class's share of changed pixels that neither a tie nor an outline explains."""
         is_stray = is_clear & ~_is_on_outline(reference, candidate)
-        strays, in_patches = (
-            _by_class(reference, candidate, is_stray),
-            _by_class(reference, candidate, _in_patches(is_stray)),
-        )
+        strays = _by_class(reference, candidate, is_stray)
+        in_patches = _by_class(reference, candidate, _in_patches(is_stray))
         # A solid patch is an object or a word, which the rest of its class must not outweigh.
         shares = np.maximum(strays / sizes, in_patches / _SMALL_CLASS)
         label = int((shares + strays / sizes).argmax())  # Of a patch's two classes, this names the smaller.

@@ -84,10 +84,8 @@ def side_by_side(example: ShownSample, reference: str, candidate: str) -> ShownS
     reference_words, candidate_words = reference.split(), candidate.split()
     matcher = difflib.SequenceMatcher(None, reference_words, candidate_words, autojunk=False)
     for change, start, stop, candidate_start, candidate_stop in matcher.get_opcodes():
-        reference_part, candidate_part = (
-            " ".join(reference_words[start:stop]),
-            " ".join(candidate_words[candidate_start:candidate_stop]),
-        )
+        reference_part = " ".join(reference_words[start:stop])
+        candidate_part = " ".join(candidate_words[candidate_start:candidate_stop])
         if change == "equal":
             example.words.append(Words(model="both", text=reference_part))
         else:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.decisions import clear_flips
-from onnx_amp.metrics.kinds import are_probabilities, is_named_as_scores
+from onnx_amp.metrics.kinds import are_probabilities, is_named_as_scores, tensor_feeds, token_feeds
 from onnx_amp.metrics.meters import Rate
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Kind, ShownSample, TaskResult
@@ -86,8 +86,7 @@ def _has_frames(output: NDArray[Any], sample: Sample) -> bool:
     """
     if output.ndim != 3 or output.dtype.kind != "f" or not output.size or output.shape[2] < 2:
         return False
-    whole = [feed for feed in sample.feeds.values() if isinstance(feed, np.ndarray) and feed.dtype.kind in "iu"]
-    return not any(feed.shape == output.shape[:2] and feed.max() > 1 for feed in whole)
+    return not any(feed.shape == output.shape[:2] and feed.max() > 1 for feed in token_feeds(sample))
 
 
 def _vocabulary(name: str, hints: TaskHints) -> Sequence[str]:
@@ -159,7 +158,7 @@ class Transcription(DecodingTask):
 
 def _items_first(scores: NDArray[Any], sample: Sample) -> NDArray[Any]:
     """Returns the scores with the items on the first axis. Time may come first instead, as CTC losses want it."""
-    batches = {len(feed) for feed in sample.feeds.values() if isinstance(feed, np.ndarray) and feed.ndim > 1}
+    batches = {len(feed) for feed in tensor_feeds(sample) if feed.ndim > 1}
     return scores.swapaxes(0, 1) if len(scores) not in batches and scores.shape[1] in batches else scores
 
 

@@ -1,1 +1,1 @@
-"""TensorRT 10, 11 and RTX, through Polygraphy."""
+"""Builds and runs engines with TensorRT 10, 11 and RTX, through Polygraphy."""
