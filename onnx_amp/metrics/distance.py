@@ -59,7 +59,7 @@ def compared(reference: NDArray[Any], candidate: NDArray[Any], *, is_inner: bool
     if is_finite and not _may_be_mask(low if -low > high else high):
         return Compared(reference, candidate)
     with np.errstate(all="ignore"):
-        masked = find_masks(reference) & np.isclose(candidate, reference, rtol=_SAME_MASK, atol=0)
+        masked = find_mask_values(reference) & np.isclose(candidate, reference, rtol=_SAME_MASK, atol=0)
         if is_inner:
             masked |= (reference < -_SURELY_A_MASK) & (candidate < -_LEAST_ADDED)
     unknown = np.isnan(reference)
@@ -76,7 +76,7 @@ def compared(reference: NDArray[Any], candidate: NDArray[Any], *, is_inner: bool
     )
 
 
-def find_masks(tensor: NDArray[Any]) -> NDArray[np.bool_]:
+def find_mask_values(tensor: NDArray[Any]) -> NDArray[np.bool_]:
     """Marks the finite elements that stand for "nothing here". In a norm they would hide every real error.
 
     A mask is known by the gap between it and all real values, whatever its size. It is either a whole number that fills

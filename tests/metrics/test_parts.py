@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnx_amp.metrics.distance import find_masks
+from onnx_amp.metrics.distance import find_mask_values
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.parts import Parts
 from onnx_amp.metrics.result import Kind
@@ -148,7 +148,7 @@ def test_a_mask_of_any_size_is_left_out_of_the_drift(fill):
 
 def test_added_and_stacked_masks_are_found():
     scores, times = normal(ROWS, 10), np.arange(10) % 3
-    assert (find_masks(scores - np.float32(1e4) * times.astype(np.float32)) == (times > 0)).all()
+    assert (find_mask_values(scores - np.float32(1e4) * times.astype(np.float32)) == (times > 0)).all()
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_added_and_stacked_masks_are_found():
     ids=["an outlier", "a saturated probability", "pixels", "log-probabilities", "a clipped activation"],
 )
 def test_real_values_are_no_masks(values):
-    assert not find_masks(np.float32(values)).any()
+    assert not find_mask_values(np.float32(values)).any()
 
 
 @pytest.mark.parametrize("head", [lambda x: x, softmax], ids=["logits", "probabilities"])

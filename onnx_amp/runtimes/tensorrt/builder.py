@@ -27,12 +27,12 @@ from onnx_amp.runtimes.tensorrt.manifest import misfits, source_hash, this_platf
 from onnx_amp.runtimes.tensorrt.placeholders import without_placeholders
 from onnx_amp.runtimes.tensorrt.process import process_for
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
-from onnx_amp.runtimes.tensorrt.resolution import Resolved, resolve
+from onnx_amp.runtimes.tensorrt.resolution import Resolved, resolve_profiles
 from onnx_amp.runtimes.tensorrt.settings import fit_to, fit_to_fp8, target
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltEngine:
     serialized: bytes
     manifest: Manifest
     audit: Audit | None
@@ -51,7 +51,7 @@ def build_engine(
     settings: Settings | None = None,
     plan: Plan | None = None,
     audited: bool = True,
-) -> Built:
+) -> BuiltEngine:
     """Builds and audits an engine. `flavor` is not `auto`, and TensorRT itself is loaded only in a child process."""
     gpu, settings, model = next(iter(devices.gpus()), None), settings or Settings(), load(path)
     with without_placeholders(path) as (readable, remarks), process_for(flavor, settings.plugins) as child:
@@ -63,7 +63,7 @@ def build_engine(
             if parsed.eight_bit is EightBit.FP8:
                 settings = fit_to_fp8(release, settings, gpu)
             name_axes(parsed.inputs, input_specs(model))
-            ranges = resolve(parsed.inputs, shapes or ShapeRequest(), samples)
+            ranges = resolve_profiles(parsed.inputs, shapes or ShapeRequest(), samples)
             profiles = ranges.profiles
             with _explaining_crashes(release, "building", model):
                 compiled = child.call(compiler.compile_parsed, flavor, profiles, _with_absolute_paths(settings))
@@ -97,7 +97,7 @@ def build_engine(
         remarks.append(f"The audit covers {len(found.kernel_counts)} of {len(profiles)} profiles: no more were listed.")
     if settings.timing_cache and flavor is Flavor.RTX:
         remarks.append("TensorRT-RTX times no kernels, so the timing cache saves nothing.")
-    return Built(serialized, manifest, found, compiled.seconds, parsed.has_attention, remarks, ranges)
+    return BuiltEngine(serialized, manifest, found, compiled.seconds, parsed.has_attention, remarks, ranges)
 
 
 @contextmanager

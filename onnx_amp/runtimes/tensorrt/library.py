@@ -71,7 +71,7 @@ def installed(flavor: Flavor) -> bool:
 def choose(wanted: Flavor = Flavor.AUTO) -> Flavor:
     """Chooses ordinary TensorRT where it is installed and can use the GPU, and otherwise RTX, which needs none."""
     if wanted is Flavor.AUTO:
-        if installed(Flavor.RTX) and (not installed(Flavor.TENSORRT) or obstacle(Flavor.TENSORRT)):
+        if installed(Flavor.RTX) and (not installed(Flavor.TENSORRT) or gpu_obstacle(Flavor.TENSORRT)):
             return Flavor.RTX
         if not installed(Flavor.TENSORRT):
             raise UnavailableError(
@@ -81,7 +81,7 @@ def choose(wanted: Flavor = Flavor.AUTO) -> Flavor:
         wanted = Flavor.TENSORRT
     if not installed(wanted):
         raise UnavailableError(f"{wanted.product} is not installed. Install the extra: onnx_amp[{wanted}].")
-    if wanted is Flavor.TENSORRT and (reason := obstacle(wanted)):
+    if wanted is Flavor.TENSORRT and (reason := gpu_obstacle(wanted)):
         raise UnavailableError(
             f"TensorRT needs a GPU even to build, and {reason}. "
             "TensorRT-RTX builds with none: install onnx_amp[rtx] and use --flavor rtx."
@@ -89,7 +89,7 @@ def choose(wanted: Flavor = Flavor.AUTO) -> Flavor:
     return wanted
 
 
-def obstacle(flavor: Flavor) -> str | None:
+def gpu_obstacle(flavor: Flavor) -> str | None:
     """Returns why this flavour cannot use this machine's GPU, as far as can be told without loading it."""
     if reason := devices.no_gpu():
         return reason

@@ -30,7 +30,7 @@ class Resolved(NamedTuple):
     """Holds each profile by axis, if the remarks say that the samples limit it."""
 
 
-def resolve(inputs: Sequence[Port], request: ShapeRequest, samples: Iterable[_Feeds]) -> Resolved:
+def resolve_profiles(inputs: Sequence[Port], request: ShapeRequest, samples: Iterable[_Feeds]) -> Resolved:
     """Returns the profiles for these inputs. The samples are read only if the request leaves an axis open."""
     request.check_names(inputs)
     shaped = {port.name: _checked(port, limits) for port in inputs if (limits := request.range_of(port))}

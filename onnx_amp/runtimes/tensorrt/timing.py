@@ -22,7 +22,7 @@ class Times:
     downloads: list[float]
 
 
-def measure(
+def time_engine(
     runner: Any, inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, warmup: float, duration: float
 ) -> Times:
     """Times an engine. `runner` is an active TrtRunner that has just turned the raw `inputs` into the raw `outputs`."""

@@ -9,7 +9,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.options.declared import BuildTable
 from onnx_amp.runtimes.results import Port
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
-from onnx_amp.runtimes.tensorrt.resolution import resolve
+from onnx_amp.runtimes.tensorrt.resolution import resolve_profiles
 
 
 def decoder(mask="past + new"):
@@ -31,7 +31,7 @@ GENERATION = [step(5, 0), step(1, 5), step(1, 6), step(9, 0), step(1, 9), step(1
 
 def lengths(inputs, samples=(), **flags):
     """For each profile: the tokens', the cache's and the mask's."""
-    profiles = resolve(inputs, ShapeRequest.parse(**flags), samples).profiles
+    profiles = resolve_profiles(inputs, ShapeRequest.parse(**flags), samples).profiles
     ranges = ([profile[name] for name in ("input_ids", "cache", "mask")] for profile in profiles)
     return [[(each.min[1], each.opt[1], each.max[1]) for each in three] for three in ranges]
 
@@ -81,10 +81,10 @@ def test_a_stream_that_starts_empty_is_one_profile_and_is_not_tuned_for_its_star
 
 
 def test_the_warning_gives_the_flags_that_build_the_same():
-    sampled = resolve(decoder(), ShapeRequest(), GENERATION)
+    sampled = resolve_profiles(decoder(), ShapeRequest(), GENERATION)
     [remark] = sampled.remarks
     words = shlex.split(remark[remark.index("--profile") :])
-    assert resolve(decoder(), ShapeRequest.parse(profiles=words[1::2]), ()) == (sampled.profiles, [], [])
+    assert resolve_profiles(decoder(), ShapeRequest.parse(profiles=words[1::2]), ()) == (sampled.profiles, [], [])
 
 
 @pytest.mark.parametrize(
@@ -108,13 +108,13 @@ def test_all_of_a_merged_decoders_cache_may_be_empty(flags):
     inputs = [Port(name=name, dtype="float32", shape=[-1], axes=[axis]) for name, axis in axes.items()]
     samples = [dict(zip(axes, map(np.ones, sizes), strict=True)) for sizes in ((6, 0, 0), (6, 1, 6))]
     switch = Port(name="use_cache", dtype="bool", shape=[1])
-    [profile] = resolve([*inputs, switch], ShapeRequest.parse(**flags), samples).profiles
+    [profile] = resolve_profiles([*inputs, switch], ShapeRequest.parse(**flags), samples).profiles
     assert (profile["states"].min, profile["cache.encoder"].min, profile["cache.encoder"].max) == ([2], [0], [50])
 
 
 def test_equal_profiles_are_one():
     request = ShapeRequest.parse(profiles=["b=1:2:4,past=0", "b=1:2:4,past=1:2:3"])
-    assert len(resolve(decoder()[:1], request.for_inputs(decoder()[:1]), ()).profiles) == 1
+    assert len(resolve_profiles(decoder()[:1], request.for_inputs(decoder()[:1]), ()).profiles) == 1
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ FIXED = Port(name="fixed", dtype="float32", shape=[3])
 
 
 def resolve(*given):
-    [profile] = resolution.resolve(*given).profiles
+    [profile] = resolution.resolve_profiles(*given).profiles
     return profile
 
 
