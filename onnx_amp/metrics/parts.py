@@ -9,6 +9,7 @@ typical one instead. A discrete output's parts are its samples and its classes.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,7 @@ class Parts:
         self._samples = _Samples()
         self._stacks = _Samples()
         self._steps = _Steps()
-        self._channels = defaultdict[int, Moments](lambda: Moments.zeros(0))
+        self._channels = defaultdict[int, Moments](partial(Moments.zeros, 0))
         self._with_masks = Moments.zeros(1)
         """Sums the channels of a narrow output with its masks left in, since a large offset looks like a mask."""
         self._largest_sample = 0

@@ -179,6 +179,6 @@ def test_a_product_that_asks_for_an_fp32_accumulator_is_held_to_it(tactic, statu
     model = with_names(parse("g (float[8,64] x) => (float[8,64] y) { y = MatMul(x, w) }", w=weight(64, 64)))
     result = convert(model, accumulate="fp32")
     layers = [listing.ListedLayer("product", "gemm", tactic, [], [], [], ["y"])]
-    found = auditing.describe(layers, "inspector", None, None)
+    found = auditing.from_listing(layers, "inspector", None, None)
     auditing.examine(found, layers, load(result.model), result.plan, [])
     assert auditing.verdict(found, result.plan).status == status
