@@ -1,7 +1,8 @@
-"""Where the marks of the page's charts go. They run along the graph or the steps, on a logarithmic scale."""
+"""Places the marks of the page's charts. They run along the graph or the steps, on a logarithmic scale."""
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 WIDTH, HEIGHT = 1000, 240
 LEFT, RIGHT, TOP, BOTTOM = 48, 992, 12, 216
-_MOST_MARKS = 450  # about one for every two pixels
+_MOST_MARKS = 450  # That is about one for every two pixels.
 _MOST_GRID_LINES = 7
 _DRIFT_DECADES = -7, 2
 _RANGE_DECADES = -10, 9
@@ -36,7 +37,7 @@ class Gridline(NamedTuple):
 @dataclass(frozen=True)
 class Chart:
     count: int
-    """Of the things along the axis, of which `marks` are the worst in each stretch."""
+    """Counts the things along the axis. `marks` holds only the worst of each stretch."""
     marks: list[Mark]
     grid: list[Gridline]
     limits: list[Gridline]
@@ -68,7 +69,7 @@ def _line_chart(drifts: Sequence[tuple[str, float]], budget: float | None) -> Ch
 
 
 def range_chart(peaks: Sequence[TensorPeak], bounds: Sequence[TensorPeak], precision: Precision) -> Chart:
-    """A dot for each measured peak, and a ring for each bound."""
+    """Draws a dot for each measured peak, and a ring for each bound."""
     half = Precision.FP16
     limits = {
         "FP16 overflows above 65,504": half.largest,
@@ -93,15 +94,15 @@ def range_chart(peaks: Sequence[TensorPeak], bounds: Sequence[TensorPeak], preci
 def _worst_of_each_stretch(
     items: Sequence[tuple[int, T]], count: int, value: Callable[[T], float]
 ) -> list[tuple[int, T]]:
-    def badness(item: T) -> float:
-        return math.inf if math.isnan(value(item)) else value(item)
+    """Returns the item with the largest value in each stretch of the axis. Items come with their places on it."""
 
-    worst: dict[int, tuple[int, T]] = {}
+    def badness(entry: tuple[int, T]) -> float:
+        return math.inf if math.isnan(value(entry[1])) else value(entry[1])
+
+    stretches: defaultdict[int, list[tuple[int, T]]] = defaultdict(list)
     for index, item in items:
-        stretch = index * _MOST_MARKS // count
-        if stretch not in worst or badness(item) > badness(worst[stretch][1]):
-            worst[stretch] = index, item
-    return list(worst.values())
+        stretches[index * _MOST_MARKS // count].append((index, item))
+    return [max(stretch, key=badness) for stretch in stretches.values()]
 
 
 def _x(index: int, count: int) -> float:
@@ -109,7 +110,7 @@ def _x(index: int, count: int) -> float:
 
 
 class _LogScale:
-    """Whole decades that hold the values. What lies past `bounds`, zero included, sits on the edge."""
+    """Spans the whole decades that hold the values. What lies past `bounds`, zero included, sits on the edge."""
 
     def __init__(self, values: Sequence[float], bounds: tuple[int, int]) -> None:
         powers = [math.log10(value) for value in values if 0 < value < math.inf] or [-3.0]

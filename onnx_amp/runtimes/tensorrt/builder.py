@@ -27,12 +27,12 @@ from onnx_amp.runtimes.tensorrt.manifest import misfits, source_hash, this_platf
 from onnx_amp.runtimes.tensorrt.placeholders import without_placeholders
 from onnx_amp.runtimes.tensorrt.process import process_for
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
-from onnx_amp.runtimes.tensorrt.resolution import Resolved, resolve
+from onnx_amp.runtimes.tensorrt.resolution import Resolved, resolve_profiles
 from onnx_amp.runtimes.tensorrt.settings import fit_to, fit_to_fp8, target
 
 
 @dataclass(frozen=True)
-class Built:
+class BuiltEngine:
     serialized: bytes
     manifest: Manifest
     audit: Audit | None
@@ -51,8 +51,8 @@ def build_engine(
     settings: Settings | None = None,
     plan: Plan | None = None,
     audited: bool = True,
-) -> Built:
-    """`flavor` is not `auto`. TensorRT itself is loaded only in a child process."""
+) -> BuiltEngine:
+    """Builds and audits an engine. `flavor` is not `auto`, and TensorRT itself is loaded only in a child process."""
     gpu, settings, model = next(iter(devices.gpus()), None), settings or Settings(), load(path)
     with without_placeholders(path) as (readable, remarks), process_for(flavor, settings.plugins) as child:
         release = child.call(release_of, flavor)
@@ -63,7 +63,7 @@ def build_engine(
             if parsed.eight_bit is EightBit.FP8:
                 settings = fit_to_fp8(release, settings, gpu)
             name_axes(parsed.inputs, input_specs(model))
-            ranges = resolve(parsed.inputs, shapes or ShapeRequest(), samples)
+            ranges = resolve_profiles(parsed.inputs, shapes or ShapeRequest(), samples)
             profiles = ranges.profiles
             with _explaining_crashes(release, "building", model):
                 compiled = child.call(compiler.compile_parsed, flavor, profiles, _with_absolute_paths(settings))
@@ -97,7 +97,7 @@ def build_engine(
         remarks.append(f"The audit covers {len(found.kernel_counts)} of {len(profiles)} profiles: no more were listed.")
     if settings.timing_cache and flavor is Flavor.RTX:
         remarks.append("TensorRT-RTX times no kernels, so the timing cache saves nothing.")
-    return Built(serialized, manifest, found, compiled.seconds, parsed.has_attention, remarks, ranges)
+    return BuiltEngine(serialized, manifest, found, compiled.seconds, parsed.has_attention, remarks, ranges)
 
 
 @contextmanager
@@ -111,29 +111,32 @@ def _explaining_crashes(release: Release, doing: str, model: ir.Model) -> Iterat
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
-    """The child may have started in another folder."""
+    """Returns the settings with absolute paths, since the child may have started in another folder."""
     cache = settings.timing_cache
     return settings.model_copy(update={"timing_cache": cache and str(Path(cache).absolute())})
 
 
 def _read_kernels(
     child: Child, serialized: bytes, manifest: Manifest, gpu: Gpu | None, log: Log, model: ir.Model
-) -> tuple[Audit | None, list[listing.Layer]]:
-    """From the inspector where the engine loads; otherwise, or if it leaves out a profile, from the log."""
+) -> tuple[Audit | None, list[listing.ListedLayer]]:
+    """Reads the kernels from the inspector where the engine loads.
+
+    Otherwise, or if the inspector leaves out a profile, it reads them from the log.
+    """
     names = [node.name for node in model.graph.all_nodes() if node.name]
     memory = listing.logged_bytes(log.summary, "Weights"), listing.logged_bytes(log.summary, "Activation")
     inspected = None
     if gpu and not misfits(manifest, manifest.flavor, manifest.tensorrt_version, gpu):
         inspected = listing.from_inspector(_inspected(child, serialized, manifest), names)
-    if inspected is None or listing.profiles_in(inspected) < len(manifest.profiles):
+    if listing.profiles_in(inspected) < len(manifest.profiles):
         logged = listing.from_log(log.summary, names)
         if logged is not None and listing.profiles_in(logged) > listing.profiles_in(inspected):
-            return audit.describe(logged, "build log", *memory), logged
-    return (None, []) if inspected is None else (audit.describe(inspected, "inspector", *memory), inspected)
+            return audit.from_listing(logged, "build log", *memory), logged
+    return (None, []) if inspected is None else (audit.from_listing(inspected, "inspector", *memory), inspected)
 
 
 def _inspected(child: Child, serialized: bytes, manifest: Manifest) -> str:
-    """Empty when the inspector crashes, which need not spoil a good build."""
+    """Returns the inspector's JSON. It is empty when the inspector crashes, which need not spoil a good build."""
     try:
         return child.call(inspect_engine, serialized, manifest)
     except CrashError:
