@@ -21,7 +21,7 @@ from onnx_amp.runtimes.results import Manifest, Port, Timing
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.runtimes.tensorrt.manifest import is_engine, read_manifest
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
-from onnx_amp.runtimes.tensorrt.resolution import resolve
+from onnx_amp.runtimes.tensorrt.resolution import resolve_profiles
 from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
 from onnx_amp.runtimes.tensorrt.timing import Times
 
@@ -128,7 +128,7 @@ def _made_up(runner: TensorRTRunner, request: ShapeRequest) -> Arrays:
     """Noise for floats, since a GPU runs zeros cooler and faster. Ones suit token ids and masks alike."""
     tuned = {name: limits.opt for name, limits in runner.profiles[0].items()}
     like_tuned = {port.name: _shaped(port, tuned[port.name]) for port in runner.inputs}
-    [profile] = resolve(runner.inputs, request, [like_tuned]).profiles
+    [profile] = resolve_profiles(runner.inputs, request, [like_tuned]).profiles
     generator = np.random.default_rng(0)
     feeds: Arrays = {}
     for port in runner.inputs:

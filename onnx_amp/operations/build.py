@@ -33,7 +33,7 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.runtimes.tensorrt import audit, library, trtexec
 from onnx_amp.runtimes.tensorrt.alternatives import stand_ins
 from onnx_amp.runtimes.tensorrt.axes import declared_inputs
-from onnx_amp.runtimes.tensorrt.builder import Built, build_engine
+from onnx_amp.runtimes.tensorrt.builder import BuiltEngine, build_engine
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, manifest_path, with_manifest, write_manifest
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.runtimes.tensorrt.resolution import Resolved, spanning, widening
@@ -164,7 +164,9 @@ def _graphs_of(
     }
 
 
-def _build_each(graphs: Mapping[str, _Graph], flavor: Flavor, settings: Settings, report: Report) -> dict[str, Built]:
+def _build_each(
+    graphs: Mapping[str, _Graph], flavor: Flavor, settings: Settings, report: Report
+) -> dict[str, BuiltEngine]:
     """A graph may fail to build only where the other form of the same decoder did build."""
     models = {name: graph.model for name, graph in graphs.items()}
     built, failed = {}, {}
@@ -196,7 +198,7 @@ def _on_ranges(ranges: Sequence[Resolved]) -> list[str]:
     return [widening([spanning(narrow)])] if narrow else []
 
 
-def _described(built: Built, name: str, source: ModelSource, output: StrPath | None) -> Engine:
+def _described(built: BuiltEngine, name: str, source: ModelSource, output: StrPath | None) -> Engine:
     model = str(Path(source)) if isinstance(source, str | os.PathLike) else "model.onnx"
     engine = os.fspath(engine_for(name, output or "") if name else output or "model.engine")
     return Engine(
@@ -208,7 +210,7 @@ def _described(built: Built, name: str, source: ModelSource, output: StrPath | N
     )
 
 
-def _write(built: Mapping[str, Built], model: Model, output: StrPath, report: Report) -> None:
+def _write(built: Mapping[str, BuiltEngine], model: Model, output: StrPath, report: Report) -> None:
     with Publication() as publication:
         staged = stage_engines(publication, model, output)
         for name, each in built.items():

@@ -28,7 +28,7 @@ def doctor() -> Report:
     if gpus and flavor:
         findings.append(_running_engines())
     if gpus and flavor is Flavor.RTX and library.installed(Flavor.TENSORRT):  # why it was passed over
-        findings.append(_from_reason("--flavor tensorrt", library.obstacle(Flavor.TENSORRT), "available"))
+        findings.append(_from_reason("--flavor tensorrt", library.gpu_obstacle(Flavor.TENSORRT), "available"))
     if gpus and onnxruntime.ok:
         findings += _running_on_cuda()
     environment = Environment(

@@ -16,7 +16,7 @@ from onnx_amp.runtimes.results import Port, Profile
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.runtimes.tensorrt.axes import declared_inputs, places_of, unnamed
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, extent
-from onnx_amp.runtimes.tensorrt.resolution import resolve
+from onnx_amp.runtimes.tensorrt.resolution import resolve_profiles
 from onnx_amp.text import some
 from onnx_amp.validation.stress import LargestInput
 
@@ -49,7 +49,7 @@ class BuiltShapes:
             # With no shapes asked for, samples that no engine could take are for `build` to refuse.
             is_asked = any((request.min, request.opt, request.max, *request.profiles))
             with suppress(*([] if is_asked else [InputError])):
-                profiles = resolve(ports, request, seen).profiles
+                profiles = resolve_profiles(ports, request, seen).profiles
         return Largest(ports, profiles, seen, is_engine=graph in self.profiles)
 
 

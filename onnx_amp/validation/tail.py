@@ -18,7 +18,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import graph_of, name_of
-from onnx_amp.metrics.distance import find_masks
+from onnx_amp.metrics.distance import find_mask_values
 from onnx_amp.metrics.parts import ENOUGH, NARROW
 from onnx_amp.rewrite.editor import Editor
 from onnx_amp.runtimes.cpu import CpuRunner
@@ -104,7 +104,7 @@ def _scale(tensor: NDArray[Any], axis: int | None) -> NDArray[np.float32]:
     """
     looked_at = slice(None, None, max(1, tensor.size // _LOOKED_AT) | 1)
     seen = tensor.reshape(-1)[looked_at]
-    real = np.isfinite(seen) & ~find_masks(seen)
+    real = np.isfinite(seen) & ~find_mask_values(seen)
     if not real.any():
         return np.zeros(tensor.shape, np.float32)
     with np.errstate(invalid="ignore", over="ignore"):

@@ -31,7 +31,7 @@ def unavailable(flavor: Flavor = Flavor.AUTO) -> str | None:
     if reason := devices.no_gpu():
         return reason
     try:
-        if reason := library.obstacle(flavor := _to_run_with(flavor)):
+        if reason := library.gpu_obstacle(flavor := _to_run_with(flavor)):
             return reason
         with process_for(flavor) as child:
             release, no_cudart = child.call(library.release_of, flavor), child.call(library.missing_cudart)
@@ -113,7 +113,7 @@ class TensorRTRunner(Runner):
         inputs = self._prepared(feeds)
         outputs = self._run(inputs)  # leaves the inputs on the device, and every address set
         with self._explaining():
-            return timing.measure(self._runner, inputs, outputs, warmup=warmup, duration=duration)
+            return timing.time_engine(self._runner, inputs, outputs, warmup=warmup, duration=duration)
 
     def _serialized(self) -> bytes:
         if self._path:
