@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import nearby, reach
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.ops import CAST_OPS, MATRIX_OPS, RESHAPE_OPS, op_of, ops
-from onnx_amp.graph.walk import sources_of
+from onnx_amp.graph.walk import origin_of, sources_of
 
 _BEFORE_SOFTMAX = RESHAPE_OPS | CAST_OPS | ops("Add Clip Div Max Mul Sub Sum Tanh Where")
 _AFTER_SOFTMAX = RESHAPE_OPS | CAST_OPS | ops("Add Dropout IsNaN Mul Where")
@@ -26,13 +26,13 @@ class Attention(NamedTuple):
 
     @property
     def nan_guard(self) -> list[ir.Node]:
-        """where(isnan(p), 0, p), which PyTorch writes for rows that are masked whole. Empty if there is none."""
+        """Returns the nodes of where(isnan(p), 0, p), which PyTorch writes for rows that are masked whole, if any."""
         tests = [node for node in self.between if op_of(node) == "IsNaN"]
         return [node for test in tests for node in (test, *test.outputs[0].consumers())]
 
 
 def attention_blocks(nodes: Iterable[ir.Node]) -> Iterator[Attention]:
-    """In a model of any precision."""
+    """Yields the blocks of a model of any precision."""
     for softmax in (node for node in nodes if op_of(node) == "Softmax"):
         scores, context = (
             _nearest_product(softmax, sources_of, _BEFORE_SOFTMAX),
@@ -60,6 +60,4 @@ def _readers(node: ir.Node) -> list[ir.Node]:
 
 
 def _is_weight(value: ir.Value | None) -> bool:
-    while value and (producer := value.producer()) and op_of(producer) in RESHAPE_OPS | CAST_OPS:
-        value = producer.inputs[0]
-    return constant_of(value) is not None
+    return constant_of(origin_of(value, RESHAPE_OPS | CAST_OPS)) is not None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_amp.graph.constants import Extent, constant_of, measure
+from onnx_amp.graph.constants import Extent, fill_of, measure, stored_in
 from onnx_amp.graph.dtypes import FLOAT, is_float
 from onnx_amp.graph.ops import CAST_OPS, RESHAPE_OPS, ops
 from onnx_amp.graph.walk import all_values
@@ -32,15 +32,11 @@ def known_extents(
 
     An initializer that is also an input counts, as its default is what it will nearly always be.
     """
-    stored = {
-        value: value.const_value if value.is_initializer() else constant_of(value) for value in all_values(graph, op)
-    }
+    stored = {value: stored_in(value) for value in all_values(graph, op)}
     tensors = {value: tensor for value, tensor in stored.items() if tensor is not None and tensor.dtype in _MEASURED}
     for node, name in op.items():
-        if name == "ConstantOfShape":
-            fill = node.attributes.get_tensor("value", ir.tensor([0.0], FLOAT))
-            if fill.dtype in _MEASURED:
-                tensors[node.outputs[0]] = fill
+        if name == "ConstantOfShape" and (fill := fill_of(node)).dtype in _MEASURED:
+            tensors[node.outputs[0]] = fill
         elif name in CAST_OPS and node.inputs[0] is not None and is_float(node.outputs[0]):
             # Python's 2 and -10**9 are exported as integers. Larger tensors are quantised weights.
             number = stored.get(node.inputs[0])
@@ -61,7 +57,7 @@ def known_extents(
 
 
 def _computed(node: ir.Node, op: str, extents: dict[ir.Value, Extent]) -> Extent | None:
-    """The result of arithmetic whose operands each hold one number."""
+    """Returns the result of arithmetic whose operands each hold one number."""
     operands = [extents[value] for value in node.inputs if value in extents]
     if len(operands) < len(node.inputs) or any(each.low != each.high or not each.is_finite for each in operands):
         return None

@@ -12,7 +12,7 @@ from onnx_amp.graph.constants import Extent
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
 from onnx_amp.graph.links import Links
 from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, SHAPE_OPS, op_of
-from onnx_amp.graph.walk import all_nodes, name_of, subgraphs
+from onnx_amp.graph.walk import all_nodes, name_of, origin_of, subgraphs
 
 _SMALLEST_TABLE = 1024  # elements
 
@@ -82,7 +82,7 @@ class Dataflow:
         invariants = {
             inner: outer[0]
             for inner, outer in self.origins.items()
-            if all(_is_copy(again, inner) for again in outer[1:])
+            if all(origin_of(again, ["Identity"]) is inner for again in outer[1:])
         }
         return known_extents(self.model.graph, self.op, invariants)
 
@@ -133,12 +133,6 @@ def _body_inputs(loop: ir.Node) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
             if outer is not None and is_float(body.inputs[index]):
                 again = returned[index : index + 1] if index < states else []
                 yield body.inputs[index], [outer, *(value for value in again if value is not None)]
-
-
-def _is_copy(value: ir.Value | None, original: ir.Value) -> bool:
-    while value is not None and (producer := value.producer()) and op_of(producer) == "Identity":
-        value = producer.inputs[0]
-    return value is original
 
 
 def _is_fractional(value: ir.Value) -> bool:

@@ -15,7 +15,7 @@ from onnx_amp.formats.plan import Decision, Plan
 from onnx_amp.graph.dtypes import LOW_DTYPES, PRECISIONS, is_float, tensor_dtype
 from onnx_amp.graph.ops import RESHAPE_OPS, SHAPE_OPS
 from onnx_amp.graph.ranges import Ranges
-from onnx_amp.graph.walk import name_of, subgraphs
+from onnx_amp.graph.walk import copied_from, name_of, subgraphs
 from onnx_amp.options.choices import Precision
 from onnx_amp.text import counted, number, percent, qualified
 
@@ -155,9 +155,7 @@ class Prover:
     def _doubt(self, value: ir.Value, limit: float) -> str | None:
         if (peak := self.bounds.peak(value)) <= limit:
             return None
-        source = value
-        while (node := source.producer()) and self._flow.op[node] in _COPYING_OPS and node.inputs[0] is not None:
-            source = node.inputs[0]
+        source = copied_from(value, _COPYING_OPS)[-1]
         is_input = source.is_graph_input() and source.graph is self._flow.model.graph
         is_open = source not in self.bounds.fed and not source.is_initializer()
         if is_input and (math.isinf(peak) or is_open):
@@ -165,8 +163,10 @@ class Prover:
         return f"it {_reaches(peak)}"
 
     def _quantised(self, plan: Plan) -> Doubt | None:
-        nodes = (node for node in self._flow.nodes if plan.eight_bit and plan.nodes[name_of(node)].quantisation)
-        why = "the bounds do not allow for rounding to 8 bits"
+        if plan.scheme is None:
+            return None
+        nodes = (node for node in self._flow.nodes if plan.nodes[name_of(node)].quantisation)
+        why = f"the bounds do not allow for rounding to {plan.scheme.bits} bits"
         return next((Doubt(tensor=name_of(node.outputs[0]), why=why) for node in nodes), None)
 
     def _contradiction(self, measured: Ranges) -> Doubt | None:

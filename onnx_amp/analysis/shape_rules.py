@@ -14,7 +14,7 @@ from onnx_amp.analysis.sizes import Dynamic, Shape, Size, Symbols, product, quot
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import tensor_dtype
 from onnx_amp.graph.ops import BROADCASTING_OPS, REDUCE_OPS, SAME_SHAPE_OPS, op_of, ops
-from onnx_amp.graph.products import einsum_letters
+from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import present_inputs
 
 Content = Sequence[Size | None]
@@ -126,13 +126,13 @@ class ShapeRules:
         return [*self._broadcast(first[:-2], second[:-2]), *first[-2:-1], *(second[-1:] if second[1:] else ())]
 
     def _gemm(self, node: ir.Node) -> Content:
-        across, down = (bool(node.attributes.get_int(name, 0)) for name in ("transA", "transB"))
-        return [self._shape(node)[across], self._shape(node, 1)[not down]]
+        view = Product(node)
+        return [self._shape(node)[0 if view.channel_axis == -1 else 1], self._shape(node, 1)[view.weight_axes[1] % 2]]
 
     def _einsum(self, node: ir.Node) -> Content:
         """An axis of size 1 is broadcast, which ONNX's inference does not allow for."""
         shapes = [self._shape(node, index) for index in range(len(node.inputs))]
-        if (letters := einsum_letters(node, list(map(len, shapes)))) is None:
+        if (letters := Product(node).letters(list(map(len, shapes)))) is None:
             raise UnknownError
         *terms, result = letters
         axes = list(zip("".join(terms), itertools.chain(*shapes), strict=True))

@@ -5,18 +5,36 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+    computed_field,
+    model_validator,
+)
 
 from onnx_amp.files import StrPath, write_text
-from onnx_amp.options.choices import IO, EightBit, Precision, Target
+from onnx_amp.formats.migrations import migrate_plan
+from onnx_amp.formats.scheme import Scheme
+from onnx_amp.options.choices import IO, Precision, PrecisionName, Target
 from onnx_amp.options.documents import parse_document, read_json
 from onnx_amp.text import qualified
 
+SpeltScheme = Annotated[
+    Scheme,
+    PlainValidator(Scheme.parse),
+    PlainSerializer(str, return_type=str),
+    WithJsonSchema({"type": "string"}),
+]
+"""A plan holds a scheme by its spelling, such as "int8 per channel"."""
+
 
 def are_exact_shifts(shifts: tuple[int, int]) -> bool:
-    """Whether FP32 holds every factor that rescaling by these needs."""
+    """Returns whether FP32 holds every factor that rescaling by these needs."""
     return max(map(abs, (*shifts, sum(shifts)))) < 120
 
 
@@ -38,16 +56,21 @@ _PROTECTING = frozenset({Rule.OVERRIDE, Rule.SEARCH, Rule.RANGE, Rule.PATTERN, R
 
 @dataclass(frozen=True, slots=True)
 class Quantisation:
-    """How a node reads an activation in 8 bits. A product's weights get a scale for each of its output channels."""
+    """How a node's operands are stored. An operand that has no scheme keeps the node's precision."""
 
     __pydantic_config__ = ConfigDict(extra="forbid")
 
-    scale: float
+    activation: SpeltScheme | None = None
+    weights: SpeltScheme | None = None
+    """Their scales follow from their values, so the plan holds none."""
+    scale: float | None = None
+    """The activation's scale."""
     operand: int = 0
+    """Which input the activation is."""
     smoothing: tuple[int, ...] = ()
     """Divide each channel of the activation by 2**this, and multiply its weights by that."""
     offsets: tuple[float, ...] = ()
-    """Add these to the bias, to make up for the mean error of the 8-bit weights and activation."""
+    """Add these to the bias, to make up for the mean error of the rounded weights and activation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,21 +98,21 @@ class Decision:
 
     @property
     def is_protected(self) -> bool:
-        """In FP32 for the sake of accuracy, so an engine must not compute it in 16 bits."""
+        """Returns whether it is FP32 for the sake of accuracy, so that an engine must not compute it in 16 bits."""
         return self.precision is Precision.FP32 and self.rule in _PROTECTING
 
 
 class Plan(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     graph: str
     """Fingerprint of the source graph's structure. Retrained weights keep it."""
     precision: Precision
-    eight_bit: EightBit | None = None
-    """The type of the nodes that have a `quantisation`. BatchNorm is then folded first."""
+    scheme: SpeltScheme | None = None
+    """The scheme that was asked for, if nodes may have a `quantisation`. BatchNorm is then folded first."""
     weights: str | None = None
-    """Fingerprint of the weights that the 8-bit scales were measured with."""
+    """Fingerprint of the weights that the activations' scales were measured with."""
     target: Target = Target.TENSORRT
     io: IO = IO.KEEP
     io_names: list[str] = []
@@ -100,16 +123,29 @@ class Plan(BaseModel):
     nodes: dict[str, Decision]
     """By node name, in graph order, subgraphs included."""
 
+    _migrate = model_validator(mode="before")(migrate_plan)
+
+    @property
+    def asked_for(self) -> PrecisionName:
+        """Returns the `--precision` that made the plan."""
+        return PrecisionName(self.scheme.name if self.scheme else self.precision)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def eight_bit(self) -> PrecisionName | None:
+        """The name of the scheme, if that has 8 bits."""
+        return self.asked_for if self.scheme and self.scheme.bits == 8 else None
+
     def protected(self) -> Iterator[str]:
         return (name for name, decision in self.nodes.items() if decision.is_protected)
 
     def narrows(self, name: str | None) -> bool:
-        """Whether the floating-point input or output of this name takes the precision."""
+        """Returns whether the floating-point input or output of this name takes the precision."""
         return self.io is IO.LOW or name in self.io_names
 
     @classmethod
     def joined(cls, parts: Mapping[str, "Plan"]) -> "Plan":
-        """One for a folder, from each graph's by its file name. A lone model's is returned as it is."""
+        """Returns one plan for a folder, from each graph's by its file name. A lone model's is returned as it is."""
         if "" in parts:
             return parts[""]
         whole = {
@@ -121,7 +157,7 @@ class Plan(BaseModel):
         return next(iter(parts.values())).model_copy(update=whole)
 
     def part(self, graph: str) -> "Plan":
-        """That of one graph in a folder."""
+        """Returns the plan of one graph in a folder."""
         if not (prefix := qualified(graph, "")):
             return self
         nodes = {name.removeprefix(prefix): each for name, each in self.nodes.items() if name.startswith(prefix)}
@@ -130,7 +166,11 @@ class Plan(BaseModel):
 
     def save(self, path: StrPath) -> None:
         """Write JSON with one node a line, so that a plan can be reviewed, edited and diffed."""
-        left_out = {"nodes", *(name for name in ("io_names", "eight_bit", "weights") if not getattr(self, name))}
+        left_out = {
+            "nodes",
+            "eight_bit",
+            *(name for name in ("io_names", "scheme", "weights") if not getattr(self, name)),
+        }
         header = json.dumps(self.model_dump(mode="json", exclude=left_out), indent=2).removesuffix("\n}")
         nodes = self.model_dump(mode="json", include={"nodes"}, exclude_defaults=True)["nodes"]
         lines = ",\n".join(f"    {json.dumps(name)}: {json.dumps(node)}" for name, node in nodes.items())
@@ -142,5 +182,5 @@ class Plan(BaseModel):
 
 
 def plan_from(given: Plan | StrPath | None) -> Plan | None:
-    """From an option that takes a plan or its file."""
+    """Returns the plan of an option that takes a plan or its file."""
     return given if given is None or isinstance(given, Plan) else Plan.load(given)

@@ -7,6 +7,7 @@ from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.names import Names
 from onnx_amp.graph.ops import op_of
+from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import all_nodes, all_values, present_inputs, remove_if_unused
 
 
@@ -15,7 +16,7 @@ def batchnorms(model: ir.Model) -> list[ir.Node]:
 
 
 def fold_batchnorms(model: ir.Model) -> int:
-    """In place, each that is the only reader of an FP32 Conv, ConvTranspose or Gemm. Returns their number."""
+    """Folds, in place, each that is the only reader of an FP32 Conv, ConvTranspose or Gemm. Returns their number."""
     names, folded = Names(all_values(model.graph)), 0
     for norm in batchnorms(model):
         if layer := _layer_before(norm):
@@ -42,13 +43,13 @@ def _fold(layer: ir.Node, norm: ir.Node, names: Names) -> None:
     weights, *bias, gain, shift, mean, variance = (
         tensor.numpy() for v in replaced if (tensor := constant_of(v)) is not None
     )
+    product = Product(layer)
     factor = gain / np.sqrt(variance + np.float32(norm.attributes.get_float("epsilon", 1e-5)))
-    offset = (sum(bias) * np.float32(layer.attributes.get_float("beta", 1.0)) - mean) * factor + shift
+    offset = (sum(bias) * np.float32(product.beta) - mean) * factor + shift
     layer.attributes.pop("beta", None)
     if op_of(layer) == "ConvTranspose":  # [inputs, outputs of a group, ...]
-        groups = layer.attributes.get_int("group", 1)
-        factor = np.repeat(factor.reshape(groups, -1), len(weights) // groups, 0)
-    elif op_of(layer) == "Gemm" and not layer.attributes.get_int("transB"):
+        factor = np.repeat(factor.reshape(product.groups, -1), len(weights) // product.groups, 0)
+    elif product.weight_axes[1] == -1:  # [inputs, outputs]
         factor = factor[None]
     weights = weights * factor.reshape(*factor.shape, *[1] * (weights.ndim - factor.ndim))
 

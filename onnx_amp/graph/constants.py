@@ -38,7 +38,7 @@ class Extent(NamedTuple):
 
 
 def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The value's content, if it is fixed. An initializer that is also an input can be fed, so it is not."""
+    """Returns the value's content, if it is fixed. An initializer that is also an input can be fed, so it is not."""
     if value is None:
         return None
     producer = value.producer()
@@ -51,8 +51,18 @@ def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     return attribute.value if is_plain else ir.convenience.get_const_tensor(value)
 
 
+def stored_in(value: ir.Value) -> ir.TensorProtocol | None:
+    """Returns the same, or the default of an input that has one."""
+    return value.const_value if value.is_initializer() else constant_of(value)
+
+
+def fill_of(node: ir.Node) -> ir.TensorProtocol:
+    """Returns the one element that a ConstantOfShape repeats."""
+    return node.attributes.get_tensor("value", ir.tensor([0.0], ir.DataType.FLOAT))
+
+
 def measure(tensors: list[ir.TensorProtocol]) -> list[Extent]:
-    """Extents of numeric tensors, in one streamed and parallel pass."""
+    """Returns the extents of numeric tensors, in one streamed and parallel pass."""
     jobs: list[tuple[int, Callable[[], Extent]]] = []
     pieces: list[list[Extent]] = []
     for index, tensor in enumerate(tensors):
@@ -70,8 +80,7 @@ def weights_fingerprint(models: Iterable[ir.Model]) -> str:
     """Returns a hash of the values of all the constants, however and in whichever order they are stored."""
     graphs = (graph for model in models for graph in (model.graph, *(each.graph for each in model.functions.values())))
     values = (value for graph in graphs for value in all_values(graph))
-    tensors = (value.const_value if value.is_initializer() else constant_of(value) for value in values)
-    digests = in_parallel(partial(_digest, tensor) for tensor in tensors if tensor is not None)
+    digests = in_parallel(partial(_digest, tensor) for tensor in map(stored_in, values) if tensor is not None)
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
@@ -85,7 +94,7 @@ def _digest(tensor: ir.TensorProtocol) -> bytes:
 
 
 def median_magnitude(tensor: ir.TensorProtocol) -> float:
-    """Of its first elements, so that it is quick."""
+    """Reads only its first elements, so that it is quick."""
     first = next(tensor.pieces())().view(tensor.dtype.numpy()) if type(tensor) is StreamedTensor else tensor.numpy()
     return float(np.median(np.abs(_some(first).astype(np.float64))))
 

@@ -3,14 +3,14 @@
 import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 
 import onnx
 import onnx_ir as ir
 
 from onnx_amp.graph.constants import constant_of
-from onnx_amp.graph.ops import op_of, ops
+from onnx_amp.graph.ops import LINEAR_OPS, RECURRENT_OPS, op_of, ops
 from onnx_amp.graph.prepare import Prepared
+from onnx_amp.graph.products import CONVOLUTIONS, Product, StaticShapes
 from onnx_amp.graph.types import inferred
 from onnx_amp.graph.walk import all_nodes, name_of, nodes_inside, present_inputs, proto_graphs
 
@@ -20,93 +20,42 @@ _OPERANDS_READ = 4
 _ENDLESS = 2**31 - 1  # Exporters give a while loop such a count of steps.
 
 
-class _UnknownError(Exception):
-    """A rule needs a shape that is not known."""
+def _product(node: ir.Node, shapes: StaticShapes) -> int:
+    return Product(node).work(shapes)
 
 
-class _Product:
-    """A node, with the shapes of its tensors."""
-
-    def __init__(self, node: ir.Node, shapes: Mapping[str, Shape]) -> None:
-        self.node, self._shapes = node, shapes
-
-    def operand(self, index: int) -> Shape:
-        return self._of(self.node.inputs[index] if index < len(self.node.inputs) else None)
-
-    @property
-    def result(self) -> Shape:
-        return self._of(self.node.outputs[0])
-
-    def setting(self, name: str) -> int:
-        return self.node.attributes.get_int(name, 0)
-
-    def _of(self, value: ir.Value | None) -> Shape:
-        if value is None or value.name not in self._shapes:
-            raise _UnknownError
-        return self._shapes[name_of(value)]
+def _recurrent(node: ir.Node, shapes: StaticShapes) -> int:
+    sequence, weights, recurrence = (shapes[node.inputs[index]] for index in range(3))
+    return math.prod(sequence[:2]) * (math.prod(weights) + math.prod(recurrence))
 
 
-def _matrices(product: _Product, weights: int = 1) -> int:
-    second = product.operand(weights)
-    return math.prod(product.result) * second[-1 if product.setting("transB") else -min(2, len(second))]
+def _packed_weights(node: ir.Node, shapes: StaticShapes) -> int:
+    return math.prod(shapes[node.inputs[0]]) * node.attributes.get_int("N", 0)
 
 
-def _convolution(product: _Product, weights: int = 1) -> int:
-    return math.prod(product.result) * math.prod(product.operand(weights)[1:])
-
-
-def _transposed_convolution(product: _Product) -> int:
-    return math.prod(product.operand(0)) * math.prod(product.operand(1)[1:])
-
-
-def _recurrent(product: _Product) -> int:
-    return math.prod(product.operand(0)[:2]) * (math.prod(product.operand(1)) + math.prod(product.operand(2)))
-
-
-def _packed_weights(product: _Product) -> int:
-    return math.prod(product.operand(0)) * product.setting("N")
-
-
-def _attention(product: _Product) -> int:
+def _attention(node: ir.Node, shapes: StaticShapes) -> int:
     """Counts the scores and the mean of the values. Queries that come packed with their keys attend to themselves."""
-    has_keys = len(product.node.inputs) > 1 and product.node.inputs[1] is not None
-    return 2 * math.prod(product.result) * (product.operand(1)[-2] if has_keys else product.operand(0)[1])
+    queries, keys = Product(node).operands
+    return 2 * math.prod(shapes[node.outputs[0]]) * (shapes[queries][1] if keys is None else shapes[keys][-2])
 
 
-def _projected_attention(product: _Product) -> int:
+def _projected_attention(node: ir.Node, shapes: StaticShapes) -> int:
     """ONNX Runtime's Attention also holds the layer that makes the queries, keys and values."""
-    tokens, width = product.operand(0), product.operand(1)[-1]
+    tokens, width = shapes[node.inputs[0]], shapes[node.inputs[1]][-1]
     return math.prod(tokens) * width + 2 * math.prod(tokens[:-1]) * tokens[-2] * width // 3
-
-
-def _einsum(product: _Product) -> int:
-    terms = product.node.attributes.get_string("equation", "").replace(" ", "").partition("->")[0].split(",")
-    sizes: dict[str, int] = {}
-    for index, term in enumerate(terms[:_OPERANDS_READ]):
-        shape, (head, _, tail) = product.operand(index), term.partition("...")
-        middle = shape[len(head) : len(shape) - len(tail)]
-        labelled = [*zip(head, shape, strict=False), *zip(tail[::-1], shape[::-1], strict=False)]
-        for label, size in *labelled, ("...", math.prod(middle)):
-            sizes[label] = max(size, sizes.get(label, 0))
-    return math.prod(sizes.values())
 
 
 def _of_onnx_runtime(names: str) -> frozenset[str]:
     return frozenset(f"com.microsoft.{name}" for name in names.split())
 
 
-_FUSED_MATRICES = _of_onnx_runtime(
-    "DynamicQuantizeMatMul FusedGemm FusedMatMul FusedMatMulActivation GemmFastGelu MatMulIntegerToFloat "
+_OTHER_MATRICES = ops("MatMulInteger QLinearMatMul") | _of_onnx_runtime(
+    "DynamicQuantizeMatMul FusedGemm FusedMatMul FusedMatMulActivation GemmFastGelu MatMulIntegerToFloat QGemm "
     "TransposeMatMul"
 )
-_FAMILIES: dict[frozenset[str], Callable[[_Product], int]] = {
-    ops("Gemm MatMul MatMulInteger") | _FUSED_MATRICES: _matrices,
-    ops("QLinearMatMul com.microsoft.QGemm"): partial(_matrices, weights=3),
-    ops("Conv ConvInteger DeformConv") | _of_onnx_runtime("FusedConv NhwcConv NhwcFusedConv"): _convolution,
-    ops("QLinearConv"): partial(_convolution, weights=3),
-    ops("ConvTranspose"): _transposed_convolution,
-    ops("GRU LSTM RNN"): _recurrent,
-    ops("Einsum"): _einsum,
+_FAMILIES: dict[frozenset[str], Callable[[ir.Node, StaticShapes], int]] = {
+    LINEAR_OPS | CONVOLUTIONS | _OTHER_MATRICES: _product,
+    RECURRENT_OPS: _recurrent,
     ops("Attention") | _of_onnx_runtime("GroupQueryAttention MultiHeadAttention"): _attention,
     _of_onnx_runtime("Attention QAttention"): _projected_attention,
     _of_onnx_runtime("MatMulBnb4 MatMulNBits"): _packed_weights,
@@ -128,18 +77,18 @@ def counted_tensors(node: ir.Node) -> list[ir.Value]:
 
 
 def count_macs(prepared: Prepared, measured: Mapping[str, Shape] | None = None) -> dict[str, int]:
-    """By node name. Shapes come from `measured`, or else from inference at a nominal input size."""
+    """Returns them by node name. Shapes come from `measured`, or else from inference at a nominal input size."""
     every_node = all_nodes(prepared.model.graph)
     nodes = [node for node in every_node if op_of(node) in _RULES or (_is_opaque(node) and _weight_size(node))]
     values = dict.fromkeys(value for node in nodes for value in counted_tensors(node))
     declared = {name_of(value): value.shape.numpy() for value in values if value.shape and value.shape.is_static()}
-    shapes = {
-        name: shape for name, shape in declared.items() if min(shape) >= 0
-    }  # Some exporters write -1 for dynamic.
+    # Some exporters write -1 for a dynamic size.
+    shapes = {name: shape for name, shape in declared.items() if min(shape) >= 0}
     shapes |= measured or {}
     if any(value.name not in shapes for value in values):
         shapes = _nominal_shapes(prepared.typed) | shapes
-    known = {node: _macs(_Product(node, shapes)) for node in nodes}
+    by_value: StaticShapes = {value: shapes[name_of(value)] for value in values if value.name in shapes}
+    known = {node: _macs(node, by_value) for node in nodes}
     # Where there is no rule or no shape, a weight is taken to be used as often as the typical other weight is.
     sizes = {node: _weight_size(node) or _second_operand_size(node, shapes) for node in nodes}
     uses = [macs // sizes[node] for node, macs in known.items() if macs and sizes[node]]
@@ -159,10 +108,11 @@ def uncounted(model: ir.Model) -> Iterator[str]:
             yield op_of(node)
 
 
-def _macs(product: _Product) -> int | None:
+def _macs(node: ir.Node, shapes: StaticShapes) -> int | None:
+    """Returns None if there is no rule for the operator, or if the rule needs a shape that is not known."""
     try:
-        return _RULES[op_of(product.node)](product) if op_of(product.node) in _RULES else None
-    except (_UnknownError, IndexError):
+        return _RULES[op_of(node)](node, shapes)
+    except LookupError:
         return None
 
 

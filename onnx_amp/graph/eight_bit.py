@@ -1,4 +1,4 @@
-"""Products in 8 bits: which have the form for it, how their weights are rounded, and which are so already."""
+"""Finds the products that have the form to be quantised, and those that are quantised already."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,16 +7,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_amp.formats.scheme import Scheme
 from onnx_amp.graph.constants import constant_of
-from onnx_amp.graph.dtypes import FLOAT, tensor_dtype
-from onnx_amp.graph.ops import CAST_OPS, LINEAR_OPS, RESHAPE_OPS, op_of, ops
-from onnx_amp.graph.walk import all_nodes
-from onnx_amp.options.choices import EightBit
+from onnx_amp.graph.dtypes import FLOAT, scheme_of, tensor_dtype
+from onnx_amp.graph.ops import CAST_OPS, INTEGER_PRODUCTS, LINEAR_OPS, RESHAPE_OPS, op_of, ops
+from onnx_amp.graph.products import Product
+from onnx_amp.graph.walk import all_nodes, origin_of
+from onnx_amp.options.choices import PrecisionName
 
-FIRST_OPSET = 19
-"""In which a scale may be FP16, and FP8 exists."""
-DTYPES = {EightBit.INT8: ir.DataType.INT8, EightBit.FP8: ir.DataType.FLOAT8E4M3FN}
-_TYPES = {dtype: kind for kind, dtype in DTYPES.items()} | {ir.DataType.UINT8: EightBit.INT8}
 DEQUANTIZERS = ops("DequantizeLinear com.microsoft.DequantizeLinear")
 Floats = NDArray[np.float32]
 
@@ -27,14 +25,14 @@ class Layer(NamedTuple):
     node: ir.Node
     activation: ir.Value
     channel_axis: int
-    """Of the activation."""
+    """The activation has its channels along this axis."""
     weights: ir.TensorProtocol
     input_axis: int
     output_axis: int
 
     @property
     def reads(self) -> tuple[str, int]:
-        """The activation's name and its channel axis. Layers that agree on both can share their statistics."""
+        """Returns the activation's name and channel axis. Layers that agree on both can share their statistics."""
         return self.activation.name or "", self.channel_axis
 
     @property
@@ -46,7 +44,7 @@ class Layer(NamedTuple):
         return int(self.weights.shape.numpy()[self.output_axis])
 
     def smoothed(self, smoothing: Sequence[int] = ()) -> Floats:
-        """Its weights as [outputs, inputs, taps], each times 2 ** its input channel's smoothing."""
+        """Returns its weights as [outputs, inputs, taps], each times 2 ** its input channel's smoothing."""
         moved = np.moveaxis(self.weights.numpy(), (self.output_axis, self.input_axis), (0, 1))
         weights: Floats = moved.reshape(self.outputs, self.inputs, -1)
         return np.ldexp(weights, np.array(smoothing, np.int32)[:, None]) if smoothing else weights
@@ -57,12 +55,12 @@ class Layer(NamedTuple):
 
     @property
     def bias(self) -> tuple[ir.Node, int] | None:
-        """The input that adds a constant to each output channel. A convolution's may be absent, to be filled."""
+        """Returns the input that adds a constant to each output channel. A convolution's may still be absent."""
         node, result = self.node, self.node.outputs[0]
         if op_of(node) == "Conv" and not any(node.inputs[2:]):
             return node, 2
         if op_of(node) != "MatMul":
-            is_plain = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
+            is_plain = Product(node).alpha == Product(node).beta == 1
             places = [(node, 2)] if is_plain and node.inputs[2:] else []
         else:
             uses = [] if result.is_graph_output() else list(result.uses())
@@ -74,56 +72,40 @@ class Layer(NamedTuple):
 
 
 def layer_of(node: ir.Node) -> Layer | None:
-    """None for any other node, and for a grouped or a transposed convolution."""
-    op, settings = op_of(node), node.attributes
-    if op not in ("Conv", "Gemm", "MatMul") or settings.get_int("transA") or settings.get_int("group", 1) != 1:
+    """Returns None for any other node, for a transposed activation, and for a grouped or a transposed convolution."""
+    op, product = op_of(node), Product(node)
+    if op not in ("Conv", "Gemm", "MatMul") or product.channel_axis == -2 or product.groups != 1:
         return None
     activation, weights = node.inputs[0], constant_of(node.inputs[1])
     if activation is None or constant_of(activation) is not None or weights is None or weights.dtype is not FLOAT:
         return None
-    if op == "Conv":
-        return Layer(node, activation, 1, weights, 1, 0)
-    is_transposed = bool(settings.get_int("transB"))
-    return (
-        Layer(node, activation, -1, weights, int(is_transposed), int(not is_transposed))
-        if len(weights.shape) == 2
-        else None
-    )
+    if op != "Conv" and len(weights.shape) != 2:
+        return None
+    input_axis, output_axis = (axis % len(weights.shape) for axis in product.weight_axes)
+    return Layer(node, activation, product.channel_axis, weights, input_axis, output_axis)
 
 
-def scale_for(peak: Any, kind: EightBit) -> NDArray[np.float16]:
-    """The least FP16 scale, above zero, at which the peak fits."""
-    exact = np.asarray(peak, np.float32) / np.float32(kind.largest)
-    scale = exact.astype(np.float16)
-    return np.where((scale < exact) | (scale == 0), np.nextafter(scale, np.float16(np.inf)), scale)
+def scheme_of_product(node: ir.Node) -> Scheme | None:
+    """Returns the scheme of a product whose operands are both quantised to one type, whichever tool made it."""
+    if op_of(node) in INTEGER_PRODUCTS:
+        return scheme_of(ir.DataType.UINT8)  # These operators are defined for bytes, with or without a sign.
+    return _scheme_of_operands(node)
 
 
-def weight_scales(weights: Floats, kind: EightBit) -> NDArray[np.float16]:
-    """One for each output channel of [outputs, inputs, taps]."""
-    return scale_for(np.maximum(weights.max((1, 2)), -weights.min((1, 2))), kind)
+def eight_bit_in(model: ir.Model) -> PrecisionName | None:
+    """Returns the name of the scheme of the first product between Dequantize nodes, if the model has one."""
+    scheme = next(filter(None, map(_scheme_of_operands, all_nodes(model.graph))), None)
+    return PrecisionName(scheme.name) if scheme else None
 
 
-def rounded_weights(weights: Floats, scales: NDArray[np.float16], kind: EightBit) -> NDArray[Any]:
-    """In 8 bits, symmetric about zero."""
-    scaled = weights / scales.astype(np.float32)[:, None, None]
-    return (np.rint(scaled) if kind is EightBit.INT8 else scaled).astype(DTYPES[kind].numpy())
-
-
-def eight_bit_of(node: ir.Node) -> EightBit | None:
-    """The type of a product whose operands are both 8-bit, whichever tool made it."""
+def _scheme_of_operands(node: ir.Node) -> Scheme | None:
     if op_of(node) not in LINEAR_OPS:
         return None
-    kinds = {_dequantised_from(value) for value in node.inputs[:2]}
-    return kinds.pop() if len(kinds) == 1 else None
+    schemes = set(map(_dequantised_from, node.inputs[:2]))
+    return schemes.pop() if len(schemes) == 1 else None
 
 
-def eight_bit_in(model: ir.Model) -> EightBit | None:
-    return next(filter(None, map(eight_bit_of, all_nodes(model.graph))), None)
-
-
-def _dequantised_from(value: ir.Value | None) -> EightBit | None:
-    while value and (producer := value.producer()):
-        if op_of(producer) in DEQUANTIZERS:
-            return _TYPES.get(tensor_dtype(producer.inputs[0]) or FLOAT)
-        value = producer.inputs[0] if op_of(producer) in RESHAPE_OPS | CAST_OPS else None
-    return None
+def _dequantised_from(value: ir.Value | None) -> Scheme | None:
+    origin = origin_of(value, RESHAPE_OPS | CAST_OPS)
+    producer = origin.producer() if origin else None
+    return scheme_of(tensor_dtype(producer.inputs[0])) if producer and op_of(producer) in DEQUANTIZERS else None

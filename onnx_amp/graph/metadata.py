@@ -57,8 +57,8 @@ class About:
         stated = model.metadata_props
         with suppress(ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
             if _KEY in stated:
-                ours = json.loads(stated[_KEY])
-                return cls(ours.get("task"), list(map(str, ours.get("classes", []))), ours.get("blank"))
+                about = json.loads(stated[_KEY])
+                return cls(about.get("task"), list(map(str, about.get("classes", []))), about.get("blank"))
             if "character" in stated:
                 return cls("image-to-text", ["", *stated["character"].splitlines(), " "], 0)
             if "names" in stated:

@@ -1,32 +1,33 @@
-"""How much of a model is 16-bit."""
+"""Counts how much of a model is in each number format."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import onnx_ir as ir
+from pydantic import create_model
 
 from onnx_amp.checks import Check, Record
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.cost import uncounted
 from onnx_amp.graph.dtypes import FLOAT, LOW_DTYPES, PRECISIONS, tensor_dtype
-from onnx_amp.graph.eight_bit import DEQUANTIZERS, eight_bit_of
-from onnx_amp.graph.ops import INTEGER_PRODUCTS, LINEAR_OPS, op_of
+from onnx_amp.graph.eight_bit import DEQUANTIZERS, scheme_of_product
+from onnx_amp.graph.ops import LINEAR_OPS, op_of
 from onnx_amp.graph.products import low_type_around
 from onnx_amp.graph.walk import all_nodes, all_values, name_of
-from onnx_amp.options.choices import EightBit, Precision, Target
+from onnx_amp.options.choices import Precision, PrecisionName, Target
 from onnx_amp.text import percent, some
 
+_COUNTS: dict[str, Any] = dict.fromkeys([*map(str, PrecisionName), "other"], (int, 0))
 
-class OpCounts(Record):
+
+class OpCounts(create_model("Counts", __base__=Record, **_COUNTS)):  # type: ignore[misc]
     """Nodes of one op type, by the type that they compute in."""
 
-    fp32: int = 0
-    fp16: int = 0
-    bf16: int = 0
-    int8: int = 0
-    fp8: int = 0
-    other: int = 0
+    @property
+    def low(self) -> int:
+        """Returns how many are in 16 bits or fewer."""
+        return sum(getattr(self, name) for name in PrecisionName if name is not PrecisionName.FP32)
 
 
 class Summary(Record):
@@ -50,7 +51,7 @@ class Summary(Record):
 
     @classmethod
     def joined(cls, parts: Collection["Summary"]) -> "Summary":
-        """Of a folder's graphs together."""
+        """Returns the summary of a folder's graphs together."""
         ops: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for op, nodes in (entry for part in parts for entry in part.ops.items()):
             ops[op].update(nodes.model_dump())
@@ -69,8 +70,9 @@ class Summary(Record):
         return self.eight_bit_macs / self.macs if self.macs else 0.0
 
     @property
-    def eight_bit(self) -> EightBit | None:
-        return next((kind for kind in EightBit if any(getattr(nodes, kind) for nodes in self.ops.values())), None)
+    def eight_bit(self) -> PrecisionName | None:
+        used = (name for name in PrecisionName if any(getattr(nodes, name) for nodes in self.ops.values()))
+        return next((name for name in used if name.scheme), None)
 
     @property
     def weight_share(self) -> float:
@@ -78,7 +80,7 @@ class Summary(Record):
 
 
 def precision_of(node: ir.Node, target: Target = Target.TENSORRT) -> Precision | None:
-    """The type of the node's first floating-point result, or failing that, input. An accumulator does not count."""
+    """Returns the type of the node's first float result, or else input. An accumulator does not count."""
     if target.covers(Target.TENSORRT) and (around := low_type_around(node)):
         return PRECISIONS[around]
     for value in *node.outputs, *node.inputs:
@@ -88,7 +90,7 @@ def precision_of(node: ir.Node, target: Target = Target.TENSORRT) -> Precision |
 
 
 def low_precision_of(model: ir.Model) -> Precision:
-    """The 16-bit type that most of the model's 16-bit values have; FP32 when there are none."""
+    """Returns the type that most of the model's 16-bit values have, or FP32 when there are none."""
     return _commonest_low(all_values(model.graph))
 
 
@@ -106,9 +108,9 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
     stored = [value.const_value for value in values]
     for node in nodes:
         op = op_of(node)
-        precision = EightBit.INT8 if op in INTEGER_PRODUCTS else eight_bit_of(node) or precision_of(node, target)
-        ops[op][precision or "other"] += 1
-        if isinstance(precision, EightBit):
+        scheme, precision = scheme_of_product(node), precision_of(node, target)
+        ops[op][scheme.name if scheme else precision or "other"] += 1
+        if scheme:
             low_macs, eight_bit_macs = (total + macs.get(name_of(node), 0) for total in (low_macs, eight_bit_macs))
         elif op == "Cast":
             ends = {tensor_dtype(node.inputs[0]), tensor_dtype(node.outputs[0])}
@@ -135,9 +137,10 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
     )
 
 
-def share_check(summary: Summary, min_share: float, precision: Precision | EightBit) -> Check:
+def share_check(summary: Summary, min_share: float, asked_for: Precision | PrecisionName) -> Check:
     """A model that is FP32 by mistake is accurate, so no other check would catch it."""
-    bits, share = (8, summary.eight_bit_share) if isinstance(precision, EightBit) else (16, summary.mac_share)
+    scheme = PrecisionName(asked_for).scheme
+    bits, share = (scheme.bits, summary.eight_bit_share) if scheme else (16, summary.mac_share)
     detail = f"{percent(share)} of multiply-accumulates are {bits}-bit, against at least {percent(min_share)}"
     if summary.uncounted:
         detail += f"; the work inside {some(summary.uncounted)} could not be counted exactly"

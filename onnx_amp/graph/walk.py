@@ -1,9 +1,11 @@
 """Visits a model's graphs, nodes and values, subgraphs included."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx
 import onnx_ir as ir
+
+from onnx_amp.graph.ops import op_of
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
@@ -17,7 +19,7 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
 
 
 def all_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """Producers before consumers: a node comes after the nodes of its subgraphs."""
+    """Returns producers before consumers. A node comes after the nodes of its subgraphs."""
     nodes: list[ir.Node] = []
     for node in graph:
         if node.attributes:
@@ -28,12 +30,12 @@ def all_nodes(graph: ir.Graph) -> list[ir.Node]:
 
 
 def nodes_inside(node: ir.Node) -> list[ir.Node]:
-    """Those of its subgraphs, at any depth."""
+    """Returns the nodes of its subgraphs, at any depth."""
     return [inner for subgraph in subgraphs(node) for inner in all_nodes(subgraph)]
 
 
 def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
-    """Outer graphs before inner ones."""
+    """Returns outer graphs before inner ones."""
     graphs = [graph]
     for outer in graphs:
         graphs += [inner for node in outer if node.attributes for inner in subgraphs(node)]
@@ -41,7 +43,7 @@ def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
 
 
 def all_values(graph: ir.Graph, nodes: Iterable[ir.Node] | None = None) -> list[ir.Value]:
-    """Each value once, the graph's own before its subgraphs'. Omitted optional outputs are left out.
+    """Returns each value once, the graph's own before its subgraphs'. Omitted optional outputs are left out.
 
     Walking a graph is slow, so a caller that has `all_nodes(graph)` passes it.
     """
@@ -67,17 +69,34 @@ def present_inputs(node: ir.Node) -> list[ir.Value]:
 
 
 def sources_of(node: ir.Node) -> list[ir.Node]:
-    """The nodes that make its inputs, of any type."""
+    """Returns the nodes that make its inputs, of any type."""
     return [producer for value in present_inputs(node) if (producer := value.producer())]
 
 
 def values_read(node: ir.Node) -> list[ir.Value]:
-    """Its inputs, and what its subgraphs return."""
+    """Returns its inputs, and what its subgraphs return."""
     return [*present_inputs(node), *(value for body in subgraphs(node) for value in body.outputs)]
 
 
+def copied_from(
+    value: ir.Value, copying: Collection[str], admit: Callable[[ir.Node], bool] = lambda node: True
+) -> list[ir.Value]:
+    """Returns the value, then the first input of its producer, and so on while those are admitted `copying` ops."""
+    chain = [value]
+    while (node := chain[-1].producer()) and op_of(node) in copying:
+        if not node.inputs or node.inputs[0] is None or not admit(node):
+            break
+        chain.append(node.inputs[0])
+    return chain
+
+
+def origin_of(value: ir.Value | None, copying: Collection[str]) -> ir.Value | None:
+    """Returns the value that this one is a copy of, behind any number of `copying` ops."""
+    return None if value is None else copied_from(value, copying)[-1]
+
+
 def through_branches(value: ir.Value) -> list[ir.Value]:
-    """The value, and what it is a copy of: through Identity, and in each branch of an If that returns it."""
+    """Returns the value, and what it is a copy of: through Identity, and in each branch of an If that returns it."""
     node = value.producer()
     if node is None or node.domain or node.op_type not in ("Identity", "If"):
         return [value]

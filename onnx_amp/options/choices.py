@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Self
 
 from onnx_amp.errors import InputError
+from onnx_amp.formats.scheme import SCHEMES, Scheme
 
 
 class Choice(StrEnum):
@@ -56,37 +57,27 @@ class Precision(Choice):
         return 5e-2 if self is Precision.BF16 else 1e-2
 
 
-class EightBit(Choice):
-    """What a quantised product's operands are stored in."""
-
-    INT8 = "int8"
-    FP8 = "fp8"
-
-    @property
-    def largest(self) -> float:
-        return 127.0 if self is EightBit.INT8 else 448.0
-
-    @property
-    def default_drift(self) -> float:
-        return 2e-2
-
-
 class PrecisionName(Choice):
-    """What a conversion aims at: a type for floats, or 8 bits with FP16 around them."""
+    """What a conversion aims at: a type for floats, or a scheme for the products with FP16 around them."""
 
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
-    INT8 = "int8"
-    FP8 = "fp8"
+    _ignore_ = ["_scheme"]
+    for _scheme in SCHEMES:  # Each scheme is a member too. This is how `enum` takes members from a table.
+        vars()[_scheme.upper()] = _scheme
 
     @property
-    def eight_bit(self) -> EightBit | None:
-        return next((each for each in EightBit if each.value == self.value), None)
+    def scheme(self) -> Scheme | None:
+        return SCHEMES.get(self)
 
     @property
     def floats(self) -> Precision:
-        return Precision.FP16 if self.eight_bit else Precision(self.value)
+        return Precision.FP16 if self.scheme else Precision(self.value)
+
+    @property
+    def default_drift(self) -> float:
+        return (self.scheme or self.floats).default_drift
 
 
 class Accumulate(Choice):

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.graph.constants import constant_of, median_magnitude
 from onnx_amp.graph.ops import LINEAR_OPS, MAC_OPS, RESHAPE_OPS, op_of, ops
+from onnx_amp.graph.products import Product
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of, present_inputs, subgraphs
 from onnx_amp.planning.lists import BOUNDED, NORMS
@@ -169,7 +170,7 @@ class _Sizes:
 
     def _layer(self, node: ir.Node, sizes: list[Likely]) -> Likely:
         operands, (first, second, *bias) = self._flow.inputs[node][:2], sizes
-        alpha = abs(node.attributes.get_float("alpha", 1.0))
+        alpha = abs(Product(node).alpha)
         if not (weights := [value for value in operands if value in self._flow.constants]):
             result = first.times(second).times(Likely(-alpha, alpha, alpha))
         else:

@@ -60,8 +60,8 @@ def module_path(node: ir.Node) -> str:
 
 def module_class(node: ir.Node) -> str:
     """The qualified class name of that module."""
-    ours = node.metadata_props.get(CLASSES_KEY, "").rpartition(",")[2]
-    return ours or _innermost(node, "pkg.torch.onnx.class_hierarchy")
+    recorded = node.metadata_props.get(CLASSES_KEY, "").rpartition(",")[2]
+    return recorded or _innermost(node, "pkg.torch.onnx.class_hierarchy")
 
 
 def _innermost(node: ir.Node, key: str) -> str:

@@ -98,7 +98,7 @@ class Planner:
         plan = Plan.model_construct(
             graph=self._graph,
             precision=self._policy.precision.floats,
-            eight_bit=self._policy.precision.eight_bit,
+            scheme=self._policy.precision.scheme,
             target=self._policy.target,
             io=IO.LOW if self._policy.io is IO.LOW else IO.KEEP,
             io_names=self._io_names,

@@ -21,20 +21,18 @@ class _PolicyFile(UserModel):
 
 
 def settle_policy(options: ConvertTable) -> tuple[Policy, Plan | None]:
-    """The file's policy with the options on top, and the plan to replay."""
+    """Returns the file's policy with the options on top, and the plan to replay."""
     policy = read_policy(options.policy) if options.policy else Policy()
     policy = policy.updated(**Policy.among(options.given).given)
     if policy.weights_only and policy.io is not IO.KEEP:
         raise InputError("--weights-only computes in FP32, so it cannot be combined with --io low, or with names.")
-    if policy.precision.eight_bit and (policy.weights_only or policy.target is not Target.TENSORRT):
+    if policy.precision.scheme and (policy.weights_only or policy.target is not Target.TENSORRT):
         raise InputError(
             f"--precision {policy.precision} is for TensorRT, so it takes no --weights-only and no other --target."
         )
     if (plan := plan_from(options.plan)) is None:
         return policy, None
-    fixed = Policy(
-        precision=plan.eight_bit or plan.precision, target=plan.target, io=plan.io, weights_only=plan.weights_only
-    )
+    fixed = Policy(precision=plan.asked_for, target=plan.target, io=plan.io, weights_only=plan.weights_only)
     for name, value in policy.given.items():
         if value != getattr(fixed, name):
             raise InputError(f"{Policy.declared()[name].flag} cannot change a plan that is replayed. Edit the plan.")

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.formats.plan import Quantisation
-from onnx_amp.graph.eight_bit import Layer, rounded_weights, scale_for, weight_scales
+from onnx_amp.formats.scheme import Granularity, Scheme
+from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.graph.walk import name_of
-from onnx_amp.options.choices import EightBit, Precision
+from onnx_amp.options.choices import Precision
 
 # A bin is the exponent and the first three digits of an FP16 magnitude, so no range need be known in advance.
 _DROPPED_BITS = 7
@@ -24,7 +25,7 @@ _AT_ONCE = 1 << 20  # elements
 _MOST_SMOOTHING = 8  # bits
 _CLIPS = 2.0 ** -np.arange(0, 8, 1 / 8)  # as shares of the peak
 _BIASED_STEPS = 2
-_FP8_HEADROOM = 2.0  # it is a floating-point type, so room for larger inputs costs next to nothing
+_FLOAT_HEADROOM = 2.0  # In a floating-point type, room for larger inputs costs next to nothing.
 
 
 class Technique(StrEnum):
@@ -49,13 +50,13 @@ class ChannelHistogram:
     def means(self) -> NDArray[np.float64]:
         return self._sums / max(self.rows, 1)
 
-    def mean_losses(self, steps: NDArray[np.float64]) -> NDArray[np.float64]:
-        """What INT8 takes off each channel's mean: by clipping, and by rounding values near zero.
+    def mean_losses(self, steps: NDArray[np.float64], largest: float = 127.0) -> NDArray[np.float64]:
+        """Returns what an integer type takes off each channel's mean: by clipping, and by rounding values near zero.
 
         Further from zero, rounding goes both ways and cancels.
         """
         values = np.fmin(_MIDDLES.astype(np.float64), self.peaks[:, None]) / steps[:, None]
-        lost = np.where(values < _BIASED_STEPS, values - np.rint(values), (values - EightBit.INT8.largest).clip(0))
+        lost = np.where(values < _BIASED_STEPS, values - np.rint(values), (values - largest).clip(0))
         return np.asarray((lost * (self.counts - 2 * self.negatives)).sum(1) * steps / max(self.rows, 1))
 
     def add(self, activation: NDArray[Any]) -> None:
@@ -78,27 +79,27 @@ ChannelHistograms = Mapping[tuple[str, int], ChannelHistogram]
 
 
 def quantisations(
-    layers: Sequence[Layer], spreads: ChannelHistograms, kind: EightBit, techniques: Collection[Technique]
+    layers: Sequence[Layer], spreads: ChannelHistograms, scheme: Scheme, techniques: Collection[Technique]
 ) -> dict[str, Quantisation]:
-    """By node name. Layers that read one activation agree on it, so that it is quantised once."""
+    """Returns them by node name. Layers that read one activation agree on it, so that it is quantised once."""
     readers = defaultdict(list)
     for layer in layers:
         readers[layer.reads].append(layer)
-    found = {}
+    found, weights = {}, scheme.per(Granularity.CHANNEL)
     for read, group in readers.items():
         spread = spreads[read]
         smoothing = _smoothing(group, spread) if Technique.SMOOTHING in techniques else ()
-        scale = _activation_scale(spread, kind, techniques, group, smoothing)
+        scale = _activation_scale(spread, scheme, techniques, group, smoothing)
         for layer in group:
             is_corrected = Technique.BIAS_CORRECTION in techniques and layer.bias
-            offsets = _mean_errors(layer, spread, kind, scale, smoothing) if is_corrected else ()
-            found[name_of(layer.node)] = Quantisation(scale, smoothing=smoothing, offsets=offsets)
+            offsets = _mean_errors(layer, spread, weights, scale, smoothing) if is_corrected else ()
+            found[name_of(layer.node)] = Quantisation(scheme, weights, scale, smoothing=smoothing, offsets=offsets)
     return found
 
 
 def _activation_scale(
     spread: ChannelHistogram,
-    kind: EightBit,
+    scheme: Scheme,
     techniques: Collection[Technique],
     readers: Sequence[Layer],
     smoothing: Sequence[int],
@@ -106,18 +107,18 @@ def _activation_scale(
     """Clipping a few large values gives all the others finer steps. An error counts as its readers magnify it."""
     divisors = 2.0 ** np.array(smoothing or [0] * len(spread.peaks))
     peak = float((spread.peaks / divisors).max())
-    if kind is EightBit.FP8:
-        return float(scale_for(_FP8_HEADROOM * peak, kind))
+    if not scheme.is_integer:
+        return float(scheme.scale_for(_FLOAT_HEADROOM * peak))
     if Technique.CLIPPING not in techniques:
-        return float(scale_for(peak, kind))
+        return float(scheme.scale_for(peak))
     gains = sum(np.square(layer.smoothed(smoothing)).sum((0, 2)) for layer in readers)
     clips, errors = peak * _CLIPS[:, None], np.zeros(len(_CLIPS))
     for divisor in np.unique(divisors):
         counts = ((divisors == divisor) * gains) @ spread.counts
         values = np.fmin(_MIDDLES.astype(np.float64) / divisor, peak)
-        rounding = np.minimum(values**2, (clips / kind.largest) ** 2 / 12)
+        rounding = np.minimum(values**2, (clips / scheme.largest) ** 2 / 12)
         errors += np.where(values > clips, (values - clips) ** 2 + rounding, rounding) @ counts
-    return float(scale_for(clips[errors.argmin(), 0], kind))
+    return float(scheme.scale_for(clips[errors.argmin(), 0]))
 
 
 def _smoothing(readers: Sequence[Layer], spread: ChannelHistogram) -> tuple[int, ...]:
@@ -132,13 +133,12 @@ def _smoothing(readers: Sequence[Layer], spread: ChannelHistogram) -> tuple[int,
 
 
 def _mean_errors(
-    layer: Layer, spread: ChannelHistogram, kind: EightBit, scale: float, smoothing: Sequence[int]
+    layer: Layer, spread: ChannelHistogram, scheme: Scheme, scale: float, smoothing: Sequence[int]
 ) -> tuple[float, ...]:
-    """What each output channel loses on average: the mean of w * x, less that of the two in 8 bits."""
+    """Returns what each output channel loses on average: the mean of w * x, less that of the two once rounded."""
     weights, divisors = layer.smoothed(smoothing), 2.0 ** np.array(smoothing or [0] * layer.inputs)
-    scales = weight_scales(weights, kind)
-    rounded = rounded_weights(weights, scales, kind).astype(np.float32) * scales.astype(np.float32)[:, None, None]
+    rounded = scheme.restored(weights)
     errors = (weights - rounded).sum(2) @ (spread.means / divisors)
-    if kind is EightBit.INT8:
-        errors += rounded.sum(2) @ (spread.mean_losses(scale * divisors) / divisors)
+    if scheme.is_integer:
+        errors += rounded.sum(2) @ (spread.mean_losses(scale * divisors, scheme.largest) / divisors)
     return tuple(float(f"{error:.3g}") for error in errors)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.formats.plan import Decision, Rule, are_exact_shifts
 from onnx_amp.graph.ops import LINEAR_OPS
+from onnx_amp.graph.products import Product
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of
 from onnx_amp.options.choices import Precision
@@ -78,7 +79,7 @@ class Spans:
             return None
         if (
             any(math.isinf(span.most) for span in spans)
-            or not 1 / ACTIVATION_PEAK**3 <= _alpha(node) <= ACTIVATION_PEAK**3
+            or not 1 / ACTIVATION_PEAK**3 <= abs(Product(node).alpha) <= ACTIVATION_PEAK**3
         ):
             return None
         result, first, second, *bias = spans
@@ -116,7 +117,3 @@ class Spans:
         if allowed.stop <= 0:  # too small: lifting it to about 1 costs no more than lifting it just enough
             return max(round(math.log2(span.typical)), allowed.start)
         return max(allowed.start, 0)
-
-
-def _alpha(node: ir.Node) -> float:
-    return abs(node.attributes.get_float("alpha", 1.0))

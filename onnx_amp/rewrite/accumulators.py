@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnx_amp.graph.dtypes import FLOAT, retype
-from onnx_amp.graph.products import is_gemm_with_bias
+from onnx_amp.graph.products import Product, is_gemm_with_bias
 from onnx_amp.graph.walk import graph_of
 from onnx_amp.rewrite.editor import Editor
 
@@ -28,7 +28,7 @@ def widen_accumulator(editor: Editor, node: ir.Node) -> None:
 def _add_bias_apart(editor: Editor, node: ir.Node) -> None:
     """TensorRT runs a Gemm with an FP32 bias as an FP32 product, with FP32 weights."""
     is_optional = editor.model.opset_imports[""] >= _FIRST_OPSET_WITH_OPTIONAL_BIAS
-    if not (is_gemm_with_bias(node) and is_optional and node.attributes.get_float("beta", 1.0) == 1):
+    if not (is_gemm_with_bias(node) and is_optional and Product(node).beta == 1):
         return
     result, bias = node.outputs[0], node.inputs[2]
     assert bias is not None

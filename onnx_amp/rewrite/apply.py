@@ -1,11 +1,21 @@
-"""Gives every tensor the type that a plan implies, with one Cast for each value and type."""
+"""Applies a plan, in these steps. Each says why it has its place.
+
+1. Drop the NaN guards that never fire, so that no later step edits them.
+2. Rescale products and guard FP32 nodes, in FP32. The nodes that this adds need their types from step 4.
+3. Quantise weights, while they are still FP32, so that they are rounded once.
+4. Give every tensor its type, with one Cast for each value and type.
+5. Ask for FP32 accumulators, with Casts that step 4 would have undone.
+6. Quantise activations, which are FP16 by now.
+
+A plan with `weights_only` narrows the weights in place of steps 4 to 6.
+"""
 
 from collections import defaultdict
 
 import onnx_ir as ir
 
-from onnx_amp.formats.plan import Plan
-from onnx_amp.graph.constants import constant_of
+from onnx_amp.formats.plan import Decision, Plan
+from onnx_amp.graph.constants import constant_of, fill_of
 from onnx_amp.graph.dtypes import DTYPES, FLOAT, LOW_DTYPES, PRECISIONS, is_float, retype, tensor_dtype
 from onnx_amp.graph.ops import SHAPE_OPS, op_of
 from onnx_amp.graph.signatures import slots_for
@@ -20,7 +30,7 @@ from onnx_amp.graph.walk import (
     through_branches,
 )
 from onnx_amp.rewrite.accumulators import widen_accumulator
-from onnx_amp.rewrite.editor import Editor, replace_output
+from onnx_amp.rewrite.editor import Editor, redirect, replace_output
 from onnx_amp.rewrite.guards import guard
 from onnx_amp.rewrite.quantise import quantise_activations, quantise_weights
 from onnx_amp.rewrite.rescale import rescale
@@ -31,34 +41,52 @@ Use = tuple[ir.Node, int]
 
 
 def apply_plan(model: ir.Model, plan: Plan) -> None:
-    """Rewrite a prepared model in place. The plan is taken to be legal for it."""
+    """Rewrites a prepared model in place. The plan is taken to be legal for it."""
     _drop_guards([node for node in all_nodes(model.graph) if plan.nodes[name_of(node)].dropped])
     editor = Editor(model)
-    planned = [(node, plan.nodes[name_of(node)]) for node in editor.nodes]
-    for node, decision in list(planned):
-        if decision.shifts and decision.is_low:
-            rescale(editor, node, decision.shifts)
-        if decision.guard and not decision.is_low:
-            planned += [(added, decision) for added in guard(editor, node)]
-
-    quantised = {node: decision.quantisation for node, decision in planned if decision.quantisation}
-    if plan.eight_bit:
-        quantise_weights(editor, quantised, plan.eight_bit)
-
-    made: dict[ir.Value, ir.DataType] = {}
-    read: dict[Use, ir.DataType] = {}
-    for node, decision in planned:
-        if decision.precision is not None:
-            dtype = DTYPES[decision.precision]
-            if _changes(node, dtype) and (slots := slots_for(node, dtype, model.opset_imports)):
-                read.update(((node, index), dtype) for index in slots.inputs)
-                made.update((node.outputs[index], dtype) for index in slots.outputs)
+    decisions = {node: plan.nodes[name_of(node)] for node in editor.nodes}
+    decisions |= _rescale_and_guard(editor, decisions)
+    quantised = {node: decision.quantisation for node, decision in decisions.items() if decision.quantisation}
+    quantise_weights(editor, quantised)
+    made, read = _planned_types(model, decisions)
     if plan.weights_only:
         _store_weights_low(editor, read)
         return
+    _give_types(editor, plan, made, read)
+    for node in (node for node, decision in decisions.items() if decision.fp32_accumulator):
+        widen_accumulator(editor, node)
+    quantise_activations(editor, quantised)
 
-    low, graph = DTYPES[plan.precision], model.graph
-    made |= {v: low for v in graph.inputs if is_float(v) and plan.narrows(v.name) and not v.is_initializer()}
+
+def _rescale_and_guard(editor: Editor, decisions: dict[ir.Node, Decision]) -> dict[ir.Node, Decision]:
+    """Returns the guards that it adds, each with the decision of the node that it guards."""
+    guards: dict[ir.Node, Decision] = {}
+    for node, decision in decisions.items():
+        if decision.shifts and decision.is_low:
+            rescale(editor, node, decision.shifts)
+        if decision.guard and not decision.is_low:
+            guards |= dict.fromkeys(guard(editor, node), decision)
+    return guards
+
+
+def _planned_types(
+    model: ir.Model, decisions: dict[ir.Node, Decision]
+) -> tuple[dict[ir.Value, ir.DataType], dict[Use, ir.DataType]]:
+    """Returns the type that each result is made in, and that each operand is read in, for the nodes that change."""
+    made: dict[ir.Value, ir.DataType] = {}
+    read: dict[Use, ir.DataType] = {}
+    for node, decision in decisions.items():
+        dtype = DTYPES[decision.precision] if decision.precision else None
+        if dtype and _changes(node, dtype) and (slots := slots_for(node, dtype, model.opset_imports)):
+            read.update(((node, index), dtype) for index in slots.inputs)
+            made.update((node.outputs[index], dtype) for index in slots.outputs)
+    return made, read
+
+
+def _give_types(editor: Editor, plan: Plan, made: dict[ir.Value, ir.DataType], read: dict[Use, ir.DataType]) -> None:
+    """Settles each value that a changed node makes or reads, and each input and output that the plan narrows."""
+    low, graph = DTYPES[plan.precision], editor.model.graph
+    made = made | {v: low for v in graph.inputs if is_float(v) and plan.narrows(v.name) and not v.is_initializer()}
     returned = {value: low for value in graph.outputs if is_float(value) and plan.narrows(value.name)}
     # A named output takes its type inside the If that returns it, so that no Cast follows the If.
     for value in (each for named in graph.outputs if named.name in plan.io_names for each in through_branches(named)):
@@ -66,12 +94,8 @@ def apply_plan(model: ir.Model, plan: Plan) -> None:
             made[value] = low
             returned |= {branch.outputs[choice.outputs.index(value)]: low for branch in subgraphs(choice)}
     affected = {*made, *returned, *(node.inputs[index] for node, index in read)}
-    for value in [value for value in all_values(model.graph) if value in affected]:
+    for value in [value for value in all_values(graph) if value in affected]:
         _settle(editor, value, made.get(value), read, returned.get(value))
-    for node in (node for node, decision in planned if decision.fp32_accumulator):
-        widen_accumulator(editor, node)
-    if plan.eight_bit:
-        quantise_activations(editor, quantised, plan.eight_bit)
 
 
 def _drop_guards(nodes: list[ir.Node]) -> None:
@@ -122,8 +146,7 @@ def _settle(
             twin = narrow
         else:
             twin = editor.cast(value, dtype, suffix)
-        for node, index in readers[dtype]:
-            node.replace_input_with(index, twin)
+        redirect(readers[dtype], twin)
         if dtype is returned and not value.is_graph_input():
             editor.hand_over(value, twin, PRECISIONS[stored].value)
         elif dtype is returned:
@@ -134,7 +157,7 @@ def _settle(
 
 
 def _before_widening(value: ir.Value) -> ir.Value | None:
-    """The 16-bit input of the Cast that made this FP32 value: narrowing the value would only give it back."""
+    """Returns the 16-bit input of the Cast that made this FP32 value. Narrowing the value would only give it back."""
     producer = value.producer()
     source = producer.inputs[0] if producer and op_of(producer) == "Cast" else None
     return source if tensor_dtype(source) in LOW_DTYPES and value.dtype is FLOAT else None
@@ -148,8 +171,7 @@ def _retype_at_source(value: ir.Value, dtype: ir.DataType, constant: ir.TensorPr
     elif producer and op_of(producer) == "Cast":
         producer.attributes.add(ir.AttrInt64("to", int(dtype)))
     elif producer and op_of(producer) == "ConstantOfShape":
-        fill = producer.attributes.get_tensor("value", ir.tensor([0.0], FLOAT))
-        producer.attributes.add(ir.AttrTensor("value", converted(fill, dtype)))
+        producer.attributes.add(ir.AttrTensor("value", converted(fill_of(producer), dtype)))
 
 
 def _store_weights_low(editor: Editor, read: dict[Use, ir.DataType]) -> None:
@@ -161,6 +183,4 @@ def _store_weights_low(editor: Editor, read: dict[Use, ir.DataType]) -> None:
             continue
         if len(needed) == 1 and FLOAT not in needed:
             _retype_at_source(value, needed.pop(), constant)
-            widened = editor.cast(value, FLOAT, "fp32")
-            for node, index in uses:
-                node.replace_input_with(index, widened)
+            redirect(uses, editor.cast(value, FLOAT, "fp32"))

@@ -25,7 +25,7 @@ class Editor:
     def node(
         self, op: str, inputs: Sequence[ir.Value], name: str, dtype: ir.DataType, **settings: int | list[int]
     ) -> ir.Node:
-        """A node with one result, not yet in a graph."""
+        """Returns a node with one result, which is not yet in a graph."""
         result = self.value(name, dtype)
         attributes = [
             ir.AttrInt64(key, setting) if isinstance(setting, int) else ir.AttrInt64s(key, setting)
@@ -41,7 +41,7 @@ class Editor:
         dtype: ir.DataType = FLOAT,
         **settings: int | list[int],
     ) -> ir.Value:
-        """`op(*inputs)`, placed straight after the first input is made, so outside any loop that only reads it."""
+        """Inserts `op(*inputs)` straight after the first input is made, and so outside any loop that only reads it."""
         value = inputs[0]
         node = self.node(op, inputs, f"{value.name}_{suffix}", dtype, **settings)
         graph = graph_of(value)
@@ -54,7 +54,7 @@ class Editor:
         return node.outputs[0]
 
     def add_output(self, node: ir.Node, suffix: str) -> ir.Value:
-        """One more FP32 result of a node that takes any number of them."""
+        """Adds one more FP32 result to a node that takes any number of them."""
         node.resize_outputs(len(node.outputs) + 1)
         result = node.outputs[-1]
         result.name, result.type = self._value_names.fresh(f"{node.name}_{suffix}"), ir.TensorType(FLOAT)
@@ -86,9 +86,13 @@ class Editor:
 
     def interpose(self, old: ir.Value, new: ir.Value, readers: Iterable[tuple[ir.Node, int]], suffix: str) -> None:
         """Put `new`, which is computed from `old`, in its place for `readers` and in name."""
-        for reader, index in readers:
-            reader.replace_input_with(index, new)
+        redirect(readers, new)
         self.hand_over(old, new, suffix)
+
+
+def redirect(readers: Iterable[tuple[ir.Node, int]], new: ir.Value) -> None:
+    for reader, index in readers:
+        reader.replace_input_with(index, new)
 
 
 def replace_output(old: ir.Value, new: ir.Value) -> None:

@@ -15,7 +15,7 @@ from onnx_amp.graph.ops import EXACT_OPS, op_of
 from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_nodes, name_of
-from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.editor import Editor, redirect
 from onnx_amp.rewrite.expansion import expanded
 from onnx_amp.rewrite.low_sums import low_sums, round_sums
 from onnx_amp.rewrite.widen import widen_under_the_same_names
@@ -31,7 +31,7 @@ class Rounding(NamedTuple):
 
 
 def emulate(source: ModelSource | Prepared, *, sums_in_fp16: bool = False) -> ir.Model:
-    """The emulation of any mixed model. Its inputs and outputs have the same names, and are FP32.
+    """Returns the emulation of any mixed model. Its inputs and outputs have the same names, and are FP32.
 
     A prepared source is used up; any other is left alone.
     """
@@ -58,8 +58,7 @@ def add_rounding(model: ir.Model) -> list[Rounding]:
             if value.producer():
                 editor.interpose(value, rounded, readers, "exact")
             else:
-                for node, index in readers:
-                    node.replace_input_with(index, rounded)
+                redirect(readers, rounded)
     return roundings
 
 

@@ -8,7 +8,7 @@ from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import FLOAT, is_float
 from onnx_amp.graph.ops import LINEAR_OPS, RECURRENT_OPS, RESHAPE_OPS
 from onnx_amp.graph.walk import graph_of, subgraphs
-from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.editor import Editor, redirect
 
 
 def guard(editor: Editor, node: ir.Node) -> list[ir.Node]:
@@ -34,14 +34,14 @@ def _guard_operands(editor: Editor, node: ir.Node) -> list[ir.Value]:
 
 
 def _guard_branch(editor: Editor, branch: ir.Graph) -> list[ir.Value]:
-    """Each result that is only a view of another tensor."""
+    """Guards each result that is only a view of another tensor."""
     makers = [result.producer() for result in branch.outputs]
     views = [index for index, maker in enumerate(makers) if maker and maker.op_type in RESHAPE_OPS - {"Identity"}]
     return _guard_results(editor, branch, views)
 
 
 def _guard_loop(editor: Editor, loop: ir.Node) -> list[ir.Value]:
-    """Inside the body: each slice that it takes, and each result that is stacked. Its state needs none."""
+    """Guards each slice that the body takes, and each result that is stacked. Its state needs none."""
     (body,) = subgraphs(loop)
     states_end = len(body.inputs) - loop.attributes.get_int("num_scan_inputs", 0)
     # A Loop's body takes a count and a condition before its state, and returns only the condition.
@@ -52,8 +52,7 @@ def _guard_loop(editor: Editor, loop: ir.Node) -> list[ir.Value]:
         if all(_is_guard(reader) for reader, _ in readers):
             continue
         guarded.append(_plus_zero(editor, piece))
-        for reader, index in readers:
-            reader.replace_input_with(index, guarded[-1])
+        redirect(readers, guarded[-1])
     return guarded + _guard_results(editor, body, range(first_stacked, len(body.outputs)))
 
 
@@ -72,7 +71,7 @@ def _lacks_guard(value: ir.Value) -> bool:
 
 
 def _is_guard(node: ir.Node | None) -> bool:
-    """One from an earlier conversion."""
+    """Returns whether the node is a guard from an earlier conversion."""
     addend = constant_of(node.inputs[1]) if node and node.op_type == "Add" else None
     return addend is not None and addend.size == 1 and not addend.numpy().any()
 

@@ -15,9 +15,9 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike
 
 from onnx_amp.graph.dtypes import FLOAT, tensor_dtype
-from onnx_amp.graph.eight_bit import eight_bit_of
+from onnx_amp.graph.eight_bit import scheme_of_product
 from onnx_amp.graph.ops import LINEAR_OPS, MATRIX_OPS, op_of
-from onnx_amp.graph.products import summed_axes
+from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import all_nodes, graph_of, present_inputs
 from onnx_amp.rewrite.editor import Editor
 
@@ -41,14 +41,14 @@ Number = ir.Value | float
 
 
 def low_sums(model: ir.Model) -> list[ir.Node]:
-    """The FP16 products of a prepared model whose accumulator can be emulated, and is rounded more than once."""
-    products = [node for node in all_nodes(model.graph) if op_of(node) in LINEAR_OPS and not eight_bit_of(node)]
+    """Returns a prepared model's FP16 products whose accumulator can be emulated, and is rounded more than once."""
+    products = [node for node in all_nodes(model.graph) if op_of(node) in LINEAR_OPS and not scheme_of_product(node)]
     low = [node for node in products if tensor_dtype(node.outputs[0]) is ir.DataType.FLOAT16]
     return [node for node in low if (terms := _terms(node)) is None or terms > _TERMS_A_STEP]
 
 
 def round_sums(model: ir.Model, products: Sequence[ir.Node]) -> None:
-    """In place, in a model that is FP32 by now."""
+    """Rewrites the products in place, in a model that is FP32 by now."""
     editor = Editor(model)
     for node in products:
         graph = graph_of(node.outputs[0])
@@ -60,19 +60,20 @@ def round_sums(model: ir.Model, products: Sequence[ir.Node]) -> None:
 
 
 def _terms(node: ir.Node) -> int | None:
-    """In each sum. None if that is dynamic, and 0 for a product that cannot be cut into parts."""
-    shapes = [value.shape for value in present_inputs(node)]
+    """Returns the terms in each sum: None if that is dynamic, and 0 for a product that cannot be cut into parts."""
+    product, shapes = Product(node), [value.shape for value in present_inputs(node)]
     if op_of(node) not in MATRIX_OPS:
         if shapes[1] is None or not shapes[1].is_static():
             return 0
         outputs_or_inputs, channels, *taps = shapes[1].numpy()
         if op_of(node) == "Conv":
             return channels * math.prod(taps)
-        strides, groups = node.attributes.get_ints("strides", ()), node.attributes.get_int("group", 1)
-        return outputs_or_inputs // groups * math.prod(taps) // math.prod(strides)
+        strides = node.attributes.get_ints("strides", ())
+        return outputs_or_inputs // product.groups * math.prod(taps) // math.prod(strides)
     terms: int | None = 1
-    for axes in summed_axes(node):
-        sizes = [shape[max(axis, -len(shape))] for shape, axis in zip(shapes, axes, strict=False) if shape]
+    summed = [product.summed_sizes(operand, shape) for operand, shape in enumerate(shapes[:2])]
+    for index in range(len(product.summed_axes)):
+        sizes = [each[index] for each in summed if each]
         known = [size for size in sizes if isinstance(size, int)]
         if 1 in known:  # an Einsum may broadcast it
             return 0
@@ -106,7 +107,7 @@ class _Writer:
         return self.constant([value], dtype)
 
     def share(self, whole: Number, divisor: Number) -> Number:
-        """Rounded up, and at least 1."""
+        """Returns the quotient rounded up, and at least 1."""
         return self("Max", self("Ceil", self("Div", whole, divisor)), 1)
 
     def size(self, value: ir.Value, axis: int) -> Number:
@@ -129,10 +130,10 @@ def _summed_in_parts(outer: _Writer, node: ir.Node) -> ir.Value:
         outer.editor.value(f"{outer.name}_{name}", dtype, shape)
         for name, dtype, shape in (("index", _INT64, []), ("goes_on", _BOOL, []), ("before", FLOAT, None))
     )
-    if op_of(node) in MATRIX_OPS:
-        steps, parts, operands = _slices(outer, inner, index, summed_axes(node))
-    elif op_of(node) == "Conv" and node.attributes.get_int("group", 1) == 1 and _terms(node) == outer.size(second, 1):
-        steps, parts, operands = _slices(outer, inner, index, [(1, 1)])  # it has one tap
+    product = Product(node)
+    has_one_tap = op_of(node) == "Conv" and product.groups == 1 and _terms(node) == outer.size(second, 1)
+    if op_of(node) in MATRIX_OPS or has_one_tap:
+        steps, parts, operands = _slices(outer, inner, index, product.summed_axes)
     else:
         steps, parts, operands = _masked_weights(outer, inner, index, first, second)
 
@@ -154,7 +155,7 @@ def _summed_in_parts(outer: _Writer, node: ir.Node) -> ir.Value:
 def _slices(
     outer: _Writer, inner: _Writer, index: ir.Value, summed: Sequence[tuple[int, int]]
 ) -> tuple[Number, Number, list[ir.Value]]:
-    """The number of steps, the number of parts, and the operands of the part at `index`."""
+    """Returns the number of steps, the number of parts, and the operands of the part at `index`."""
     first, second = present_inputs(outer.product)[:2]
     (along, down), *others = summed
     length = terms = outer.size(first, along)
@@ -178,12 +179,12 @@ def _slices(
 def _masked_weights(
     outer: _Writer, inner: _Writer, index: ir.Value, image: ir.Value, weights: ir.Value
 ) -> tuple[Number, Number, list[ir.Value]]:
-    """The same for any convolution, at more cost. As on a GPU, all the channels of one tap come before the next."""
+    """Does the same for any convolution, at more cost. As on a GPU, all the channels of a tap precede the next."""
     node = outer.product
     assert weights.shape is not None
     rows, columns, *taps = weights.shape.numpy()
     is_transposed = op_of(node) == "ConvTranspose"
-    groups = node.attributes.get_int("group", 1) if is_transposed else 1
+    groups = Product(node).groups if is_transposed else 1
     channels = rows // groups if is_transposed else columns
     steps = math.ceil((_terms(node) or 1) / _TERMS_A_STEP)
     parts = min(steps, _PARTS)
@@ -196,11 +197,11 @@ def _masked_weights(
 def _with_bias(outer: _Writer, node: ir.Node, total: ir.Value) -> ir.Value:
     """A kernel scales the sum and adds the bias afterwards."""
     _, weights, *biases = present_inputs(node)
-    if (alpha := node.attributes.get_float("alpha", 1.0)) != 1:
+    if (alpha := Product(node).alpha) != 1:
         total = outer.node("Mul", total, alpha)
     for bias in biases:
         if op_of(node) == "Gemm":
-            shaped = outer.node("Mul", bias, node.attributes.get_float("beta", 1.0))
+            shaped = outer.node("Mul", bias, Product(node).beta)
         else:
             shaped = outer.node("Reshape", bias, outer.constant([-1] + [1] * (len(weights.shape or ()) - 2), _INT64))
         total = outer.node("Add", total, shaped)

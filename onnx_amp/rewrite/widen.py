@@ -9,7 +9,7 @@ from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_nodes, all_values, graph_of
-from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.editor import Editor, redirect
 from onnx_amp.rewrite.weights import converted
 
 _TYPE_ATTRIBUTES = {
@@ -41,9 +41,7 @@ def widen(model: ir.Model, *, keep_interface: bool) -> None:
     for value in filter(tensor_dtype, fed):
         readers = value.uses()
         retype(value, was[value])
-        widened = editor.cast(value, FLOAT, "fp32")
-        for node, index in readers:
-            node.replace_input_with(index, widened)
+        redirect(readers, editor.cast(value, FLOAT, "fp32"))
 
 
 def widened_copy(source: ModelSource) -> ir.Model:

@@ -11,12 +11,12 @@ import onnx_ir as ir
 from onnx_amp import progress
 from onnx_amp.errors import InputError
 from onnx_amp.formats.plan import Plan, Quantisation, Rule
+from onnx_amp.formats.scheme import Scheme
 from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.types import return_only
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
-from onnx_amp.options.choices import EightBit
 from onnx_amp.planning.eight_bit import quantisable, with_eight_bits
 from onnx_amp.planning.scales import ChannelHistogram, ChannelHistograms, Technique, quantisations
 from onnx_amp.runtimes.cpu import CpuRunner
@@ -36,14 +36,14 @@ _LEAST_COST = 1e-4  # of a layer, where all the multiply-accumulates cost 1
 
 
 class EightBitSearch:
-    """For a lone graph. Every other sample calibrates; the rest choose the techniques, and have the last word."""
+    """Quantises a lone graph. Every other sample calibrates; the rest choose the techniques, and have the last word."""
 
-    def __init__(self, conversion: Conversion, judge: Judge, fp16: Plan, kind: EightBit, time_limit: float) -> None:
+    def __init__(self, conversion: Conversion, judge: Judge, fp16: Plan, scheme: Scheme, time_limit: float) -> None:
         [self._graph] = conversion.graphs.values()
-        self._judge, self._fp16, self._kind = judge, fp16, kind
+        self._judge, self._fp16, self._scheme = judge, fp16, scheme
         self._trials = Trials(conversion, judge, time_limit, best_case=True)
         self._accumulators = conversion.open_accumulators(fp16)
-        self._layers = quantisable(self._graph.flow, fp16, kind)
+        self._layers = quantisable(self._graph.flow, fp16, scheme)
 
     def run(self) -> tuple[Plan, Validation, Quantising]:
         seen, held_out, spreads = self._calibrated(self._layers)
@@ -119,7 +119,7 @@ class EightBitSearch:
         return sorted(groups, key=lambda group: -errors[group] / math.fsum(costs[name] for name in group))
 
     def _drift(self, chosen: dict[str, Quantisation], samples: Sequence[int]) -> float:
-        """The whole's, where there is one: the worst part's is too unsteady to compare."""
+        """Returns the drift of the whole output, where there is one. The worst part's is too unsteady to compare."""
         validation = self._trials.briefly(self._plan(chosen), samples)
         return validation.drift or validation.smooth_drift
 
@@ -141,10 +141,10 @@ class EightBitSearch:
     ) -> tuple[list[Technique], dict[str, Quantisation]]:
         """Each is kept if it lessens the drift with every layer quantised."""
         used: list[Technique] = []
-        best = quantisations(self._layers, spreads, self._kind, used)
+        best = quantisations(self._layers, spreads, self._scheme, used)
         least = self._drift(best, samples)
         for technique in progress.track(list(Technique), "Choosing how to quantise"):
-            tried = quantisations(self._layers, spreads, self._kind, [*used, technique])
+            tried = quantisations(self._layers, spreads, self._scheme, [*used, technique])
             if tried != best and (drift := self._drift(tried, samples)) < least:
                 used, best, least = [*used, technique], tried, drift
         return used, best

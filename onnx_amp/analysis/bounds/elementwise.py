@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
@@ -32,6 +33,7 @@ from onnx_amp.analysis.bounds.lengths import normalised
 from onnx_amp.analysis.sizes import at_most
 from onnx_amp.graph.dtypes import LOW_DTYPES, is_float, tensor_dtype
 from onnx_amp.graph.ops import CAST_OPS, ops
+from onnx_amp.graph.walk import copied_from
 from onnx_amp.options.choices import Precision
 
 _DEEPEST_DIP = -0.38  # of x * gate(x). HardSwish has -0.375.
@@ -197,15 +199,10 @@ def _where(call: Call) -> Bound:
 
 def _is_true_where_nonzero(call: Call, value: ir.Value) -> bool:
     """Returns whether a Where's condition is `value` cast to bool, as in `mask.masked_fill(mask.bool(), fill)`."""
-    condition = call.value(0)
-    while tensor_dtype(condition) is ir.DataType.BOOL and (cast := condition.producer()):
-        if call.known.flow.op[cast] not in CAST_OPS or (source := cast.inputs[0]) is None:
-            break
-        # A Cast in 16 bits would read a tiny number as zero.
-        if source is value and not (is_float(value) and call.known.precision(cast) is not Precision.FP32):
-            return True
-        condition = source
-    return False
+    chain = copied_from(call.value(0), CAST_OPS, lambda cast: tensor_dtype(cast.outputs[0]) is ir.DataType.BOOL)
+    cast = next((result.producer() for result, source in pairwise(chain) if source is value), None)
+    # A Cast in 16 bits would read a tiny number as zero.
+    return cast is not None and not (is_float(value) and call.known.precision(cast) is not Precision.FP32)
 
 
 def _cast(call: Call) -> Bound:

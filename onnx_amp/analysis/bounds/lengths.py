@@ -15,6 +15,7 @@ from onnx_amp.analysis.bounds.call import Call
 from onnx_amp.analysis.bounds.known import Known
 from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.ops import CAST_OPS
+from onnx_amp.graph.walk import copied_from
 from onnx_amp.options.choices import Precision
 
 _LONGEST_CHAIN = 10
@@ -35,14 +36,14 @@ class _Length(NamedTuple):
     factor: float = 1.0
 
     def times(self, least: float, most: float) -> "_Length | None":
-        """For t times a number in this range."""
+        """Returns what holds for t times a number in this range."""
         if not 0 < least <= most < math.inf:
             return None
         return self._replace(factor=self.factor * (least if self.power > 0 else most) ** (1 / self.power))
 
 
 def normalised(call: Call) -> Bound | None:
-    """The bound of a Div or a Mul that divides a tensor by its own length, or None if it does not."""
+    """Returns the bound of a Div or a Mul that divides a tensor by its own length, or None if it does not."""
     if call.precision is not Precision.FP32 or len(call.known.flow.variables(call.node)) < 2:
         return None
     for top, bottom, power in [(0, 1, 1)] if call.op == "Div" else [(0, 1, -1), (1, 0, -1)]:
@@ -76,12 +77,10 @@ class _Search:
     passed_a_rounding: bool = False
 
     def uncast(self, value: ir.Value) -> ir.Value:
-        while (node := value.producer()) and self.known.flow.op[node] in CAST_OPS | {"Identity"}:
-            if (source := node.inputs[0]) is None or not (is_float(source) and is_float(value)):
-                break
-            self.passed_a_rounding |= self.known.precision(node) is not Precision.FP32
-            value = source
-        return value
+        *copies, source = copied_from(value, CAST_OPS | {"Identity"}, _is_between_floats)
+        casts = filter(None, (copy.producer() for copy in copies))
+        self.passed_a_rounding |= any(self.known.precision(cast) is not Precision.FP32 for cast in casts)
+        return source
 
     def length_in(self, value: ir.Value, steps: int) -> _Length | None:
         if self.uncast(value) is self.x:
@@ -119,16 +118,20 @@ class _Search:
             return (floored := length(0)) and (floored if floored.power > 0 else None)
         if call.op not in ("Add", "Div", "Max", "Mul") or len(call.node.inputs) != 2:
             return None
-        for ours, other in (0, 1), (1, 0):
+        for own, other in (0, 1), (1, 0):
             low, high = call.operand(other).ends
             # The test of the other operand comes first, so that the search does not wander down a residual stream.
-            if (low >= 0 or call.op == "Max") and (found := length(ours)):
+            if (low >= 0 or call.op == "Max") and (found := length(own)):
                 if call.op in ("Add", "Max"):
                     return found if found.power > 0 else None
-                if call.op == "Div" and ours == 0:
+                if call.op == "Div" and own == 0:
                     return found.times(1 / high, 1 / low) if low else None
                 return (found._replace(power=-found.power) if call.op == "Div" else found).times(low, high)
         return None
+
+
+def _is_between_floats(cast: ir.Node) -> bool:
+    return is_float(cast.inputs[0]) and is_float(cast.outputs[0])
 
 
 def _exponent(call: Call) -> float | None:

@@ -33,7 +33,7 @@ from onnx_amp.analysis.bounds.call import Call, Rule
 from onnx_amp.analysis.bounds.weights import Weights, stored_weights, weighted_sums
 from onnx_amp.analysis.sizes import Size, at_most
 from onnx_amp.graph.ops import RECURRENT_OPS, ops
-from onnx_amp.graph.products import einsum_letters
+from onnx_amp.graph.products import Product
 from onnx_amp.options.choices import Precision
 
 _BEFORE_THE_HEADS = ops("Add Cast Div Mul Reshape Slice Split")
@@ -191,7 +191,7 @@ def _matmul(call: Call) -> Bound:
     x = call.operand(0)
     if math.isinf(x.peak):
         return _finished(call, None)
-    if (weights := stored_weights(call.known, call.value(1))) and len(weights.tensor.shape) == 2:
+    if (weights := stored_weights(call.known, Product(call.node))) and len(weights.tensor.shape) == 2:
         return _finished(call, _by_weights(call, x.by_channel(-1), weights, rows_are_inputs=not weights.is_transposed))
     ranks = [len(call.shape(index) or ()) for index in (0, 1)]
     if not all(ranks) or max(ranks) > 20:
@@ -204,21 +204,22 @@ def _matmul(call: Call) -> Bound:
 
 
 def _gemm(call: Call) -> Bound:
-    x, across, down = call.operand(0), call.setting("transA", 0), call.setting("transB", 0)
+    x, product = call.operand(0), Product(call.node)
     if math.isinf(x.peak):
         return _finished(call, None)
-    if weights := stored_weights(call.known, call.value(1)):
-        rows_are_inputs = bool(down) == weights.is_transposed
-        total = _by_weights(call, x.by_channel(-2 if across else -1), weights, rows_are_inputs=rows_are_inputs)
+    [(across, down)] = product.summed_axes
+    if weights := stored_weights(call.known, product):
+        rows_are_inputs = (down == -2) != weights.is_transposed
+        total = _by_weights(call, x.by_channel(across), weights, rows_are_inputs=rows_are_inputs)
     else:
-        total = _contracted(call, "ca" if across else "ac", "bc" if down else "cb", "ab")
-    bias = multiply(call.operand(2, ZERO).box, exactly(call.setting("beta", 1.0)))
-    return _finished(call, total, bias, call.setting("alpha", 1.0))
+        total = _contracted(call, "ac" if across == -1 else "ca", "cb" if down == -2 else "bc", "ab")
+    bias = multiply(call.operand(2, ZERO).box, exactly(product.beta))
+    return _finished(call, total, bias, product.alpha)
 
 
 def _einsum(call: Call) -> Bound:
     ranks = [len(shape) for index in range(len(call.node.inputs)) if (shape := call.shape(index)) is not None]
-    if len(ranks) != 2 or (letters := einsum_letters(call.node, ranks)) is None:
+    if len(ranks) != 2 or (letters := Product(call.node).letters(ranks)) is None:
         return _finished(call, None)
     if any(len(set(term)) < len(term) for term in letters):  # a diagonal
         return _finished(call, None)
@@ -240,8 +241,8 @@ def _convolution(call: Call) -> Bound:
     x, kernel = call.operand(0), call.shape(1)
     if math.isinf(x.peak) or kernel is None:
         return _finished(call, None)
-    space, groups = len(kernel) - 2, call.setting("group", 1)
-    x, weights = x.by_channel(-1 - space), stored_weights(call.known, call.value(1))
+    space, groups = len(kernel) - 2, Product(call.node).groups
+    x, weights = x.by_channel(-1 - space), stored_weights(call.known, Product(call.node))
     if call.op == "ConvTranspose" or any(call.setting("pads", ())) or "SAME" in call.setting("auto_pad", ""):
         x = hull(x, ZERO)
     if weights and call.op == "Conv":

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from onnx_amp.analysis.bounds.bound import Floats
 from onnx_amp.analysis.bounds.known import Known
-from onnx_amp.graph.dtypes import FLOAT, is_float
+from onnx_amp.graph.dtypes import is_float
+from onnx_amp.graph.products import Product
 from onnx_amp.graph.tensors import StreamedTensor
 
 _BLOCK_ELEMENTS = 1 << 18  # stays in cache while it is used three times
@@ -47,19 +48,11 @@ _Part = tuple[Floats, Floats | None]
 """The four sums over some of the weights, and each head's Gram matrix."""
 
 
-def stored_weights(known: Known, value: ir.Value) -> Weights | None:
-    """Also through a Cast that widens them, and the Transpose of a table that serves as a layer too."""
-    is_transposed = False
-    while (tensor := known.stored(value)) is None:
-        node = value.producer()
-        if node is None or not node.inputs or (source := node.inputs[0]) is None or not is_float(source):
-            return None
-        if known.flow.op[node] == "Transpose" and len(known.flow.shapes.certain(source) or ()) == 2:
-            is_transposed ^= list(node.attributes.get_ints("perm", [1, 0])) == [1, 0]
-        elif known.flow.op[node] not in ("Cast", "Identity") or value.dtype not in (FLOAT, source.dtype):
-            return None
-        value = source
-    if not is_float(value) or len(tensor.shape) < 2 or not tensor.size:
+def stored_weights(known: Known, product: Product) -> Weights | None:
+    """Returns the product's second operand, if that is an exact copy of finite floats that the model stores."""
+    value, is_transposed = product.weight_source(lambda source: len(known.flow.shapes.certain(source) or ()) == 2)
+    tensor = known.stored(value)
+    if tensor is None or not is_float(value) or len(tensor.shape) < 2 or not tensor.size:
         return None
     extent = known.extent(value, tensor)
     return Weights(tensor, extent.peak, is_transposed) if extent.is_finite else None

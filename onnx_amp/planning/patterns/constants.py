@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.ops import MAC_OPS, MOVEMENT_OPS
+from onnx_amp.graph.products import Product
 from onnx_amp.options.choices import Precision
 
 ACTIVATION_PEAK = 16.0
@@ -25,7 +26,7 @@ def extreme_constants(flow: Dataflow, precision: Precision) -> Iterator[tuple[ir
         made = [flow.constants[value].peak for value in flow.outputs[node] if value in flow.constants]
         holds |= bool(made) and (made[0] > limit or 0 < made[0] < tiny)
         holds |= op == "Pad" and limit < abs(node.attributes.get_float("value", 0.0)) < math.inf
-        holds |= op == "Gemm" and not tiny <= abs(node.attributes.get_float("alpha", 1.0) or 1.0) <= huge
+        holds |= op == "Gemm" and not tiny <= abs(Product(node).alpha or 1.0) <= huge
         if holds:
             yield node, f"it has a constant that overflows or vanishes in {precision.name}"
 

@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
-from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, ops
+from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, MATRIX_OPS, ops
+from onnx_amp.graph.products import Product
 from onnx_amp.planning.lists import BOUNDED, NORMS
 
 _POSITION_INPUTS = {
@@ -111,18 +112,18 @@ def _is_geometric(flow: Dataflow, node: ir.Node) -> bool:
     """A product that is no layer: an outer product, or a transform of points. Keeping it costs next to nothing."""
     if flow.op[node] == "DeformConv":
         return True  # it reads offsets, and is kept as a sink
-    if flow.op[node] not in ("Einsum", "Gemm", "MatMul") or len(node.inputs) < 2:
+    if flow.op[node] not in MATRIX_OPS or len(node.inputs) < 2:
         return False
     if _projects_positions(flow, node):
         return True
+    product = Product(node)
     if flow.op[node] == "Einsum":
-        operands, _, result = node.attributes.get_string("equation", "").partition("->")
-        if set(filter(str.isalpha, operands)) <= set(result):
+        terms, result = product.equation
+        if set(filter(str.isalpha, "".join(terms))) <= set(result or ""):
             return True
     else:
-        first, second = (value.shape if value is not None else None for value in node.inputs[:2])
-        depths = [first[0 if node.attributes.get_int("transA", 0) else -1]] if first else []
-        depths += [second[-1 if node.attributes.get_int("transB", 0) else -min(2, len(second))]] if second else []
+        first, second = (value.shape if value is not None else None for value in product.operands)
+        depths = product.summed_sizes(0, first) + product.summed_sizes(1, second)
         if known := [depth for depth in depths if isinstance(depth, int)]:
             return known[0] <= _LONGEST_GEOMETRIC_SUM
     return flow.learned.isdisjoint(flow.inputs[node])

@@ -6,9 +6,11 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.graph.ops import CAST_OPS, RESHAPE_OPS, ops
+from onnx_amp.graph.walk import origin_of
 from onnx_amp.planning.lists import SUMS
 
 _REDUCTIONS = SUMS | ops("AveragePool GlobalAveragePool ReduceMean")
+_COPYING_OPS = CAST_OPS | {"Identity"}
 _TRANSPARENT = RESHAPE_OPS | CAST_OPS | ops("Expand If Pad Tile")
 _ADJUSTMENTS = ops("Add Clip Div Max Mul Sub Sum Where")  # of a statistic, by a constant, a length or a mask
 _PROBABILITIES = ops("Sigmoid Softmax")
@@ -67,13 +69,7 @@ def _exponent(flow: Dataflow, node: ir.Node) -> float:
 def is_square(flow: Dataflow, node: ir.Node) -> bool:
     if flow.op[node] not in ("Einsum", "Mul") or len(node.inputs) != 2:
         return flow.op[node] == "Pow"
-    return _uncast(flow, node.inputs[0]) is _uncast(flow, node.inputs[1])
-
-
-def _uncast(flow: Dataflow, value: ir.Value | None) -> ir.Value | None:
-    while value is not None and (node := value.producer()) and flow.op[node] in ("Cast", "CastLike", "Identity"):
-        value = node.inputs[0]
-    return value
+    return origin_of(node.inputs[0], _COPYING_OPS) is origin_of(node.inputs[1], _COPYING_OPS)
 
 
 def _passes_on(flow: Dataflow, node: ir.Node) -> bool:

@@ -11,6 +11,7 @@ from onnx_amp.analysis.sizes import at_most
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.ops import LINEAR_OPS, MAC_OPS, MATRIX_OPS, SHAPE_OPS, ops
+from onnx_amp.graph.products import Product
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.planning.lists import NORMS
@@ -143,11 +144,11 @@ def _scalers(flow: Dataflow, ranges: Ranges) -> Iterator[_Risk]:
     The weights on a feature are as small as its spread is large, and the bias takes off the features' means.
     """
     for product in flow.of_type(["Gemm", "MatMul"]):
-        x, weights = (*product.inputs, None)[:2]
+        x, weights = Product(product).operands
         tensor = constant_of(weights) if x not in flow.learned and not ranges.covers(product) else None
         if tensor is None or len(tensor.shape) != 2 or not 0 < tensor.size <= _LARGEST_SCALER:
             continue
-        by_feature = np.abs(tensor.numpy()).max(0 if product.attributes.get_int("transB", 0) else 1)
+        by_feature = np.abs(tensor.numpy()).max(Product(product).weight_axes[1])
         if not (by_feature := by_feature[np.isfinite(by_feature) & (by_feature > 0)].astype(np.float64)).size:
             continue
         after = _offsets_after(flow, product)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow, nearby, reach
 from onnx_amp.analysis.sizes import Size, product
 from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, MATRIX_OPS, MOVEMENT_OPS
-from onnx_amp.graph.products import summed_axes
+from onnx_amp.graph.products import Product
 from onnx_amp.planning.lists import NORMS
 
 _LONG = 1024  # terms
@@ -43,15 +43,11 @@ def long_sums(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
 
 def terms_summed(flow: Dataflow, node: ir.Node) -> int | None:
-    """In each sum of a product. None if that is dynamic, or not known."""
+    """Returns the number of terms in each sum of a product, or None if that is dynamic or not known."""
     first, second = (flow.shapes.of(value) or () for value in node.inputs[:2])
     choices: list[list[Size]] = [list(second[1:] if flow.op[node] == "Conv" else second[:1])]
     if flow.op[node] in MATRIX_OPS:
-        pairs = summed_axes(node)
-        choices = [
-            [shape[max(pair[side], -len(shape))] for pair in pairs if shape]
-            for side, shape in enumerate((first, second))
-        ]
+        choices = [Product(node).summed_sizes(0, first), Product(node).summed_sizes(1, second)]
     return next((count for sizes in choices if sizes and isinstance(count := product(sizes), int)), None)
 
 

@@ -1,0 +1,28 @@
+"""Brings the content of a stored file up to today's version, before it is checked against its records.
+
+A migration passes on whatever it does not understand, so that the check can name the mistake.
+"""
+
+from typing import Any
+
+
+def migrate_plan(content: Any) -> Any:
+    """Version 1 named one `eight_bit` type for the whole plan. In version 2, each operand has its own scheme."""
+    if not isinstance(content, dict):
+        return content
+    plan = dict(content)
+    name = plan.pop("eight_bit", None)  # A report still has this key in version 2, where `scheme` implies it.
+    if plan.get("version", 1) != 1:
+        return plan
+    if name and isinstance(plan.get("nodes"), dict):
+        plan["scheme"] = name
+        plan["nodes"] = {node: _with_schemes(entry, name) for node, entry in plan["nodes"].items()}
+    return plan | {"version": 2}
+
+
+def _with_schemes(entry: Any, name: str) -> Any:
+    """An activation had one scale, and a layer's weights had one for each channel. An Add has no weights."""
+    if not isinstance(entry, dict) or not isinstance(entry.get("quantisation"), dict):
+        return entry
+    schemes = {"activation": name, "weights": None if entry.get("op") == "Add" else f"{name} per channel"}
+    return entry | {"quantisation": schemes | entry["quantisation"]}

@@ -1,0 +1,113 @@
+"""The number formats that need a scale. All that the rest of the package knows of one is in its `Scheme`.
+
+`--help` lists these formats, so this module imports nothing of the package, and NumPy only when it computes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
+
+class Granularity(StrEnum):
+    """What one scale covers."""
+
+    TENSOR = "tensor"
+    CHANNEL = "channel"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """How one operand is stored: each element is a number of `dtype` times an FP16 scale, symmetric about zero."""
+
+    name: str
+    """`--precision`, plans and reports call it this."""
+    dtype: str
+    """The name of its type in NumPy or ml_dtypes, which also gives its type in ONNX."""
+    bits: int
+    largest: float
+    is_integer: bool
+    """An integer type rounds to steps of one size, and a floating-point type to a number of digits."""
+    least_opset: int
+    """The first opset whose QuantizeLinear has this type with an FP16 scale."""
+    default_drift: float
+    """The relative L2 budget that applies when the user states none."""
+    tensorrt_type: str
+    """A regular expression for its type in an engine's listing."""
+    alignment: int = 1
+    """TensorRT has a kernel only for a layer whose two channel counts are multiples of this."""
+    least_capability: float = 0.0
+    """The oldest compute capability that has it, or zero if every GPU has."""
+    granularity: Granularity = Granularity.TENSOR
+
+    def __str__(self) -> str:
+        """Returns its spelling in a plan: "int8" has one scale, and "int8 per channel" has one for each channel."""
+        return self.name if self.granularity is Granularity.TENSOR else f"{self.name} per {self.granularity}"
+
+    @staticmethod
+    def parse(spelling: object) -> Scheme:
+        known = {str(scheme.per(each)): scheme.per(each) for scheme in SCHEMES.values() for each in Granularity}
+        if str(spelling) not in known:
+            raise ValueError(f"it must be one of {', '.join(map(repr, known))}")
+        return known[str(spelling)]
+
+    def per(self, granularity: Granularity) -> Self:
+        return replace(self, granularity=granularity)
+
+    def scale_for(self, peak: ArrayLike) -> NDArray[Any]:
+        """Returns the least FP16 scale, above zero, at which the peak fits."""
+        import numpy as np
+
+        exact = np.asarray(peak, np.float32) / np.float32(self.largest)
+        scale = exact.astype(np.float16)
+        return np.where((scale < exact) | (scale == 0), np.nextafter(scale, np.float16(np.inf)), scale)
+
+    def scales(self, weights: NDArray[Any]) -> NDArray[Any]:
+        """Returns the scales at which no weight is clipped. Weights are [outputs, inputs, taps], here and below."""
+        axes = (1, 2) if self.granularity is Granularity.CHANNEL else None
+        return self.scale_for(weights.max(axes).clip(-weights.min(axes)))
+
+    def stored(self, weights: NDArray[Any], scales: NDArray[Any]) -> NDArray[Any]:
+        """Returns the weights in this type, rounded to nearest."""
+        import ml_dtypes  # noqa: F401  It gives NumPy the names of its types.
+
+        scaled: NDArray[Any] = weights / scales.astype("float32").reshape(-1, 1, 1)
+        return (scaled.round() if self.is_integer else scaled).astype(self.dtype)
+
+    def restored(self, weights: NDArray[Any]) -> NDArray[Any]:
+        """Returns the FP32 weights that a layer computes with, once these have been stored."""
+        scales = self.scales(weights)
+        steps: NDArray[Any] = self.stored(weights, scales).astype("float32")
+        steps *= scales.astype("float32").reshape(-1, 1, 1)
+        return steps
+
+
+_ALL = (
+    Scheme(
+        name="int8",
+        dtype="int8",
+        bits=8,
+        largest=127.0,
+        is_integer=True,
+        least_opset=19,
+        default_drift=2e-2,
+        tensorrt_type=r"\b(?:Int8|INT8)\b",
+    ),
+    Scheme(
+        name="fp8",
+        dtype="float8_e4m3fn",
+        bits=8,
+        largest=448.0,
+        is_integer=False,
+        least_opset=19,
+        default_drift=2e-2,
+        tensorrt_type=r"\bFP8",
+        alignment=16,
+        least_capability=8.9,
+    ),
+)
+SCHEMES = {scheme.name: scheme for scheme in _ALL}
