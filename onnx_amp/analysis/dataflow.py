@@ -1,7 +1,7 @@
 """The floating-point dataflow of a prepared model, with the facts about it that several rules share."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 
 import onnx_ir as ir
@@ -68,17 +68,28 @@ class Dataflow:
     def consumers(self, node: ir.Node) -> list[ir.Node]:
         return [reader for value in self.outputs[node] for reader in self.readers[value]]
 
+    def producers_until(self, ends: Collection[str]) -> Callable[[ir.Node], list[ir.Node]]:
+        """Returns the step of a walk backwards that reaches the operators in `ends`, and goes no further."""
+        return lambda node: [] if self.op[node] in ends else self.producers(node)
+
+    def consumers_except(self, barred: Collection[str]) -> Callable[[ir.Node], list[ir.Node]]:
+        """Returns the step of a walk forwards that stops before the operators in `barred`."""
+        return lambda node: [reader for reader in self.consumers(node) if self.op[reader] not in barred]
+
+    def is_one_of(self, types: Collection[str]) -> Callable[[ir.Node], bool]:
+        return lambda node: self.op[node] in types
+
     def variables(self, node: ir.Node) -> list[ir.Value]:
-        """The float inputs that are not constants."""
+        """Returns the float inputs that are not constants."""
         return [value for value in self.inputs[node] if value not in self.constants]
 
     def is_scaling(self, node: ir.Node) -> bool:
-        """A Mul or a Div of one variable and a constant."""
+        """Returns whether the node is a Mul or a Div of one variable and a constant."""
         return self.op[node] in ("Div", "Mul") and len(self.variables(node)) == 1
 
     @cached_property
     def constants(self) -> dict[ir.Value, Extent]:
-        """Every FP32 or double constant, also where it has been reshaped, cast or computed from numbers."""
+        """Returns every FP32 or double constant, also where it has been reshaped, cast or computed from numbers."""
         invariants = {
             inner: outer[0]
             for inner, outer in self.origins.items()
@@ -92,7 +103,7 @@ class Dataflow:
 
     @cached_property
     def from_integers(self) -> set[ir.Value]:
-        """Floats made of integers, booleans and constants alone: lengths, positions and masks."""
+        """Returns the floats made of integers, booleans and constants alone: lengths, positions and masks."""
         casts = [node for node in self.of_type(CAST_OPS) if self.outputs[node] and not self.inputs[node]]
         casts = [node for node in casts if node.inputs[0] is not None and not _is_fractional(node.inputs[0])]
         found = {node.outputs[0] for node in casts}
@@ -107,13 +118,16 @@ class Dataflow:
         return found
 
     def is_embedding(self, node: ir.Node) -> bool:
-        """A Gather of rows from a large constant table."""
+        """Returns whether the node is a Gather of rows from a large constant table."""
         table = node.inputs[0] if self.op[node] == "Gather" else None
         return table is not None and table in self.constants and self.constants[table].size >= _SMALLEST_TABLE
 
     @cached_property
     def learned(self) -> set[ir.Value]:
-        """Activations: values downstream of a layer. They are of modest size, unlike raw inputs and counts."""
+        """Returns the activations, which lie downstream of a layer.
+
+        They are of modest size, unlike raw inputs and counts.
+        """
         layers = [
             node for node in self.of_type(MAC_OPS | {"Gather"}) if self.op[node] != "Gather" or self.is_embedding(node)
         ]
@@ -124,7 +138,7 @@ class Dataflow:
 
 
 def _body_inputs(loop: ir.Node) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
-    """Each float input of the body, with its outer value and, for a state, what the body returns for it."""
+    """Yields each float input of the body, with its outer value and, for a state, what the body returns for it."""
     for body in subgraphs(loop):
         scanned = loop.attributes.get_int("num_scan_inputs", 0)
         states, returned = len(body.inputs) - scanned, [*([] if scanned else [None]), *body.outputs]
@@ -145,7 +159,7 @@ def reach(
     neighbours: Callable[[ir.Node], Iterable[ir.Node]],
     admit: Callable[[ir.Node], bool] = lambda node: True,
 ) -> list[ir.Node]:
-    """The starts, then each node that admitted neighbours lead to, in a repeatable order."""
+    """Returns the starts, then each node that admitted neighbours lead to, in a repeatable order."""
     found = list(dict.fromkeys(starts))
     seen = set(found)
     for node in found:
@@ -157,7 +171,7 @@ def reach(
 
 
 def nearby(starts: list[ir.Node], neighbours: Callable[[ir.Node], list[ir.Node]], steps: int) -> list[ir.Node]:
-    """The same within a few steps, for a walk that must not run down a residual stream."""
+    """Does the same within a few steps, for a walk that must not run down a residual stream."""
     for _ in range(steps):
         starts = list(dict.fromkeys([*starts, *(each for node in starts for each in neighbours(node))]))
     return starts

@@ -12,12 +12,11 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import tensor_dtype
-from onnx_amp.graph.ops import CAST_OPS, RESHAPE_OPS, ops
+from onnx_amp.graph.ops import CAST_OPS, RESHAPE_OPS, SOFTMAXES, ops
 
 _COPYING_OPS = RESHAPE_OPS | CAST_OPS | ops("Expand Slice Tile")
 _KEEPS_A_CONDITION = _COPYING_OPS | {"Not"}
 _BEFORE_SOFTMAX = _COPYING_OPS | ops("Add Clip Max Sum Where")
-_SOFTMAXES = ops("LogSoftmax Softmax")
 _WEAKEST_MASK = -1000.0  # nothing is left of a score once this is added to it
 _ATTENTION_MASK = 3  # the input of the operator Attention
 
@@ -63,7 +62,7 @@ def _adds_to_scores(flow: Dataflow, node: ir.Node, index: int, line: _Line) -> b
 
 def _selects_scores(flow: Dataflow, start: ir.Node) -> bool:
     """Returns whether a node's result becomes the condition of a Where before a Softmax."""
-    copying = reach([start], lambda node: node.outputs[0].consumers(), lambda node: flow.op[node] in _KEEPS_A_CONDITION)
+    copying = reach([start], lambda node: node.outputs[0].consumers(), flow.is_one_of(_KEEPS_A_CONDITION))
     uses = [use for node in copying for use in node.outputs[0].uses()]
     return any((flow.op[reader], index) == ("Where", 0) and _leads_to_softmax(flow, reader) for reader, index in uses)
 
@@ -73,7 +72,7 @@ def _leads_to_softmax(flow: Dataflow, start: ir.Node) -> bool:
         is_on_the_way = node is start or flow.op[node] in _BEFORE_SOFTMAX or flow.is_scaling(node)
         return flow.consumers(node) if is_on_the_way else []
 
-    return any(flow.op[node] in _SOFTMAXES for node in reach([start], onwards))
+    return any(flow.op[node] in SOFTMAXES for node in reach([start], onwards))
 
 
 def _after(flow: Dataflow, node: ir.Node, index: int, line: _Line) -> _Line | None:

@@ -42,7 +42,7 @@ class Proof(Record):
 
     @classmethod
     def joined(cls, parts: Mapping[str, "Proof"]) -> "Proof":
-        """One for a folder, from each graph's by its file name."""
+        """Returns one proof for a folder, from each graph's by its file name."""
         doubts = (Doubt(tensor=qualified(n, p.first.tensor), why=p.first.why) for n, p in parts.items() if p.first)
         return cls(
             tensors=sum(part.tensors for part in parts.values()),
@@ -95,16 +95,16 @@ class Prover:
         return proof.model_copy(update={"proved": 0, "first": contradiction}) if contradiction else proof
 
     def fits(self, node: ir.Node, decision: Decision, room: float = 1.0) -> bool:
-        """Whether the node's own tensors and partial sums do in 16 bits, even if they were `room` times as large."""
+        """Returns whether the node's tensors and partial sums fit 16 bits, even at `room` times their size."""
         return not any(why for _, why in self._tensors_of(node, decision, room))
 
     def finite_bounds(self) -> dict[str, float]:
-        """The peak of each float that is computed, by name."""
+        """Returns the peak of each float that is computed, by name."""
         found = (value for value in self.bounds.found if is_float(value) and value not in self._flow.constants)
         return {name_of(value): peak for value in found if math.isfinite(peak := self.bounds.peak(value))}
 
     def _findings(self, plan: Plan | None) -> Iterator[_Finding]:
-        """For each tensor that matters, in graph order."""
+        """Yields a finding for each tensor that matters, in graph order."""
         flow, graph = self._flow, self._flow.model.graph
         decisions = {node: plan.nodes[name_of(node)] if plan else None for node in flow.nodes}
         limit = plan.precision.largest if plan else math.inf
@@ -176,7 +176,7 @@ class Prover:
 
 
 def _downstream(flow: Dataflow, starts: list[ir.Node]) -> set[ir.Node]:
-    """Through tensors of any type, and into and out of subgraphs."""
+    """Follows tensors of any type, and goes into and out of subgraphs."""
     owners = {body: node for node in flow.nodes if node.attributes for body in subgraphs(node)}
 
     def readers(node: ir.Node) -> list[ir.Node]:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import reach
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
 from onnx_amp.graph.ops import MAC_OPS, SHAPE_OPS, op_of, ops
-from onnx_amp.graph.walk import all_nodes, name_of, present_inputs, subgraphs, values_read
+from onnx_amp.graph.walk import all_nodes, name_of, nodes_inside, present_inputs, subgraphs, values_read
 
 PICKING_OPS = ops("Compress NonMaxSuppression NonZero TopK")
 """They give some of their input's entries, in an order and a number that depend on its values."""
@@ -50,7 +50,7 @@ class Selection:
 
 
 def find_selection(model: ir.Model) -> Selection | None:
-    """For a prepared model. None if no output depends on a selector, as for most models."""
+    """Returns None if no output of the prepared model depends on a selector, as for most models."""
     graph = model.graph
     nodes = all_nodes(graph)
     if not any(_may_select(node) for node in nodes):
@@ -95,7 +95,7 @@ class _Flow:
     """The main graph's dataflow, in which a control-flow node stands for all that is inside it."""
 
     def __init__(self, graph: ir.Graph, nodes: list[ir.Node]) -> None:
-        self.inside = {node: [*(each for body in subgraphs(node) for each in all_nodes(body)), node] for node in graph}
+        self.inside = {node: [*nodes_inside(node), node] for node in graph}
         self.outer = {each: node for node, inside in self.inside.items() for each in inside}
         self.reads = {
             node: [value for each in inside for value in values_read(each) if value.graph is graph]
@@ -130,7 +130,7 @@ class _Flow:
         return self._readers[node]
 
     def decided_on(self, node: ir.Node) -> list[ir.Value]:
-        """The floats whose rounding can change the node's result by a lot."""
+        """Returns the floats whose rounding can change the node's result by a lot."""
         if not _may_select(node):
             return []
         op, operands = op_of(node), present_inputs(node)

@@ -55,13 +55,16 @@ class ShapeRules:
         return None
 
     def integers(self, node: ir.Node, index: int, attribute: str = "") -> list[int] | None:
-        """An input that was an attribute in older opsets. Empty if it is left out, and None if it is not fixed."""
+        """Returns an input that was an attribute in older opsets.
+
+        It is empty if it is left out, and None if it is not fixed.
+        """
         with suppress(UnknownError):
             return self._fixed(node, index, attribute)
         return None
 
     def reduced_axes(self, node: ir.Node) -> list[int] | None:
-        """Of a Reduce operator, counted from the first."""
+        """Returns a Reduce operator's axes, counted from the first."""
         axes, shape = self.integers(node, 1, "axes"), self.certain(node.inputs[0])
         if axes is None or shape is None or (axes and not shape):
             return None
@@ -70,7 +73,10 @@ class ShapeRules:
         return sorted({axis % len(shape) for axis in axes})
 
     def slices(self, node: ir.Node) -> dict[int, slice | None] | None:
-        """What a Slice takes of each axis that it names, counted from the first. None where that is not fixed."""
+        """Returns what a Slice takes of each axis that it names, counted from the first.
+
+        It is None where that is not fixed.
+        """
         with suppress(*NOT_KNOWN):
             return {axis: _as_slice(*span) for axis, span in self._spans(node).items()}
         return None

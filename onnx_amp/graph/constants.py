@@ -29,7 +29,7 @@ class Extent(NamedTuple):
 
     @property
     def extreme(self) -> float:
-        """The value furthest from zero, with its sign."""
+        """Returns the value furthest from zero, with its sign."""
         return self.low if -self.low > self.high else self.high
 
     @property

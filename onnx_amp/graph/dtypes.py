@@ -34,7 +34,7 @@ def is_float(value: ir.Value | None) -> bool:
 
 
 def retype(value: ir.Value, dtype: ir.DataType) -> None:
-    """Give the value a new type object. Clones of a model share the old one, so it must not be edited."""
+    """Gives the value a new type object. Clones of a model share the old one, so it must not be edited."""
     value.type = _with_element(value.type, dtype)
 
 

@@ -8,7 +8,7 @@ def ops(names: str) -> frozenset[str]:
 
 
 def op_of(node: ir.Node) -> str:
-    """The op type, qualified outside ONNX's own domain so that a namesake is never mistaken for it."""
+    """Returns the op type, qualified outside ONNX's own domain so that a namesake is never mistaken for it."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
@@ -35,6 +35,7 @@ EXACT_OPS = MOVEMENT_OPS | ops("Abs GlobalMaxPool Max MaxPool Min Neg ReduceMax 
 """The result never needs rounding."""
 SHAPE_OPS = ops("Shape Size")
 """They read no values."""
+SOFTMAXES = ops("LogSoftmax Softmax")
 CAST_OPS = ops("Cast CastLike")
 RANDOM_OPS = ops("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 

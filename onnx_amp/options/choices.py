@@ -28,12 +28,12 @@ class Precision(Choice):
 
     @cached_property
     def largest(self) -> float:
-        """The largest finite value."""
+        """Returns the largest finite value."""
         return {"fp32": 3.4028234663852886e38, "fp16": 65504.0, "bf16": 3.3895313892515355e38}[self]
 
     @cached_property
     def overflow_from(self) -> float:
-        """The least value that rounds to infinity: half a step above the largest."""
+        """Returns the least value that rounds to infinity: half a step above the largest."""
         return self.largest * (2 - self.step / 2) / (2 - self.step)
 
     @cached_property
@@ -42,18 +42,26 @@ class Precision(Choice):
         return 2.0**-14 if self is Precision.FP16 else 2.0**-126
 
     @cached_property
+    def smallest(self) -> float:
+        """Returns the least value above zero, which is also the step between subnormal numbers."""
+        return self.smallest_normal * self.step
+
+    @cached_property
     def faintest_peak(self) -> float:
         """A tensor's typical value is well below its peak, and should still be a normal number."""
         return 16 * self.smallest_normal
 
     @cached_property
     def step(self) -> float:
-        """From 1 to the next number. Rounding changes a normal number by at most half of this share."""
+        """Returns the step from 1 to the next number.
+
+        Rounding changes a normal number by at most half of this share.
+        """
         return {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}[self]
 
     @property
     def default_drift(self) -> float:
-        """The relative L2 budget that applies when the user states none."""
+        """Returns the relative L2 budget that applies when the user states none."""
         return 5e-2 if self is Precision.BF16 else 1e-2
 
 

@@ -12,7 +12,7 @@ from onnx_amp.options.declared import Policy
 
 
 def target_conflicts(flow: Dataflow, policy: Policy) -> Iterator[tuple[ir.Node, str]]:
-    """The nodes that must stay FP32, and why."""
+    """Yields the nodes that must stay FP32, and why."""
     if policy.weights_only:
         return
     if policy.target.covers(Target.TENSORRT):
@@ -36,7 +36,7 @@ def _starts_of_loops_in_branches(flow: Dataflow) -> Iterator[tuple[ir.Node, str]
 
 
 def _ends_of_fused_norms(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
-    """The gain, and what makes x, in x / sqrt(mean(x ** 2) + eps) * gain, where x may be centred first.
+    """Yields the gain, and what makes x, in x / sqrt(mean(x ** 2) + eps) * gain, where x may be centred first.
 
     ONNX Runtime fuses that with a Cast on either side, into a kernel that takes BF16 on both sides or on neither.
     No plan can promise both, since the search may move either side.
@@ -45,8 +45,8 @@ def _ends_of_fused_norms(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
         divisions = [power]
         for op in "ReduceMean", "Add", "Sqrt", "Div":
             divisions = [reader for node in divisions for reader in flow.consumers(node) if flow.op[reader] == op]
-        after = reach(divisions, flow.consumers, lambda node: flow.op[node] in CAST_OPS | {"Mul"})
+        after = reach(divisions, flow.consumers, flow.is_one_of(CAST_OPS | {"Mul"}))
         if any(flow.op[node] == "Mul" for node in after):
-            before = reach([power], flow.producers, lambda node: flow.op[node] in CAST_OPS | {"Sub"})
+            before = reach([power], flow.producers, flow.is_one_of(CAST_OPS | {"Sub"}))
             for node in *after, *(source for first in before for source in flow.producers(first)):
                 yield node, "ONNX Runtime fuses the norm beside it, and has no kernel for one that is partly BF16"

@@ -14,19 +14,19 @@ from onnx_amp.graph.walk import subgraphs
 from onnx_amp.options.choices import Precision, Target
 from onnx_amp.planning.targets import lack_reason, target_lacks
 
-QUANTIZERS = ops(
+_TAKE_SCALES = ops(
     "DequantizeLinear DequantizePacked DynamicQuantizeLinear QLinearConv QLinearMatMul QuantizeLinear "
     "com.microsoft.DequantizeLinear com.microsoft.QuantizeLinear"
 )
 _FIXED = {
-    **dict.fromkeys(QUANTIZERS, "quantisation scales are kept exact"),
+    **dict.fromkeys(_TAKE_SCALES, "quantisation scales are kept exact"),
     **dict.fromkeys(RANDOM_OPS, "another type would draw other numbers"),
     "BitCast": "it reinterprets the bits of its input",
 }
 
 
 def obstacle(node: ir.Node, model: ir.Model, precision: Precision, target: Target) -> str | None:
-    """None if the node can run in `precision`."""
+    """Returns None if the node can run in `precision`."""
     op = op_of(node)
     if op in _FIXED:
         return _FIXED[op]

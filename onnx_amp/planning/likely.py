@@ -101,7 +101,7 @@ class _Sizes:
         return is_guessed or value in self._flow.from_integers or seen is None or seen.low == seen.high
 
     def _stays_ordinary(self, node: ir.Node) -> bool:
-        """A short cut for most nodes: those that read no floats, or add or rectify ordinary ones."""
+        """Gives a short cut for most nodes, which read no floats, or add or rectify ordinary ones."""
         values, constants = self._flow.inputs[node], self._flow.constants
         return not values or (
             self._flow.op[node] in _KEEPS_THE_SIZE
@@ -183,7 +183,7 @@ class _Sizes:
         return _hull([result, *(size._replace(least=0.0) for size in bias)])
 
     def _gain(self, node: ir.Node, weights: ir.Value, alpha: float, x: Likely) -> tuple[float, bool]:
-        """What a layer multiplies sizes by, and whether that is beyond doubt."""
+        """Returns what a layer multiplies sizes by, and whether that is beyond doubt."""
         flow = self._flow
         spread = alpha * math.sqrt(terms_summed(flow, node) or 1)
         gain = spread * flow.constants[weights].rms
@@ -226,7 +226,7 @@ def _clipped(size: Likely, floor: float, ceiling: float) -> Likely:
 
 
 def _replaces_infinities(where: ir.Node) -> bool:
-    """nan_to_num: its fill stands in for values that a healthy model does not have."""
+    """Finds nan_to_num, whose fill stands in for values that a healthy model does not have."""
 
     def operands(node: ir.Node) -> list[ir.Node]:
         inputs = present_inputs(node)[: {"Where": 1, "IsInf": 0}.get(op_of(node))]

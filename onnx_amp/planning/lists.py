@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from onnx_amp.graph.composite import SCATTERS, is_unmeasurable, reduction_of
-from onnx_amp.graph.ops import CAST_OPS, EXACT_OPS, MAC_OPS, op_of, ops
+from onnx_amp.graph.ops import CAST_OPS, EXACT_OPS, MAC_OPS, SOFTMAXES, op_of, ops
 from onnx_amp.options.choices import Level
 
 ALLOW = MAC_OPS
@@ -13,7 +13,6 @@ NORMS = ops(
     "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization LpNormalization LRN "
     "MeanVarianceNormalization RMSNormalization SimplifiedLayerNormalization"
 )
-SOFTMAXES = ops("Softmax LogSoftmax")
 SUMS = ops("CumProd CumSum GlobalLpPool LpPool ReduceL1 ReduceL2 ReduceProd ReduceSum ReduceSumSquare")
 GROWTH = ops("Cosh Exp Expm1 Pow Reciprocal Sinh Tan")
 

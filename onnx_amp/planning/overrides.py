@@ -54,12 +54,12 @@ def _matching(nodes: list[ir.Node], key: str, policy: Policy) -> list[str]:
 
 
 def module_path(node: ir.Node) -> str:
-    """The dotted path of the module that the node came from, if its exporter recorded it."""
+    """Returns the dotted path of the module that the node came from, if its exporter recorded it."""
     return node.metadata_props.get(MODULE_KEY) or _innermost(node, "pkg.torch.onnx.name_scopes")
 
 
 def module_class(node: ir.Node) -> str:
-    """The qualified class name of that module."""
+    """Returns the qualified class name of that module."""
     recorded = node.metadata_props.get(CLASSES_KEY, "").rpartition(",")[2]
     return recorded or _innermost(node, "pkg.torch.onnx.class_hierarchy")
 
@@ -73,7 +73,7 @@ def _innermost(node: ir.Node, key: str) -> str:
 
 
 def _node_names(node: ir.Node) -> set[str]:
-    """Its own name, and those of the function call and the modules that it lies in."""
+    """Returns its own name, and those of the function call and the modules that it lies in."""
     name, parts = name_of(node), module_path(node).split(".")
     modules = {".".join(parts[:length]) for length in range(1, len(parts) + 1)}
     return {name, name.rpartition("/")[0], *modules, *(f"{module}." for module in modules if module)} - {""}

@@ -181,12 +181,9 @@ class Planner:
             self._decide(node, FP32, Rule.LEGALITY, why)
 
     def _lower_the_ways_of_named_ends(self) -> None:
-        """So that no Cast copies a cache at every step."""
+        """Lowers what moves an input or output that --io names, so that no Cast copies a cache at every step."""
         flow, graph = self.flow, self.flow.model.graph
-
-        def moves(node: ir.Node) -> bool:
-            return flow.op[node] in MOVEMENT_OPS - {"Where"} or flow.op[node] == "If"
-
+        moves = flow.is_one_of((MOVEMENT_OPS - {"Where"}) | {"If"})
         readers = [node for value in graph.inputs if value.name in self._io_names for node in flow.readers[value]]
         ahead = reach(filter(moves, readers), lambda node: [] if flow.op[node] == "If" else flow.consumers(node), moves)
         named = [value for value in graph.outputs if value.name in self._io_names]
@@ -238,14 +235,14 @@ def runs_low(node: ir.Node, decision: Decision) -> bool:
 
 
 def may_sum_low(node: ir.Node, decision: Decision, plan: Plan) -> bool:
-    """Whether the node is a product that the target could give a 16-bit accumulator."""
+    """Returns whether the node is a product that the target could give a 16-bit accumulator."""
     is_untouched = decision.precision is None and node.outputs[0].dtype is DTYPES[Precision.FP16]
     is_fp16 = not plan.weights_only and (decision.precision is Precision.FP16 or is_untouched)
     return decision.op in LINEAR_OPS and is_fp16 and plan.target.may_sum_in_fp16
 
 
 def add_guards(flow: Dataflow, decisions: dict[ir.Node, Decision], plan: Plan) -> None:
-    """Mark each node that TensorRT would fold a Cast into, so that it is narrowed or does not build."""
+    """Marks each node that TensorRT would fold a Cast into, so that it is narrowed or does not build."""
     if not plan.target.covers(Target.TENSORRT) or plan.weights_only:
         return
 

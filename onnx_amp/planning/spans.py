@@ -58,7 +58,7 @@ class Spans:
         return Span(most, max(likely.least, self._precision.faintest_peak))
 
     def decisions(self) -> Iterator[tuple[ir.Node, Decision]]:
-        """For each node with a tensor that does not fit."""
+        """Yields a decision for each node with a tensor that does not fit."""
         flow = self._flow
         for node in flow.nodes:
             values = flow.outputs[node] + flow.inputs[node]
@@ -73,7 +73,7 @@ class Spans:
                     yield node, Decision(op, Precision.FP32, Rule.RANGE, problem)
 
     def shifts(self, node: ir.Node, spans: Sequence[Span]) -> tuple[int, int] | None:
-        """The least scaling that brings a product into range. `spans` has its result's, then its operands'."""
+        """Returns the least scaling that brings a product into range. `spans` has its result's, then its operands'."""
         flow = self._flow
         if flow.op[node] not in LINEAR_OPS or not 3 <= len(spans) <= (3 if flow.op[node] == "Einsum" else 4):
             return None

@@ -12,7 +12,10 @@ _FIRST_OPSET_WITH_OPTIONAL_BIAS = 11
 
 
 def widen_accumulator(editor: Editor, node: ir.Node) -> None:
-    """Cast, FP32 product, Cast. The operands and weights stay 16-bit, and TensorRT makes one kernel of the three."""
+    """Writes it as Cast, FP32 product, Cast.
+
+    The operands and weights stay 16-bit, and TensorRT makes one kernel of the three.
+    """
     _add_bias_apart(editor, node)
     result = node.outputs[0]
     for index, operand in enumerate(node.inputs):

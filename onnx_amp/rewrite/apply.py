@@ -120,7 +120,7 @@ def _settle(
     read: dict[Use, ir.DataType],
     returned: ir.DataType | None,
 ) -> None:
-    """Retype one value, and give each of its readers the type that it needs."""
+    """Retypes one value, and gives each of its readers the type that it needs."""
     original = tensor_dtype(value)
     assert original is not None
     constant = constant_of(value)
@@ -175,7 +175,7 @@ def _retype_at_source(value: ir.Value, dtype: ir.DataType, constant: ir.TensorPr
 
 
 def _store_weights_low(editor: Editor, read: dict[Use, ir.DataType]) -> None:
-    """Narrow the constants that only low nodes read, and widen them again before use."""
+    """Narrows the constants that only low nodes read, and widens them again before use."""
     for value in all_values(editor.model.graph):
         constant, uses = constant_of(value), value.uses()
         needed = {read.get((node, index), FLOAT) for node, index in uses if op_of(node) not in SHAPE_OPS}

@@ -85,7 +85,7 @@ class Editor:
         replace_output(old, new)
 
     def interpose(self, old: ir.Value, new: ir.Value, readers: Iterable[tuple[ir.Node, int]], suffix: str) -> None:
-        """Put `new`, which is computed from `old`, in its place for `readers` and in name."""
+        """Puts `new`, which is computed from `old`, in its place for `readers` and in name."""
         redirect(readers, new)
         self.hand_over(old, new, suffix)
 

@@ -24,7 +24,7 @@ _TYPE_ATTRIBUTES = {
 
 
 def widen(model: ir.Model, *, keep_interface: bool) -> None:
-    """Widen a prepared model in place, and drop the Casts that are left with nothing to do."""
+    """Widens a prepared model in place, and drops the Casts that are left with nothing to do."""
     fed = [value for value in model.graph.inputs if value.dtype in LOW_DTYPES and not value.is_initializer()]
     returned = [value for value in model.graph.outputs if value.dtype in LOW_DTYPES and value.producer()]
     was = _widen_values(model)
@@ -61,7 +61,7 @@ def widen_under_the_same_names(model: ir.Model) -> dict[ir.Value, ir.DataType]:
 
 
 def _widen_values(model: ir.Model) -> dict[ir.Value, ir.DataType]:
-    """Retype values, constants and attributes. Returns the type that each changed value had."""
+    """Retypes values, constants and attributes. Returns the type that each changed value had."""
     was = {value: dtype for value in all_values(model.graph) if (dtype := value.dtype) and dtype in LOW_DTYPES}
     for value in was:
         retype(value, FLOAT)

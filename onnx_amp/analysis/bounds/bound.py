@@ -24,7 +24,6 @@ LONGEST_FP16_ROW = 2**15
 """Assumed of one that an FP16 Softmax runs along, whose sum may be as large as the row is long."""
 _FP32_STEPS = 8  # kernels are not correctly rounded
 _NEARLY_INFINITE = 3e38
-_SMALLEST = {precision: precision.smallest_normal * precision.step for precision in Precision}
 
 
 class Ball(NamedTuple):
@@ -44,7 +43,7 @@ class Ball(NamedTuple):
 
     @property
     def row_gain(self) -> Floats:
-        """The largest in each row."""
+        """Returns the largest in each row."""
         return np.asarray(self.gain.max(self.axis, keepdims=True)) if -self.axis <= self.gain.ndim else self.gain
 
 
@@ -78,7 +77,7 @@ class Bound:
 
     @property
     def box(self) -> "Bound":
-        """The intervals alone."""
+        """Returns the intervals alone."""
         return self if self.ball is None else replace(self, ball=None)
 
     def rearranged(self, move: Rearrange, ball_axis: int | None = None) -> "Bound":
@@ -94,7 +93,7 @@ class Bound:
         return Bound(low, high, ball if ball_axis else None, is_rounded=self.is_rounded)
 
     def merged(self, axes: Collection[int] | None = None) -> "Bound":
-        """No longer tells elements apart along these axes, which count from the last. By default, along any."""
+        """Stops telling elements apart along these axes, which count from the last, or by default along all."""
 
         def merge(array: Floats, how: Any) -> Floats:
             if axes is None:
@@ -117,13 +116,22 @@ class Bound:
 
         return self.rearranged(flatten, -1 if self.ball and self.ball.axis == axis else None)
 
+    def along_channels(self, space: int) -> "Bound":
+        """Lays an entry for each channel along an image's channel axis, which has `space` axes after it."""
+        return self.rearranged(lambda array, how: array.reshape(-1, *[1] * space))
+
     def holds(self, other: "Bound") -> bool:
-        ours, theirs = self.ball, other.ball
-        if ours and not (
-            theirs and are_alike(ours, theirs) and (theirs.gain <= ours.gain).all() and ours.offset.holds(theirs.offset)
+        outer, inner = self.ball, other.ball
+        if outer and not (
+            inner and are_alike(outer, inner) and (inner.gain <= outer.gain).all() and outer.offset.holds(inner.offset)
         ):
             return False
         return bool((self.low <= other.low).all() and (other.high <= self.high).all())
+
+
+def with_rank(array: Floats, rank: int) -> Floats:
+    """Returns the array with axes of size 1 in front, as broadcasting to this rank adds them."""
+    return np.reshape(array, (1,) * (rank - np.ndim(array)) + np.shape(array))
 
 
 def between(low: ArrayLike, high: ArrayLike) -> Bound:
@@ -160,7 +168,7 @@ def hull(*bounds: Bound) -> Bound:
 
 
 def stacked(axis: int | None, *bounds: Bound) -> Bound:
-    """The same, where each whole row comes from one of them: they lie side by side along `axis`, or take turns."""
+    """Holds each of them, where each whole row comes from one. They lie side by side along `axis`, or take turns."""
     whole, balls = hull(*bounds), [bound.ball for bound in bounds if bound.ball]
     zeros = [bound for bound in bounds if bound is ZERO]
     if not balls or len(balls) + len(zeros) < len(bounds) or not are_alike(*balls) or balls[0].axis == axis:
@@ -170,7 +178,7 @@ def stacked(axis: int | None, *bounds: Bound) -> Bound:
 
 
 def widened(bound: Bound, factor: float) -> Bound:
-    """Away from zero, which it then holds too."""
+    """Widens the bound away from zero, which it then holds too."""
     if bound is UNKNOWN:
         return bound
     ball = bound.ball and bound.ball._replace(gain=bound.ball.gain * factor, offset=widened(bound.ball.offset, factor))
@@ -178,7 +186,7 @@ def widened(bound: Bound, factor: float) -> Bound:
 
 
 def clipped(bound: Bound, low: ArrayLike = -math.inf, high: ArrayLike = math.inf) -> Bound:
-    """Narrowed by what is known in another way."""
+    """Narrows the bound by what is known in another way."""
     narrower = between(np.maximum(bound.low, low), np.minimum(bound.high, high))
     return replace(bound, low=narrower.low, high=narrower.high)
 
@@ -197,7 +205,7 @@ def add(first: Bound, second: Bound) -> Bound:
 
 
 def are_alike(*balls: Ball) -> bool:
-    """Whether they speak of the same rows, and of the same length."""
+    """Returns whether they speak of the same rows, and of the same length."""
     return len({(ball.axis, ball.order) for ball in balls}) == 1 and not any(ball.head for ball in balls)
 
 
@@ -228,25 +236,25 @@ def times(first: ArrayLike, second: ArrayLike) -> Floats:
 
 
 def through(bound: Bound, function: Callable[[Floats], Floats], *turns: float) -> Bound:
-    """For a function that only rises or only falls, apart from a turn at each of `turns`."""
+    """Returns the bound after a function that only rises or only falls, apart from a turn at each of `turns`."""
     points = [bound.low, bound.high, *(np.clip(turn, bound.low, bound.high) for turn in turns)]
     values = [function(point) for point in points]
     return between(reduce(np.minimum, values), reduce(np.maximum, values))
 
 
 def error_share(precision: Precision) -> float:
-    """How far one operator's result may be from the true one, as a share of it."""
+    """Returns how far one operator's result may be from the true one, as a share of it."""
     return precision.step * (_FP32_STEPS if precision is Precision.FP32 else 1)
 
 
 def rounded(bound: Bound, precision: Precision, row_length: float = math.inf) -> Bound:
-    """With room for one operator's error. That never changes a sign, and may turn what is subnormal into zero.
+    """Adds room for one operator's error. That never changes a sign, and may turn what is subnormal into zero.
 
     `row_length` is that of the ball's rows.
     """
     if bound.is_rounded:
         return bound
-    share, smallest = error_share(precision), _SMALLEST[precision]
+    share, smallest = error_share(precision), precision.smallest
     ball = bound.ball
     if ball and ball.offset is ZERO and ball.order == 1:
         # A subnormal number at most doubles when it is rounded, however many of them there are.
@@ -272,7 +280,7 @@ def rounded(bound: Bound, precision: Precision, row_length: float = math.inf) ->
 
 
 def summing_error(terms: float, precision: Precision) -> float:
-    """How far any partial sum may be from the true one, as a share of the sum of the terms' magnitudes.
+    """Returns how far any partial sum may be from the true one, as a share of the sum of the terms' magnitudes.
 
     A 16-bit accumulator is rounded every 16 terms, as in a tensor core. No addition errs by more than its term.
     """

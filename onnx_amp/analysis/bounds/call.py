@@ -35,7 +35,7 @@ class Call:
         return value
 
     def operand(self, index: int, default: Bound | None = None) -> Bound:
-        """As the node reads it, so rounded if the node is 16-bit."""
+        """Returns the bound as the node reads it, which is rounded if the node is 16-bit."""
         if default is not None and not self.has(index):
             return default
         bound = self.known.of(self.value(index))
@@ -46,7 +46,7 @@ class Call:
         return rounded(bound, self.precision, at_most(bound.ball and self.size(index, bound.ball.axis)))
 
     def broadcast(self, index: int) -> Bound:
-        """The same, for an operand that may be repeated to the result's shape. A row that is, grows longer."""
+        """Returns the bound of an operand that may be broadcast. Broadcasting a row increases its norm."""
         bound = self.operand(index)
         if bound.ball is None:
             return bound
@@ -70,7 +70,7 @@ class Call:
         return _size(self.result_shape(), axis)
 
     def axis(self, default: int) -> int | None:
-        """The attribute `axis` of the first operand, counted from the last."""
+        """Returns the attribute `axis` of the first operand, counted from the last."""
         return self.from_last(self.setting("axis", default))
 
     def from_last(self, axis: int) -> int | None:
@@ -80,17 +80,17 @@ class Call:
         return axis - len(shape) if shape and axis < len(shape) else None
 
     def reduced_axes(self) -> list[int] | None:
-        """Of a Reduce operator, counted from the last."""
+        """Returns a Reduce operator's axes, counted from the last."""
         axes, shape = self.known.flow.shapes.reduced_axes(self.node), self.shape()
         return None if axes is None or shape is None else [axis - len(shape) for axis in axes]
 
     def elements(self, axes: Sequence[int] | None, index: int = 0) -> float:
-        """The most that an operand can have along these axes together."""
+        """Returns the most that an operand can have along these axes together."""
         sizes = [math.inf] if axes is None else [at_most(self.size(index, axis)) for axis in axes]
         return math.prod(sizes) if all(sizes) else 0
 
     def row_length(self, axes: Sequence[int] | None, longest: int = LONGEST_ROW, index: int = 0) -> float:
-        """The same, for axes that are assumed to be neither empty nor endless. The report says so."""
+        """Returns the same for axes that are assumed to be neither empty nor endless. The report says so."""
         if math.isfinite(count := self.elements(axes, index)):
             return count
         sizes = [self.size(index, axis) for axis in axes or ()]
@@ -104,11 +104,16 @@ class Call:
         attribute = self.node.attributes.get(name)
         return default if attribute is None else attribute.value
 
+    @property
+    def is_padded(self) -> bool:
+        """Returns whether a convolution's or a pool's window may lie partly in padding."""
+        return any(self.setting("pads", ())) or "SAME" in self.setting("auto_pad", "")
+
     def sums_up_to(self, peak: float) -> None:
         self.largest_sum = math.inf if math.isnan(peak) else max(self.largest_sum, peak)
 
 
-Rule = Callable[[Call], Bound | list[Bound]]
+BoundRule = Callable[[Call], Bound | list[Bound]]
 """Gives the bound of the first result, or of each, before that is rounded. The others are unknown."""
 
 

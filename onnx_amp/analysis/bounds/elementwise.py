@@ -28,9 +28,10 @@ from onnx_amp.analysis.bounds.bound import (
     through,
     within,
 )
-from onnx_amp.analysis.bounds.call import Call, Rule
+from onnx_amp.analysis.bounds.call import BoundRule, Call
 from onnx_amp.analysis.bounds.lengths import normalised
 from onnx_amp.analysis.sizes import at_most
+from onnx_amp.graph.constants import fill_of
 from onnx_amp.graph.dtypes import LOW_DTYPES, is_float, tensor_dtype
 from onnx_amp.graph.ops import CAST_OPS, ops
 from onnx_amp.graph.walk import copied_from
@@ -119,8 +120,8 @@ def _approximation(call: Call) -> Bound:
     return within(max(error_share(call.precision), _FP32_APPROXIMATION))
 
 
-def _rising(function: Callable[[Floats], Floats]) -> Rule:
-    """For a function that kernels approximate."""
+def _rising(function: Callable[[Floats], Floats]) -> BoundRule:
+    """Returns the rule for a rising function that kernels approximate."""
     return lambda call: add(through(call.operand(0), function), _approximation(call))
 
 
@@ -131,13 +132,13 @@ def _softplus(call: Call) -> Bound:
 
 
 def _erf(call: Call) -> Bound:
-    """NumPy has none. It lies between tanh(x) and tanh(2x)."""
+    """NumPy has no erf. It lies between tanh(x) and tanh(2x)."""
     both = hull(through(call.operand(0), np.tanh), through(call.operand(0), lambda x: np.tanh(2 * x)))
     return add(both, _approximation(call))
 
 
 def _gated(call: Call) -> Bound:
-    """x * gate(x). A gate's error is multiplied by x, however far below zero that is."""
+    """Bounds x * gate(x). A gate's error is multiplied by x, however far below zero that is."""
     x, error = call.operand(0), _approximation(call).peak
     if call.setting("alpha", 1.0) != 1:
         return multiply(x.box, between(-error, 1 + error))
@@ -243,7 +244,7 @@ def _rotary(call: Call) -> Bound:
     return _roughly(call, within(max(rotated, call.operand(0).peak)))
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, BoundRule] = {
     **dict.fromkeys(ops("Acos Asin"), _arc),
     **dict.fromkeys(ops("Cast CastLike"), _cast),
     **dict.fromkeys(ops("Celu Elu Selu"), _exponential_unit),
@@ -256,7 +257,7 @@ RULES: dict[str, Rule] = {
     "Atan": _rising(np.arctan),
     "Ceil": lambda call: through(call.operand(0), np.ceil),
     "Clip": _clip,
-    "ConstantOfShape": lambda call: exactly(call.setting("value", ir.tensor(0.0)).numpy().astype(np.float64).item()),
+    "ConstantOfShape": lambda call: exactly(fill_of(call.node).numpy().astype(np.float64).item()),
     "DequantizeLinear": _dequantise,
     "Div": _div,
     "Erf": _erf,

@@ -17,14 +17,11 @@ from onnx_amp.analysis.bounds.bound import (
     exactly,
     hull,
     stacked,
+    with_rank,
 )
-from onnx_amp.analysis.bounds.call import Call, Rule
+from onnx_amp.analysis.bounds.call import BoundRule, Call
 from onnx_amp.analysis.sizes import Shape, at_most, quotient
 from onnx_amp.graph.ops import ops
-
-
-def _with_rank(array: Floats, rank: int) -> Floats:
-    return array.reshape((1,) * (rank - array.ndim) + array.shape)
 
 
 def _reshape(call: Call) -> Bound:
@@ -39,7 +36,7 @@ def _reshape(call: Call) -> Bound:
     def move(array: Floats, how: Any) -> Floats:
         if array.size == 1:
             return array.reshape(())
-        array = _with_rank(array, len(old))
+        array = with_rank(array, len(old))
         outer, inner = array.shape[:before], array.shape[len(old) - after :]
         if array.size == math.prod(outer + inner):
             return array.reshape(*outer, *[1] * (len(new) - before - after), *inner)
@@ -57,7 +54,7 @@ def _reshape(call: Call) -> Bound:
 
 
 def _shared(old: Shape, new: Shape) -> int:
-    """How many sizes they start with in common."""
+    """Returns how many sizes they start with in common."""
     return next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
 
 
@@ -104,7 +101,7 @@ def _transpose(call: Call) -> Bound:
         return x.merged()
     rank = len(order)
     ball_axis = order.index(rank + x.ball.axis) - rank if x.ball else None
-    return x.rearranged(lambda array, how: _with_rank(array, rank).transpose(order), ball_axis)
+    return x.rearranged(lambda array, how: with_rank(array, rank).transpose(order), ball_axis)
 
 
 def _taken(x: Bound, axis: int, part: slice | None) -> Bound:
@@ -166,7 +163,7 @@ def _concat(call: Call) -> Bound:
     merged = stacked(axis, *(part.merged([axis]) for part in parts))
     if merged is UNKNOWN or merged.ball or not 0 < sum(sizes) * merged.low.size <= MOST_ELEMENTS:
         return merged
-    shape = _with_rank(merged.low, max(merged.low.ndim, -axis)).shape
+    shape = with_rank(merged.low, max(merged.low.ndim, -axis)).shape
 
     def joined(arrays: list[Floats]) -> Floats:
         shapes = [(*shape[:axis], int(size), *shape[axis:][1:]) for size in sizes]
@@ -208,7 +205,7 @@ def _top_k(call: Call) -> list[Bound]:
     return [x.merged([axis] if axis else None), between(0, call.elements([axis] if axis else None))]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, BoundRule] = {
     **dict.fromkeys(ops("Flatten Reshape Squeeze Unsqueeze"), _reshape),
     **dict.fromkeys(
         ops("Compress DepthToSpace GatherElements GatherND ReverseSequence SpaceToDepth Tile"),

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from onnx_amp.analysis.bounds.bound import (
     UNKNOWN,
     ZERO,
     Bound,
-    Floats,
     add,
     between,
     clipped,
@@ -27,7 +25,7 @@ from onnx_amp.analysis.bounds.bound import (
     through,
     within,
 )
-from onnx_amp.analysis.bounds.call import Call, Rule
+from onnx_amp.analysis.bounds.call import BoundRule, Call
 from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.ops import ops
 from onnx_amp.options.choices import Precision
@@ -39,7 +37,7 @@ _FIRST_GROUP_NORM_WITH_STASH = 21
 
 
 def _standardised(call: Call, count: float, axis: int | None = None) -> Bound:
-    """`count` elements whose mean square is at most 1. With `axis`, a row along that is among them."""
+    """Bounds `count` elements whose mean square is at most 1. With `axis`, a row along that is among them."""
     if call.setting("stash_type", FLOAT) != FLOAT or call.setting("epsilon", 1e-5) < _SMALLEST_EPSILON:
         call.is_undefined = True
         return UNKNOWN
@@ -63,15 +61,11 @@ def _layer_norm(call: Call) -> Bound:
 
 
 def _by_channel(call: Call, index: int) -> Bound:
-    """A vector with an entry for each channel of an image, laid along that axis."""
+    """Returns a vector with an entry for each channel of an image, laid along that axis."""
     shape, vector = call.shape(), call.operand(index).box
     if shape is None or len(call.shape(index) or ()) != 1 or len(shape) < 2 or call.size(index, 0) != shape[1]:
         return vector.merged()
-
-    def move(array: Floats, how: Any) -> Floats:
-        return array.reshape(-1, *[1] * (len(shape) - 2))
-
-    return vector.rearranged(move)
+    return vector.along_channels(len(shape) - 2)
 
 
 def _group_norm(call: Call) -> Bound:
@@ -131,7 +125,7 @@ def _log_softmax(call: Call) -> Bound:
     return between(_KERNEL_ERROR * (low - high - math.log(LARGEST_SIZE)), _KERNEL_ERROR - 1)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, BoundRule] = {
     **dict.fromkeys(ops("GroupNormalization InstanceNormalization"), _group_norm),
     **dict.fromkeys(ops("LayerNormalization RMSNormalization SimplifiedLayerNormalization"), _layer_norm),
     "BatchNormalization": _batch_norm,

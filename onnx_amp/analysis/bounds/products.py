@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from string import ascii_letters
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,9 +27,10 @@ from onnx_amp.analysis.bounds.bound import (
     multiply,
     summing_error,
     times,
+    with_rank,
     within,
 )
-from onnx_amp.analysis.bounds.call import Call, Rule
+from onnx_amp.analysis.bounds.call import BoundRule, Call
 from onnx_amp.analysis.bounds.weights import Weights, stored_weights, weighted_sums
 from onnx_amp.analysis.sizes import Size, at_most
 from onnx_amp.graph.ops import RECURRENT_OPS, ops
@@ -52,22 +53,21 @@ class _Sum(NamedTuple):
 
 
 def _underflow(call: Call, peak: float) -> float:
-    """The most that an element loses among the subnormal numbers, even if the product is rescaled.
+    """Returns the most that an element loses among the subnormal numbers, even if the product is rescaled.
 
     A rescaled tensor's peak is never taken below `faintest_peak`, and the proof checks that.
     """
-    precision = call.precision
-    smallest = precision.smallest_normal * precision.step
-    return max(smallest, peak * smallest / precision.faintest_peak / 2)
+    smallest = call.precision.smallest
+    return max(smallest, peak * smallest / call.precision.faintest_peak / 2)
 
 
 def holds_probabilities(bound: Bound) -> bool:
-    """They have no room for rescaling, which they never need. It would double their sum."""
+    """Probabilities have no room for rescaling, which they never need. It would double their sum."""
     return bound.ball is not None and bound.ball.order == 1
 
 
 def _finished(call: Call, total: _Sum | None, bias: Bound = ZERO, alpha: float = 1.0) -> Bound:
-    """`alpha * total + bias`, with the errors of its operands and of its accumulator."""
+    """Bounds `alpha * total + bias`, with the errors of its operands and of its accumulator."""
     if total is None or bias is UNKNOWN:
         call.sums_up_to(math.inf)
         return UNKNOWN
@@ -109,7 +109,10 @@ def _by_weights(call: Call, x: Bound, weights: Weights, *, rows_are_inputs: bool
 
 
 def _head_size(call: Call, channels: int) -> int | None:
-    """If the result is soon split into attention heads. Their lengths bound Q @ K far better than intervals do."""
+    """Returns the size of the attention heads that the result is soon split into, if any.
+
+    Their lengths bound Q @ K far better than intervals do.
+    """
     flow, nodes = call.known.flow, [call.node]
     for _ in range(_STEPS_TO_THE_HEADS):
         nodes = [each for node in nodes for each in flow.consumers(node) if flow.op[each] in _BEFORE_THE_HEADS]
@@ -126,7 +129,7 @@ def _head_size(call: Call, channels: int) -> int | None:
 
 
 def _contracted(call: Call, first: str, second: str, result: str) -> _Sum | None:
-    """Of two operands, with a letter for each axis as in an Einsum."""
+    """Bounds a product of two operands, with a letter for each axis as in an Einsum."""
     operands = [(call.operand(0), first), (call.operand(1), second)]
     summed = sorted({*first, *second} - {*result})
     sizes = {letter: _common_size(call, letter, first, second) for letter in summed}
@@ -134,7 +137,9 @@ def _contracted(call: Call, first: str, second: str, result: str) -> _Sum | None
     if any(bound is UNKNOWN for bound, _ in operands) or math.isnan(terms):
         return None
     lost = [0.0 if holds_probabilities(bound) else _underflow(call, bound.peak) for bound, _ in operands]
-    arrays = [_spelt(bound.magnitude + extra, letters) for (bound, letters), extra in zip(operands, lost, strict=True)]
+    arrays = [
+        with_rank(bound.magnitude + extra, len(letters)) for (bound, letters), extra in zip(operands, lost, strict=True)
+    ]
     spanned = {
         letter for array, letters in zip(arrays, (first, second), strict=True) for letter in _varying(array, letters)
     }
@@ -145,7 +150,7 @@ def _contracted(call: Call, first: str, second: str, result: str) -> _Sum | None
         axes = [letters.index(summed[0]) - len(letters) for _, letters in operands]
         for orders in (1, math.inf), (math.inf, 1), (2, 2):  # Hölder's inequality
             lengths = [
-                _spelt(_row_length(bound, axis, order, terms, extra), letters)
+                with_rank(_row_length(bound, axis, order, terms, extra), len(letters))
                 for (bound, letters), axis, order, extra in zip(operands, axes, orders, lost, strict=True)
             ]
             magnitude = np.fmin(magnitude, np.einsum(equation, *lengths))
@@ -155,7 +160,7 @@ def _contracted(call: Call, first: str, second: str, result: str) -> _Sum | None
 
 
 def _common_size(call: Call, letter: str, *operands: str) -> Size | None:
-    """None if they may differ, as an Einsum allows when one is 1."""
+    """Returns None if they may differ, as an Einsum allows when one is 1."""
     sizes = [
         call.size(n, letters.index(letter) - len(letters)) for n, letters in enumerate(operands) if letter in letters
     ]
@@ -165,16 +170,12 @@ def _common_size(call: Call, letter: str, *operands: str) -> Size | None:
     return sizes[0] if len(set(sizes)) == 1 else None
 
 
-def _spelt(array: Floats, letters: str) -> Floats:
-    return np.reshape(array, (1,) * (len(letters) - np.ndim(array)) + np.shape(array))
-
-
 def _varying(array: Floats, letters: str) -> list[str]:
     return [letter for letter, size in zip(letters, array.shape, strict=True) if size > 1]
 
 
 def _row_length(bound: Bound, axis: int, order: float, size: float, lost: float) -> Floats:
-    """The most that a row along `axis` can have, if each element may gain `lost` but never more than double."""
+    """Returns the most that a row along `axis` can have, if each element may gain `lost` but never more than double."""
 
     def of_box(magnitude: Floats) -> Floats:
         if -axis <= magnitude.ndim and magnitude.shape[axis] > 1:
@@ -243,7 +244,7 @@ def _convolution(call: Call) -> Bound:
         return _finished(call, None)
     space, groups = len(kernel) - 2, Product(call.node).groups
     x, weights = x.by_channel(-1 - space), stored_weights(call.known, Product(call.node))
-    if call.op == "ConvTranspose" or any(call.setting("pads", ())) or "SAME" in call.setting("auto_pad", ""):
+    if call.op == "ConvTranspose" or call.is_padded:
         x = hull(x, ZERO)
     if weights and call.op == "Conv":
         total = _by_weights(call, x, weights, rows_are_inputs=False, groups=groups)
@@ -253,11 +254,7 @@ def _convolution(call: Call) -> Bound:
         terms = math.prod(map(at_most, (*kernel[2:], kernel[call.op == "Conv"])))
         first, second = (peak + _underflow(call, peak) for peak in (x.peak, call.operand(1).peak))
         total = _Sum(within(first * second * terms), np.fmin(first * second * terms, np.inf), terms)
-
-    def along_channels(array: Floats, how: Any) -> Floats:
-        return array.reshape(-1, *[1] * space)
-
-    return _finished(call, total, call.operand(2, ZERO).box).rearranged(along_channels)
+    return _finished(call, total, call.operand(2, ZERO).box).along_channels(space)
 
 
 def _over_taps(total: _Sum | None, kernel: Sequence[int], groups: int) -> _Sum | None:
@@ -273,7 +270,7 @@ def _over_taps(total: _Sum | None, kernel: Sequence[int], groups: int) -> _Sum |
 
 
 def _attention(call: Call) -> Bound:
-    """A mean of the values. A past or a mask in 16 bits is not looked into."""
+    """The result is a mean of the values. A past or a mask in 16 bits is not looked into."""
     if any(map(call.has, (4, 5))):
         return _finished(call, None)
     queries, keys, values = (call.operand(index) for index in range(3))
@@ -297,7 +294,7 @@ def _recurrent(call: Call) -> list[Bound]:
     return [state, state] if call.op != "GRU" or call.precision is Precision.FP32 else [UNKNOWN]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, BoundRule] = {
     **dict.fromkeys(RECURRENT_OPS, _recurrent),
     "Attention": _attention,
     "Conv": _convolution,

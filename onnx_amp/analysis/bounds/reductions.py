@@ -22,7 +22,7 @@ from onnx_amp.analysis.bounds.bound import (
     through,
     within,
 )
-from onnx_amp.analysis.bounds.call import Call, Rule
+from onnx_amp.analysis.bounds.call import BoundRule, Call
 from onnx_amp.graph.ops import ops
 from onnx_amp.options.choices import Precision
 
@@ -30,7 +30,7 @@ _CUBIC_OVERSHOOT = 2.0  # along each axis. The usual kernel has 1.375.
 
 
 def _total(call: Call, terms: Bound, count: float) -> Bound:
-    """The sum of `count` terms, or of any number if that is infinite."""
+    """Returns the sum of `count` terms, or of any number if that is infinite."""
     total = multiply(_mean(call, terms, count), between(0 if math.isinf(count) else count, count))
     return clipped(total, 0) if terms.ends[0] >= 0 else total
 
@@ -75,15 +75,15 @@ def _cumulative_sum(call: Call) -> Bound:
 
 
 def _space(call: Call) -> list[int] | None:
-    """The axes of an image after its channels."""
+    """Returns the axes of an image after its channels."""
     shape = call.shape()
     return None if shape is None else list(range(2 - len(shape), 0))
 
 
 def _max_pool(call: Call) -> Bound:
     """A dilated window may lie wholly in the padding."""
-    is_padded = any(call.setting("pads", ())) or "SAME" in call.setting("auto_pad", "") or call.setting("ceil_mode", 0)
-    may_see_nothing = is_padded and any(step > 1 for step in call.setting("dilations", ()))
+    passes_the_edge = call.is_padded or call.setting("ceil_mode", 0)
+    may_see_nothing = passes_the_edge and any(step > 1 for step in call.setting("dilations", ()))
     return UNKNOWN if may_see_nothing else call.operand(0).box.merged(_space(call))
 
 
@@ -95,7 +95,7 @@ def _average_pool(call: Call) -> Bound:
 
 
 def _resize(call: Call) -> Bound:
-    """A mean of neighbours, in which a cubic kernel has some weights below zero."""
+    """The result is a mean of neighbours, in which a cubic kernel has some weights below zero."""
     rank = len(call.shape() or ())
     # Even an axis that keeps its size may be shifted, so no channels are kept apart.
     x = hull(call.operand(0).merged(), exactly(call.setting("extrapolation_value", 0.0)))
@@ -119,7 +119,7 @@ def _interpolated(call: Call, x: Bound) -> Bound:
     return add(x, within(x.magnitude * summing_error(256, call.precision)))
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, BoundRule] = {
     **dict.fromkeys(ops("AveragePool GlobalAveragePool"), _average_pool),
     **dict.fromkeys(ops("GlobalMaxPool MaxPool"), _max_pool),
     **dict.fromkeys(ops("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare"), _reduce),

@@ -17,7 +17,7 @@ ACTIVATION_PEAK = 16.0
 
 
 def extreme_constants(flow: Dataflow, precision: Precision) -> Iterator[tuple[ir.Node, str]]:
-    """The nodes that read or make one. What becomes of their results is a matter of ranges."""
+    """Yields the nodes that read or make one. What becomes of their results is a matter of ranges."""
     huge, tiny = precision.largest / ACTIVATION_PEAK, precision.smallest_normal
     for node in flow.nodes:
         op = flow.op[node]

@@ -32,7 +32,7 @@ _LARGEST_WEIGHT = 16.0
 
 
 def positions(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
-    """Floats that become indices, shapes, Resize scales, sampling grids or boxes.
+    """Finds the floats that become indices, shapes, Resize scales, sampling grids or boxes.
 
     FP16 cannot count past 2048, and a scale of 1.1 rounded to it gives one column fewer.
     """
@@ -54,7 +54,7 @@ def angles(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
 
 def counts(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
-    """Arithmetic on lengths and positions, from the integers they start as until they meet an activation."""
+    """Finds arithmetic on lengths and positions, from the integers they start as until they meet an activation."""
     starts = flow.of_type(["Range"])
     for node in flow.of_type(CAST_OPS):
         source = tensor_dtype(node.inputs[0])
@@ -80,7 +80,7 @@ def counts(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
 
 def _makers(flow: Dataflow, values: Iterable[ir.Value | None]) -> list[ir.Node]:
-    """The nodes that compute `values`, back to the layers whose activations they start from."""
+    """Returns the nodes that compute `values`, back to the layers whose activations they start from."""
 
     def is_maker(node: ir.Node) -> bool:
         if flow.op[node] in MAC_OPS:
@@ -92,15 +92,12 @@ def _makers(flow: Dataflow, values: Iterable[ir.Value | None]) -> list[ir.Node]:
         )
         return flow.op[node] not in NORMS and not trunk
 
-    def backwards(node: ir.Node) -> list[ir.Node]:
-        return [] if flow.op[node] in BOUNDED else flow.producers(node)
-
     direct = flow.producers_of([value for value in values if value is not None and is_float(value)])
-    return reach(filter(is_maker, direct), backwards, is_maker)
+    return reach(filter(is_maker, direct), flow.producers_until(BOUNDED), is_maker)
 
 
 def _projects_positions(flow: Dataflow, node: ir.Node) -> bool:
-    """Integers times anything, or a table far larger than a layer's weights times a raw input or probabilities."""
+    """Finds integers times anything, or a table far larger than layers' weights times a raw input or probabilities."""
     operands = flow.inputs[node][:2]
     peaks = [flow.constants[value].peak for value in operands if value in flow.constants]
     counted = flow.from_integers.issuperset(flow.variables(node))
@@ -109,7 +106,10 @@ def _projects_positions(flow: Dataflow, node: ir.Node) -> bool:
 
 
 def _is_geometric(flow: Dataflow, node: ir.Node) -> bool:
-    """A product that is no layer: an outer product, or a transform of points. Keeping it costs next to nothing."""
+    """Returns whether a product is no layer, but an outer product or a transform of points.
+
+    Keeping it costs next to nothing.
+    """
     if flow.op[node] == "DeformConv":
         return True  # it reads offsets, and is kept as a sink
     if flow.op[node] not in MATRIX_OPS or len(node.inputs) < 2:

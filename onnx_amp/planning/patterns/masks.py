@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
-from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, RESHAPE_OPS, ops
-from onnx_amp.planning.lists import SOFTMAXES
+from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, RESHAPE_OPS, SOFTMAXES, ops
 
 _MASKING = ops("Add Max Sub Sum Where")
 _KEEPS_A_MASK = _MASKING | RESHAPE_OPS | CAST_OPS | ops("Clip Concat ReduceMax Slice")

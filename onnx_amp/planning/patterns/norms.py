@@ -60,7 +60,7 @@ def magnitudes(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
 
 def _exponent(flow: Dataflow, node: ir.Node) -> float:
-    """The power that the node raises its input to; 1 if it does not, or if that is not known."""
+    """Returns the power that the node raises its input to; 1 if it does not, or if that is not known."""
     if flow.op[node] == "Pow" and (exponent := node.inputs[1]) is not None and exponent in flow.constants:
         return flow.constants[exponent].high
     return {"Reciprocal": -1.0, "Sqrt": 0.5}.get(flow.op[node], 1.0)
@@ -73,7 +73,7 @@ def is_square(flow: Dataflow, node: ir.Node) -> bool:
 
 
 def _passes_on(flow: Dataflow, node: ir.Node) -> bool:
-    """The result is still the one quantity that came in."""
+    """Returns whether the result is still the one quantity that came in."""
     return flow.op[node] in _TRANSPARENT or (flow.op[node] in _ADJUSTMENTS and _has_one_signal(flow, node))
 
 
@@ -83,7 +83,7 @@ def _has_one_signal(flow: Dataflow, node: ir.Node) -> bool:
 
 
 def _is_statistic(flow: Dataflow, node: ir.Node, steps: int = _LONGEST_DETOUR) -> bool:
-    """It gives a sum, a square or a root, perhaps adjusted or combined since."""
+    """Returns whether it gives a sum, a square or a root, perhaps adjusted or combined since."""
     if flow.op[node] in _REDUCTIONS or flow.op[node] == "Sqrt" or is_square(flow, node):
         return flow.from_integers.isdisjoint(flow.outputs[node])
     if steps and _passes_on(flow, node):
@@ -100,7 +100,7 @@ def _combines_statistics(flow: Dataflow, node: ir.Node, steps: int = _LONGEST_DE
 
 
 def _statistic(flow: Dataflow, start: ir.Node) -> list[ir.Node]:
-    """`start`, and the roots, sums, squares and centring that lead to it."""
+    """Returns `start`, and the roots, sums, squares and centring that lead to it."""
 
     def is_part(node: ir.Node) -> bool:
         op = flow.op[node]
@@ -115,17 +115,14 @@ def _statistic(flow: Dataflow, start: ir.Node) -> list[ir.Node]:
 
 
 def _probabilities(flow: Dataflow, guard: ir.Node) -> list[ir.Node]:
-    """The way from a Sigmoid or Softmax to `guard`. In 16 bits p vanishes near 0, and 1 - p near 1."""
-
-    def backwards(node: ir.Node) -> list[ir.Node]:
-        return [] if flow.op[node] in _PROBABILITIES else flow.producers(node)
-
+    """Returns the way from a Sigmoid or Softmax to `guard`. In 16 bits p vanishes near 0, and 1 - p near 1."""
+    backwards = flow.producers_until(_PROBABILITIES)
     way = reach([guard], backwards, lambda node: flow.op[node] in _PROBABILITIES or _passes_on(flow, node))
     return way if any(flow.op[node] in _PROBABILITIES for node in way) else []
 
 
 def _up_to_division(flow: Dataflow, start: ir.Node) -> list[ir.Node]:
-    """The nodes from `start` to those that divide by it or take its logarithm; empty if none does."""
+    """Returns the nodes from `start` to those that divide by it or take its logarithm; empty if none does."""
     found: list[ir.Node] = []
     paths = [([start], False)]
     for path, inverted in paths:
@@ -145,7 +142,7 @@ def _up_to_division(flow: Dataflow, start: ir.Node) -> list[ir.Node]:
 
 
 def _dot_products(flow: Dataflow, scaled: list[ir.Node]) -> list[ir.Node]:
-    """The sum(a * b) above the line of a cosine, which is as large as the squares below it."""
+    """Returns the sum(a * b) above the line of a cosine, which is as large as the squares below it."""
     quotients = [node for node in scaled if flow.op[node] == "Div"]
     sums = [each for node in quotients for each in flow.producers(node) if flow.op[each] == "ReduceSum"]
     products = [each for node in sums for each in flow.producers(node) if flow.op[each] == "Mul"]

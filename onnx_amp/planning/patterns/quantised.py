@@ -17,13 +17,10 @@ def integer_products(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     def readers(node: ir.Node) -> list[ir.Node]:
         return [] if flow.op[node] in CAST_OPS else list(node.outputs[0].consumers())
 
-    def is_on_the_way(node: ir.Node) -> bool:
-        return flow.op[node] == "Add" or flow.op[node] in RESHAPE_OPS or flow.op[node] in CAST_OPS
-
-    def scales(node: ir.Node) -> bool:
-        return flow.op[node] in ("Div", "Mul") or flow.op[node] in RESHAPE_OPS
-
-    sums = reach(flow.of_type(["ConvInteger", "MatMulInteger"]), readers, is_on_the_way)
+    scales = flow.is_one_of(RESHAPE_OPS | {"Div", "Mul"})
+    sums = reach(
+        flow.of_type(["ConvInteger", "MatMulInteger"]), readers, flow.is_one_of(RESHAPE_OPS | CAST_OPS | {"Add"})
+    )
     casts = [node for node in sums if flow.op[node] in CAST_OPS]
     for node in reach(reach(casts, flow.consumers, scales), flow.producers, scales):
         yield node, "it scales an integer product, which does not fit 16 bits"
@@ -31,7 +28,7 @@ def integer_products(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
 def quantised_layers(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     """op(DQ(a), DQ(b)), up to the next Q: runtimes fuse this into an integer kernel, unless a Cast is in the way."""
-    dequantised = set(reach(flow.of_type(DEQUANTIZERS), flow.consumers, lambda node: flow.op[node] in RESHAPE_OPS))
+    dequantised = set(reach(flow.of_type(DEQUANTIZERS), flow.consumers, flow.is_one_of(RESHAPE_OPS)))
     if not dequantised:
         return
     layers = [
@@ -40,11 +37,7 @@ def quantised_layers(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
         if all(value.producer() in dequantised for value in flow.inputs[node][:2])
     ]
     before = reach(layers, flow.producers, dequantised.__contains__)
-
-    def is_between(node: ir.Node) -> bool:
-        return flow.op[node] not in MAC_OPS
-
-    fed = set(reach([*layers, *dequantised], flow.consumers, is_between))
-    after = reach(flow.of_type(_QUANTIZERS), flow.producers, lambda node: node in fed and is_between(node))
+    fed = set(reach([*layers, *dequantised], flow.consumers_except(MAC_OPS)))
+    after = reach(flow.of_type(_QUANTIZERS), flow.producers, lambda node: node in fed and flow.op[node] not in MAC_OPS)
     for node in *before, *after:
         yield node, "it is quantised, and a Cast would stop it from running in integers"

@@ -57,12 +57,8 @@ def risky_products(
 
 
 def _nearest_products(flow: Dataflow, start: ir.Node, reason: str) -> Iterator[_Risk]:
-    """Those whose results reach `start` through no other product or norm."""
-
-    def backwards(node: ir.Node) -> list[ir.Node]:
-        return [] if flow.op[node] in MAC_OPS | NORMS else flow.producers(node)
-
-    before = reach([start], backwards)
+    """Yields the products whose results reach `start` through no other product or norm."""
+    before = reach([start], flow.producers_until(MAC_OPS | NORMS))
     between = {node for node in before if flow.op[node] not in MAC_OPS | NORMS}
     for product in (node for node in before if flow.op[node] in LINEAR_OPS):
         yield _Risk(product, reach([product], flow.consumers, between.__contains__), reason)
@@ -70,12 +66,8 @@ def _nearest_products(flow: Dataflow, start: ir.Node, reason: str) -> Iterator[_
 
 def _phases(flow: Dataflow) -> Iterator[_Risk]:
     """sin(cumsum(pitch)), as a vocoder's source makes it."""
-
-    def onwards(node: ir.Node) -> list[ir.Node]:
-        return [each for each in flow.consumers(node) if flow.op[each] not in MAC_OPS | NORMS]
-
     for total in flow.of_type(["CumSum"]):
-        if any(flow.op[node] in ("Cos", "Sin") for node in reach([total], onwards)):
+        if any(flow.op[node] in ("Cos", "Sin") for node in reach([total], flow.consumers_except(MAC_OPS | NORMS))):
             yield from _nearest_products(flow, total, "its errors add up in a phase")
 
 
@@ -87,10 +79,10 @@ def _quotients_under_atan(flow: Dataflow) -> Iterator[_Risk]:
 
 
 def _routers(flow: Dataflow) -> Iterator[_Risk]:
-    """Scores that choose what later layers compute. One flip changes that token's whole result."""
+    """Finds scores that choose what later layers compute. One flip changes that token's whole result."""
 
     def readers(node: ir.Node) -> list[ir.Node]:
-        return [] if flow.op[node] in MAC_OPS | SHAPE_OPS else [each for v in node.outputs for each in v.consumers()]
+        return [] if flow.op[node] in MAC_OPS | SHAPE_OPS else list(node.successors())
 
     for choice in flow.of_type(ops("ArgMax ArgMin TopK")):
         if any(flow.op[node] in MAC_OPS for node in reach([choice], readers)) or _gates_layers(flow, choice):
@@ -98,9 +90,9 @@ def _routers(flow: Dataflow) -> Iterator[_Risk]:
 
 
 def _gates_layers(flow: Dataflow, choice: ir.Node) -> bool:
-    """The chosen scores are multiplied into other layers' results, as when every expert runs."""
+    """Returns whether the chosen scores are multiplied into other layers' results, as when every expert runs."""
     scoring = {risk.product for risk in _nearest_products(flow, choice, "")}
-    after = reach([choice], lambda node: [each for value in node.outputs for each in value.consumers()])
+    after = reach([choice], ir.Node.successors)
     made = {value for node in after for value in node.outputs}
     gated = [
         maker
@@ -113,7 +105,10 @@ def _gates_layers(flow: Dataflow, choice: ir.Node) -> bool:
 
 
 def _poses(flow: Dataflow) -> Iterator[_Risk]:
-    """Points times a 4 x 4 matrix that is no layer's. World coordinates are large, and their differences count."""
+    """Finds points times a 4 x 4 matrix that is no layer's.
+
+    World coordinates are large, and their differences count.
+    """
     for product in flow.of_type(MATRIX_OPS):
         operands = flow.inputs[product][:2]
         for value in operands if any(value not in flow.learned for value in flow.variables(product)) else ():
@@ -124,7 +119,7 @@ def _poses(flow: Dataflow) -> Iterator[_Risk]:
 
 
 def _is_a_transform(value: ir.Value) -> bool:
-    """It holds a rotation, or its last row or column is 0, ..., 0, 1."""
+    """Returns whether it holds a rotation, or its last row or column is 0, ..., 0, 1."""
     if (tensor := constant_of(value)) is None:
         return False
     matrix = tensor.numpy().astype(np.float64)
@@ -134,12 +129,12 @@ def _is_a_transform(value: ir.Value) -> bool:
 
 
 def _offsets_after(flow: Dataflow, product: ir.Node) -> list[ir.Node]:
-    """A translation or a bias, which may cancel the product."""
+    """Returns any translation or bias, which may cancel the product."""
     return [node for node in flow.consumers(product) if flow.op[node] in ("Add", "Sub")]
 
 
 def _scalers(flow: Dataflow, ranges: Ranges) -> Iterator[_Risk]:
-    """A first layer with a standard scaler folded in.
+    """Finds a first layer with a standard scaler folded in.
 
     The weights on a feature are as small as its spread is large, and the bias takes off the features' means.
     """

@@ -21,10 +21,6 @@ def carried_states(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     A decay of 0.9995 becomes 1, so the way to it is kept too, and so is the small rate that scales the update.
     A layer or a Tanh makes the state anew, and ends this.
     """
-
-    def towards_the_decay(node: ir.Node) -> list[ir.Node]:
-        return flow.producers(node) if flow.op[node] not in _ENDS_A_STATE | {"Exp"} else []
-
     states = [(state, returned) for state, (_, *returned) in flow.origins.items()]
     fed_back = [(state, output) for state, output in flow.fed_back.items() if not is_cache(flow, state)]
     states += [(state, through_branches(output)) for state, output in (*fed_back, *likely_states(flow))]
@@ -32,7 +28,7 @@ def carried_states(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
         inside = _updating(flow, state, returned)
         carried = {state, *(value for node in inside for value in node.outputs)}
         factors = [v for node in inside if flow.op[node] == "Mul" for v in flow.variables(node) if v not in carried]
-        decays = reach(flow.producers_of(factors), towards_the_decay)
+        decays = reach(flow.producers_of(factors), flow.producers_until(_ENDS_A_STATE | {"Exp"}))
         terms = [source for node in inside for source in flow.producers(node) if flow.is_scaling(source)]
         rates = reach(terms, flow.producers, flow.is_scaling)
         for node in *inside, *rates, *(node for node in decays if flow.op[node] not in MAC_OPS):
@@ -50,7 +46,7 @@ def likely_states(flow: Dataflow) -> list[tuple[ir.Value, ir.Value]]:
     found = []
     for state in (value for value in inputs if any(other is not value for other in fed)):
         arithmetic = [node for node in _ahead(flow, state) if flow.op[node] not in MOVEMENT_OPS | CAST_OPS | {"If"}]
-        updated = set(reach(arithmetic, flow.consumers, lambda node: flow.op[node] not in _ENDS_A_STATE))
+        updated = set(reach(arithmetic, flow.consumers_except(_ENDS_A_STATE)))
         outputs = [value for value in graph.outputs if value.producer() in updated]
         found += [(state, output) for output in outputs if could_feed(spec_of(output), spec_of(state))]
     return found
@@ -58,11 +54,8 @@ def likely_states(flow: Dataflow) -> list[tuple[ir.Value, ir.Value]]:
 
 def _ahead(flow: Dataflow, state: ir.Value) -> list[ir.Node]:
     """Returns the nodes that the state reaches before anything makes it anew."""
-
-    def keeps_it(node: ir.Node) -> bool:
-        return flow.op[node] not in _ENDS_A_STATE
-
-    return reach(filter(keeps_it, flow.readers[state]), flow.consumers, keeps_it)
+    readers = [node for node in flow.readers[state] if flow.op[node] not in _ENDS_A_STATE]
+    return reach(readers, flow.consumers_except(_ENDS_A_STATE))
 
 
 def _updating(flow: Dataflow, state: ir.Value, returned: list[ir.Value]) -> list[ir.Node]:
@@ -72,11 +65,11 @@ def _updating(flow: Dataflow, state: ir.Value, returned: list[ir.Value]) -> list
 
 
 def is_cache(flow: Dataflow, state: ir.Value) -> bool:
-    """An input that is fed back and only appended to, or cut. Each element is rounded once, however long it stays."""
+    """Returns whether an input that is fed back is only appended to, or cut.
 
-    def moves(node: ir.Node) -> bool:
-        return flow.op[node] in MOVEMENT_OPS
-
+    Each element is then rounded once, however long it stays.
+    """
+    moves = flow.is_one_of(MOVEMENT_OPS)
     copies = through_branches(flow.fed_back[state])
     way = reach(filter(moves, flow.producers_of(copies)), flow.producers, moves)
     if state in copies or any(state in flow.inputs[node] for node in way):

@@ -66,16 +66,16 @@ def _is_long(flow: Dataflow, node: ir.Node) -> bool:
 
 
 def _is_in_attention(flow: Dataflow, product: ir.Node) -> bool:
-    """Its result goes to a Softmax, or an operand is a set of weights that add up to 1."""
+    """Returns whether its result goes to a Softmax, or an operand is a set of weights that add up to 1."""
 
     def backwards(node: ir.Node) -> list[ir.Node]:
         return flow.producers(node) if node is product or flow.op[node] in _KEEPS_A_SOFTMAX else []
 
-    def onwards(node: ir.Node) -> list[ir.Node]:
-        return [each for each in flow.consumers(node) if flow.op[each] not in MAC_OPS]
-
     def normalises(node: ir.Node) -> bool:
         return flow.op[node] == "Div" and any(flow.op[each] == "Exp" for each in flow.producers(node))
 
-    around = [*nearby([product], backwards, _LONGEST_WAY), *nearby([product], onwards, _LONGEST_WAY)]
+    around = [
+        *nearby([product], backwards, _LONGEST_WAY),
+        *nearby([product], flow.consumers_except(MAC_OPS), _LONGEST_WAY),
+    ]
     return any(flow.op[node] == "Softmax" or normalises(node) for node in around)
