@@ -26,3 +26,17 @@ def _with_schemes(entry: Any, name: str) -> Any:
         return entry
     schemes = {"activation": name, "weights": None if entry.get("op") == "Add" else f"{name} per channel"}
     return entry | {"quantisation": schemes | entry["quantisation"]}
+
+
+def migrate_validation(content: Any) -> Any:
+    """A report of the first release told an emulated run only by the name of its runtime."""
+    if isinstance(content, dict) and "emulated" not in content:
+        return content | {"emulated": str(content.get("runtime")).startswith("emulated")}
+    return content
+
+
+def migrate_timing(content: Any) -> Any:
+    """A report of the first release named the GPU only inside `runtime`."""
+    if isinstance(content, dict) and "gpu" not in content:
+        return content | {"gpu": str(content.get("runtime")).partition(" on ")[2]}
+    return content

@@ -165,7 +165,7 @@ class Plan(BaseModel):
         return self.model_copy(update={"graph": found[1] if found else "", "nodes": nodes})
 
     def save(self, path: StrPath) -> None:
-        """Write JSON with one node a line, so that a plan can be reviewed, edited and diffed."""
+        """Writes JSON with one node a line, so that a plan can be reviewed, edited and diffed."""
         left_out = {
             "nodes",
             "eight_bit",

@@ -140,7 +140,7 @@ class TestReplay:
             (lambda c: c["nodes"]["softmax"].update(precision="fp8"), "nodes.softmax.precision"),
             (lambda c: c["nodes"]["softmax"].update(shifts=[1, 0]), "can be rescaled"),
             (lambda c: c["nodes"]["block/mm2"].update(shifts=[100, 100]), "beyond the range"),
-            (lambda c: c.update(version=2), "Upgrade onnx_amp"),
+            (lambda c: c.update(version=3), "Upgrade onnx_amp"),
         ],
     )
     def test_refuses_a_bad_edit(self, model, plan, change, message):

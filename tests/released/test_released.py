@@ -1,5 +1,6 @@
 """What the first release promised. It wrote or read every file in v1/: never regenerate them, add a folder."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -15,6 +16,7 @@ from onnx_amp.pipeline.definition import load_pipeline
 from onnx_amp.pipeline.package import PackageManifest
 from onnx_amp.runtimes.results import Manifest
 from tests.projects import write_project
+from tests.released.layers import layers
 from tests.released.surface import surface
 
 STORED = Path(__file__).with_name("v1")
@@ -66,14 +68,20 @@ def test_classes_targets_and_the_action_keep_their_names():
     ("kind", "name"),
     [
         (onnx_amp.Plan, "out/plan.json"),
+        (onnx_amp.Plan, "int8.plan.json"),
+        (onnx_amp.Plan, "fp8.plan.json"),
         (onnx_amp.Report, "out/report.json"),
+        (onnx_amp.Report, "int8.report.json"),
         (Manifest, "out/model.fp16.engine.json"),
         (PackageManifest, "out/triton/net/manifest.json"),
     ],
 )
 def test_a_stored_document_opens_whole(kind, name):
     stored = json.loads(Path(name).read_text())
-    assert holds(json.loads(parse_document(kind, stored, name).model_dump_json()), stored)
+    now = json.loads(parse_document(kind, stored, name).model_dump_json())
+    if kind in (onnx_amp.Plan, onnx_amp.Report):
+        stored.get("plan", stored)["version"] = 2  # The migration changes this, and otherwise only adds keys.
+    assert holds(now, stored)
 
 
 def test_a_recipe_a_policy_and_a_pipeline_mean_what_they_did():
@@ -94,6 +102,41 @@ def test_stored_plans_replay():
     for name in "functions", "minus_one":
         model = onnx.parser.parse_model(Path(f"{name}.onnxtxt").read_text())
         assert onnx_amp.convert(model, plan=f"{name}.plan.json").report.passed
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_stored_8_bit_plan_gives_the_same_bytes_and_again_once_it_is_saved(precision):
+    released = json.loads(Path("models.sha256.json").read_text())[precision]
+    for plan in f"{precision}.plan.json", f"saved.{precision}.plan.json":
+        model = onnx_amp.convert(layers(), plan=plan, save_plan=f"saved.{plan}").model
+        assert hashlib.sha256(model.SerializeToString()).hexdigest() == released
+    saved = json.loads(Path(plan).read_text())
+    layer, add = (saved["nodes"][name]["quantisation"] for name in ("last", "joined"))
+    assert (saved["version"], saved["scheme"]) == (2, precision)
+    assert (layer["activation"], layer["weights"]) == (precision, f"{precision} per channel")
+    assert (add["activation"], "weights" in add) == (precision, False)
+
+
+def test_the_plan_inside_a_stored_report_is_migrated():
+    report = onnx_amp.Report.load("int8.report.json")
+    assert report.plan == onnx_amp.Plan.load("int8.plan.json")
+    Path("again.json").write_text(report.to_json())
+    assert onnx_amp.Report.load("again.json") == report
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"eight_bit": "int9"}, "must be one of 'int8'"),
+        ({"eight_bit": None}, "in a plan that names its scheme"),
+        ({"nodes": ["skip"]}, "key 'nodes'"),
+        ({"nodes": {"skip": {"quantisation": 8}}}, "key 'nodes.skip"),
+    ],
+)
+def test_a_mistake_in_a_stored_plan_is_named(edit, message):
+    Path("edited.json").write_text(json.dumps(json.loads(Path("int8.plan.json").read_text()) | edit))
+    with pytest.raises(onnx_amp.InputError, match=message):
+        onnx_amp.convert(layers(), plan="edited.json")
 
 
 def test_an_output_folder_is_recognised_and_its_report_compared():

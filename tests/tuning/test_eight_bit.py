@@ -80,7 +80,16 @@ def test_a_plan_is_replayed_with_no_samples(converted, tmp_path):
 
 @pytest.mark.parametrize(
     ("edit", "message"),
-    [({"scale": 0}, "positive"), ({"offsets": [1.0]}, "offsets"), ({"smoothing": [1]}, "smoothing")],
+    [
+        ({"scale": 0}, "positive"),
+        ({"scale": None}, "positive"),
+        ({"offsets": [1.0]}, "offsets"),
+        ({"smoothing": [1]}, "smoothing"),
+        ({"activation": "int8", "weights": "fp8"}, "the plan's scheme"),
+        ({"activation": None}, "needs a scheme for its activation"),
+        ({"weights": None}, "weights need a scheme"),
+        ({"weights": "int8 per row"}, "must be one of"),
+    ],
 )
 def test_an_edited_plan_is_checked(converted, edit, message, tmp_path):
     converted.plan.save(path := tmp_path / "plan.json")
