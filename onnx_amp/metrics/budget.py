@@ -23,7 +23,7 @@ from onnx_amp.metrics.catalog import (
 )
 from onnx_amp.metrics.custom import Custom, Function
 from onnx_amp.metrics.limit import Limit
-from onnx_amp.options.choices import EightBit, Precision, PrecisionName
+from onnx_amp.options.choices import Precision, PrecisionName
 from onnx_amp.options.scripts import SCRIPT_IN_METRIC, Script, function_from
 from onnx_amp.text import percent
 
@@ -48,19 +48,19 @@ class Budget:
     @classmethod
     def parse(
         cls,
-        precision: Precision | EightBit | str,
+        precision: Precision | PrecisionName | str,
         *,
         max_drift: float | None = None,
         metric: Metric | Sequence[Metric] | None = None,
         stress: bool = False,
     ) -> Self:
         named = PrecisionName.parse(precision)
-        drift = (named.eight_bit or named.floats).default_drift if max_drift is None else float(max_drift)
-        precision = Precision.BF16 if named.eight_bit else named.floats  # which has a metric's looser default
+        drift = named.default_drift if max_drift is None else float(max_drift)
+        precision = Precision.BF16 if named.scheme else named.floats  # which has a metric's looser default
         limits = [_limit(subject, bound, precision, drift) for subject, bound in _entries(metric)]
         if max_drift is not None and any(limit.metric is DRIFT and not limit.output for limit in limits):
             limits.append(Limit(DRIFT, drift))  # both were asked for, so neither replaces the other
-        return cls(drift, tuple(limits), 1.0 if stress else math.inf if named.eight_bit else _STRESS_SLACK)
+        return cls(drift, tuple(limits), 1.0 if stress else math.inf if named.scheme else _STRESS_SLACK)
 
     def for_stress(self, slack: float) -> Self:
         """Returns it `slack` times as wide. One made-up input has no labels, and is too little for a mean."""

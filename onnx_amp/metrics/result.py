@@ -1,11 +1,12 @@
 """What a comparison of two models puts in a report."""
 
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints, model_validator
 
 from onnx_amp.checks import Check, Record, Status
+from onnx_amp.formats.migrations import migrate_validation
 
 
 class Kind(StrEnum):
@@ -162,13 +163,7 @@ class Validation(Record):
     smooth_drift: float = 0.0
     """The worst float output's drift, or infinity if any output is broken."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_first_release(cls, stored: Any) -> Any:
-        """It told an emulated run only by the name of its runtime."""
-        if isinstance(stored, dict) and "emulated" not in stored:
-            return {**stored, "emulated": str(stored.get("runtime")).startswith("emulated")}
-        return stored
+    _migrate = model_validator(mode="before")(migrate_validation)
 
     @property
     def drift_limit(self) -> float | None:

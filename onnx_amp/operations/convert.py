@@ -120,11 +120,11 @@ def convert(
 
     with progress.task("Reading the model"):
         subject = Subject(model, options)
-    if rules.precision.eight_bit and (subject.folder or options.state):
+    if rules.precision.scheme and (subject.folder or options.state):
         raise InputError(f"--precision {rules.precision} is for one graph that runs once: not a folder, or --state.")
     report = Report(command="convert", model=subject.label, files=source_entries("source", model, subject.graphs))
     samples = None if data is None else subject.samples(data)
-    if samples and rules.precision.eight_bit and not replayed:
+    if samples and rules.precision.scheme and not replayed:
         refuse_noise(samples)
     conversion = Conversion(subject, rules, replayed, options.input_range, samples)
     if samples is None:
@@ -142,7 +142,7 @@ def convert(
             )
     skeletons = _rewrite(conversion, chosen, measured, report)
     if options.min_share is not None and report.summary:
-        report.checks.append(share_check(report.summary, options.min_share, chosen.eight_bit or chosen.precision))
+        report.checks.append(share_check(report.summary, options.min_share, chosen.asked_for))
     _publish(subject, conversion, skeletons, chosen, report, output=output, save_plan=options.save_plan)
     result = ConvertResult(chosen, report, _content(subject, conversion, output, report))
     announce(result.report)
@@ -165,7 +165,7 @@ def check_convert_options(options: ConvertOptions, *, has_samples: bool) -> tupl
     if not has_samples and not options.changed().keys().isdisjoint(options.NEED_SAMPLES):
         *others, last = (options.declared()[name].flag for name in options.NEED_SAMPLES)
         raise InputError(f"{', '.join(others)} and {last} need samples to measure on: give --data.")
-    if policy.precision.eight_bit and not (has_samples or replayed):
+    if policy.precision.scheme and not (has_samples or replayed):
         raise InputError(
             f"--precision {policy.precision} needs samples, to find its scales and what to leave: give --data."
         )
@@ -177,9 +177,9 @@ def _plan_on(judge: Judge, conversion: Conversion, report: Report, time_limit: f
     answers = judge.answers
     conversion.decide(answers.ranges)
     plan = conversion.plan()
-    if conversion.has_stale_scales and plan.eight_bit:
+    if conversion.has_stale_scales and plan.scheme:
         refuse_noise(answers.samples)
-        plan, validation = EightBitSearch(conversion, judge, plan, plan.eight_bit, time_limit).rescaled()
+        plan, validation = EightBitSearch(conversion, judge, plan, plan.scheme, time_limit).rescaled()
         report.warnings.append("The plan's 8-bit scales were for other weights, so they were measured again.")
     else:
         validation = judge(conversion.render(plan))
@@ -190,8 +190,8 @@ def _plan_on(judge: Judge, conversion: Conversion, report: Report, time_limit: f
         validation = judge(conversion.render(plan))
     if conversion.can_search and not validation.passed:
         plan, validation, report.search = Repair(conversion, judge, time_limit).run(validation)
-    if conversion.can_search and plan.eight_bit and validation.passed:
-        plan, validation, report.quantising = EightBitSearch(conversion, judge, plan, plan.eight_bit, time_limit).run()
+    if conversion.can_search and plan.scheme and validation.passed:
+        plan, validation, report.quantising = EightBitSearch(conversion, judge, plan, plan.scheme, time_limit).run()
     report.validation = validation
     report.checks += validation.checks
     if judge.runtime is not Runtime.EMULATED:
@@ -226,7 +226,7 @@ def _rewrite(conversion: Conversion, plan: Plan, measured: Mapping[str, Ranges],
         report.checks.append(report.proof.check)
         if summary.macs and not summary.low_macs and not plan.weights_only:
             report.warnings.append("No multiply-accumulate is 16-bit, so this model will be no faster than FP32.")
-        elif plan.eight_bit and not summary.eight_bit_macs:
+        elif plan.scheme and not summary.eight_bit_macs:
             report.warnings.append("No multiply-accumulate is 8-bit, so this model will be no faster than FP16.")
     return skeletons
 

@@ -17,7 +17,7 @@ from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.summary import Summary, low_precision_of, share_check, summarize
 from onnx_amp.metrics import Budget, Metric
-from onnx_amp.options.choices import EightBit, Precision, Runtime
+from onnx_amp.options.choices import Precision, PrecisionName, Runtime
 from onnx_amp.options.declared import ValidateOptions
 from onnx_amp.options.shapes import Shapes
 from onnx_amp.options.values import State
@@ -93,7 +93,7 @@ def validate(
 
     aimed_at = next(filter(None, (eight_bit_in(each.model) for each in mixed.values())), precision or Precision.FP16)
     if any(eight_bit_in(source.model) for source in subject.graphs.values()):  # so its 8 bits add no error
-        precision = Precision.FP16 if isinstance(precision, EightBit) else precision
+        precision = Precision.FP16 if isinstance(precision, PrecisionName) else precision
     else:
         precision = aimed_at
     budget = Budget.parse(

@@ -74,7 +74,7 @@ def _budget(output: OutputResult, report: Report) -> float:
     """The precision's default stands in where the drift has no limit, as when a task's limits replace it."""
     if output.drift_limit is not None and math.isfinite(output.drift_limit):
         return output.drift_limit
-    return ((report.plan.eight_bit or report.plan.precision) if report.plan else Precision.FP16).default_drift
+    return (report.plan.asked_for if report.plan else Precision.FP16).default_drift
 
 
 def _by_hardware(report: Report) -> dict[bool, Validation]:

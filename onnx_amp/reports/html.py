@@ -79,7 +79,7 @@ def _environment() -> jinja2.Environment:
 def _op_rows(report: Report) -> list[tuple[str, int, int]]:
     """Each op type with its counts in 16 bits or fewer and in FP32, commonest first. Casts are neither."""
     ops = report.summary.ops if report.summary else {}
-    rows = [(op, n.fp16 + n.bf16 + n.int8 + n.fp8, n.fp32) for op, n in ops.items() if op != "Cast"]
+    rows = [(op, n.low, n.fp32) for op, n in ops.items() if op != "Cast"]
     return sorted((row for row in rows if row[1] or row[2]), key=lambda row: (-row[1] - row[2], row[0]))
 
 

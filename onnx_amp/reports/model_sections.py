@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from onnx_amp.formats.plan import Plan
+from onnx_amp.formats.scheme import SCHEMES
 from onnx_amp.graph.summary import Summary
 from onnx_amp.options.choices import Precision
 from onnx_amp.reports.reasons import fp32_reasons
@@ -83,7 +84,7 @@ def shares(summary: Summary) -> str:
 
 def op_table(summary: Summary) -> Table:
     counts = {op: nodes.model_dump() for op, nodes in summary.ops.items()}
-    names = {"int8": "INT8", "fp8": "FP8", "fp16": "FP16", "bf16": "BF16", "fp32": "FP32", "other": "Other"}
+    names = {name: name.upper() for name in (*SCHEMES, "fp16", "bf16", "fp32")} | {"other": "Other"}
     kinds = [kind for kind in names if any(nodes[kind] for nodes in counts.values())]
     rows = [
         (op, *(f"{counts[op][kind]:,}" if counts[op][kind] else "" for kind in kinds))

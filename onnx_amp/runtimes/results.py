@@ -1,12 +1,13 @@
 """What building, timing and looking at the machine give to a report."""
 
 from collections import Counter
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import model_validator
 
 from onnx_amp.checks import Record
-from onnx_amp.options.choices import Compatibility, EightBit, Flavor, Precision
+from onnx_amp.formats.migrations import migrate_timing
+from onnx_amp.options.choices import Compatibility, Flavor, Precision, PrecisionName
 
 LEAST_CAPABILITY = {Precision.FP16: (5, 3), Precision.BF16: (8, 0)}
 
@@ -60,7 +61,7 @@ class Manifest(Record):
     compute_capabilities: list[str]
     """The same as figures, such as "8.9"; a trailing "+" takes in later ones."""
     precision: Precision
-    eight_bit: EightBit | None = None
+    eight_bit: PrecisionName | None = None
     source_sha256: str
     """Of the ONNX file and its external data."""
     engine_sha256: str
@@ -170,13 +171,7 @@ class Timing(Record):
     speedup: float = 1.0
     """The first model's median over this one's."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_first_release(cls, stored: Any) -> Any:
-        """It named the GPU only inside `runtime`."""
-        if isinstance(stored, dict) and "gpu" not in stored:
-            return {**stored, "gpu": str(stored.get("runtime")).partition(" on ")[2]}
-        return stored
+    _migrate = model_validator(mode="before")(migrate_timing)
 
 
 class Gpu(Record):

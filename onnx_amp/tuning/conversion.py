@@ -64,7 +64,7 @@ class Conversion:
         # Another opset is tried on a sample, if that is all that one run of a graph needs.
         samples = None if subject.links.pairs else samples
         self._weights = (
-            weights_fingerprint(each.model for each in subject.graphs.values()) if policy.precision.eight_bit else None
+            weights_fingerprint(each.model for each in subject.graphs.values()) if policy.precision.scheme else None
         )
         self.has_stale_scales = bool(replayed and replayed.weights not in (None, self._weights))
         """A replayed plan's 8-bit scales were measured with other weights."""
@@ -186,7 +186,7 @@ class Conversion:
         graph = self.graphs[name]
         plan, warnings = adopt(replayed.part(name), graph.flow)
         self._adopted[name], self.provers[name] = plan, Prover(graph.flow, plan, given)
-        if plan.eight_bit and not (plan.weights or graph.ranges):
+        if plan.scheme and not (plan.weights or graph.ranges):
             warnings.append(
                 "The plan does not say which weights its 8-bit scales were measured with, and after retraining they "
                 "clip. Replay it once with --data and --save-plan, so that it does."

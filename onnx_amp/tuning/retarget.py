@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from onnx_amp import progress
 from onnx_amp.errors import InputError
+from onnx_amp.formats.scheme import Scheme
 from onnx_amp.graph.batchnorms import fold_batchnorms
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import LOW_DTYPES
-from onnx_amp.graph.eight_bit import FIRST_OPSET, eight_bit_in
+from onnx_amp.graph.eight_bit import eight_bit_in
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, op_of
 from onnx_amp.graph.opset import FIRST_BF16_OPSET, opset_for_bf16, upgrade
@@ -58,8 +59,8 @@ def retarget(prepared: Prepared, policy: Policy, samples: Samples | None, *, ops
     """`opset` is a replayed plan's. `prepared` is changed, and gains the warnings."""
     model, wanted = prepared.model, policy.precision.floats
     has = low_precision_of(model)
-    if policy.precision.eight_bit:
-        return _for_eight_bits(prepared, samples)
+    if scheme := policy.precision.scheme:
+        return _for_eight_bits(prepared, scheme, samples)
     if wanted is Precision.FP32:
         if has is Precision.FP32:
             prepared.warnings.append("The model has no 16-bit tensors, so there is nothing to widen.")
@@ -91,22 +92,22 @@ def _computes_low(model: ir.Model) -> bool:
     return any(precision_of(node) in (Precision.FP16, Precision.BF16) for node in layers or nodes)
 
 
-def _for_eight_bits(prepared: Prepared, samples: Samples | None) -> Retargeted:
+def _for_eight_bits(prepared: Prepared, scheme: Scheme, samples: Samples | None) -> Retargeted:
     """A BatchNorm between two quantised layers would be a kernel of its own, so it is folded."""
-    model, current = prepared.model, prepared.model.opset_imports.get("", FIRST_OPSET)
+    model, current = prepared.model, prepared.model.opset_imports.get("", scheme.least_opset)
     if low_precision_of(model) is not Precision.FP32 or eight_bit_in(model):
         raise InputError(f"{prepared.label} has 16-bit or 8-bit parts already. Quantise its FP32 source.")
     with progress.task("Preparing for 8 bits"):
         changed, changes = prepared.copy(), []
         if folded := fold_batchnorms(changed.model):
             changes.append(f"{counted(folded, 'BatchNorm')} folded in FP32")
-        if current < FIRST_OPSET:
-            changed = upgrade(changed, FIRST_OPSET)
-            changes.append(f"the opset moved from {current} to {FIRST_OPSET}")
+        if current < scheme.least_opset:
+            changed = upgrade(changed, scheme.least_opset)
+            changes.append(f"the opset moved from {current} to {scheme.least_opset}")
         if changes:
             outcome = _compare_answers(model, changed.model, samples, " and ".join(changes))
             changed.warnings.append(f"For 8 bits, the model has {' and '.join(changes)}. {outcome}")
-    return Retargeted(changed, opset=FIRST_OPSET if current < FIRST_OPSET else None)
+    return Retargeted(changed, opset=scheme.least_opset if current < scheme.least_opset else None)
 
 
 def _with_bf16_opset(prepared: Prepared, policy: Policy, samples: Samples | None, opset: int | None) -> Retargeted:

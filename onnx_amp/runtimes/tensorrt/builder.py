@@ -14,7 +14,7 @@ from onnx_amp import progress
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load, model_files
-from onnx_amp.options.choices import EightBit, Flavor
+from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.child import Child, CrashError
 from onnx_amp.runtimes.results import Audit, Gpu, Manifest, Settings
@@ -28,7 +28,7 @@ from onnx_amp.runtimes.tensorrt.placeholders import without_placeholders
 from onnx_amp.runtimes.tensorrt.process import process_for
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.runtimes.tensorrt.resolution import Resolved, resolve
-from onnx_amp.runtimes.tensorrt.settings import fit_to, fit_to_fp8, target
+from onnx_amp.runtimes.tensorrt.settings import fit_to, fit_to_scheme, target
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def build_engine(
         with progress.task(f"Building the engine with {release.name}"):
             with _explaining_crashes(release, "reading", model):
                 parsed = child.call(compiler.parse, flavor, readable.absolute(), settings.plugins)
-            if parsed.eight_bit is EightBit.FP8:
-                settings = fit_to_fp8(release, settings, gpu)
+            if parsed.eight_bit and (scheme := parsed.eight_bit.scheme) and scheme.least_capability:
+                settings = fit_to_scheme(scheme, release, settings, gpu)
             name_axes(parsed.inputs, input_specs(model))
             ranges = resolve(parsed.inputs, shapes or ShapeRequest(), samples)
             profiles = ranges.profiles

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_amp.errors import InputError
-from onnx_amp.options.choices import Compatibility, EightBit, Flavor, Precision
+from onnx_amp.options.choices import Compatibility, Flavor, Precision, PrecisionName
 from onnx_amp.runtimes.results import Port, Profile, Settings, ShapeRange
 from onnx_amp.runtimes.tensorrt.library import Library, Log, bind
 from onnx_amp.runtimes.tensorrt.network import Network, load_plugins
@@ -20,7 +20,7 @@ class Parsed:
     inputs: list[Port]
     outputs: list[Port]
     precision: Precision
-    eight_bit: EightBit | None
+    eight_bit: PrecisionName | None
     low_tensors: list[str]
     has_attention: bool
     warnings: list[str]

@@ -12,13 +12,12 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from onnx_amp.options.choices import EightBit, Precision
+from onnx_amp.options.choices import Precision, PrecisionName
 
-StoredType = Precision | EightBit
+StoredType = Precision | PrecisionName
 _NOT_KERNELS = frozenset({"signal", "wait", "TrainStation", "jmp", "cjmp"})  # they only order the work
 _TYPE_WORDS: dict[StoredType, re.Pattern[str]] = {
-    EightBit.INT8: re.compile(r"\b(?:Int8|INT8)\b"),
-    EightBit.FP8: re.compile(r"\bFP8"),
+    **{name: re.compile(name.scheme.tensorrt_type) for name in PrecisionName if name.scheme},
     Precision.BF16: re.compile(r"\b(?:BFloat16|BF16)\b"),
     Precision.FP16: re.compile(r"\b(?:Half|FP16)\b"),
     Precision.FP32: re.compile(r"\b(?:Float|FP32)\b"),
@@ -67,10 +66,10 @@ class Layer:
         return {tensor.precision for tensor in tensors if tensor.precision}
 
     @property
-    def eight_bit(self) -> EightBit | None:
+    def eight_bit(self) -> PrecisionName | None:
         """The type of a kernel that reads 8-bit activations and has no wider weights. Scales and biases are smaller."""
         largest = max(self.constants, key=lambda tensor: tensor.size or 0, default=None)
-        read = [tensor.precision for tensor in self.inputs if isinstance(tensor.precision, EightBit)]
+        read = [tensor.precision for tensor in self.inputs if isinstance(tensor.precision, PrecisionName)]
         return read[0] if read and (largest is None or largest.precision is read[0]) else None
 
     @property

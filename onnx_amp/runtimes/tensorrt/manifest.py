@@ -9,7 +9,7 @@ from typing import TypeGuard
 
 from onnx_amp.files import StrPath, sha256, writing
 from onnx_amp.graph.load import ENGINE_MAGIC
-from onnx_amp.options.choices import EightBit, Flavor, Precision
+from onnx_amp.options.choices import Flavor, Precision, PrecisionName
 from onnx_amp.options.documents import parse_document, read_json
 from onnx_amp.runtimes.results import Gpu, Manifest
 
@@ -59,7 +59,7 @@ def read_manifest(engine: StrPath) -> Manifest | None:
     return manifest if manifest.engine_sha256 == sha256(engine) else None
 
 
-def engine_precision(engine: StrPath) -> Precision | EightBit | None:
+def engine_precision(engine: StrPath) -> Precision | PrecisionName | None:
     manifest = read_manifest(engine)
     return manifest.eight_bit or manifest.precision if manifest else None
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from onnx_amp.errors import InputError
-from onnx_amp.options.choices import EightBit, Precision
+from onnx_amp.formats.scheme import SCHEMES
+from onnx_amp.options.choices import Precision, PrecisionName
 from onnx_amp.runtimes.results import Port
 from onnx_amp.runtimes.tensorrt import failures
 from onnx_amp.runtimes.tensorrt.library import Library
@@ -35,8 +36,10 @@ class Network:
         inputs = [self.definition.get_input(i) for i in range(self.definition.num_inputs)]
         outputs = [self.definition.get_output(i) for i in range(self.definition.num_outputs)]
         results = [layer.get_output(i) for layer in layers for i in range(layer.num_outputs)]
-        restored = {layer.get_input(0).dtype.name for layer in layers if layer.type.name == "DEQUANTIZE"}
-        self.eight_bit = next((kind for kind in (EightBit.FP8, EightBit.INT8) if kind.name in restored), None)
+        restored = {dtype_name(layer.get_input(0).dtype) for layer in layers if layer.type.name == "DEQUANTIZE"}
+        schemes = [scheme for scheme in SCHEMES.values() if scheme.dtype in restored]
+        newest = max(schemes, key=lambda scheme: scheme.least_capability, default=None)
+        self.eight_bit = PrecisionName(newest.name) if newest else None
         self.inputs = [_port(tensor, tensor.is_shape_tensor) for tensor in inputs]
         self.outputs = [_port(tensor, False) for tensor in outputs]
         self.low_tensors = {t.name: _LOW[t.dtype.name] for t in (*inputs, *results) if t and t.dtype.name in _LOW}

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from onnx_amp.errors import InputError
 from onnx_amp.files import read_text, real_path
+from onnx_amp.formats.scheme import Scheme
 from onnx_amp.options.choices import Compatibility, Flavor
 from onnx_amp.options.declared import BuildTable
 from onnx_amp.runtimes.results import Gpu, Settings
 from onnx_amp.runtimes.tensorrt.library import Release
 
 _TURING = "7.5"  # RTX has code for it, but only on request
-_FIRST_WITH_FP8 = 8.9
 
 
 def settings_from(options: BuildTable) -> Settings:
@@ -60,16 +60,16 @@ def fit_to(release: Release, settings: Settings, gpu: Gpu | None) -> Settings:
     return settings
 
 
-def fit_to_fp8(release: Release, settings: Settings, gpu: Gpu | None) -> Settings:
-    """Refuse GPUs that have no FP8, and leave them out of TensorRT-RTX's default."""
+def fit_to_scheme(scheme: Scheme, release: Release, settings: Settings, gpu: Gpu | None) -> Settings:
+    """Refuse GPUs that lack the scheme, and leave them out of TensorRT-RTX's default."""
     _, aimed_at = target(release, settings, gpu)
-    able = [each for each in aimed_at if float(each.rstrip("+")) >= _FIRST_WITH_FP8]
+    able = [each for each in aimed_at if float(each.rstrip("+")) >= scheme.least_capability]
     if release.flavor is Flavor.RTX and not settings.compute_capabilities:
         return settings.model_copy(update={"compute_capabilities": able})
     if unable := [each for each in aimed_at if each not in able]:
         raise InputError(
-            f"FP8 needs compute capability {_FIRST_WITH_FP8} or later, and this build is for {', '.join(unable)}. "
-            "Convert with --precision int8."
+            f"{scheme.name.upper()} needs compute capability {scheme.least_capability} or later, "
+            f"and this build is for {', '.join(unable)}. Convert with --precision int8."
         )
     return settings
 
