@@ -15,7 +15,7 @@ from onnx_amp.formats.plan import Decision, Plan
 from onnx_amp.graph.dtypes import LOW_DTYPES, PRECISIONS, is_float, tensor_dtype
 from onnx_amp.graph.ops import RESHAPE_OPS, SHAPE_OPS
 from onnx_amp.graph.ranges import Ranges
-from onnx_amp.graph.walk import name_of, subgraphs
+from onnx_amp.graph.walk import copied_from, name_of, subgraphs
 from onnx_amp.options.choices import Precision
 from onnx_amp.text import counted, number, percent, qualified
 
@@ -42,7 +42,7 @@ class Proof(Record):
 
     @classmethod
     def joined(cls, parts: Mapping[str, "Proof"]) -> "Proof":
-        """One for a folder, from each graph's by its file name."""
+        """Returns one proof for a folder, from each graph's by its file name."""
         doubts = (Doubt(tensor=qualified(n, p.first.tensor), why=p.first.why) for n, p in parts.items() if p.first)
         return cls(
             tensors=sum(part.tensors for part in parts.values()),
@@ -95,16 +95,16 @@ class Prover:
         return proof.model_copy(update={"proved": 0, "first": contradiction}) if contradiction else proof
 
     def fits(self, node: ir.Node, decision: Decision, room: float = 1.0) -> bool:
-        """Whether the node's own tensors and partial sums do in 16 bits, even if they were `room` times as large."""
+        """Returns whether the node's tensors and partial sums fit 16 bits, even at `room` times their size."""
         return not any(why for _, why in self._tensors_of(node, decision, room))
 
     def finite_bounds(self) -> dict[str, float]:
-        """The peak of each float that is computed, by name."""
+        """Returns the peak of each float that is computed, by name."""
         found = (value for value in self.bounds.found if is_float(value) and value not in self._flow.constants)
         return {name_of(value): peak for value in found if math.isfinite(peak := self.bounds.peak(value))}
 
     def _findings(self, plan: Plan | None) -> Iterator[_Finding]:
-        """For each tensor that matters, in graph order."""
+        """Yields a finding for each tensor that matters, in graph order."""
         flow, graph = self._flow, self._flow.model.graph
         decisions = {node: plan.nodes[name_of(node)] if plan else None for node in flow.nodes}
         limit = plan.precision.largest if plan else math.inf
@@ -155,9 +155,7 @@ class Prover:
     def _doubt(self, value: ir.Value, limit: float) -> str | None:
         if (peak := self.bounds.peak(value)) <= limit:
             return None
-        source = value
-        while (node := source.producer()) and self._flow.op[node] in _COPYING_OPS and node.inputs[0] is not None:
-            source = node.inputs[0]
+        source = copied_from(value, _COPYING_OPS)[-1]
         is_input = source.is_graph_input() and source.graph is self._flow.model.graph
         is_open = source not in self.bounds.fed and not source.is_initializer()
         if is_input and (math.isinf(peak) or is_open):
@@ -165,8 +163,10 @@ class Prover:
         return f"it {_reaches(peak)}"
 
     def _quantised(self, plan: Plan) -> Doubt | None:
-        nodes = (node for node in self._flow.nodes if plan.eight_bit and plan.nodes[name_of(node)].quantisation)
-        why = "the bounds do not allow for rounding to 8 bits"
+        if plan.scheme is None:
+            return None
+        nodes = (node for node in self._flow.nodes if plan.nodes[name_of(node)].quantisation)
+        why = f"the bounds do not allow for rounding to {plan.scheme.bits} bits"
         return next((Doubt(tensor=name_of(node.outputs[0]), why=why) for node in nodes), None)
 
     def _contradiction(self, measured: Ranges) -> Doubt | None:
@@ -176,7 +176,7 @@ class Prover:
 
 
 def _downstream(flow: Dataflow, starts: list[ir.Node]) -> set[ir.Node]:
-    """Through tensors of any type, and into and out of subgraphs."""
+    """Follows tensors of any type, and goes into and out of subgraphs."""
     owners = {body: node for node in flow.nodes if node.attributes for body in subgraphs(node)}
 
     def readers(node: ir.Node) -> list[ir.Node]:

@@ -14,7 +14,7 @@ from onnx_amp.analysis.sizes import Dynamic, Shape, Size, Symbols, product, quot
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import tensor_dtype
 from onnx_amp.graph.ops import BROADCASTING_OPS, REDUCE_OPS, SAME_SHAPE_OPS, op_of, ops
-from onnx_amp.graph.products import einsum_letters
+from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import present_inputs
 
 Content = Sequence[Size | None]
@@ -55,13 +55,16 @@ class ShapeRules:
         return None
 
     def integers(self, node: ir.Node, index: int, attribute: str = "") -> list[int] | None:
-        """An input that was an attribute in older opsets. Empty if it is left out, and None if it is not fixed."""
+        """Returns an input that was an attribute in older opsets.
+
+        It is empty if it is left out, and None if it is not fixed.
+        """
         with suppress(UnknownError):
             return self._fixed(node, index, attribute)
         return None
 
     def reduced_axes(self, node: ir.Node) -> list[int] | None:
-        """Of a Reduce operator, counted from the first."""
+        """Returns a Reduce operator's axes, counted from the first."""
         axes, shape = self.integers(node, 1, "axes"), self.certain(node.inputs[0])
         if axes is None or shape is None or (axes and not shape):
             return None
@@ -70,7 +73,10 @@ class ShapeRules:
         return sorted({axis % len(shape) for axis in axes})
 
     def slices(self, node: ir.Node) -> dict[int, slice | None] | None:
-        """What a Slice takes of each axis that it names, counted from the first. None where that is not fixed."""
+        """Returns what a Slice takes of each axis that it names, counted from the first.
+
+        It is None where that is not fixed.
+        """
         with suppress(*NOT_KNOWN):
             return {axis: _as_slice(*span) for axis, span in self._spans(node).items()}
         return None
@@ -126,13 +132,13 @@ class ShapeRules:
         return [*self._broadcast(first[:-2], second[:-2]), *first[-2:-1], *(second[-1:] if second[1:] else ())]
 
     def _gemm(self, node: ir.Node) -> Content:
-        across, down = (bool(node.attributes.get_int(name, 0)) for name in ("transA", "transB"))
-        return [self._shape(node)[across], self._shape(node, 1)[not down]]
+        view = Product(node)
+        return [self._shape(node)[0 if view.channel_axis == -1 else 1], self._shape(node, 1)[view.weight_axes[1] % 2]]
 
     def _einsum(self, node: ir.Node) -> Content:
         """An axis of size 1 is broadcast, which ONNX's inference does not allow for."""
         shapes = [self._shape(node, index) for index in range(len(node.inputs))]
-        if (letters := einsum_letters(node, list(map(len, shapes)))) is None:
+        if (letters := Product(node).letters(list(map(len, shapes)))) is None:
             raise UnknownError
         *terms, result = letters
         axes = list(zip("".join(terms), itertools.chain(*shapes), strict=True))

@@ -21,7 +21,7 @@ from onnx_amp.graph.model import Model
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.summary import Summary, low_precision_of, share_check, summarize
 from onnx_amp.metrics import Budget, Metric
-from onnx_amp.options.choices import EightBit, Precision, Runtime
+from onnx_amp.options.choices import Precision, PrecisionName, Runtime
 from onnx_amp.options.declared import ValidateOptions
 from onnx_amp.options.shapes import Shapes
 from onnx_amp.options.values import State
@@ -100,7 +100,7 @@ def validate(
 
     aimed_at = next(filter(None, (eight_bit_in(each.model) for each in mixed.values())), precision or Precision.FP16)
     if any(map(eight_bit_in, models.values())):  # so its 8 bits add no error
-        precision = Precision.FP16 if isinstance(precision, EightBit) else precision
+        precision = Precision.FP16 if isinstance(precision, PrecisionName) else precision
     else:
         precision = aimed_at
     budget = Budget.parse(

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.formats.plan import Decision, Rule, are_exact_shifts
 from onnx_amp.graph.ops import LINEAR_OPS
+from onnx_amp.graph.products import Product
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of
 from onnx_amp.options.choices import Precision
@@ -57,7 +58,7 @@ class Spans:
         return Span(most, max(likely.least, self._precision.faintest_peak))
 
     def decisions(self) -> Iterator[tuple[ir.Node, Decision]]:
-        """For each node with a tensor that does not fit."""
+        """Yields a decision for each node with a tensor that does not fit."""
         flow = self._flow
         for node in flow.nodes:
             values = flow.outputs[node] + flow.inputs[node]
@@ -72,13 +73,13 @@ class Spans:
                     yield node, Decision(op, Precision.FP32, Rule.RANGE, problem)
 
     def shifts(self, node: ir.Node, spans: Sequence[Span]) -> tuple[int, int] | None:
-        """The least scaling that brings a product into range. `spans` has its result's, then its operands'."""
+        """Returns the least scaling that brings a product into range. `spans` has its result's, then its operands'."""
         flow = self._flow
         if flow.op[node] not in LINEAR_OPS or not 3 <= len(spans) <= (3 if flow.op[node] == "Einsum" else 4):
             return None
         if (
             any(math.isinf(span.most) for span in spans)
-            or not 1 / ACTIVATION_PEAK**3 <= _alpha(node) <= ACTIVATION_PEAK**3
+            or not 1 / ACTIVATION_PEAK**3 <= abs(Product(node).alpha) <= ACTIVATION_PEAK**3
         ):
             return None
         result, first, second, *bias = spans
@@ -116,7 +117,3 @@ class Spans:
         if allowed.stop <= 0:  # too small: lifting it to about 1 costs no more than lifting it just enough
             return max(round(math.log2(span.typical)), allowed.start)
         return max(allowed.start, 0)
-
-
-def _alpha(node: ir.Node) -> float:
-    return abs(node.attributes.get_float("alpha", 1.0))

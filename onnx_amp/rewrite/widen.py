@@ -9,7 +9,7 @@ from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_nodes, all_values, graph_of
-from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.editor import Editor, redirect
 from onnx_amp.rewrite.weights import converted
 
 _TYPE_ATTRIBUTES = {
@@ -24,7 +24,7 @@ _TYPE_ATTRIBUTES = {
 
 
 def widen(model: ir.Model, *, keep_interface: bool) -> None:
-    """Widen a prepared model in place, and drop the Casts that are left with nothing to do."""
+    """Widens a prepared model in place, and drops the Casts that are left with nothing to do."""
     fed = [value for value in model.graph.inputs if value.dtype in LOW_DTYPES and not value.is_initializer()]
     returned = [value for value in model.graph.outputs if value.dtype in LOW_DTYPES and value.producer()]
     was = _widen_values(model)
@@ -41,9 +41,7 @@ def widen(model: ir.Model, *, keep_interface: bool) -> None:
     for value in filter(tensor_dtype, fed):
         readers = value.uses()
         retype(value, was[value])
-        widened = editor.cast(value, FLOAT, "fp32")
-        for node, index in readers:
-            node.replace_input_with(index, widened)
+        redirect(readers, editor.cast(value, FLOAT, "fp32"))
 
 
 def widened_copy(source: ModelSource) -> ir.Model:
@@ -63,7 +61,7 @@ def widen_under_the_same_names(model: ir.Model) -> dict[ir.Value, ir.DataType]:
 
 
 def _widen_values(model: ir.Model) -> dict[ir.Value, ir.DataType]:
-    """Retype values, constants and attributes. Returns the type that each changed value had."""
+    """Retypes values, constants and attributes. Returns the type that each changed value had."""
     was = {value: dtype for value in all_values(model.graph) if (dtype := value.dtype) and dtype in LOW_DTYPES}
     for value in was:
         retype(value, FLOAT)

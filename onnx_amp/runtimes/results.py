@@ -1,12 +1,13 @@
 """Defines the records that building, timing and looking at the machine give to a report."""
 
 from collections import Counter
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import model_validator
 
 from onnx_amp.checks import Record
-from onnx_amp.options.choices import Compatibility, EightBit, Flavor, Precision
+from onnx_amp.formats.migrations import migrate_timing
+from onnx_amp.options.choices import Compatibility, Flavor, Precision, PrecisionName
 
 LEAST_CAPABILITY = {Precision.FP16: (5, 3), Precision.BF16: (8, 0)}
 
@@ -68,7 +69,7 @@ class Manifest(Record):
     compute_capabilities: list[str]
     """Gives the same GPUs as figures, such as "8.9". A trailing "+" takes in later ones."""
     precision: Precision
-    eight_bit: EightBit | None = None
+    eight_bit: PrecisionName | None = None
     source_sha256: str
     """Holds the hash of the ONNX file and its external data."""
     engine_sha256: str
@@ -184,13 +185,7 @@ class Timing(Record):
     speedup: float = 1.0
     """Gives the first model's median over this one's."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_first_release(cls, stored: Any) -> Any:
-        """Reads a report of the first release, which named the GPU only inside `runtime`."""
-        if isinstance(stored, dict) and "gpu" not in stored:
-            return {**stored, "gpu": str(stored.get("runtime")).partition(" on ")[2]}
-        return stored
+    _migrate = model_validator(mode="before")(migrate_timing)
 
 
 class Gpu(Record):

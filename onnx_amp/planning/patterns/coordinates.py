@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
-from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, ops
+from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, MATRIX_OPS, ops
+from onnx_amp.graph.products import Product
 from onnx_amp.planning.lists import BOUNDED, NORMS
 
 _POSITION_INPUTS = {
@@ -31,7 +32,7 @@ _LARGEST_WEIGHT = 16.0
 
 
 def positions(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
-    """Floats that become indices, shapes, Resize scales, sampling grids or boxes.
+    """Finds the floats that become indices, shapes, Resize scales, sampling grids or boxes.
 
     FP16 cannot count past 2048, and a scale of 1.1 rounded to it gives one column fewer.
     """
@@ -53,7 +54,7 @@ def angles(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
 
 def counts(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
-    """Arithmetic on lengths and positions, from the integers they start as until they meet an activation."""
+    """Finds arithmetic on lengths and positions, from the integers they start as until they meet an activation."""
     starts = flow.of_type(["Range"])
     for node in flow.of_type(CAST_OPS):
         source = tensor_dtype(node.inputs[0])
@@ -79,7 +80,7 @@ def counts(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
 
 def _makers(flow: Dataflow, values: Iterable[ir.Value | None]) -> list[ir.Node]:
-    """The nodes that compute `values`, back to the layers whose activations they start from."""
+    """Returns the nodes that compute `values`, back to the layers whose activations they start from."""
 
     def is_maker(node: ir.Node) -> bool:
         if flow.op[node] in MAC_OPS:
@@ -91,15 +92,12 @@ def _makers(flow: Dataflow, values: Iterable[ir.Value | None]) -> list[ir.Node]:
         )
         return flow.op[node] not in NORMS and not trunk
 
-    def backwards(node: ir.Node) -> list[ir.Node]:
-        return [] if flow.op[node] in BOUNDED else flow.producers(node)
-
     direct = flow.producers_of([value for value in values if value is not None and is_float(value)])
-    return reach(filter(is_maker, direct), backwards, is_maker)
+    return reach(filter(is_maker, direct), flow.producers_until(BOUNDED), is_maker)
 
 
 def _projects_positions(flow: Dataflow, node: ir.Node) -> bool:
-    """Integers times anything, or a table far larger than a layer's weights times a raw input or probabilities."""
+    """Finds integers times anything, or a table far larger than layers' weights times a raw input or probabilities."""
     operands = flow.inputs[node][:2]
     peaks = [flow.constants[value].peak for value in operands if value in flow.constants]
     counted = flow.from_integers.issuperset(flow.variables(node))
@@ -108,21 +106,24 @@ def _projects_positions(flow: Dataflow, node: ir.Node) -> bool:
 
 
 def _is_geometric(flow: Dataflow, node: ir.Node) -> bool:
-    """A product that is no layer: an outer product, or a transform of points. Keeping it costs next to nothing."""
+    """Returns whether a product is no layer, but an outer product or a transform of points.
+
+    Keeping it costs next to nothing.
+    """
     if flow.op[node] == "DeformConv":
         return True  # it reads offsets, and is kept as a sink
-    if flow.op[node] not in ("Einsum", "Gemm", "MatMul") or len(node.inputs) < 2:
+    if flow.op[node] not in MATRIX_OPS or len(node.inputs) < 2:
         return False
     if _projects_positions(flow, node):
         return True
+    product = Product(node)
     if flow.op[node] == "Einsum":
-        operands, _, result = node.attributes.get_string("equation", "").partition("->")
-        if set(filter(str.isalpha, operands)) <= set(result):
+        terms, result = product.equation
+        if set(filter(str.isalpha, "".join(terms))) <= set(result or ""):
             return True
     else:
-        first, second = (value.shape if value is not None else None for value in node.inputs[:2])
-        depths = [first[0 if node.attributes.get_int("transA", 0) else -1]] if first else []
-        depths += [second[-1 if node.attributes.get_int("transB", 0) else -min(2, len(second))]] if second else []
+        first, second = (value.shape if value is not None else None for value in product.operands)
+        depths = product.summed_sizes(0, first) + product.summed_sizes(1, second)
         if known := [depth for depth in depths if isinstance(depth, int)]:
             return known[0] <= _LONGEST_GEOMETRIC_SUM
     return flow.learned.isdisjoint(flow.inputs[node])

@@ -6,9 +6,11 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.graph.ops import CAST_OPS, RESHAPE_OPS, ops
+from onnx_amp.graph.walk import origin_of
 from onnx_amp.planning.lists import SUMS
 
 _REDUCTIONS = SUMS | ops("AveragePool GlobalAveragePool ReduceMean")
+_COPYING_OPS = CAST_OPS | {"Identity"}
 _TRANSPARENT = RESHAPE_OPS | CAST_OPS | ops("Expand If Pad Tile")
 _ADJUSTMENTS = ops("Add Clip Div Max Mul Sub Sum Where")  # of a statistic, by a constant, a length or a mask
 _PROBABILITIES = ops("Sigmoid Softmax")
@@ -58,7 +60,7 @@ def magnitudes(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
 
 def _exponent(flow: Dataflow, node: ir.Node) -> float:
-    """The power that the node raises its input to; 1 if it does not, or if that is not known."""
+    """Returns the power that the node raises its input to; 1 if it does not, or if that is not known."""
     if flow.op[node] == "Pow" and (exponent := node.inputs[1]) is not None and exponent in flow.constants:
         return flow.constants[exponent].high
     return {"Reciprocal": -1.0, "Sqrt": 0.5}.get(flow.op[node], 1.0)
@@ -67,17 +69,11 @@ def _exponent(flow: Dataflow, node: ir.Node) -> float:
 def is_square(flow: Dataflow, node: ir.Node) -> bool:
     if flow.op[node] not in ("Einsum", "Mul") or len(node.inputs) != 2:
         return flow.op[node] == "Pow"
-    return _uncast(flow, node.inputs[0]) is _uncast(flow, node.inputs[1])
-
-
-def _uncast(flow: Dataflow, value: ir.Value | None) -> ir.Value | None:
-    while value is not None and (node := value.producer()) and flow.op[node] in ("Cast", "CastLike", "Identity"):
-        value = node.inputs[0]
-    return value
+    return origin_of(node.inputs[0], _COPYING_OPS) is origin_of(node.inputs[1], _COPYING_OPS)
 
 
 def _passes_on(flow: Dataflow, node: ir.Node) -> bool:
-    """The result is still the one quantity that came in."""
+    """Returns whether the result is still the one quantity that came in."""
     return flow.op[node] in _TRANSPARENT or (flow.op[node] in _ADJUSTMENTS and _has_one_signal(flow, node))
 
 
@@ -87,7 +83,7 @@ def _has_one_signal(flow: Dataflow, node: ir.Node) -> bool:
 
 
 def _is_statistic(flow: Dataflow, node: ir.Node, steps: int = _LONGEST_DETOUR) -> bool:
-    """It gives a sum, a square or a root, perhaps adjusted or combined since."""
+    """Returns whether it gives a sum, a square or a root, perhaps adjusted or combined since."""
     if flow.op[node] in _REDUCTIONS or flow.op[node] == "Sqrt" or is_square(flow, node):
         return flow.from_integers.isdisjoint(flow.outputs[node])
     if steps and _passes_on(flow, node):
@@ -104,7 +100,7 @@ def _combines_statistics(flow: Dataflow, node: ir.Node, steps: int = _LONGEST_DE
 
 
 def _statistic(flow: Dataflow, start: ir.Node) -> list[ir.Node]:
-    """`start`, and the roots, sums, squares and centring that lead to it."""
+    """Returns `start`, and the roots, sums, squares and centring that lead to it."""
 
     def is_part(node: ir.Node) -> bool:
         op = flow.op[node]
@@ -119,17 +115,14 @@ def _statistic(flow: Dataflow, start: ir.Node) -> list[ir.Node]:
 
 
 def _probabilities(flow: Dataflow, guard: ir.Node) -> list[ir.Node]:
-    """The way from a Sigmoid or Softmax to `guard`. In 16 bits p vanishes near 0, and 1 - p near 1."""
-
-    def backwards(node: ir.Node) -> list[ir.Node]:
-        return [] if flow.op[node] in _PROBABILITIES else flow.producers(node)
-
+    """Returns the way from a Sigmoid or Softmax to `guard`. In 16 bits p vanishes near 0, and 1 - p near 1."""
+    backwards = flow.producers_until(_PROBABILITIES)
     way = reach([guard], backwards, lambda node: flow.op[node] in _PROBABILITIES or _passes_on(flow, node))
     return way if any(flow.op[node] in _PROBABILITIES for node in way) else []
 
 
 def _up_to_division(flow: Dataflow, start: ir.Node) -> list[ir.Node]:
-    """The nodes from `start` to those that divide by it or take its logarithm; empty if none does."""
+    """Returns the nodes from `start` to those that divide by it or take its logarithm; empty if none does."""
     found: list[ir.Node] = []
     paths = [([start], False)]
     for path, inverted in paths:
@@ -149,7 +142,7 @@ def _up_to_division(flow: Dataflow, start: ir.Node) -> list[ir.Node]:
 
 
 def _dot_products(flow: Dataflow, scaled: list[ir.Node]) -> list[ir.Node]:
-    """The sum(a * b) above the line of a cosine, which is as large as the squares below it."""
+    """Returns the sum(a * b) above the line of a cosine, which is as large as the squares below it."""
     quotients = [node for node in scaled if flow.op[node] == "Div"]
     sums = [each for node in quotients for each in flow.producers(node) if flow.op[each] == "ReduceSum"]
     products = [each for node in sums for each in flow.producers(node) if flow.op[each] == "Mul"]

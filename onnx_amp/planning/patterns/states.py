@@ -12,6 +12,7 @@ from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.interface import spec_of
 from onnx_amp.graph.links import could_feed
 from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, MOVEMENT_OPS
+from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import through_branches
 from onnx_amp.planning.lists import BOUNDED
 
@@ -26,10 +27,6 @@ def carried_states(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     A decay of 0.9995 becomes 1, so the way to it is kept too, and so is the small rate that scales the update.
     An ordinary layer or a Tanh makes the state anew, and ends this.
     """
-
-    def towards_the_decay(node: ir.Node) -> list[ir.Node]:
-        return flow.producers(node) if flow.op[node] not in _ENDS_A_STATE | {"Exp"} else []
-
     states = [(state, returned) for state, (_, *returned) in flow.origins.items()]
     fed_back = [(state, output) for state, output in flow.fed_back.items() if not is_cache(flow, state)]
     states += [(state, through_branches(output)) for state, output in (*fed_back, *likely_states(flow))]
@@ -37,7 +34,7 @@ def carried_states(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
         inside = _updating(flow, state, returned)
         carried = {state, *(value for node in inside for value in node.outputs)}
         factors = [v for node in inside if flow.op[node] == "Mul" for v in flow.variables(node) if v not in carried]
-        decays = reach(flow.producers_of(factors), towards_the_decay)
+        decays = reach(flow.producers_of(factors), flow.producers_until(_ENDS_A_STATE | {"Exp"}))
         terms = [source for node in inside for source in flow.producers(node) if flow.is_scaling(source)]
         rates = reach(terms, flow.producers, flow.is_scaling)
         for node in *inside, *rates, *(node for node in decays if flow.op[node] not in MAC_OPS):
@@ -71,8 +68,8 @@ def _keeps_a_state(flow: Dataflow, node: ir.Node) -> bool:
     """A product does if it only adds to the state, scales each element, or has a matrix that barely shrinks it."""
     op = flow.op[node]
     if op == "Einsum":
-        terms, _, result = node.attributes.get_string("equation", "").partition("->")
-        return set(filter(str.isalpha, terms)) == set(filter(str.isalpha, result))
+        terms, result = Product(node).equation
+        return set("".join(terms)) == set(result or "")
     if op not in ("Gemm", "MatMul"):
         return op not in _ENDS_A_STATE
     if any(value is not None and value not in flow.constants for value in node.inputs[2:]):
@@ -97,11 +94,11 @@ def _updating(flow: Dataflow, state: ir.Value, returned: list[ir.Value]) -> list
 
 
 def is_cache(flow: Dataflow, state: ir.Value) -> bool:
-    """An input that is fed back and only appended to, or cut. Each element is rounded once, however long it stays."""
+    """Returns whether an input that is fed back is only appended to, or cut.
 
-    def moves(node: ir.Node) -> bool:
-        return flow.op[node] in MOVEMENT_OPS
-
+    Each element is then rounded once, however long it stays.
+    """
+    moves = flow.is_one_of(MOVEMENT_OPS)
     copies = through_branches(flow.fed_back[state])
     way = reach(filter(moves, flow.producers_of(copies)), flow.producers, moves)
     if state in copies or any(state in flow.inputs[node] for node in way):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow, nearby, reach
 from onnx_amp.analysis.sizes import Size, product
 from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, MATRIX_OPS, MOVEMENT_OPS
-from onnx_amp.graph.products import summed_axes
+from onnx_amp.graph.products import Product
 from onnx_amp.planning.lists import NORMS
 
 _LONG = 1024  # terms
@@ -43,15 +43,11 @@ def long_sums(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
 
 
 def terms_summed(flow: Dataflow, node: ir.Node) -> int | None:
-    """In each sum of a product. None if that is dynamic, or not known."""
+    """Returns the number of terms in each sum of a product, or None if that is dynamic or not known."""
     first, second = (flow.shapes.of(value) or () for value in node.inputs[:2])
     choices: list[list[Size]] = [list(second[1:] if flow.op[node] == "Conv" else second[:1])]
     if flow.op[node] in MATRIX_OPS:
-        pairs = summed_axes(node)
-        choices = [
-            [shape[max(pair[side], -len(shape))] for pair in pairs if shape]
-            for side, shape in enumerate((first, second))
-        ]
+        choices = [Product(node).summed_sizes(0, first), Product(node).summed_sizes(1, second)]
     return next((count for sizes in choices if sizes and isinstance(count := product(sizes), int)), None)
 
 
@@ -70,16 +66,16 @@ def _is_long(flow: Dataflow, node: ir.Node) -> bool:
 
 
 def _is_in_attention(flow: Dataflow, product: ir.Node) -> bool:
-    """Its result goes to a Softmax, or an operand is a set of weights that add up to 1."""
+    """Returns whether its result goes to a Softmax, or an operand is a set of weights that add up to 1."""
 
     def backwards(node: ir.Node) -> list[ir.Node]:
         return flow.producers(node) if node is product or flow.op[node] in _KEEPS_A_SOFTMAX else []
 
-    def onwards(node: ir.Node) -> list[ir.Node]:
-        return [each for each in flow.consumers(node) if flow.op[each] not in MAC_OPS]
-
     def normalises(node: ir.Node) -> bool:
         return flow.op[node] == "Div" and any(flow.op[each] == "Exp" for each in flow.producers(node))
 
-    around = [*nearby([product], backwards, _LONGEST_WAY), *nearby([product], onwards, _LONGEST_WAY)]
+    around = [
+        *nearby([product], backwards, _LONGEST_WAY),
+        *nearby([product], flow.consumers_except(MAC_OPS), _LONGEST_WAY),
+    ]
     return any(flow.op[node] == "Softmax" or normalises(node) for node in around)
