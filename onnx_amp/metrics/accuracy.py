@@ -1,0 +1,150 @@
+"""Measures a classifier's accuracy, whether it gives scores, one score or a class, for each item or each token."""
+
+import math
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_amp.metrics.labelled import Z_95, paired
+from onnx_amp.metrics.meters import UnmeasurableError
+from onnx_amp.metrics.pair import Pair
+from onnx_amp.metrics.result import Figure, Kind, SampleFigure
+from onnx_amp.samples.keys import item_keys
+from onnx_amp.text import counted
+
+_MOST_TAGS = 256  # A wider vector for each token is taken for a hidden state or a vocabulary.
+
+
+def answers_labels(pair: Pair) -> bool:
+    """Returns whether the output has an answer for each of the sample's labels."""
+    labels = pair.sample.labels
+    if labels is None or pair.shape[: labels.ndim] != labels.shape:
+        return False
+    rest = pair.shape[labels.ndim :]
+    if pair.kind is Kind.DISCRETE:
+        is_comparable = pair.reference.dtype.kind in "iub" or labels.dtype.kind == "U"
+        return is_comparable and rest in ((), (1,))
+    # Scores in the very shape of a table of labels may be one choice or many, so they are not read.
+    return len(rest) == 1 or (not rest and labels.ndim == 1)
+
+
+def is_classifier(pair: Pair) -> bool:
+    """Returns whether an output that answers the labels is scored unasked."""
+    if pair.sample.labels is not None and pair.sample.labels.ndim > 1 and pair.kind is not Kind.DISCRETE:
+        return pair.kind is Kind.CLASSES or pair.shape[-1] < _MOST_TAGS
+    return pair.kind in (Kind.CLASSES, Kind.DISCRETE) or pair.shape[1:] in ((), (1,))
+
+
+class Accuracy:
+    """Only answers that one model gets right and the other wrong bear on the difference.
+
+    Only a row of scores with a class index says plainly what is right. Any other reading is a guess, and the figure
+    has a `doubt` unless the reference's own answers bear the guess out.
+    """
+
+    def __init__(self) -> None:
+        self._batches: list[_Batch] = []
+        self._keys: list[str] = []
+        self._names: list[str] = []
+        self._width: int | None = None
+        """Counts the scores in an answer. It is None for a model that gives the class itself."""
+        self._is_per_token = False
+        self.guesses_order = False
+        """The labels are names, and are taken to be the classes in sorted order."""
+
+    def add(self, pair: Pair) -> None:
+        labels = pair.sample.labels
+        assert labels is not None
+        answers = pair.reference.ravel(), pair.candidate.ravel()
+        if pair.kind is not Kind.DISCRETE:
+            self._width = pair.reference.size // labels.size
+            answers = pair.best if self._width > 1 else answers
+        counts = np.ones(labels.size, bool)
+        if labels.ndim > 1:  # By convention a negative label, such as -100, marks a token that is not scored.
+            self._is_per_token = True
+            counts = (labels.ravel() >= 0) & pair.real_positions(labels.size)
+        items = len(self._keys) + np.arange(len(labels)).repeat(labels.size // len(labels))
+        self._batches.append(_Batch(*(each[counts] for each in (items, labels.ravel(), *answers))))
+        self._keys += item_keys(pair.sample)
+        self._names += pair.items if len(pair.items) == len(labels) else pair.items[:1] * len(labels)
+
+    def figure(self) -> Figure:
+        if not any(len(batch.labels) for batch in self._batches):
+            raise UnmeasurableError("no sample has a label")
+        items, labels, reference, candidate = map(np.concatenate, zip(*self._batches, strict=True))
+        if self._width == 1:
+            threshold = 0.5 if ((reference >= 0) & (reference <= 1)).all() else 0.0  # a probability, or a logit
+            reference, candidate = reference > threshold, candidate > threshold
+        if reference.dtype.kind not in "OSU":
+            labels, reference = self._class_indices(labels, items), reference.astype(np.int64)
+        was_right, is_right = reference == labels, candidate == labels
+        figure = self._difference(was_right, is_right, items)
+        right, asked = np.bincount(items, is_right), np.bincount(items)
+        figure.outcomes = {self._keys[item]: round(right[item] / asked[item], 6) for item in np.flatnonzero(asked)}
+        is_plain = (self._width or 0) > 1 and not (self.guesses_order or self._is_per_token)
+        if not (is_plain or _bears_out(labels.tolist(), reference.tolist())):
+            figure.doubt = (
+                "the FP32 model's answers do not show that its classes are the labels in sorted order. "
+                "Label the samples with class indices"
+                if self.guesses_order
+                else "the FP32 model's answers do not show that this output predicts the labels"
+            )
+        return figure
+
+    def _class_indices(self, labels: NDArray[Any], items: NDArray[np.intp]) -> NDArray[Any]:
+        classes = self._width and max(self._width, 2)
+        if labels.dtype.kind == "U":
+            names, labels = np.unique(labels, return_inverse=True)
+            if classes and len(names) != classes:
+                raise UnmeasurableError(f"the labels are {counted(len(names), 'name')}, and it has {classes} classes")
+            self.guesses_order = True
+        elif classes and (outside := (labels < 0) | (labels >= classes)).any():
+            first = outside.argmax()
+            raise UnmeasurableError(
+                f"{self._names[items[first]]} has the label {labels[first]}, with {classes} classes"
+            )
+        return labels
+
+    def _difference(self, was_right: NDArray[np.bool_], is_right: NDArray[np.bool_], items: NDArray[np.intp]) -> Figure:
+        is_lost = was_right & ~is_right
+        count, gained, lost = len(items), int((is_right & ~was_right).sum()), int(is_lost.sum())
+        change = gained - lost
+        # Agresti and Min's interval adds half an item to each cell, so that no flips is not certainty.
+        padded = count + 2
+        margin = Z_95 * math.sqrt(gained + lost + 1 - change**2 / padded) / padded
+        interval = max(-1, change / padded - margin), min(1, change / padded + margin)
+        worst = SampleFigure(sample=self._names[items[is_lost.argmax()]], value=-1) if lost else None
+        scores = float(was_right.mean()), float(is_right.mean())
+        return paired(
+            scores, change / count, interval, f"{count:,} {'tokens' if self._is_per_token else 'items'}", worst
+        )
+
+
+class _Batch(NamedTuple):
+    """Each array has an entry for each label that counts."""
+
+    items: NDArray[np.intp]
+    labels: NDArray[Any]
+    reference: NDArray[Any]
+    candidate: NDArray[Any]
+
+
+def _bears_out(labels: list[Any], answers: list[Any]) -> bool:
+    """Returns whether the answers match the labels more often than by chance, and no classes have traded places."""
+    given: defaultdict[Any, Counter[Any]] = defaultdict(Counter)
+    for label, answer in zip(labels, answers, strict=True):
+        given[label][answer] += 1
+    overall, count = Counter(answers), len(labels)
+    by_chance = sum(each.total() * overall[label] for label, each in given.items()) / count
+    right = sum(each[label] for label, each in given.items())
+    if right - by_chance <= Z_95 * math.sqrt(by_chance * (1 - by_chance / count)):
+        return False
+    mistaken_for = {}
+    for label, each in given.items():
+        [(answer, times)] = each.most_common(1)
+        if times - each[label] > Z_95 * math.sqrt(times + each[label]):
+            mistaken_for[label] = answer
+    # A weak class is mistaken for a sound one. In a wrong order, that other class is out of place too.
+    return mistaken_for.keys().isdisjoint(mistaken_for.values())
