@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from onnx_amp.operations.guard import protect, source_files
 from onnx_amp.operations.recipe import find_recipe
 from onnx_amp.operations.recipe_inputs import RecipeInputs
 from onnx_amp.options.declared import DataOption, ExportOptions
-from onnx_amp.options.scripts import forget_imports
+from onnx_amp.options.scripts import forget_imports, working_folder_kept
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.samples import Data, require_data
 from onnx_amp.validation.export_check import check_export
@@ -117,7 +118,9 @@ def export_source(
         graphs, record = export_whole(source, label, options, output, samples)
         return first_with_logits(graphs), record
     source.check(options)
-    with source.trace(options) as traced:
+    with working_folder_kept(), ExitStack() as stack:
+        with working_folder_kept():  # The samples are opened while the source's own code is still loaded.
+            traced = stack.enter_context(source.trace(options))
         model = traced.model
         unfolded = len(batchnorms(model))
         if options.fold_batchnorm:

@@ -27,6 +27,7 @@ from onnx_amp.graph.dtypes import LOW_DTYPES
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.ops import RANDOM_OPS, op_of
 from onnx_amp.graph.walk import all_nodes, all_values
+from onnx_amp.options.scripts import working_folder_kept
 from onnx_amp.options.shapes import spell
 from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes.cpu import CpuRunner
@@ -94,7 +95,9 @@ def check_samples(model: ir.Model, original: Original, samples: Samples, state: 
         )  # in the batches that the verdict will use
         for sample in batches():
             with _unless_made_up(samples, sample, original.name):
-                _require_match(matcher, runner, original, sample, original.run(sample.feeds), "on", _ON_A_SAMPLE)
+                with working_folder_kept():
+                    expected = original.run(sample.feeds)
+                _require_match(matcher, runner, original, sample, expected, "on", _ON_A_SAMPLE)
                 items += count_items(sample, inputs)
             advance(1)
     return _on_samples(items, matcher.worst, original.name, runner, matcher.excused)

@@ -121,7 +121,8 @@ class Matcher:
             found = distances(reference, candidate, len(sample.items))
             is_float = reference.dtype.kind == "f"
             relative, limit = found.relative(), TOLERANCE if is_float else 0
-            if is_float and relative.max() > limit:
+            # An all-zero reference has no size of its own, so even a small error is held to the usual size.
+            if is_float and (relative.max() > limit or found.errors[found.sizes == 0].any()):
                 relative = found.relative(self._least_sizes[name])
             is_off = relative > limit
             self.worst = max(self.worst, relative.max(initial=0, where=~is_off))
@@ -210,7 +211,7 @@ class Matcher:
                     sizes[name] += distances(tensor, tensor, len(sample.items)).sizes.tolist()
         unsquashed = unsquashed_outputs(self._model)
         return {
-            name: max(_LEAST_SIZE * float(np.median(found or [0.0])), 0.0 if name in unsquashed else _LEAST_SQUASHED)
+            name: max(_LEAST_SIZE * _usual(found), 0.0 if name in unsquashed else _LEAST_SQUASHED)
             for name, found in sizes.items()
         }
 
@@ -220,6 +221,11 @@ class Matcher:
         draws = [node for node in graph if any(map(_draws, (node, *nodes_inside(node))))]
         reached = set(reach(draws, lambda node: node.successors()))
         return {name_of(value) for value in graph.outputs if value.producer() in reached}
+
+
+def _usual(sizes: list[float]) -> float:
+    """An output that is mostly zeros has the size of its other items."""
+    return float(np.median(sizes or [0.0]) or np.median([size for size in sizes if size] or [0.0]))
 
 
 def _moved(output: NDArray[Any], before: NDArray[Any], sample: Sample) -> NDArray[np.float64]:
