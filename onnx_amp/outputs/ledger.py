@@ -23,6 +23,8 @@ class Ledger:
     """Whether the run ended with status 0."""
     origins: list[str] = field(default_factory=list)
     """The recipe and the source that the run was given."""
+    unchecked: bool = False
+    """The run measured no accuracy."""
 
     @classmethod
     def of(cls, folder: Path, files: Iterable[Path]) -> Self:
@@ -34,7 +36,8 @@ class Ledger:
         try:
             content = json.loads(path.read_bytes())
             files = {name: digest for name, digest in content["files"].items() if stays_inside(name)}
-            return cls(files, content.get("passed"), list(map(str, content.get("origins", []))))
+            origins = list(map(str, content.get("origins", [])))
+            return cls(files, content.get("passed"), origins, bool(content.get("unchecked")))
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
 

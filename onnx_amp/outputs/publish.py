@@ -103,8 +103,20 @@ class Publication:
         self._verdicts += 1
         staging.last[name] = self._verdicts
 
+    def require(self, paths: Iterable[Path]) -> None:
+        """Raises InputError unless each staged path among them holds something that `commit` would publish."""
+        for path in filter(is_staged, paths):
+            if not (path.exists() and self._is_in_a_staging(path)):
+                raise InputError(f"Nothing was published, since {path} is missing from the new outputs.")
+
+    def _is_in_a_staging(self, path: Path) -> bool:
+        return any(real_path(path).is_relative_to(staging.new) for staging in self._stagings.values())
+
     def commit(self) -> None:
         """It may be called again, for whatever is staged after it."""
+        for output in *self._files, *self._folders:
+            if not self._is_in_a_staging(output.staged):
+                raise InputError(f"Cannot write {output.final}: the working folder changed to {Path.cwd()} meanwhile.")
         for output in self._files:
             if (output.staging.new / output.name).exists():
                 output.staging.withdraw(output.replaces)

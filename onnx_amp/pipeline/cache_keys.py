@@ -40,6 +40,11 @@ def samples_key(samples: Samples) -> list[object]:
     return [samples.fingerprint(), samples.weak, arrays, libraries]
 
 
+def sample_names(samples: Samples) -> list[str]:
+    """Returns what a report may call the samples. The identity of images and texts holds their own names already."""
+    return [samples.description, *(() if samples.identity else (sample.name for sample in samples))]
+
+
 def _content(value: object) -> object:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")

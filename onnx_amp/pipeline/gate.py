@@ -4,11 +4,13 @@ import time
 
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError, OnnxAmpError, UnavailableError
+from onnx_amp.metrics.result import Validation
 from onnx_amp.pipeline.changes import changes
 from onnx_amp.pipeline.definition import Stage
 from onnx_amp.pipeline.regression import regressions
 from onnx_amp.pipeline.stages import NoSamplesError, Stages
 from onnx_amp.reports.report import Report, StageRun, Stop
+from onnx_amp.text import some
 
 _NEED_TENSORRT = frozenset({Stage.BUILD, Stage.AUDIT, Stage.VALIDATE_ENGINE, Stage.BENCH})
 
@@ -58,9 +60,18 @@ def _skip(stages: Stages, stage: Stage, error: OnnxAmpError) -> None:
     report.stop = Stop(message=message, exit_status=error.exit_status)
 
 
+def _why_unscored(validation: Validation) -> str:
+    causes = [note for note in validation.notes if "was not measured" in note or "were not used" in note]
+    outputs = some([repr(output.name) for output in validation.outputs])
+    cause = " ".join(causes) or f"No metric holds {outputs} to labels of this type and shape. --task may name one."
+    return f"the samples are labelled, but gave no score. {cause}".rstrip(".")
+
+
 def _compare(stages: Stages, earlier: Report) -> None:
     report = stages.report
     checks = regressions(report, earlier, stages.job.pipeline.regression)
+    if stages.has_labels and report.validation and not report.validation.scores():
+        checks.append(Check.not_run("regression in the labelled score", _why_unscored(report.validation)))
     report.checks += checks
     if report.changes and any(part.name == "samples" and part.changed for part in report.changes.parts):
         report.warnings.append(

@@ -54,6 +54,11 @@ class Job:
             if runner and runner.only_for is Target.TENSORRT:
                 library.bind(flavor)  # the search must run the engine's flavour: a process has only one
         self.earlier = load_earlier(self.options.compare) if self.options.compare else None
+        if self.earlier and not self.earlier.passed:
+            raise InputError(
+                f"{self.options.compare} is no baseline for --compare, since its verdict is '{self.earlier.verdict}'. "
+                "Give the report of the last release that passed."
+            )
 
     @property
     def runs_user_metric(self) -> bool:

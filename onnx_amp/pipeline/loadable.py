@@ -13,7 +13,7 @@ from onnx_amp.graph.load import load
 from onnx_amp.graph.ops import CAST_OPS, op_of
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.walk import all_nodes, all_values, present_inputs
-from onnx_amp.options.choices import Flavor, PrecisionName, Target
+from onnx_amp.options.choices import IO, Flavor, PrecisionName, Target
 from onnx_amp.options.declared import ConvertTable, Policy, RunOptions
 from onnx_amp.pipeline.definition import Pipeline, Stage
 from onnx_amp.planning.conflicts import target_conflicts
@@ -40,21 +40,28 @@ def why_no_engine(flavor: Flavor | None, scalars: Sequence[str]) -> str | None:
     return None
 
 
-def target_for_package(pipeline: Pipeline, options: RunOptions, graphs: Sequence[Path]) -> Target | None:
-    """Returns the target that makes the package load, where the user named none and the default would not.
+def options_for_package(pipeline: Pipeline, options: RunOptions, graphs: Sequence[Path]) -> dict[str, Target | IO]:
+    """Returns the options that make the package load, where the user left them open and the defaults would not.
 
-    Only BF16 needs one. ONNX Runtime runs an FP16 node that has no kernel in FP32, but refuses a BF16 one.
+    Only BF16 needs any. ONNX Runtime runs an FP16 node that has no kernel in FP32, but refuses a BF16 one. Its
+    backend in Triton takes no BF16 input either, which is what a generator's cache would become.
     """
     policy, _ = settle_policy(ConvertTable.among(options.given))
-    if Stage.PACKAGE not in pipeline.stages or policy.precision is not PrecisionName.BF16 or "target" in policy.given:
-        return None
+    if Stage.PACKAGE not in pipeline.stages or policy.precision is not PrecisionName.BF16:
+        return {}
+    needed: dict[str, Target | IO] = {"target": Target.BOTH, "io": IO.KEEP}
+    needed = {name: value for name, value in needed.items() if name not in policy.given}
+    return needed if needed and _packages_onnx(pipeline, options, graphs) else {}
+
+
+def _packages_onnx(pipeline: Pipeline, options: RunOptions, graphs: Sequence[Path]) -> bool:
     if Stage.BUILD not in pipeline.stages:
-        return Target.BOTH
+        return True
     flavor = None
     with suppress(UnavailableError):  # The build stage reports that.
         flavor = library.choose(options.flavor)
     ends = (spec for model in map(load, graphs) for spec in (*input_specs(model), *output_specs(model)))
-    return Target.BOTH if why_no_engine(flavor, [spec.name for spec in ends if spec.shape == ()]) else None
+    return why_no_engine(flavor, [spec.name for spec in ends if spec.shape == ()]) is not None
 
 
 def loaded_shapes(path: Path, model: ir.Model, serving: Serving) -> dict[str, list[int]]:

@@ -52,13 +52,12 @@ class Origin:
         """Returns build/NAME, unless another model has it. A model keeps the folder that it once got."""
         if self.is_listed:
             return self.usual_folder
-        parent = name_for(str(Path(_HUB.sub("", self.places[0])).parent))
-        digest = hashlib.sha256(os.fsencode(self.places[0])).hexdigest()[:8]
-        longer = f"{parent}-{self.name}"
-        folders = [self.usual_folder, DEFAULT_ROOT / longer, DEFAULT_ROOT / f"{longer}-{digest}"]
+        folders = _folders_for(self.name, self.places[0])
         holders = {folder: self._holder_of(folder) for folder in folders}
-        if holders[self.usual_folder] and _name_of(holders[self.usual_folder][0]) != self.name:
-            holders[self.usual_folder] = []  # A model of another name was sent there with --out.
+        if (usual := holders[self.usual_folder]) and self.usual_folder not in _folders_for(
+            _name_of(usual[0]), usual[0]
+        ):
+            holders[self.usual_folder] = []  # That model could not have got it by default, so --out sent it there.
         own = [folder for folder in folders if any(same_file(a, b) for a in holders[folder] for b in self.places)]
         return [*own, *(folder for folder in folders if not holders[folder]), folders[-1]][0]
 
@@ -73,6 +72,13 @@ class Origin:
                 if (export := Report.load(folder.report()).export) and name_for(export.source) == self.name:
                     return [_place(export.source)]
         return []
+
+
+def _folders_for(name: str, place: str) -> list[Path]:
+    """Returns the default folders that a model may get, in the order in which they are tried."""
+    parent = name_for(str(Path(_HUB.sub("", place)).parent))
+    digest = hashlib.sha256(os.fsencode(place)).hexdigest()[:8]
+    return [DEFAULT_ROOT / each for each in (name, f"{parent}-{name}", f"{parent}-{name}-{digest}")]
 
 
 def _name_of(model: str) -> str:

@@ -26,9 +26,12 @@ from onnx_amp.pipeline.ownership import files_of, joint_digest, last_run
 from onnx_amp.pipeline.package import MANIFEST
 from onnx_amp.reports import write
 from onnx_amp.reports.earlier import remove_earlier_reports
-from onnx_amp.reports.report import FileEntry, Report, Stop
+from onnx_amp.reports.quoted import quoted_in
+from onnx_amp.reports.report import FileEntry, Report, Stop, Verdict
 from onnx_amp.reports.write import Destinations, Format
 from onnx_amp.text import some
+
+_OUTRANKED = "An earlier run's outputs are kept in {}, since it had a package or a verdict that this run lacks."
 
 
 class RunOutputs:
@@ -108,7 +111,7 @@ class RunOutputs:
         except InputError as error:
             self.publish_error(report, error, wanted)
             raise
-        if report.passed:
+        if self._supersedes_last_good(self._ledger_for(report, self._ledger)):
             with suppress(InputError):  # The run has passed all the same, and the next one tries again.
                 self._drop_last_good()
         write.send(report, wanted)
@@ -116,7 +119,7 @@ class RunOutputs:
 
     def publish_error(self, report: Report, error: BaseException, asked: Destinations) -> None:
         """Tells of the error in as many reports as can be written. A mistyped name makes no folder."""
-        report.stop = stop_for(error)
+        report.stop = stop_for(error).model_copy(update={"quoted": []})  # It is about the options or the disk.
         self.tell_of_last_good(error)
         wanted = self.merged(self._vacated, asked)
         # If they cannot all be written, each is tried alone.
@@ -145,15 +148,15 @@ class RunOutputs:
         for kind, path in reversed(wanted):  # Of two files in one format, the usual one is listed.
             if path != STANDARD_OUTPUT:
                 report.files["report" if kind is Format.JSON else kind.value] = FileEntry(path=str(path))
-        if not report.passed and (note := self._last_good_note()):
+        if not self._supersedes_last_good(self._ledger_for(report, ledger)) and (note := self._last_good_note()):
             report.files["last_good"] = FileEntry(path=str(self.folder.last_good))
-            report.warnings.append(note)
+            report.warnings.append(_OUTRANKED.format(self.folder.last_good) if report.passed else note)
         report.warnings = list(dict.fromkeys([*self._warnings, *report.warnings]))
         self._mark_packages(ledger)
         written = write.stage(report, wanted, self._publication)
         ledger.files |= Ledger.of(staged, (path for path in written if path in self.staged.reports)).files
         if ledger.files:
-            self._stage_ledger(Ledger(self._ledger.files | ledger.files, report.passed))
+            self._stage_ledger(self._ledger_for(report, ledger))
         self._publication.commit()
         self._ledger.files |= ledger.files
 
@@ -161,6 +164,16 @@ class RunOutputs:
         """A caller that gets an error gets no report, so the error says where the last good outputs are."""
         if (note := self._last_good_note()) and note not in getattr(error, "__notes__", []):
             error.add_note(note)
+
+    def _ledger_for(self, report: Report, staged: Ledger) -> Ledger:
+        return Ledger(self._ledger.files | staged.files, report.passed, unchecked=report.verdict is Verdict.UNCHECKED)
+
+    def _supersedes_last_good(self, run: Ledger) -> bool:
+        """A run that passed takes the place of the kept one, unless it lacks that one's verdict or its package."""
+        kept = Ledger.read(self.folder.last_good / RUN_LEDGER) or Ledger(unchecked=True)
+        prefix = f"{self.folder.package.name}/"
+        has_package, had_package = (any(name.startswith(prefix) for name in each.files) for each in (run, kept))
+        return bool(run.passed) and (kept.unchecked or not run.unchecked) and (has_package or not had_package)
 
     def _last_good_note(self) -> str | None:
         if self._ledger.passed or not recorded_files(self.folder.last_good, RUN_LEDGER):
@@ -176,7 +189,8 @@ class RunOutputs:
         if not leaving:
             self._ledger = ledger if inputs else Ledger(origins=ledger.origins)
             return
-        is_kept = ledger.passed and not any(path.is_relative_to(folder.last_good) for path in inputs)
+        reads_last_good = any(path.is_relative_to(folder.last_good) for path in inputs)
+        is_kept = self._supersedes_last_good(ledger) and not reads_last_good
         if is_kept:
             # What an earlier refusal moved there from this same run stays.
             moved = {name: digest for name, digest in ledger.files.items() if not os.path.lexists(folder.path / name)}
@@ -245,6 +259,9 @@ class RunOutputs:
 
 def stop_for(error: BaseException) -> Stop:
     if isinstance(error, OnnxAmpError):
-        return Stop(message=as_published(str(error)), exit_status=error.exit_status)
-    message = f"onnx_amp crashed: {error!r}" if isinstance(error, Exception) else "The run was interrupted."
-    return Stop(message=message, exit_status=CRASH_STATUS)
+        message = as_published(str(error))
+        return Stop(message=message, exit_status=error.exit_status, quoted=quoted_in(message, error))
+    if not isinstance(error, Exception):
+        return Stop(message="The run was interrupted.", exit_status=CRASH_STATUS)
+    said = repr(error).removeprefix(type(error).__name__)
+    return Stop(message=f"onnx_amp crashed: {error!r}", exit_status=CRASH_STATUS, quoted=[said[1:-1]])

@@ -17,7 +17,7 @@ from onnx_amp.options.documents import parse_document, read_json
 from onnx_amp.outputs.ledger import Ledger, stays_inside
 from onnx_amp.pipeline.out_folder import OutFolder
 from onnx_amp.pipeline.package import MANIFEST, PackageManifest
-from onnx_amp.reports.report import FileEntry, Report
+from onnx_amp.reports.report import FileEntry, Report, Verdict
 from onnx_amp.runtimes.tensorrt.manifest import manifest_path
 
 
@@ -30,6 +30,7 @@ def last_run(folder: OutFolder) -> Ledger:
     if ledger.passed is None:  # The first release did not record it.
         report = _report_in(folder) if folder.report().name in ledger.files else None
         ledger.passed = report.passed if report else any(name.endswith(f"/{MANIFEST}") for name in ledger.files)
+        ledger.unchecked = report is not None and report.verdict is Verdict.UNCHECKED
     return ledger
 
 

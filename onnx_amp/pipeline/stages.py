@@ -24,12 +24,12 @@ from onnx_amp.operations.validate import validate
 from onnx_amp.options.choices import Runtime
 from onnx_amp.options.declared import BudgetTable, BuildTable, ConvertOptions, RolloutOptions
 from onnx_amp.pipeline.cache import Cache, Made
-from onnx_amp.pipeline.cache_keys import key, samples_key
+from onnx_amp.pipeline.cache_keys import key, sample_names, samples_key
 from onnx_amp.pipeline.definition import Stage
 from onnx_amp.pipeline.export_stage import export_checked
 from onnx_amp.pipeline.ingredients import ingredients_of
 from onnx_amp.pipeline.job import SHAPE_RANGE, Job
-from onnx_amp.pipeline.loadable import target_for_package
+from onnx_amp.pipeline.loadable import options_for_package
 from onnx_amp.pipeline.package import package
 from onnx_amp.reports.engines import engines_of, set_engines
 from onnx_amp.reports.privacy import hide_samples
@@ -78,8 +78,7 @@ class Stages:
         job, samples = self.job, self._samples
         options = ConvertOptions.among({**job.options.given, "data": None, "save_plan": None}).given
         graphs = [job.folder.source / graph for graph in self._graphs]
-        if target := target_for_package(job.pipeline, job.options, graphs):
-            options = {**options, "target": target}
+        options = {**options, **options_for_package(job.pipeline, job.options, graphs)}
         self._record_ingredients(graphs)
 
         def make() -> Made:
@@ -91,11 +90,11 @@ class Stages:
             try:
                 result = convert(job.folder.source, self._model, data=samples, save_plan=job.folder.plan, **told)
             except BudgetError as error:
-                self._rejected = error.result.model
+                self._rejected = None if job.folder.of_graphs else error.result.model  # A folder is not traced.
                 return Made(error.result.report)
             return Made(result.report, [*_files_of(self._model), job.folder.plan])
 
-        depends = [self._digest(job.folder.source), options, self._samples_key, job.recipe.image_steps_key]
+        depends = [self._digest(job.folder.source), options, self._named_samples_key, job.recipe.image_steps_key]
         # An entry that the emulator judged serves every machine.
         is_cacheable = job.options.runtime is Runtime.EMULATED and not job.runs_user_metric
         made, hit = self._get(Stage.CONVERT, depends if is_cacheable else None, make)
@@ -176,7 +175,7 @@ class Stages:
             engine = self.report.files["engine"].path
             return Made(validate(source, engine, samples, runtime=Runtime.TENSORRT, **budget))
 
-        depends = [self._digest(source), machine, budget, self._samples_key]
+        depends = [self._digest(source), machine, budget, self._named_samples_key]
         made, hit = self._get(Stage.VALIDATE_ENGINE, None if self.job.runs_user_metric else depends, make)
         # The conversion ran the emulator, so the prediction need not be made again.
         self.report.prediction = self.report.prediction or self.report.validation
@@ -237,10 +236,14 @@ class Stages:
             add_diagnosis(found, source, self._rejected or self._model, samples, max_drift=limit)
             return Made(found)
 
-        depends = [self._digest(source), self._digest(self._model), self._samples_key, limit]
+        depends = [self._digest(source), self._digest(self._model), self._named_samples_key, limit]
         made, _ = self._get("diagnose", depends if self._rejected is None else None, make)
         self.report.diagnosis = made.diagnosis
         self.report.warnings += made.warnings
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self._samples and self._samples.is_labelled)
 
     def _record_ingredients(self, graphs: Sequence[Path]) -> None:
         def make() -> Made:
@@ -319,6 +322,11 @@ class Stages:
     @cached_property
     def _samples_key(self) -> object:
         return samples_key(self._samples) if self._samples and self.cache else None
+
+    @cached_property
+    def _named_samples_key(self) -> object:
+        """A verdict names its samples, so it depends on their names too. An engine does not."""
+        return [self._samples_key, sample_names(self._samples)] if self._samples and self.cache else None
 
 
 def _files_of(model: Path) -> list[Path]:

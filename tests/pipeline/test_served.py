@@ -12,7 +12,7 @@ from onnx_amp.files import sha256
 from onnx_amp.options.choices import Flavor
 from onnx_amp.options.declared import RunOptions
 from onnx_amp.pipeline.definition import find_pipeline, load_pipeline
-from onnx_amp.pipeline.loadable import target_for_package
+from onnx_amp.pipeline.loadable import options_for_package
 from onnx_amp.pipeline.run import run
 from onnx_amp.reports.report import Report
 from onnx_amp.runtimes.cuda import CudaRunner
@@ -137,7 +137,8 @@ def test_with_tensorrt_the_target_changes_only_for_a_bf16_engine_that_triton_can
 ):
     monkeypatch.setattr(library, "choose", lambda wanted: Flavor.TENSORRT)
     path = saved(parse(f"g ({output} x) => ({output} y) {{ y = Relu(x) }}"), Path("net.onnx"))
-    assert target_for_package(load_pipeline(find_pipeline(pipeline)), RunOptions(**options), [path]) == target
+    chosen = options_for_package(load_pipeline(find_pipeline(pipeline)), RunOptions(**options), [path])
+    assert chosen.get("target") == target
 
 
 @pytest.mark.parametrize(
