@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, ClassVar
@@ -14,6 +14,8 @@ class OnnxAmpError(Exception):
     """Base of the errors whose message is all that the user needs."""
 
     exit_status: ClassVar[int]
+    quoted: Sequence[str] = ()
+    """The passages of the message that come from the user's samples, and are not in quotation marks."""
 
 
 class BudgetError(OnnxAmpError):

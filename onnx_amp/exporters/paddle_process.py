@@ -55,7 +55,7 @@ class PaddleProcess:
         if (error := self.folder / "error.txt").exists():
             cause = _one_line(error.read_text(encoding="utf-8"))
             error.unlink()
-            raise RefusedError(f"{cause}.")
+            raise RefusedError(f"{cause}.") from RuntimeError(cause)  # These are Paddle's words, not ours.
         return read_arrays(self.folder / "outputs.npz")
 
     def frozen_lines(self, feeds: Feeds) -> list[CodeLine]:

@@ -26,6 +26,7 @@ from onnx_amp.exporters.quiet import VERBOSE, blamed_on_input, cause, silenced, 
 from onnx_amp.exporters.torch_eval import differences_from_eval, eval_copy, plain_fp32, unwrapped
 from onnx_amp.exporters.torch_flat import FlatModule, Head, as_call, tensors_of
 from onnx_amp.exporters.torch_original import PYTORCH, TorchOriginal
+from onnx_amp.exporters.torch_reads import large_batch_probes
 from onnx_amp.files import scratch_folder
 from onnx_amp.graph.dtypes import LOW_DTYPES
 from onnx_amp.options.declared import ExportOptions
@@ -54,7 +55,7 @@ def trace_module(
         with step("Running the model in PyTorch"):
             outputs = output_names(flat, options)
             axes = _dynamic_axes(flat, options.dynamic_axes, notes)
-            probes = probes_of(flat.probe, flat.example, axes)
+            probes = probes_of(flat.probe, flat.example, axes) + large_batch_probes(flat, axes)
             with blamed_on_input("The model fails on its processor's own output"):
                 probes += [flat.probe(feeds) for feeds in others]
         traced = _first_that_works(flat, outputs, axes, options)

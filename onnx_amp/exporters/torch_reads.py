@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnx_amp.exporters.captured import CodeLine, Feeds
+from onnx_amp.exporters.captured import CodeLine, DynamicAxes, Feeds, Probe, axis_sizes, resized
 from onnx_amp.exporters.torch_flat import FlatModule, tensors_of
 from onnx_amp.options.scripts import is_installed
 
@@ -23,6 +23,8 @@ _READS = {
 }
 """By rank. A branch is always frozen, while the last kind often reads a size that dynamo keeps symbolic."""
 _PLUMBING = [Path(np.__file__).parent, Path(torch.__file__).parent, Path(__file__).parents[1]]
+_LARGE_BATCH = 1025  # Code that treats large batches apart mostly draws the line at a power of two.
+_MOST_ELEMENTS = 2**25  # in any one tensor of such a batch
 
 Reads = dict[tuple[CodeLine, int], list[str]]
 """The values that each line read in turn, apart by their rank."""
@@ -33,6 +35,25 @@ def differing_reads(flat: FlatModule, example: Feeds, feeds: Feeds) -> list[Code
     traced, now = _reads(flat, example), _reads(flat, feeds)
     differing = [read for read, values in now.items() if traced.get(read, values) != values]
     return list(dict.fromkeys(line for line, _ in sorted(differing, key=lambda read: read[1])))
+
+
+def large_batch_probes(flat: FlatModule, axes: DynamicAxes) -> list[Probe]:
+    """Returns a probe far beyond the example's batch, if the user's own code reads a size or a value.
+
+    Samples are checked in small batches, while the graph takes any, so only this shows a branch on the batch size.
+    """
+    leading = {named[0] for named in axes.values() if 0 in named}
+    files = {getattr(inspect.getmodule(type(layer)), "__file__", None) for layer in flat.inner.modules()}
+    if len(leading) != 1 or all(file and is_installed(file) for file in files) or not _reads(flat, flat.example):
+        return []
+    axis = leading.pop()
+    batch = axis_sizes(flat.example, axes)[axis]
+    with suppress(Exception):  # The model need not take such a batch.
+        with _Largest() as largest:
+            flat.probe(flat.example)
+        if (rows := min(_LARGE_BATCH, _MOST_ELEMENTS * batch // largest.elements)) > batch + 1:
+            return [flat.probe(resized(flat.example, axes, {axis: rows}))]
+    return []
 
 
 def failing_line(error: BaseException) -> CodeLine | None:
@@ -71,6 +92,26 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
             if line := _innermost(stack[::-1]):
                 self.reads.setdefault((line, _READS[name]), []).append(_summary(result))
+        return result
+
+
+class _Largest(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Finds the size of the largest tensor that a run makes."""
+
+    elements = 1
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.numel():
+            # A fused attention hides its scores, which have a row and a column for each position.
+            scores = result.numel() // result.shape[-1] * result.shape[-2] if result.ndim > 2 else 0
+            self.elements = max(self.elements, result.numel(), scores)
         return result
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.tensors import Bytes, StreamedTensor, in_parallel, streamed
-from onnx_amp.graph.walk import all_values
+from onnx_amp.graph.walk import all_nodes, values_read
 
 _ENOUGH_FOR_AN_RMS = 1 << 14  # elements
 
@@ -67,12 +67,15 @@ def measure(tensors: list[ir.TensorProtocol]) -> list[Extent]:
 
 
 def weights_fingerprint(models: Iterable[ir.Model]) -> str:
-    """Returns a hash of the values of all the constants, however and in whichever order they are stored."""
+    """Returns a hash of the constants' values in the order in which the nodes read them, however they are stored."""
     graphs = (graph for model in models for graph in (model.graph, *(each.graph for each in model.functions.values())))
-    values = (value for graph in graphs for value in all_values(graph))
-    tensors = (value.const_value if value.is_initializer() else constant_of(value) for value in values)
-    digests = in_parallel(partial(_digest, tensor) for tensor in tensors if tensor is not None)
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+    reads: list[ir.Value] = []
+    for graph in graphs:
+        reads += [*(value for node in all_nodes(graph) for value in values_read(node)), *graph.outputs]
+    found = {value: value.const_value if value.is_initializer() else constant_of(value) for value in reads}
+    tensors = {value: tensor for value, tensor in found.items() if tensor is not None}
+    digests = dict(zip(tensors, in_parallel(partial(_digest, tensor) for tensor in tensors.values()), strict=True))
+    return hashlib.sha256(b"".join(digests[value] for value in reads if value in digests)).hexdigest()
 
 
 def _digest(tensor: ir.TensorProtocol) -> bytes:

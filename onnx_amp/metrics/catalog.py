@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 
-from onnx_amp.metrics import decisions, labelled, meters, parts, scores
+from onnx_amp.metrics import accuracy, decisions, labelled, meters, parts, scores
 from onnx_amp.metrics.meters import Mean, Meter
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
@@ -102,9 +102,9 @@ FLIPS = Definition(
     "clear-flips", decisions.ScoreFlips, Scale.ERROR, (1e-3, 5e-3), percent, "an output", anything, anything,
 )
 ACCURACY = Definition(
-    "accuracy", labelled.Accuracy, Scale.TASK, (0.01, 0.01), percent,
-    "samples labelled with the model's classes, and an output with a row of scores for each",
-    labelled.has_class_indices, _is(Kind.CLASSES), aliases=("acc", "top1-accuracy"),
+    "accuracy", accuracy.Accuracy, Scale.TASK, (0.01, 0.01), percent,
+    "samples labelled with the model's classes, and an output with scores or a class for each",
+    accuracy.answers_labels, accuracy.is_classifier, aliases=("acc", "top1-accuracy"),
 )
 METRICS = (
     DRIFT,

@@ -11,7 +11,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.metrics.meters import UnmeasurableError, Worst
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure
-from onnx_amp.options.scripts import user_code
+from onnx_amp.options.scripts import user_code, working_folder_kept
 from onnx_amp.text import number, percent
 
 Function = Callable[..., Any]
@@ -41,7 +41,7 @@ class Custom:
             "candidate_outputs": pair.outputs[1],
         }
         extras = {name: value for name, value in offered.items() if name in self._parameters}
-        with user_code(f"The metric {self._name}"):
+        with working_folder_kept(), user_code(f"The metric {self._name}"):
             # Copies, because the search uses the reference's outputs again.
             returned = self._function(pair.reference.copy(), pair.candidate.copy(), **extras)
         result = np.asarray(returned)

@@ -38,7 +38,8 @@ def kind_of(name: str, output: NDArray[Any], sample: Sample) -> Kind:
     if shape in tokens:  # a score for each position, as in question answering
         return Kind.TENSOR
     from_images = any(feed.ndim == 4 and len(feed) == shape[0] + sample.padding for feed in feeds)
-    if named_scores or from_images or sample.labels is not None or are_probabilities(output.reshape(shape)):
+    is_labelled = sample.labels is not None and sample.labels.ndim == 1
+    if named_scores or from_images or is_labelled or are_probabilities(output.reshape(shape)):
         return Kind.CLASSES
     return Kind.TENSOR
 

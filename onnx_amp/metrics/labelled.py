@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx_amp.metrics.meters import UnmeasurableError
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.result import Figure, Kind, SampleFigure
+from onnx_amp.metrics.result import Figure, SampleFigure
 from onnx_amp.samples.keys import item_keys
 from onnx_amp.text import counted, percent
 
@@ -23,58 +23,6 @@ _MOST_CLASSES, _MOST_A_CLASS = 100, 50  # bounds the embeddings that are held
 
 def has_labels(pair: Pair) -> bool:
     return pair.sample.labels is not None and pair.shape[:1] == pair.sample.labels.shape
-
-
-def has_class_indices(pair: Pair) -> bool:
-    if pair.sample.labels is None or pair.sample.labels.dtype.kind not in "iu" or not has_labels(pair):
-        return False
-    if pair.kind is Kind.DISCRETE:
-        return pair.reference.dtype.kind in "iub" and pair.shape[1:] in ((), (1,))
-    return len(pair.shape) == 2 and pair.shape[1] > 1
-
-
-class Accuracy:
-    """Top-1 accuracy. Only items that one model gets right and the other wrong bear on the difference."""
-
-    def __init__(self) -> None:
-        self._items = self._reference_right = self._gained = self._lost = 0
-        self._first_lost: SampleFigure | None = None
-        self._problem: str | None = None
-        self._outcomes: dict[str, float] = {}
-
-    def add(self, pair: Pair) -> None:
-        labels = pair.sample.labels
-        if labels is None or not has_class_indices(pair):
-            return
-        if pair.kind is Kind.DISCRETE:
-            answers = [pair.reference.reshape(-1), pair.candidate.reshape(-1)]
-        else:
-            answers = list(pair.best)
-            if len(outside := labels[(labels < 0) | (labels >= pair.shape[1])]):
-                self._problem = f"{pair.sample.name} has the label {outside[0]}, with {pair.shape[1]} classes"
-        reference, candidate = answers[0] == labels, answers[1] == labels
-        lost = reference & ~candidate
-        if lost.any() and self._first_lost is None:
-            row = int(lost.argmax()) if len(pair.items) == len(lost) else 0
-            self._first_lost = SampleFigure(sample=pair.items[row], value=-1)
-        self._outcomes.update(zip(item_keys(pair.sample), map(float, candidate), strict=True))
-        self._items += len(labels)
-        self._reference_right += int(reference.sum())
-        self._gained += int((candidate & ~reference).sum())
-        self._lost += int(lost.sum())
-
-    def figure(self) -> Figure:
-        if self._problem or not self._items:
-            raise UnmeasurableError(self._problem or "no sample has a label")
-        change = self._gained - self._lost
-        # Agresti and Min's interval: half an item more in each cell, so that no flips is not certainty.
-        items = self._items + 2
-        margin = Z_95 * math.sqrt(self._gained + self._lost + 1 - change**2 / items) / items
-        interval = max(-1, change / items - margin), min(1, change / items + margin)
-        scores = self._reference_right / self._items, (self._reference_right + change) / self._items
-        figure = paired(scores, change / self._items, interval, f"{self._items:,} items", self._first_lost)
-        figure.outcomes = dict(self._outcomes)
-        return figure
 
 
 class _Embedded(NamedTuple):

@@ -43,6 +43,8 @@ class Figure(Record):
     """The candidate's score on each item, by a hash of the item. A later release is compared with these."""
     draws: list[float] = []
     """For a score that is no mean over the items, the candidate's score on each seeded resample of them."""
+    doubt: str | None = None
+    """Why the score may mean nothing: how the output answers the labels was a guess, and was not borne out."""
 
 
 class OutputResult(Record):

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx_amp.checks import Check
 from onnx_amp.errors import InputError
+from onnx_amp.metrics.accuracy import Accuracy
 from onnx_amp.metrics.catalog import ACCURACY, DRIFT, FLIPS, METRICS, MISMATCH, PARTS, UNPADDED, Definition
 from onnx_amp.metrics.custom import Custom
 from onnx_amp.metrics.decisions import Flips, ScoreFlips, is_decision, looks_like_scores
@@ -241,6 +242,10 @@ class Tally:
                 figures[key] = meter.figure()
             except UnmeasurableError as error:
                 unmeasured[key] = str(error)
+        for key, _ in self._limits:  # A limit on a score whose classes may be in the wrong order would prove nothing.
+            _, limited = self._meters.get(key, (None, None))
+            if isinstance(limited, Accuracy) and limited.guesses_order and (doubt := figures[key].doubt):
+                unmeasured[key] = doubt
         return figures, unmeasured
 
     def _caveats(self, figures: dict[str, Figure], unmeasured: dict[str, str]) -> Iterator[str]:
@@ -256,7 +261,9 @@ class Tally:
         if ACCURACY.name in unmeasured:
             yield f"Accuracy of '{self.name}' was not measured: {unmeasured[ACCURACY.name]}."
         accuracy = figures.get(ACCURACY.name)
-        if accuracy and accuracy.reference is not None and accuracy.reference < _DOUBTFUL_ACCURACY:
+        if accuracy and accuracy.doubt:
+            yield f"Accuracy of '{self.name}' is in doubt: {accuracy.doubt}."
+        elif accuracy and accuracy.reference is not None and accuracy.reference < _DOUBTFUL_ACCURACY:
             yield (
                 f"The reference model itself gets only {percent(accuracy.reference)} right. "
                 "Check that the labels are numbered as its classes are, from 0."

@@ -1,11 +1,12 @@
 """Reads `file.py:function`, and runs a function from a user's Python file."""
 
+import os
 import re
 import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, chdir, contextmanager, redirect_stdout
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -38,6 +39,13 @@ class Script(NamedTuple):
     def files(self) -> list[Path]:
         """The file, and the neighbours that it can import."""
         return [self.path, *self.path.parent.glob("*.py")]
+
+
+@contextmanager
+def working_folder_kept() -> Iterator[None]:
+    """The user's code may change folder for its own files. The command's paths still start from where it was run."""
+    with chdir(os.curdir):
+        yield
 
 
 @contextmanager
@@ -78,6 +86,7 @@ def function_from(
     finder = _OwnModuleFinder({str(Path(entry).absolute()) for entry in sys.path} - {folder, str(Path.cwd())})
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
     sys.path.insert(0, folder)
+    working_folder = Path.cwd()
     try:
         with guard(str(path)):
             # Compiled afresh: cached bytecode misses an edit made within the same second.
@@ -90,6 +99,7 @@ def function_from(
         sys.modules.pop(module.__name__, None)
         sys.meta_path.remove(finder)
         sys.path.remove(folder)
+        os.chdir(working_folder)
 
 
 def forget_imports() -> None:

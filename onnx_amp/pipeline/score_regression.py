@@ -72,6 +72,8 @@ def score_regressions(now: Report, earlier: Report, margin: float) -> Iterator[C
         check = f"regression in {name}"
         if name not in old:
             yield Check.not_run(check, "the earlier run did not measure it")
+        elif (doubt := old[name].figure.doubt) and (name not in new or new[name].figure.doubt):
+            yield Check.not_run(check, doubt)  # Where the labels are misread, a better model may score lower.
         elif name in new:
             yield _judge(check, _metric(name), new[name], old[name], samples, margin)
         elif samples is _Samples.SAME:

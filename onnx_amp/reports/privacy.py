@@ -8,7 +8,9 @@ from onnx_amp.reports.report import Report
 
 _QUOTED = r"""(?<!\w)(?P<quote>['"])(?P<text>(?:\\.|(?!(?P=quote)).)*)(?P=quote)(?!\w)"""
 _STRING_OUTPUT = re.compile(f"class {_QUOTED} of ")  # A model that gives strings may repeat its input.
+_SPARE_KEYS = re.compile("(?<=^Ignored, as the model has no such input: ).+", re.DOTALL)  # A key may be a text.
 _HIDDEN = "[hidden]"
+_SHORT = 8
 
 R = TypeVar("R", bound=Record)
 
@@ -25,7 +27,8 @@ def hide_samples(report: Report) -> Report:
                 validation.task.examples = []
     report.checks, report.warnings = list(map(_without_strings, report.checks)), _masked(report.warnings)
     if report.stop:
-        report.stop = report.stop.model_copy(update={"message": _without_quotations(report.stop.message, report)})
+        message = _without_passages(report.stop.message, report.stop.quoted)
+        report.stop = report.stop.model_copy(update={"message": _without_quotations(message, report)})
     return report
 
 
@@ -38,7 +41,19 @@ def _masked(content: Any) -> Any:
         return {key: _masked(value) for key, value in content.items()}
     if isinstance(content, list):
         return list(map(_masked, content))
-    return _STRING_OUTPUT.sub(f"class {_HIDDEN} of ", content) if isinstance(content, str) else content
+    if isinstance(content, str):
+        return _SPARE_KEYS.sub(f"{_HIDDEN}.", _STRING_OUTPUT.sub(f"class {_HIDDEN} of ", content))
+    return content
+
+
+def _without_passages(message: str, passages: list[str]) -> str:
+    """A short passage, such as the key "a", is hidden only where it is a word by itself."""
+    patterns = [
+        re.escape(each) if len(each) > _SHORT else rf"(?<!\w){re.escape(each)}(?!\w)"
+        for each in sorted(filter(None, passages), key=len, reverse=True)
+        if each in message
+    ]
+    return re.sub("|".join(patterns), _HIDDEN, message) if patterns else message
 
 
 def _without_quotations(message: str, report: Report) -> str:

@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from onnx_amp.analysis.proof import Proof
 from onnx_amp.checks import Check, Record, Status
@@ -54,6 +54,8 @@ class Stop(Record):
 
     message: str
     exit_status: int
+    quoted: list[str] = Field([], exclude=True)
+    """The passages of the message that may hold a sample."""
 
 
 class Report(Record):

@@ -56,6 +56,8 @@ def write(report: Report, wanted: Destinations, publication: Publication) -> Non
 
 def stage(report: Report, wanted: Destinations, publication: Publication) -> list[Path]:
     """Gives the report its final paths, and stages it under each name that is a file's. Returns the staged files."""
+    if report.passed:
+        publication.require(Path(entry.path) for entry in report.files.values())
     for name in type(report).model_fields.keys() - _OF_THE_GRAPH:
         setattr(report, name, _with_final_paths(getattr(report, name)))
     staged = []

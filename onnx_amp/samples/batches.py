@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import Dim, TensorSpec
-from onnx_amp.samples.feeds import Bundle, Matched, as_labels, match, typed
+from onnx_amp.samples.feeds import LABEL_KEYS, Bundle, Matched, as_labels, match, typed
 from onnx_amp.samples.sample import Loader, Sample, Samples, Untested
 from onnx_amp.samples.stored import Value
 from onnx_amp.text import counted, some
@@ -48,10 +48,11 @@ def samples_from(
     """With no `batch_size`, a batch that the model accepts is fed as it is."""
     loaders: list[Loader] = []
     uncut: list[Loader] = []
-    untested = None
+    untested, is_labelled = None, False
     notes: dict[str, None] = {}
     for bundle in bundles:
         matched = match(bundle, inputs)
+        is_labelled |= matched.labels is not None or any(key.casefold() in LABEL_KEYS for key in matched.ignored)
         cuts = _cuts(bundle, matched, inputs, batch_size)
         lead = next(iter(cuts.values()), _Cut(1, 1))
         batches = [partial(_load, bundle.name, matched, cuts, index) for index in range(lead.count)]
@@ -64,7 +65,7 @@ def samples_from(
         notes |= dict.fromkeys(_remarks(matched, cuts))
         if limit is not None and len(loaders) >= limit:
             break
-    return Samples(loaders[:limit], origin, notes=list(notes), untested=untested)
+    return Samples(loaders[:limit], origin, notes=list(notes), untested=untested, is_labelled=is_labelled)
 
 
 def is_batched(spec: TensorSpec) -> bool:
@@ -212,6 +213,8 @@ def _labels(labels: Value | None, lead: _Cut | None, index: int, origin: str) ->
     if lead is None or (not labels.shape and lead.length == 1):
         return as_labels(labels[...])
     if labels.shape[:1] != (lead.length,):
+        if labels.shape[1:] not in ((), (1,)):  # A table of another length labels something other than the rows.
+            return None
         given = counted(labels.shape[0] if labels.shape else 1, "label")
         raise InputError(f"{origin} has {given} for {counted(lead.length, 'row')}.")
     return as_labels(labels[_rows(lead, index)])

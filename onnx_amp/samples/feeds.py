@@ -27,11 +27,13 @@ class Bundle:
     def mismatch(self, problem: str, inputs: Sequence[TensorSpec]) -> InputError:
         wanted = [str(spec) for spec in inputs if not spec.has_default or spec.name in self.values]
         given = [f"{name}: {_describe(value)}" for name, value in self.values.items()]
-        return InputError(
+        error = InputError(
             f"{self.name}: {problem}\n"
             f"  The model wants  {some(wanted, _LISTED) or 'no inputs'}\n"
             f"  The data has     {some(given, _LISTED) or 'no arrays'}"
         )
+        error.quoted = list(self.values.keys() - {spec.name for spec in inputs})
+        return error
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,16 @@ def _misspelt(missing: list[str], spare: list[str]) -> str:
 def _are_labels(value: Value | None) -> bool:
     if value is None or isinstance(value, list):
         return False
-    return value.shape[1:] in ((), (1,)) and value.dtype.kind in "iubfU"
+    is_per_token = len(value.shape) == 2 and value.dtype.kind in "iu"
+    return is_per_token or (value.shape[1:] in ((), (1,)) and value.dtype.kind in "iubfU")
 
 
 def as_labels(labels: NDArray[Any]) -> NDArray[Any] | None:
     """Class indices or class names; None for the targets of a regression."""
     if labels.dtype.kind == "U":
         return labels.reshape(-1)
+    if labels.ndim == 2 and labels.shape[1] != 1:  # There is one for each token.
+        return labels.astype(np.int64)
     with np.errstate(invalid="ignore"):
         indices = labels.astype(np.int64)
     return indices.reshape(-1) if np.array_equal(indices, labels) else None
@@ -132,7 +137,9 @@ def typed(array: NDArray[Any], spec: TensorSpec, origin: str) -> NDArray[Any]:
         result = array.astype(spec.dtype)
         lost = result != array if spec.dtype.kind in "iub" else np.isfinite(array) & ~np.isfinite(result)
     if np.any(lost):
-        raise InputError(f"{problem}, which cannot hold its value {array[lost].flat[0]}.")
+        error = InputError(f"{problem}, which cannot hold its value {array[lost].flat[0]}.")
+        error.quoted = [f"{array[lost].flat[0]}"]
+        raise error
     return result
 
 

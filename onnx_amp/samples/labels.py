@@ -28,7 +28,9 @@ def resolve(
     elif names_only:
         return np.array(labels), notes
     elif len(class_names) == 1:  # a reranker's relevance, or a regression's target
-        return np.array(labels), ["Accuracy was not measured: the model gives one score, and has no classes."]
+        if len(distinct) != 2:  # One score can choose between two labels.
+            notes.append("Accuracy was not measured: the model gives one score, and has no classes.")
+        return np.array(labels), notes
     elif 2 * sum(bool(_NUMBER.fullmatch(label)) for label in distinct) >= len(distinct):
         indices = {label: _index(label, class_names, origin) for label in distinct}
     elif len(indices) * 2 > len(distinct):

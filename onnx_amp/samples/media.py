@@ -166,6 +166,7 @@ def samples_from(
         annotated_with=media.annotated_with,
         preprocessor=preprocessor,
         keys=lambda: [item.key for item in items],
+        is_labelled=any(item.label is not None or item.annotation for item in items),
     )
 
 

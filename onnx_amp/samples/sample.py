@@ -18,7 +18,10 @@ class Sample:
     name: str
     feeds: Arrays
     labels: NDArray[Any] | None = None
-    """One an item. Integers are the model's class indices; strings only say which items belong together."""
+    """One an item. Integers are the model's class indices; strings only say which items belong together.
+
+    Integers may also come as a row for each item, with one for each token.
+    """
     items: tuple[str, ...] = ()
     """The names of the batch's rows, where rows are known to be separate items."""
     padding: int = 0
@@ -63,6 +66,8 @@ class Samples:
     preprocessor: Preprocessor | None = None
     keys: Callable[[], list[str]] | None = None
     """Gives the keys of every sample without preprocessing any."""
+    is_labelled: bool = False
+    """The user gave labels of some kind, whether or not a metric can use them."""
 
     def __len__(self) -> int:
         return len(self.loaders)

@@ -14,7 +14,7 @@ from onnx_amp.errors import InputError, near_names
 from onnx_amp.exporters.preprocess import Modality, Preprocessor
 from onnx_amp.files import StrPath, in_home, real_path
 from onnx_amp.graph.interface import TensorSpec
-from onnx_amp.options.scripts import Script, function_from, user_code
+from onnx_amp.options.scripts import Script, function_from, user_code, working_folder_kept
 from onnx_amp.samples import batches, builtin, bundles, media, media_files, texts
 from onnx_amp.samples.annotations import annotation_files
 from onnx_amp.samples.feeds import Bundle
@@ -33,7 +33,7 @@ BUILT_IN = ("random", *builtin.SETS)
 _READERS = {".npz": bundles.from_npz, ".npy": bundles.from_npy, ".json": bundles.from_json}
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth", ".joblib")
 _MEDIA_SUFFIXES = tuple(itertools.chain(*media_files.SUFFIXES.values()))
-_LITTER = (".DS_Store", "__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+_LITTER = (".DS_Store", "__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", ".last-good")
 _LABEL_TABLES = ("labels.csv", "labels.tsv", "label.csv", "metadata.csv")
 
 
@@ -114,6 +114,7 @@ class _Opener:
             return random_samples(self._inputs, self._limit)
         return self._media(builtin.SETS[name](self._limit))
 
+    @working_folder_kept()
     def python(self, data: Any, origin: str) -> Samples:
         if callable(data) and not isinstance(data, Iterable):
             with user_code(origin):
@@ -263,7 +264,7 @@ def _listing(root: Path) -> tuple[list[Path], list[Path]]:
 
 def _is_litter(name: str) -> bool:
     """Operating systems and tools leave these, and the user never gave them."""
-    return name.startswith(("._", ".git")) or name in _LITTER
+    return name.startswith(("._", ".git", ".onnx_amp")) or name in _LITTER
 
 
 def _is_visible(name: str) -> bool:
