@@ -44,6 +44,8 @@ class Figure(Record):
     """Holds the candidate's score on each item, by a hash of the item. A later release is compared with these."""
     draws: list[float] = []
     """Holds the candidate's score on each seeded resample of the items, for a score that is no mean over them."""
+    doubt: str | None = None
+    """Says why the score may mean nothing: how the output answers the labels was a guess that did not hold."""
 
 
 class OutputResult(Record):

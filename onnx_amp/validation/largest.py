@@ -14,7 +14,7 @@ from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.options.shapes import Shape, spell
 from onnx_amp.runtimes.results import Port, Profile
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.runtimes.tensorrt.axes import declared_inputs, places_of, unnamed
+from onnx_amp.runtimes.tensorrt.axes import declared_inputs, places_of, unnamed_axis
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, extent
 from onnx_amp.runtimes.tensorrt.resolution import resolve_profiles
 from onnx_amp.text import some
@@ -43,7 +43,7 @@ class BuiltShapes:
         profiles = self.profiles.get(graph, ())
         for port in ports:
             limits = profiles[0].get(port.name) if profiles else request.range_of(port)
-            is_named = any(unnamed(place) in each for each in request.profiles for place in places_of(port))
+            is_named = any(unnamed_axis(place) in each for each in request.profiles for place in places_of(port))
             port.is_shape_tensor &= is_named or (limits is not None and limits.max != port.shape)
         if not profiles:
             # With no shapes asked for, samples that no engine could take are for `build` to refuse.
