@@ -30,7 +30,7 @@ class Driver:
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        """What a caller feeds."""
+        """Returns the inputs that a caller feeds."""
         if len(self.specs) > 1:
             raise InputError(
                 f"The graphs in {self.model.label} are no generator's, so there is no telling how to run them "

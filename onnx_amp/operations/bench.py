@@ -67,7 +67,7 @@ def _manifest_of(model: ModelSource) -> Manifest | None:
 
 
 def _shared_flavor(models: Sequence[ModelSource]) -> Flavor:
-    """That of the engines, so that an ONNX model beside them differs in its precision alone."""
+    """Returns the engines' flavour, so that an ONNX model beside them differs in its precision alone."""
     flavors = {manifest.flavor for manifest in map(_manifest_of, models) if manifest}
     if len(flavors) > 1:
         raise InputError("These engines are of both TensorRT and TensorRT-RTX. Time each flavour by its own command.")
@@ -83,7 +83,7 @@ def _cases(first: ModelSource) -> dict[str, ShapeRequest]:
 
 
 def tuned_shapes(manifest: Manifest, graph: str = "") -> dict[str, dict[str, Shape]]:
-    """For each profile, under the name of its case."""
+    """Returns the shapes that each profile is tuned for, under the name of its case."""
     cases = {}
     for index, profile in enumerate(manifest.profiles):
         case = ", ".join(filter(None, [graph, f"profile {index}" if manifest.other_profiles else ""]))
@@ -125,7 +125,7 @@ def _spec(port: Port) -> TensorSpec:
 
 
 def _made_up(runner: TensorRTRunner, request: ShapeRequest) -> Arrays:
-    """Noise for floats, since a GPU runs zeros cooler and faster. Ones suit token ids and masks alike."""
+    """Floats get noise, since a GPU runs zeros cooler and faster. Ones suit token ids and masks alike."""
     tuned = {name: limits.opt for name, limits in runner.profiles[0].items()}
     like_tuned = {port.name: _shaped(port, tuned[port.name]) for port in runner.inputs}
     [profile] = resolve_profiles(runner.inputs, request, [like_tuned]).profiles
@@ -143,7 +143,7 @@ def _made_up(runner: TensorRTRunner, request: ShapeRequest) -> Arrays:
 
 
 def _shaped(port: Port, shape: Shape) -> np.ndarray:
-    """An array of that extent, which takes no memory."""
+    """Returns an array of that extent, which takes no memory."""
     return np.array(shape).reshape(port.shape) if port.is_shape_tensor else np.broadcast_to(0, shape)
 
 

@@ -295,7 +295,7 @@ def _refuse_one_model() -> onnx.ModelProto:
 
 
 def _peaks(graph: str, model: ir.Model, peaks: Mapping[str, float]) -> list[TensorPeak]:
-    """In graph order."""
+    """Lists the peaks in graph order."""
     return [
         TensorPeak(tensor=qualified(graph, name_of(value)), peak=peaks[name_of(value)], low=value.dtype in LOW_DTYPES)
         for value in (all_values(model.graph) if peaks else ())

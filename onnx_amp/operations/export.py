@@ -100,7 +100,7 @@ def export(
 
 
 def export_files(source: StrPath, options: ExportOptions, output: StrPath | None) -> list[Path]:
-    """What exporting `source` to `output` may write, for the guard."""
+    """Returns what exporting `source` to `output` may write, for the guard."""
     recipe = find_recipe(source)
     options = recipe.content.export.updated(**options.given)
     if output is None or not options.whole:

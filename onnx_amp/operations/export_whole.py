@@ -30,7 +30,7 @@ from onnx_amp.validation.export_check import check_generations
 
 
 def whole_export_files(source: TransformersSource, folder: StrPath) -> list[Path]:
-    """Every file that the export may write or remove, known before any work."""
+    """Returns every file that the export may write or remove, before any work."""
     if Path(folder).suffix.lower() == ".onnx" and not os.path.isdir(folder):
         raise InputError(f"A whole export is a folder of files. Name one in place of {folder}.")
     graphs = [file for name in GRAPHS for file in with_data(Path(folder, name))]
@@ -56,7 +56,7 @@ def first_with_logits(graphs: Mapping[str, ir.Model]) -> ir.Model:
 def export_whole(
     source: TransformersSource, label: str, options: ExportOptions, folder: StrPath | None, samples: UserSamples | None
 ) -> tuple[dict[str, ir.Model], Export]:
-    """The graphs by file name, and the record."""
+    """Returns the graphs by file name, and the export's record."""
     source.check(options)
     whole = source.trace_whole(options)
     graphs = {name: traced.model for name, traced in whole.graphs.items()}

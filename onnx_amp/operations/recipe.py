@@ -63,7 +63,7 @@ class RecipeFile:
 
     @property
     def folder(self) -> Path:
-        """What the recipe's relative paths start from."""
+        """Returns the folder that the recipe's relative paths start from."""
         return self.path.parent if self.path else Path()
 
     @property
@@ -73,7 +73,7 @@ class RecipeFile:
 
     @property
     def options(self) -> RunOptions:
-        """Those of [convert], [budget] and [build], with their paths as seen from the working folder."""
+        """Joins [convert], [budget] and [build], with their paths as seen from the working folder."""
         content, declared = self.content, RunOptions.declared()
         given = {**content.convert.given, **content.budget.given, **content.build.given}
         return RunOptions(**{name: self._located(value, declared[name].type.use) for name, value in given.items()})
@@ -119,7 +119,7 @@ class RecipeFile:
 
 
 def recipe_paths() -> dict[str, Path]:
-    """By name. Those in ./models hide the bundled ones."""
+    """Returns the recipes by name. Those in ./models hide the bundled ones."""
     paths = [*_bundled_folder().glob("*.toml"), *Path("models").glob("[!.]*.toml")]
     return dict(sorted({path.stem: path for path in paths}.items()))
 
@@ -137,7 +137,7 @@ def read_recipe(path: Path) -> RecipeFile:
 
 
 def find_recipe(model: StrPath) -> RecipeFile:
-    """A recipe's path, then any source, then a recipe's name."""
+    """Reads it as a recipe's path, or else as a source, or else as a recipe's name."""
     text = os.fspath(model)
     if text.lower().endswith(".toml"):
         return read_recipe(in_home(text))
@@ -155,7 +155,7 @@ def find_recipe(model: StrPath) -> RecipeFile:
 
 
 def name_for(source: str) -> str:
-    """A folder's name: "hf:owner/net" gives "net", and "dir/net.py:build" gives "net"."""
+    """Returns a name for its folder: "hf:owner/net" gives "net", and "dir/net.py:build" gives "net"."""
     text = str(script.path) if (script := Script.parse(source)) else source
     text = re.sub(r"^(hf|timm|paddle):|\.(py|onnx|pt2|json|pdmodel|pdiparams)$", "", text, flags=re.I)
     return re.sub(r"[^\w.-]+", "-", real_path(text).name).strip(".-") or "model"

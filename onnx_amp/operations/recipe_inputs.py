@@ -49,7 +49,7 @@ class RecipeInputs:
 
     @cached_property
     def data(self) -> str | None:
-        """The recipe's own samples, or else the built-in set that suits its preprocessing."""
+        """Names the recipe's own samples, or else the built-in set that suits its preprocessing."""
         named = self._content.samples.data or (self.preprocessor and DEFAULT_DATA[self.preprocessor.modality])
         if not named:
             return None

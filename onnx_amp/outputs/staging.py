@@ -200,8 +200,8 @@ class Staging:
 
     def _can_move(self, folder: Path) -> bool:
         """A folder that we made could not take the place of one with another owner."""
-        theirs, ours = folder.stat(), self.path.stat()
-        return can_move(folder) and (theirs.st_uid, theirs.st_gid) == (ours.st_uid, ours.st_gid)
+        other, own = folder.stat(), self.path.stat()
+        return can_move(folder) and (other.st_uid, other.st_gid) == (own.st_uid, own.st_gid)
 
 
 def can_move(folder: Path) -> bool:

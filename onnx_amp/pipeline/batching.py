@@ -27,7 +27,7 @@ Row = list[NDArray[Any]]
 
 
 def largest_batch(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], engine: Manifest) -> int:
-    """0 unless every tensor leads with one named dimension, which each of the profiles lets run from 1."""
+    """Returns 0 unless every tensor leads with one named dimension, which each profile lets run from 1."""
     leading = {spec.shape[0] if spec.shape else None for spec in (*inputs, *outputs)}
     if not inputs or len(leading) != 1 or not isinstance(leading.pop(), str):
         return 0
@@ -40,7 +40,7 @@ def largest_batch(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], e
 def keeps_requests_apart(
     source: Path, inputs: Sequence[TensorSpec], profile: Profile, samples: Iterable[Sample]
 ) -> bool:
-    """Whether the FP32 model gives a row the same answer among others as alone. False where it cannot be tried."""
+    """Returns whether a trial shows that the FP32 model gives a row the same answer among others as alone."""
     try:
         rows = _unlike_rows(samples, inputs) or _unlike_rows(_noise(inputs, profile), inputs)
         with CpuRunner(source) as runner:
@@ -50,7 +50,7 @@ def keeps_requests_apart(
 
 
 def _unlike_rows(samples: Iterable[Sample], inputs: Sequence[TensorSpec]) -> list[Row]:
-    """A few of one shape, since equal rows would hide a mean over the batch. Empty if there are too few."""
+    """Returns a few different rows of one shape, or none. Equal rows would hide a mean over the batch."""
     by_shape: defaultdict[tuple[Any, ...], dict[int, Row]] = defaultdict(dict)
     for sample in islice(samples, _SAMPLES_READ):
         if all(spec.name in sample.feeds for spec in inputs):  # a stream's samples lack the state
@@ -64,7 +64,7 @@ def _unlike_rows(samples: Iterable[Sample], inputs: Sequence[TensorSpec]) -> lis
 
 
 def _noise(inputs: Sequence[TensorSpec], profile: Profile) -> Iterable[Sample]:
-    """At the sizes that the engine is tuned for, which are known to agree with each other."""
+    """Returns noise at the sizes that the engine is tuned for, which are known to agree with each other."""
     return random_samples([replace(spec, shape=(_ROWS, *profile[spec.name].opt[1:])) for spec in inputs], None)
 
 

@@ -62,5 +62,5 @@ class Job:
 
     @property
     def runs_user_metric(self) -> bool:
-        """Which may read anything, so that its results cannot be cached."""
+        """A user's metric may read anything, so its results cannot be cached."""
         return any(not isinstance(metric, str) or SCRIPT_IN_METRIC.search(metric) for metric in self.options.metric)

@@ -19,7 +19,7 @@ _HUB = re.compile(r"(hf|timm|paddle):")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelIdentity:
     name: str = "model"
     places: list[str] = field(default_factory=list)
     """The recipe's file if there is one, and then the source. Two runs that share either are of one model."""

@@ -67,5 +67,5 @@ class OutFolder:
 
     @cached_property
     def wholes(self) -> list[Path]:
-        """The folders that a run on a folder of graphs keeps to itself: any file in one is part of the model."""
+        """Lists the folders that a run on a folder of graphs keeps to itself. Any file in one is part of the model."""
         return [path for path in OutFolder(self.path, of_graphs=True).artifacts(*PrecisionName) if path != self.plan]

@@ -20,7 +20,7 @@ from onnx_amp.options.declared import RunOptions
 from onnx_amp.outputs.ledger import RUN_LEDGER, Ledger, recorded_files
 from onnx_amp.outputs.publish import Publication
 from onnx_amp.outputs.staging import as_published
-from onnx_amp.pipeline.origin import Origin
+from onnx_amp.pipeline.origin import ModelIdentity
 from onnx_amp.pipeline.out_folder import LAST_GOOD, OutFolder
 from onnx_amp.pipeline.ownership import files_of, joint_digest, last_run
 from onnx_amp.pipeline.package import MANIFEST
@@ -37,7 +37,7 @@ _OUTRANKED = "An earlier run's outputs are kept in {}, since it had a package or
 class RunOutputs:
     """The folder of one run, from the moment that it is locked."""
 
-    def __init__(self, publication: Publication, folder: OutFolder, origin: Origin, asked: Destinations) -> None:
+    def __init__(self, publication: Publication, folder: OutFolder, origin: ModelIdentity, asked: Destinations) -> None:
         self.folder, self.origin = folder, origin
         self.given_up = [folder.report(kind) for kind, path in asked if same_file(path, folder.report(kind))]
         """The usual reports that the user asked for by name. They may replace any file."""
@@ -51,7 +51,9 @@ class RunOutputs:
 
     @classmethod
     @contextmanager
-    def opened(cls, origin: Origin, out: StrPath | None, files: RunOptions, reads: Sequence[Path]) -> Iterator[Self]:
+    def opened(
+        cls, origin: ModelIdentity, out: StrPath | None, files: RunOptions, reads: Sequence[Path]
+    ) -> Iterator[Self]:
         """Within the block the folder is locked, and no earlier verdict lies under a name that the run is to write."""
         asked = write.files_among(write.destinations(files))
 

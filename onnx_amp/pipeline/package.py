@@ -81,7 +81,7 @@ class _Part:
 
     @property
     def plugins(self) -> dict[str, Path]:
-        """The libraries that its engine needs, by their paths in the package."""
+        """Returns the libraries that its engine needs, by their paths in the package."""
         libraries = self.engine.settings.plugins if self.engine and self.as_engine else []
         return {f"{_PLUGINS}/{path.name}": path for path in map(Path, libraries)}
 
@@ -100,7 +100,7 @@ class _Config(NamedTuple):
 
 
 def package_files(repository: Path, model: str, precision: PrecisionName, graph: str = "") -> list[Path]:
-    """Every file that packaging may write for one graph."""
+    """Returns every file that packaging may write for one graph."""
     data = data_path(graph or f"model.{precision}.onnx")
     names = _CONFIG, MANIFEST, _ENGINE, _MODEL, f"{_MODEL}/model.onnx", f"{_MODEL}/{data}"
     return [repository / _name(model, graph) / name for name in names]

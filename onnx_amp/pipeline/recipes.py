@@ -45,7 +45,7 @@ class Recipe(RecipeInputs):
         return export_source(self._source, self._content.source, self._content.export, path, samples)[1]
 
     def check_earlier_export(self, path: Path, samples: UserSamples) -> Check:
-        """For a source that has a fingerprint, and so gives the same model each time that it is loaded."""
+        """Only a source with a fingerprint can be checked later, since it gives the same model each time."""
         assert isinstance(self._source, StoredSource)
         return samples.check_earlier(path, self._source, self._content.export)
 
@@ -67,7 +67,7 @@ class Recipe(RecipeInputs):
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def input_ranges(self, inputs: Sequence[TensorSpec]) -> list[str]:
-        """What its preprocessing of images can give, in the form of --input-range."""
+        """Returns what its preprocessing of images can give, in the form of --input-range."""
         return pixel_ranges(steps, inputs) if (steps := self._image_steps) else []
 
     @property
@@ -80,5 +80,5 @@ class Recipe(RecipeInputs):
 
 
 def load_recipe(model: StrPath) -> Recipe:
-    """From a recipe's name or path, or from any source that `export` takes, an .onnx file included."""
+    """Takes a recipe's name or path, or any source that `export` takes, an .onnx file included."""
     return Recipe(find_recipe(model))

@@ -23,7 +23,7 @@ from onnx_amp.pipeline.cache_keys import library_versions
 from onnx_amp.pipeline.definition import Stage, find_pipeline
 from onnx_amp.pipeline.gate import run_stages
 from onnx_amp.pipeline.job import Job
-from onnx_amp.pipeline.origin import Origin
+from onnx_amp.pipeline.origin import ModelIdentity
 from onnx_amp.pipeline.out_folder import OutFolder
 from onnx_amp.pipeline.outputs import RunOutputs, stop_for
 from onnx_amp.pipeline.package import package_files
@@ -75,7 +75,7 @@ def run(
                 raise InputError(f"run takes a recipe or a path, not a {type(model).__name__}. Export it first.")
             # An iterator can be read only once.
             keywords = {key: list(value) if isinstance(value, Iterator) else value for key, value in keywords.items()}
-            origin, files, reads = Origin.of(model), _file_options(model, keywords), _files_read(model, pipeline)
+            origin, files, reads = ModelIdentity.of(model), _file_options(model, keywords), _files_read(model, pipeline)
             report = Report(command="run", model=origin.name, pipeline=Path(pipeline).stem, versions=library_versions())
         except BaseException as error:
             refuse(error, model, keywords)
@@ -87,7 +87,7 @@ def run(
 
 
 def _with_every_option() -> inspect.Signature:
-    """What `help(run)` shows: in place of `**options`, the keywords of `convert` and `build`."""
+    """Returns what `help(run)` shows, with the keywords of `convert` and `build` in place of `**options`."""
     own = inspect.signature(run)
     parameters = {name: each for name, each in own.parameters.items() if each.kind is not each.VAR_KEYWORD}
     for function in convert, build:
@@ -115,7 +115,7 @@ def refuse(error: BaseException, model: object, given: Mapping[str, Any]) -> Non
         if named is None and out is None:
             remove_earlier_reports(reports.given.values(), inputs=reads)
             return
-        origin = Origin.of(named) if named else Origin()
+        origin = ModelIdentity.of(named) if named else ModelIdentity()
         with RunOutputs.opened(origin, out, RunOptions(**reports.given), reads) as outputs:
             outputs.publish_error(Report(command="run", model=origin.name), error, [])
 

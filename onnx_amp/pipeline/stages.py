@@ -286,7 +286,7 @@ class Stages:
         return Samples(loaders, self._samples.description)
 
     def _machine(self) -> list[object]:
-        """The engines, and what they would run on."""
+        """Identifies the engines, and what they would run on."""
         engines = {graph: engine.manifest.engine_sha256 for graph, engine in self._engines.items()}
         if reason := devices.no_gpu():
             raise UnavailableError(reason)

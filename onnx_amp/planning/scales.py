@@ -50,7 +50,7 @@ class ChannelHistogram:
     def means(self) -> NDArray[np.float64]:
         return self._sums / max(self.rows, 1)
 
-    def mean_losses(self, steps: NDArray[np.float64], largest: float = 127.0) -> NDArray[np.float64]:
+    def mean_losses(self, steps: NDArray[np.float64], largest: float) -> NDArray[np.float64]:
         """Returns what an integer type takes off each channel's mean: by clipping, and by rounding values near zero.
 
         Further from zero, rounding goes both ways and cancels.

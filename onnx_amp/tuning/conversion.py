@@ -141,7 +141,7 @@ class Conversion:
         return Plan.joined(parts)
 
     def open_accumulators(self, plan: Plan) -> list[str]:
-        """The products whose accumulator is the search's to choose."""
+        """Returns the products whose accumulator is the search's to choose."""
         return [
             qualified(name, name_of(node))
             for name, graph in self.graphs.items()
@@ -151,7 +151,7 @@ class Conversion:
         ]
 
     def render(self, plan: Plan) -> dict[str, Prepared]:
-        """Converted copies."""
+        """Returns converted copies of the graphs."""
         copies = {name: model.clone() for name, model in self.models.items()}
         for name, copy in copies.items():
             apply_plan(copy, plan.part(name))
@@ -160,7 +160,7 @@ class Conversion:
 
     @cached_property
     def twins(self) -> list[list[tuple[str, ir.Node]]]:
-        """The products of a folder that hold the same weights, as its decoders do, each with the name of its graph."""
+        """Groups the products that hold the same weights, as a folder's decoders do, each with its graph's name."""
         by_weights = defaultdict(list)
         for name, graph in self.graphs.items() if LONE not in self.graphs else ():
             for node in graph.flow.of_type(LINEAR_OPS):
@@ -210,7 +210,7 @@ class Conversion:
                 self._planners[name].overrule(node, replace(own, rule=Rule.RANGE, reason=reason, shifts=(first, shift)))
 
     def _io_names(self) -> set[str]:
-        """Those that --io names and their other ends. In a generator's folder, by default the cache."""
+        """Returns those that --io names and their other ends, or by default a driver's own cache."""
         io, links = self._policy.io, self._driver.links
         if not isinstance(io, IO):
             specs = [spec for model in self.models.values() for spec in (*input_specs(model), *output_specs(model))]
@@ -223,7 +223,7 @@ class Conversion:
         return set() if any(self._unfit_for_a_cache(cache)) else cache
 
     def _unfit_for_a_cache(self, names: set[str]) -> Iterator[ir.Value]:
-        """State that is updated by arithmetic, or that the samples show to be too large."""
+        """Yields each state that is updated by arithmetic, or that the samples show to be too large."""
         for graph in self.graphs.values():
             yield from (state for state in graph.flow.fed_back if not is_cache(graph.flow, state))
             for value in graph.flow.model.graph.outputs:

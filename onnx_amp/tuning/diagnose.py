@@ -38,7 +38,7 @@ def explain(traced: list[TracedTensor], sample: str, precision: Precision, max_d
 
 
 def first_fault(traced: list[TracedTensor], max_drift: float) -> TracedTensor | None:
-    """The first infinity, even if a later Div hides it; else where the drift that reaches an output begins."""
+    """Finds the first infinity, even if a later Div hides it, or else the start of the drift in an output."""
     computed = [each for each in traced if each.node]
     if overflow := next((each for each in computed if each.broken), None):
         return overflow
@@ -93,7 +93,7 @@ def _finding(origin: TracedTensor, traced: list[TracedTensor], precision: Precis
 
 
 def _vanished_near(origin: TracedTensor, precision: Precision) -> list[TracedTensor]:
-    """The tensors from one that underflows to `origin`, if that is the cause; else nothing.
+    """Returns the tensors from one that underflows to `origin`, or none if that is not the cause.
 
     One faint row is lost in the drift of a whole tensor, until something divides by it.
     """

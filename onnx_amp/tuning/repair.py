@@ -60,7 +60,7 @@ class Repair:
                 self._members[leaders.get(name, name)].append(name)
 
     def run(self, missed: Validation) -> tuple[Plan, Validation, SearchSummary]:
-        """The best plan found, and its validation: on samples that the search never saw, if there are enough."""
+        """Returns the best plan and its validation, on samples that the search never saw if there are enough."""
         everything = list(range(len(self._reference.samples)))
         hard = self._failed_stress(missed)
         drifting = drifting_samples(missed, self._reference.samples)
@@ -121,7 +121,7 @@ class Repair:
         return not (rounds or is_mixed or self._budget.limits) and self._runner.is_emulated
 
     def _to_accumulate(self, terms: SearchSettings, kept: Nodes) -> Nodes:
-        """If nothing less is found to do, all of them."""
+        """Returns the products that need an FP32 accumulator, which is all of them if no fewer will do."""
         nodes = self._nodes_of(kept)
         costs = {name: cost for name, cost in self._accumulator_costs.items() if name not in nodes}
         if not costs:

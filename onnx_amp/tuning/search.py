@@ -53,7 +53,7 @@ class _Results(dict[Nodes, Validation]):
         return self[kept]
 
     def error(self, kept: Nodes) -> float:
-        """What the nodes that are not kept add to the error that remains with all of them kept."""
+        """Returns what the nodes that are not kept add to the error that remains with all of them kept."""
         return max(self.squared_error(kept) - self.squared_error(self._everything), 0.0)
 
     def squared_error(self, kept: Nodes) -> float:
@@ -95,7 +95,7 @@ class Search:
 
     @property
     def is_met(self) -> bool:
-        """Whether its answer is within the allowance."""
+        """Returns whether its answer is within the allowance."""
         return self._passes(self._best())
 
     def assume(self, kept: Nodes, result: Validation, *, on_the_probe: bool = False) -> None:
@@ -105,7 +105,7 @@ class Search:
             self._gauge[kept] = result
 
     def run(self, suspects: Sequence[Nodes]) -> Nodes:
-        """The cheapest set that met the budget, or else the closest. `suspects` are tried and split off first."""
+        """Returns the cheapest set that met the budget, or else the closest. `suspects` are tried first."""
         try:
             if not self._passes(Nodes()) and self._passes(self._everything):
                 any(map(self._passes, suspects))
@@ -121,7 +121,7 @@ class Search:
         return self._best()
 
     def run_in_order(self, ranked: Callable[[], Sequence[Nodes]]) -> Nodes:
-        """The same, given a way to rank groups with the worst first: it keeps as few of them as will do.
+        """Searches groups that are ranked with the worst first, and keeps as few of them as will do.
 
         A ranking is rough, so each group that this keeps is then tried once more, from the most harmless on.
         """
@@ -165,7 +165,7 @@ class Search:
         return costliest is not None
 
     def _pack(self, groups: list[Group]) -> list[Group]:
-        """Keep the groups that the prediction calls for, and more until the model really passes."""
+        """Keeps the groups that the prediction calls for, and more until the model really passes."""
         low = self._fitting(groups)
         while True:
             kept = [group for group in groups if group not in low]
@@ -212,7 +212,7 @@ class Search:
             self._room = max(self._room, min(room, self._most_room))
 
     def _release(self) -> None:
-        """Last, lower again the costliest kept nodes that the budget can spare, ever more until that fails."""
+        """Lowers again the costliest kept nodes that the budget can spare, more each time until that fails."""
         waiting, count, misses = sorted(self._best(), key=lambda name: (-self._costs[name], name)), 1, 0
         while waiting and misses < (_MISSES_WHEN_LATE if self._is_late else self._patience):
             fewer = self._best() - set(waiting[:count])
@@ -240,7 +240,7 @@ class Search:
         return groups
 
     def _halves(self, group: Group) -> tuple[Group, Group]:
-        """By cost. If the second has little of the error, the first has the rest, and needs no trial."""
+        """Halves a group by cost. If the second half has little of the error, the first needs no trial."""
         spent = list(accumulate(self._costs[name] for name in group.nodes))
         middle = min(bisect.bisect_left(spent, group.cost / 2) + 1, len(spent) - 1)
         second = self._measure(group.nodes[middle:])

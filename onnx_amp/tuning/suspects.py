@@ -25,7 +25,7 @@ def suspects(
     conversion: Conversion, reference: ReferenceOutputs[Any], missed: Validation, sample: Sample, max_drift: float
 ) -> list[list[ir.Node]]:
     """Returns sets of suspect nodes, the smallest first. `missed` judged the first plan, and `sample` shows why."""
-    if not isinstance(reference, SampleOutputs):
+    if not isinstance(reference, SampleOutputs) or len(conversion.graphs) > 1:
         # Over many steps, errors add up in what updates the state, and first in its arithmetic.
         flows = [graph.flow for graph in conversion.graphs.values()]
         updates = {node: flow.op[node] for flow in flows for node in _updating_the_state(flow)}

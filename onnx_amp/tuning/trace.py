@@ -46,7 +46,7 @@ class TracedTensor:
 
     @property
     def node(self) -> ir.Node | None:
-        """The node that computed it, not a Cast that merely changed its type."""
+        """Returns the node that computed it, not a Cast that merely changed its type."""
         node = self.value.producer()
         source = node.inputs[0] if node is not None and node.op_type == "Cast" else None
         untraced = source is not None and all(each.value is not source for each in self.inputs)
@@ -64,7 +64,7 @@ class TracedTensor:
 
 
 def trace(reference: ir.Model, candidate: ir.Model, sample: Sample) -> list[TracedTensor]:
-    """In the candidate's order. Both models are prepared.
+    """Compares each tensor of two prepared models, in the candidate's order.
 
     All of a sample's activations may take gigabytes, so the models run in parts, each of which fits in memory.
     """

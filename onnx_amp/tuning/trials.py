@@ -67,7 +67,7 @@ class Trials:
         terms: SearchSettings,
         run: Callable[[Search], Nodes],
     ) -> tuple[Nodes, bool]:
-        """The best choice, and whether it is good enough."""
+        """Returns the best choice, and whether it is good enough."""
         with progress.task(f"Searching for {sought}", max(terms.deadline - time.monotonic(), 1)) as advance:
 
             def judge(samples: Sequence[int], chosen: Nodes) -> Validation:

@@ -75,21 +75,23 @@ def may_hold_items(spec: TensorSpec) -> bool:
 
 
 def narrowings(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> Iterator[str]:
-    """A warning for each input that the candidate takes less of, which samples that fit both cannot show."""
+    """Warns of each input that the candidate takes less of, which samples that fit both cannot show."""
     taken = {spec.name: spec for spec in candidate}
-    for ours in reference:
-        theirs = taken.get(ours.name)
-        if theirs is not None and (_has_fewer_shapes(ours, theirs) or _has_fewer_integers(ours, theirs)):
-            yield f"The candidate accepts fewer shapes or values than the reference: {theirs}, against {ours}."
+    for spec in reference:
+        other = taken.get(spec.name)
+        if other is not None and (_has_fewer_shapes(spec, other) or _has_fewer_integers(spec, other)):
+            yield f"The candidate accepts fewer shapes or values than the reference: {other}, against {spec}."
 
 
-def _has_fewer_shapes(ours: TensorSpec, theirs: TensorSpec) -> bool:
-    if ours.shape is None or theirs.shape is None:
-        return ours.shape is None and theirs.shape is not None
-    return any(isinstance(size, int) and size != own for own, size in zip(ours.shape, theirs.shape, strict=False))
+def _has_fewer_shapes(reference: TensorSpec, candidate: TensorSpec) -> bool:
+    if reference.shape is None or candidate.shape is None:
+        return reference.shape is None and candidate.shape is not None
+    return any(
+        isinstance(size, int) and size != own for own, size in zip(reference.shape, candidate.shape, strict=False)
+    )
 
 
-def _has_fewer_integers(ours: TensorSpec, theirs: TensorSpec) -> bool:
-    if ours.dtype is None or theirs.dtype is None:
+def _has_fewer_integers(reference: TensorSpec, candidate: TensorSpec) -> bool:
+    if reference.dtype is None or candidate.dtype is None:
         return False
-    return theirs.dtype.kind in "iub" and not np.can_cast(ours.dtype, theirs.dtype)
+    return candidate.dtype.kind in "iub" and not np.can_cast(reference.dtype, candidate.dtype)

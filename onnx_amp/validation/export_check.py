@@ -49,7 +49,7 @@ _OF_A_GENERATOR = "The model cannot be exported whole: its code depends on a siz
 
 
 def check_export(traced: Captured) -> list[Check]:
-    """One passed check for each probe. A graph that computes something else is an InputError."""
+    """Returns one passed check for each probe. A graph that computes something else is an InputError."""
     checks = []
     if traced.probes:
         with progress.task("Checking the export"), CpuRunner(traced.model) as runner:
@@ -151,7 +151,7 @@ def _unless_made_up(samples: Samples, sample: Sample, framework: str) -> Iterato
 
 
 def check_generations(whole: CapturedWhole) -> list[Check]:
-    """One passed check for each generation, in which the graphs run on their own cache."""
+    """Returns one passed check for each generation, in which the graphs run on their own cache."""
     graphs, checks = whole.models, []
     exporter = next(iter(whole.graphs.values())).exporter
     with progress.task("Checking the export"), _opened(graphs) as runners:
@@ -163,7 +163,7 @@ def check_generations(whole: CapturedWhole) -> list[Check]:
 
 
 def check_prompts(graphs: Mapping[str, ir.Model], original: OriginalGenerator, prompts: Samples) -> Check:
-    """The same from each of the user's prompts, a batch at a time."""
+    """Checks a generation from each of the user's prompts, a batch at a time."""
     inputs, items, worst = input_specs(next(iter(graphs.values()))), 0, 0.0
     with _opened(graphs) as runners:
         for sample in progress.track(prompts, "Checking the export on the samples"):

@@ -182,7 +182,7 @@ class Matcher:
 
     @cached_property
     def _tail(self) -> tuple[Tail, Runner] | None:
-        """The graph from its selectors on, and a runner of the whole graph that gives the tail's inputs too."""
+        """Returns the graph from its selectors on, and a runner of the whole that gives the tail's inputs too."""
         probed = prepare(self._model).model
         if (selection := find_selection(probed)) is None:
             return None
@@ -202,7 +202,7 @@ class Matcher:
 
     @cached_property
     def _least_sizes(self) -> dict[str, float]:
-        """For each output, the size below which its error is no longer relative to the item itself."""
+        """Returns each output's size below which its error is no longer relative to the item itself."""
         sizes: dict[str, list[float]] = {name_of(value): [] for value in self._model.graph.outputs}
         for sample in islice(self._samples(), _USUAL_BATCHES):
             with suppress(InputError):  # that sample's own turn tells of it

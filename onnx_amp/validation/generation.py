@@ -19,11 +19,11 @@ from onnx_amp.execution.session import ObservedSession, Session
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import HubPreprocessor, has_tokenizer
 from onnx_amp.exporters.preprocess import Preprocessor
-from onnx_amp.graph.links import CACHE_INPUTS
+from onnx_amp.graph.links import CACHE_INPUTS, LOGITS
 from onnx_amp.graph.metadata import About
 from onnx_amp.metrics import Budget, Comparison, Validation
 from onnx_amp.metrics.steps import Curve
-from onnx_amp.metrics.tasks.generation import LOGITS, Generation
+from onnx_amp.metrics.tasks.generation import Generation
 from onnx_amp.metrics.tasks.reading import TaskHints, item_names
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays

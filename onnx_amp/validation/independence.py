@@ -28,7 +28,7 @@ _TIED = 1e-3  # of a discrete output
 
 
 def batch_if_independent(samples: Samples, infer: Infer | None, *, for_engine: bool = False) -> Samples:
-    """The samples in batches if the model gives a row the same answer alone as among others, and else whole.
+    """Returns the samples in batches if the model gives a row the same answer alone as among others, else whole.
 
     With no `infer` there is no telling. An engine is built for the shapes that it is fed, so for one, an axis
     with a name of its own stays whole: the user means it to be that long.
@@ -44,7 +44,7 @@ def batch_if_independent(samples: Samples, infer: Infer | None, *, for_engine: b
 
 
 def batch_if_independent_in(model: ModelSource, samples: Samples, *, for_engine: bool = False) -> Samples:
-    """The same, where no runner is open yet. Rounding would hide the answer, so the model runs in FP32."""
+    """Opens a runner for `batch_if_independent`. Rounding would hide the answer, so the model runs in FP32."""
     if samples.untested is None or (for_engine and not samples.untested.is_named_batch):
         return batch_if_independent(samples, None, for_engine=for_engine)
     try:
@@ -108,12 +108,12 @@ def _is_part_of(part: NDArray[Any], whole: NDArray[Any], rows: int) -> bool:
     return bool(np.mean(nearest <= _SAME * np.abs(values)) > 0.9)
 
 
-def _is_same(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
-    if not ours.size:
+def _is_same(alone: NDArray[Any], among_others: NDArray[Any]) -> bool:
+    if not alone.size:
         return True
-    if ours.dtype.kind != "f":
-        return bool(np.mean(ours != theirs) <= _TIED)
-    both = compared(ours, theirs)
+    if alone.dtype.kind != "f":
+        return bool(np.mean(alone != among_others) <= _TIED)
+    both = compared(alone, among_others)
     reference = both.reference.astype(np.float64)
     allowed = _SAME**2 * squares(reference - reference.mean()) + _FP32_NOISE**2 * squares(reference)
     return not both.is_broken and squares(both.candidate - reference) <= allowed

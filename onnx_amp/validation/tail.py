@@ -60,7 +60,7 @@ class Tail:
         self._open.close()
 
     def trials(self, answers: Arrays, drift: float) -> Iterator[Arrays]:
-        """The outputs under ever other noise. The same answers give the same trials."""
+        """Yields the outputs under new noise each time. The same answers give the same trials."""
         feeds, selection = self._feeds(answers), self.selection
         reach = {name: _SCORE_NOISE * drift * _scale(feeds[name], axis) for name, axis in selection.scores.items()}
         reach |= {name: _PLACE_NOISE * drift * _scale(feeds[name], None) for name in sorted(selection.places)}
@@ -73,7 +73,7 @@ class Tail:
                     yield self._runner(rotated=False).infer(feeds | moved)
 
     def rotated(self, answers: Arrays) -> Arrays:
-        """The outputs when every picker gives its first three picks in another order."""
+        """Returns the outputs when every picker gives its first three picks in another order."""
         try:
             return self._runner(rotated=True).infer(self._feeds(answers))
         except InputError:
@@ -98,7 +98,7 @@ def _dtype(value: ir.Value) -> ir.DataType:
 
 
 def _scale(tensor: NDArray[Any], axis: int | None) -> NDArray[np.float32]:
-    """What each element's rounding is a share of: its distance from the usual value, or the usual distance.
+    """Returns what each element's rounding is a share of: its distance from the usual value, or the usual distance.
 
     An offset that all the scores share does not count, since a choice must survive it.
     """
@@ -120,7 +120,7 @@ def _scale(tensor: NDArray[Any], axis: int | None) -> NDArray[np.float32]:
 
 
 def _quietest_part(sizes: NDArray[Any]) -> NDArray[Any]:
-    """For each element, the mean size in its sample or channel. Louder ones do not make its choices less clear."""
+    """Returns the mean size in each element's sample or channel. Louder ones do not make its choices less clear."""
     quietest = np.array(np.inf)
     for axis, length in enumerate(sizes.shape):
         if length > 1 and sizes.size >= ENOUGH * length and (axis == 0 or length <= NARROW):

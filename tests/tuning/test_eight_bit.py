@@ -162,7 +162,7 @@ def test_the_histogram_tells_what_int8_takes_off_each_channel():
     spread = ChannelHistogram(channels=3, axis=1)
     spread.add(values)
     lost = (values - np.rint(values).clip(-127, 127)).mean(0)
-    assert spread.mean_losses(np.ones(3)) == pytest.approx(lost, rel=0.05)
+    assert spread.mean_losses(np.ones(3), 127) == pytest.approx(lost, rel=0.05)
 
 
 def test_rare_large_values_are_clipped():

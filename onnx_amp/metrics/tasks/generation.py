@@ -7,6 +7,7 @@ follows it, so a changed text is shown and fails nothing.
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from onnx_amp.graph.links import LOGITS
 from onnx_amp.metrics.decisions import ScoreFlips, clear_flips
 from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.pair import Pair
@@ -21,7 +22,6 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.text import counted, number, percent
 
-LOGITS = "logits"
 _MEAN_KL, _WORST_KL = 10.0, 200.0  # These are multiples of the square of the drift budget.
 
 Spell = Callable[[Sequence[int]], str]
