@@ -59,7 +59,7 @@ def find_annotations(root: Path, images: Sequence[Path]) -> Annotations | None:
 
 
 def annotation_files(root: Path, images: Sequence[Path]) -> Iterator[Path]:
-    """All that `find_annotations` may read besides the images, some of it outside `root`."""
+    """Yields all that `find_annotations` may read besides the images, some of it outside `root`."""
     yield from _coco_files(root)
     yield from (file for image in images for file in _yolo_files(image))
 
@@ -73,7 +73,7 @@ def _masks(root: Path, files: Sequence[Path]) -> Annotations | None:
 
 
 def _coco_files(root: Path) -> list[Path]:
-    """In the folder, under annotations/, or as in COCO's own layout beside it."""
+    """Returns the JSON files in the folder, under annotations/, or beside it as in COCO's own layout."""
     folder = real_path(root)
     beside = [file for file in folder.parent.glob("annotations/instances*.json") if file.stem.endswith(folder.name)]
     return [*sorted(root.glob(_ANY_JSON)), *sorted(root.glob(f"annotations/{_ANY_JSON}")), *beside]
@@ -111,7 +111,7 @@ def _is_coco(file: Path) -> bool:
 
 
 def _read_coco(file: Path) -> list[tuple[str, TrueBoxes, Size | None]]:
-    """Each image's name, its boxes, and the size that they were drawn at."""
+    """Returns each image's name, its boxes, and the size that they were drawn at."""
     content = read_json(file)
     try:
         categories = {int(category["id"]): str(category["name"]) for category in content["categories"]}
@@ -163,7 +163,7 @@ def _place_coco(
 
 
 def _yolo_files(image: Path) -> list[Path]:
-    """Beside the image, or with labels/ in place of images/."""
+    """Returns the text files beside the image, or with labels/ in place of images/."""
     parts = list(image.absolute().with_suffix(".txt").parts)
     if "images" in parts:
         parts[len(parts) - 1 - parts[::-1].index("images")] = "labels"

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import Dim, TensorSpec
@@ -37,7 +36,7 @@ class _Cut:
         return -(-self.length // (self.rows or 1))
 
 
-def samples_from(
+def array_samples(
     bundles: Iterable[Bundle],
     inputs: Sequence[TensorSpec],
     origin: str,
@@ -68,7 +67,7 @@ def samples_from(
 
 
 def is_batched(spec: TensorSpec) -> bool:
-    """Whether the first axis is named as a batch is, or has no name of the user's."""
+    """Returns whether the first axis is named as a batch is, or has no name of the user's."""
     return bool(spec.shape and _BATCH_AXIS.search(str(spec.shape[0])))
 
 
@@ -83,7 +82,7 @@ def fits(shape: Sequence[int], wanted: Sequence[Dim] | None) -> bool:
 def _cuts(
     bundle: Bundle, matched: Matched, inputs: Sequence[TensorSpec], batch_size: int | None
 ) -> dict[TensorSpec, _Cut]:
-    """The arrays that are cut. Each of the others goes whole into every sample."""
+    """Returns the arrays that are cut. Each of the others goes whole into every sample."""
     cuts: dict[TensorSpec, _Cut] = {}
     whole: dict[TensorSpec, tuple[int, ...]] = {}
     for spec, value in matched.values.items():
@@ -131,7 +130,7 @@ def _forced_cut(shape: tuple[int, ...], spec: TensorSpec) -> _Cut | None:
 def _may_be_cut(
     free: dict[TensorSpec, int], whole: dict[TensorSpec, tuple[int, ...]], inputs: Sequence[TensorSpec]
 ) -> bool:
-    """Whether the shapes allow that the dynamic first axis holds separate items. Only the model can confirm it."""
+    """Returns whether the shapes allow separate items along the dynamic first axis. Only the model can confirm it."""
     if len(set(free.values())) != 1 or 0 in free.values() or not all(spec.is_tensor for spec in inputs):
         return False
     axes = {(spec.shape or ())[0] for spec in free} - {None}
@@ -190,15 +189,11 @@ def _feed(value: Value, spec: TensorSpec, cut: _Cut | None, index: int, origin: 
         return array if spec.shape is not None and array.ndim == len(spec.shape) else list(array)
     array = value[...] if cut is None else value[_rows(cut, index)]
     if cut and cut.fixed and cut.rows:
-        array = _padded(array, cut.rows)
+        # Copies of its own rows fill a short batch, since they keep every range as it is.
+        array = np.resize(array, (cut.rows, *array.shape[1:]))
     if spec.shape is not None and array.ndim != len(spec.shape):
         array = array[None] if array.ndim < len(spec.shape) else array[0, ...]
     return typed(array, spec, origin)
-
-
-def _padded(array: NDArray[Any], rows: int) -> NDArray[Any]:
-    """Fill a short batch with copies of its own rows, which keep every range as it is."""
-    return array if len(array) == rows else array[np.arange(rows) % len(array)]
 
 
 def _rows(cut: _Cut, index: int) -> slice:

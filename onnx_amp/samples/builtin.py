@@ -12,8 +12,7 @@ from onnx_amp.errors import UnavailableError, import_extra
 from onnx_amp.exporters.preprocess import AUDIO_RATE
 from onnx_amp.files import sha256
 from onnx_amp.samples.images import DeepPicture, Picture, read_image
-from onnx_amp.samples.media import Item, Media
-from onnx_amp.samples.media_files import text_item
+from onnx_amp.samples.media import Item, Media, text_item
 from onnx_amp.samples.sounds import Sound
 from onnx_amp.samples.speech import babble
 
@@ -27,7 +26,7 @@ _UTTERANCES = 4
 
 
 def photos(limit: int | None) -> Media:
-    """Each photo whole, then seeded crops of each in turn."""
+    """Returns each photo whole, then seeded crops of each in turn."""
     folder = Path(import_extra("skimage", "export").__path__[0]) / "data"
     files = [folder / name for name in _PHOTOS if (folder / name).is_file()]
     if not files:
@@ -47,7 +46,7 @@ def sentences(limit: int | None) -> Media:
 
 
 def digits(limit: int | None) -> Media:
-    """The UCI handwritten digits (Alpaydin and Kaynak), 8 by 8 pixels, as scikit-learn ships them."""
+    """Returns the UCI handwritten digits (Alpaydin and Kaynak), 8 by 8 pixels, as scikit-learn ships them."""
     dataset = import_extra("sklearn.datasets", "export").load_digits()
     items = [
         Item(f"digit {index}", partial(_enlarged, pixels), pixels.tobytes().hex, str(label))
@@ -86,7 +85,7 @@ def _crop(file: Path, seed: int | None) -> Picture | DeepPicture:
 
 
 def _enlarged(pixels: NDArray[np.uint8]) -> Picture:
-    """With a margin, so that a preprocessor's centre crop takes none of the strokes."""
+    """Enlarges a digit, with a margin so that a preprocessor's centre crop takes none of the strokes."""
     pillow = import_extra("PIL.Image", "export")
     grey = (np.pad(pixels, 1) * (255 / 16)).astype(np.uint8)
     return Picture(pillow.fromarray(grey).resize((256, 256), pillow.Resampling.BICUBIC).convert("RGB"))

@@ -17,8 +17,8 @@ from onnx_amp.errors import InputError
 from onnx_amp.files import name_under
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.samples.feeds import LABEL_KEYS, Bundle, as_array, required, unnamed
-from onnx_amp.samples.json_list import json_entries
-from onnx_amp.samples.stored import Spool, Value, open_npy, open_npz
+from onnx_amp.samples.json_files import json_entries, json_lines
+from onnx_amp.samples.stored import Spool, Value, open_npy, open_npz, reading
 
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 _RESULT_KEYS = ("output", "outputs")
@@ -63,18 +63,30 @@ def from_npy(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) ->
 
 
 def from_json(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) -> Iterator[Bundle]:
-    """Polygraphy's inputs, or the same layout with nested lists of numbers."""
+    """Reads Polygraphy's inputs, or the same layout with nested lists of numbers."""
     spool = Spool()
     for path in paths:
-        name = name_under(path, root)
-        for index, (entry, is_alone) in enumerate(json_entries(path)):
-            if not isinstance(entry, dict) or "polygraphy_class" in entry:
-                raise InputError(
-                    f"{path} does not hold inputs. It needs a list of objects with an array for each name, "
-                    "as `polygraphy run --save-inputs` writes."
-                )
-            values = {key: _decoded(value, f"'{key}' in {path}") for key, value in entry.items()}
-            yield _bundle(name if is_alone else f"{name}[{index}]", values, inputs, spool)
+        name, entries = name_under(path, root), json_entries(path)
+        for index, entry in enumerate(entries):
+            yield _from_json_entry(name if len(entries) == 1 else f"{name}[{index}]", entry, path, inputs, spool)
+
+
+def from_json_lines(path: Path, inputs: Sequence[TensorSpec]) -> Iterator[Bundle]:
+    """Reads the same entries as `from_json`, but holds only one line in memory."""
+    spool = Spool()
+    with reading(str(path)), path.open("rb") as file:
+        for number, entry in json_lines(path, file):
+            yield _from_json_entry(f"{path.name}:{number}", entry, path, inputs, spool)
+
+
+def _from_json_entry(name: str, entry: Any, path: Path, inputs: Sequence[TensorSpec], spool: Spool) -> Bundle:
+    if not isinstance(entry, dict) or "polygraphy_class" in entry:
+        raise InputError(
+            f"{path} does not hold inputs. It needs a list of objects with an array for each name, "
+            "as `polygraphy run --save-inputs` writes."
+        )
+    values = {key: _decoded(value, f"'{key}' in {path}") for key, value in entry.items()}
+    return _bundle(name, values, inputs, spool)
 
 
 def is_test_input(path: Path) -> bool:
@@ -82,7 +94,7 @@ def is_test_input(path: Path) -> bool:
 
 
 def from_test_data(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) -> Iterator[Bundle]:
-    """ONNX's test_data_set_N/input_N.pb. A tensor goes by a name that the model knows, else by position."""
+    """Reads ONNX's test_data_set_N/input_N.pb. A tensor goes by a name that the model knows, else by position."""
     spool, needed, known = Spool(), required(inputs), {spec.name for spec in inputs}
     folders: dict[Path, list[Path]] = defaultdict(list)
     for path in paths:
@@ -164,5 +176,5 @@ def _as_word(key: str) -> re.Pattern[str]:
 
 
 def _plain(name: str) -> str:
-    """A name as it might appear in a file's, where / and : cannot."""
+    """Returns a name as it might appear in a file's, where / and : cannot."""
     return re.sub(r"\W", "_", name.casefold())

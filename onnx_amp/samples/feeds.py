@@ -46,12 +46,12 @@ def required(inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
 
 
 def channel_axis(feed: NDArray[Any]) -> int | None:
-    """Of a batch of images, channels first or last. None for anything else."""
+    """Returns the channel axis of a batch of images, which is first or last, or None for anything else."""
     return next((axis for axis in (1, 3) if feed.ndim == 4 and feed.shape[axis] in (1, 3, 4)), None)
 
 
 def images_in(feeds: Mapping[str, Any]) -> NDArray[Any] | None:
-    """The batch of images among the feeds, as [item, row, column, channel]."""
+    """Returns the batch of images among the feeds, as [item, row, column, channel]."""
     for feed in feeds.values():
         if isinstance(feed, np.ndarray) and (axis := channel_axis(feed)):
             return np.moveaxis(feed, axis, 3)
@@ -59,7 +59,7 @@ def images_in(feeds: Mapping[str, Any]) -> NDArray[Any] | None:
 
 
 def unnamed(position: int) -> str:
-    """The key that `np.savez` gives to an array that is passed without a name."""
+    """Returns the key that `np.savez` gives to an array that is passed without a name."""
     return f"arr_{position}"
 
 
@@ -97,7 +97,7 @@ def as_labels(labels: NDArray[Any]) -> NDArray[Any] | None:
 
 
 def as_array(value: Any, origin: str) -> NDArray[Any]:
-    """A plain array from an array, a framework's tensor, a number, a string or nested lists."""
+    """Returns a plain array from an array, a framework's tensor, a number, a string or nested lists."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
@@ -117,7 +117,7 @@ def as_array(value: Any, origin: str) -> NDArray[Any]:
 
 
 def typed(array: NDArray[Any], spec: TensorSpec, origin: str) -> NDArray[Any]:
-    """`array` in the input's type, provided that no more than precision is lost."""
+    """Returns `array` in the input's type, provided that no more than precision is lost."""
     if array.dtype == np.dtype("V2") and array.dtype.type is np.void:  # how a .npy file stores BF16
         array = array.view(ml_dtypes.bfloat16)
     if spec.dtype is None or array.dtype == spec.dtype:

@@ -92,12 +92,11 @@ def _without_alpha(image: Any) -> tuple[Any, tuple[str, ...]]:
     if least == 255 or most == 0:  # some programs leave an unused alpha channel at zero
         return rgba.convert("RGB"), ()
     pillow = import_extra("PIL.Image", "export")
-    on_white = pillow.alpha_composite(pillow.new("RGBA", rgba.size, "white"), rgba).convert("RGB")
-    is_blank = all(low == 255 for low, _ in on_white.getextrema())
-    if is_blank:  # the strokes are white
-        on_black = pillow.alpha_composite(pillow.new("RGBA", rgba.size, "black"), rgba).convert("RGB")
-        return on_black, ("Transparent parts were filled with black",)
-    return on_white, ("Transparent parts were filled with white",)
+    for ground in "white", "black":
+        flat = pillow.alpha_composite(pillow.new("RGBA", rgba.size, ground), rgba).convert("RGB")
+        if any(low < 255 for low, _ in flat.getextrema()):  # White strokes do not show on white.
+            break
+    return flat, (f"Transparent parts were filled with {ground}",)
 
 
 def white_level(pictures: Iterable[DeepPicture]) -> int:

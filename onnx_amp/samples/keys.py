@@ -2,11 +2,10 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
-from onnx_amp.samples.sample import Sample, Samples
+from onnx_amp.samples.sample import Sample, Samples, feed_digest
 
 _KEY_DIGITS = 12
 
@@ -39,12 +38,3 @@ def all_keys(samples: Samples) -> list[str]:
 def joined_hash(hashes: Iterable[str]) -> str:
     """Returns one hash for many, whatever their order."""
     return hashlib.sha256(" ".join(sorted(hashes)).encode()).hexdigest()
-
-
-def feed_digest(feed: Any) -> str:
-    """Returns a hash of an array, or of a sequence of them, with its type and shape."""
-    digest = hashlib.sha256()
-    for array in map(np.asarray, feed if isinstance(feed, list) else [feed]):
-        digest.update(repr((str(array.dtype), array.shape)).encode())
-        digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
-    return digest.hexdigest()

@@ -19,7 +19,7 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d{1,2})?")
 def resolve(
     labels: Sequence[str], class_names: Sequence[str], origin: str, *, names_only: bool = False
 ) -> tuple[NDArray[Any], list[str]]:
-    """Class indices, or the labels themselves where they are not this model's classes; and notes."""
+    """Returns class indices, or the labels themselves where they are not this model's classes, and then notes."""
     distinct = sorted(set(labels))
     indices = class_indices(distinct, class_names)
     notes: list[str] = []
@@ -49,7 +49,7 @@ def resolve(
 
 
 def class_indices(labels: Sequence[str], class_names: Sequence[str]) -> dict[str, int]:
-    """Of those labels that name exactly one of the classes."""
+    """Returns the index for each label that names exactly one of the classes."""
     known = _by_name(class_names)
     return {label: known[_folded(label)] for label in labels if _folded(label) in known}
 
@@ -66,7 +66,7 @@ def _index(label: str, class_names: Sequence[str], origin: str) -> int:
 
 
 def _by_name(class_names: Sequence[str]) -> dict[str, int]:
-    """Whole names and their synonyms, as in "tench, Tinca tinca", bar those that two classes share."""
+    """Returns the index for each name and synonym, as in "tench, Tinca tinca", unless two classes share it."""
     whole, synonyms = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
     for index, name in enumerate(class_names):
         whole[_folded(name)].add(index)

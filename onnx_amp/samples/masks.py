@@ -73,7 +73,7 @@ def _hold_labels(files: Sequence[Path]) -> bool:
 
 
 def _values(path: Path) -> NDArray[np.int32]:
-    """Of a palette image, these are the indices."""
+    """Returns the pixels' values. For a palette image, these are the indices."""
     with opened_image(path) as stored:
         return np.asarray(stored).astype(np.int32)
 

@@ -42,6 +42,10 @@ class Item:
         return key_of(self.identity(), self.label, self.annotation and self.annotation.identity())
 
 
+def text_item(name: str, text: Text, label: str | None = None) -> Item:
+    return Item(name, lambda: text, lambda: repr(text), label)
+
+
 @dataclass(frozen=True)
 class Media:
     origin: str
@@ -114,7 +118,7 @@ class _Notes(Sequence[str]):
         return isinstance(other, Sequence) and self._all == list(other)
 
 
-def samples_from(
+def media_samples(
     media: Media,
     inputs: Sequence[TensorSpec],
     preprocessor: Preprocessor | None,
@@ -170,7 +174,7 @@ def samples_from(
 
 
 def _classes_in_turn(items: Sequence[Item]) -> list[Item]:
-    """One of each class, then the next of each, so that any part of the set covers the classes evenly."""
+    """Orders the items one of each class at a time, so that any part of the set covers the classes evenly."""
     classes: dict[str | None, list[Item]] = defaultdict(list)
     for item in items:
         classes[item.label].append(item)
@@ -206,7 +210,7 @@ def _load(
 
 
 def named_for(inputs: Sequence[TensorSpec], arrays: Arrays) -> Arrays:
-    """A preprocessor's arrays. A lone input may have any name."""
+    """Returns a preprocessor's arrays by input name. A lone input may have any name."""
     needed = required(inputs)
     return {needed[0].name: next(iter(arrays.values()))} if len(arrays) == len(needed) == 1 else arrays
 

@@ -1,14 +1,14 @@
 """Reads folders of images or sounds, and files of text."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from onnx_amp.exporters.preprocess import Modality, Text
+from onnx_amp.exporters.preprocess import Modality
 from onnx_amp.files import name_under, sha256
 from onnx_amp.samples.annotations import Annotations, find_annotations
 from onnx_amp.samples.images import page_count, read_image
-from onnx_amp.samples.media import Item, Media
+from onnx_amp.samples.media import Item, Media, text_item
 from onnx_amp.samples.rows import read_lines, trimmed
 from onnx_amp.samples.sounds import read_sound
 from onnx_amp.samples.tables import Labels, read_labels
@@ -26,14 +26,11 @@ SUFFIXES: dict[Modality, tuple[str, ...]] = {
 def from_files(
     root: Path, files: Sequence[Path], modality: Modality, table: Path | None, class_names: Sequence[str]
 ) -> Media:
-    """Images or sounds under `root`, labelled by `table`, by boxes or masks, or else by their folders."""
+    """Reads the images or sounds under `root`, labelled by `table`, by boxes or masks, or else by their folders."""
     if modality == "image" and not table and root.is_dir() and (annotations := find_annotations(root, files)):
         return _annotated(root, [file for file in files if file not in annotations.files], annotations)
-    notes = []
     labels, are_transcripts = read_labels(table, files, class_names) if table else Labels(_folder_labels(root, files))
-    if labels and (unlisted := [file.name for file in files if file not in labels]):
-        notes.append(f"Left out {counted(len(unlisted), 'file')} with no label: {some(unlisted)}.")
-        files = [file for file in files if file in labels]
+    files, notes = _those_with(files, labels or set(files), "file", "label")
     items = [item for file in files for item in _items(file, name_under(file, root), modality, labels.get(file))]
     kind = "transcripts" if are_transcripts else None
     return Media(
@@ -52,36 +49,47 @@ def _items(file: Path, name: str, modality: Modality, label: str | None) -> list
 
 
 def _annotated(root: Path, images: Sequence[Path], annotations: Annotations) -> Media:
+    images, notes = _those_with(images, annotations.by_image, "image", annotations.kind)
     items = [
-        Item(name_under(image, root), partial(read_image, image), partial(sha256, image), annotation=annotation)
+        Item(
+            name_under(image, root),
+            partial(read_image, image),
+            partial(sha256, image),
+            annotation=annotations.by_image[image],
+        )
         for image in images
-        if (annotation := annotations.by_image.get(image))
     ]
-    bare = [image.name for image in images if image not in annotations.by_image]
-    notes = [f"Left out {counted(len(bare), 'image')} with no {annotations.kind}: {some(bare)}."] if bare else []
-    notes += annotations.notes
     return Media(
-        str(root), "image", items, notes=notes, annotated_with=annotations.kind, annotation_files=annotations.files
+        str(root),
+        "image",
+        items,
+        notes=[*notes, *annotations.notes],
+        annotated_with=annotations.kind,
+        annotation_files=annotations.files,
     )
 
 
+def _those_with(files: Sequence[Path], known: Container[Path], noun: str, truth: str) -> tuple[list[Path], list[str]]:
+    """Returns the files whose truth is known, and a note on the others."""
+    others = [file.name for file in files if file not in known]
+    notes = [f"Left out {counted(len(others), noun)} with no {truth}: {some(others)}."] if others else []
+    return [file for file in files if file in known], notes
+
+
 def from_text_files(root: Path, files: Sequence[Path], class_names: Sequence[str]) -> Media:
-    """A text a line, a row or a JSON object. In class folders, each .txt file is one text."""
+    """Reads a text from each line, row or JSON object. In class folders, each .txt file is one text."""
     labels = _folder_labels(root, files)
-    items, notes = [], []
+    items: list[Item] = []
+    notes: list[str] = []
     for file in files:
         name = name_under(file, root)
         if file in labels and file.suffix.casefold() == ".txt":
             items.append(text_item(name, trimmed("\n".join(read_lines(file))), labels[file]))
         else:
             texts = read_texts(file, name, class_names)
-            items += [text_item(*entry) for entry in texts.entries]
+            items += texts.items
             notes += texts.notes
     return Media(str(root), "text", items, notes=notes)
-
-
-def text_item(name: str, text: Text, label: str | None = None) -> Item:
-    return Item(name, lambda: text, lambda: repr(text), label)
 
 
 def _folder_labels(root: Path, files: Sequence[Path]) -> dict[Path, str]:

@@ -15,7 +15,7 @@ _DECIMALS = 1000
 
 
 def pixel_ranges(preprocessor: Preprocessor, inputs: Sequence[TensorSpec]) -> list[str]:
-    """In the form of --input-range. Black and white give the ends, and padding gives zero.
+    """Returns ranges in the form of --input-range. Black and white give the ends, and padding gives zero.
 
     That holds if each pixel is scaled alone. An image that is standardised as a whole would leave them with one spot.
     """

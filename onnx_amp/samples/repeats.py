@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.graph.interface import TensorSpec
-from onnx_amp.samples.keys import feed_digest
 from onnx_amp.samples.padding import padding_mask
-from onnx_amp.samples.sample import Loader, Sample, Samples
+from onnx_amp.samples.sample import Loader, Sample, Samples, feed_digest
 from onnx_amp.text import counted
 
 

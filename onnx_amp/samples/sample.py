@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.exporters.preprocess import Preprocessor
@@ -85,15 +86,20 @@ class Samples:
         )
 
     def fingerprint(self) -> str:
-        """A hash that changes when, and only when, the content does."""
+        """Returns a hash that changes when, and only when, the content does."""
         if self.identity:
             return hashlib.sha256(self.identity().encode()).hexdigest()
         digest = hashlib.sha256()
         for sample in self:
-            digest.update(f"sample {sample.padding}".encode())
-            for name, value in [*sorted(sample.feeds.items()), ("", sample.labels)]:
-                arrays = value if isinstance(value, list) else [value]
-                for array in (array for array in arrays if array is not None):
-                    digest.update(f"{name} {array.dtype} {array.shape}".encode())
-                    digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+            feeds = {name: feed_digest(feed) for name, feed in sorted(sample.feeds.items())}
+            digest.update(repr((sample.padding, feeds, feed_digest(sample.labels))).encode())
         return digest.hexdigest()
+
+
+def feed_digest(feed: Any) -> str:
+    """Returns a hash of an array, or of a sequence of them, with its type and shape."""
+    digest = hashlib.sha256()
+    for array in map(np.asarray, feed if isinstance(feed, list) else [feed]):
+        digest.update(repr((str(array.dtype), array.shape)).encode())
+        digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+    return digest.hexdigest()

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from onnx_amp.options.scripts import Script, function_from, user_code
 from onnx_amp.samples import batches, builtin, bundles, media, media_files, texts
 from onnx_amp.samples.annotations import annotation_files
 from onnx_amp.samples.feeds import Bundle
-from onnx_amp.samples.json_list import json_entries
+from onnx_amp.samples.json_files import json_entries, json_lines
 from onnx_amp.samples.media import Media
 from onnx_amp.samples.noise import random_samples
 from onnx_amp.samples.sample import Samples
@@ -45,7 +46,7 @@ def open_samples(
     batch_size: int = BATCH_SIZE,
     limit: int | None = None,
 ) -> Samples:
-    """Samples for a model with these inputs. `limit` counts images, texts or sounds, or else samples."""
+    """Opens samples for a model with these inputs. `limit` counts images, texts or sounds, or else samples."""
     if isinstance(data, Samples):
         return data
     if batch_size < 1 or (limit is not None and limit < 1):
@@ -58,7 +59,7 @@ def open_samples(
 
 
 def require_data(data: object) -> None:
-    """Refuse a name that stands for no file and no built-in set."""
+    """Refuses a name that stands for no file and no built-in set."""
     if not isinstance(data, str | os.PathLike):
         return
     text = os.fspath(data)
@@ -71,7 +72,7 @@ def require_data(data: object) -> None:
 
 
 def sample_files(data: object) -> Iterator[Path]:
-    """Every file that opening `data` may read."""
+    """Yields every file that opening `data` may read."""
     if not isinstance(data, str | os.PathLike) or not (text := os.fspath(data)):
         return
     script, path = Script.parse(text), in_home(text)
@@ -141,18 +142,27 @@ class _Opener:
         return self._modality == "text" and texts.is_text(entry, [spec.name for spec in self._inputs])
 
     def _holds_texts(self, json_file: Path) -> bool:
-        return self._modality == "text" and self._is_text(next(json_entries(json_file), [None])[0])
+        return self._modality == "text" and any(map(self._is_text, json_entries(json_file)[:1]))
+
+    def _holds_arrays(self, jsonl_file: Path) -> bool:
+        """Returns whether the first line names an input and has no text. The reader of texts reports a bad file."""
+        first = None
+        with suppress(OSError, InputError), jsonl_file.open("rb") as file:
+            _, first = next(json_lines(jsonl_file, file), (0, None))
+        keys = list(first) if isinstance(first, dict) else []
+        return any(spec.name in keys for spec in self._inputs) and not texts.text_columns(keys)
 
     def _texts(self, data: Iterable[Any], origin: str) -> Samples:
         rows = (row for entry in data for row in texts.rows_of(entry))
         named = ((f"text {index}", row) for index, row in enumerate(itertools.islice(rows, self._limit)))
-        entries, notes = texts.from_objects(named, origin)
-        return self._media(Media(origin, "text", [media_files.text_item(*entry) for entry in entries], notes=notes))
+        return self._media(texts.from_records(named, origin))
 
     def _file(self, path: Path) -> Samples:
         suffix = path.suffix.casefold()
         if suffix == ".json" and self._holds_texts(path):
             return self._media(self._read_media(path, [path], "text"))
+        if suffix == ".jsonl" and self._holds_arrays(path):
+            return self._arrays(bundles.from_json_lines(path, self._inputs), str(path), self._batch_size)
         if suffix in _READERS:
             return self._arrays(_READERS[suffix]([path], path, self._inputs), str(path), self._batch_size)
         if suffix == ".pb":
@@ -216,10 +226,10 @@ class _Opener:
         return media_files.from_files(root, files, modality, table, self._class_names)
 
     def _arrays(self, found: Iterable[Bundle], origin: str, batch_size: int | None) -> Samples:
-        return batches.samples_from(found, self._inputs, origin, batch_size=batch_size, limit=self._limit)
+        return batches.array_samples(found, self._inputs, origin, batch_size=batch_size, limit=self._limit)
 
     def _media(self, found: Media) -> Samples:
-        return media.samples_from(
+        return media.media_samples(
             found, self._inputs, self._preprocessor, batch_size=self._batch_size, limit=self._limit
         )
 
@@ -230,7 +240,7 @@ def _label_table(root: Path, files: list[Path]) -> Path | None:
 
 
 def _guarded(entries: Iterator[Any], origin: str) -> Iterator[Any]:
-    """Guards each draw, and not our own work between two."""
+    """Guards each draw, and not the work that is done between two draws."""
     while True:
         with user_code(origin):
             drawn = list(itertools.islice(entries, 1))

@@ -43,7 +43,7 @@ def _consonant(random: np.random.Generator) -> NDArray[Any]:
 
 
 def _shaped(source: NDArray[Any], centres: NDArray[Any], widths: NDArray[Any], peak: float) -> NDArray[Any]:
-    """`source` through resonators in series, faded in and out."""
+    """Passes `source` through resonators in series, and fades it in and out."""
     hertz = np.fft.rfftfreq(len(source), 1 / AUDIO_RATE)[:, None]
     response = np.prod(centres**2 / (centres**2 - hertz**2 + 1j * widths * hertz), axis=1)
     response[0] = 0

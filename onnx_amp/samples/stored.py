@@ -38,7 +38,7 @@ class StoredArray:
     def __getitem__(self, rows: Any) -> NDArray[Any]:
         if 0 in self.shape or not self.dtype.itemsize:
             return np.asarray(np.zeros(self.shape, self.dtype)[rows])
-        with _reading(self.origin):
+        with reading(self.origin):
             path, offset = self.locate()
             # Mapped anew for each read, so that the pages of earlier rows are not kept resident.
             flat = np.memmap(path, self.dtype, "r", offset, (math.prod(self.shape),))
@@ -97,26 +97,21 @@ def recalled(kept: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def open_npy(path: Path) -> StoredArray:
-    with _reading(str(path)), path.open("rb") as file:
-        shape, order, dtype = _header(file, str(path), path.stat().st_size)
-        start = file.tell()
-    return StoredArray(str(path), shape, dtype, order, lambda: (path, start))
+    with reading(str(path)), path.open("rb") as file:
+        return _stored(file, str(path), path.stat().st_size, lambda start: (path, start))
 
 
 def open_npz(path: Path, spool: Spool) -> dict[str, Value]:
     arrays: dict[str, Value] = {}
-    with _reading(str(path)), zipfile.ZipFile(path) as archive:
+    with reading(str(path)), zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             if not member.filename.endswith(".npy"):
                 continue
             name = member.filename.removesuffix(".npy")
-            origin = f"'{name}' in {path}"
-            with archive.open(member) as file:
-                shape, order, dtype = _header(file, origin, member.file_size)
-                start = file.tell()
             # A compressed member cannot be read from its middle, so it is unpacked once, when first needed.
             find = _find_in_place if member.compress_type == zipfile.ZIP_STORED else spool.unpack
-            arrays[name] = StoredArray(origin, shape, dtype, order, cache(partial(find, path, member, start)))
+            with archive.open(member) as file:
+                arrays[name] = _stored(file, f"'{name}' in {path}", member.file_size, partial(find, path, member))
     return arrays
 
 
@@ -127,7 +122,8 @@ def _find_in_place(path: Path, member: zipfile.ZipInfo, skip: int) -> Location:
         return path, file.tell() + sum(lengths) + skip
 
 
-def _header(file: IO[bytes], origin: str, size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def _stored(file: IO[bytes], origin: str, size: int, find: Callable[[int], Location]) -> StoredArray:
+    """Reads the header of an array in NumPy's format. `find` takes the header's length, and locates the elements."""
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, fortran_order, dtype = read(file)
     if dtype.hasobject:
@@ -137,11 +133,11 @@ def _header(file: IO[bytes], origin: str, size: int) -> tuple[tuple[int, ...], b
         )
     if file.tell() + math.prod(shape) * dtype.itemsize > size:
         raise InputError(f"{origin} is cut short: it is too small for {dtype}{list(shape)}.")
-    return shape, fortran_order, dtype
+    return StoredArray(origin, shape, dtype, fortran_order, cache(partial(find, file.tell())))
 
 
 @contextmanager
-def _reading(origin: str) -> Iterator[None]:
+def reading(origin: str) -> Iterator[None]:
     try:
         yield
     except InputError:

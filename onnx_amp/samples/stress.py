@@ -133,7 +133,7 @@ class Stress:
         return Sample(name, feeds)
 
     def _widen_range(self, signal: NDArray[Any]) -> None:
-        """For each channel of an image or feature of a table, since they have ranges of their own."""
+        """Keeps a range for each channel of an image or feature of a table, since they have ranges of their own."""
         kept = channel_axis(signal)
         has_features = not self._is_free(self._main, -1) and 1 < signal.ndim < 4 and signal.shape[-1] <= _MOST_FEATURES
         if kept is None and has_features:

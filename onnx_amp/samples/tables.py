@@ -1,8 +1,9 @@
 """Reads the labels of images and sounds from tables as spreadsheets and people save them."""
 
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -35,24 +36,24 @@ class Labels(NamedTuple):
 
 
 def read_labels(table: Path, files: Sequence[Path], class_names: Sequence[str]) -> Labels:
-    """The label of each file that the table lists. The column of file names is found by its content."""
+    """Returns the label of each file that the table lists.
+
+    The files are in the column that names the most different ones, and that column settles the delimiter too.
+    """
     index, lines = _FileIndex(table.parent, files), read_lines(table)
-    readings = {delimiter: split_rows(lines, delimiter) for delimiter in DELIMITERS}
-    found = Counter(
-        (delimiter, column)
-        for delimiter, rows in readings.items()
-        for row in rows
-        for column, cell in enumerate(row.cells)
-        if len(row.cells) > 1 and index.find(cell)
-    )
-    if not found:
+    names = {
+        (delimiter, column): set(filter(index.find, cells))
+        for delimiter in DELIMITERS
+        for column, cells in enumerate(_columns(split_rows(lines, delimiter)))
+    }
+    if not any(names.values()):
         raise InputError(
             f"{table} has no row with a label and the name of a file in its folder. "
             f"Rows look like: {files[0].relative_to(table.parent).as_posix()},3"
         )
-    # Row numbers or labels may match files named 0.jpg and 1.jpg, but the true column names the most files.
-    delimiter, column = max(found, key=lambda key: index.evidence(readings[key[0]], key[1]))
-    rows = readings[delimiter]
+    # Row numbers or labels may match files named 0.jpg and 1.jpg as well, so the longer names win a tie.
+    delimiter, column = max(names, key=lambda key: (len(names[key]), len("".join(names[key]))))
+    rows = split_rows(lines, delimiter)
     start = next(i for i, row in enumerate(rows) if index.names_a_file(cell_at(row.cells, column)))
     header = _header(rows[:start])
     body = [row for row in rows[start:] if row.cells != header and not _is_remark(row.cells, column, index)]
@@ -108,12 +109,13 @@ class _FileIndex:
         return next((self._by_path[tail] for tail in shorter if tail in self._by_path), [])
 
     def names_a_file(self, cell: str) -> bool:
-        """True for a missing file too, whose row must not pass for a header."""
+        """Returns True for a missing file too, whose row must not pass for a header."""
         return bool(self.find(cell)) or PurePosixPath(_folded(unwrapped(cell))).suffix in self._suffixes
 
-    def evidence(self, rows: list[Row], column: int) -> tuple[int, int]:
-        cells = [cell for row in rows if len(row.cells) > 1 and self.find(cell := cell_at(row.cells, column))]
-        return len(set(cells)), sum(map(len, cells))
+
+def _columns(rows: list[Row]) -> list[set[str]]:
+    """Returns the different cells of each column. A row of one cell, such as a title, is in no column."""
+    return [set(cells) for cells in zip_longest(*(row.cells for row in rows if len(row.cells) > 1), fillvalue="")]
 
 
 def _header(above: list[Row]) -> list[str]:
@@ -134,7 +136,7 @@ def _label_column(table: Path, header: list[str], body: list[Row], file_column: 
 
 
 def _is_remark(cells: list[str], file_column: int, index: _FileIndex) -> bool:
-    """A comment, or a footer such as a total."""
+    """Returns whether the row is a comment, or a footer such as a total."""
     if index.find(cell_at(cells, file_column)):
         return False
     first = next(cell for cell in cells if cell)

@@ -1,15 +1,15 @@
 """Reads texts and pairs of texts, with their labels, from files and from Python objects."""
 
 import itertools
-import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.preprocess import Text
-from onnx_amp.samples.json_list import json_entries
+from onnx_amp.samples.json_files import json_entries, json_lines
+from onnx_amp.samples.media import Item, Media, text_item
 from onnx_amp.samples.rows import (
     DELIMITERS,
     Row,
@@ -47,34 +47,25 @@ _SENTENCE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
 _WHICH_COLUMNS = "a column named 'text', or a pair such as 'text' and 'text_pair' or 'query' and 'passage'"
 
 
-class Entry(NamedTuple):
-    name: str
-    text: Text
-    label: str | None = None
-
-
-class Texts(NamedTuple):
-    entries: list[Entry]
-    notes: list[str]
-
-
-def read_texts(path: Path, name: str, class_names: Sequence[str]) -> Texts:
+def read_texts(path: Path, name: str, class_names: Sequence[str]) -> Media:
     """Returns a text for each line, row or JSON entry. `name` is how reports call the file."""
     match path.suffix.casefold():
         case ".csv" | ".tsv":
             return _from_table(path, name, class_names)
         case ".jsonl":
-            return from_objects(((f"{name}:{line}", entry) for line, entry in _json_lines(path)), str(path))
+            numbered = json_lines(path, map(trimmed, read_lines(path)))
+            return from_records(((f"{name}:{line}", entry) for line, entry in numbered), str(path))
         case ".json":
-            rows = (row for entry, _ in json_entries(path) for row in rows_of(entry))
-            return from_objects(((f"{name}[{index}]", row) for index, row in enumerate(rows)), str(path))
-    return Texts([Entry(f"{name}:{line}", text) for line, text in _lines(path)], [])
+            rows = (row for entry in json_entries(path) for row in rows_of(entry))
+            return from_records(((f"{name}[{index}]", row) for index, row in enumerate(rows)), str(path))
+    lines = enumerate(map(trimmed, read_lines(path)), start=1)
+    return Media(str(path), "text", [text_item(f"{name}:{line}", text) for line, text in lines if text])
 
 
 def is_text(entry: Any, input_names: Collection[str]) -> bool:
     """Returns whether an entry of the user's data is a text, a pair or a record of them, and not arrays."""
     if isinstance(entry, Mapping):
-        has_text = bool(_text_columns(list(entry))) or any(is_text(value, ()) for value in entry.values())
+        has_text = bool(text_columns(list(entry))) or any(is_text(value, ()) for value in entry.values())
         return has_text and not any(key in input_names for key in entry)
     return isinstance(entry[0] if isinstance(entry, list | tuple) and entry else entry, str)
 
@@ -84,7 +75,7 @@ def rows_of(entry: Any) -> list[Any]:
     if not isinstance(entry, Mapping):
         return [entry]
     columns = {key: value for key, value in entry.items() if _is_column(value)}
-    names = _text_columns(list(entry))
+    names = text_columns(list(entry))
     if not names or not all(name in columns for name in names):
         return [entry]
     if len({len(column) for column in columns.values()}) > 1:
@@ -97,23 +88,23 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
-def from_objects(objects: Iterable[tuple[str, Any]], origin: str) -> Texts:
+def from_records(objects: Iterable[tuple[str, Any]], origin: str) -> Media:
     """Each object comes with its name, and is a string, a tuple of one or two with maybe a class index, or a dict."""
     records = [(name, _record(entry, f"{origin}: {name}")) for name, entry in objects]
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     label_key = None if (place := column_named(keys, LABEL_HEADERS)) is None else keys[place]
-    entries, used = [], dict.fromkeys([label_key])
+    items, used = [], dict.fromkeys([label_key])
     for name, record in records:
-        if not (columns := _text_columns(list(record))):
+        if not (columns := text_columns(list(record))):
             raise InputError(f"{origin}: {name} needs {_WHICH_COLUMNS}. It has {some(list(map(repr, record)), 6)}.")
         if lacking := [key for key in columns if not isinstance(record[key], str)]:
             raise InputError(f"{origin}: {name} has no string under {lacking[0]!r}.")
         label: Any = record.get(label_key or "")
         label = label.item() if hasattr(label, "item") else label  # a number of NumPy's or of PyTorch's
-        entries.append(Entry(name, _text([record[key] for key in columns]), None if label is None else str(label)))
+        items.append(text_item(name, _text([record[key] for key in columns]), None if label is None else str(label)))
         used |= dict.fromkeys(columns)
     others = [(key, [str(record.get(key) or "") for _, record in records]) for key in keys if key not in used]
-    return Texts(entries, _account_for(others, entries, origin))
+    return Media(origin, "text", items, notes=_account_for(others, items, origin))
 
 
 def _record(entry: Any, where: str) -> Mapping[str, Any]:
@@ -130,17 +121,17 @@ def _text(parts: Sequence[str]) -> Text:
     return parts[0] if len(parts) == 1 else (parts[0], parts[1])
 
 
-def _text_columns(header: Sequence[Any]) -> list[Any]:
+def text_columns(header: Sequence[Any]) -> list[Any]:
     """Returns the two names of a pair, or the name of a lone text, or none."""
     by_name = {column_name(str(cell)): cell for cell in reversed(header)}
     choices: list[Sequence[str]] = [*_PAIRS, *([name] for name in _SINGLES)]
     return next(([by_name[name] for name in names] for names in choices if all(map(by_name.get, names))), [])
 
 
-def _account_for(others: Sequence[tuple[str, Sequence[str]]], entries: Sequence[Entry], origin: str) -> list[str]:
+def _account_for(others: Sequence[tuple[str, Sequence[str]]], items: Sequence[Item], origin: str) -> list[str]:
     """Returns a note on the columns that the model is not fed, and refuses one that may be the second of a pair."""
     others = [(key, cells) for key, cells in others if any(cells)]
-    for key, cells in others if all(isinstance(entry.text, str) for entry in entries) else ():
+    for key, cells in others if all(isinstance(item.load(), str) for item in items) else ():
         has_sentences = 2 * sum(bool(_SENTENCE.search(cell)) for cell in cells) >= sum(map(bool, cells))
         if column_name(key) in _TEXT_NAMES or (has_sentences and not _NO_INPUT.search(column_name(key))):
             raise InputError(
@@ -151,13 +142,13 @@ def _account_for(others: Sequence[tuple[str, Sequence[str]]], entries: Sequence[
     return [f"The model was not fed {counted(len(others), 'other column')} of {origin}: {names}."] if others else []
 
 
-def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Texts:
+def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Media:
     titles, header, body = _table(table)
     require_single(table, body)
-    columns = [header.index(cell) for cell in _text_columns(header)]
+    columns = [header.index(cell) for cell in text_columns(header)]
     label_column = column_named(header, LABEL_HEADERS)
     totals = [body.pop()] if _ends_with_total(body, label_column) else []
-    entries, used, blank = [], [], []
+    items, used, blank = [], [], []
     for row in (row for row in body if len(header) == 1 or row.cells != header):
         where = f"{table}, line {row.line}"
         if any(row.cells[len(header) :]):
@@ -172,10 +163,10 @@ def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Texts:
         if label is not None and is_no_label(label, class_names):
             raise InputError(f"{where} has no label.")
         text = _text([as_written(cells[column], header[column]) for column in columns])
-        entries.append(Entry(f"{name}:{row.line}", text, label))
+        items.append(text_item(f"{name}:{row.line}", text, label))
         used.append(cells)
     unused = [column for column in range(len(header)) if column not in (*columns, label_column)]
-    notes = _account_for([(header[i], [cells[i] for cells in used]) for i in unused], entries, str(table))
+    notes = _account_for([(header[i], [cells[i] for cells in used]) for i in unused], items, str(table))
     remarks = {
         "Left out {} above the header of": [f"line {row.line}" for row in titles],
         "Left out {} of totals in": [f"line {row.line}" for row in totals],
@@ -183,7 +174,7 @@ def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Texts:
         "Read {} with line breaks inside quotes in": [f"line {row.line}" for row in body if row.last_line > row.line],
     }
     notes += [f"{what.format(counted(len(at), 'row'))} {table}: {some(at)}." for what, at in remarks.items() if at]
-    return Texts(entries, notes)
+    return Media(str(table), "text", items, notes=notes)
 
 
 def _ends_with_total(body: Sequence[Row], label_column: int | None) -> bool:
@@ -201,15 +192,15 @@ def _table(table: Path) -> tuple[list[Row], list[str], list[Row]]:
     found = []
     for rows in readings.values():
         # The first will do, since a later text may itself read like a header: "Content, not form".
-        start = next((i for i, row in enumerate(rows) if len(row.cells) > 1 and _text_columns(row.cells)), None)
+        start = next((i for i, row in enumerate(rows) if len(row.cells) > 1 and text_columns(row.cells)), None)
         if start is not None:
             found.append((rows[:start], rows[start], rows[start + 1 :]))
     rows = readings["\t" if table.suffix.casefold() == ".tsv" else ","]
     is_title = any(
-        column_named(header.cells, LABEL_HEADERS) is not None or len(_text_columns(header.cells)) > 1
+        column_named(header.cells, LABEL_HEADERS) is not None or len(text_columns(header.cells)) > 1
         for _, header, _ in found
     )
-    start = next((i for i, row in enumerate(rows) if len(row.cells) == 1 and _text_columns(row.cells)), None)
+    start = next((i for i, row in enumerate(rows) if len(row.cells) == 1 and text_columns(row.cells)), None)
     if start is not None and not is_title:
         # With one column, a delimiter outside quotes is part of the text.
         body = [
@@ -223,15 +214,3 @@ def _table(table: Path) -> tuple[list[Row], list[str], list[Row]]:
         raise InputError(f"{table} needs a header with {_WHICH_COLUMNS}, and optionally one named 'label'.")
     titles, header, body = min(found, key=lambda each: (each[1].line, -len(each[1].cells)))
     return titles, header.cells, body
-
-
-def _lines(path: Path) -> list[tuple[int, str]]:
-    return [(number, text) for number, line in enumerate(read_lines(path), start=1) if (text := trimmed(line))]
-
-
-def _json_lines(path: Path) -> Iterator[tuple[int, Any]]:
-    for number, line in _lines(path):
-        try:
-            yield number, json.loads(line)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {number} is not valid JSON: {error.msg}.") from error

@@ -94,6 +94,11 @@ def test_labels_are_not_taken_for_numbered_files(tmp_path):
     assert labels_of(opened(tmp_path)) == {"0.png": 1, "1.png": 0}
 
 
+def test_files_are_in_the_column_that_names_the_most(tmp_path):
+    (paint(tmp_path, "0.png", "1.png", "2.png") / "labels.csv").write_text("Export 1\n1;0\n1;1\n0;2")
+    assert labels_of(opened(tmp_path)) == {"0.png": 1, "1.png": 1, "2.png": 0}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

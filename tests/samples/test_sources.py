@@ -7,10 +7,10 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
-from polygraphy.json import save_json
+from polygraphy.json import save_json, to_json
 
 from onnx_amp.errors import InputError
-from onnx_amp.samples import json_list, open_samples
+from onnx_amp.samples import json_files, open_samples
 from tests.samples.inputs import feeds_of, ramp, spec
 
 INPUTS = [spec("x", 1, "length"), spec("x/mask", 1, "length", dtype="int64")]
@@ -55,6 +55,15 @@ def plain_json(folder):
     return folder / "inputs.json"
 
 
+def json_lines(folder):
+    (folder / "inputs.jsonl").write_text("\r\n\r\n".join(map(one_line, FEEDS)), encoding="utf-8-sig")
+    return folder / "inputs.jsonl"
+
+
+def one_line(feeds):
+    return json.dumps(json.loads(to_json(feeds)))
+
+
 def onnx_test_data(folder):
     for index, feeds in enumerate(FEEDS):
         (case := folder / f"test_data_set_{index}").mkdir()
@@ -80,7 +89,7 @@ def script(folder):
     "write",
     [
         *(npz_folder, npy_by_prefix, npy_by_subfolder, polygraphy_file, polygraphy_folder, plain_json),
-        *(onnx_test_data, script),
+        *(json_lines, onnx_test_data, script),
         pytest.param(lambda folder: iter(FEEDS), id="iterator"),
         pytest.param(lambda folder: lambda: FEEDS, id="function"),
         pytest.param(lambda folder: [tuple(feeds.values()) for feeds in FEEDS], id="tuples"),
@@ -196,6 +205,9 @@ def test_nothing_is_unpickled(tmp_path, name):
         ("x.json", "[]", "no samples"),
         ("x.json", '[{"x": {"array": "AAAA"}}]', "cannot be decoded"),
         ("x.json", '[{"x": [[1], [2, 3]]}]', "not an array"),
+        ("x.jsonl", '{"x": [1]}\n{"x": [2', "line 2 is not valid JSON"),
+        ("x.jsonl", '{"x": [1]}\n[2]', "does not hold inputs"),
+        ("x.jsonl", '{"x": [1], "text": "Hello"}', "Make a recipe"),
         ("input_0.pb", "not a tensor", "as an ONNX tensor"),
         ("x.h5", "", "Use .npz"),
         ("x.txt", "Hello", "Make a recipe"),
@@ -234,8 +246,9 @@ def test_saved_outputs_are_not_fed_as_inputs(tmp_path):
     assert "output" in samples.notes[0]
 
 
-def test_a_long_json_list_is_not_held_in_memory(tmp_path):
-    save_json([{"x": ramp(1, 50_000) + index} for index in range(100)], str(path := tmp_path / "inputs.json"))
+def test_json_lines_are_not_held_in_memory(tmp_path):
+    path = tmp_path / "inputs.jsonl"
+    path.write_text("\n".join(one_line({"x": ramp(1, 50_000) + index}) for index in range(100)))
     tracemalloc.start()
     firsts = [sample.feeds["x"][0, 0] for sample in open_samples(path, [spec("x", 1, 50_000)])]
     _, peak = tracemalloc.get_traced_memory()
@@ -244,10 +257,15 @@ def test_a_long_json_list_is_not_held_in_memory(tmp_path):
     assert peak < path.stat().st_size / 3
 
 
-@pytest.mark.parametrize("chunk", [1, 2, 3, 7, 64])
+def test_a_json_file_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "_LARGEST_JSON", 1000)
+    (path := tmp_path / "x.json").write_text("not JSON " * 200)
+    with pytest.raises(InputError, match=r"1\.8 kB.*up to 1\.0 kB\. Save it as a \.jsonl file"):
+        open_samples(path, [spec("x", 1)])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
-def test_json_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, chunk, encoding):
-    monkeypatch.setattr(json_list, "_CHUNK", chunk)
+def test_json_reads_the_same_in_any_encoding(tmp_path, encoding):
     path, text = tmp_path / "x.json", '[{"x": [1]} ,\n {"x": [22], "note": "é],"},{"x": [3]}\n]\n'
     path.write_text(text, encoding)
     assert [feed.item() for feed in feeds_of(open_samples(path, [spec("x", 1)]))] == [1, 22, 3]
