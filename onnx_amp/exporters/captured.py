@@ -1,4 +1,4 @@
-"""What every exporter hands back: a graph, and the framework's own answers to check it against."""
+"""Every exporter hands back a graph, and the framework's own outputs to check it against."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ class Original(Protocol):
 
     @property
     def name(self) -> str:
-        """Such as "PyTorch 2.13.0"."""
+        """Returns the framework and its version, such as "PyTorch 2.13.0"."""
 
     def run(self, feeds: Feeds) -> Sequence[NDArray[Any]]:
         """Returns its outputs, or raises RefusedError. Inputs and outputs are in the order of the graph's."""
@@ -114,8 +114,8 @@ def axis_sizes(feeds: Feeds, axes: DynamicAxes) -> dict[str, int]:
     return {axis: feeds[name].shape[index] for name in axes for index, axis in axes[name].items()}
 
 
-def resized(feeds: Feeds, axes: DynamicAxes, sizes: Mapping[str, int]) -> Feeds:
-    """The feeds cut or repeated to new sizes, so that ids, masks and pixels stay valid."""
+def at_sizes(feeds: Feeds, axes: DynamicAxes, sizes: Mapping[str, int]) -> Feeds:
+    """Returns the feeds cut or repeated to new sizes, so that ids, masks and pixels stay valid."""
     result = dict(feeds)
     for name in axes:
         for index, axis in axes[name].items():
@@ -125,7 +125,7 @@ def resized(feeds: Feeds, axes: DynamicAxes, sizes: Mapping[str, int]) -> Feeds:
 
 
 def other_sizes(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
-    """Sizes at which to try a graph again, best first: the framework may refuse some of them.
+    """Yields sizes at which to try a graph again, best first: the framework may refuse some of them.
 
     Doubling and halving keep a side divisible by a stride or a patch.
     """

@@ -25,7 +25,7 @@ _OWNERS = {".model.": ".model.", "._backbone.": "."}
 
 
 def without_timm(config: Any) -> dict[str, Any]:
-    """Keywords for `from_pretrained` that swap the backbone in `config`; none where transformers has no equal."""
+    """Returns keywords for `from_pretrained` that swap the backbone in `config`, if transformers has its equal."""
     timm = getattr(config, "backbone_config", None)
     if timm is None or getattr(timm, "model_type", None) != "timm_backbone":
         return {}

@@ -57,7 +57,7 @@ def find_example(files: HubFiles, model: Any, main_input: str, *, any_image_size
 
 
 def _of_any_size(photos: Feeds) -> Example:
-    """Traced on small images. A padded one at the processor's own size, which no stride need divide, checks it."""
+    """Traces on small images, and checks on a padded one at the processor's own size, which no stride need divide."""
     axes = {name: {0: BATCH, array.ndim - 2: "height", array.ndim - 1: "width"} for name, array in photos.items()}
     small = {name: _resampled(array) for name, array in photos.items()}
     return Example(small, axes, [{name: array[-1:] for name, array in photos.items()}])
@@ -84,7 +84,7 @@ def _images(sizes: tuple[tuple[int, int], ...]) -> list[Any]:
 
 
 def _from_config(files: HubFiles, config: Any, main_input: str) -> Feeds:
-    """For a checkpoint that was saved without its tokenizer or processor."""
+    """Makes up inputs for a checkpoint that was saved without its tokenizer or processor."""
     random = np.random.default_rng(0)
     if main_input == "input_ids":
         mask = np.arange(8) < np.array([[8], [5]])

@@ -57,11 +57,11 @@ class HubFiles:
         raise InputError(f"{self.location} has no weights: neither model.safetensors nor pytorch_model.bin.")
 
     def settings(self, name: str) -> Any:
-        """A JSON file's content; None when there is no such file."""
+        """Returns a JSON file's content, or None when there is no such file."""
         return read_json(self.folder / name) if (self.folder / name).is_file() else None
 
     def companions(self) -> list[Path]:
-        """The files that must lie beside a generator's graphs. Its settings may name the repository's code."""
+        """Returns the files that must lie beside a generator's graphs. Its settings may name the repository's code."""
         code = [path for pattern in _CODE for path in self.folder.glob(pattern)] if self.with_code else []
         return sorted(path for path in (*filter(is_companion, self.folder.iterdir()), *code) if path.is_file())
 
@@ -75,7 +75,7 @@ class HubFiles:
         return files_fingerprint([*self.local_files(weights=weights), *others], self.folder)
 
     def local_files(self, *, weights: bool) -> list[Path]:
-        """What is known to be read from a folder of the user's; nothing for a repository."""
+        """Returns the files that are known to be read from a folder of the user's. A repository has none."""
         if not isinstance(self.location, Path):
             return []
         patterns = [*_SETTINGS, *_CODE, "*/config.json", *(_WEIGHTS if weights else [])]
@@ -95,7 +95,7 @@ class HubFiles:
         return [self.folder / str(name) for name in names]
 
     def _holds_all(self, pattern: str) -> bool:
-        """True for one unsharded file. Of shards, some may be missing after an interrupted download."""
+        """Returns whether the weights are here as one file. An interrupted download may have left out some shards."""
         return (self.folder / pattern.replace("*", "")).is_file()
 
     def _download(self, what: str, patterns: list[str], revision: str | None) -> Path:
@@ -131,6 +131,6 @@ def is_companion(path: Path) -> bool:
 
 
 def files_fingerprint(paths: Iterable[Path], root: Path | None = None) -> str:
-    """Of the files' content and their names, which start from `root` if that is given, wherever their folder lies."""
+    """Hashes the files' content and names. The names start from `root` if that is given, wherever it lies."""
     names = {path: os.path.relpath(path, root or path.parent) for path in sorted(set(paths)) if path.is_file()}
     return hashlib.sha256(repr([(name, sha256(path)) for path, name in names.items()]).encode()).hexdigest()

@@ -2,23 +2,17 @@
 
 import inspect
 from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from onnx_amp.exporters.captured import Captured, Original
 from onnx_amp.exporters.hub_about import find_about
-from onnx_amp.exporters.hub_example import Example, find_example
+from onnx_amp.exporters.hub_example import find_example
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_load import load_model
 from onnx_amp.exporters.hub_pooling import find_pooling, has_pooling
-from onnx_amp.exporters.hub_tasks import FEATURES, HubTask, find_task
-from onnx_amp.exporters.torch_flat import Head
-from onnx_amp.exporters.torch_module import original_of, trace_module
-from onnx_amp.exporters.torch_sizes import sizes_kept_symbolic
-from onnx_amp.graph.metadata import About
+from onnx_amp.exporters.hub_tasks import FEATURES, find_task
+from onnx_amp.exporters.torch_module import TorchModel
 from onnx_amp.options.declared import ExportOptions
 
 
@@ -34,39 +28,8 @@ class Encoder(torch.nn.Module):  # type: ignore[misc]
         return self.encoder(**inputs)
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    """The model as its task calls it."""
-
-    module: Any
-    inputs: dict[str, Any]
-    head: Head
-    example: Example
-    task: HubTask
-    about: About | None
-    notes: list[str]
-    left_out: str | None
-
-
-def trace_hub_model(files: HubFiles, options: ExportOptions) -> Captured:
-    model = _prepared(files, options)
-    if options.dynamic_axes is None:
-        options = options.updated(dynamic_axes=model.example.axes)
-    with sizes_kept_symbolic(model.module) if model.task.any_image_size else nullcontext():
-        traced = trace_module(model.module, model.inputs, options, model.head, model.example.others)
-    if model.about:
-        model.about.write_to(traced.model)
-    traced.task, traced.revision, traced.notes = model.task.name, files.commit, model.notes + traced.notes
-    traced.left_out = model.left_out
-    return traced
-
-
-def original_of_hub_model(files: HubFiles, options: ExportOptions) -> Original:
-    model = _prepared(files, options)
-    return original_of(model.module, model.inputs, options, model.head)
-
-
-def _prepared(files: HubFiles, options: ExportOptions) -> _Prepared:
+def load_hub_model(files: HubFiles, options: ExportOptions) -> TorchModel:
+    """Returns the model as its task calls it."""
     task = find_task(files.settings("config.json"), options.task)
     loaded = load_model(files, task)
     model, left_out = loaded.model, loaded.left_out
@@ -93,5 +56,16 @@ def _prepared(files: HubFiles, options: ExportOptions) -> _Prepared:
         return {name: result.get(name) for name in loaded.outputs}
 
     no_cache = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-    module = Encoder(model) if loaded.encoder_only else model
-    return _Prepared(module, {**example.feeds, **no_cache}, head, example, task, about, notes, left_out)
+    return TorchModel(
+        Encoder(model) if loaded.encoder_only else model,
+        {**example.feeds, **no_cache},
+        options.updated(dynamic_axes=example.axes) if options.dynamic_axes is None else options,
+        head=head,
+        others=example.others,
+        keeps_sizes_symbolic=task.any_image_size,
+        about=about,
+        task=task.name,
+        revision=files.commit,
+        left_out=left_out,
+        notes=notes,
+    )

@@ -14,7 +14,7 @@ class Pooling:
     normalize: bool
 
     def __call__(self, tokens: Any, mask: Any) -> Any:
-        """The same arithmetic, guards included, as sentence-transformers."""
+        """Pools with the same arithmetic as sentence-transformers, guards included."""
         if self.mode == "cls":
             pooled = tokens[:, 0]
         else:

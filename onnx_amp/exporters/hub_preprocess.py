@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,7 +30,7 @@ _FRAMES_A_SECOND = 100  # of a filter bank
 
 
 def hub_preprocessor(files: HubFiles, max_length: int | None = None) -> "HubPreprocessor | None":
-    """None when the model came without a tokenizer or a processor."""
+    """Returns None when the model came without a tokenizer or a processor."""
     if settings := _processor_settings(files):
         return HubPreprocessor(files, "audio" if "sampling_rate" in settings else "image")
     if has_tokenizer(files):
@@ -51,14 +51,6 @@ def has_tokenizer(files: HubFiles) -> bool:
     return any((files.folder / name).is_file() for name in _TOKENIZER_FILES)
 
 
-class Loaded(NamedTuple):
-    processor: Any
-    """transformers' own object."""
-    keywords: dict[str, Any]
-    """What it is called with, besides the batch."""
-    applies_chat_template: bool
-
-
 class HubPreprocessor:
     def __init__(
         self,
@@ -71,7 +63,7 @@ class HubPreprocessor:
     ) -> None:
         self._is_chat = is_chat
         self.modality = modality
-        self._files = files
+        self.files = files
         self._max_length = max_length
         self._image_size = image_size
         self._fixed_length: int | None = None
@@ -79,15 +71,15 @@ class HubPreprocessor:
         self._placements: dict[tuple[int, int], Placement] = {}
 
     def at_size(self, height: int, width: int) -> "HubPreprocessor":
-        """The same processor, stretching every image to one size."""
-        return HubPreprocessor(self._files, self.modality, self._max_length, (height, width))
+        """Returns the same processor, stretching every image to one size."""
+        return HubPreprocessor(self.files, self.modality, self._max_length, (height, width))
 
     def as_chat(self) -> "HubPreprocessor":
         """Each text becomes a user's turn, if the tokenizer has a template for that."""
-        return HubPreprocessor(self._files, self.modality, self._max_length, is_chat=True)
+        return HubPreprocessor(self.files, self.modality, self._max_length, is_chat=True)
 
     def for_inputs(self, inputs: Sequence[TensorSpec]) -> "HubPreprocessor":
-        """The same tokenizer, giving the length and the token types that this graph takes."""
+        """Returns the same tokenizer, giving the length and the token types that this graph takes."""
         if self.modality != "text":
             return self
         fitted = copy.copy(self)
@@ -97,19 +89,12 @@ class HubPreprocessor:
         fitted._takes_token_types = any(spec.name == _TOKEN_TYPES for spec in inputs)
         return fitted
 
-    def loaded(self) -> Loaded:
-        return Loaded(self._processor, self._call_keywords, self._has_template)
-
-    @property
-    def files(self) -> HubFiles:
-        return self._files
-
     def spell(self, tokens: Sequence[int]) -> str:
-        return str(self._processor.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(self.processor.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     @cached_property
     def class_names(self) -> Sequence[str]:
-        config = self._files.settings("config.json") or {}
+        config = self.files.settings("config.json") or {}
         if not any(name.endswith("Classification") for name in config.get("architectures") or []):
             return []
         labels = config.get("id2label") or {}
@@ -117,13 +102,13 @@ class HubPreprocessor:
 
     @cached_property
     def sampling_rate(self) -> int:
-        return int((_processor_settings(self._files) or {}).get("sampling_rate") or AUDIO_RATE)
+        return int((_processor_settings(self.files) or {}).get("sampling_rate") or AUDIO_RATE)
 
     @property
     def token_limit(self) -> int | None:
-        """The most tokens that the model is fed, or None if nothing sets a limit."""
-        stated = self._max_length or self._fixed_length or real_limit(self._processor.model_max_length)
-        if self._max_length and self._has_template:
+        """Returns the most tokens that the model is fed, or None if nothing sets a limit."""
+        stated = self._max_length or self._fixed_length or real_limit(self.processor.model_max_length)
+        if self._max_length and self.has_template:
             stated = self._max_length + self._template_length
         positions = self._positions
         if positions and self._is_chat:  # the answer takes positions too
@@ -132,17 +117,17 @@ class HubPreprocessor:
 
     @cached_property
     def _positions(self) -> int | None:
-        return position_limit(self._files.settings("config.json") or {})
+        return position_limit(self.files.settings("config.json") or {})
 
     @property
     def fingerprint(self) -> str:
         settings = self.modality, self._max_length, self._image_size, self._is_chat, self._fixed_length
-        return f"{self._files.fingerprint(weights=False)} {settings}"
+        return f"{self.files.fingerprint(weights=False)} {settings}"
 
     def cut_of(self, item: Any) -> str | None:
         """Says how a text or a sound is cut, or returns None if the model gets all of it."""
         if self.modality == "text" and (limit := self.token_limit):
-            is_cut = self._length(self._turn(item) if self._has_template else item) > limit
+            is_cut = self._length(self._turn(item) if self.has_template else item) > limit
             is_asked = self._max_length is not None and limit >= self._max_length
             whose = "the recipe's max_length" if is_asked else "the most that the model takes"
             return f"Cut to {self._max_length if is_asked else limit:,} tokens, {whose}" if is_cut else None
@@ -151,7 +136,7 @@ class HubPreprocessor:
         return None
 
     def __call__(self, items: Sequence[Any]) -> dict[str, NDArray[Any]]:
-        with blamed_on_input(f"Cannot preprocess the samples for {self._files.location}"):
+        with blamed_on_input(f"Cannot preprocess the samples for {self.files.location}"):
             if self.modality == "text":
                 batch = self._texts(items)
             else:
@@ -166,24 +151,24 @@ class HubPreprocessor:
         return [self._placements[size] for size in sizes]
 
     def _texts(self, texts: Sequence[Text]) -> dict[str, Any]:
-        settings = self._call_keywords
+        settings = self.call_keywords
         padding = settings.pop("padding")
-        if self._has_template:
+        if self.has_template:
             texts = [self._turn(self._within_template(text)) for text in texts]
         encoded = [self._encode(text, **settings) for text in texts]
-        return dict(self._processor.pad(encoded, padding=padding, max_length=self._fixed_length, return_tensors="np"))
+        return dict(self.processor.pad(encoded, padding=padding, max_length=self._fixed_length, return_tensors="np"))
 
     def _encode(self, text: Text, **settings: Any) -> dict[str, list[int]]:
         # Only in a batch is an empty second text still part of a pair. A template writes its own special tokens.
-        batch = self._processor([text], verbose=False, **{"add_special_tokens": not self._has_template, **settings})
+        batch = self.processor([text], verbose=False, **{"add_special_tokens": not self.has_template, **settings})
         return {name: rows[0] for name, rows in batch.items()}
 
     def _length(self, text: Text) -> int:
         return len(self._encode(text)["input_ids"])
 
     @property
-    def _has_template(self) -> bool:
-        return self._is_chat and self.modality == "text" and bool(self._processor.chat_template)
+    def has_template(self) -> bool:
+        return self._is_chat and self.modality == "text" and bool(self.processor.chat_template)
 
     @cached_property
     def _template_length(self) -> int:
@@ -191,54 +176,55 @@ class HubPreprocessor:
 
     def _turn(self, text: Text) -> str:
         if not isinstance(text, str):
-            raise InputError(f"The samples are pairs, and the chat template of {self._files.location} takes one text.")
-        with blamed_on_input(f"Cannot apply the chat template of {self._files.location}"):
+            raise InputError(f"The samples are pairs, and the chat template of {self.files.location} takes one text.")
+        with blamed_on_input(f"Cannot apply the chat template of {self.files.location}"):
             turn = [{"role": "user", "content": text}]
-            return str(self._processor.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
+            return str(self.processor.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
 
     def _within_template(self, text: Text) -> Text:
         """Cuts the text itself, since the end of the template is what asks for an answer."""
         tokens = self._encode(text)["input_ids"]
         while self.token_limit and tokens and (excess := self._length(self._turn(text)) - self.token_limit) > 0:
             tokens = tokens[:-excess]
-            text = self._processor.decode(tokens, clean_up_tokenization_spaces=False)
+            text = self.processor.decode(tokens, clean_up_tokenization_spaces=False)
         return text
 
     def _sounds(self, waves: Sequence[NDArray[Any]]) -> dict[str, Any]:
-        return dict(self._processor(list(waves), return_tensors="np", **self._call_keywords))
+        return dict(self.processor(list(waves), return_tensors="np", **self.call_keywords))
 
     @property
-    def _call_keywords(self) -> dict[str, Any]:
+    def call_keywords(self) -> dict[str, Any]:
+        """Returns what the processor is called with, besides the batch."""
         if self.modality == "image":
             return self._resizing()
         if self.modality == "audio":
             # A spectrogram model such as Whisper has a fixed window, which its extractor pads to.
-            padding = "max_length" if hasattr(self._processor, "n_samples") else True
+            padding = "max_length" if hasattr(self.processor, "n_samples") else True
             return {"sampling_rate": self.sampling_rate, "padding": padding}
         return {
             "padding": "max_length" if self._fixed_length else "longest",
             "truncation": self.token_limit is not None,
             "max_length": self.token_limit,
-            "add_special_tokens": not self._has_template,
+            "add_special_tokens": not self.has_template,
             **({"return_token_type_ids": True} if self._takes_token_types else {}),
         }
 
     @cached_property
     def _window(self) -> int | None:
-        """The most of a sound that the extractor keeps: Whisper's and CLAP's count samples, and AST's frames."""
-        extractor = self._processor
+        """Returns how much of a sound the extractor keeps. Whisper's and CLAP's count samples, and AST's frames."""
+        extractor = self.processor
         if hasattr(extractor, "num_mel_bins") and (frames := getattr(extractor, "max_length", None)):
             return int(frames * self.sampling_rate // _FRAMES_A_SECOND)
         return real_limit(getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None))
 
     def _images(self, images: Sequence[Any]) -> dict[str, Any]:
         """Some processors keep each image's aspect, and leave it to their caller to make a batch of them."""
-        batch = dict(self._processor(list(images), **self._resizing()))
+        batch = dict(self.processor(list(images), **self._resizing()))
         if IMAGE_INPUT in batch:
             batch[IMAGE_INPUT] = stacked([np.asarray(pixels) for pixels in batch[IMAGE_INPUT]])
         if self._image_size and (given := batch[IMAGE_INPUT].shape[-2:]) != self._image_size:
             raise InputError(
-                f"The processor of {self._files.location} turns an image_size of {list(self._image_size)} into "
+                f"The processor of {self.files.location} turns an image_size of {list(self._image_size)} into "
                 f"{list(given)}. Choose that size, or use [preprocess.image]."
             )
         return batch
@@ -247,17 +233,18 @@ class HubPreprocessor:
         if self._image_size is None:
             return {}
         size = dict(zip(("height", "width"), self._image_size, strict=True))
-        off = {key: False for key in ("do_center_crop", "keep_aspect_ratio") if getattr(self._processor, key, False)}
+        off = {key: False for key in ("do_center_crop", "keep_aspect_ratio") if getattr(self.processor, key, False)}
         return {"do_resize": True, "size": size, **off}
 
     @cached_property
-    def _processor(self) -> Any:
-        folder = self._files.folder
+    def processor(self) -> Any:
+        """Loads transformers' own object."""
+        folder = self.files.folder  # A download is a step of its own, with its own errors.
         loader, settings = LOADERS[self.modality]
-        with step("Loading the preprocessor"), blamed_on_input(f"Cannot load {self._files.location}"):
+        with step("Loading the preprocessor"), blamed_on_input(f"Cannot load {self.files.location}"):
             transformers = import_extra("transformers", "export")
             processor = getattr(transformers, loader).from_pretrained(
-                folder, trust_remote_code=self._files.with_code, **settings
+                folder, trust_remote_code=self.files.with_code, **settings
             )
         if self.modality == "text":
             # The graph counts positions from the left, and the mask hides whichever token pads.

@@ -62,7 +62,7 @@ TASKS = (
 
 
 def architecture_of(config: Mapping[str, Any]) -> str:
-    """The class that saved the checkpoint; empty when the config does not say."""
+    """Returns the class that saved the checkpoint. It is empty when the config does not say."""
     return str((config.get("architectures") or [""])[0])
 
 

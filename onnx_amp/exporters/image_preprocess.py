@@ -20,7 +20,7 @@ _FITS_THAT_TAKE = {"resize": ("crop",), "multiple": ("aspect",), "fill": ("lette
 
 
 def _one_complaint(value: Any, validate: Any) -> Any:
-    """Otherwise pydantic makes one for each side of the union."""
+    """Makes one complaint, where pydantic would make one for each side of the union."""
     try:
         return validate(value)
     except ValidationError as error:
@@ -160,7 +160,7 @@ def _frame(steps: ImageSteps, width: int, height: int) -> _Frame:
 
 
 def timm_preprocessor(config: Mapping[str, Any]) -> ImagePreprocessor | None:
-    """From a timm repository's config.json. None for the rare model that wants no square RGB crop."""
+    """Reads a timm repository's config.json. Returns None for the rare model that wants no square RGB crop."""
     settings = config.get("pretrained_cfg", config)
     channels, height, width = settings.get("input_size", (0, 0, 0))
     if channels != 3 or height != width:

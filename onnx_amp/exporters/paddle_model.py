@@ -22,7 +22,7 @@ _IMAGENET = {"classes": 1000, "input_size": [3, 224, 224]}
 
 
 def find_graph(path: Path) -> Path | None:
-    """The graph file of a saved inference model, given its folder, its prefix or either of its files."""
+    """Returns the graph file of a saved inference model, given its folder, its prefix or either of its files."""
     if os.path.isdir(path):
         prefixes = [weights.with_suffix("") for weights in sorted(path.glob("*.pdiparams"))]
     else:
@@ -48,7 +48,7 @@ def start_saved(graph: Path, options: ExportOptions) -> AbstractContextManager[P
 def start_architecture(
     architecture: str, weights: HubFiles | None, options: ExportOptions
 ) -> AbstractContextManager[PaddleProcess]:
-    """One of paddle.vision.models, with a timm checkpoint whose layers have the same names."""
+    """Starts one of paddle.vision.models, with a timm checkpoint whose layers have the same names."""
     interpreter()  # before a download that would be in vain
     job: dict[str, Any] = {"architecture": architecture, "opset": options.opset, **_IMAGENET}
     checkpoint = None

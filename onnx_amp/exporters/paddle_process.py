@@ -106,7 +106,7 @@ def read_arrays(path: Path) -> list[NDArray[Any]]:
 
 
 def paddle_versions() -> str:
-    """Those of the Paddle packages in the other interpreter, read without importing them."""
+    """Returns the versions of the Paddle packages in the other interpreter, without importing them."""
     command = [interpreter(), "-I", "-c", _PRINT_VERSIONS]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout
 

@@ -32,7 +32,7 @@ def measure_placement(pixels_of: Callable[[Sequence[Any]], NDArray[Any]], size: 
 
 
 def _edges(pixels: NDArray[Any], fractions: NDArray[Any]) -> tuple[int, int]:
-    """Where the image starts and ends along one axis, given how far through it each of `pixels` is."""
+    """Returns where the image starts and ends along one axis, given how far through it each of `pixels` is."""
     margin = len(pixels) // 8  # resampling bends a ramp at its ends
     straight = slice(margin, len(pixels) - margin)
     if np.ptp(fractions[straight]) == 0:  # a side of one pixel

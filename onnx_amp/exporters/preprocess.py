@@ -23,7 +23,7 @@ class Placement(NamedTuple):
 
 
 def stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    """One batch, in which the smaller arrays end in zeros: for images, at the right and the bottom."""
+    """Returns one batch, in which the smaller arrays end in zeros: for images, at the right and the bottom."""
     largest = np.max([array.shape for array in arrays], axis=0)
     return np.stack([np.pad(array, [(0, extra) for extra in largest - array.shape]) for array in arrays])
 
@@ -34,14 +34,14 @@ class Preprocessor(Protocol):
 
     @property
     def class_names(self) -> Sequence[str]:
-        """By class index; empty for a model that is not a classifier."""
+        """Returns the names by class index. A model that is not a classifier has none."""
 
     @property
     def fingerprint(self) -> str:
         """Changes whenever the same items would give other arrays."""
 
     def __call__(self, items: Sequence[Any]) -> dict[str, NDArray[Any]]:
-        """One batch, by input name, from RGB PIL images, texts, or mono float arrays at the model's rate."""
+        """Returns one batch, by input name, from RGB PIL images, texts, or mono float arrays at the model's rate."""
 
     def placements(self, sizes: Sequence[tuple[int, int]]) -> list[Placement]:
-        """For one batch of images of these widths and heights, so that their labels can follow them."""
+        """Returns where each of a batch of images of these widths and heights lands, so that labels can follow it."""

@@ -36,7 +36,7 @@ def mark_dynamo_nodes(model: ir.Model, *, wrapped: bool) -> None:
 
 @contextmanager
 def recorded_scopes(flat: Any) -> Iterator[Scopes]:
-    """While the module runs, learn what the TorchScript exporter's scope names will stand for.
+    """Learns, while the module runs, what the TorchScript exporter's scope names will stand for.
 
     That exporter names a node after the modules being called, but by the last word of each path alone:
     "/encoder/layer.0/query/MatMul". Classes, and containers that are never called, are lost.
@@ -84,7 +84,7 @@ def record_classes(model: ir.Model, module: Any) -> None:
 
 
 def name_after_modules(model: ir.Model) -> None:
-    """Name nodes "encoder.layer.0.query/MatMul", which plans, reports and engine logs then show."""
+    """Names nodes "encoder.layer.0.query/MatMul", which plans, reports and engine logs then show."""
     taken: Counter[str] = Counter()
     for node in model.graph.all_nodes():
         path = node.metadata_props.get(MODULE_KEY)
@@ -110,7 +110,7 @@ def _mark(node: ir.Node, origin: Origin) -> None:
 
 
 def _last_word(path: str) -> str:
-    """As the exporter shortens a path: an index keeps the word before it."""
+    """Shortens a path as the exporter does: an index keeps the word before it."""
     words = path.split(".")
     start = max((index for index, word in enumerate(words) if not word.isnumeric()), default=0)
     return ".".join(words[start:])

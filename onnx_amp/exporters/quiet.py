@@ -19,7 +19,7 @@ _CAUSE_LENGTH = 300
 
 @contextmanager
 def step(description: str) -> Iterator[None]:
-    """A task whose only trace is its progress line."""
+    """Runs a task whose only trace is its progress line."""
     with progress.task(description), silenced():
         yield
 
@@ -39,7 +39,7 @@ def silenced() -> Iterator[None]:
 
 @contextmanager
 def blamed_on_input(what: str) -> Iterator[None]:
-    """Around a user's code or files, where any exception is theirs to mend and not a crash of ours."""
+    """Reports any exception as bad input. It goes around a user's code or files, which are theirs to mend."""
     try:
         yield
     except OnnxAmpError:
@@ -49,7 +49,7 @@ def blamed_on_input(what: str) -> Iterator[None]:
 
 
 def cause(error: BaseException) -> str:
-    """The first line of the innermost error; exporters wrap it in pages of advice."""
+    """Returns the first line of the innermost error, since exporters wrap it in pages of advice."""
     if os.environ.get(VERBOSE):
         logging.getLogger(__name__).error("The full error:", exc_info=error)
     while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):

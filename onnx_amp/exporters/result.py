@@ -35,7 +35,7 @@ class Export(Record):
 
     @property
     def where_matched(self) -> str:
-        """Such as "at 3 shapes and on 16 samples". It is empty if no check passed."""
+        """Returns a phrase such as "at 3 shapes and on 16 samples". It is empty if no check passed."""
         passed = [check.name for check in self.checks if check.status is Status.PASSED]
         samples = [f"on {name.removeprefix(ON_SAMPLES)}" for name in passed if name.startswith(ON_SAMPLES)]
         shapes = len(passed) - len(samples)
@@ -43,5 +43,5 @@ class Export(Record):
 
     @property
     def is_encoder_alone(self) -> bool:
-        """It is of a hub model whose decoder a whole export would have."""
+        """Returns whether this is the encoder of a hub model, whose decoder a whole export would have too."""
         return self.task == FEATURES.name and (self.left_out or "").startswith("the decoder of ")

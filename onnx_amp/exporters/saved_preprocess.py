@@ -36,7 +36,8 @@ def describe_preprocessor(preprocessor: Preprocessor) -> Preprocessing:
         described.image = preprocessor.steps.model_dump(mode="json", exclude_none=True)
         return described
     assert isinstance(preprocessor, HubPreprocessor)
-    processor, described.call, described.chat = preprocessor.loaded()
+    processor = preprocessor.processor
+    described.call, described.chat = preprocessor.call_keywords, preprocessor.has_template
     described.loader, keywords = LOADERS[preprocessor.modality]
     described.load = {**keywords, "trust_remote_code": preprocessor.files.with_code}
     folder, names = preprocessor.files.folder, {path.name for path in preprocessor.files.companions()}

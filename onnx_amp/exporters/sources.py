@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters import paddle_model
@@ -20,6 +20,9 @@ from onnx_amp.exporters.whole_layout import GENERATION_CONFIG
 from onnx_amp.graph.load import load, model_files
 from onnx_amp.options.declared import ExportOptions
 from onnx_amp.options.scripts import Script
+
+if TYPE_CHECKING:
+    from onnx_amp.exporters.torch_module import TorchModel
 
 _GRAPH_OPTIONS = frozenset({"opset", "fold_batchnorm"})
 _NAME_OPTIONS = frozenset({"input_names", "output_names"})
@@ -39,7 +42,7 @@ class Source(ABC):
         return None
 
     def files(self) -> list[Path]:
-        """The user's own files, which an export must not overwrite."""
+        """Returns the user's own files, which an export must not overwrite."""
         return []
 
     def check(self, options: ExportOptions) -> None:
@@ -116,22 +119,36 @@ class ProgramSource(StoredSource):
 
 
 @dataclass(frozen=True)
-class TransformersSource(StoredSource):
-    kind = "a transformers model"
-    accepted = (_MODULE_OPTIONS - {"input_names"}) | {"task", "revision", "trust_remote_code", "whole"}
+class HubSource(StoredSource):
+    """A PyTorch model whose files lie on the hub, or in a folder of the same layout."""
+
     hub: HubFiles
 
-    def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
-        self._prepare()
-        from onnx_amp.exporters.hub_model import trace_hub_model
+    @abstractmethod
+    def load(self, options: ExportOptions) -> "TorchModel": ...
 
-        return nullcontext(trace_hub_model(self.hub, options))
+    def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
+        return nullcontext(self.load(options).trace())
 
     def original(self, options: ExportOptions) -> AbstractContextManager[Original]:
-        self._prepare()
-        from onnx_amp.exporters.hub_model import original_of_hub_model
+        return nullcontext(self.load(options).original())
 
-        return nullcontext(original_of_hub_model(self.hub, options))
+    def fingerprint(self) -> str | None:
+        return self.hub.fingerprint(weights=True)
+
+    def files(self) -> list[Path]:
+        return self.hub.local_files(weights=True)
+
+
+class TransformersSource(HubSource):
+    kind = "a transformers model"
+    accepted = (_MODULE_OPTIONS - {"input_names"}) | {"task", "revision", "trust_remote_code", "whole"}
+
+    def load(self, options: ExportOptions) -> "TorchModel":
+        self._prepare()
+        from onnx_amp.exporters.hub_model import load_hub_model
+
+        return load_hub_model(self.hub, options)
 
     def original_generator(self, options: ExportOptions) -> OriginalGenerator:
         self._prepare()
@@ -146,14 +163,14 @@ class TransformersSource(StoredSource):
         return trace_whole_model(self.hub, options)
 
     def graph_names(self) -> list[str]:
-        """The graphs of a whole export."""
+        """Returns the graphs of a whole export."""
         self._prepare()
         from onnx_amp.exporters.whole_model import graph_names
 
         return graph_names(self.hub)
 
     def companion_names(self) -> list[str]:
-        """The files that a whole export has beside its graphs."""
+        """Returns the files that a whole export has beside its graphs."""
         return sorted({GENERATION_CONFIG, *(path.name for path in self.hub.companions())})
 
     def check(self, options: ExportOptions) -> None:
@@ -177,41 +194,24 @@ class TransformersSource(StoredSource):
         """A repository's code may load anything, and an adapter's base model lies elsewhere."""
         if self.hub.with_code or (self.hub.folder / "adapter_config.json").exists():
             return None
-        return self.hub.fingerprint(weights=True)
+        return super().fingerprint()
 
     def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
         return hub_preprocessor(self.hub, max_length)
 
-    def files(self) -> list[Path]:
-        return self.hub.local_files(weights=True)
 
-
-@dataclass(frozen=True)
-class TimmSource(StoredSource):
+class TimmSource(HubSource):
     kind = "a timm model"
     accepted = _MODULE_OPTIONS | {"revision"}
-    hub: HubFiles
 
-    def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
+    def load(self, options: ExportOptions) -> "TorchModel":
         _import_frameworks("timm", extra="timm")
-        from onnx_amp.exporters.timm_model import trace_timm_model
+        from onnx_amp.exporters.timm_model import load_timm_model
 
-        return nullcontext(trace_timm_model(self.hub, options))
-
-    def original(self, options: ExportOptions) -> AbstractContextManager[Original]:
-        _import_frameworks("timm", extra="timm")
-        from onnx_amp.exporters.timm_model import original_of_timm_model
-
-        return nullcontext(original_of_timm_model(self.hub, options))
-
-    def fingerprint(self) -> str:
-        return self.hub.fingerprint(weights=True)
+        return load_timm_model(self.hub, options)
 
     def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
         return timm_preprocessor(self.hub.settings("config.json") or {})
-
-    def files(self) -> list[Path]:
-        return self.hub.local_files(weights=True)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ SPELLINGS = (
 
 
 def find_source(text: str, options: ExportOptions, base: Path = Path()) -> Source | None:
-    """What `text` spells, with paths relative to `base`. None when it has the form of no source."""
+    """Returns the source that `text` spells, with paths relative to `base`, or None if it spells none."""
     scheme, _, name = text.partition(":")
     if scheme == "hf":
         location = base / name if name and os.path.isfile(base / name / "config.json") else name

@@ -12,14 +12,14 @@ from onnx_amp.graph.batchnorms import batchnorms, fold_batchnorms
 from onnx_amp.graph.dtypes import LOW_DTYPES
 from onnx_amp.graph.walk import all_values
 
-_OURS = "onnx_amp."
+_OWN_PREFIX = "onnx_amp."
 
 
 def fold_constants(model: ir.Model) -> None:
-    """Not onnxscript's whole optimizer: that folds BatchNorm, and takes `x + 1e-9` for `x + 0`."""
+    """Folds constants alone. onnxscript's whole optimizer would fold BatchNorm, and take `x + 1e-9` for `x + 0`."""
     optimizer = import_extra("onnxscript.optimizer", "export")
     passes.InlinePass()(model)
-    origins = {output.name: _ours(node) for node in model.graph.all_nodes() for output in node.outputs}
+    origins = {output.name: _own_metadata(node) for node in model.graph.all_nodes() for output in node.outputs}
     learnt = set(model.graph.initializers)
     transposed = {
         node.outputs[0].name: f"{weight.name}.T"
@@ -42,7 +42,7 @@ def _restore_origins(model: ir.Model, origins: Mapping[str | None, dict[str, str
         if output.name in origins:
             node.metadata_props.update(origins[output.name])
         elif users := output.consumers():
-            node.metadata_props.update(_ours(users[0]))
+            node.metadata_props.update(_own_metadata(users[0]))
 
 
 def _drop_made_up_biases(model: ir.Model, learnt: set[str]) -> None:
@@ -64,7 +64,7 @@ def lift_constants(model: ir.Model) -> None:
 
 
 def fold_in_fp32(model: ir.Model) -> None:
-    """Merge each BatchNormalization into the layer before it."""
+    """Merges each BatchNormalization into the layer before it."""
     for node in batchnorms(model):
         if any(value and value.dtype in LOW_DTYPES for value in node.inputs):
             raise InputError(f"BatchNorm is folded in FP32, and '{node.name}' is 16-bit. Fold, then convert.")
@@ -72,7 +72,7 @@ def fold_in_fp32(model: ir.Model) -> None:
 
 
 def rename_dimensions(model: ir.Model, names: Mapping[str, str]) -> None:
-    """Replace exporters' symbols, within expressions such as "2*s77" too."""
+    """Replaces exporters' symbols, within expressions such as "2*s77" too."""
 
     def readable(dim: int | ir.SymbolicDim) -> int | str | None:
         if isinstance(dim, int):
@@ -108,11 +108,11 @@ def strip_debug_text(model: ir.Model) -> None:
         graph.doc_string = None
         graph.metadata_props.clear()
         for node in graph:
-            kept = _ours(node)
+            kept = _own_metadata(node)
             node.doc_string = None
             node.metadata_props.clear()
             node.metadata_props.update(kept)
 
 
-def _ours(node: ir.Node) -> dict[str, str]:
-    return {key: text for key, text in node.metadata_props.items() if key.startswith(_OURS)}
+def _own_metadata(node: ir.Node) -> dict[str, str]:
+    return {key: text for key, text in node.metadata_props.items() if key.startswith(_OWN_PREFIX)}

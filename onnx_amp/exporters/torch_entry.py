@@ -11,7 +11,7 @@ import torch
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.captured import Captured
 from onnx_amp.exporters.quiet import blamed_on_input, step
-from onnx_amp.exporters.torch_module import trace_module
+from onnx_amp.exporters.torch_module import TorchModel
 from onnx_amp.exporters.torch_program import trace_program
 from onnx_amp.options.declared import ExportOptions
 from onnx_amp.options.scripts import Script, function_from, imports_forgotten
@@ -24,7 +24,7 @@ def trace_object(model: Any, example: Any, options: ExportOptions) -> Captured:
         raise InputError(f"Cannot export a {type(model).__name__}: expected a torch.nn.Module.")
     if example is None:
         raise InputError("A PyTorch module needs example inputs: a tensor, or a tuple or dict of them.")
-    return trace_module(model, example, options)
+    return TorchModel(model, example, options).trace()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""One FP32 eval module, whatever state training left the caller's in."""
+"""Makes one FP32 eval module, whatever state training left the caller's in."""
 
 import copy
 import functools
@@ -15,7 +15,7 @@ _COPIED = (torch.nn.Module, dict, list, tuple, set, types.MethodType, functools.
 
 
 def unwrapped(module: Any) -> Any:
-    """The model inside torch.compile and DataParallel, whose paths are the ones that its author knows."""
+    """Returns the model inside torch.compile and DataParallel, whose paths are the ones that its author knows."""
     while True:
         if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
             module = module.module
@@ -26,7 +26,7 @@ def unwrapped(module: Any) -> Any:
 
 
 def differences_from_eval(module: Any) -> list[str]:
-    """Notes on what the export will not take over from the module or from the calling code."""
+    """Returns notes on what the export will not take over from the module or from the calling code."""
     notes = []
     if any(layer.training for layer in module.modules()):
         notes.append("The module was in train mode; the export is of its eval mode.")
@@ -39,13 +39,13 @@ def differences_from_eval(module: Any) -> list[str]:
 
 
 def widened(tensor: Any) -> Any:
-    """On the CPU and, if it holds floats, in FP32. It shares memory where nothing had to change."""
+    """Returns the tensor on the CPU and, if it holds floats, in FP32. It shares memory where nothing changes."""
     tensor = tensor.detach().cpu()
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def eval_copy(module: Any) -> Any:
-    """A copy in eval mode and FP32. Weights that are FP32 already are shared, so it costs no memory."""
+    """Returns a copy in eval mode and FP32. Weights that are FP32 already are shared, so it costs no memory."""
     if isinstance(module, torch.jit.ScriptModule):
         return copy.deepcopy(module).cpu().float().eval()
     memo: dict[int, Any] = {}
@@ -66,7 +66,7 @@ def eval_copy(module: Any) -> Any:
 
 @contextmanager
 def plain_fp32() -> Iterator[None]:
-    """No gradients, no fused fast path and no autocast: neither the caller's, nor one inside `forward`."""
+    """Turns off gradients, the fused fast path and autocast, both the caller's and any inside `forward`."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())

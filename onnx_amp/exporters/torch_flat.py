@@ -50,7 +50,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
         return self.get_submodule(INNER)
 
     def call(self, tensors: Sequence[Any]) -> Call:
-        """The module's own arguments, with these tensors in the places of the example's."""
+        """Returns the module's own arguments, with these tensors in the places of the example's."""
         rest = iter(tensors)
         leaves = [self._constants[i] if i in self._constants else next(rest) for i in range(self._leaf_count)]
         arguments, keywords = pytree.tree_unflatten(leaves, self._structure)
@@ -67,7 +67,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
 
 
 def tensors_of(feeds: Feeds) -> tuple[Any, ...]:
-    """Copies, since a model may write to its inputs."""
+    """Returns copies, since a model may write to its inputs."""
     return tuple(torch.from_numpy(array.copy()) for array in feeds.values())
 
 
@@ -96,7 +96,7 @@ def _parameter_names(module: Any, count: int) -> list[str]:
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
-    """The parts of a container whose parts have names."""
+    """Returns the parts of a container whose parts have names."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):

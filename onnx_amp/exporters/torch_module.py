@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,50 +18,67 @@ from onnx_amp.exporters.captured import (
     DynamicAxes,
     Feeds,
     Probe,
+    at_sizes,
     axis_sizes,
     other_sizes,
     renamed,
-    resized,
 )
 from onnx_amp.exporters.quiet import VERBOSE, blamed_on_input, cause, silenced, step
 from onnx_amp.exporters.torch_eval import differences_from_eval, eval_copy, plain_fp32, unwrapped
 from onnx_amp.exporters.torch_flat import FlatModule, Head, as_call, tensors_of
 from onnx_amp.exporters.torch_original import PYTORCH, TorchOriginal
+from onnx_amp.exporters.torch_sizes import sizes_kept_symbolic
 from onnx_amp.files import scratch_folder
 from onnx_amp.graph.dtypes import LOW_DTYPES
+from onnx_amp.graph.metadata import About
 from onnx_amp.options.declared import ExportOptions
 
 
-def flattened(module: Any, example: Any, options: ExportOptions, head: Head | None = None) -> FlatModule:
-    """Returns an FP32 eval copy of the module, with the graph's signature."""
-    module = unwrapped(module)
-    with plain_fp32(), silenced(), blamed_on_input(f"Cannot copy {type(module).__name__} for export"):
-        return FlatModule(eval_copy(module), as_call(example), options.input_names, head)
+@dataclass(frozen=True)
+class TorchModel:
+    """A module and how it is called. It can be traced, or only run to check an earlier export."""
 
+    module: Any
+    example: Any
+    options: ExportOptions
+    head: Head | None = None
+    others: Sequence[Feeds] = ()
+    """The export is checked on these inputs too, which go by the graph's names."""
+    keeps_sizes_symbolic: bool = False
+    about: About | None = None
+    # The export's record takes the rest as they are.
+    task: str | None = None
+    revision: str | None = None
+    left_out: str | None = None
+    notes: Sequence[str] = ()
 
-def original_of(module: Any, example: Any, options: ExportOptions, head: Head | None = None) -> TorchOriginal:
-    """Returns what `trace_module` would hold its graph to, without the cost of a trace."""
-    flat = flattened(module, example, options, head)
-    return TorchOriginal(flat, flat.example)
+    def original(self) -> TorchOriginal:
+        """Returns what `trace` would hold its graph to, without the cost of a trace."""
+        module = unwrapped(self.module)
+        with plain_fp32(), silenced(), blamed_on_input(f"Cannot copy {type(module).__name__} for export"):
+            flat = FlatModule(eval_copy(module), as_call(self.example), self.options.input_names, self.head)
+        return TorchOriginal(flat, flat.example)
 
-
-def trace_module(
-    module: Any, example: Any, options: ExportOptions, head: Head | None = None, others: Sequence[Feeds] = ()
-) -> Captured:
-    """`others` are further inputs, by the graph's names, to check the export on."""
-    notes = differences_from_eval(unwrapped(module))
-    flat = flattened(module, example, options, head)
-    with plain_fp32():
-        with step("Running the model in PyTorch"):
-            outputs = output_names(flat, options)
-            axes = _dynamic_axes(flat, options.dynamic_axes, notes)
-            probes = probes_of(flat.probe, flat.example, axes)
-            with blamed_on_input("The model fails on its processor's own output"):
-                probes += [flat.probe(feeds) for feeds in others]
-        traced = _first_that_works(flat, outputs, axes, options)
-    traced.probes, traced.notes = probes, notes + traced.notes
-    provenance.record_classes(traced.model, flat.inner)
-    return finished(traced)
+    def trace(self) -> Captured:
+        notes = [*self.notes, *differences_from_eval(unwrapped(self.module))]
+        flat = self.original().flat
+        with plain_fp32(), sizes_kept_symbolic(flat.inner) if self.keeps_sizes_symbolic else nullcontext():
+            with step("Running the model in PyTorch"):
+                outputs = output_names(flat, self.options)
+                axes = _dynamic_axes(flat, self.options.dynamic_axes, notes)
+                probes = probes_of(flat.probe, flat.example, axes)
+                with blamed_on_input("The model fails on its processor's own output"):
+                    probes += [flat.probe(feeds) for feeds in self.others]
+            # Tracing takes a size of 1 for a constant, and broadcasts accordingly.
+            ones = [axis for axis, size in axis_sizes(flat.example, axes).items() if size == 1]
+            feeds = at_sizes(flat.example, axes, dict.fromkeys(ones, 2))
+            model, exporter = _first_that_works(flat, feeds, outputs, axes, self.options, notes)
+        provenance.record_classes(model, flat.inner)
+        original = TorchOriginal(flat, feeds)
+        traced = finished(Captured(model, exporter, probes, notes, self.task, self.revision, self.left_out, original))
+        if self.about:
+            self.about.write_to(model)
+        return traced
 
 
 def finished(traced: Captured) -> Captured:
@@ -79,16 +97,16 @@ def exporter_name(kind: str) -> str:
 
 
 def probes_of(run: Callable[[Feeds], Probe], example: Feeds, axes: DynamicAxes) -> list[Probe]:
-    """At the example's shape, at another that PyTorch accepts, and at a batch of one (squeeze's trap)."""
+    """Runs at the example's shape, at another that PyTorch accepts, and at a batch of one, which `squeeze` drops."""
     sizes = axis_sizes(example, axes)
     probes = [run(example)]
     for other in other_sizes(sizes):
         with suppress(Exception):
-            probes.append(run(resized(example, axes, other)))
+            probes.append(run(at_sizes(example, axes, other)))
             break
     if sizes.get(BATCH, 1) != 1:
         with suppress(Exception):
-            probes.append(run(resized(example, axes, {BATCH: 1})))
+            probes.append(run(at_sizes(example, axes, {BATCH: 1})))
     return probes
 
 
@@ -111,7 +129,7 @@ def _dynamic_axes(flat: FlatModule, chosen: DynamicAxes | None, notes: list[str]
     batch = next(iter(leading.values()), 0)
     axes = {name: {0: BATCH} for name, size in leading.items() if size == batch}
     try:
-        flat.probe(resized(flat.example, axes, {BATCH: batch + 1}))
+        flat.probe(at_sizes(flat.example, axes, {BATCH: batch + 1}))
     except Exception as error:
         notes.append(f"Shapes are fixed, since the model fails on a batch of {batch + 1}. {cause(error)}")
         return {}
@@ -135,21 +153,21 @@ def _checked_axes(chosen: DynamicAxes, example: Feeds) -> DynamicAxes:
     return axes
 
 
-def _first_that_works(flat: FlatModule, outputs: list[str], axes: DynamicAxes, options: ExportOptions) -> Captured:
-    # Tracing takes a size of 1 for a constant, and broadcasts accordingly.
-    ones = [axis for axis, size in axis_sizes(flat.example, axes).items() if size == 1]
-    feeds = resized(flat.example, axes, dict.fromkeys(ones, 2))
+def _first_that_works(
+    flat: FlatModule, feeds: Feeds, outputs: list[str], axes: DynamicAxes, options: ExportOptions, notes: list[str]
+) -> tuple[ir.Model, str]:
+    """Returns the graph and the name of the exporter that made it, and adds to the `notes`."""
     failures = []
     for kind, export in (("dynamo", export_with_dynamo), ("TorchScript", _torchscript)):
         if options.exporter in ("auto", kind.lower()):
             with step(f"Exporting with {kind}"):
                 try:
-                    model, notes = export(flat, feeds, outputs, axes, options.opset)
+                    model, remarks = export(flat, feeds, outputs, axes, options.opset)
                 except Exception as error:
                     failures.append(f"The {kind} exporter failed with {cause(error)}")
                     continue
-            fallback = [f"Fell back to the {kind} exporter. {failure}" for failure in failures]
-            return Captured(model, exporter_name(kind), [], fallback + notes, original=TorchOriginal(flat, feeds))
+            notes += [f"Fell back to the {kind} exporter. {failure}" for failure in failures] + remarks
+            return model, exporter_name(kind)
     raise InputError(f"Cannot export the model. {' '.join(failures)} Set {VERBOSE}=1 for the full errors.")
 
 

@@ -126,7 +126,7 @@ def _inputs(program: Any) -> list[Any]:
 
 
 def _symbols(program: Any) -> dict[str, str]:
-    """A name for each dynamic size: the program keeps only symbols such as "s77"."""
+    """Returns a name for each dynamic size, since the program keeps only symbols such as "s77"."""
     names: dict[str, str] = {}
     for node in _inputs(program):
         for index, size in enumerate(node.meta["val"].shape):

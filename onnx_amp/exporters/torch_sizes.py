@@ -1,11 +1,19 @@
-"""Keeps `int(size)` in a model's code from freezing a dynamic size, as it does in Depth Anything's head."""
+"""Keeps `int(size)` in a model's code from freezing a dynamic size, as it does in Depth Anything's head.
+
+PyTorch has no public switch for that. `torch.sym_int` helps only where the model's own code calls it.
+"""
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
+
+from onnx_amp.errors import UnavailableError
+
+_MODELS = "transformers.models."
 
 
 class _LikeInt(type):
@@ -23,13 +31,16 @@ class _SizeKeepingInt(metaclass=_LikeInt):
 
 @contextmanager
 def sizes_kept_symbolic(model: Any) -> Iterator[None]:
-    """Meanwhile, `int` is shadowed in the files that define the model's transformers layers."""
+    """Shadows `int`, during the block, in the files that define the model's transformers layers."""
+    home = type(model).__module__
+    if home.startswith("transformers.") and not home.startswith(_MODELS):
+        raise UnavailableError(
+            f"This release of transformers defines {type(model).__name__} in {home}, where its image size cannot be "
+            "kept dynamic. Upgrade onnx_amp, or install an earlier transformers."
+        )
     names = {type(layer).__module__ for layer in model.modules()}
-    scopes = [vars(sys.modules[name]) for name in names if name.startswith("transformers.models.")]
-    for scope in scopes:
-        scope["int"] = _SizeKeepingInt
-    try:
+    with ExitStack() as stack:
+        for name in names:
+            if name.startswith(_MODELS):
+                stack.enter_context(mock.patch.object(sys.modules[name], "int", _SizeKeepingInt))
         yield
-    finally:
-        for scope in scopes:
-            del scope["int"]

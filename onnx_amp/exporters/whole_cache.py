@@ -43,7 +43,7 @@ def cache_from(tensors: Mapping[str, Any], side: str = "") -> Any:
 
 
 def presents(sides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The caches' tensors by output name, layer by layer."""
+    """Yields the caches' tensors by output name, layer by layer."""
     for index, layers in enumerate(zip(*(cache.layers for cache in sides.values()), strict=True)):
         for side, layer in zip(sides, layers, strict=True):
             yield f"{PRESENT}{index}.{side}key", layer.keys
@@ -51,12 +51,12 @@ def presents(sides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def cache_keyword(model: Any) -> str:
-    """transformers renamed it during version 5."""
+    """Returns the keyword that takes the cache, which transformers renamed during version 5."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def require_keys_and_values(model: Any, inputs: Mapping[str, Any]) -> None:
-    """Refuse a model whose own cache holds anything else, such as a recurrent state."""
+    """Refuses a model whose own cache holds anything else, such as a recurrent state."""
     cache = model(**inputs, use_cache=True).get(cache_keyword(model))
     is_pair = isinstance(cache, cache_utils.EncoderDecoderCache)
     parts = [cache.self_attention_cache, cache.cross_attention_cache] if is_pair else [cache]

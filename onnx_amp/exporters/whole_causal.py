@@ -45,7 +45,7 @@ def plan_causal(model: Any) -> tuple[dict[str, GraphPlan], list[ExpectedGenerati
 
 
 def continued_prompt(model: Any, prompt: Feeds) -> ExpectedGeneration:
-    """A user's prompt, and then two steps."""
+    """Returns what the graph must give on a user's prompt, and then on two steps."""
     ids = prompt["input_ids"]
     mask = prompt.get("attention_mask", np.ones_like(ids)) != 0
     order = np.argsort(mask, axis=1, kind="stable")  # padding goes first, since tokens are added last

@@ -34,12 +34,12 @@ _LAYER = re.compile(r"\.(\d+)\.")
 
 
 def input_fed_by(output: str) -> str:
-    """The input of a later call that this output goes to."""
+    """Returns the input of a later call that this output goes to."""
     return ENCODED if output == FEATURES else output.replace(PRESENT, PAST, 1)
 
 
 def summarised(specs: Sequence[TensorSpec]) -> list[str]:
-    """One line for each run of layers that are alike: "present.{0..29}.key: float32[...]"."""
+    """Returns one line for each run of layers that are alike: "present.{0..29}.key: float32[...]"."""
     layers: dict[TensorSpec, list[int]] = {}
     for spec in specs:
         layers.setdefault(replace(spec, name=_LAYER.sub(".{}.", spec.name)), []).extend(

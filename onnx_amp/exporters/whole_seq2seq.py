@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import EncoderDecoderCache
 
-from onnx_amp.exporters.captured import DynamicAxes, ExpectedGeneration, Feeds, Turn, resized
+from onnx_amp.exporters.captured import DynamicAxes, ExpectedGeneration, Feeds, Turn, at_sizes
 from onnx_amp.exporters.hub_example import find_example
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.whole_cache import cache_from, cache_keyword, presents, require_keys_and_values
@@ -101,7 +101,7 @@ class _Decode:
 
 
 def _encoder_example(model: Any, files: HubFiles) -> tuple[Feeds, bool]:
-    """The encoder's inputs, and whether their second axis is a length that varies. Whisper's window is fixed."""
+    """Returns the encoder's inputs, and whether their second axis is a length that varies. Whisper's does not."""
     main = model.main_input_name
     example = find_example(files, model.get_encoder(), main, any_image_size=False)
     source = {main: example.feeds[main]}
@@ -122,12 +122,12 @@ def _generation(
     model: Any, example: Feeds, axes: DynamicAxes, batch: int, share: float, lengths: tuple[int, ...]
 ) -> ExpectedGeneration:
     length = int(example[model.main_input_name].shape[1] * share)
-    source = resized(example, axes, {BATCH: batch, ENCODER_LENGTH: length, INPUT_LENGTH: length})
+    source = at_sizes(example, axes, {BATCH: batch, ENCODER_LENGTH: length, INPUT_LENGTH: length})
     return decoded(model, source, lengths)
 
 
 def decoded(model: Any, source: Feeds, lengths: tuple[int, ...] = (2, 1, 1)) -> ExpectedGeneration:
-    """The encoder on `source`, and then a call of the decoder for each of `lengths`."""
+    """Runs the encoder on `source`, and then the decoder once for each of `lengths`."""
     tokens = made_up_tokens(model.config, len(source[model.main_input_name]), sum(lengths))
     result = model(**as_tensors(source | {"decoder_input_ids": tokens}), use_cache=False)
     turns = [Turn(ENCODER, source, FEATURES, result.encoder_last_hidden_state.numpy())]

@@ -10,12 +10,12 @@ TRACED_BATCH, TRACED_LENGTH, TRACED_PAST = 2, 3, 4
 
 
 def made_up_tokens(config: Any, batch: int, length: int) -> NDArray[np.int64]:
-    """Never the pad token, which some models skip when they count positions."""
+    """Returns any tokens but the pad token, which some models skip when they count positions."""
     decoder = config.get_text_config(decoder=True)
     tokens = np.flatnonzero(np.arange(decoder.vocab_size) != getattr(decoder, "pad_token_id", None))
     return np.random.default_rng(0).choice(tokens, (batch, length)).astype(np.int64)
 
 
 def spans(lengths: tuple[int, ...]) -> list[slice]:
-    """The tokens of each call in turn."""
+    """Returns the tokens of each call in turn."""
     return [slice(end - length, end) for length, end in zip(lengths, accumulate(lengths), strict=True)]
