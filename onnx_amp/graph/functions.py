@@ -11,7 +11,7 @@ _CALLER = "onnx_amp.caller"  # the pass copies a call's metadata to the nodes th
 
 
 def inline_functions(model: ir.Model) -> None:
-    """In place. Each call gets its own nodes, and so its own precisions. They are named CALL/NODE."""
+    """Inlines in place. Each call gets its own nodes, named CALL/NODE, and so its own precisions."""
     if not model.functions:
         return
     from unittest.mock import patch
@@ -21,7 +21,8 @@ def inline_functions(model: ir.Model) -> None:
     for node in all_nodes(model.graph):
         if node.op_identifier() in model.functions:
             node.metadata_props[_CALLER] = name_of(node) or node.op_type
-    with patch.object(inliner, "_make_unique_name", partial(_unused_name, Counter()), create=True):
+    # The pass has no public way to choose names. If a release drops this function, the patch raises AttributeError.
+    with patch.object(inliner, "_make_unique_name", partial(_unused_name, Counter())):
         inliner.InlinePass()(model)
     model.functions.clear()
     for node in all_nodes(model.graph):
@@ -30,7 +31,7 @@ def inline_functions(model: ir.Model) -> None:
 
 
 def _unused_name(tried: Counter[tuple[int, str]], name: str, call_stack: object, used: set[str]) -> str:
-    """The pass's own names, which stored plans hold. It counts from 2 at every call, which takes quadratic time."""
+    """Returns the pass's own name, which stored plans hold. The pass counts from 2 each time, in quadratic time."""
     candidate = name
     while candidate in used:
         tried[id(used), name] += 1

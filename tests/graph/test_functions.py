@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import onnx_ir as ir
 import pytest
-from onnx_ir.passes.common import InlinePass
+from onnx_ir.passes.common import InlinePass, inliner
 
 import onnx_amp
 from onnx_amp.graph import functions
@@ -41,13 +41,19 @@ def test_inlining_gives_the_librarys_names_in_a_few_tries_each(monkeypatch):
     calls = " ".join(f"m_{3 * i + 3} = l.f(m_{3 * i})" for i in range(200))
     body = function("f", "m = Neg(a) b = Relu(m)")
     text = f"g (float[2] m_0) => (float[2] m_600) {{ {calls} }} {body}"
-    ours, theirs = (ir.from_proto(parse(text, imports='"l": 1')) for _ in range(2))
+    candidate, reference = (ir.from_proto(parse(text, imports='"l": 1')) for _ in range(2))
     tries = Counter()
     monkeypatch.setattr(functions, "Counter", lambda: tries)
-    functions.inline_functions(ours)
-    InlinePass()(theirs)
-    assert [node.outputs[0].name for node in ours.graph] == [node.outputs[0].name for node in theirs.graph]
-    assert len(ours.graph) <= tries.total() <= 3 * len(ours.graph)
+    functions.inline_functions(candidate)
+    InlinePass()(reference)
+    assert [node.outputs[0].name for node in candidate.graph] == [node.outputs[0].name for node in reference.graph]
+    assert len(candidate.graph) <= tries.total() <= 3 * len(candidate.graph)
+
+
+def test_inlining_fails_loudly_when_the_library_drops_the_patched_function(monkeypatch):
+    monkeypatch.delattr(inliner, "_make_unique_name")
+    with pytest.raises(AttributeError, match="_make_unique_name"):
+        functions.inline_functions(ir.from_proto(nested(2, [])))
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
