@@ -26,7 +26,7 @@ def convert_float_to_float16(
     node_block_list: Iterable[str] | None = None,
     check_fp16_ready: bool = True,
 ) -> onnx.ModelProto:
-    """A copy of `model` at level O2 for ONNX Runtime. docs/migrating.md lists the deliberate differences."""
+    """Returns a copy of `model` at level O2 for ONNX Runtime. docs/migrating.md lists the deliberate differences."""
     if not isinstance(model, onnx.ModelProto):
         raise ValueError(f"Expected an ONNX ModelProto, not {type(model)}.")
     if (min_positive_val, max_finite_val) != (_MIN_POSITIVE, _MAX_FINITE):

@@ -47,7 +47,7 @@ class OnnxAmpWarning(UserWarning):
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that brings it."""
+    """Imports an optional dependency, or names the extra that brings it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -57,7 +57,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def installed_versions(packages: Iterable[str]) -> dict[str, str]:
-    """Read from metadata, since importing some of them takes longer than a cached run."""
+    """Reads the versions from metadata, since importing some packages takes longer than a cached run."""
     from importlib import metadata
 
     versions = {}
@@ -68,7 +68,7 @@ def installed_versions(packages: Iterable[str]) -> dict[str, str]:
 
 
 def near_names(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that suggests similar names; empty when there are none."""
+    """Returns a sentence, with a leading space, that suggests similar names. It is empty when there are none."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
     matches = difflib.get_close_matches(name.casefold(), by_folded, n=3, cutoff=0.5)
     return f" Did you mean {', '.join(repr(by_folded[match]) for match in matches)}?" if matches else ""

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and text as people really save it."""
+"""Writes files that appear whole or not at all, and reads text as people really save it."""
 
 import hashlib
 import os
@@ -8,8 +8,8 @@ import tempfile
 import threading
 import tomllib
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,39 +37,33 @@ class Cancelled(BaseException):
     """Unwinds the stack for a signal."""
 
 
-@contextmanager
-def unwound_when_cancelled() -> Iterator[None]:
+def unwound_when_cancelled() -> AbstractContextManager[None]:
     """SIGTERM still ends the process, but only after the block has cleaned up. A caller's own handler stays."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    ours = [number for number in _CANCELLING if in_main_thread and signal.getsignal(number) == signal.SIG_DFL]
-    received: list[int] = []  # a block that is closed from elsewhere never sees the exception
+    return _signals_held(_CANCELLING, lambda handler: handler == signal.SIG_DFL, unwinds=True)
 
-    def cancel(number: int, frame: object) -> None:
-        received.append(number)
-        raise Cancelled
 
-    for number in ours:
-        signal.signal(number, cancel)
-    try:
-        yield
-    finally:
-        for number in ours:
-            signal.signal(number, signal.SIG_DFL)
-        if received:
-            signal.raise_signal(received[0])
+def signals_deferred() -> AbstractContextManager[None]:
+    """Ctrl-C and the signals that end a process take effect when the block has ended."""
+    # A handler that native code installed reads as None, and could not be put back.
+    return _signals_held(_DEFERRED, lambda handler: handler not in (None, signal.SIG_IGN), unwinds=False)
 
 
 @contextmanager
-def signals_deferred() -> Iterator[None]:
-    """Ctrl-C and the signals that end a process take effect when the block has ended."""
+def _signals_held(numbers: list[int], may_replace: Callable[[Any], bool], *, unwinds: bool) -> Iterator[None]:
+    """Catches these signals during the block, and hands them to their own handlers after it."""
     in_main_thread = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in _DEFERRED if in_main_thread}
-    # A handler that native code installed reads as None, and could not be put back.
-    handlers = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
-    received: list[int] = []
+    handlers = {number: signal.getsignal(number) for number in numbers if in_main_thread}
+    handlers = {number: handler for number, handler in handlers.items() if may_replace(handler)}
+    received: list[int] = []  # A block that is closed from elsewhere never sees the exception.
+
+    def hold(number: int, frame: object) -> None:
+        received.append(number)
+        if unwinds:
+            raise Cancelled
+
     try:
         for number in handlers:
-            signal.signal(number, lambda number, frame: received.append(number))
+            signal.signal(number, hold)
         yield
     finally:
         for number, handler in handlers.items():
@@ -114,7 +108,7 @@ def scratch_folder() -> Iterator[Path]:
 
 @contextmanager
 def atomic_path(destination: StrPath) -> Iterator[Path]:
-    """A scratch path that replaces `destination` if the block succeeds, and is removed if it fails.
+    """Yields a scratch path that replaces `destination` if the block succeeds, and is removed if it fails.
 
     It is for a file that stands alone. Outputs that belong together go through `publish.Publication`.
     """
@@ -142,7 +136,7 @@ def is_stream(path: Path) -> bool:
 
 
 def require_writable(destination: StrPath) -> None:
-    """Refuse a path that no file can have: a folder, a loop of links, a name that is too long."""
+    """Refuses a path that no file can have: a folder, a loop of links, a name that is too long."""
     if os.path.isdir(destination) or not Path(destination).name:
         raise InputError(f"Cannot write {destination}: it is a folder. Name a file in it.")
     try:
@@ -157,7 +151,7 @@ def require_writable(destination: StrPath) -> None:
 
 
 def _remove_leftovers(destination: Path) -> None:
-    """Delete the scratch files of killed runs, which may be gigabytes each."""
+    """Deletes the scratch files of killed runs, which may be gigabytes each."""
     if os.name != "posix":  # elsewhere signal 0 is not a harmless probe
         return
     prefix = f".{destination.name[:_NAME_KEPT]}."
@@ -220,22 +214,22 @@ def sha256(path: StrPath) -> str:
 
 
 def in_home(path: StrPath) -> Path:
-    """With a leading ~ expanded, if it names a user."""
+    """Expands a leading ~, if it names a user."""
     return Path(os.path.expanduser(path))
 
 
 def real_path(path: StrPath) -> Path:
-    """As `Path.resolve`, but a loop of links is no error."""
+    """Resolves the path as `Path.resolve` does, but a loop of links is no error."""
     return Path(os.path.realpath(path))
 
 
 def name_under(path: Path, root: Path) -> str:
-    """How a report names a file that was found in `root`, or is `root` itself."""
+    """Returns the name that a report gives a file that was found in `root`, or is `root` itself."""
     return path.name if path == root else path.relative_to(root).as_posix()
 
 
 def same_file(first: StrPath, second: StrPath) -> bool:
-    """True for two spellings of one path, and for links to one file."""
+    """Returns whether the paths are two spellings of one path, or links to one file."""
     try:
         return Path(first).samefile(second)
     except OSError:

@@ -14,7 +14,7 @@ _display: ContextVar[Display | None] = ContextVar("progress_display", default=No
 
 @contextmanager
 def shown_on(display: Display | None) -> Iterator[None]:
-    """Send the tasks that start in this block to `display`; None hides them."""
+    """Sends the tasks that start in this block to `display`. None hides them."""
     token = _display.set(display)
     try:
         yield
@@ -23,7 +23,7 @@ def shown_on(display: Display | None) -> Iterator[None]:
 
 
 def task(description: str, total: float | None = None) -> AbstractContextManager[Advance]:
-    """A piece of work. The context's value is called with each amount done."""
+    """Starts a piece of work. The context's value is called with each amount done."""
     display = _display.get()
     return display(description, total) if display else nullcontext(lambda amount: None)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 
 def number(value: float) -> str:
-    """Three digits: 1.13e-03 for an error, 0.25, 17.3, and 84,613 for a peak."""
+    """Spells three digits: 1.13e-03 for an error, 0.25, 17.3, and 84,613 for a peak."""
     if not math.isfinite(value):
         return "NaN" if math.isnan(value) else "infinite"
     if 999.5 <= abs(value) < 1e9:
@@ -14,7 +14,7 @@ def number(value: float) -> str:
 
 
 def percent(fraction: float) -> str:
-    """With as many digits as keep a near miss from reading as 0% or 100%."""
+    """Spells as many digits as keep a near miss from reading as 0% or 100%."""
     gap = min(abs(fraction), abs(1 - fraction))
     if gap == 0:
         return f"{fraction:.0%}"
@@ -39,13 +39,13 @@ def counted(count: int, noun: str) -> str:
 
 
 def some(names: Sequence[str], shown: int = 3) -> str:
-    """The first few names, and how many more there are."""
+    """Lists the first few names, and says how many more there are."""
     more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + more
 
 
 def commonest(counts: Mapping[str, int], shown: int = 8) -> str:
-    """Such as "53 Conv, 49 Relu and 3 more"."""
+    """Lists the commonest names, as in "53 Conv, 49 Relu and 3 more"."""
     ordered = sorted(counts.items(), key=lambda item: -item[1])
     listed = ", ".join(f"{count:,} {name}" for name, count in ordered[:shown])
     rest = sum(count for _, count in ordered[shown:])
@@ -53,7 +53,7 @@ def commonest(counts: Mapping[str, int], shown: int = 8) -> str:
 
 
 def visible(text: str) -> str:
-    """One line, with control characters spelt out: a model's names may hold anything."""
+    """Returns one line, with control characters spelt out, since a model's names may hold anything."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

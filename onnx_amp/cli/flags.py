@@ -58,7 +58,7 @@ def output_flag(metavar: str, help: str) -> Any:
 
 
 def _flag(option: Option[Any], *, is_required: bool) -> inspect.Parameter:
-    """Its default is None, which leaves the choice to a recipe or to the option's own default."""
+    """Declares the flag with None as its default, which leaves the choice to a recipe or to the option's own."""
     default, help = option.default, option.help
     if isinstance(default, Enum | Path):
         help += f"  [default: {default}]"

@@ -58,7 +58,7 @@ def inputs_among(paths: Iterable[Path], options: Options, reads: Iterable[StrPat
 
 
 def source_files(source: StrPath, *, with_written: bool = True) -> Iterator[Path]:
-    """All that a recipe, or any source that `export` takes, leads to. Its timing cache is among the written."""
+    """Yields every file that a recipe, or any source that `export` takes, leads to. Its timing cache is written."""
     from onnx_amp.operations.recipe import find_recipe, recipe_paths  # most commands need no exporter
     from onnx_amp.samples import sample_files
 
@@ -85,7 +85,7 @@ def source_files(source: StrPath, *, with_written: bool = True) -> Iterator[Path
 
 
 def _given(options: Options, use: Use) -> Iterator[tuple[str, StrPath]]:
-    """The values of this use that name files, each with its option's name."""
+    """Yields the values of this use that name files, each with its option's name."""
     declared = options.declared()
     for name, value in options.given.items():
         if declared[name].type.use is use:
@@ -107,7 +107,7 @@ def _files_read(options: Options) -> Iterator[tuple[str, Path]]:
 
 
 def _model_files(model: object) -> Iterator[Path]:
-    """An ONNX model with its external data, an engine with its manifest, or a folder of either."""
+    """Yields the files of an ONNX model with its external data, an engine with its manifest, or a folder of either."""
     from onnx_amp.graph.load import model_files
     from onnx_amp.runtimes.tensorrt.manifest import is_engine, manifest_path
 
@@ -121,7 +121,7 @@ def _model_files(model: object) -> Iterator[Path]:
 
 
 def _identity(path: StrPath) -> tuple[int, int] | None:
-    """The same for every spelling of a file, and every link to it."""
+    """Returns a value that is the same for every spelling of a file, and every link to it."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):

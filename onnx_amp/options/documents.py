@@ -56,7 +56,7 @@ def read_options(kind: type[Declared], table: Any) -> Declared:
 
 
 def reads_options(kind: type[Options]) -> PlainValidator:
-    """With `WRITES_OPTIONS`, annotates a field that holds a table of declared options."""
+    """Annotates, together with `WRITES_OPTIONS`, a field that holds a table of declared options."""
     return PlainValidator(lambda table: read_options(kind, table))
 
 
@@ -71,7 +71,7 @@ def read_json(path: StrPath) -> Any:
 
 
 def parse_document(kind: type[Document], content: Any, origin: StrPath) -> Document:
-    """Validate `content`; a mistake names the file and the key. `kind` has a `version` field."""
+    """Validates `content`, and names the file and the key of a mistake. `kind` has a `version` field."""
     newest = kind.model_fields["version"].default
     version = content.get("version") if isinstance(content, Mapping) else None
     if isinstance(version, int) and version > newest:

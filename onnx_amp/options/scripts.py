@@ -28,7 +28,7 @@ class Script(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, folder: Path = Path()) -> Self | None:
-        """None if `text` names no Python file. A relative path starts from `folder`."""
+        """Returns None if `text` names no Python file. A relative path starts from `folder`."""
         found = _SCRIPT.fullmatch(text)
         return cls(folder / in_home(found["file"]), found["function"] or "") if found else None
 
@@ -36,7 +36,7 @@ class Script(NamedTuple):
         return f"{self.path}:{self.function}" if self.function else str(self.path)
 
     def files(self) -> list[Path]:
-        """The file, and the neighbours that it can import."""
+        """Returns the file, and the neighbours that it can import."""
         return [self.path, *self.path.parent.glob("*.py")]
 
 
@@ -100,7 +100,7 @@ def forget_imports() -> None:
 
 @contextmanager
 def imports_forgotten() -> Iterator[None]:
-    """The same for those that the block imports, once it ends, so that a model in one of them can be freed."""
+    """Forgets the modules that the block imports, once it ends, so that a model in one of them can be freed."""
     before = set(_imported)
     try:
         yield

@@ -20,7 +20,7 @@ _DIMS = re.compile(r"[0-9]{1,18}(?:x[0-9]{1,18})*")  # more digits would not fit
 
 
 def names_an_axis(label: str) -> bool:
-    """False for what exporters write on every unknown size, such as "?", "-1" or "None". Those need not be equal."""
+    """Returns False for what exporters write on every unknown size, such as "?" or "None". Those need not be equal."""
     return any(map(str.isalpha, label)) and label.casefold() not in ("none", "unk", "unknown")
 
 
@@ -60,7 +60,7 @@ def _parse_dims(dims: object, name: str) -> Shape:
 
 
 def parse_profile(profile: object) -> AxisRanges:
-    """`"batch=1:4:8,length=64"`: the least, the usual and the greatest size of each named axis."""
+    """Reads the least, the usual and the greatest size of each named axis, as in `"batch=1:4:8,length=64"`."""
     found: AxisRanges = {}
     for entry in profile.split(",") if isinstance(profile, str) else [""]:
         name, _, sizes = (part.strip() for part in entry.rpartition("="))

@@ -35,7 +35,7 @@ class ValueType(Generic[T_co]):
 
     @property
     def is_unset_when_empty(self) -> bool:
-        """As an environment variable that was never set reads."""
+        """Returns whether an empty string means that the option is not set, as an unset environment variable gives."""
         return self.flag_type in (bool, Path)
 
 
@@ -47,7 +47,7 @@ class OptionError(InputError):
         self.name, self.problem = name, problem
 
     def in_table(self, *tables: str) -> str:
-        """The same, for a key in a file."""
+        """Returns the message for a key in a file, in place of a flag."""
         return f"key '{'.'.join((*tables, self.name))}': {self.problem}"
 
 
@@ -112,7 +112,7 @@ class Options:
 
     @classmethod
     def declared(cls) -> dict[str, Option[Any]]:
-        """In the order of the base classes, then the class's own."""
+        """Returns the options in the order of the base classes, and then the class's own."""
         inherited = [base.declared() for base in cls.__bases__ if issubclass(base, Options)]
         found = {name: each for table in (*inherited, vars(cls)) for name, each in table.items()}
         return {name: each for name, each in found.items() if isinstance(each, Option)}
@@ -126,11 +126,11 @@ class Options:
         return self.declared()[name].type.use is Use.WRITTEN
 
     def changed(self) -> dict[str, Any]:
-        """The values that are not the defaults."""
+        """Returns the values that are not the defaults."""
         return {name: value for name, value in self.given.items() if value != self.declared()[name].default}
 
     def updated(self, **values: Any) -> Self:
-        """A copy with these on top. A value that adds up is added, and any other replaces."""
+        """Returns a copy with these values on top. A value that adds up is added, and any other replaces."""
         merged = dict(self.given)
         for name, value in type(self)(**values).given.items():
             if self.declared()[name].type.adds_up and name in merged:

@@ -26,7 +26,7 @@ def choice(kind: type[C]) -> ValueType[C]:
 
 
 def amount(meaning: str, most: float = math.inf) -> ValueType[float]:
-    """From 0 to `most`."""
+    """Returns the type of a number from 0 to `most`."""
 
     def check(value: object) -> float:
         if value is True or not isinstance(value, numbers.Real) or not 0 <= float(value) <= most:
@@ -37,17 +37,11 @@ def amount(meaning: str, most: float = math.inf) -> ValueType[float]:
 
 
 def whole_number(meaning: str, least: int, most: int) -> ValueType[int]:
-    def check(value: object) -> int:
-        number = None if isinstance(value, bool) else _as(int, value)
-        if number is None or not least <= number <= most:
-            raise ValueError(f"it must be {meaning}, not {value!r}")
-        return number
-
-    return ValueType(check, int)
+    return ValueType(_required(int, meaning, lambda number: least <= number <= most), int)
 
 
 def _as(kind: type[T], value: object) -> T | None:
-    """As leniently as pydantic reads it: 256.0 and "256" are 256, and "no" is false."""
+    """Reads a value as leniently as pydantic does: 256.0 and "256" are 256, and "no" is false."""
     from pydantic import TypeAdapter, ValidationError
 
     try:
@@ -56,9 +50,12 @@ def _as(kind: type[T], value: object) -> T | None:
         return None
 
 
-def _required(kind: Any, meaning: str) -> Callable[[object], Any]:
+def _required(kind: Any, meaning: str, allows: Callable[[Any], bool] = lambda read: True) -> Callable[[object], Any]:
+    """Returns a check that reads a value as `kind`. True and false are not numbers."""
+
     def check(value: object) -> Any:
-        if (read := _as(kind, value)) is None:
+        read = None if isinstance(value, bool) else _as(kind, value)
+        if read is None or not allows(read):
             raise ValueError(f"it must be {meaning}, not {value!r}")
         return read
 
@@ -90,7 +87,7 @@ def _shapes(value: Any) -> Any:
 
 
 def _capabilities(value: object) -> list[str]:
-    """From one, several, or several joined by commas."""
+    """Reads one capability, several, or several joined by commas."""
     found = []
     for text in (part for entry in _listed(value) for part in str(entry).split(",")):
         if not (digits := re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])", text.strip(), re.IGNORECASE)):
@@ -106,7 +103,7 @@ def _profiles(value: object) -> list[str]:
 
 
 def _states(value: Any) -> list[str]:
-    """From one pair, several, or a table of inputs by output. Commas separate pairs too."""
+    """Reads one pair, several, or a table of inputs by output. Commas separate pairs too."""
     if isinstance(value, Mapping):
         value = [f"{output}={name}" for output, name in value.items()]
     pairs = [
@@ -135,7 +132,7 @@ def parse_input_range(entry: str) -> tuple[str, float, float]:
 
 
 def _input_ranges(value: Any) -> list[str]:
-    """From one entry, several, or a table of pairs. Commas separate entries too."""
+    """Reads one entry, several, or a table of pairs. Commas separate entries too."""
     if isinstance(value, Mapping):
         value = [f"{name}={':'.join(map(str, _listed(ends)))}" for name, ends in value.items()]
     entries = [part for entry in _names(_listed(value)) for part in re.split(r"(?<=[\d.])\s*,(?=[^=]+=)", entry)]
