@@ -10,11 +10,10 @@ import onnx_ir as ir
 from onnx_amp.errors import InputError
 from onnx_amp.execution.driver import Driver
 from onnx_amp.execution.session import Session
-from onnx_amp.graph.interface import TensorSpec, output_specs
+from onnx_amp.graph.interface import TensorSpec, is_batched, output_specs
 from onnx_amp.graph.links import state_links
 from onnx_amp.graph.model import Model
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples.batches import is_batched
 
 
 class Stream(Driver):

@@ -1,5 +1,6 @@
 """What a model takes and gives."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_amp.options.shapes import names_an_axis
+
+_BATCH_AXIS = re.compile(r"batch|^(n|b|bs|bsz|s\d+|unk_*\d*|none)$|dynamic|dim_?\d", re.IGNORECASE)
 
 Dim = int | str | None
 """A size, the name of a dynamic dimension, or an unnamed dynamic one."""
@@ -42,6 +45,11 @@ def spec_of(value: ir.Value, *, has_default: bool = False) -> TensorSpec:
     dtype = value.dtype.numpy() if value.dtype else None
     is_tensor = not isinstance(value.type, ir.SequenceType | ir.OptionalType)
     return TensorSpec(value.name or "", dtype, shape, has_default, is_tensor)
+
+
+def is_batched(spec: TensorSpec) -> bool:
+    """Returns whether the first axis is named as a batch is, or has no name of the user's."""
+    return bool(spec.shape and _BATCH_AXIS.search(str(spec.shape[0])))
 
 
 def _dim(dim: int | ir.SymbolicDim) -> Dim:

@@ -1,6 +1,5 @@
 """Decides whether arrays are one sample, a stack of samples or rows to batch, and cuts them so."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from onnx_amp.errors import InputError
-from onnx_amp.graph.interface import Dim, TensorSpec
+from onnx_amp.graph.interface import Dim, TensorSpec, is_batched
 from onnx_amp.samples.feeds import LABEL_KEYS, Bundle, Matched, as_labels, match, typed
 from onnx_amp.samples.sample import Loader, Sample, Samples, Untested
 from onnx_amp.samples.stored import Value
 from onnx_amp.text import counted, some
 
 # A batch, or what exporters call an axis that the user did not name: s77, unk__12, p2o.DynamicDimension.0.
-_BATCH_AXIS = re.compile(r"batch|^(n|b|bs|bsz|s\d+|unk_*\d*|none)$|dynamic|dim_?\d", re.IGNORECASE)
 _MOST_BATCHES = 64  # along an axis of frames or points, whose rows are many and small
 
 
@@ -65,11 +63,6 @@ def array_samples(
         if limit is not None and len(loaders) >= limit:
             break
     return Samples(loaders[:limit], origin, notes=list(notes), untested=untested, is_labelled=is_labelled)
-
-
-def is_batched(spec: TensorSpec) -> bool:
-    """Returns whether the first axis is named as a batch is, or has no name of the user's."""
-    return bool(spec.shape and _BATCH_AXIS.search(str(spec.shape[0])))
 
 
 def fits(shape: Sequence[int], wanted: Sequence[Dim] | None) -> bool:
