@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnx_amp.exporters.captured import CodeLine, DynamicAxes, Feeds, Probe, axis_sizes, resized
+from onnx_amp.exporters.captured import CodeLine, DynamicAxes, Feeds, Probe, at_sizes, axis_sizes
 from onnx_amp.exporters.torch_flat import FlatModule, tensors_of
 from onnx_amp.options.scripts import is_installed
 
@@ -52,7 +52,7 @@ def large_batch_probes(flat: FlatModule, axes: DynamicAxes) -> list[Probe]:
         with _Largest() as largest:
             flat.probe(flat.example)
         if (rows := min(_LARGE_BATCH, _MOST_ELEMENTS * batch // largest.elements)) > batch + 1:
-            return [flat.probe(resized(flat.example, axes, {axis: rows}))]
+            return [flat.probe(at_sizes(flat.example, axes, {axis: rows}))]
     return []
 
 
