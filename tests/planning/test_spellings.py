@@ -1,14 +1,19 @@
-"""Exporters spell one danger in many ways. Each is protected, and the layers around it still go low."""
+"""Exporters spell one danger in many ways. Each is protected, and the layers around it still go low.
+
+Each case also shows that it is a danger: with no protection, the same inputs miss the budget. The tests at the end show
+the opposite, that something which only looks dangerous costs no layer its 16 bits.
+"""
 
 import numpy as np
 import onnx
 import pytest
 
-from tests.conversion import converted, kept, low
+from tests.conversion import converted, drift, kept, low, run, unscaled
 from tests.graphs import normal, weight
 from tests.planning.test_patterns import between_layers, with_faint_rows, with_outlier
 
 pytestmark = pytest.mark.parametrize("level", ["O1", "O2"])
+BUDGET = 1e-2
 NUMBERS = {"eps": 1e-12, "small": 1e-4, "zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "last": [-1], "once": 1}
 ROOT = "guarded = Add(power, eps) root = Sqrt(guarded) out = Div(h, root)"
 WIDTH = "shape = Shape<start=1>(h) n = Cast<to=1>(shape)"
@@ -16,10 +21,23 @@ POSITIONS = np.arange(30001, 30005, dtype=np.float32)[:, None]
 RATES = 1e4 ** -np.linspace(0, 1, 16)[None]
 
 
-def check(level, body, feeds, inputs="", **weights):
-    result = converted(between_layers(body, inputs=inputs, **NUMBERS, **weights), feeds, level=level)
+def unprotected_drift(model, feeds):
+    """Returns the drift with every node forced into FP16 and no product rescaled."""
+    return drift(run(unscaled(model, lower_ops="*"), feeds)["y"], run(model, feeds)["y"])
+
+
+def check_model(level, model, feeds, *, is_dangerous=True, **options):
+    result = converted(model, feeds, within=BUDGET, level=level, **options)
     assert {"h", "y"} <= low(result)
+    unprotected = unprotected_drift(model, feeds)
+    misses_budget = not np.isfinite(unprotected) or unprotected > BUDGET
+    assert misses_budget == is_dangerous, f"With no protection, the drift is {unprotected}."
     return result
+
+
+def check(level, body, feeds, inputs="", *, is_dangerous=True, **weights):
+    model = between_layers(body, inputs=inputs, **NUMBERS, **weights)
+    return check_model(level, model, feeds, is_dangerous=is_dangerous)
 
 
 SQUARES = {
@@ -73,13 +91,13 @@ def test_guards(level, form):
 def test_an_epsilon_that_is_also_an_input(level):
     model = between_layers("size = Abs(h) guarded = Add(size, eps) out = Div(h, guarded)", eps=1e-12)
     model.graph.input.append(onnx.helper.make_tensor_value_info("eps", onnx.TensorProto.FLOAT, []))
-    assert {"h", "y"} <= low(converted(model, with_faint_rows(), level=level))
+    check_model(level, model, with_faint_rows())
 
 
 @pytest.mark.parametrize("spelling", ["big = CastLike(million, h)", "big = Pow(thousand, two)"])
 def test_a_large_factor_that_is_not_stored_as_a_float(level, spelling):
     model = between_layers(f"{spelling} up = Mul(h, big) out = Div(up, big)", million=10**6, thousand=1e3, two=2.0)
-    assert {"h", "y"} <= low(converted(model, {"x": normal(4, 16)}, level=level))
+    check_model(level, model, {"x": normal(4, 16)})
 
 
 def test_centring_after_scaling(level):
@@ -117,15 +135,16 @@ def test_an_angle_made_outside_the_loop_that_takes_its_sine(level, loop):
     assert "angle" in kept(check(level, body, feeds, ", float[4,1] positions", rates=RATES))
 
 
-def test_fourier_features_but_not_a_layer_before_a_sine(level):
-    body = "angle = MatMul(x, rates) features = Sin(angle) out = Mul(features, h)"
-    assert "angle" in kept(check(level, body, {"x": normal(4, 16)}, rates=normal(16, 16, scale=60)))
-    assert "angle" in low(check(level, body, {"x": normal(4, 16)}, rates=weight(16, 16)))
+SINE_OF_A_PRODUCT = "angle = MatMul(x, rates) features = Sin(angle) out = Mul(features, h)"
+
+
+def test_fourier_features(level):
+    assert "angle" in kept(check(level, SINE_OF_A_PRODUCT, {"x": normal(4, 16)}, rates=normal(16, 16, scale=60)))
 
 
 def test_samples_overrule_the_guess_that_a_quotient_vanishes(level):
     model, feeds = between_layers("out = Div(h, full_scale)", full_scale=1e6), {"x": normal(4, 16, scale=3000)}
-    assert {"h", "y"} <= low(converted(model, feeds, level=level, data=[feeds]))
+    check_model(level, model, feeds, data=[feeds])
 
 
 VISIBLE = np.arange(16) < np.array([[16], [0], [5], [9]])
@@ -147,9 +166,10 @@ MASKS = {
         scores = Gemm(h, eye, mask) out = Softmax(scores)""",
     "scanned": """mask = Where(visible, zero, fill) out = Scan<num_scan_inputs=2,
         body = row (float[16] a, float[16] b) => (float[16] p) { masked = Add(a, b) p = Softmax(masked) }>(h, mask)""",
-    "before a minimum": """far = Neg(fill) masked = Where(visible, h, far) least = ReduceMin<axes=[0]>(masked)
-        out = Add(h, least)""",
-    "in place of infinities": "infinite = IsInf(h) out = Where(infinite, fill, h)",
+    "before a minimum": """far = Neg(fill) masked = Where(visible, h, far) least = ReduceMin<axes=[-1]>(masked)
+        above = Sub(least, masked) out = Softmax(above)""",
+    "in place of infinities": """seen = Cast<to=1>(visible) logs = Log(seen) scores = Add(h, logs)
+        infinite = IsInf(scores) finite = Where(infinite, fill, scores) out = Softmax(finite)""",
 }
 
 
@@ -170,4 +190,22 @@ def test_an_expected_position(level):
 
 
 def test_a_quotient_just_below_the_normal_numbers_protects_no_layer(level):
-    check(level, "out = Div(h, full_scale)", {"x": normal(4, 16)}, full_scale=32768.0)
+    check(level, "out = Div(h, full_scale)", {"x": normal(4, 16)}, is_dangerous=False, full_scale=32768.0)
+
+
+def test_an_ordinary_layer_before_a_sine_is_not_protected(level):
+    result = check(level, SINE_OF_A_PRODUCT, {"x": normal(4, 16)}, is_dangerous=False, rates=weight(16, 16))
+    assert "angle" in low(result)
+
+
+UNSEEN_FILLS = {
+    "a minimum drops it": """far = Neg(fill) masked = Where(visible, h, far) least = ReduceMin<axes=[0]>(masked)
+        out = Add(h, least)""",
+    "nothing is infinite": "infinite = IsInf(h) out = Where(infinite, fill, h)",
+}
+
+
+@pytest.mark.parametrize("form", UNSEEN_FILLS)
+def test_a_fill_that_never_reaches_the_next_layer_does_not_protect_it(level, form):
+    feeds = {"x": normal(4, 16), "visible": VISIBLE}
+    check(level, UNSEEN_FILLS[form], feeds, ", bool[4,16] visible", is_dangerous=False, fill=-1e9)
