@@ -26,7 +26,9 @@ def onnx_amp(*arguments, cwd=None, env=None):
 
 def in_process(*arguments, cwd="."):
     """Returns the same as `onnx_amp`. It cannot show imports, what native code prints, or what a signal does."""
-    words, stdout, stderr = ["onnx_amp", *map(str, arguments)], io.StringIO(), io.StringIO()
+    words = ["onnx_amp", *map(str, arguments)]
+    stdout = io.TextIOWrapper(io.BytesIO(), encoding="utf-8", write_through=True)  # Reports go to its buffer.
+    stderr = io.StringIO()
     with (
         contextlib.chdir(cwd),
         contextlib.redirect_stdout(stdout),
@@ -38,4 +40,4 @@ def in_process(*arguments, cwd="."):
         pytest.raises(SystemExit) as ended,
     ):
         main()
-    return subprocess.CompletedProcess(words, ended.value.code, stdout.getvalue(), stderr.getvalue())
+    return subprocess.CompletedProcess(words, ended.value.code, stdout.buffer.getvalue().decode(), stderr.getvalue())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnx_amp as api
-from tests.command_line import onnx_amp
+from tests.command_line import in_process, onnx_amp
 from tests.conversion import plain_session
 from tests.graphs import normal, parse, saved, weight, with_names
 
@@ -37,7 +37,7 @@ def test_convert_then_inspect(folder):
 def test_an_overflow_that_plain_onnx_runtime_calls_fine(folder):
     mixed = api.convert(folder / "m.onnx", folder / "out.onnx", lower_ops=["Mul", "Sqrt"]).model
     assert np.isfinite(plain_session(mixed).run(None, dict(np.load(folder / "wild.npz")))[0]).all()
-    assert onnx_amp("validate", "m.onnx", "out.onnx", "--data", "tame.npz", cwd=folder).returncode == 0
+    assert in_process("validate", "m.onnx", "out.onnx", "--data", "tame.npz", cwd=folder).returncode == 0
     done = onnx_amp("validate", "m.onnx", "out.onnx", "--data", "wild.npz", "--json", "-", cwd=folder)
     assert done.returncode == 1
     assert "emulated" in json.loads(done.stdout)["validation"]["runtime"]
@@ -45,7 +45,7 @@ def test_an_overflow_that_plain_onnx_runtime_calls_fine(folder):
 
 
 def test_samples_mend_it_and_the_baseline_is_shown(folder):
-    done = onnx_amp(
+    done = in_process(
         "convert", "m.onnx", "-o", "out.onnx", "--data", "wild.npz", "--baseline", "--json", "-", cwd=folder
     )
     report = json.loads(done.stdout)
@@ -54,7 +54,7 @@ def test_samples_mend_it_and_the_baseline_is_shown(folder):
 
 
 def test_a_missed_budget_exits_1_and_writes_no_model(folder):
-    done = onnx_amp("convert", "m.onnx", "-o", "out.onnx", "--data", "wild.npz", "--lower-ops", "Mul", cwd=folder)
+    done = in_process("convert", "m.onnx", "-o", "out.onnx", "--data", "wild.npz", "--lower-ops", "Mul", cwd=folder)
     assert done.returncode == 1
     assert not (folder / "out.onnx").exists()
 
@@ -118,10 +118,10 @@ def test_every_public_name_exists():
 )
 def test_a_page_traces_the_drift_through_the_graph(folder, line, status):
     api.convert(folder / "m.onnx", folder / "out.onnx")
-    done = onnx_amp(*line.split(), "--html", "page.html", "--json", "-", cwd=folder)
+    done = in_process(*line.split(), "--html", "page.html", "--json", "-", cwd=folder)
     assert done.returncode == status
     assert json.loads(done.stdout)["diagnosis"]["depth"]
-    assert json.loads(onnx_amp(*line.split(), "--json", "-", cwd=folder).stdout)["diagnosis"] is None
+    assert json.loads(in_process(*line.split(), "--json", "-", cwd=folder).stdout)["diagnosis"] is None
 
 
 def test_help_groups_the_flags_by_subject():
