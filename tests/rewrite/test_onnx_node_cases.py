@@ -16,6 +16,17 @@ from tests.analysis.watching import Watched
 TOLERANCE = 2e-2
 pytestmark = pytest.mark.slow
 
+# O1 keeps these operators in FP32. O2 lowers them, and only samples could tell it that their numbers are so large.
+DRIFTING_AT_O2 = {
+    "test_softmax_large_number": "FP16 rounds the logits 10,000 to 10,003 to one number, so all four get 0.25.",
+    "test_logsoftmax_large_number": "FP16 rounds the logits 10,000 to 10,003 to one number, so all four get log(0.25).",
+    "test_reduce_prod_default_axes_keepdims_example": "The product of 1 to 12 is 4.8e8, which overflows FP16.",
+}
+
+
+class DriftError(AssertionError):
+    """The converted model is valid, loads and has the same interface, but gives other numbers."""
+
 
 def session(model):
     options = ort.SessionOptions()
@@ -61,7 +72,9 @@ def assert_close(actual, expected):
         finite = np.isfinite(expected)
         np.testing.assert_array_equal(actual[~finite], expected[~finite])
         actual, expected = actual[finite].astype(np.float64), expected[finite].astype(np.float64)
-        assert np.linalg.norm(actual - expected) <= TOLERANCE * np.linalg.norm(expected)
+        error, size = np.linalg.norm(actual - expected), np.linalg.norm(expected)
+        if not error <= TOLERANCE * size:  # This is also true of NaN.
+            raise DriftError(f"The error is {error:.3g}, in an output of norm {size:.3g}.")
 
 
 def check(model, feeds, expected, level):
@@ -92,11 +105,15 @@ def failures(cases, level):
     return failed
 
 
-def test_all_pass_at_o1_and_nearly_all_at_o2(cases):
-    at_o1, at_o2 = failures(cases, "O1"), failures(cases, "O2")
-    assert at_o1 == {}
-    assert len(at_o2) <= 0.01 * len(cases)
-    assert all(message.startswith("AssertionError") and "invalid" not in message for message in at_o2.values())
+def test_all_pass_at_o1(cases):
+    assert failures(cases, "O1") == {}
+
+
+def test_all_pass_at_o2_but_those_known_to_drift(cases):
+    failed = failures(cases, "O2")
+    assert failed.keys() == DRIFTING_AT_O2.keys()
+    for name, reason in DRIFTING_AT_O2.items():
+        assert failed[name].startswith(DriftError.__name__), f"{name} should fail only for this reason: {reason}"
 
 
 def test_no_operator_leaves_its_bound_or_its_shape(cases):
