@@ -25,9 +25,16 @@ def deploy(out=OUT):
     return run("net.toml", pipeline="deploy", out=out, allow_emulated=True, cache_dir="../cache")
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """The tests share it, so that each release's engine is built once."""
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.fixture
-def releases(tmp_path, monkeypatch):
+def releases(tmp_path, cache, monkeypatch):
     """The folder holds the old release. Returns the files of both."""
+    (tmp_path / "cache").symlink_to(cache)
     (project := tmp_path / "project").mkdir()
     monkeypatch.chdir(write_project(project))
     monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
