@@ -23,6 +23,10 @@ endif
 OLDEST_VENV ?= .venv-oldest
 MODEL_ENV := $(ENV) $(if $(shell grep -ls paddle "models/$(MODEL).toml" $(filter %.toml,$(MODEL))),$(PADDLE_ENV))
 
+# A -m in ARGS replaces the "-m 'not gpu'" of pyproject.toml, so the GPU tests are left out by their folder too.
+# With worksteal, a worker runs neighbouring tests, which share fixtures, and takes the other's when it has none left.
+PYTEST_FLAGS := -n 2 --dist worksteal --deselect tests/gpu/
+
 .PHONY: help convert deploy zoo test test-oldest test-gpu lint bench bench-engines clean
 
 help: ## List the targets
@@ -37,11 +41,13 @@ deploy: $(MODEL_ENV) ## The same, then audit, GPU gates and a Triton package
 zoo: $(ENV) $(PADDLE_ENV) ## Convert every recipe and print one table
 	@$(BIN)/python -m benchmarks.zoo $(ARGS)
 
-test: $(DEV_ENV) $(PADDLE_ENV) $(OLDEST_ORT) ## Run the tests that need no GPU
-	$(BIN)/pytest -n 2 $(ARGS)
+# Many tests start Python. Compiling first saves each a second where PYTHONDONTWRITEBYTECODE is set.
+test: $(DEV_ENV) $(PADDLE_ENV) $(OLDEST_ORT) ## Run the tests that need no GPU; ARGS="-m 'not slow'" runs the quick ones
+	$(BIN)/python -m compileall -q onnx_amp
+	$(BIN)/pytest $(PYTEST_FLAGS) $(ARGS)
 
 test-oldest: $(OLDEST_VENV)/.installed ## Run the quick tests with every dependency at its lower bound
-	$(OLDEST_VENV)/bin/pytest -n 2 -m 'not gpu and not slow' $(ARGS)
+	$(OLDEST_VENV)/bin/pytest $(PYTEST_FLAGS) -m 'not slow' $(ARGS)
 
 test-gpu: $(DEV_ENV) ## Run the GPU tests; fails where there is no GPU
 	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
