@@ -32,6 +32,7 @@ with contextlib.closing(contextlib.ExitStack()) as files:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [CANCELLED, CLOSED_FROM_ELSEWHERE], ids=["in a block", "in a runner"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
 def test_a_signal_ends_the_process_and_leaves_no_file(tmp_path, number, script):
@@ -49,6 +50,7 @@ def test_a_signal_ends_the_process_and_leaves_no_file(tmp_path, number, script):
     assert [path.name for path in tmp_path.rglob("*")] == ["out"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "columns", "samples"), [(16, 2000, 400), (200, 2000, 1)], ids=["for the answers", "for the weights"]
 )

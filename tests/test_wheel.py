@@ -6,6 +6,10 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 SHIPPED_AS = {"onnx_amp": "onnx_amp", "models": "onnx_amp/zoo", "pipelines": "onnx_amp/pipelines"}
 

@@ -74,6 +74,7 @@ def assert_no_new_infinity(model, plan, rng, limit):
                 assert [name for name, array in actual.items() if not np.isfinite(array).all()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 120, 30))
 def test_random_graphs(first):
     proved = [check(seed) for seed in range(first, first + 30)]
@@ -106,6 +107,7 @@ def check_sizes(seed):
     return runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 200, 100))
 def test_no_size_is_taken_on_trust(first):
     runs = [check_sizes(seed) for seed in range(first, first + 100)]

@@ -34,6 +34,7 @@ def test_only_a_conversion_that_fails_counts(monkeypatch, capsys, tmp_path, fail
     assert ("Seed 1, bf16: refused" in capsys.readouterr().out) == (tmp_path / "1.onnx").exists() == bool(status)
 
 
+@pytest.mark.slow
 def test_a_conversion_is_built_for_real():
     outcome = builds.attempt(51, "default")
     assert (outcome.failure, outcome.share > 0, "TensorRT" in outcome.runtime) == (None, True, True)

@@ -5,6 +5,8 @@ from onnx_amp.operations.build import build
 from onnx_amp.operations.convert import convert
 from tests.graphs import parse, saved, weight
 
+pytestmark = pytest.mark.slow
+
 MODEL = parse(
     "g (float[n, 256] x) => (float[n, 256] y) { [first] h = MatMul(x, a) r = Relu(h) y = MatMul(r, b) }",
     a=weight(256, 256, seed=1),

@@ -10,6 +10,8 @@ from onnx_amp.graph.load import load
 from onnx_amp.samples import open_samples
 from tests.graphs import normal, parse, weight
 
+pytestmark = pytest.mark.slow
+
 TOKENS = {"ids": np.random.default_rng(0).integers(2, 100, (64, 12))}
 MODELS = {
     "classifier": (

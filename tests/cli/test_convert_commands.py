@@ -34,6 +34,7 @@ def test_convert_then_inspect(folder):
     assert "MatMul" in shown.stdout
 
 
+@pytest.mark.slow
 def test_an_overflow_that_plain_onnx_runtime_calls_fine(folder):
     mixed = api.convert(folder / "m.onnx", folder / "out.onnx", lower_ops=["Mul", "Sqrt"]).model
     assert np.isfinite(plain_session(mixed).run(None, dict(np.load(folder / "wild.npz")))[0]).all()
@@ -75,6 +76,7 @@ def test_a_candidate_with_types_that_no_runtime_accepts_fails():
     assert [check.name for check in report.checks if check.status == "failed"] == ["validity"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--runtime", "cuda"], ["--runtime", "tensorrt"], ["--require-gpu"]])
 def test_a_missing_gpu_exits_3(folder, flags):
     done = onnx_amp(
@@ -91,6 +93,7 @@ def test_a_missing_gpu_exits_3(folder, flags):
     assert "GPU" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_crash_has_a_status_of_its_own(folder):
     script = "import onnx_amp.operations.convert as c, onnx_amp.cli.app as a; c.apply_plan = None; a.main()"
     done = subprocess.run([sys.executable, "-c", script, "convert", "m.onnx"], cwd=folder, capture_output=True)

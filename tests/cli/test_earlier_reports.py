@@ -99,6 +99,7 @@ def test_nor_does_a_crash_or_ctrl_c(status_of, monkeypatch, error, status):
     assert (status_of(VALIDATE), left()) == (status, set())
 
 
+@pytest.mark.slow
 def test_nor_does_a_kill():
     Path("die.py").write_text("import os\ndef load(): os.kill(os.getpid(), 9)")
     assert command_line.onnx_amp(*VALIDATE.split(), "--data", "die.py:load").returncode == -signal.SIGKILL

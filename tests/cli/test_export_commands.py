@@ -9,6 +9,8 @@ from onnx_amp.operations.export import export
 from tests import graphs
 from tests.command_line import onnx_amp
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import torch
 from sizes import WIDTH

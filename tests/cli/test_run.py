@@ -19,6 +19,8 @@ from tests.command_line import onnx_amp
 from tests.projects import RECIPE, SHIPPABLE, names_in, outcomes, write_project
 from tests.triton_schema import parse_config
 
+pytestmark = pytest.mark.slow
+
 ENV = {"CUDA_VISIBLE_DEVICES": "", "ONNX_AMP_CACHE": "cache", "GITHUB_STEP_SUMMARY": "summary.md"}
 DEPLOY = "run", "net.toml", "--pipeline", "deploy"
 EMULATED = *DEPLOY, "--allow-emulated"

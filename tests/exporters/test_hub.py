@@ -21,6 +21,8 @@ from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.runtimes.cpu import CpuRunner
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "half", "precision", "is", "often", "enough", "."]
 TEXTS = ["half precision is often enough .", "enough", "often half"]
 SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

@@ -8,6 +8,8 @@ import pytest
 
 from tests.command_line import onnx_amp
 
+pytestmark = pytest.mark.slow
+
 
 class EmptyHub(BaseHTTPRequestHandler):
     def do_GET(self):

@@ -16,6 +16,8 @@ from onnx_amp.pipeline.recipe_draft import start_recipe
 from onnx_amp.samples import open_samples
 from tests.samples.inputs import spec
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "row", "boat", "user", "answer"]
 LONG = "row " * 600
 

@@ -21,6 +21,8 @@ from onnx_amp.pipeline.recipes import load_recipe
 from tests.exporters.marks import SIZES, assert_marks_land_where_placed
 from tests.exporters.test_hub import SMALL, in_pytorch, run, saved
 
+pytestmark = pytest.mark.slow
+
 LABELS = {"id2label": {1: "dog", 0: "cat"}}
 PROCESSORS = {
     "Detr": {"size": {"shortest_edge": 72, "longest_edge": 100}},

@@ -14,7 +14,7 @@ from onnx_amp.operations.export import export
 from tests.exporters.test_torch_module import Calling
 from tests.graphs import normal
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 ANY_LENGTH = {"x": {0: "batch", 1: "length"}}
 
 

@@ -22,6 +22,8 @@ from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.runtimes.cpu import CpuRunner
 
+pytestmark = pytest.mark.slow
+
 SAVE_MODEL = """
 import numpy as np, paddle
 from paddle import nn

@@ -14,6 +14,8 @@ from onnx_amp.errors import InputError
 from onnx_amp.operations.export import export
 from onnx_amp.runtimes.cpu import CpuRunner
 
+pytestmark = pytest.mark.slow
+
 both_exporters = pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
 
 

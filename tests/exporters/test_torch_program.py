@@ -9,6 +9,8 @@ from onnx_amp.errors import InputError
 from onnx_amp.operations.export import export
 from onnx_amp.runtimes.cpu import CpuRunner
 
+pytestmark = pytest.mark.slow
+
 
 class Net(nn.Module):
     def __init__(self, autocast=False):

@@ -25,6 +25,8 @@ from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.validation.export_check import check_generations
 from tests.exporters.test_hub import SMALL, TEXTS, WORDS, bert, saved, tokenizer
 
+pytestmark = pytest.mark.slow
+
 STEPS = 5
 GREEDY = {"max_new_tokens": STEPS, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 TOKENS = {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": 2, "eos_token_id": None}

@@ -58,6 +58,7 @@ def test_a_hub_cache_of_links(tmp_path):
     assert onnx_amp.convert(tmp_path / "snapshot" / "m.onnx").report.summary.mac_share == 1
 
 
+@pytest.mark.slow
 def test_embedded_weights_are_never_held_whole(tmp_path):
     source = saved(model(4096), tmp_path / "m.onnx")
     onnx_amp.convert(model())  # imports
@@ -129,6 +130,7 @@ def test_bad_external_data(tmp_path, damage, message):
         onnx_amp.convert(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "name"),
     [("-o", "m.onnx"), ("-o", "m.data"), ("-o", "m"), ("--save-plan", "m.onnx"), ("--json", "m.data")],
@@ -143,6 +145,7 @@ def test_no_input_is_overwritten(tmp_path, flag, name):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_old_output(tmp_path):
     source, output = saved(model(), tmp_path / "m.onnx"), tmp_path / "out.onnx"
     output.write_text("old")
@@ -157,6 +160,7 @@ def test_a_full_disk_leaves_the_old_output(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"m.onnx", "out.onnx"}
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_the_old_output_and_the_next_run_tidies_up(tmp_path):
     source, output = saved(model(), tmp_path / "m.onnx"), tmp_path / "out.onnx"
     output.write_text("old")

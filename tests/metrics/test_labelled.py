@@ -30,6 +30,7 @@ def test_accuracy_is_a_paired_difference():
     assert found.worst.sample == "item 80"
 
 
+@pytest.mark.slow
 def test_the_interval_covers_the_true_difference_about_95_times_in_100():
     draws = np.random.default_rng(0).multinomial(200, [0.8, 0.06, 0.03, 0.11], size=300)
     found = [figure(compare(classified(*draw), metric="accuracy", brief=True), "accuracy") for draw in draws]
@@ -83,6 +84,7 @@ def test_both_models_get_the_same_episodes():
     assert "5-way 5-shot, 100 episodes" in found.text
 
 
+@pytest.mark.slow
 def test_few_shot_agrees_with_scikit_learns_nearest_centroid():
     reference, _, sample = run = embedded(noise=0, spread=1.5, classes=5, each=20)
     vectors, random, scores = normalize(reference["embedding"]), np.random.default_rng(1), []

@@ -34,6 +34,7 @@ def test_a_detector_needs_no_search(ending):
     assert (report.search, report.summary.mac_share) == (None, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize(
     "broken",
@@ -49,6 +50,7 @@ def test_a_broken_detector_fails(ending, broken):
     assert not validated(detector(ending), detector(ending, **broken), scenes(4)).passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["nms", "padded nms"])
 @pytest.mark.parametrize(
     ("broken", "word"), [({"iou": [1.0], "k": [600]}, "gained"), ({"k": [2]}, "lost"), ({"least": [0.4]}, "lost")]
@@ -67,6 +69,7 @@ def ranker(ending="v, i = TopK(a, k)", outputs="float[batch,20] v, int64[batch,2
     return parse(text, opset=opset, **{"w": normal(16, 1000), "k": [20], **constants})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -126,6 +129,7 @@ def test_a_limit_on_the_mismatch_counts_ties_too():
     assert not validated(model, model, data, metric="mismatch=0").passed
 
 
+@pytest.mark.slow
 def test_scores_must_stay_with_their_indices():
     reversed_scores = ranker("u, i = TopK(a, k) v = Gather<axis=1>(u, back)", back=np.arange(20)[::-1])
     assert not validated(ranker(), reversed_scores, {"x": normal(8, 16)}).passed
@@ -143,6 +147,7 @@ def test_a_router_does_not_make_the_output_a_set():
     assert not validated(mixture([0, 1, 2, 3]), mixture([1, 0, 2, 3]), {"x": normal(16, 16)}).passed
 
 
+@pytest.mark.slow
 def test_a_users_metric_gets_outputs_of_any_length():
     lengths = []
 
@@ -263,6 +268,7 @@ def instances(ending="masks = Greater(maps, zero)", kind="bool", **changes):
 CANDIDATES = [{"x": normal(64, 16, seed=seed)} for seed in range(12)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "kind"),
     [

@@ -10,6 +10,8 @@ from tests.graphs import normal, parse, saved
 from tests.runtimes.doubles.cudart import DOWNLOAD_SECONDS, UPLOAD_SECONDS
 from tests.runtimes.doubles.tensorrt import Machine
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"warmup": 0, "duration": 0}
 FP32 = parse("g (float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }")
 MIXED = parse("g (float[n, 4] x) => (float[n, 4] y) { h = Cast<to=10>(x) m = Neg(h) y = Cast<to=1>(m) }")

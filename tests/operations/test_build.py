@@ -24,6 +24,8 @@ from tests.command_line import onnx_amp
 from tests.graphs import normal, parse, saved, weight
 from tests.runtimes.doubles import nvml
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _no_gpu(monkeypatch):

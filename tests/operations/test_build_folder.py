@@ -16,6 +16,8 @@ from tests.operations.test_build_profiles import protecting
 from tests.projects import names_in
 from tests.runtimes.doubles import nvml
 
+pytestmark = pytest.mark.slow
+
 RANGES = "batch_size=1:2:4,sequence_length=1,encoder_sequence_length=1:5:9,past_decoder_sequence_length=1:4:8"
 MERGED = "decoder_model_merged.onnx"
 

@@ -22,6 +22,8 @@ from tests.graphs import normal, parse, weight, with_names
 from tests.runtimes.doubles import nvml
 from tests.runtimes.doubles.tensorrt import Machine
 
+pytestmark = pytest.mark.slow
+
 ATTENTION = """g (float[b, new, 8] x, float[b, past, 8] cache, float[b, "past + new"] mask)
     => (float[b, new, ?] y, float[b, ?, 8] present) {
     k = MatMul(x, w)

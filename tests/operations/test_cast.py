@@ -119,6 +119,7 @@ def test_a_loaded_subclass_is_found_in_a_graph_with_no_record_of_bases(model):
     assert in_fp32(onnx_amp.cast(model, "float16", Dense)) == {"w"}
 
 
+@pytest.mark.slow
 def test_a_live_module_is_exported_and_left_as_it_was():
     class Net(nn.Module):
         def __init__(self):

@@ -1,12 +1,16 @@
 import importlib.metadata
 import json
 
+import pytest
+
 from onnx_amp.operations.doctor import doctor
 from onnx_amp.runtimes.tensorrt import library
 from tests.command_line import onnx_amp
 from tests.runtimes.doubles import nvml
 from tests.runtimes.doubles.onnxruntime import Provider
 from tests.runtimes.doubles.tensorrt import Machine
+
+pytestmark = pytest.mark.slow
 
 
 def problems():

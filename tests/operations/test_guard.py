@@ -172,6 +172,7 @@ def test_the_longest_name_can_be_written():
     assert onnx_amp.convert("net.onnx", save_plan="p" * 255).report.files["plan"].size
 
 
+@pytest.mark.slow
 def test_names_that_are_not_utf8_work_throughout():
     shutil.copy("net.onnx", "caf\udce9.onnx")
     shutil.copy("inputs.npz", "donn\udce9es.npz")

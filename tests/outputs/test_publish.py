@@ -51,6 +51,7 @@ def litter():
     return list(Path().rglob("*.staging*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mine", [{}, {"net/notes.txt": b"mine"}], ids=["alone", "beside a file of the user's"])
 def test_a_kill_never_mixes_old_and_new_and_the_next_command_makes_them_whole(mine):
     publish(OLD)
@@ -73,6 +74,7 @@ def test_a_kill_never_mixes_old_and_new_and_the_next_command_makes_them_whole(mi
     assert set(outcomes) == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_kill_during_the_recovery_is_recovered_too():
     publish(OLD)
     for count in each_cut(lambda: publish(NEW), kill, HOME, events={"os.rename"}):
@@ -82,6 +84,7 @@ def test_a_kill_during_the_recovery_is_recovered_too():
             assert visible(HOME) in (OLD, NEW)
 
 
+@pytest.mark.slow
 def test_the_recovery_replaces_no_file_that_the_user_has_put_there():
     publish(OLD)
     for _ in each_cut(lambda: publish(NEW), kill, HOME, events={"os.rename"}):
@@ -90,6 +93,7 @@ def test_the_recovery_replaces_no_file_that_the_user_has_put_there():
         assert (HOME / "plans/plan.json").read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_waits_for_the_commit(number):
     publish(OLD)
@@ -97,6 +101,7 @@ def test_a_signal_waits_for_the_commit(number):
         assert (visible(HOME), litter()) == (NEW, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("event", "name"), [("open", "b.onnx"), ("open", "leaving.json"), ("os.rename", None)])
 def test_a_write_or_a_rename_that_fails_leaves_the_old_outputs(event, name):
     publish(OLD)
@@ -215,6 +220,7 @@ def test_a_failed_conversion_leaves_the_last_good_model_with_its_plan():
     assert report.plan.nodes["first"].precision == "fp32"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [

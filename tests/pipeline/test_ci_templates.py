@@ -74,6 +74,7 @@ def test_the_action_makes_plain_names(tmp_path):
     assert named == (0, ["model=my-models---net--1", "pipeline=deploy"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("data", "status", "verdict"), [("inputs.npz", 0, "passed"), ("no such; file", 2, "blocked")])
 def test_the_action_passes_on_the_status_and_the_verdict(project, data, status, verdict):
     given = {
@@ -121,6 +122,7 @@ def test_the_action_finds_the_environments_programs(tmp_path, system, scripts):
     assert (tmp_path / "asked").read_text() == "-m pip install --quiet here[rtx]\n"
 
 
+@pytest.mark.slow
 def test_the_gitlab_script_leaves_the_artifacts_that_it_declares(project):
     job = yaml.safe_load((ROOT / "pipelines/gitlab-ci.yml").read_text())[".onnx_amp"]
     assert shell("\n".join(job["script"]), project, MODEL="net.toml", PIPELINE="quick.toml") == 0
@@ -134,6 +136,7 @@ def files_with_pictures(folder):
     return {path.relative_to(folder).parts[0] for path in paths if b"data:image/" in path.read_bytes()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("host", "asked", "found"), [("github", "", set()), ("github", "true", {"out", "cache"}), ("gitlab", "", set())]
 )

@@ -21,7 +21,7 @@ from onnx_amp.runtimes.cpu import CpuRunner
 from tests.graphs import normal
 from tests.projects import outcomes
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SCRIPT = """
 import torch

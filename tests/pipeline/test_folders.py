@@ -22,6 +22,8 @@ from tests.projects import names_in, outcomes, write_project
 from tests.runtimes.doubles import nvml, tensorrt
 from tests.triton_schema import parse_config
 
+pytestmark = pytest.mark.slow
+
 OUT = Path("build/gen")
 GRAPHS = ["decoder_model", "decoder_with_past_model", "encoder_model"]
 

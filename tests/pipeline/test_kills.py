@@ -14,6 +14,8 @@ from tests.cutting import each_cut, full_disk, kill, sender, visible
 from tests.projects import write_model, write_project
 from tests.runtimes.doubles import nvml
 
+pytestmark = pytest.mark.slow
+
 OUT = Path("out")
 REPORTS = {"report.json", "report.html", "report.md", "report.xml"}
 MINE = {"notes.txt": b"mine"}

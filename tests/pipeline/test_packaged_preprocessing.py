@@ -14,6 +14,8 @@ from onnx_amp.pipeline.run import run
 from tests.generators import PROMPTS, encoder_decoder
 from tests.graphs import normal, parse, saved
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path("out/triton/net/preprocessing")
 TEXTS = ["half half is enough is enough half", "enough"]
 

@@ -49,6 +49,7 @@ def speed_up(report):
     return next(check.detail for check in report.checks if check.name == "speed-up")
 
 
+@pytest.mark.slow
 def test_with_a_gpu_deploy_runs_the_engine_times_it_and_packages(gpu):
     gpu.seconds |= {"fp32": 0.003, "fp16": 0.002}
     report = run("net.toml", pipeline="deploy")
@@ -64,6 +65,7 @@ def test_with_a_gpu_deploy_runs_the_engine_times_it_and_packages(gpu):
     assert "--saveEngine=elsewhere/model.fp16.engine" in shlex.split(again.engine.trtexec)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seconds", "told"), [(0.008, "0.50x"), (0.004, "1.00x"), (0.0038, "1.05x")])
 def test_an_engine_that_is_not_fast_enough_is_withdrawn(gpu, seconds, told):
     gpu.seconds |= {"fp32": 0.004, "fp16": seconds}
@@ -73,12 +75,14 @@ def test_an_engine_that_is_not_fast_enough_is_withdrawn(gpu, seconds, told):
     assert not names_in(OUT) & SHIPPABLE
 
 
+@pytest.mark.slow
 def test_a_budget_that_only_fp32_meets_does_not_slip_through_with_no_gpu():
     report = run("net.toml", pipeline="deploy", allow_emulated=True, max_drift=1e-9)
     assert (report.exit_status, report.summary.low_macs) == (1, 0)
     assert not names_in(OUT) & SHIPPABLE
 
 
+@pytest.mark.slow
 def test_an_engine_that_drifts_fails_although_the_emulator_passed(gpu, monkeypatch):
     real = tensorrt.ReferenceEvaluator.run
     monkeypatch.setattr(tensorrt.ReferenceEvaluator, "run", lambda *given: [y * 1.1 for y in real(*given)])
@@ -87,6 +91,7 @@ def test_an_engine_that_drifts_fails_although_the_emulator_passed(gpu, monkeypat
     assert not names_in(OUT) & SHIPPABLE
 
 
+@pytest.mark.slow
 def test_a_narrowed_node_fails_the_audit(monkeypatch):
     real = audit.verdict
 
@@ -110,6 +115,7 @@ def test_with_no_tensorrt_convert_goes_on_and_deploy_is_blocked(monkeypatch):
     assert run("net.toml", pipeline="deploy", allow_emulated=True).files["package"]
 
 
+@pytest.mark.slow
 def test_with_no_samples_nothing_is_called_validated():
     report = run("net.onnx")
     assert (report.verdict, report.exit_status, outcomes(report)["validate"]) == ("unchecked", 0, "not run")
@@ -121,6 +127,7 @@ def test_with_no_samples_nothing_is_called_validated():
         run("net.onnx", max_drift=1e-3)
 
 
+@pytest.mark.slow
 def test_the_cache_follows_weights_samples_and_options():
     def converted_again(**options):
         return outcomes(quick(**options))["convert"] == "done"
@@ -152,6 +159,7 @@ def test_a_users_metric_is_never_cached():
     assert not quick(metric=lambda reference, candidate: 1.0).passed
 
 
+@pytest.mark.slow
 def test_a_changed_budget_does_not_export_again():
     import torch
 
@@ -271,6 +279,7 @@ def test_a_comparison_that_compares_nothing_blocks():
     assert "triton" not in names_in(OUT)
 
 
+@pytest.mark.slow
 def test_a_recipe_gives_the_builder_its_settings():
     settings = 'workspace = 256\noptimization_level = 1\ntf32 = true\ntiming_cache = "t.cache"\n'
     Path("net.toml").write_text(f"{Path('net.toml').read_text()}{settings}compute_capabilities = [8.9]\n")

@@ -113,6 +113,7 @@ def pooling():
 IMAGES = {"x": normal(8, 4, 8, 8)}
 
 
+@pytest.mark.slow
 def test_a_bf16_package_is_planned_for_onnx_runtime_and_still_builds():
     saved(pooling(), "net.onnx")
     report = run("net.onnx", data=IMAGES, precision="bf16", pipeline="deploy", allow_emulated=True, cache=False)

@@ -67,6 +67,7 @@ def graph_of(nodes):
     return parse(f"g (float[2,16,128] x) => (float[2,16,128] y) {{ {nodes} }}", opset=23, **constants)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", GUARDED)
 def test_it_builds_with_its_layers_in_16_bits(case):
     nodes, options, layers = GUARDED[case]
@@ -85,6 +86,7 @@ def test_guards_replay_and_are_not_added_twice(case):
     assert len(list(all_nodes(again.graph))) == len(list(all_nodes(first.model.graph)))
 
 
+@pytest.mark.slow
 def test_a_loop_in_a_branch_builds_with_only_its_start_in_fp32():
     nodes = """most = ReduceMax<keepdims=0>(x) flag = Cast<to=9>(most)
         y = If(flag) <else_branch = e () => (float[?,?,?] other) { other = Identity(x) },
@@ -97,6 +99,7 @@ def test_a_loop_in_a_branch_builds_with_only_its_start_in_fp32():
     assert build(result.model, plan=result.plan).passed
 
 
+@pytest.mark.slow
 def test_a_branch_that_returns_a_view_of_a_convolution_builds():
     """The builder's fault comes and goes with what lies around the If, so none of this is spare."""
     model = parse(

@@ -43,6 +43,7 @@ def visit(browser, tmp_path):
     assert not faults
 
 
+@pytest.mark.slow
 def test_the_verdict_comes_first_then_each_section(visit):
     page = visit(full_report())
     assert page.inner_text("#verdict strong") == "Passed"
@@ -54,6 +55,7 @@ def test_the_verdict_comes_first_then_each_section(visit):
     assert "photo of net" in page.inner_text("#samples")
 
 
+@pytest.mark.slow
 def test_ten_thousand_nodes_can_be_searched_in_a_small_document(visit):
     page = visit(full_report(nodes=10_000))
     assert page.locator("*").count() < 4000
@@ -74,6 +76,7 @@ def test_ten_thousand_nodes_can_be_searched_in_a_small_document(visit):
     assert "on the allow list" in page.inner_text("#nodes")
 
 
+@pytest.mark.slow
 def test_names_stay_text(visit):
     plain = visit(full_report(drift=0.5)).locator("*").count()
     page = visit(full_report(HOSTILE, drift=0.5))
@@ -83,12 +86,14 @@ def test_names_stay_text(visit):
     assert page.locator("#nodes td").first.text_content() == f"{visible(HOSTILE)}/block0"
 
 
+@pytest.mark.slow
 def test_it_fits_a_phone(visit):
     page = visit(full_report("long_name" * 12))
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drift", [1e-30, math.inf, math.nan])
 def test_figures_off_any_scale_are_still_drawn(visit, drift):
     page = visit(full_report(drift=drift))
@@ -96,6 +101,7 @@ def test_figures_off_any_scale_are_still_drawn(visit, drift):
     assert not re.search(r'="(nan|-?inf)', page.inner_html("#depth svg"))
 
 
+@pytest.mark.slow
 def test_a_run_that_got_nowhere_still_has_a_page(visit):
     page = visit(Report(command="run", model="m", stop=Stop(message="There is no m.onnx.", exit_status=2)))
     assert page.inner_text("#verdict").split() == ["Blocked", "There", "is", "no", "m.onnx."]
@@ -109,6 +115,7 @@ def test_thinning_keeps_the_one_bad_node():
     assert [(mark.label, mark.y) for mark in chart.marks if mark.tone == "bad"] == [("n4321 (Add): NaN", charts.TOP)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("data", [None, MILD], ids=["no samples", "samples"])
 def test_the_chart_shows_each_bound_above_its_peak(visit, data):
     page = visit(onnx_amp.convert(text_model(), data=data).report)

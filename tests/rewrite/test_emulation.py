@@ -54,6 +54,7 @@ def test_another_converters_model():
     assert 1e-4 < onnx_amp.validate(model, theirs, {"x": normal(4, 8)}).validation.drift < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "dtype"), [("fp16", "float16"), ("bf16", "bfloat16")])
 def test_its_drift_is_that_of_pytorchs_16_bit_kernels(precision, dtype):
     import torch

@@ -42,6 +42,7 @@ def operands(kind, terms):
     return half(left), half(right / terms**0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terms", [48, 100, 768, 8192, 40_000])
 @pytest.mark.parametrize("kind", ["signed", "positive", "cancelling", "outlier"])
 def test_a_matrix_product_drifts_as_on_a_tensor_core(kind, terms):

@@ -57,6 +57,7 @@ def scrambled(plan, rng):
     return Plan(**{**dict(plan), "nodes": {name: changed(decision) for name, decision in plan.nodes.items()}})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(120))
 def test_any_plan_gives_a_valid_model_that_widens_back(seed):
     rng, model, feeds = random_case(seed)

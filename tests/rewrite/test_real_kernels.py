@@ -10,6 +10,8 @@ from benchmarks.webgpu import PREFIX
 from tests.graphs import normal, parse, weight
 from tests.programs import lacking
 
+pytestmark = pytest.mark.slow
+
 ALL = {"lower_nodes": "*"}
 X = {"x": normal(32, 256)}
 W = {"w": weight(256, 256), "v": weight(256, 256, 2), "b": normal(256)}

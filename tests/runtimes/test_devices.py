@@ -71,6 +71,7 @@ int cuDeviceGetPCIBusId(char *bus, int size, int device) { return snprintf(bus, 
 """
 
 
+@pytest.mark.slow
 def test_cards_of_several_kinds_are_numbered_as_cuda_does(monkeypatch, tmp_path):
     """The driver's library here puts the card on the second bus first, as CUDA does with the faster one."""
     compile_library = [find_program("cc"), "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]

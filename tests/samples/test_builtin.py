@@ -9,6 +9,7 @@ from onnx_amp.samples import open_samples
 from tests.samples.inputs import SUMMARY, Summariser, feeds_of, labels_of, spec
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "modality", "weak"),
     [

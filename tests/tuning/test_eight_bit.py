@@ -100,6 +100,7 @@ def test_an_edited_plan_is_checked(converted, edit, message, tmp_path):
         onnx_amp.convert(cnn(), plan=path)
 
 
+@pytest.mark.slow
 def test_the_audit_finds_the_layers_in_8_bit_kernels(converted):
     report = onnx_amp.build(converted.model, plan=converted.plan)
     audit, manifest = report.engine.audit, report.engine.manifest
@@ -108,12 +109,14 @@ def test_the_audit_finds_the_layers_in_8_bit_kernels(converted):
     assert ("8.0" in manifest.compute_capabilities) == (converted.plan.eight_bit == "int8")
 
 
+@pytest.mark.slow
 def test_the_audit_does_not_confirm_layers_that_the_model_has_in_16_bits(converted):
     plain = onnx_amp.convert(cnn()).model
     checks = {check.name: check.status for check in onnx_amp.build(plain, plan=converted.plan).checks}
     assert checks["engine audit of 8 bits"] == "not run"
 
 
+@pytest.mark.slow
 def test_fp8_is_refused_for_a_gpu_without_it():
     model = onnx_amp.convert(perceptron(), precision="fp8", data=ROWS, **LOOSE).model
     with pytest.raises(onnx_amp.InputError, match=r"FP8 needs compute capability 8\.9"):
@@ -195,6 +198,7 @@ def test_another_tools_model_is_counted():
     assert (summary.eight_bit, summary.eight_bit_share, summary.ops["MatMul"].fp32) == ("int8", 0.5, 1)
 
 
+@pytest.mark.slow
 def test_run_names_its_files_by_the_type_and_caches_them(tmp_path):
     np.savez(tmp_path / "rows.npz", x=np.stack([feeds["x"] for feeds in ROWS]))
     options = {

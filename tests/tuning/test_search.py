@@ -46,6 +46,7 @@ def test_it_keeps_the_early_cause_and_nothing_costly(count, held_out):
     assert not search.timed_out
 
 
+@pytest.mark.slow
 def test_a_tighter_budget_costs_only_part_of_the_share():
     model = amplified()
     loose = onnx_amp.convert(model, data=samples(1)).report.validation.drift

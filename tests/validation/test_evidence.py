@@ -45,6 +45,7 @@ def test_rows_that_another_input_indexes_stay_together():
     assert onnx_amp.validate(model, model, {"x": normal(20, 3), "edges": np.arange(10)}).validation.samples == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("axis", "ending", "longest"),
     [("batch", "y = Relu(h)", 8), ("frames", "y = Relu(h)", 40), ("N", "y = Softmax<axis=0>(h)", 40)],

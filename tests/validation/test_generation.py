@@ -85,6 +85,7 @@ def test_the_settings_end_a_text_and_suppress_tokens(tmp_path):
     assert first not in generated(folder, PROMPTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("graph", ["encoder_model", "decoder_model", "decoder_with_past_model", "decoder_model_merged"])
 def test_a_fault_in_any_one_graph_fails_the_folder(graph, tmp_path):
     source, out = encoder_decoder(tmp_path / "source"), tmp_path / "out"
@@ -105,6 +106,7 @@ def test_a_tie_changes_a_text_and_fails_nothing(tmp_path):
     assert "a near tie" in task.examples[0].caption
 
 
+@pytest.mark.slow
 def test_the_search_and_the_plan_treat_shared_weights_alike(tmp_path):
     source = encoder_decoder(tmp_path / "source")
     result = onnx_amp.convert(source, data=PROMPTS, max_drift=4e-4, io="keep", save_plan=tmp_path / "plan.json")
@@ -147,6 +149,7 @@ def test_what_cannot_be_done_with_a_folder_is_refused_and_nothing_is_lost(tmp_pa
         onnx_amp.convert(source)
 
 
+@pytest.mark.slow
 def test_the_command_line(tmp_path):
     causal(tmp_path / "source")
     np.savez(tmp_path / "prompts.npz", **PROMPTS)

@@ -77,6 +77,7 @@ def renamed(case, random):
     return replace(case, names=(random.choice(inputs), random.choice(outputs)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(
     "change", [shifted_and_scaled, one_large_column, with_ignored_nans, reordered, repeated, renamed]

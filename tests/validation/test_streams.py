@@ -47,6 +47,7 @@ def test_convert_keeps_the_states_arithmetic_and_lowers_its_products(data):
     assert validated(recurrence(), result.model).passed
 
 
+@pytest.mark.slow
 def test_the_search_mends_a_state_that_goes_through_a_product():
     model = recurrence("kept = MatMul(h_in, near) h_out = Add(kept, u)")
     result = onnx_amp.convert(model, state=STATE, data=STREAM)

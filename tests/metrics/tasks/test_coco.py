@@ -97,6 +97,7 @@ def labelled_photos(folder, form, width, height, scale):
         (folder / "instances.json").write_text(json.dumps(coco))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "fit", "height", "scale"),
     [

@@ -51,6 +51,7 @@ def listed(*objects):
     return {"output0": np.pad(np.array(rows, np.float32), ((0, 20 - len(rows)), (0, 0)))[None]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_every_ending_passes_with_no_search(ending):
     report = onnx_amp.convert(yolo(ending), data=SCENES).report
@@ -69,6 +70,7 @@ def test_bf16_passes_with_ultralytics_metadata(ending):
     assert "metadata" in report.validation.task.assumed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize(
     ("fault", "check"),
@@ -90,6 +92,7 @@ def test_the_failure_names_the_lost_class():
     assert any(box.is_unmatched and box.label == "blue" for box in report.validation.task.examples[0].boxes)
 
 
+@pytest.mark.slow
 def test_a_broken_nms_gains_boxes():
     assert "boxes-gained" in failed(validated(yolo("nms"), yolo("nms", iou=[1.0])))
 

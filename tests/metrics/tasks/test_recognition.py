@@ -75,6 +75,7 @@ def test_the_task_through_the_api(task, passes):
     assert (report.passed, report.validation.task is None) == (passes, task == "none")
 
 
+@pytest.mark.slow
 def test_the_task_on_the_command_line(tmp_path):
     models = saved(encoder(), tmp_path / "a.onnx"), saved(encoder(1.015), tmp_path / "b.onnx")
     np.savez(tmp_path / "x.npz", x=normal(40, 16))

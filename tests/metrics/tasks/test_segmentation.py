@@ -129,6 +129,7 @@ def test_white_is_the_object_in_a_black_and_white_mask():
     assert judged(discs(), discs(), photos(), task=TASK, truths=truths).task.metrics["miou"].reference == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fit", "mode"), [("letterbox", "P"), ("crop", "L"), ("stretch", "P")])
 def test_png_masks_follow_their_images(tmp_path, fit, mode):
     for folder in "images", "masks":

@@ -6,6 +6,8 @@ import pytest
 import onnx_amp
 from tests.graphs import normal, parse, weight, with_names
 
+pytestmark = pytest.mark.slow
+
 RANGE = {"min_shapes": "x:1x1x128,mask:1x1x1x1", "max_shapes": "x:1x64x128,mask:1x1x64x64"}
 LOWEST = np.finfo(np.float32).min
 TWICE = "Where(mask, zero, hidden) bias = Add(once, once)"

@@ -16,6 +16,8 @@ from onnx_amp.runtimes.tensorrt import listing
 from tests.graphs import normal, parse, weight, with_names
 from tests.runtimes.doubles.tensorrt import Machine
 
+pytestmark = pytest.mark.slow
+
 PRODUCTS = {
     "weights": ("8, 64", "MatMul(wide, w)", {"w": weight(64, 64)}),
     "activations": ("64, 64", "MatMul(wide, other)", {}),

@@ -8,6 +8,8 @@ from onnx_amp.operations.build import build
 from onnx_amp.operations.convert import convert
 from tests.graphs import normal, parse, weight
 
+pytestmark = pytest.mark.slow
+
 PRECISIONS = pytest.mark.parametrize("precision", ["fp16", "bf16"])
 DENSE = "8, 64", "MatMul({}, outer)", {"outer": weight(64, 64, seed=2), "w": weight(64, 64), "b": normal(64)}
 IMAGE = (

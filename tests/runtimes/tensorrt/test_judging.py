@@ -10,6 +10,8 @@ from tests.graphs import normal, parse, saved, weight
 from tests.runtimes.doubles.onnxruntime import Provider
 from tests.runtimes.doubles.tensorrt import Machine
 
+pytestmark = pytest.mark.slow
+
 MODEL = parse(
     "g (float[n, 32] x) => (float[n, 32] y) { [first] h = MatMul(x, a) [second] y = MatMul(h, b) }",
     a=weight(32, 32, seed=1),

@@ -81,6 +81,7 @@ def both_installed(monkeypatch, tmp_path):
     sys.modules.pop("tensorrt", None)  # or later tests would find it installed
 
 
+@pytest.mark.slow
 def test_one_process_builds_with_both_flavours_and_times_with_the_engines(both_installed, tmp_path):
     model = parse("g (float[4] x) => (float[4] y) { y = Neg(x) }")
     ordinary = build(model, tmp_path / "ordinary.engine", hardware_compatibility="ampere+").engine

@@ -22,6 +22,8 @@ from tests.graphs import parse, saved
 from tests.programs import find_program
 from tests.runtimes.doubles import nvml
 
+pytestmark = pytest.mark.slow
+
 MODEL = parse("g (float[4] x) => (float[4] y) { y = Neg(x) }")
 HEADERS = "".join(f"#include <{name}.h>\n" for name in ("signal", "stdio", "stdlib", "unistd"))
 

@@ -22,6 +22,8 @@ from tests.graphs import normal, parse
 from tests.runtimes.doubles import nvml
 from tests.runtimes.doubles.tensorrt import Machine
 
+pytestmark = pytest.mark.slow
+
 
 def negation(element="float"):
     return parse(f"g ({element}[n, 4] x) => ({element}[n, 4] y) {{ y = Neg(x) }}")
