@@ -28,7 +28,8 @@ def resolve(
     elif names_only:
         return np.array(labels), notes
     elif len(class_names) == 1:  # a reranker's relevance, or a regression's target
-        if len(distinct) != 2:  # One score can choose between two labels.
+        has_fractions = any(_NUMBER.fullmatch(label) and not float(label).is_integer() for label in distinct)
+        if len(distinct) != 2 or has_fractions:  # One score can choose between two classes.
             notes.append("Accuracy was not measured: the model gives one score, and has no classes.")
         return np.array(labels), notes
     elif 2 * sum(bool(_NUMBER.fullmatch(label)) for label in distinct) >= len(distinct):

@@ -57,7 +57,7 @@ def test_deep_images_share_one_white(tmp_path, dtype, white):
         ((RAMP * 1e6).astype("i4"), "nothing says which value is white"),
         ((RAMP * 900).astype("f4"), "nothing says which value is white"),
         (np.where(RAMP > 0.5, np.nan, RAMP).astype("f4"), "NaN"),
-        ((RAMP * 4).astype("f4"), "from 0 to 4, which would be nearly blank"),
+        ((RAMP * 4).astype("f4"), "from 0 to 4, and most would be nearly blank"),
         ((RAMP * 200 + 29_000).astype("u2"), "nearly blank"),
     ],
 )

@@ -1,6 +1,6 @@
 """The arithmetic that carries a state: a Loop's, a Scan's, or one that may be fed back from step to step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -52,7 +52,7 @@ def likely_states(flow: Dataflow) -> list[tuple[ir.Value, ir.Value]]:
     found = []
     for state in (value for value in inputs if any(other is not value for other in fed)):
         arithmetic = [node for node in _ahead(flow, state) if flow.op[node] not in MOVEMENT_OPS | CAST_OPS | {"If"}]
-        updated = set(reach(arithmetic, flow.consumers, partial(_keeps_a_state, flow)))
+        updated = set(reach(arithmetic, partial(_carrying_on, flow)))
         outputs = [value for value in graph.outputs if value.producer() in updated]
         found += [(state, output) for output in outputs if could_feed(spec_of(output), spec_of(state))]
     return found
@@ -60,11 +60,15 @@ def likely_states(flow: Dataflow) -> list[tuple[ir.Value, ir.Value]]:
 
 def _ahead(flow: Dataflow, state: ir.Value) -> list[ir.Node]:
     """Returns the nodes that the state reaches before anything makes it anew."""
-    keeps_it = partial(_keeps_a_state, flow)
-    return reach(filter(keeps_it, flow.readers[state]), flow.consumers, keeps_it)
+    readers = [node for node in flow.readers[state] if _keeps_a_state(flow, node, [state])]
+    return reach(readers, partial(_carrying_on, flow))
 
 
-def _keeps_a_state(flow: Dataflow, node: ir.Node) -> bool:
+def _carrying_on(flow: Dataflow, node: ir.Node) -> list[ir.Node]:
+    return [reader for reader in flow.consumers(node) if _keeps_a_state(flow, reader, node.outputs)]
+
+
+def _keeps_a_state(flow: Dataflow, node: ir.Node, state: Sequence[ir.Value]) -> bool:
     """A product does if it only adds to the state, scales each element, or has a matrix that barely shrinks it."""
     op = flow.op[node]
     if op == "Einsum":
@@ -72,7 +76,7 @@ def _keeps_a_state(flow: Dataflow, node: ir.Node) -> bool:
         return set("".join(terms)) == set(result or "")
     if op not in ("Gemm", "MatMul"):
         return op not in _ENDS_A_STATE
-    if any(value is not None and value not in flow.constants for value in node.inputs[2:]):
+    if any(value in state for value in node.inputs[2:]):
         return True
     return any(map(_barely_shrinks, filter(None, map(constant_of, node.inputs[:2]))))
 
