@@ -28,7 +28,7 @@ def resolve(
     elif names_only:
         return np.array(labels), notes
     elif len(class_names) == 1:  # a reranker's relevance, or a regression's target
-        has_fractions = any(_NUMBER.fullmatch(label) and not float(label).is_integer() for label in distinct)
+        has_fractions = any(_NUMBER.fullmatch(label) and float(label.replace(",", ".")) % 1 for label in distinct)
         if len(distinct) != 2 or has_fractions:  # One score can choose between two classes.
             notes.append("Accuracy was not measured: the model gives one score, and has no classes.")
         return np.array(labels), notes

@@ -86,7 +86,7 @@ def test_one_failed_audit_writes_nothing(pair, tmp_path):
         ({"shapes": "b=1,n=1", "plan": protecting(y="Neg")}, "plan is for another model"),
         ({"shapes": "b=1,n=1", "timing_cache": "out/b.engine"}, "another output"),
         ({"shapes": "b=1,n=1", "timing_cache": "pair/b.onnx"}, "an input"),
-        ({"shapes": "b=1,n=1", "output": "pair/a.onnx"}, "not a folder"),
+        ({"shapes": "b=1,n=1", "output": "pair/a.onnx"}, "the output must be one too"),
     ],
 )
 def test_mistakes_write_nothing(pair, monkeypatch, options, message):
