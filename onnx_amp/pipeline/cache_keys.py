@@ -42,7 +42,8 @@ def samples_key(samples: Samples) -> list[object]:
 
 def sample_names(samples: Samples) -> list[str]:
     """Returns what a report may call the samples. The identity of images and texts holds their own names already."""
-    return [samples.description, *(() if samples.identity else (sample.name for sample in samples))]
+    names = [samples.description, *(() if samples.identity else (sample.name for sample in samples))]
+    return [name.replace(f"{Path.cwd()}{os.sep}", "") for name in names]  # The project may have moved.
 
 
 def _content(value: object) -> object:
