@@ -15,7 +15,7 @@ from onnx_amp.files import StrPath, is_stream, real_path, writing
 from onnx_amp.formats.plan import Plan, plan_from
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import ModelSource, describe
-from onnx_amp.graph.model import LONE, Model
+from onnx_amp.graph.model import Model
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.save import on_disk
 from onnx_amp.operations.guard import protect
@@ -221,8 +221,9 @@ def _write(built: Mapping[str, BuiltEngine], model: Model, output: StrPath, repo
         publication.commit()
     size = sum(len(each.serialized) for each in built.values())
     report.files["engine"] = FileEntry(path=os.fspath(output), size=size)
-    if manifest_path(output).is_file() and LONE in built:
-        report.files["manifest"] = FileEntry.of(manifest_path(output))
+    manifest = manifest_path(output)
+    if manifest in _engine_files(model, output) and manifest.is_file():
+        report.files["manifest"] = FileEntry.of(manifest)
 
 
 def builder_identity(flavor: Flavor) -> dict[str, str]:

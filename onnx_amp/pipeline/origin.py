@@ -10,7 +10,7 @@ from typing import Self
 
 from onnx_amp.errors import OnnxAmpError
 from onnx_amp.files import DEFAULT_ROOT, StrPath, in_home, same_file
-from onnx_amp.operations.recipe import find_recipe, name_for, recipe_paths
+from onnx_amp.operations.recipe import RecipeFile, find_recipe, name_for, recipe_paths
 from onnx_amp.outputs.ledger import Ledger
 from onnx_amp.pipeline.out_folder import OutFolder
 from onnx_amp.reports.report import Report
@@ -25,8 +25,8 @@ class ModelIdentity:
     """The recipe's file if there is one, and then the source. Two runs that share either are of one model."""
     is_listed: bool = False
     """It is a bundled recipe or one in ./models. Their names are unique, so it always gets build/NAME."""
-    of_graphs: bool = False
-    is_unreadable: bool = False
+    recipe: RecipeFile | None = None
+    """This is None where the model could not be read."""
 
     @classmethod
     def of(cls, model: StrPath) -> Self:
@@ -37,12 +37,9 @@ class ModelIdentity:
             recipe = find_recipe(model)
         except OnnxAmpError:  # `Job` tells of it.
             is_listed = listed is not None and (text == name or same_file(text, listed))
-            return cls(name, [_place(text)], is_listed, is_unreadable=True)
+            return cls(name, [_place(text)], is_listed)
         places = [*([_place(str(recipe.path))] if recipe.path else []), _place(recipe.content.source, recipe.folder)]
-        of_graphs = False
-        with suppress(OnnxAmpError):
-            of_graphs = recipe.is_of_graphs
-        return cls(name, places, bool(listed and recipe.path and same_file(recipe.path, listed)), of_graphs)
+        return cls(name, places, bool(listed and recipe.path and same_file(recipe.path, listed)), recipe)
 
     @property
     def usual_folder(self) -> Path:
@@ -67,7 +64,7 @@ class ModelIdentity:
         if (ledger := Ledger.read(folder.ledger)) and ledger.origins:
             return ledger.origins
         # A report names the source and not the recipe, so it can tell only two bare sources apart.
-        if len(self.places) == 1 and not self.is_unreadable:
+        if len(self.places) == 1 and self.recipe:
             with suppress(OnnxAmpError):
                 if (export := Report.load(folder.report()).export) and name_for(export.source) == self.name:
                     return [_place(export.source)]

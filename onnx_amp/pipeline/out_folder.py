@@ -1,13 +1,24 @@
-"""Where a run's outputs lie in its folder."""
+"""Says where a run's outputs lie in its folder.
+
+A run names its outputs before it has exported a `Model`, so only this module asks whether they are files or folders.
+"""
 
 import itertools
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
+from onnx_amp.errors import InputError, OnnxAmpError
+from onnx_amp.exporters.onnx_folder import FolderSource
+from onnx_amp.files import STANDARD_OUTPUT, same_file
 from onnx_amp.graph.save import with_data
+from onnx_amp.operations.recipe import RecipeFile
 from onnx_amp.options.choices import PrecisionName
 from onnx_amp.outputs.ledger import RUN_LEDGER
+from onnx_amp.pipeline.package import package_files
 from onnx_amp.reports.write import Format
 from onnx_amp.runtimes.tensorrt.manifest import with_manifest
 
@@ -22,6 +33,19 @@ class OutFolder:
     path: Path
     of_graphs: bool = False
     """The model is a folder of graphs."""
+    source_folder: Path | None = None
+    """The run reads its graphs from this folder, if they are ONNX already."""
+
+    @classmethod
+    def of(cls, path: Path, recipe: RecipeFile | None) -> Self:
+        """Lays the folder out for the recipe's model. One that cannot be read counts as a lone graph."""
+        with suppress(OnnxAmpError):  # `Job` tells of it.
+            if recipe and recipe.is_of_graphs:
+                source = recipe.source()
+                return cls(
+                    path, of_graphs=True, source_folder=source.path if isinstance(source, FolderSource) else None
+                )
+        return cls(path)
 
     @property
     def ledger(self) -> Path:
@@ -64,6 +88,19 @@ class OutFolder:
     def artifacts(self, *precisions: PrecisionName) -> list[Path]:
         source = [self.source] if self.of_graphs else with_data(self.source)
         return [*source, self.plan, *itertools.chain(*map(self.shippable, precisions))]
+
+    def known_package_files(self, name: str, precision: PrecisionName) -> list[Path]:
+        """Returns the package's files, as far as they are known before the export. A folder's names come later."""
+        return [] if self.of_graphs else package_files(self.package, name, precision)
+
+    def require_outside_models(self, written: Iterable[Path]) -> None:
+        """Refuses to write into a folder of graphs, since any file there is part of the model."""
+        if not self.of_graphs:
+            return
+        models = [*self.wholes, self.source_folder] if self.source_folder else self.wholes
+        for path in self.plan, *written:
+            if path != STANDARD_OUTPUT and (inside := next((m for m in models if same_file(path.parent, m)), None)):
+                raise InputError(f"Cannot write {path}: it would become part of the model in {inside}.")
 
     @cached_property
     def wholes(self) -> list[Path]:

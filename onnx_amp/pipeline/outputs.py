@@ -8,6 +8,7 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -42,7 +43,7 @@ class RunOutputs:
         self.given_up = [folder.report(kind) for kind, path in asked if same_file(path, folder.report(kind))]
         """The usual reports that the user asked for by name. They may replace any file."""
         staged, self._staging = publication.within(folder.path)
-        self.staged = OutFolder(staged, folder.of_graphs)
+        self.staged = replace(folder, path=staged)
         self._publication = publication
         self._ledger = last_run(folder)
         self._vacated: Destinations = []
@@ -61,7 +62,7 @@ class RunOutputs:
             remove_earlier_reports(paths, inputs=inputs_among(paths, files, reads))
 
         while True:
-            folder = OutFolder(origin.default_folder() if out is None else Path(out), origin.of_graphs)
+            folder = OutFolder.of(origin.default_folder() if out is None else Path(out), origin.recipe)
             remove_earlier([path for _, path in asked if not same_file(path.parent, folder.path)])
             with Publication() as publication:
                 try:

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_amp.errors import CRASH_STATUS, InputError, OnnxAmpError
-from onnx_amp.exporters.onnx_folder import FolderSource
-from onnx_amp.files import STANDARD_OUTPUT, StrPath, require_writable, same_file, unwound_when_cancelled
+from onnx_amp.files import StrPath, require_writable, unwound_when_cancelled
 from onnx_amp.metrics import Metric
 from onnx_amp.operations.build import build
 from onnx_amp.operations.convert import convert
@@ -24,7 +23,6 @@ from onnx_amp.pipeline.definition import Stage, find_pipeline
 from onnx_amp.pipeline.gate import run_stages
 from onnx_amp.pipeline.job import Job
 from onnx_amp.pipeline.origin import ModelIdentity
-from onnx_amp.pipeline.out_folder import OutFolder
 from onnx_amp.pipeline.outputs import RunOutputs, stop_for
 from onnx_amp.pipeline.package import package_files
 from onnx_amp.pipeline.stages import Stages
@@ -154,9 +152,9 @@ def _start(
         # The files are guarded first, since a mistake in any other option is written to the reports.
         unwritable = {name: error for name in files.given if (error := _unwritable(files, name))}
         files = RunOptions(**{name: value for name, value in files.given.items() if name not in unwritable})
-        _protect(model, files, reads, outputs, report.model)
+        _protect(files, reads, outputs, report.model)
         asked = write.destinations(files)
-        if outputs.origin.is_unreadable:  # The guard does not know what the recipe names, so no content is replaced.
+        if outputs.origin.recipe is None:  # The guard does not know what the recipe names, so no content is replaced.
             asked = [(kind, path) for kind, path in asked if not (os.path.isfile(path) and path.stat().st_size)]
         for error in unwritable.values():
             raise error
@@ -164,8 +162,9 @@ def _start(
         options = job.options
         store = Cache(options.cache_dir or default_folder(), refresh=options.refresh) if options.cache else None
         usual = [(kind, folder.report(kind)) for kind in dict.fromkeys(map(Format, ["json", *job.pipeline.reports]))]
-        packages = Stage.PACKAGE in job.pipeline.stages and not folder.of_graphs  # A folder's names come later.
-        package = package_files(folder.package, report.model, job.precision) if packages else []
+        package = (
+            folder.known_package_files(report.model, job.precision) if Stage.PACKAGE in job.pipeline.stages else []
+        )
         outputs.require_room([*folder.artifacts(job.precision), *package, *(path for _, path in usual)])
         wanted = outputs.merged(usual, asked)
         outputs.publish(Report(command="run", model=report.model, stop=_UNFINISHED), write.files_among(wanted))
@@ -175,24 +174,14 @@ def _start(
     return Stages(job, report, store), wanted
 
 
-def _protect(model: StrPath, files: RunOptions, reads: list[Path], outputs: RunOutputs, name: str) -> None:
+def _protect(files: RunOptions, reads: list[Path], outputs: RunOutputs, name: str) -> None:
     folder = outputs.folder
-    if folder.of_graphs:
-        _keep_folders_apart(model, files, folder)
+    folder.require_outside_models(Path(value) for option, value in files.given.items() if files.is_written(option))
     artifacts = [path for path in folder.artifacts(*PrecisionName) if path not in folder.wholes]
     writes = dict.fromkeys([*artifacts, *folder.reports, *outputs.earlier_files()])
     packaged = chain(*(package_files(folder.package, name, precision) for precision in PrecisionName))
     writes_unnamed = [path for path in writes if path not in outputs.given_up]
     protect(files, reads=reads, writes=writes_unnamed, reserved=[*packaged, folder.ledger, folder.last_good])
-
-
-def _keep_folders_apart(model: StrPath, files: RunOptions, folder: OutFolder) -> None:
-    """Any file in a folder of graphs is part of the model, so nothing else may be written there."""
-    source = find_recipe(model).source()
-    models = [*folder.wholes, *([source.path] if isinstance(source, FolderSource) else [])]
-    for path in [folder.plan, *(Path(value) for name, value in files.given.items() if files.is_written(name))]:
-        if path != STANDARD_OUTPUT and (inside := next((m for m in models if same_file(path.parent, m)), None)):
-            raise InputError(f"Cannot write {path}: it would become part of the model in {inside}.")
 
 
 def _unwritable(files: RunOptions, name: str) -> InputError | None:

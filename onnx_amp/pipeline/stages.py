@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -90,7 +91,8 @@ class Stages:
             try:
                 result = convert(job.folder.source, self._model, data=samples, save_plan=job.folder.plan, **told)
             except BudgetError as error:
-                self._rejected = None if job.folder.of_graphs else error.result.model  # A folder is not traced.
+                with suppress(InputError):  # A folder has no one graph to trace.
+                    self._rejected = error.result.model
                 return Made(error.result.report)
             return Made(result.report, [*_files_of(self._model), job.folder.plan])
 
