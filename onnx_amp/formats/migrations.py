@@ -1,6 +1,9 @@
 """Brings the content of a stored file up to today's version, before it is checked against its records.
 
 A migration passes on whatever it does not understand, so that the check can name the mistake.
+
+Two things of release 0.1.0 need more than the file's content, and so lie elsewhere. `graph.prepare.first_fingerprint`
+needs the graph of a plan, and `pipeline.ownership` needs the files beside a report.
 """
 
 from typing import Any

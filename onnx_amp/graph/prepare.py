@@ -93,7 +93,10 @@ def fingerprint(model: ir.Model) -> str:
 
 
 def first_fingerprint(source: ModelSource) -> str:
-    """Returns the fingerprint in a plan of release 0.1.0, which also hashed the sizes that ONNX infers from -1."""
+    """Returns the fingerprint in a plan of release 0.1.0, which also hashed the sizes that ONNX infers from -1.
+
+    A hash cannot be migrated without its graph, so the graph is prepared again as that release did it.
+    """
     return fingerprint(prepare(source, keeps_false_sizes=True).model)
 
 

@@ -24,10 +24,7 @@ from onnx_amp.runtimes.tensorrt.manifest import manifest_path
 def last_run(folder: OutFolder) -> Ledger:
     """Returns the last run's ledger, which lists no file if there was no run."""
     ledger = Ledger.read(folder.ledger) or _from_report(folder)
-    for whole in folder.wholes:  # The first release, while it ran, claimed these by the folder's name alone.
-        if whole.name in ledger.files:
-            ledger.files = dict.fromkeys(f"{whole.name}/{file.name}" for file in files_in(whole)) | ledger.files
-    if ledger.passed is None:  # The first release did not record it.
+    if ledger.passed is None:  # The ledger was rebuilt from the report, or is of release 0.1.0.
         report = _report_in(folder) if folder.report().name in ledger.files else None
         ledger.passed = report.passed if report else any(name.endswith(f"/{MANIFEST}") for name in ledger.files)
         ledger.unchecked = report is not None and report.verdict is Verdict.UNCHECKED
@@ -66,7 +63,9 @@ def _from_report(folder: OutFolder) -> Ledger:
         if path in known and (files := files_in(path) if path.is_dir() else files_of(path)):
             found = Ledger.of(folder.path, files)
             digest = joint_digest(found, folder.path, files)
-            is_intact = digest == entry.sha256 if entry.sha256 else _matches(role, entry, report, files)
+            is_intact = (
+                digest == entry.sha256 if entry.sha256 else _fits_entry_without_digest(role, entry, report, files)
+            )
             ledger.files |= found.files if is_intact else dict.fromkeys(found.files)
             any_is_intact |= is_intact
     listed = {Path(entry.path).name: entry.path for entry in report.files.values()}
@@ -84,8 +83,12 @@ def _from_report(folder: OutFolder) -> Ledger:
     return ledger
 
 
-def _matches(role: str, entry: FileEntry, report: Report, files: list[Path]) -> bool:
-    """A report of the first release has no digests. It holds the whole plan, and the other files' sizes."""
+def _fits_entry_without_digest(role: str, entry: FileEntry, report: Report, files: list[Path]) -> bool:
+    """Returns whether these are the files that a report of release 0.1.0 lists.
+
+    Such a report has no digests. It holds the whole plan, and the other files' sizes. This is no migration, since it
+    reads the files beside the report.
+    """
     counted = [file for file in files if role != "engine" or file.suffix != ".json"]
     if sum(file.stat().st_size for file in counted) != entry.size:
         return False
