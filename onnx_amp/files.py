@@ -1,4 +1,4 @@
-"""Writes files that appear whole or not at all, and reads text as people really save it."""
+"""Reads text as people really save it, reports refused writes as bad input, and cleans up after a signal."""
 
 import hashlib
 import os
@@ -7,9 +7,8 @@ import signal
 import tempfile
 import threading
 import tomllib
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,6 @@ _ENCODINGS = {
     "cp932": "Shift JIS",
 }
 _NOT_TEXT = "is not a text file in UTF-8, UTF-16, Windows-1252, GB18030 or Shift JIS. Save it as UTF-8."
-_NAME_KEPT = 48  # characters of a name in its scratch file's, which must fit 255 bytes too
 
 
 class Cancelled(BaseException):
@@ -106,28 +104,6 @@ def scratch_folder() -> Iterator[Path]:
             yield Path(name)
 
 
-@contextmanager
-def atomic_path(destination: StrPath) -> Iterator[Path]:
-    """Yields a scratch path that replaces `destination` if the block succeeds, and is removed if it fails.
-
-    It is for a file that stands alone. Outputs that belong together go through `publish.Publication`.
-    """
-    destination = Path(destination)
-    require_writable(destination)
-    if is_stream(destination):
-        yield destination
-        return
-    scratch = destination.with_name(f".{destination.name[:_NAME_KEPT]}.{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
-    with unwound_when_cancelled(), writing(destination):
-        try:
-            _remove_leftovers(destination)
-            yield scratch
-            scratch.replace(destination)
-        finally:
-            with suppress(OSError):
-                scratch.unlink()
-
-
 def is_stream(path: Path) -> bool:
     """Returns whether the path is a device or a pipe, which is written to and must never be replaced."""
     if os.path.isfile(path):  # /dev/stdout leads to a file when the output is redirected.
@@ -148,27 +124,6 @@ def require_writable(destination: StrPath) -> None:
         raise InputError(f"Cannot write to {file}: it is a file, not a folder.") from error
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot write {destination}: {getattr(error, 'strerror', error)}.") from error
-
-
-def _remove_leftovers(destination: Path) -> None:
-    """Deletes the scratch files of killed runs, which may be gigabytes each."""
-    if os.name != "posix":  # elsewhere signal 0 is not a harmless probe
-        return
-    prefix = f".{destination.name[:_NAME_KEPT]}."
-    for path in destination.parent.glob(".*.partial"):
-        owner = path.name.removeprefix(prefix).partition("-")[0]
-        if path.name.startswith(prefix) and owner.isdecimal():
-            try:
-                os.kill(int(owner), 0)
-            except ProcessLookupError:
-                path.unlink(missing_ok=True)
-            except (PermissionError, OverflowError):
-                continue
-
-
-def write_text(destination: StrPath, text: str) -> None:
-    with atomic_path(destination) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def read_text(path: StrPath, *, exact: bool = False) -> str:

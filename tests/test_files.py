@@ -12,11 +12,13 @@ from tests.graphs import normal, parse, saved, weight
 
 CANCELLED = """
 import os, sys, time
-from onnx_amp.files import atomic_path, scratch_folder
+from onnx_amp.files import scratch_folder
+from onnx_amp.outputs.publish import Publication
 
-with scratch_folder() as folder, atomic_path("out/model.onnx") as partial:
+os.mkdir("out")
+with scratch_folder() as folder, Publication() as publication:
     (folder / "weights").write_text("large")
-    partial.write_text("half")
+    publication.file("out/model.onnx").write_text("half")
     os.kill(os.getpid(), int(sys.argv[1]))
     time.sleep(30)
 """

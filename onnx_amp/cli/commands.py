@@ -16,7 +16,7 @@ from onnx_amp.cli.flags import GroupedHelp, output_flag, with_flags
 from onnx_amp.cli.line import HELP_FLAGS, RunCommand
 from onnx_amp.cli.output import conclude, finish
 from onnx_amp.errors import BudgetError, InputError
-from onnx_amp.files import Cancelled, signals_deferred, unwound_when_cancelled, write_text
+from onnx_amp.files import Cancelled, signals_deferred, unwound_when_cancelled
 from onnx_amp.operations.guard import protect, source_files
 from onnx_amp.options.declared import (
     BenchOptions,
@@ -32,7 +32,7 @@ from onnx_amp.options.declared import (
     RunOptions,
     ValidateOptions,
 )
-from onnx_amp.outputs.publish import Publication
+from onnx_amp.outputs.publish import Publication, publish_text
 
 Reference = Annotated[Path, typer.Argument(metavar="REFERENCE", help="The FP32 model.")]
 
@@ -282,7 +282,7 @@ def _emit(content: object, destination: str) -> None:
     if destination == "-":
         sys.stdout.write(text)
     else:
-        write_text(destination, text)
+        publish_text(destination, text)
 
 
 @app.command("run", cls=RunCommand)

@@ -17,11 +17,12 @@ from pydantic import (
     model_validator,
 )
 
-from onnx_amp.files import StrPath, write_text
+from onnx_amp.files import StrPath
 from onnx_amp.formats.migrations import migrate_plan
 from onnx_amp.formats.scheme import Scheme
 from onnx_amp.options.choices import IO, Precision, PrecisionName, Target
 from onnx_amp.options.documents import parse_document, read_json
+from onnx_amp.outputs.publish import publish_text
 from onnx_amp.text import qualified
 
 SpeltScheme = Annotated[
@@ -174,7 +175,7 @@ class Plan(BaseModel):
         header = json.dumps(self.model_dump(mode="json", exclude=left_out), indent=2).removesuffix("\n}")
         nodes = self.model_dump(mode="json", include={"nodes"}, exclude_defaults=True)["nodes"]
         lines = ",\n".join(f"    {json.dumps(name)}: {json.dumps(node)}" for name, node in nodes.items())
-        write_text(path, f'{header},\n  "nodes": {{\n{lines}\n  }}\n}}\n')
+        publish_text(path, f'{header},\n  "nodes": {{\n{lines}\n  }}\n}}\n')
 
     @classmethod
     def load(cls, path: StrPath) -> Self:

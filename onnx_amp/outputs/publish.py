@@ -18,7 +18,7 @@ from types import TracebackType
 from typing import Self
 
 from onnx_amp.errors import InputError, OnnxAmpError
-from onnx_amp.files import StrPath, is_stream, real_path, require_writable, unwound_when_cancelled
+from onnx_amp.files import StrPath, is_stream, real_path, require_writable, unwound_when_cancelled, writing
 from onnx_amp.outputs.ledger import Ledger
 from onnx_amp.outputs.staging import Staging, as_published, can_move, commit, is_staged, recover
 
@@ -178,6 +178,15 @@ class Publication:
             self._exits.enter_context(staging.held(output))
             self._held[path] = staging
         return self._held[path]
+
+
+def publish_text(path: StrPath, text: str) -> None:
+    """Publishes a text file that stands alone, so that it appears whole or not at all."""
+    with Publication() as publication:
+        staged = publication.file(path)
+        with writing(staged):
+            staged.write_text(text, encoding="utf-8", errors="backslashreplace")
+        publication.commit()
 
 
 def _remove_if_empty(folders: Iterable[Path]) -> None:

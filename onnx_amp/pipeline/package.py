@@ -13,12 +13,13 @@ from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_files import is_companion
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.saved_preprocess import preprocessor_files
-from onnx_amp.files import copy_file, sha256, write_text
+from onnx_amp.files import copy_file, sha256
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import deserialise, model_files, open_model
 from onnx_amp.graph.model import Model
 from onnx_amp.graph.save import data_path
 from onnx_amp.options.choices import Precision, PrecisionName
+from onnx_amp.outputs.publish import publish_text
 from onnx_amp.outputs.staging import final_path
 from onnx_amp.pipeline import triton
 from onnx_amp.pipeline.batching import keeps_requests_apart, largest_batch
@@ -99,11 +100,11 @@ class _Config(NamedTuple):
     notes: list[str]
 
 
-def package_files(repository: Path, model: str, precision: PrecisionName, graph: str = "") -> list[Path]:
-    """Returns every file that packaging may write for one graph."""
-    data = data_path(graph or f"model.{precision}.onnx")
+def package_files(repository: Path, model: str, precision: PrecisionName) -> list[Path]:
+    """Returns every file that packaging may write for a lone graph."""
+    data = data_path(f"model.{precision}.onnx")
     names = _CONFIG, MANIFEST, _ENGINE, _MODEL, f"{_MODEL}/model.onnx", f"{_MODEL}/{data}"
-    return [repository / _name(model, graph) / name for name in names]
+    return [repository / triton.model_name(model) / name for name in names]
 
 
 def package(
@@ -150,11 +151,11 @@ def _write(report: Report, part: _Part, config: _Config, layout: Layout, folder:
         notes.append(f"This is version 1, and {served} also holds {some(later)}. Triton serves the highest by default.")
     for name, content in layout.items():
         if isinstance(content, str):
-            write_text(folder / name, content)
+            publish_text(folder / name, content)
         else:
             copy_file(content, folder / name)
     caveat = "" if part.was_run else f"# The engine was never run on a GPU: see {MANIFEST}.\n"
-    write_text(folder / _CONFIG, caveat + config.text)
+    publish_text(folder / _CONFIG, caveat + config.text)
     manifest = PackageManifest(
         model=report.model,
         graph=part.graph or None,
@@ -172,7 +173,7 @@ def _write(report: Report, part: _Part, config: _Config, layout: Layout, folder:
         engine=part.engine,
         versions=report.versions,
     )
-    write_text(folder / MANIFEST, manifest.to_json())  # last, so that it marks a whole package
+    publish_text(folder / MANIFEST, manifest.to_json())  # last, so that it marks a whole package
     return [folder / name for name in (*manifest.files, MANIFEST)], notes
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_preprocess import HubPreprocessor
 from onnx_amp.exporters.preprocess import Modality
-from onnx_amp.files import StrPath, in_home, read_text, real_path, write_text
+from onnx_amp.files import StrPath, in_home, read_text, real_path
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.metadata import About
 from onnx_amp.operations.export import export_source
@@ -15,6 +15,7 @@ from onnx_amp.operations.guard import protect, source_files
 from onnx_amp.operations.recipe import RecipeFile, find_recipe, is_bundled
 from onnx_amp.operations.recipe_inputs import DEFAULT_DATA
 from onnx_amp.options.scripts import Script
+from onnx_amp.outputs.publish import publish_text
 from onnx_amp.pipeline.image_draft import ImageDraft, draft_image
 from onnx_amp.text import some
 
@@ -45,7 +46,7 @@ def start_recipe(model: StrPath, output: StrPath | None = None, *, force: bool =
     protect(reads=source_files(model), writes=[path])
     if path.exists() and not force:
         raise InputError(f"{path} exists. Pass --force to replace it.")
-    write_text(path, read_text(recipe.path) if recipe.path else "\n".join(_lines(recipe, path.parent)) + "\n")
+    publish_text(path, read_text(recipe.path) if recipe.path else "\n".join(_lines(recipe, path.parent)) + "\n")
     return path
 
 

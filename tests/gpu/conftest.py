@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from onnx_amp.files import write_text
 from onnx_amp.operations.doctor import doctor
+from onnx_amp.outputs.publish import publish_text
 from onnx_amp.runtimes import devices
 
 
@@ -22,7 +22,7 @@ def results(request):
         "failures": request.session.testsfailed,
         "tests": figures,
     }
-    write_text(request.config.rootpath / "build/gpu/results.json", json.dumps(document, indent=2) + "\n")
+    publish_text(request.config.rootpath / "build/gpu/results.json", json.dumps(document, indent=2) + "\n")
 
 
 @pytest.fixture(autouse=True)
