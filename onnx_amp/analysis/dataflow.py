@@ -7,7 +7,7 @@ from functools import cached_property
 import onnx_ir as ir
 
 from onnx_amp.analysis.constants import known_extents
-from onnx_amp.analysis.shapes import Shapes
+from onnx_amp.analysis.shapes import ShapeAnalysis
 from onnx_amp.graph.constants import Extent
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
 from onnx_amp.graph.links import Links
@@ -98,8 +98,8 @@ class Dataflow:
         return known_extents(self.model.graph, self.op, invariants)
 
     @cached_property
-    def shapes(self) -> Shapes:
-        return Shapes(self.model.graph, self.op)
+    def shapes(self) -> ShapeAnalysis:
+        return ShapeAnalysis(self.model.graph, self.op)
 
     @cached_property
     def from_integers(self) -> set[ir.Value]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from onnx_amp.analysis.sizes import Dynamic, Shape, Size, Symbols, product, quotient
+from onnx_amp.analysis.sizes import Dynamic, Size, SymbolicShape, Symbols, product, quotient
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import tensor_dtype
 from onnx_amp.graph.ops import BROADCASTING_OPS, REDUCE_OPS, SAME_SHAPE_OPS, op_of, ops
@@ -36,11 +36,11 @@ class ShapeRules:
     """The shapes found so far, and the rules that read them."""
 
     def __init__(self) -> None:
-        self._shapes: dict[ir.Value, Shape | None] = {}
+        self._shapes: dict[ir.Value, SymbolicShape | None] = {}
         self._contents: dict[ir.Value, Content] = {}
         self._symbols = Symbols()
 
-    def certain(self, value: ir.Value | None) -> Shape | None:
+    def certain(self, value: ir.Value | None) -> SymbolicShape | None:
         """Returns the shape that the value has in every run, or None if even its rank is not certain."""
         if value is None:
             return None
@@ -81,7 +81,7 @@ class ShapeRules:
             return {axis: _as_slice(*span) for axis, span in self._spans(node).items()}
         return None
 
-    def _shape(self, node: ir.Node, index: int = 0) -> Shape:
+    def _shape(self, node: ir.Node, index: int = 0) -> SymbolicShape:
         if (shape := self.certain(node.inputs[index])) is None:
             raise UnknownError
         return shape

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.node_inference import INFERRED_OPS, inferred_shapes
 from onnx_amp.analysis.shape_rules import CONTENT_RULES, LONGEST_CONTENT, NOT_KNOWN, SHAPE_RULES, Content, ShapeRules
-from onnx_amp.analysis.sizes import Shape
+from onnx_amp.analysis.sizes import SymbolicShape
 from onnx_amp.graph.dtypes import tensor_dtype
 from onnx_amp.graph.walk import subgraphs
 
@@ -21,7 +21,7 @@ _Found = Sequence[Content | None]
 """A shape for each of some values, where None is a rank or a size that is not known."""
 
 
-class Shapes(ShapeRules):
+class ShapeAnalysis(ShapeRules):
     def __init__(self, graph: ir.Graph, op: Mapping[ir.Node, str]) -> None:
         """`op` has every node."""
         super().__init__()
@@ -32,7 +32,7 @@ class Shapes(ShapeRules):
         self._record(graph.inputs, declared)
         self._run(graph, 0)
 
-    def of(self, value: ir.Value | None) -> Shape | None:
+    def of(self, value: ir.Value | None) -> SymbolicShape | None:
         """Returns the certain shape, or else the declared one. That is a guess, which the proof must not use."""
         if (shape := self.certain(value)) is not None or value is None:
             return shape
@@ -144,7 +144,7 @@ def _in_common(first: Content | None, second: Content | None) -> Content | None:
     return tuple(size if size == other else None for size, other in zip(first, second, strict=True))
 
 
-def _stacked(row: Shape | None, axis: int) -> Content | None:
+def _stacked(row: SymbolicShape | None, axis: int) -> Content | None:
     """Returns the shape of a loop's results, joined along a new axis. A body's symbols mean nothing outside it."""
     if row is None:
         return None

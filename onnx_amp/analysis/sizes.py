@@ -15,7 +15,7 @@ class Dynamic(NamedTuple):
 
 
 Size = int | Dynamic
-Shape = tuple[Size, ...]
+SymbolicShape = tuple[Size, ...]
 
 
 def product(sizes: Iterable[Size]) -> Size:

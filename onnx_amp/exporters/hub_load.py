@@ -16,7 +16,7 @@ from onnx_amp.text import some
 
 
 @dataclass(frozen=True)
-class Loaded:
+class TaskModel:
     model: Any
     outputs: list[str]
     """Those of the task's that the checkpoint has trained weights for."""
@@ -25,7 +25,7 @@ class Loaded:
     """The trained part of the checkpoint that the task does not run."""
 
 
-def load_model(files: HubFiles, task: HubTask) -> Loaded:
+def load_model(files: HubFiles, task: HubTask) -> TaskModel:
     _refuse_unsupported(files)
     files.fetch_weights()
     architecture = architecture_of(files.settings("config.json"))
@@ -52,7 +52,7 @@ def load_model(files: HubFiles, task: HubTask) -> Loaded:
         left_out = f"the decoder of {architecture or type(model).__name__}" if had_decoder else None
     else:
         left_out = _head_left_out(architecture, task, model, loading)
-    return Loaded(model, outputs, encoder_only, left_out)
+    return TaskModel(model, outputs, encoder_only, left_out)
 
 
 def _refuse_unsupported(files: HubFiles) -> None:

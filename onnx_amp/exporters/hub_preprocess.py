@@ -12,7 +12,7 @@ from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
 from onnx_amp.exporters.placement import measure_placement
-from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality, Placement, Text, stacked
+from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality, Placement, Text, padded_batch
 from onnx_amp.exporters.quiet import blamed_on_input, step
 from onnx_amp.exporters.text_limits import position_limit, real_limit
 from onnx_amp.graph.interface import TensorSpec
@@ -221,7 +221,7 @@ class HubPreprocessor:
         """Some processors keep each image's aspect, and leave it to their caller to make a batch of them."""
         batch = dict(self.processor(list(images), **self._resizing()))
         if IMAGE_INPUT in batch:
-            batch[IMAGE_INPUT] = stacked([np.asarray(pixels) for pixels in batch[IMAGE_INPUT]])
+            batch[IMAGE_INPUT] = padded_batch([np.asarray(pixels) for pixels in batch[IMAGE_INPUT]])
         if self._image_size and (given := batch[IMAGE_INPUT].shape[-2:]) != self._image_size:
             raise InputError(
                 f"The processor of {self.files.location} turns an image_size of {list(self._image_size)} into "

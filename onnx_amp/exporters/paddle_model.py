@@ -62,14 +62,14 @@ def start_architecture(
 
 
 def trace_architecture(process: PaddleProcess, weights: HubFiles | None, options: ExportOptions) -> Captured:
-    traced = trace(process, options.updated(input_names=[IMAGE_INPUT], output_names=["logits"]))
+    traced = trace_loaded(process, options.updated(input_names=[IMAGE_INPUT], output_names=["logits"]))
     traced.task, traced.revision = "image-classification", weights.commit if weights else None
     if not weights:
         traced.notes.append("The model is untrained: its weights are Paddle's random initial ones.")
     return traced
 
 
-def trace(process: PaddleProcess, options: ExportOptions) -> Captured:
+def trace_loaded(process: PaddleProcess, options: ExportOptions) -> Captured:
     with progress.task("Exporting with paddle2onnx"):
         process.ask("export")
         model = ir.external_data.load_to_model(ir.load(process.folder / "model.onnx"))

@@ -22,7 +22,7 @@ class Placement(NamedTuple):
     top: float = 0.0
 
 
-def stacked(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+def padded_batch(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Returns one batch, in which the smaller arrays end in zeros: for images, at the right and the bottom."""
     largest = np.max([array.shape for array in arrays], axis=0)
     return np.stack([np.pad(array, [(0, extra) for extra in largest - array.shape]) for array in arrays])

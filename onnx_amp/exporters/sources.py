@@ -223,7 +223,7 @@ class PaddleSource(StoredSource):
     @contextmanager
     def trace(self, options: ExportOptions) -> Iterator[Captured]:
         with self.original(options) as process:
-            yield paddle_model.trace(process, options)
+            yield paddle_model.trace_loaded(process, options)
 
     def original(self, options: ExportOptions) -> AbstractContextManager[PaddleProcess]:
         return paddle_model.start_saved(self.graph, options)

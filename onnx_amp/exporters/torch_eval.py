@@ -38,7 +38,7 @@ def differences_from_eval(module: Any) -> list[str]:
     return notes
 
 
-def widened(tensor: Any) -> Any:
+def fp32_on_cpu(tensor: Any) -> Any:
     """Returns the tensor on the CPU and, if it holds floats, in FP32. It shares memory where nothing changes."""
     tensor = tensor.detach().cpu()
     return tensor.float() if tensor.is_floating_point() else tensor
@@ -52,13 +52,13 @@ def eval_copy(module: Any) -> Any:
     for layer in module.modules():
         for value in vars(layer).values():
             if isinstance(value, torch.Tensor):
-                memo[id(value)] = widened(value)
+                memo[id(value)] = fp32_on_cpu(value)
             elif not isinstance(value, _COPIED):
                 memo[id(value)] = value
     for buffer in module.buffers():
-        memo[id(buffer)] = widened(buffer).clone()  # a forward pass may write to it
+        memo[id(buffer)] = fp32_on_cpu(buffer).clone()  # a forward pass may write to it
     for weight in module.parameters():
-        memo[id(weight)] = torch.nn.Parameter(widened(weight), requires_grad=False)
+        memo[id(weight)] = torch.nn.Parameter(fp32_on_cpu(weight), requires_grad=False)
     twin = copy.deepcopy(module, memo)
     twin.eval()
     return twin

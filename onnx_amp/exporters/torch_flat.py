@@ -11,9 +11,9 @@ from torch.utils import _pytree as pytree
 
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.captured import Feeds, Probe, renamed
-from onnx_amp.exporters.torch_eval import widened
+from onnx_amp.exporters.torch_eval import fp32_on_cpu
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Head = Callable[[Any, Mapping[str, Any]], Any]
 """Makes the graph's outputs from the module's result and its keyword arguments."""
 
@@ -24,7 +24,9 @@ INNER = "onnx_amp_inner"
 class FlatModule(torch.nn.Module):  # type: ignore[misc]
     """Tensors, however nested, become inputs; any other argument becomes a constant of the graph."""
 
-    def __init__(self, module: Any, call: Call, names: Sequence[str] | None = None, head: Head | None = None) -> None:
+    def __init__(
+        self, module: Any, call: Arguments, names: Sequence[str] | None = None, head: Head | None = None
+    ) -> None:
         super().__init__()
         self.training = False
         self.add_module(INNER, module)
@@ -49,7 +51,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
     def inner(self) -> Any:
         return self.get_submodule(INNER)
 
-    def call(self, tensors: Sequence[Any]) -> Call:
+    def call(self, tensors: Sequence[Any]) -> Arguments:
         """Returns the module's own arguments, with these tensors in the places of the example's."""
         rest = iter(tensors)
         leaves = [self._constants[i] if i in self._constants else next(rest) for i in range(self._leaf_count)]
@@ -71,7 +73,7 @@ def tensors_of(feeds: Feeds) -> tuple[Any, ...]:
     return tuple(torch.from_numpy(array.copy()) for array in feeds.values())
 
 
-def as_call(example: Any) -> Call:
+def as_call(example: Any) -> Arguments:
     """A dict is keyword arguments, a tuple or list is positional ones, and anything else is the only one."""
     if isinstance(example, Mapping):
         return (), dict(example)
@@ -83,7 +85,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _as_feed(array: Any) -> Any:
-    return widened(torch.as_tensor(array)).numpy().copy()
+    return fp32_on_cpu(torch.as_tensor(array)).numpy().copy()
 
 
 def _parameter_names(module: Any, count: int) -> list[str]:

@@ -12,8 +12,8 @@ from onnx_amp.errors import InputError
 from onnx_amp.exporters import provenance, tidy
 from onnx_amp.exporters.captured import BATCH, Captured, DynamicAxes, renamed
 from onnx_amp.exporters.quiet import blamed_on_input, silenced, step
-from onnx_amp.exporters.torch_eval import plain_fp32, widened
-from onnx_amp.exporters.torch_flat import Call, FlatModule, as_call
+from onnx_amp.exporters.torch_eval import fp32_on_cpu, plain_fp32
+from onnx_amp.exporters.torch_flat import Arguments, FlatModule, as_call
 from onnx_amp.exporters.torch_module import exporter_name, finished, output_names, probes_of
 from onnx_amp.exporters.torch_original import TorchOriginal
 from onnx_amp.options.declared import ExportOptions
@@ -66,11 +66,11 @@ def _in_fp32(program: Any, options: ExportOptions, example: Any) -> tuple[Any, F
     return program, flat
 
 
-def _example_call(program: Any, example: Any) -> Call:
+def _example_call(program: Any, example: Any) -> Arguments:
     if example is None and program.example_inputs is None:
         raise InputError("The program was saved without example inputs. Pass them to onnx_amp.export.")
     call = program.example_inputs if example is None else as_call(example)
-    return pytree.tree_map_only(torch.Tensor, widened, call)  # type: ignore[no-any-return]
+    return pytree.tree_map_only(torch.Tensor, fp32_on_cpu, call)  # type: ignore[no-any-return]
 
 
 def _nodes(module: Any) -> Iterator[Any]:

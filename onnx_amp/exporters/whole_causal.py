@@ -10,7 +10,7 @@ from onnx_amp.exporters.captured import ExpectedGeneration, Feeds, Turn
 from onnx_amp.exporters.whole_cache import cache_from, cache_keyword, presents, require_keys_and_values
 from onnx_amp.exporters.whole_graph import GraphPlan, Tensors, as_tensors, run_in_pytorch
 from onnx_amp.exporters.whole_layout import (
-    BATCH,
+    BATCH_DIM,
     CACHE_LENGTH_AXIS,
     CAUSAL,
     LENGTH,
@@ -34,10 +34,10 @@ def plan_causal(model: Any) -> tuple[dict[str, GraphPlan], list[ExpectedGenerati
     first = run_in_pytorch(_forward, model, _part(text, prompt))
     present = [name for name in first if name.startswith(PRESENT)]
     past = {input_fed_by(name): first[name] for name in present}
-    axes = {name: {0: BATCH, 1: LENGTH} for name in ("input_ids", "position_ids", "logits")}
-    axes["attention_mask"] = {0: BATCH, 1: _TOTAL_LENGTH}
-    axes |= {name: {0: BATCH, CACHE_LENGTH_AXIS: PAST_LENGTH} for name in past}
-    axes |= {name: {0: BATCH, CACHE_LENGTH_AXIS: _TOTAL_LENGTH} for name in present}
+    axes = {name: {0: BATCH_DIM, 1: LENGTH} for name in ("input_ids", "position_ids", "logits")}
+    axes["attention_mask"] = {0: BATCH_DIM, 1: _TOTAL_LENGTH}
+    axes |= {name: {0: BATCH_DIM, CACHE_LENGTH_AXIS: PAST_LENGTH} for name in past}
+    axes |= {name: {0: BATCH_DIM, CACHE_LENGTH_AXIS: _TOTAL_LENGTH} for name in present}
     plan = GraphPlan(_forward, _part(text, rest) | past, axes)
     return {CAUSAL: plan}, [
         _generation(model, _left_padded(model, batch, sum(lengths)), lengths) for batch, lengths in _CHECKED

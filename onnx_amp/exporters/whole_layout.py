@@ -16,11 +16,11 @@ GENERATION_CONFIG = "generation_config.json"
 
 PAST = "past_key_values."
 PRESENT = "present."
-FEATURES = "last_hidden_state"
+ENCODER_OUTPUT = "last_hidden_state"
 ENCODED = "encoder_hidden_states"
 ENCODER_MASK = "encoder_attention_mask"
 
-BATCH = "batch_size"
+BATCH_DIM = "batch_size"
 LENGTH = "sequence_length"
 PAST_LENGTH = "past_sequence_length"
 ENCODER_LENGTH = "encoder_sequence_length"
@@ -35,7 +35,7 @@ _LAYER = re.compile(r"\.(\d+)\.")
 
 def input_fed_by(output: str) -> str:
     """Returns the input of a later call that this output goes to."""
-    return ENCODED if output == FEATURES else output.replace(PRESENT, PAST, 1)
+    return ENCODED if output == ENCODER_OUTPUT else output.replace(PRESENT, PAST, 1)
 
 
 def summarised(specs: Sequence[TensorSpec]) -> list[str]:

@@ -11,7 +11,7 @@ from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.whole_cache import cache_from, cache_keyword, presents, require_keys_and_values
 from onnx_amp.exporters.whole_graph import GraphPlan, Tensors, as_tensors, run_in_pytorch
 from onnx_amp.exporters.whole_layout import (
-    BATCH,
+    BATCH_DIM,
     CACHE_LENGTH_AXIS,
     DECODER,
     DECODER_LENGTH,
@@ -20,7 +20,7 @@ from onnx_amp.exporters.whole_layout import (
     ENCODER,
     ENCODER_LENGTH,
     ENCODER_MASK,
-    FEATURES,
+    ENCODER_OUTPUT,
     INPUT_LENGTH,
     PAST,
     PAST_DECODER_LENGTH,
@@ -61,7 +61,7 @@ def plan_seq2seq(model: Any, files: HubFiles) -> tuple[dict[str, GraphPlan], lis
             later_axes[input_fed_by(name)] = _axes(CACHE_LENGTH_AXIS, PAST_DECODER_LENGTH)
             later_axes[name] = _axes(CACHE_LENGTH_AXIS, f"{PAST_DECODER_LENGTH} + {DECODER_LENGTH}")
     plans = {
-        ENCODER: GraphPlan(_encode, source, source_axes | {FEATURES: features_axes}),
+        ENCODER: GraphPlan(_encode, source, source_axes | {ENCODER_OUTPUT: features_axes}),
         DECODER: GraphPlan(decode, first, first_axes),
         DECODER_WITH_PAST: GraphPlan(decode, later, later_axes),
     }
@@ -69,7 +69,7 @@ def plan_seq2seq(model: Any, files: HubFiles) -> tuple[dict[str, GraphPlan], lis
 
 
 def _encode(model: Any, tensors: Tensors) -> Tensors:
-    return {FEATURES: model.get_encoder()(**tensors).last_hidden_state}
+    return {ENCODER_OUTPUT: model.get_encoder()(**tensors).last_hidden_state}
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def _encoder_example(model: Any, files: HubFiles) -> tuple[Feeds, bool]:
 
 
 def _axes(index: int, length: str, varies: bool = True) -> dict[int, str]:
-    return {0: BATCH, index: length} if varies else {0: BATCH}
+    return {0: BATCH_DIM, index: length} if varies else {0: BATCH_DIM}
 
 
 def _mask_of(source: Feeds) -> Feeds:
@@ -122,7 +122,7 @@ def _generation(
     model: Any, example: Feeds, axes: DynamicAxes, batch: int, share: float, lengths: tuple[int, ...]
 ) -> ExpectedGeneration:
     length = int(example[model.main_input_name].shape[1] * share)
-    source = at_sizes(example, axes, {BATCH: batch, ENCODER_LENGTH: length, INPUT_LENGTH: length})
+    source = at_sizes(example, axes, {BATCH_DIM: batch, ENCODER_LENGTH: length, INPUT_LENGTH: length})
     return decoded(model, source, lengths)
 
 
@@ -130,7 +130,7 @@ def decoded(model: Any, source: Feeds, lengths: tuple[int, ...] = (2, 1, 1)) -> 
     """Runs the encoder on `source`, and then the decoder once for each of `lengths`."""
     tokens = made_up_tokens(model.config, len(source[model.main_input_name]), sum(lengths))
     result = model(**as_tensors(source | {"decoder_input_ids": tokens}), use_cache=False)
-    turns = [Turn(ENCODER, source, FEATURES, result.encoder_last_hidden_state.numpy())]
+    turns = [Turn(ENCODER, source, ENCODER_OUTPUT, result.encoder_last_hidden_state.numpy())]
     for span in spans(lengths):
         graph = DECODER_WITH_PAST if span.start else DECODER
         turns.append(Turn(graph, {"input_ids": tokens[:, span]}, "logits", result.logits.numpy()[:, span]))

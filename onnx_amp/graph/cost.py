@@ -14,7 +14,7 @@ from onnx_amp.graph.products import CONVOLUTIONS, Product, StaticShapes
 from onnx_amp.graph.types import inferred
 from onnx_amp.graph.walk import all_nodes, name_of, nodes_inside, present_inputs, proto_graphs
 
-Shape = tuple[int, ...]
+StaticShape = tuple[int, ...]
 _NOMINAL_SIZE = 128  # of a dynamic dimension other than the batch
 _OPERANDS_READ = 4
 _ENDLESS = 2**31 - 1  # Exporters give a while loop such a count of steps.
@@ -76,7 +76,7 @@ def counted_tensors(node: ir.Node) -> list[ir.Value]:
     return [value for value in (*node.inputs[:_OPERANDS_READ], *node.outputs[:1]) if value is not None and value.name]
 
 
-def count_macs(prepared: Prepared, measured: Mapping[str, Shape] | None = None) -> dict[str, int]:
+def count_macs(prepared: Prepared, measured: Mapping[str, StaticShape] | None = None) -> dict[str, int]:
     """Returns them by node name. Shapes come from `measured`, or else from inference at a nominal input size."""
     every_node = all_nodes(prepared.model.graph)
     nodes = [node for node in every_node if op_of(node) in _RULES or (_is_opaque(node) and _weight_size(node))]
@@ -126,7 +126,7 @@ def _weight_size(node: ir.Node) -> int:
     return sum(tensor.size for tensor in weights if tensor is not None and len(tensor.shape) > 1)
 
 
-def _second_operand_size(node: ir.Node, shapes: Mapping[str, Shape]) -> int:
+def _second_operand_size(node: ir.Node, shapes: Mapping[str, StaticShape]) -> int:
     operands: Sequence[ir.Value] = present_inputs(node)[1:2]
     return math.prod(size for value in operands for size in shapes.get(name_of(value), ()))
 
@@ -142,7 +142,7 @@ def _steps(loop: ir.Node) -> int | None:
     return steps if 0 < steps < _ENDLESS else None
 
 
-def _nominal_shapes(typed: onnx.ModelProto) -> dict[str, Shape]:
+def _nominal_shapes(typed: onnx.ModelProto) -> dict[str, StaticShape]:
     model = onnx.ModelProto()
     model.CopyFrom(typed)
     for value in model.graph.input:

@@ -16,7 +16,7 @@ from onnx_amp.graph.walk import all_nodes, origin_of
 from onnx_amp.options.choices import PrecisionName
 
 DEQUANTIZERS = ops("DequantizeLinear com.microsoft.DequantizeLinear")
-Floats = NDArray[np.float32]
+WeightArray = NDArray[np.float32]
 
 
 class Layer(NamedTuple):
@@ -43,10 +43,10 @@ class Layer(NamedTuple):
     def outputs(self) -> int:
         return int(self.weights.shape.numpy()[self.output_axis])
 
-    def smoothed(self, smoothing: Sequence[int] = ()) -> Floats:
+    def smoothed(self, smoothing: Sequence[int] = ()) -> WeightArray:
         """Returns its weights as [outputs, inputs, taps], each times 2 ** its input channel's smoothing."""
         moved = np.moveaxis(self.weights.numpy(), (self.output_axis, self.input_axis), (0, 1))
-        weights: Floats = moved.reshape(self.outputs, self.inputs, -1)
+        weights: WeightArray = moved.reshape(self.outputs, self.inputs, -1)
         return np.ldexp(weights, np.array(smoothing, np.int32)[:, None]) if smoothing else weights
 
     def in_own_layout(self, weights: NDArray[Any]) -> NDArray[Any]:

@@ -22,7 +22,7 @@ from onnx_amp.validation.independence import rows_are_independent
 _ROWS = 3
 _SAMPLES_READ = 8
 
-Row = list[NDArray[Any]]
+BatchItem = list[NDArray[Any]]
 """One item of each input."""
 
 
@@ -49,9 +49,9 @@ def keeps_requests_apart(
         return False
 
 
-def _unlike_rows(samples: Iterable[Sample], inputs: Sequence[TensorSpec]) -> list[Row]:
+def _unlike_rows(samples: Iterable[Sample], inputs: Sequence[TensorSpec]) -> list[BatchItem]:
     """Returns a few different rows of one shape, or none. Equal rows would hide a mean over the batch."""
-    by_shape: defaultdict[tuple[Any, ...], dict[int, Row]] = defaultdict(dict)
+    by_shape: defaultdict[tuple[Any, ...], dict[int, BatchItem]] = defaultdict(dict)
     for sample in islice(samples, _SAMPLES_READ):
         if all(spec.name in sample.feeds for spec in inputs):  # a stream's samples lack the state
             for row in zip(*(sample.feeds[spec.name] for spec in inputs), strict=False):
@@ -68,6 +68,6 @@ def _noise(inputs: Sequence[TensorSpec], profile: Profile) -> Iterable[Sample]:
     return random_samples([replace(spec, shape=(_ROWS, *profile[spec.name].opt[1:])) for spec in inputs], None)
 
 
-def _joined(rows: Sequence[Row], inputs: Sequence[TensorSpec]) -> Sample:
+def _joined(rows: Sequence[BatchItem], inputs: Sequence[TensorSpec]) -> Sample:
     feeds: Arrays = {spec.name: np.stack([row[at] for row in rows]) for at, spec in enumerate(inputs)}
     return Sample("a trial batch", feeds)

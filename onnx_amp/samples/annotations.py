@@ -21,7 +21,7 @@ from onnx_amp.text import counted, some
 _ANY_JSON = "*.[jJ][sS][oO][nN]"
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
-Size = tuple[int, int]
+PixelSize = tuple[int, int]
 """Width and height."""
 
 
@@ -41,7 +41,7 @@ class TrueBoxes:
 
 
 class Annotation(NamedTuple):
-    place: Callable[[Size, Placement, Size], Any]
+    place: Callable[[PixelSize, Placement, PixelSize], Any]
     """From the image's size, its placement and the size of the model's input, gives the truth."""
     identity: Callable[[], str]
 
@@ -110,7 +110,7 @@ def _is_coco(file: Path) -> bool:
     return '"bbox"' in text and ('"annotations"' in text or '"images"' in text)
 
 
-def _read_coco(file: Path) -> list[tuple[str, TrueBoxes, Size | None]]:
+def _read_coco(file: Path) -> list[tuple[str, TrueBoxes, PixelSize | None]]:
     """Returns each image's name, its boxes, and the size that they were drawn at."""
     content = read_json(file)
     try:
@@ -130,7 +130,7 @@ def _read_coco(file: Path) -> list[tuple[str, TrueBoxes, Size | None]]:
         raise InputError(f"{file} has boxes, but not in COCO's format: {error}.") from error
 
 
-def _stated_size(image: Any) -> Size | None:
+def _stated_size(image: Any) -> PixelSize | None:
     return (int(image["width"]), int(image["height"])) if image.get("width") and image.get("height") else None
 
 
@@ -148,12 +148,12 @@ def _coco_boxes(annotations: list[Any], categories: Mapping[int, str]) -> TrueBo
     return TrueBoxes(np.reshape(corners, (-1, 4)), classes, crowds, categories)
 
 
-def _coco_identity(boxes: TrueBoxes, stated_size: Size | None) -> str:
+def _coco_identity(boxes: TrueBoxes, stated_size: PixelSize | None) -> str:
     return repr((boxes.corners.tolist(), boxes.classes, boxes.crowds, boxes.categories, stated_size))
 
 
 def _place_coco(
-    boxes: TrueBoxes, stated_size: Size | None, origin: str, size: Size, placement: Placement, fed: Size
+    boxes: TrueBoxes, stated_size: PixelSize | None, origin: str, size: PixelSize, placement: Placement, fed: PixelSize
 ) -> TrueBoxes:
     """The images may have been scaled since they were labelled."""
     width, height = stated_size or size
@@ -197,7 +197,7 @@ def _is_box_like(words: list[str]) -> bool:
     return len(words) >= 4 and all(map(_NUMBER.fullmatch, words[1:]))
 
 
-def _read_yolo(file: Path | None, size: Size, placement: Placement, fed: Size) -> TrueBoxes:
+def _read_yolo(file: Path | None, size: PixelSize, placement: Placement, fed: PixelSize) -> TrueBoxes:
     classes, corners = [], []
     for line, words in _yolo_lines(file) if file else ():
         is_numeric = all(map(_NUMBER.fullmatch, words))

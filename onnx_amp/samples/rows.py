@@ -78,7 +78,7 @@ def cell_at(cells: Sequence[str], column: int) -> str:
     return cells[column] if column < len(cells) else ""
 
 
-def unwrapped(cell: str) -> str:
+def unquoted(cell: str) -> str:
     """Returns a name or a class without the quotes that people and spreadsheets put around one."""
     for opening, closing in (('="', '"'), ('"', '"'), ("'", "'")):
         inner = cell[len(opening) : -1]
@@ -89,7 +89,7 @@ def unwrapped(cell: str) -> str:
 
 def as_written(cell: str, header: str) -> str:
     """Returns a text with its own quotes. They are the file's if the column's header has them too."""
-    return unwrapped(cell) if cell.startswith('="') or unwrapped(header) != header else cell
+    return unquoted(cell) if cell.startswith('="') or unquoted(header) != header else cell
 
 
 def _split(line: str, delimiter: str) -> list[str]:

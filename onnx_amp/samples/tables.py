@@ -18,7 +18,7 @@ from onnx_amp.samples.rows import (
     read_lines,
     require_single,
     split_rows,
-    unwrapped,
+    unquoted,
 )
 
 LABEL_HEADERS = (
@@ -63,8 +63,8 @@ def read_labels(table: Path, files: Sequence[Path], class_names: Sequence[str]) 
 
     labels: dict[Path, str] = {}
     for row in body:
-        name, cell = unwrapped(cell_at(row.cells, column)), cell_at(row.cells, label_column)
-        label = as_written(cell, header[label_column]) if are_transcripts else unwrapped(cell)
+        name, cell = unquoted(cell_at(row.cells, column)), cell_at(row.cells, label_column)
+        label = as_written(cell, header[label_column]) if are_transcripts else unquoted(cell)
         matches, where = index.find(name), f"{table}, line {row.line}"
         if len(matches) != 1:
             problem = "several files are" if matches else "no file in its folder is"
@@ -99,7 +99,7 @@ class _FileIndex:
                 self._by_tail[tail].append(file)
 
     def find(self, cell: str) -> list[Path]:
-        cell = unwrapped(cell)
+        cell = unquoted(cell)
         if cell in self._exact:
             return [self._exact[cell]]
         whole, *shorter = _tails(PurePosixPath(_folded(cell))) or [""]
@@ -110,7 +110,7 @@ class _FileIndex:
 
     def names_a_file(self, cell: str) -> bool:
         """Returns True for a missing file too, whose row must not pass for a header."""
-        return bool(self.find(cell)) or PurePosixPath(_folded(unwrapped(cell))).suffix in self._suffixes
+        return bool(self.find(cell)) or PurePosixPath(_folded(unquoted(cell))).suffix in self._suffixes
 
 
 def _columns(rows: list[Row]) -> list[set[str]]:

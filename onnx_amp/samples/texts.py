@@ -21,7 +21,7 @@ from onnx_amp.samples.rows import (
     require_single,
     split_rows,
     trimmed,
-    unwrapped,
+    unquoted,
 )
 from onnx_amp.samples.tables import LABEL_HEADERS, is_no_label
 from onnx_amp.text import counted, some
@@ -159,7 +159,7 @@ def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Media:
             continue
         if max(columns) >= len(row.cells):
             raise InputError(f"{where} has no {header[max(columns)]!r}.")
-        label = None if label_column is None else unwrapped(cells[label_column])
+        label = None if label_column is None else unquoted(cells[label_column])
         if label is not None and is_no_label(label, class_names):
             raise InputError(f"{where} has no label.")
         text = _text([as_written(cells[column], header[column]) for column in columns])

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.bounds.bound import LONGEST_ROW, Bound, rounded
 from onnx_amp.analysis.bounds.known import Known
-from onnx_amp.analysis.sizes import Dynamic, Shape, Size, at_most
+from onnx_amp.analysis.sizes import Dynamic, Size, SymbolicShape, at_most
 from onnx_amp.graph.dtypes import is_float
 from onnx_amp.options.choices import Precision
 
@@ -57,10 +57,10 @@ class Call:
     def operands(self) -> list[Bound]:
         return [self.broadcast(index) for index in range(len(self.node.inputs))]
 
-    def shape(self, index: int = 0) -> Shape | None:
+    def shape(self, index: int = 0) -> SymbolicShape | None:
         return self.known.flow.shapes.certain(self.node.inputs[index])
 
-    def result_shape(self, index: int = 0) -> Shape | None:
+    def result_shape(self, index: int = 0) -> SymbolicShape | None:
         return self.known.flow.shapes.certain(self.node.outputs[index])
 
     def size(self, index: int, axis: int) -> Size | None:
@@ -117,5 +117,5 @@ BoundRule = Callable[[Call], Bound | list[Bound]]
 """Gives the bound of the first result, or of each, before that is rounded. The others are unknown."""
 
 
-def _size(shape: Shape | None, axis: int) -> Size | None:
+def _size(shape: SymbolicShape | None, axis: int) -> Size | None:
     return shape[axis] if shape and -len(shape) <= axis < len(shape) else None

@@ -20,7 +20,7 @@ from onnx_amp.analysis.bounds.bound import (
     with_rank,
 )
 from onnx_amp.analysis.bounds.call import BoundRule, Call
-from onnx_amp.analysis.sizes import Shape, at_most, quotient
+from onnx_amp.analysis.sizes import SymbolicShape, at_most, quotient
 from onnx_amp.graph.ops import ops
 
 
@@ -53,12 +53,12 @@ def _reshape(call: Call) -> Bound:
     return x.rearranged(move, axis)
 
 
-def _shared(old: Shape, new: Shape) -> int:
+def _shared(old: SymbolicShape, new: SymbolicShape) -> int:
     """Returns how many sizes they start with in common."""
     return next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
 
 
-def _regrouped(block: Floats, old: Shape, new: Shape, how: Any) -> Floats:
+def _regrouped(block: Floats, old: SymbolicShape, new: SymbolicShape, how: Any) -> Floats:
     """Reshapes all but the first and last axes of `block`, which stand for a tensor's of sizes `old`, to `new`.
 
     In row-major order its entries repeat with some period, and each stands for a run of elements. With

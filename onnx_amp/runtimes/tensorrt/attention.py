@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import onnx_ir as ir
 
 from onnx_amp.analysis.attention import Attention, attention_blocks
-from onnx_amp.analysis.shapes import Shapes
+from onnx_amp.analysis.shapes import ShapeAnalysis
 from onnx_amp.graph.ops import CAST_OPS, SHAPE_OPS, op_of
 from onnx_amp.graph.walk import all_nodes, name_of, present_inputs
 from onnx_amp.runtimes.results import Audit, Unfused
@@ -30,7 +30,7 @@ def count_attention(audit: Audit, layers: Sequence[ListedLayer], model: ir.Model
     if min(map(len, fused)) >= audit.attention_blocks:
         return
     names = [{name for layer in kernels for name in layer.nodes} for kernels in fused]
-    shapes = Shapes(model.graph, {node: op_of(node) for node in nodes})
+    shapes = ShapeAnalysis(model.graph, {node: op_of(node) for node in nodes})
     for block in blocks:
         own = {block.scores.name, block.softmax.name, block.context.name}
         without = [str(profile) for profile, found in enumerate(names) if own.isdisjoint(found)]
@@ -50,7 +50,7 @@ def unfused_warnings(audit: Audit) -> Iterator[str]:
         )
 
 
-def _causes(block: Attention, low: Collection[str], shapes: Shapes) -> Iterator[str]:
+def _causes(block: Attention, low: Collection[str], shapes: ShapeAnalysis) -> Iterator[str]:
     """Yields the reasons why a block may not have fused, the likeliest first."""
 
     def is_low(product: ir.Node) -> bool:
