@@ -25,12 +25,12 @@ class Dataflow:
             {name_of(value): value for value in ends} for ends in (model.graph.inputs, model.graph.outputs)
         )
         self.fed_back = {inputs[to]: outputs[name] for name, to in links.pairs if to in inputs and name in outputs}
-        """The output that each input takes in the next step."""
+        """This maps each input to the output that it takes in the next step."""
         self._passed_in = [inputs[to] for _, to in links.pairs if to in inputs and is_float(inputs[to])]
         self.nodes = all_nodes(model.graph)
         self.op = {node: op_of(node) for node in self.nodes}
         self.inputs = {node: self._float_inputs(node) for node in self.nodes}
-        """The floats whose values a node reads. A control-flow node also reads what its subgraphs return."""
+        """These are the floats whose values a node reads. A control-flow node also reads what its subgraphs return."""
         self.outputs = {node: list(filter(is_float, node.outputs)) for node in self.nodes}
         self.readers: defaultdict[ir.Value, list[ir.Node]] = defaultdict(list)
         self._by_op: defaultdict[str, list[ir.Node]] = defaultdict(list)
@@ -39,7 +39,7 @@ class Dataflow:
             for value in dict.fromkeys(self.inputs[node]):
                 self.readers[value].append(node)
         self.origins = dict(pair for loop in self.of_type(["Loop", "Scan"]) for pair in _body_inputs(loop))
-        """Where each input of a loop's body comes from."""
+        """This says where each input of a loop's body comes from."""
         for inner, origins in self.origins.items():
             for origin in origins:
                 self.readers[origin] = list(dict.fromkeys(self.readers[origin] + self.readers[inner]))

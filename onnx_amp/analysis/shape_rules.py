@@ -18,7 +18,7 @@ from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import present_inputs
 
 Content = Sequence[Size | None]
-"""The elements of a short list of integers. None is one that is not known."""
+"""These are the elements of a short list of integers. None is one that is not known."""
 
 LONGEST_CONTENT = 64
 _TO_THE_END = 2**31 - 1
@@ -33,7 +33,7 @@ NOT_KNOWN = UnknownError, IndexError, ZeroDivisionError
 
 
 class ShapeRules:
-    """The shapes found so far, and the rules that read them."""
+    """Holds the shapes found so far, and the rules that read them."""
 
     def __init__(self) -> None:
         self._shapes: dict[ir.Value, SymbolicShape | None] = {}
@@ -332,7 +332,7 @@ def _of_first_result(rule: _Rule) -> Callable[[ShapeRules, ir.Node], list[Conten
 
 
 SHAPE_RULES = {op: _of_first_result(rule) for op, rule in _OF_ONE_RESULT.items()} | {"Split": ShapeRules._split}
-"""Each gives the shapes of a node's first results."""
+"""Each rule gives the shapes of a node's first results."""
 CONTENT_RULES: dict[str, _Rule] = {
     **dict.fromkeys(ops("Add Div Mul Sub"), ShapeRules._computed),
     **dict.fromkeys(ops("Cast Identity Reshape Squeeze Unsqueeze"), ShapeRules._copied),

@@ -18,7 +18,7 @@ from onnx_amp.graph.walk import subgraphs
 _INDEX_TYPES = ir.DataType.INT64, ir.DataType.INT32
 _DEEPEST_GUESSING = 3  # each loop around a loop multiplies the passes over its body
 _Found = Sequence[Content | None]
-"""A shape for each of some values, where None is a rank or a size that is not known."""
+"""This holds a shape for each of some values, where None is a rank or a size that is not known."""
 
 
 class ShapeAnalysis(ShapeRules):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Dynamic(NamedTuple):
-    """`factor` times each of the symbols. Two sizes that compare equal are equal in every run."""
+    """A dynamic size is `factor` times each of the symbols. Two that compare equal are equal in every run."""
 
     symbols: tuple[int, ...]
     factor: int = 1
@@ -27,7 +27,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def quotient(whole: Size, part: Size) -> Size | None:
-    """None unless it is a whole number in every run."""
+    """Returns the quotient, or None unless it is a whole number in every run."""
     above, below = (Dynamic((), size) if isinstance(size, int) else size for size in (whole, part))
     if below.factor <= 0 or above.factor % below.factor or not Counter(below.symbols) <= Counter(above.symbols):
         return None
@@ -36,7 +36,7 @@ def quotient(whole: Size, part: Size) -> Size | None:
 
 
 def at_most(size: Size | None) -> float:
-    """How many elements there can be."""
+    """Returns the most elements that an axis of this size can have."""
     return size if isinstance(size, int) else math.inf
 
 

@@ -19,10 +19,10 @@ from onnx_amp.text import some
 class TaskModel:
     model: Any
     outputs: list[str]
-    """Those of the task's that the checkpoint has trained weights for."""
+    """These are the task's outputs that the checkpoint has trained weights for."""
     encoder_only: bool
     left_out: str | None
-    """The trained part of the checkpoint that the task does not run."""
+    """This names the trained part of the checkpoint that the task does not run."""
 
 
 def load_model(files: HubFiles, task: HubTask) -> TaskModel:

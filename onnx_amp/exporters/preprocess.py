@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 Modality = Literal["image", "text", "audio"]
 Text = str | tuple[str, str]
-"""One text, or a pair that the tokenizer joins."""
+"""An item is one text, or a pair that the tokenizer joins."""
 AUDIO_RATE = 16_000
-"""The rate of a model whose files name no other."""
+"""A model has this rate if its files name no other."""
 
 
 class Placement(NamedTuple):
-    """Where an image lands in the model's input: its pixel (x, y) goes to (x * scale_x + left, y * scale_y + top)."""
+    """Places an image in the model's input: its pixel (x, y) goes to (x * scale_x + left, y * scale_y + top)."""
 
     scale_x: float
     scale_y: float
@@ -38,7 +38,7 @@ class Preprocessor(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Changes whenever the same items would give other arrays."""
+        """Returns a text that changes whenever the same items would give other arrays."""
 
     def __call__(self, items: Sequence[Any]) -> dict[str, NDArray[Any]]:
         """Returns one batch, by input name, from RGB PIL images, texts, or mono float arrays at the model's rate."""

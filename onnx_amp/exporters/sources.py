@@ -32,7 +32,7 @@ _MODULE_OPTIONS = _GRAPH_OPTIONS | _NAME_OPTIONS | {"exporter", "dynamic_axes"}
 class Source(ABC):
     kind: ClassVar[str]
     accepted: ClassVar[frozenset[str]]
-    """The export options that mean something for this kind."""
+    """These are the export options that mean something for this kind."""
 
     @abstractmethod
     def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
@@ -51,11 +51,11 @@ class Source(ABC):
 
 
 class StoredSource(Source):
-    """A model that its files describe in full, so that its export can be cached. Code may read anything, and is not."""
+    """Its files describe this model in full, so its export can be cached. Code may read anything, and is not."""
 
     @abstractmethod
     def fingerprint(self) -> str | None:
-        """Changes whenever the model does. It is None where the files turn out not to tell."""
+        """Returns a text that changes whenever the model does, or None where the files turn out not to tell."""
 
     @abstractmethod
     def original(self, options: ExportOptions) -> AbstractContextManager[Original]:
@@ -120,7 +120,7 @@ class ProgramSource(StoredSource):
 
 @dataclass(frozen=True)
 class HubSource(StoredSource):
-    """A PyTorch model whose files lie on the hub, or in a folder of the same layout."""
+    """The files of this PyTorch model lie on the hub, or in a folder of the same layout."""
 
     hub: HubFiles
 

@@ -15,10 +15,10 @@ from onnx_amp.exporters.torch_eval import fp32_on_cpu
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Head = Callable[[Any, Mapping[str, Any]], Any]
-"""Makes the graph's outputs from the module's result and its keyword arguments."""
+"""A head makes the graph's outputs from the module's result and its keyword arguments."""
 
 INNER = "onnx_amp_inner"
-"""The attribute that holds the user's module. It starts every traced path, and is stripped afterwards."""
+"""This attribute holds the user's module. It starts every traced path, and is stripped afterwards."""
 
 
 class FlatModule(torch.nn.Module):  # type: ignore[misc]

@@ -27,7 +27,7 @@ ENCODER_LENGTH = "encoder_sequence_length"
 DECODER_LENGTH = "decoder_sequence_length"
 PAST_DECODER_LENGTH = "past_decoder_sequence_length"
 INPUT_LENGTH = "encoder_input_length"
-"""Of an input that the encoder shortens, such as a sound."""
+"""This is the length of an input that the encoder shortens, such as a sound."""
 CACHE_LENGTH_AXIS = 2
 
 _LAYER = re.compile(r"\.(\d+)\.")

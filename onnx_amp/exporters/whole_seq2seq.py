@@ -77,7 +77,7 @@ class _Decode:
     """Calls the whole model, since some scale or project between the decoder and the logits."""
 
     encoder_result: Any
-    """The class of what the encoder returns."""
+    """This is the class of what the encoder returns."""
     width: int
 
     def __call__(self, model: Any, tensors: Tensors) -> Tensors:

@@ -40,7 +40,7 @@ def are_exact_shifts(shifts: tuple[int, int]) -> bool:
 
 
 class Rule(StrEnum):
-    """What settled a node's precision, strongest first."""
+    """Names what settled a node's precision. The strongest rule comes first."""
 
     UNTOUCHED = "untouched"
     LEGALITY = "legality"
@@ -57,21 +57,21 @@ _PROTECTING = frozenset({Rule.OVERRIDE, Rule.SEARCH, Rule.RANGE, Rule.PATTERN, R
 
 @dataclass(frozen=True, slots=True)
 class Quantisation:
-    """How a node's operands are stored. An operand that has no scheme keeps the node's precision."""
+    """Says how a node's operands are stored. An operand that has no scheme keeps the node's precision."""
 
     __pydantic_config__ = ConfigDict(extra="forbid")
 
     activation: SpeltScheme | None = None
     weights: SpeltScheme | None = None
-    """Their scales follow from their values, so the plan holds none."""
+    """The weights' scales follow from their values, so the plan holds none."""
     scale: float | None = None
-    """The activation's scale."""
+    """This is the activation's scale."""
     operand: int = 0
-    """Which input the activation is."""
+    """This says which input the activation is."""
     smoothing: tuple[int, ...] = ()
-    """Divide each channel of the activation by 2**this, and multiply its weights by that."""
+    """Each channel of the activation is divided by 2**this, and its weights are multiplied by that."""
     offsets: tuple[float, ...] = ()
-    """Add these to the bias, to make up for the mean error of the rounded weights and activation."""
+    """These are added to the bias, to make up for the mean error of the rounded weights and activation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,14 +84,14 @@ class Decision:
     rule: Rule
     reason: str
     shifts: tuple[int, int] | None = None
-    """Divide the two operands by 2**shift each, and multiply the result back in FP32."""
+    """The two operands are divided by 2**shift each, and the result is multiplied back in FP32."""
     guard: bool = False
-    """Add zero to its operands, or inside its subgraphs, which stops TensorRT from folding a Cast into it."""
+    """Zero is added to its operands, or inside its subgraphs, which stops TensorRT from folding a Cast into it."""
     fp32_accumulator: bool = False
-    """Ask TensorRT to sum this FP16 product in FP32."""
+    """TensorRT is asked to sum this FP16 product in FP32."""
     quantisation: Quantisation | None = None
     dropped: bool = False
-    """Leave out this part of a NaN guard, which never fires."""
+    """The node is part of a NaN guard that never fires, and is left out."""
 
     @property
     def is_low(self) -> bool:
@@ -108,21 +108,21 @@ class Plan(BaseModel):
 
     version: Literal[2] = 2
     graph: str
-    """Fingerprint of the source graph's structure. Retrained weights keep it."""
+    """This is the fingerprint of the source graph's structure. Retrained weights keep it."""
     precision: Precision
     scheme: SpeltScheme | None = None
-    """The scheme that was asked for, if nodes may have a `quantisation`. BatchNorm is then folded first."""
+    """This scheme was asked for, if nodes may have a `quantisation`. BatchNorm is then folded first."""
     weights: str | None = None
-    """Fingerprint of the weights that the activations' scales were measured with."""
+    """This is the fingerprint of the weights that the activations' scales were measured with."""
     target: Target = Target.TENSORRT
     io: IO = IO.KEEP
     io_names: list[str] = []
-    """The inputs and outputs that take the precision, although `io` keeps the others."""
+    """These inputs and outputs take the precision, although `io` keeps the others."""
     weights_only: bool = False
     opset: int | None = None
-    """The opset that the model is upgraded to first, where the precision needs a newer one."""
+    """The model is upgraded to this opset first, where the precision needs a newer one."""
     nodes: dict[str, Decision]
-    """By node name, in graph order, subgraphs included."""
+    """The decisions go by node name, in graph order, subgraphs included."""
 
     _migrate = model_validator(mode="before")(migrate_plan)
 
@@ -134,7 +134,7 @@ class Plan(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def eight_bit(self) -> PrecisionName | None:
-        """The name of the scheme, if that has 8 bits."""
+        """Returns the name of the scheme, if that has 8 bits."""
         return self.asked_for if self.scheme and self.scheme.bits == 8 else None
 
     def protected(self) -> Iterator[str]:

@@ -20,7 +20,7 @@ WeightArray = NDArray[np.float32]
 
 
 class Layer(NamedTuple):
-    """A product of an activation and constant weights."""
+    """A layer is a product of an activation and constant weights."""
 
     node: ir.Node
     activation: ir.Value

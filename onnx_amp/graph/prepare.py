@@ -30,18 +30,18 @@ _PLAIN_ATTRIBUTES = {ir.AttributeType[name] for name in ("FLOAT", "FLOATS", "INT
 class Prepared:
     model: ir.Model
     typed: onnx.ModelProto
-    """The same graph without weights, for further shape inference."""
+    """This is the same graph without weights, for further shape inference."""
     label: str
-    """What messages call it."""
+    """Messages call the model by this name."""
     faults: set[str] = field(default_factory=set)
-    """What the checker still finds in it. A conversion may keep these, and add none."""
+    """The checker still finds these faults in the model. A conversion may keep them, and add none."""
     original_faults: set[str] = field(default_factory=set)
-    """What it found in the source as given."""
+    """The checker found these faults in the source as given."""
     warnings: list[str] = field(default_factory=list)
     data_files: set[Path] = field(default_factory=set)
 
     def copy(self) -> "Prepared":
-        """With a graph of its own. The weights are shared."""
+        """Returns a copy with a graph of its own. The weights are shared."""
         return replace(self, model=self.model.clone())
 
 
@@ -59,7 +59,7 @@ def collector_paused() -> Iterator[None]:
 
 @collector_paused()
 def prepare(source: ModelSource, *, keeps_false_sizes: bool = False) -> Prepared:
-    """The source is never changed."""
+    """Returns the model in the prepared form. The source is never changed."""
     label = describe(source)
     opened = open_model(source)
     _modernise(opened.proto, label)
@@ -80,7 +80,7 @@ def prepare(source: ModelSource, *, keeps_false_sizes: bool = False) -> Prepared
 
 
 def fingerprint(model: ir.Model) -> str:
-    """A hash of names, operators, wiring, attributes and the shapes of weights, but not their values."""
+    """Returns a hash of names, operators, wiring, attributes and the shapes of weights, but not their values."""
     lines: list[object] = [sorted(model.opset_imports.items())]
     for graph in all_graphs(model.graph):
         ends = (*graph.inputs, *graph.outputs, *graph.initializers.values())
@@ -119,7 +119,7 @@ def _modernise(model: onnx.ModelProto, label: str) -> None:
 
 
 def _restructured(skeleton: Skeleton, label: str) -> Skeleton:
-    """Inline functions and sort nodes: shape inference needs both, and few models need either."""
+    """Inlines functions and sorts nodes: shape inference needs both, and few models need either."""
     model = deserialise(skeleton, label)
     try:
         inline_functions(model)

@@ -64,7 +64,7 @@ def build(
     hardware_compatibility: str | None = None,
     compute_capabilities: str | Iterable[str] = (),
 ) -> Report:
-    """Build a strongly typed engine, and write it to `output` with its manifest beside it.
+    """Builds a strongly typed engine, and writes it to `output` with its manifest beside it.
 
     For a folder of graphs, `output` is a folder that gets an engine for each, and `data` holds prompts, on
     which the model generates up to `max_new_tokens`.
@@ -126,7 +126,7 @@ def _engine_files(model: Model, output: StrPath) -> list[Path]:
 
 @dataclass(frozen=True)
 class _Graph:
-    """What one engine is built from."""
+    """Holds what one engine is built from."""
 
     source: ModelSource
     model: ir.Model

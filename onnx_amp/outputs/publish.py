@@ -25,11 +25,11 @@ from onnx_amp.outputs.staging import Staging, as_published, can_move, commit, is
 
 @dataclass
 class _Output:
-    """A file or a folder that the command was asked to write."""
+    """Stands for a file or a folder that the command was asked to write."""
 
     staging: Staging
     name: str
-    """Its path from the staging folder's parent, which is "." if the staging folder is inside it."""
+    """This is its path from the staging folder's parent, which is "." if the staging folder is inside it."""
     staged: Path
     """It is spelt as the caller spelt the output, so that `final_path` gives that back."""
     replaces: list[str] = field(default_factory=list)
@@ -47,7 +47,7 @@ class Publication:
         self._exits = ExitStack()
         self._stagings: dict[Path, Staging] = {}
         self._held: dict[Path, Staging] = {}
-        """The same, and those that were locked only to recover a commit."""
+        """This holds the same folders, and those that were locked only to recover a commit."""
         self._files: list[_Output] = []
         self._folders: list[_Output] = []
         self._verdicts = 0
@@ -113,7 +113,7 @@ class Publication:
         return any(real_path(path).is_relative_to(staging.new) for staging in self._stagings.values())
 
     def commit(self) -> None:
-        """It may be called again, for whatever is staged after it."""
+        """Publishes all that is staged. It may be called again, for whatever is staged after it."""
         for output in *self._files, *self._folders:
             if not self._is_in_a_staging(output.staged):
                 raise InputError(f"Cannot write {output.final}: the working folder changed to {Path.cwd()} meanwhile.")

@@ -23,7 +23,7 @@ _ROWS = 3
 _SAMPLES_READ = 8
 
 BatchItem = list[NDArray[Any]]
-"""One item of each input."""
+"""This holds one item of each input."""
 
 
 def largest_batch(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], engine: Manifest) -> int:

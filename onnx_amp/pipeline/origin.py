@@ -22,9 +22,9 @@ _HUB = re.compile(r"(hf|timm|paddle):")
 class ModelIdentity:
     name: str = "model"
     places: list[str] = field(default_factory=list)
-    """The recipe's file if there is one, and then the source. Two runs that share either are of one model."""
+    """These are the recipe's file, if there is one, and the source. Two runs that share either are of one model."""
     is_listed: bool = False
-    """It is a bundled recipe or one in ./models. Their names are unique, so it always gets build/NAME."""
+    """The recipe is bundled, or lies in ./models. Their names are unique, so it always gets build/NAME."""
     recipe: RecipeFile | None = None
     """This is None where the model could not be read."""
 

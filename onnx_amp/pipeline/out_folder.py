@@ -28,7 +28,7 @@ _SUFFIXES = {Format.JSON: "json", Format.HTML: "html", Format.JUNIT: "xml", Form
 
 @dataclass(frozen=True)
 class OutFolder:
-    """The stages are given one whose `path` is the staging folder."""
+    """Names each output of a run. The stages are given one whose `path` is the staging folder."""
 
     path: Path
     of_graphs: bool = False
@@ -53,7 +53,7 @@ class OutFolder:
 
     @property
     def last_good(self) -> Path:
-        """It is hidden, so that `out/*` and the uploads of CI leave it out."""
+        """Returns where the last good outputs are kept. It is hidden, so that `out/*` and CI's uploads leave it out."""
         return self.path / LAST_GOOD
 
     @property

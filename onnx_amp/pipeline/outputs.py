@@ -36,18 +36,18 @@ _OUTRANKED = "An earlier run's outputs are kept in {}, since it had a package or
 
 
 class RunOutputs:
-    """The folder of one run, from the moment that it is locked."""
+    """Manages the folder of one run, from the moment that it is locked."""
 
     def __init__(self, publication: Publication, folder: OutFolder, origin: ModelIdentity, asked: Destinations) -> None:
         self.folder, self.origin = folder, origin
         self.given_up = [folder.report(kind) for kind, path in asked if same_file(path, folder.report(kind))]
-        """The usual reports that the user asked for by name. They may replace any file."""
+        """The user asked for these usual reports by name, so they may replace any file."""
         staged, self._staging = publication.within(folder.path)
         self.staged = replace(folder, path=staged)
         self._publication = publication
         self._ledger = last_run(folder)
         self._vacated: Destinations = []
-        """Where the last run had reports."""
+        """The last run had its reports in these places."""
         self._warnings: list[str] = []
 
     @classmethod

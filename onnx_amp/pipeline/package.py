@@ -39,44 +39,44 @@ _PREPROCESSING, _PLUGINS = "preprocessing", "plugins"
 _OLDEST_READS_OPSET, _OLDEST_READS_IR = 25, 13  # ONNX Runtime 1.24
 
 Layout = dict[str, Path | str]
-"""The file to copy or the text to write, by its path in a model's folder."""
+"""A layout gives the file to copy or the text to write, by its path in a model's folder."""
 
 
 class PackageManifest(Record):
     version: Literal[1] = 1
     model: str
     graph: str | None = None
-    """Its file name, where the model is a folder. The verdict and the drift are the whole folder's."""
+    """This is its file name, where the model is a folder. The verdict and the drift are the whole folder's."""
     platform: str
     verdict: Verdict
     engine_was_run: bool
     notes: list[str]
     precision: Precision | None
     runtime: str | None
-    """The one that measured `drift`."""
+    """This runtime measured `drift`."""
     data: str | None
     drift: float | None
     checks: list[Check]
     files: dict[str, str]
-    """SHA-256, by path within the model's folder."""
+    """This holds each file's SHA-256, by its path within the model's folder."""
     source_sha256: str
-    """Of the FP32 model."""
+    """This is the digest of the FP32 model."""
     engine: Manifest | None
     versions: dict[str, str]
 
 
 @dataclass(frozen=True)
 class _Part:
-    """One graph of the run, which becomes one Triton model."""
+    """A part is one graph of the run, which becomes one Triton model."""
 
     graph: str
-    """Its file name in a folder. A lone model's graph has none."""
+    """This is the graph's file name in a folder. A lone model's graph has none."""
     engine: Manifest | None
     was_run: bool
 
     @property
     def why_no_engine(self) -> str | None:
-        """Why Triton gets the ONNX model in place of an engine."""
+        """Returns why Triton gets the ONNX model in place of an engine."""
         ports = (*self.engine.inputs, *self.engine.outputs) if self.engine else ()
         return why_no_engine(self.engine.flavor if self.engine else None, [p.name for p in ports if not p.shape])
 
@@ -115,7 +115,7 @@ def package(
     samples: Iterable[Sample] = (),
     preprocessor: Preprocessor | None = None,
 ) -> tuple[list[Path], list[str]]:
-    """Add a model for each graph to the repository. Returns the files, and what whoever serves them should know.
+    """Adds a model for each graph to the repository. Returns the files, and what whoever serves them should know.
 
     `were_run` names the graphs whose engines ran on a GPU. The `samples` show whether the first axis is a batch,
     and `preprocessor` made them. A graph that Triton could not load raises InputError before anything is written.

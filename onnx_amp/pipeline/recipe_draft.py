@@ -21,7 +21,7 @@ from onnx_amp.text import some
 
 _MOST_TOKENS = 512
 _BOUNDS = {"min_shapes": (1, 1), "opt_shapes": (8, 64), "max_shapes": (32, _MOST_TOKENS)}
-"""(batch, tokens) at each bound of a first profile."""
+"""A first profile has this batch and this many tokens at each bound."""
 
 _CHOICES = """
 [convert]
@@ -36,7 +36,7 @@ precision = "fp16"
 
 
 def start_recipe(model: StrPath, output: StrPath | None = None, *, force: bool = False) -> Path:
-    """Write a recipe for any source, or a copy of a bundled recipe; by default to models/NAME.toml."""
+    """Writes a recipe for any source, or a copy of a bundled recipe; by default to models/NAME.toml."""
     recipe = find_recipe(model)
     path = Path("models", f"{recipe.name}.toml") if output is None else Path(output)
     if path.suffix != ".toml":
@@ -136,5 +136,5 @@ def _seen_from(folder: Path, source: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    """A TOML string on one line, so that a name from a model stays text, even in a comment."""
+    """Returns a TOML string on one line, so that a name from a model stays text, even in a comment."""
     return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08X}" for c in text) + '"'

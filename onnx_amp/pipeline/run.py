@@ -58,7 +58,7 @@ def run(
     html: StrPath | None = None,
     **options: Any,
 ) -> Report:
-    """Run a pipeline on a recipe, or on any source that `export` takes, into `out` (build/NAME).
+    """Runs a pipeline on a recipe, or on any source that `export` takes, into `out` (build/NAME).
 
     It takes every option of `convert` and `build` too. They replace the recipe's, and lists add to them.
 

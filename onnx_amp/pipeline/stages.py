@@ -59,12 +59,12 @@ class Stages:
     report: Report
     cache: Cache | None
     _pending: dict[Stage, Report] = field(default_factory=dict)
-    """What one stage measured along its way, for a later one to judge."""
+    """This holds what one stage measured along its way, for a later one to judge."""
     _hits: dict[str, bool] = field(default_factory=dict)
     _digests: dict[Path, str] = field(default_factory=dict)
     _rejected: ModelSource | None = None
     _were_run: list[str] = field(default_factory=list)
-    """The graphs whose engines ran on a GPU."""
+    """The engines of these graphs ran on a GPU."""
 
     def export(self) -> bool:
         path = self.job.folder.source
@@ -227,7 +227,7 @@ class Stages:
         return False
 
     def diagnose(self) -> None:
-        """Trace the drift through the graph. It explains a verdict, and is no part of it."""
+        """Traces the drift through the graph. It explains a verdict, and is no part of it."""
         validation, samples = self.report.prediction or self.report.validation, self._samples
         if not (validation and samples) or validation.steps:
             return

@@ -22,18 +22,18 @@ _ANY_JSON = "*.[jJ][sS][oO][nN]"
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 PixelSize = tuple[int, int]
-"""Width and height."""
+"""A size is a width and a height."""
 
 
 @dataclass(frozen=True)
 class TrueBoxes:
     corners: NDArray[np.float64]
-    """Left, top, right and bottom."""
+    """Each row has a box's left, top, right and bottom."""
     classes: Sequence[int]
-    """As the file numbers them."""
+    """The classes are numbered as in the file."""
     crowds: Sequence[bool] = ()
     categories: Mapping[int, str] = field(default_factory=dict)
-    """The name for each number in the whole data set, if the file says."""
+    """This gives the name for each number in the whole data set, if the file says."""
 
     def placed(self, placement: Placement) -> "TrueBoxes":
         scale, offset = np.tile(placement[:2], 2), np.tile(placement[2:], 2)
@@ -42,7 +42,7 @@ class TrueBoxes:
 
 class Annotation(NamedTuple):
     place: Callable[[PixelSize, Placement, PixelSize], Any]
-    """From the image's size, its placement and the size of the model's input, gives the truth."""
+    """This gives the truth, from the image's size, its placement and the size of the model's input."""
     identity: Callable[[], str]
 
 
@@ -50,7 +50,7 @@ class Annotations(NamedTuple):
     kind: str
     by_image: dict[Path, Annotation]
     files: set[Path]
-    """Those that they come from."""
+    """The annotations come from these files."""
     notes: Sequence[str] = ()
 
 

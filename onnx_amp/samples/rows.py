@@ -18,7 +18,7 @@ _LONGEST_CELL = 2**31 - 1  # the csv module's own limit is 131,072 characters
 
 class Row(NamedTuple):
     line: int
-    """The line that it starts on."""
+    """The row starts on this line."""
     cells: list[str]
     last_line: int
     may_be_several: bool = False

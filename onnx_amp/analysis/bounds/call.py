@@ -21,9 +21,9 @@ class Call:
         self.op = known.flow.op[node]
         self.precision = known.precision(node)
         self.largest_sum = 0.0
-        """Of the partial sums that it makes."""
+        """This is the largest of the partial sums that the node makes."""
         self.is_undefined = False
-        """It may divide by zero, or take the logarithm of it, or the root of less."""
+        """The node may divide by zero, or take the logarithm of zero or the root of a negative number."""
         self.of_finite_elements = False
 
     def has(self, index: int) -> bool:
@@ -114,7 +114,7 @@ class Call:
 
 
 BoundRule = Callable[[Call], Bound | list[Bound]]
-"""Gives the bound of the first result, or of each, before that is rounded. The others are unknown."""
+"""A rule gives the bound of the first result, or of each, before that is rounded. The others are unknown."""
 
 
 def _size(shape: SymbolicShape | None, axis: int) -> Size | None:
