@@ -36,23 +36,15 @@ class Labels(NamedTuple):
 
 
 def read_labels(table: Path, files: Sequence[Path], class_names: Sequence[str]) -> Labels:
-    """Returns the label of each file that the table lists.
-
-    The files are in the column that names the most different ones, and that column settles the delimiter too.
-    """
+    """Returns the label of each file that the table lists."""
     index, lines = _FileIndex(table.parent, files), read_lines(table)
-    names = {
-        (delimiter, column): set(filter(index.find, cells))
-        for delimiter in DELIMITERS
-        for column, cells in enumerate(_columns(split_rows(lines, delimiter)))
-    }
-    if not any(names.values()):
+    found = _file_column(lines, index)
+    if found is None:
         raise InputError(
             f"{table} has no row with a label and the name of a file in its folder. "
             f"Rows look like: {files[0].relative_to(table.parent).as_posix()},3"
         )
-    # Row numbers or labels may match files named 0.jpg and 1.jpg as well, so the longer names win a tie.
-    delimiter, column = max(names, key=lambda key: (len(names[key]), len("".join(names[key]))))
+    delimiter, column = found
     rows = split_rows(lines, delimiter)
     start = next(i for i, row in enumerate(rows) if index.names_a_file(cell_at(row.cells, column)))
     header = _header(rows[:start])
@@ -111,6 +103,21 @@ class _FileIndex:
     def names_a_file(self, cell: str) -> bool:
         """Returns True for a missing file too, whose row must not pass for a header."""
         return bool(self.find(cell)) or PurePosixPath(_folded(unquoted(cell))).suffix in self._suffixes
+
+
+def _file_column(lines: Sequence[str], index: _FileIndex) -> tuple[str, int] | None:
+    """Returns the delimiter and the column that name the most different files, or None if no column names any.
+
+    `csv.Sniffer` does not know the files, and misjudges some tables as people save them.
+    """
+    names = {
+        (delimiter, column): set(filter(index.find, cells))
+        for delimiter in DELIMITERS
+        for column, cells in enumerate(_columns(split_rows(lines, delimiter)))
+    }
+    naming = [key for key in names if names[key]]
+    # Row numbers or labels may match files named 0.jpg and 1.jpg as well, so the longer names win a tie.
+    return max(naming, key=lambda key: (len(names[key]), len("".join(names[key]))), default=None)
 
 
 def _columns(rows: list[Row]) -> list[set[str]]:
