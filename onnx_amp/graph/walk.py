@@ -78,6 +78,15 @@ def values_read(node: ir.Node) -> list[ir.Value]:
     return [*present_inputs(node), *(value for body in subgraphs(node) for value in body.outputs)]
 
 
+def captured_by(node: ir.Node) -> list[ir.Value]:
+    """Returns the outer values that its subgraphs read."""
+    if not (inner := {graph for body in subgraphs(node) for graph in all_graphs(body)}):
+        return []
+    read = (value for each in nodes_inside(node) for value in values_read(each))
+    returned = (value for body in subgraphs(node) for value in body.outputs)
+    return [value for value in dict.fromkeys([*read, *returned]) if value.graph not in inner]
+
+
 def copied_from(
     value: ir.Value, copying: Collection[str], admit: Callable[[ir.Node], bool] = lambda node: True
 ) -> list[ir.Value]:

@@ -316,3 +316,13 @@ class Classes:
 def _counts(values: NDArray[Any]) -> dict[Any, int]:
     labels, counts = np.unique(values, return_counts=True)
     return dict(zip(labels[: _MOST_CLASSES + 1].tolist(), counts.tolist(), strict=False))
+
+
+def quietest_part(sizes: NDArray[Any]) -> NDArray[Any]:
+    """Returns the mean size in each element's sample or channel. The smaller of the two counts."""
+    quietest = np.array(np.inf)
+    for axis, length in enumerate(sizes.shape):
+        if length > 1 and sizes.size >= ENOUGH * length and (axis == 0 or length <= NARROW):
+            others = tuple(other for other in range(sizes.ndim) if other != axis)
+            quietest = np.minimum(quietest, sizes.mean(others, np.float64, keepdims=True))
+    return quietest

@@ -45,16 +45,11 @@ class CpuRunner(Runner):
         return cls(source_of(candidate))
 
     def __enter__(self) -> Self:
-        options = quiet_options()
-        options.enable_mem_pattern = False  # it plans one block for all tensors, which doubles the peak
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # A second, packed copy of each weight pays back only over many more runs than a validation makes.
-        options.add_session_config_entry("session.disable_prepacking", "1")
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options = cpu_options()
         if self._in_order:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         model = open_model(self._source)
-        _pin_seeds(model.proto)
+        pin_seeds(model.proto)
         if _has_racing_scatter(model.proto):
             options.intra_op_num_threads = 1
         self._input_types = {value.name: value.type.tensor_type.elem_type for value in model.proto.graph.input}
@@ -91,7 +86,18 @@ class CpuRunner(Runner):
         return array
 
 
-def _pin_seeds(model: onnx.ModelProto) -> None:
+def cpu_options() -> Any:
+    """Returns the settings of a session that computes what the graph says, in little memory."""
+    options = quiet_options()
+    options.enable_mem_pattern = False  # It plans one block for all tensors, which doubles the peak.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # A second, packed copy of each weight pays back only over many more runs than a validation makes.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def pin_seeds(model: onnx.ModelProto) -> None:
     """Two models can be compared only if they draw the same random numbers."""
     draws = (node for node in proto_nodes(model) if node.op_type in RANDOM_OPS and not node.domain)
     for position, node in enumerate(draws):

@@ -19,7 +19,7 @@ from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import graph_of, name_of
 from onnx_amp.metrics.distance import find_mask_values
-from onnx_amp.metrics.parts import ENOUGH, NARROW
+from onnx_amp.metrics.parts import quietest_part
 from onnx_amp.rewrite.editor import Editor
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
@@ -115,18 +115,8 @@ def _scale(tensor: NDArray[Any], axis: int | None) -> NDArray[np.float32]:
     if np.abs(seen[real]).max() <= 1:
         least = np.maximum(least, _SATURATED * np.abs(tensor))
     sizes = np.abs(np.where(np.isfinite(tensor), tensor, 0))
-    scale = np.minimum(np.maximum(distance, least), np.maximum(sizes, _QUIET * _quietest_part(sizes)))
+    scale = np.minimum(np.maximum(distance, least), np.maximum(sizes, _QUIET * quietest_part(sizes)))
     return np.asarray(np.where(np.isfinite(tensor), scale, 0), np.float32)
-
-
-def _quietest_part(sizes: NDArray[Any]) -> NDArray[Any]:
-    """Returns the mean size in each element's sample or channel. Louder ones do not make its choices less clear."""
-    quietest = np.array(np.inf)
-    for axis, length in enumerate(sizes.shape):
-        if length > 1 and sizes.size >= ENOUGH * length and (axis == 0 or length <= NARROW):
-            others = tuple(other for other in range(sizes.ndim) if other != axis)
-            quietest = np.minimum(quietest, sizes.mean(others, np.float64, keepdims=True))
-    return quietest
 
 
 def _noise(shape: tuple[int, ...], random: np.random.Generator, at_full_reach: bool) -> NDArray[np.float32]:

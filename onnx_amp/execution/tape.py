@@ -1,0 +1,134 @@
+"""Runs a graph a node at a time, forwards and then backwards, without holding all of its tensors."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_amp.graph.constants import stored_in
+from onnx_amp.graph.ops import RANDOM_OPS, op_of
+from onnx_amp.graph.walk import name_of, subgraphs
+from onnx_amp.runtimes.kernels import Content, Kernels, reads
+from onnx_amp.runtimes.runner import Arrays
+
+Tensors = dict[ir.Value, Content]
+_LEAST_SEGMENT = 64 << 20  # bytes
+
+
+class Step(NamedTuple):
+    """A node runs. An If is not run, but its branch is; its own step then only hands the branch's results on."""
+
+    node: ir.Node
+    inputs: Sequence[ir.Value | None]
+
+    @property
+    def is_handover(self) -> bool:
+        return op_of(self.node) == "If"
+
+
+@dataclass
+class _Segment:
+    checkpoint: Tensors
+    """These tensors were alive when it began."""
+    steps: list[Step] = field(default_factory=list)
+
+
+class Tape:
+    """One run of an FP32 graph. Weights are read when a node needs them, and are not kept."""
+
+    def __init__(self, graph: ir.Graph, kernels: Kernels, feeds: Arrays) -> None:
+        self.graph, self.kernels = graph, kernels
+        self.alive: Tensors = {value: _widened(feeds[name_of(value)]) for value in graph.inputs if value.name in feeds}
+        """These tensors have been computed, and are still to be read. A run that has ended leaves its outputs."""
+        self._segments: list[_Segment] = []
+        self._remembered: dict[ir.Node, list[Content]] = {}
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for segment in self._segments for step in segment.steps]
+
+    def record(self) -> Iterator[Step]:
+        """Runs the graph, and keeps what `backwards` needs to run it again in segments.
+
+        When a step is yielded, its inputs and its results are alive.
+        A segment grows as large as all the checkpoints before it, so memory follows the square root of the depth.
+        """
+        self._segments = [_Segment(dict(self.alive))]
+        held = made = 0
+        for step in self._run(self.graph):
+            yield step
+            self._segments[-1].steps.append(step)
+            made += _bytes_of(self.alive.get(value) for value in step.node.outputs)
+            if made > max(_LEAST_SEGMENT, held):
+                earlier = self._segments[-1].checkpoint
+                held, made = held + _bytes_of(each for value, each in self.alive.items() if value not in earlier), 0
+                self._segments.append(_Segment(dict(self.alive)))
+
+    def backwards(self, needed: set[ir.Node]) -> Iterator[tuple[Step, Tensors]]:
+        """Yields the `needed` steps of the recorded run from the last to the first, each with its tensors."""
+        for segment in reversed(self._segments):
+            tensors, steps = dict(segment.checkpoint), list(segment.steps)
+            while steps and steps[-1].node not in needed:
+                steps.pop()
+            for step in steps:
+                tensors |= self.results(step, self.operands(step, tensors))
+            for step in reversed(steps):
+                if step.node in needed:
+                    yield step, tensors
+                for value in step.node.outputs:
+                    del tensors[value]
+
+    def operands(self, step: Step, tensors: Tensors) -> list[Content]:
+        return [self.content(value, tensors) for value in step.inputs]
+
+    def content(self, value: ir.Value | None, tensors: Tensors) -> Content:
+        if value is None or value in tensors:
+            return tensors.get(value)  # type: ignore[arg-type]
+        stored = stored_in(value)
+        return None if stored is None else stored.numpy()
+
+    def results(self, step: Step, operands: list[Content]) -> Tensors:
+        """Runs a step. One that draws random numbers gives the same ones each time."""
+        node = step.node
+        if step.is_handover or op_of(node) == "Identity":
+            results = operands
+        elif op_of(node) in RANDOM_OPS:
+            results = self._remembered.setdefault(node, self.kernels.run(node, operands))
+        else:
+            results = self.kernels.run(node, operands)
+        return dict(zip(node.outputs, results, strict=True))
+
+    def _run(self, graph: ir.Graph) -> Iterator[Step]:
+        steps = [Step(node, reads(node)) for node in graph if op_of(node) != "Constant"]
+        last_readers = {value: step.node for step in steps for value in (*step.inputs, *step.node.outputs)}
+        for whole in steps:
+            step, inner = whole, list[ir.Value]()
+            if whole.is_handover:
+                then, otherwise = (whole.node.attributes[name].as_graph() for name in ("then_branch", "else_branch"))
+                branch = then if self.content(whole.inputs[0], self.alive).item() else otherwise
+                yield from self._run(branch)
+                step, inner = Step(whole.node, list(branch.outputs)), [v for v in branch.outputs if v.graph is branch]
+            self.alive |= self.results(step, self.operands(step, self.alive))
+            yield step
+            ended = (value for value in (*whole.inputs, *whole.node.outputs) if last_readers[value] is whole.node)
+            for value in *inner, *(each for each in ended if each and _ends_in(graph, each)):
+                self.alive.pop(value, None)
+
+
+def has_a_body(node: ir.Node) -> bool:
+    """Returns whether the node runs nodes of its own that a tape does not see, as a Loop does."""
+    return op_of(node) != "If" and any(True for _ in subgraphs(node))
+
+
+def _ends_in(graph: ir.Graph, value: ir.Value) -> bool:
+    return value.graph is graph and not value.is_graph_output()
+
+
+def _widened(feed: Any) -> Content:
+    return feed.astype(np.float32) if getattr(feed, "dtype", None) == np.float16 else feed
+
+
+def _bytes_of(contents: Iterable[Content]) -> int:
+    return sum(_bytes_of(each) if isinstance(each, list) else getattr(each, "nbytes", 0) for each in contents)

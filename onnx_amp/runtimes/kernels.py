@@ -1,0 +1,106 @@
+"""Runs one node at a time on ONNX Runtime's CPU provider, for code that needs to see or change every tensor."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from onnx_amp.errors import InputError
+from onnx_amp.graph.ops import MAC_OPS
+from onnx_amp.graph.walk import captured_by, name_of
+from onnx_amp.runtimes.cpu import cpu_options, pin_seeds
+from onnx_amp.runtimes.sessions import cause_of
+
+Content = Any
+"""A value holds an array, a list of them for a sequence, or None where it is left out."""
+
+
+class KernelError(InputError):
+    """A node does not run by itself on these inputs."""
+
+
+class Kernels:
+    """Nodes with the same operator, attributes and input types share a session, so a graph needs only a few dozen."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
+        self._ir_version, self.opset = model.ir_version, model.opset_imports.get("", 0)
+        self._spellings: dict[ir.Node, bytes] = {}
+        self._sessions: dict[object, Any] = {}
+
+    def run(self, node: ir.Node, inputs: Sequence[Content], *, results: int | None = None) -> list[Content]:
+        """`inputs` are those of `reads(node)`. `results` asks for more optional outputs than the node has."""
+        if node not in self._spellings:
+            self._spellings[node] = _anonymous(node).SerializeToString()
+        wanted = [True] * results if results else [bool(value.name) for value in node.outputs]
+        names = [*map(_input_name, range(len(node.inputs))), *map(name_of, captured_by(node))]
+        return self._run(self._spellings[node], len(node.inputs), dict(zip(names, inputs, strict=True)), wanted)
+
+    def compute(self, op: str, *inputs: Content, **attributes: Any) -> NDArray[Any]:
+        """Returns the result of one of ONNX's own operators."""
+        spelling = onnx.helper.make_node(op, [], [], **attributes).SerializeToString()
+        named = {_input_name(index): each for index, each in enumerate(inputs)}
+        return np.asarray(self._run(spelling, len(inputs), named, [True])[0])
+
+    def _run(self, spelling: bytes, count: int, inputs: Mapping[str, Content], wanted: list[bool]) -> list[Content]:
+        feeds = {name: each if isinstance(each, list) else np.asarray(each) for name, each in _present(inputs).items()}
+        key = spelling, tuple(wanted), *((name, *_kind_of(each)) for name, each in feeds.items())
+        try:
+            if key not in self._sessions:
+                self._sessions[key] = self._open(spelling, count, feeds, wanted)
+            results = iter(self._sessions[key].run(None, feeds))
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
+            op = onnx.NodeProto.FromString(spelling).op_type
+            raise KernelError(f"ONNX Runtime cannot run {op} by itself: {cause_of(error)}") from error
+        return [next(results) if is_wanted else None for is_wanted in wanted]
+
+    def _open(self, spelling: bytes, count: int, feeds: Mapping[str, Content], wanted: list[bool]) -> Any:
+        node = onnx.NodeProto.FromString(spelling)
+        node.input.extend(name if name in feeds else "" for name in map(_input_name, range(count)))
+        node.output.extend(f"#output{index}" if is_wanted else "" for index, is_wanted in enumerate(wanted))
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        graph = onnx.helper.make_graph([node], "node", [_declared(*each) for each in feeds.items()], outputs)
+        model = onnx.helper.make_model(graph, opset_imports=self._opsets, ir_version=self._ir_version)
+        pin_seeds(model)
+        options = cpu_options()
+        options.enable_cpu_mem_arena = False  # Each session's arena would keep the largest tensor that it ever made.
+        if node.op_type not in MAC_OPS:
+            options.intra_op_num_threads = 1  # Each session has threads of its own.
+        return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def reads(node: ir.Node) -> list[ir.Value | None]:
+    """Returns the node's inputs, and then the outer values that its subgraphs read."""
+    return [*node.inputs, *captured_by(node)]
+
+
+def _input_name(index: int) -> str:
+    return f"#input{index}"
+
+
+def _present(inputs: Mapping[str, Content]) -> dict[str, Content]:
+    return {name: each for name, each in inputs.items() if each is not None}
+
+
+def _anonymous(node: ir.Node) -> onnx.NodeProto:
+    attributes = map(ir.serde.serialize_attribute, node.attributes.values())
+    return onnx.NodeProto(op_type=node.op_type, domain=node.domain, attribute=attributes)
+
+
+def _kind_of(content: Content) -> tuple[np.dtype[Any], int | None]:
+    """Returns its element type and its rank. A sequence has no rank, and an empty one is taken to hold floats."""
+    if isinstance(content, list):
+        return content[0].dtype if content else np.dtype(np.float32), None
+    return content.dtype, content.ndim
+
+
+def _declared(name: str, content: Content) -> onnx.ValueInfoProto:
+    dtype, rank = _kind_of(content)
+    element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    if rank is None:
+        return onnx.helper.make_tensor_sequence_value_info(name, element, None)
+    return onnx.helper.make_tensor_value_info(name, element, [None] * rank)

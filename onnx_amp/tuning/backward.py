@@ -1,0 +1,138 @@
+"""Carries random signs from a graph's outputs back to each of its tensors.
+
+With g the gradient that arrives at a tensor, a change d of that tensor adds the mean of (g . d)^2 to the squared drift.
+So one pass tells what the rounding of every node does to the outputs.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_amp.execution.tape import Step, Tape, Tensors
+from onnx_amp.graph.ops import RANDOM_OPS, SHAPE_OPS, op_of, ops
+from onnx_amp.metrics.distance import compared, squares
+from onnx_amp.metrics.parts import PART_SLACK, quietest_part
+from onnx_amp.runtimes.kernels import KernelError
+from onnx_amp.tuning.gradients import STEPS, Call, Gradient, gradient_of, is_real
+
+Operand = tuple[ir.Node, int]
+Gradients = list[Gradient]
+"""There is one for each probe, which is one draw of the signs."""
+
+_FLAT = STEPS | RANDOM_OPS | SHAPE_OPS | ops("ConstantOfShape EyeLike OneHot")
+_QUIETEST = 1e-3  # A part that is a smaller share of its output is taken to be dead.
+
+
+class Seeds(NamedTuple):
+    """Says where the pass starts, and how much a change of each element counts there."""
+
+    outputs: Mapping[ir.Value, float] = {}
+    """An output's squared drift counts this many times."""
+    operands: Mapping[Operand, NDArray[Any] | None] = {}
+    """These are the weights of an operand's elements. None counts its drift, as that of an output."""
+
+
+class Visit(NamedTuple):
+    call: Call
+    values: Sequence[ir.Value | None]
+    """These hold the call's inputs."""
+    of_results: Mapping[int, Gradients]
+    of_inputs: Mapping[int, Gradients]
+    """Each is the part of a tensor's gradient that comes back through this node. Constants have none."""
+
+
+class Backward:
+    """One pass over a recorded tape. Iterating over it visits the nodes, the last one first."""
+
+    def __init__(self, tape: Tape, seeds: Seeds, probes: int, is_constant: Callable[[ir.Value], bool]) -> None:
+        self._tape, self._seeds, self._probes, self.is_constant = tape, seeds, probes, is_constant
+        self._random = np.random.default_rng(0)
+        self._pending: dict[ir.Value, Gradients] = {}
+        self._incomplete: set[ir.Value] = set()
+        self.blind: set[ir.Node] = set()
+        """Something after these nodes has no rule, so their gradients lack a part."""
+        self.of_outputs: dict[ir.Value, Gradients] = {}
+
+    def __iter__(self) -> Iterator[Visit]:
+        for value, count in self._seeds.outputs.items():
+            if is_real(output := self._tape.alive.get(value)):
+                self.of_outputs[value] = self._pending[value] = self._signs(math.sqrt(count) * _weights_of(output))
+        seeded = {node for node, _ in self._seeds.operands}
+        for step, tensors in self._tape.backwards(_leading_to(self._tape.steps, self._pending, seeded)):
+            if visit := self._visit(step, tensors, is_seeded=step.node in seeded):
+                yield visit
+
+    def _visit(self, step: Step, tensors: Tensors, *, is_seeded: bool) -> Visit | None:
+        node, tape = step.node, self._tape
+        of_results = {
+            index: self._pending.pop(value) for index, value in enumerate(node.outputs) if value in self._pending
+        }
+        is_blind, is_flat = not self._incomplete.isdisjoint(node.outputs), op_of(node) in _FLAT
+        if is_blind:
+            self.blind.add(node)
+        if not (of_results or is_seeded or is_blind):
+            return None
+        call = Call(node, tape.operands(step, tensors), [tensors[value] for value in node.outputs], tape.kernels)
+        of_inputs = {}
+        for index, value in enumerate(step.inputs[:1] if op_of(node) == "CastLike" else step.inputs):
+            if value is None or not is_real(call.inputs[index]) or self.is_constant(value):
+                continue
+            if (node, index) in self._seeds.operands:
+                weights = self._seeds.operands[node, index]
+                found = self._signs(_weights_of(call.inputs[index]) if weights is None else weights)
+            elif is_flat:
+                continue
+            elif step.is_handover:
+                found = of_results.get(index, [])
+            else:
+                found = self._through(call, value, index, of_results)
+            if is_blind and not is_flat:
+                self._incomplete.add(value)
+            if found:
+                of_inputs[index] = found
+                earlier = self._pending.get(value)
+                self._pending[value] = list(map(np.add, earlier, found)) if earlier else found
+        return Visit(call, step.inputs, of_results, of_inputs)
+
+    def _through(self, call: Call, value: ir.Value, index: int, of_results: Mapping[int, Gradients]) -> Gradients:
+        found = []
+        for probe in range(self._probes if of_results else 0):
+            try:
+                gradient = gradient_of(call, index, {result: each[probe] for result, each in of_results.items()})
+            except KernelError:  # A rule may need an operator in a type that has no kernel.
+                gradient = None
+            if gradient is None:
+                self._incomplete.add(value)
+                self.blind.add(call.node)
+                return []
+            found.append(gradient)
+        return found
+
+    def _signs(self, weights: NDArray[Any]) -> Gradients:
+        draws = (self._random.integers(0, 2, weights.shape, np.int8) * 2 - 1 for _ in range(self._probes))
+        return [np.asarray(weights * signs, np.float32) for signs in draws]
+
+
+def _weights_of(output: Any) -> NDArray[Any]:
+    """Returns how much an error counts in each element: against the whole output, or against a quiet part of it."""
+    if isinstance(output, list):
+        output = np.concatenate([each.ravel() for each in output])
+    real = compared(output, output)
+    usual = math.sqrt(squares(real.reference) / max(real.elements, 1)) or 1.0
+    scale = np.clip(PART_SLACK * quietest_part(np.abs(real.reference)), _QUIETEST * usual, usual)
+    weights = np.broadcast_to(1 / (scale * math.sqrt(max(real.elements, 1))), output.shape)
+    return weights if real.excluded is None else weights * ~real.excluded
+
+
+def _leading_to(steps: Sequence[Step], values: Collection[ir.Value], nodes: Collection[ir.Node]) -> set[ir.Node]:
+    wanted: set[ir.Value | None] = set(values)
+    found = set()
+    for step in reversed(steps):
+        if step.node in nodes or not wanted.isdisjoint(step.node.outputs):
+            found.add(step.node)
+            wanted.update(step.inputs)
+    return found

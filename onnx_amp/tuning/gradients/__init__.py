@@ -1,0 +1,10 @@
+"""One rule for each operator, which carries a gradient from a node's result back to one of its inputs.
+
+A rule that returns None does not cover the node's settings. The tests check every rule against finite differences.
+"""
+
+from onnx_amp.tuning.gradients import elementwise, movement, products, reductions, signals  # noqa: F401
+from onnx_amp.tuning.gradients.call import Call, Gradient, gradient_of, is_real, summed_to
+from onnx_amp.tuning.gradients.elementwise import STEPS
+
+__all__ = ["STEPS", "Call", "Gradient", "gradient_of", "is_real", "summed_to"]
