@@ -55,15 +55,24 @@ def split(photos: Path, scratch: Path) -> list[Path]:
     return folders
 
 
-def compare(name: str, arguments: argparse.Namespace, scratch: Path) -> None:
-    recipe, source = load_recipe(name), subjects.HOME / f"{name}-exported" / "model.onnx"
+def exported(name: str) -> Path:
+    source = subjects.HOME / f"{name}-exported" / "model.onnx"
     if not source.exists():
         onnx_amp.export(name, output=source)
-    if arguments.photos and recipe.preprocessor.modality == "image":
-        seen, held_out = (recipe.samples(load_driver(source), folder) for folder in split(arguments.photos, scratch))
-    else:
-        samples = recipe.samples(load_driver(source))
-        seen, held_out = (samples.subset(range(start, len(samples), 2)) for start in (0, 1))
+    return source
+
+
+def halves(name: str, photos: Path | None, scratch: Path) -> list[Samples]:
+    """Returns the samples that a converter gets, and those that judge it."""
+    recipe, driver = load_recipe(name), load_driver(exported(name))
+    if photos and recipe.preprocessor.modality == "image":
+        return [recipe.samples(driver, folder) for folder in split(photos, scratch)]
+    samples = recipe.samples(driver)
+    return [samples.subset(range(start, len(samples), 2)) for start in (0, 1)]
+
+
+def compare(name: str, arguments: argparse.Namespace, scratch: Path) -> None:
+    source, (seen, held_out) = exported(name), halves(name, arguments.photos, scratch)
     given, output = scratch / "samples", scratch / "converted.onnx"
     given.mkdir()
     for index, sample in enumerate(seen):

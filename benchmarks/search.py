@@ -1,8 +1,7 @@
-"""The 16-bit search on speech models, whose first plans miss the budget: `python -m benchmarks.search [MODEL ...]`.
+"""Conversions whose first plans miss the budget, beside the last release: `python -m benchmarks.search [NAME ...]`.
 
-The peer is an earlier commit of onnx_amp, by default the last release. Each conversion is a whole process, with the
-default budget and time limit, and is judged by drift, as the release has no tasks. Phonemes come from espeak-ng, which
-must be installed.
+Each conversion is a whole process, with the full verdict. Phonemes come from espeak-ng, which must be installed. With
+--photos, ResNet-50 gets every eighth photo in that folder, and otherwise half of the built-in ones, as the others do.
 """
 
 import argparse
@@ -10,93 +9,121 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 
 import onnx_amp
-from benchmarks.processes import compile_package, measure
-from benchmarks.subjects import HOME
-from onnx_amp.samples.speech import babble
+from benchmarks import subjects
+from benchmarks.eight_bit import exported, halves
+from benchmarks.processes import Cost, compile_package, measure
 from onnx_amp.text import percent
 
-RELEASE = "2ca52bf"
-SAMPLES = 4
+RELEASE = "3a5fa62"
+SENTENCES = 4
 HEADER = (
-    "| Model | Version | Verdict | Drift | 16-bit MACs | Trials | Search | Whole command |\n"
+    "| Conversion | Version | Verdict | Drift | Share of MACs | Trials | Whole command | Times as fast |\n"
     "|---|---|---|---:|---:|---:|---:|---:|"
 )
-Subject = tuple[Path, list[dict]]
+INT8 = "--precision", "int8"
+WITHIN_2E_2 = "--max-drift", "2e-2"
+
+
+class Subject(NamedTuple):
+    model: Path
+    feeds: Iterable[dict]
+    flags: tuple[str, ...] = ()
 
 
 def phonemes() -> list[str]:
-    sentences = files("onnx_amp.samples").joinpath("sentences.txt").read_text(encoding="utf-8").splitlines()
-    said = (subprocess.check_output(["espeak-ng", "-q", "--ipa", "-v", "en-us", each]) for each in sentences[:SAMPLES])
-    return [" ".join(each.decode().split()) for each in said]
+    text = files("onnx_amp.samples").joinpath("sentences.txt").read_text(encoding="utf-8")
+    commands = (["espeak-ng", "-q", "--ipa", "-v", "en-us", each] for each in text.splitlines()[:SENTENCES])
+    return [" ".join(subprocess.check_output(command).decode().split()) for command in commands]
 
 
-def piper() -> Subject:
+def piper(photos: Path | None) -> Subject:
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     model, settings = (Path(hf_hub_download("rhasspy/piper-voices", name)) for name in (voice, f"{voice}.json"))
     ids = json.loads(settings.read_text(encoding="utf-8"))["phoneme_id_map"]
     rows = [[ids[each][0] for each in f"^_{'_'.join(text)}_$" if each in ids] for text in phonemes()]
     scales = np.array([0.667, 1, 0.8], np.float32)
-    return model, [{"input": np.array([row]), "input_lengths": np.array([len(row)]), "scales": scales} for row in rows]
+    feeds = [{"input": np.array([row]), "input_lengths": np.array([len(row)]), "scales": scales} for row in rows]
+    return Subject(model, feeds)
 
 
-def kokoro() -> Subject:
+def kokoro(photos: Path | None) -> Subject:
     """Its voice is drawn at random."""
     repository = "onnx-community/Kokoro-82M-v1.0-ONNX"
     model, tokenizer = (Path(hf_hub_download(repository, name)) for name in ("onnx/model.onnx", "tokenizer.json"))
     ids = json.loads(tokenizer.read_text(encoding="utf-8"))["model"]["vocab"]
     rows = [[0, *(ids[each] for each in text if each in ids), 0] for text in phonemes()]
     style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
-    return model, [{"input_ids": np.array([row]), "style": style, "speed": np.ones(1, np.float32)} for row in rows]
+    feeds = [{"input_ids": np.array([row]), "style": style, "speed": np.ones(1, np.float32)} for row in rows]
+    return Subject(model, feeds)
 
 
-def wav2vec2() -> Subject:
-    model = HOME / "wav2vec2" / "model.onnx"
-    if not model.exists():
-        onnx_amp.export("hf:facebook/wav2vec2-base-960h", output=model)
-    return model, [{"input_values": ((wave - wave.mean()) / wave.std())[None]} for wave in map(babble, range(SAMPLES))]
+def dino(photos: Path | None) -> Subject:
+    model, batch = subjects.published("dino")
+    return Subject(model, [dict(np.load(batch))])
 
 
-SUBJECTS = {"piper": piper, "kokoro": kokoro, "wav2vec2": wav2vec2}
+def in_int8(recipe: str, photos: Path | None, *flags: str) -> Subject:
+    with tempfile.TemporaryDirectory() as scratch:
+        seen, _ = halves(recipe, photos, Path(scratch))
+        return Subject(exported(recipe), [sample.feeds for sample in seen], (*INT8, *flags))
 
 
-def row(commit: str, model: Path, samples: Path, scratch: Path) -> list[str]:
-    """`scratch` holds that commit's package."""
-    path = scratch / "report.json"
-    convert = "-m", "onnx_amp", "convert", model.resolve(), "-o", scratch / "converted.onnx", "--data", samples
-    flags = ["--json", path] if commit == RELEASE else ["--json", path, "--task", "none"]
-    cost = measure(["env", "-C", scratch, sys.executable, *convert, *flags], limit=900, allowed=(0, 1))
-    report = onnx_amp.Report.load(path)
-    search, drift, share = report.search, report.validation.drift, percent(report.summary.mac_share)
-    searched = ["0", "-"] if search is None else [str(search.trials), f"{search.seconds:.0f} s"]
-    verdict = f"{report.verdict}, out of time" if search and search.timed_out else report.verdict
-    return [verdict, f"{drift:.1e}", share, *searched, str(cost)]
+SUBJECTS = {
+    "piper": piper,
+    "kokoro": kokoro,
+    "dino": dino,
+    "vit-int8": lambda photos: in_int8("vit", None, *WITHIN_2E_2),
+    "rn50-int8": lambda photos: in_int8("rn50", photos, *WITHIN_2E_2),
+    "detr-int8": lambda photos: in_int8("detr", None),
+}
+
+
+def converted_by(commit: str, subject: Subject, samples: Path) -> tuple[onnx_amp.Report, Cost]:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        package = subprocess.check_output(["git", "archive", commit, "onnx_amp"], cwd=Path(__file__).parents[1])
+        subprocess.run(["tar", "-xC", scratch], input=package, check=True)
+        compile_package(scratch)
+        convert = "-m", "onnx_amp", "convert", subject.model.resolve(), "-o", "converted.onnx", "--data", samples
+        command = ["env", "-C", scratch, sys.executable, *convert, "--json", "report.json", *subject.flags]
+        cost = measure(command, limit=900, allowed=(0, 1))
+        return onnx_amp.Report.load(scratch / "report.json"), cost
+
+
+def cells(report: onnx_amp.Report, cost: Cost) -> list[str]:
+    searches = report.searches
+    verdict = f"{report.verdict}, out of time" if any(each.timed_out for each in searches) else report.verdict
+    share = report.summary.eight_bit_share if report.plan.scheme else report.summary.mac_share
+    trials = sum(each.trials for each in searches)
+    return [verdict, f"{report.validation.drift:.1e}", percent(share), str(trials), str(cost)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(SUBJECTS))
-    parser.add_argument("--commits", nargs="+", default=["HEAD", RELEASE])
+    parser.add_argument("names", nargs="*", default=list(SUBJECTS))
+    parser.add_argument("--commits", nargs="+", default=[RELEASE, "HEAD"], help="the first is the peer")
+    parser.add_argument("--photos", type=Path)
     arguments = parser.parse_args()
     print(HEADER)
-    for name in arguments.models:
-        model, feeds = SUBJECTS[name]()
-        for commit in arguments.commits:
-            with tempfile.TemporaryDirectory() as folder:
-                scratch = Path(folder)
-                (samples := scratch / "samples").mkdir()
-                for index, each in enumerate(feeds):
-                    np.savez(samples / f"{index}.npz", **each)
-                package = subprocess.check_output(["git", "archive", commit, "onnx_amp"], cwd=Path(__file__).parents[1])
-                subprocess.run(["tar", "-xC", scratch], input=package, check=True)
-                compile_package(scratch)
-                print(f"| {' | '.join([name, commit, *row(commit, model, samples, scratch)])} |", flush=True)
+    for name in arguments.names:
+        subject, peer = SUBJECTS[name](arguments.photos), None
+        with tempfile.TemporaryDirectory() as samples:
+            for index, feeds in enumerate(subject.feeds):
+                np.savez(Path(samples, f"{index}.npz"), **feeds)
+            for commit in arguments.commits:
+                report, cost = converted_by(commit, subject, Path(samples))
+                peer = peer or cost
+                row = [name, commit, *cells(report, cost), f"{peer.seconds / cost.seconds:.1f}"]
+                print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

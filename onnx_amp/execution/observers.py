@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_amp.graph.ops import RANDOM_OPS, op_of
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import name_of
 from onnx_amp.rewrite.editor import Editor
@@ -96,6 +97,34 @@ class FeedObserver:
         shapes = tuple((name, getattr(feed, "shape", None)) for name, feed in feeds.items())
         if shapes not in self.by_shape:
             self.by_shape[shapes] = {name: shape_only(feed) for name, feed in feeds.items()}
+
+
+class FirstAndLastFeeds:
+    """Keeps the feeds of a graph's first run and of its last."""
+
+    def __init__(self) -> None:
+        self.feeds: list[Arrays] = []
+
+    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
+        return []
+
+    def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
+        self.feeds[1:] = [feeds]
+
+
+class DrawObserver:
+    """Hands over the random numbers that the main graph drew in each run, by the names of their tensors."""
+
+    def __init__(self, add: Callable[[Arrays], None]) -> None:
+        self._add = add
+
+    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
+        draws = [node.outputs[0] for node in model.graph if op_of(node) in RANDOM_OPS]
+        self._names = list(map(name_of, draws))
+        return draws
+
+    def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
+        self._add(dict(zip(self._names, tensors, strict=True)))
 
 
 def _named(model: ir.Model, names: Iterable[str]) -> list[ir.Value]:

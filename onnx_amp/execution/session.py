@@ -27,6 +27,7 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self._open.close()
+        self._runners = {}
 
     def run(self, graph: str, feeds: Arrays) -> Arrays:
         return self._runners[graph].infer(feeds)

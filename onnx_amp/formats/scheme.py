@@ -78,6 +78,16 @@ class Scheme:
         scaled: NDArray[Any] = weights / scales.astype("float32").reshape(-1, 1, 1)
         return (scaled.round() if self.is_integer else scaled).astype(self.dtype)
 
+    def rounded(self, activation: NDArray[Any], scale: float) -> NDArray[Any]:
+        """Returns an FP32 activation as it reads after it has been clipped and stored with one scale."""
+        import numpy as np
+
+        steps: NDArray[Any] = activation / np.float32(scale)
+        steps.clip(-self.largest - self.is_integer, self.largest, out=steps)
+        steps = steps.round(out=steps) if self.is_integer else steps.astype(self.dtype).astype("float32")
+        steps *= np.float32(scale)
+        return steps
+
     def restored(self, weights: NDArray[Any]) -> NDArray[Any]:
         """Returns the FP32 weights that a layer computes with, once these have been stored."""
         scales = self.scales(weights)

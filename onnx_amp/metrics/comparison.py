@@ -51,6 +51,11 @@ class Comparison:
     def has_new_non_finite(self) -> bool:
         return any(tally.has_new_non_finite for tally in self._tallies.values())
 
+    @property
+    def is_broken(self) -> bool:
+        """Returns whether an output has failed, whatever the other samples give."""
+        return any(tally.fault for tally in self._tallies.values())
+
     def add(self, sample: Sample, reference_outputs: Arrays, candidate: Arrays) -> None:
         reference = {name: output for name, output in reference_outputs.items() if name not in self._hidden}
         with np.errstate(all="ignore"):  # NaN and infinity are counted, so they need no warning.
@@ -85,7 +90,7 @@ class Comparison:
         if not any(each.excess > 1 for each in verdicts) and (lacking := self._why_nothing_counts(samples)):
             check = Check(name="samples", status=Status.FAILED, detail=f"{lacking} ({runtime})")
             verdicts.append(JudgedCheck(check, math.inf))
-        broken = not outputs or any(tally.fault for tally in self._tallies.values())
+        broken = not outputs or self.is_broken
         return Validation(
             runtime=runtime,
             data=samples.description,

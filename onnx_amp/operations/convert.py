@@ -29,7 +29,7 @@ from onnx_amp.graph.skeleton import Skeleton
 from onnx_amp.graph.summary import Summary, share_check, summarize
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_values, name_of
-from onnx_amp.metrics import Budget, Metric
+from onnx_amp.metrics import Budget, Metric, Validation
 from onnx_amp.operations.guard import protect
 from onnx_amp.operations.model_folder import refuse_strays_in
 from onnx_amp.options.choices import Precision
@@ -53,13 +53,13 @@ from onnx_amp.tuning.findings import TensorPeak
 from onnx_amp.tuning.held_out import refuse_noise
 from onnx_amp.tuning.repair import Repair
 from onnx_amp.validation.baseline import judge_baseline
-from onnx_amp.validation.judge import Judge
+from onnx_amp.validation.judge import Judge, only_low_sums_fail
 from onnx_amp.validation.largest import BuiltShapes
 from onnx_amp.validation.recording import record_reference, samples_for
 from onnx_amp.validation.reference import ReferenceSettings
-from onnx_amp.validation.stress import failed_stress
 
 Names = str | Iterable[str] | None
+_FAR_WITHIN = 0.5  # of the budget
 
 
 @dataclass
@@ -183,7 +183,7 @@ def check_convert_options(options: ConvertOptions, *, has_samples: bool) -> tupl
     return policy, replayed, budget
 
 
-def _plan_on(judge: Judge, conversion: Conversion, report: Report, time_limit: float) -> Plan:
+def _plan_on(judge: Judge, conversion: Conversion, report: Report, time_limit: float | None) -> Plan:
     reference = judge.reference
     conversion.decide(reference.ranges)
     plan = conversion.plan()
@@ -191,22 +191,40 @@ def _plan_on(judge: Judge, conversion: Conversion, report: Report, time_limit: f
         refuse_noise(reference.samples)
         plan, validation = EightBitSearch(conversion, judge, plan, plan.scheme, time_limit).rescaled()
         report.warnings.append("The plan's 8-bit scales were for other weights, so they were measured again.")
+    elif not conversion.can_search:
+        validation = judge(conversion.render(plan))
     else:
-        validation = judge(conversion.render(plan))
-    if conversion.can_search and failed_stress(validation):
-        # Their ranges may show a cure that costs nothing, such as rescaling a product.
-        conversion.decide(reference.stress_ranges)
-        plan = conversion.plan()
-        validation = judge(conversion.render(plan))
-    if conversion.can_search and not validation.passed:
-        plan, validation, report.search = Repair(conversion, judge, time_limit).run(validation)
-    if conversion.can_search and plan.scheme and validation.passed:
-        plan, validation, report.quantising = EightBitSearch(conversion, judge, plan, plan.scheme, time_limit).run()
+        plan, validation = _searched(judge, conversion, report, time_limit)
     report.validation = validation
     report.checks += validation.checks
     if not judge.runner.is_emulated:
         report.prediction = replace(judge, runner=Emulator)(conversion.render(plan))
     return plan
+
+
+def _searched(judge: Judge, conversion: Conversion, report: Report, limit: float | None) -> tuple[Plan, Validation]:
+    """Mends the 16-bit plan if it misses the budget, and then steps down to the scheme that was asked for, if any."""
+    plan = conversion.plan()
+    if plan.scheme:
+        # The verdict in 8 bits covers all that the one in 16 bits would, so a plan that is far within can skip that.
+        glance = replace(judge, may_sum_in_fp16=False)(conversion.render(plan), [0], brief=True)
+        if glance.excess < _FAR_WITHIN:
+            lowest, validation, found = EightBitSearch(conversion, judge, plan, plan.scheme, limit).run(glance.drift)
+            if validation.passed:
+                report.quantising = found
+                return lowest, validation
+    validation = judge(conversion.render(plan), gives_up=True)
+    if not (validation.passed or only_low_sums_fail(validation)):
+        # The ranges on the stress inputs may show a cure that costs nothing, such as rescaling a product.
+        conversion.decide(judge.reference.stress_ranges)
+        if (cured := conversion.plan()) != plan:
+            plan, validation = cured, judge(conversion.render(cured), gives_up=True)
+    if not validation.passed:
+        plan, validation, report.search = Repair(conversion, judge, limit).run(validation)
+    if plan.scheme and validation.passed:
+        search = EightBitSearch(conversion, judge, plan, plan.scheme, limit)
+        plan, validation, report.quantising = search.run(validation.drift)
+    return plan, validation
 
 
 def _rewrite(conversion: Conversion, plan: Plan, measured: Mapping[str, Ranges], report: Report) -> dict[str, Skeleton]:

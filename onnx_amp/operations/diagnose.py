@@ -19,6 +19,7 @@ from onnx_amp.options.values import State
 from onnx_amp.reports.report import Report, model_entries
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Data, Sample, open_samples
+from onnx_amp.tuning.attribution import parts_in_drift
 from onnx_amp.tuning.diagnose import explain
 from onnx_amp.tuning.findings import TensorPeak
 from onnx_amp.tuning.trace import trace
@@ -59,7 +60,9 @@ def diagnose(
         files=model_entries(source=original, model=converted),
         checks=validation.checks,
         validation=validation,
-        diagnosis=explain(traced, sample.name, precision, budget.max_drift),
+        diagnosis=explain(
+            traced, parts_in_drift(source, traced, sample, precision), sample.name, precision, budget.max_drift
+        ),
         peaks=[
             TensorPeak(tensor=name_of(each.value), peak=each.peak, low=each.is_low)
             for each in traced

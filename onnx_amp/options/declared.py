@@ -81,8 +81,12 @@ class ConvertTable(Policy, RolloutOptions):
         subject=Policy.subject,
     )
     runtime = Option(choice(Runtime), Runtime.EMULATED, "What judges the result and the search.", subject=_BUDGET)
-    time_limit = Option(
-        amount("in seconds from 0 up"), 300.0, "For the search; 0 turns it off.", "SECONDS", subject=_BUDGET
+    time_limit = Option[float | None](
+        amount("in seconds from 0 up"),
+        None,
+        "Stop the search early, so that the plan depends on the machine's speed. 0 turns it off.",
+        "SECONDS",
+        subject=_BUDGET,
     )
     baseline = Option(types.SWITCH, False, "Add a row for onnxconverter-common on the same samples.", subject=_BUDGET)
 

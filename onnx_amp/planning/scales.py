@@ -1,5 +1,6 @@
 """Chooses how each layer is quantised, from the spread of its activation's values and from its weights."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from onnx_amp.formats.plan import Quantisation
 from onnx_amp.formats.scheme import Granularity, Scheme
+from onnx_amp.graph.casting import cast_flat
+from onnx_amp.graph.dtypes import DTYPES, FLOAT
 from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.graph.walk import name_of
 from onnx_amp.options.choices import Precision
@@ -60,18 +63,24 @@ class ChannelHistogram:
         return np.asarray((lost * (self.counts - 2 * self.negatives)).sum(1) * steps / max(self.rows, 1))
 
     def add(self, activation: NDArray[Any]) -> None:
-        channels = len(self.peaks)
-        rows = np.moveaxis(activation, self._axis, -1).reshape(-1, channels)
-        if not np.isfinite(rows.sum(dtype=np.float64)):  # A missing value has no size to make room for.
-            rows = rows[np.isfinite(rows).all(1)]
-        for part in np.array_split(rows, rows.size // _AT_ONCE + 1):
-            magnitudes = np.fmin(np.abs(part), np.float32(Precision.FP16.largest))
-            bins = (magnitudes.astype(np.float16).view(np.uint16) >> _DROPPED_BITS) + np.arange(channels) * _BINS
-            self.counts += np.bincount(bins.ravel(), minlength=self.counts.size).reshape(self.counts.shape)
-            self.negatives += np.bincount(bins[part < 0], minlength=self.counts.size).reshape(self.counts.shape)
-            self.peaks = np.maximum(self.peaks, magnitudes.max(0, initial=0))
-            self._sums += part.sum(0, dtype=np.float64)
-        self.rows += len(rows)
+        channels, axis = len(self.peaks), self._axis % activation.ndim
+        planes = activation.reshape(-1, channels, math.prod(activation.shape[axis + 1 :]))
+        if not np.isfinite(planes.sum()):  # A missing value has no size to make room for.
+            rows = planes.swapaxes(1, 2).reshape(-1, channels)
+            planes = rows[np.isfinite(rows).all(1), :, None]
+        largest, firsts = np.float32(Precision.FP16.largest), np.arange(channels)[:, None] * 2 * _BINS
+        for part in np.array_split(planes, min(planes.size // _AT_ONCE + 1, len(planes) or 1)):
+            values = part.clip(-largest, largest)
+            # The sign is the first bit, so a channel's negative values have the second half of its bins.
+            bits = cast_flat(values.ravel(), FLOAT, DTYPES[Precision.FP16]).view(np.uint16)
+            bins = (bits.reshape(part.shape) >> _DROPPED_BITS) + firsts
+            counts = np.bincount(bins.ravel(), minlength=2 * self.counts.size)
+            positives, negatives = counts.reshape(-1, 2, _BINS).swapaxes(0, 1)
+            self.counts += positives + negatives
+            self.negatives += negatives
+            self.peaks = np.max([self.peaks, values.max((0, 2), initial=0), -values.min((0, 2), initial=0)], 0)
+            self._sums += part.sum(2).sum(0, dtype=np.float64)
+        self.rows += len(planes) * planes.shape[2]
 
 
 ChannelHistograms = Mapping[tuple[str, int], ChannelHistogram]

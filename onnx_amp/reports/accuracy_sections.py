@@ -163,6 +163,15 @@ def diagnosis(report: Report) -> Iterator[Block]:
         yield "These products overflow in their own right. Converting with --data rescales them."
         yield Table(("Reaches", "Op", "Node"), [(number(o.peak), o.op, o.node) for o in overflows], figures=(0,))
     if worst := traced.worst[:_NODES_SHOWN]:
-        nodes = [(number(node.added), number(node.drift), node.op, node.node) for node in worst]
-        yield Table(("Adds", "Drift", "Op", "Node"), nodes, figures=(0, 1))
+        nodes = [
+            (
+                "" if node.part is None else percent(node.part),
+                number(node.added),
+                number(node.drift),
+                node.op,
+                node.node,
+            )
+            for node in worst
+        ]
+        yield Table(("Part of the drift, predicted", "Adds", "Drift", "Op", "Node"), nodes, figures=(0, 1, 2))
     yield f"Runtime: {traced.runtime}. Traced sample: {traced.sample}."

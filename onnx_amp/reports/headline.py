@@ -17,6 +17,8 @@ class Headline(NamedTuple):
 def headline(report: Report) -> Headline | None:
     """Returns the headline, or None for a command that only looks and found nothing to say."""
     verdict = _verdict(report)
+    if verdict and any(search.timed_out for search in report.searches):
+        verdict = verdict._replace(sentence=f"{verdict.sentence} The search was cut short by --time-limit.")
     if not (report.export and report.export.left_out):
         return verdict
     # Whatever the verdict, it is not about the whole of the model that the user named.

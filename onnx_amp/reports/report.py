@@ -119,6 +119,10 @@ class Report(Record):
             return BudgetError.exit_status
         return self.stop.exit_status if self.stop else 0
 
+    @property
+    def searches(self) -> list[SearchSummary]:
+        return [each for each in (self.search, self.quantising and self.quantising.search) if each]
+
     def checks_that(self, status: Status) -> list[Check]:
         return [check for check in self.checks if check.status == status]
 

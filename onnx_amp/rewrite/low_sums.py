@@ -21,7 +21,7 @@ from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import all_nodes, graph_of, present_inputs
 from onnx_amp.rewrite.editor import Editor
 
-_TERMS_A_STEP = 16
+TERMS_A_STEP = 16
 _PARTS = 4
 _MOST_STEPS_MODELLED = 512
 _FIRST_OPSET_TO_SLICE_BY_INPUTS = 10
@@ -44,7 +44,7 @@ def low_sums(model: ir.Model) -> list[ir.Node]:
     """Returns a prepared model's FP16 products whose accumulator can be emulated, and is rounded more than once."""
     products = [node for node in all_nodes(model.graph) if op_of(node) in LINEAR_OPS and not scheme_of_product(node)]
     low = [node for node in products if tensor_dtype(node.outputs[0]) is ir.DataType.FLOAT16]
-    return [node for node in low if (terms := _terms(node)) is None or terms > _TERMS_A_STEP]
+    return [node for node in low if (terms := _terms(node)) is None or terms > TERMS_A_STEP]
 
 
 def round_sums(model: ir.Model, products: Sequence[ir.Node]) -> None:
@@ -161,7 +161,7 @@ def _slices(
     length = terms = outer.size(first, along)
     for axis, _ in others:
         terms = outer("Mul", terms, outer.size(first, axis))
-    steps = outer.share(terms, _TERMS_A_STEP)
+    steps = outer.share(terms, TERMS_A_STEP)
     is_long = outer("Min", outer("Max", outer("Sub", steps, _MOST_STEPS_MODELLED), 0), 1)
     width = outer.share(length, outer("Min", steps, outer("Max", outer("Mul", steps, is_long), _PARTS)))
 
@@ -186,7 +186,7 @@ def _masked_weights(
     is_transposed = op_of(node) == "ConvTranspose"
     groups = Product(node).groups if is_transposed else 1
     channels = rows // groups if is_transposed else columns
-    steps = math.ceil((_terms(node) or 1) / _TERMS_A_STEP)
+    steps = math.ceil((_terms(node) or 1) / TERMS_A_STEP)
     parts = min(steps, _PARTS)
     order = np.moveaxis(np.arange(channels * math.prod(taps)).reshape(*taps, channels), -1, 0)
     part_of = np.expand_dims(np.concatenate([order * parts // order.size] * groups), int(is_transposed))

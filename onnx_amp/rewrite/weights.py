@@ -1,17 +1,15 @@
 """Converts and scales constants. Large ones are done a piece at a time, when they are written."""
 
-from functools import cache
 from typing import Any
 
 import numpy as np
-import onnx.parser
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_amp.graph.tensors import Bytes, StreamedTensor
-
-_FP16_PAIRS = {(ir.DataType.FLOAT, ir.DataType.FLOAT16), (ir.DataType.FLOAT16, ir.DataType.FLOAT)}
-_WORTH_A_SESSION = 1 << 14  # elements
+from onnx_amp.graph.casting import cast_flat
+from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.ops import op_of
+from onnx_amp.graph.tensors import STREAMED_BYTES, Bytes, StreamedTensor
 
 
 def converted(tensor: ir.TensorProtocol, dtype: ir.DataType, factor: float = 1.0) -> ir.TensorProtocol:
@@ -19,7 +17,7 @@ def converted(tensor: ir.TensorProtocol, dtype: ir.DataType, factor: float = 1.0
     source = tensor.dtype
 
     def convert(array: NDArray[Any]) -> NDArray[Any]:
-        return _cast(array if factor == 1 else array * array.dtype.type(factor), source, dtype)
+        return cast_flat(array if factor == 1 else array * array.dtype.type(factor), source, dtype)
 
     if type(tensor) is not StreamedTensor:
         array = tensor.numpy()
@@ -38,6 +36,22 @@ def converted(tensor: ir.TensorProtocol, dtype: ir.DataType, factor: float = 1.0
     return StreamedTensor(read, tensor, dtype)
 
 
+def share_integer_constants(model: ir.Model) -> None:
+    """Replaces the main graph's Constant nodes of a few integers by one initializer for each content.
+
+    They are often half of an exported graph's nodes, and a search copies and loads that graph many times.
+    """
+    shared: dict[object, ir.Value] = {}
+    for node in [node for node in model.graph if op_of(node) == "Constant" and not node.outputs[0].is_graph_output()]:
+        old, tensor = node.outputs[0], constant_of(node.outputs[0])
+        if tensor is not None and tensor.dtype is ir.DataType.INT64 and tensor.nbytes < STREAMED_BYTES:
+            if (key := (tuple(tensor.shape), tensor.tobytes())) not in shared:
+                shared[key] = ir.val(old.name, const_value=ir.Tensor(tensor.numpy()))
+                model.graph.register_initializer(shared[key])
+            old.replace_all_uses_with(shared[key])
+            model.graph.remove(node)
+
+
 def replace_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
     """Store `tensor` where the value's content was: in an initializer, or in a Constant node."""
     if producer := value.producer():
@@ -45,25 +59,3 @@ def replace_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
         producer.attributes.add(ir.AttrTensor("value", tensor))
     else:
         value.const_value = tensor
-
-
-def _cast(flat: NDArray[Any], source: ir.DataType, dtype: ir.DataType) -> NDArray[Any]:
-    if flat.size >= _WORTH_A_SESSION and (source, dtype) in _FP16_PAIRS:
-        result: NDArray[Any] = _cast_session(source, dtype).run(None, {"x": flat})[0]
-        return result
-    with np.errstate(over="ignore"):
-        return flat.astype(dtype.numpy(), copy=False)
-
-
-@cache
-def _cast_session(source: ir.DataType, dtype: ir.DataType) -> Any:
-    """ONNX Runtime's Cast gives NumPy's bits, from 15 to 300 times as fast."""
-    import onnxruntime as ort
-
-    model = onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["" : 17]> cast ({source.name.lower()}[N] x) => ({dtype.name.lower()}[N] y)'
-        f" {{ y = Cast<to = {int(dtype)}>(x) }}"
-    )
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1  # pieces are cast in parallel already
-    return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

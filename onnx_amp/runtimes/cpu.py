@@ -109,14 +109,24 @@ def pin_seeds(model: onnx.ModelProto) -> None:
 def _has_racing_scatter(model: onnx.ModelProto) -> bool:
     """Returns whether a ScatterND may write to one place twice. ONNX Runtime's threads then lose updates at random.
 
-    One that only overwrites, at places that follow from shapes alone, is an assignment to a slice.
+    One that only overwrites is safe at places that follow from shapes alone, as in an assignment to a slice, and at
+    those that NonZero lists, as in an assignment under a mask.
     """
     scatters = [node for node in proto_nodes(model) if node.op_type == "ScatterND"]
     if any(attribute.s != b"none" for node in scatters for attribute in node.attribute):
         return True
     from_data = {value.name for graph in proto_graphs(model) for value in graph.input}
+    listed, from_data_once = set[str](), set[str]()
     for node in proto_nodes(model) if scatters else ():
         has_body = any(proto_subgraphs(node))
         if has_body or (node.op_type not in SHAPE_OPS and not from_data.isdisjoint(node.input)):
             from_data.update(node.output)
-    return any(node.input[1] in from_data for node in scatters)
+        if node.op_type == "NonZero":
+            listed.update(node.output)
+        elif node.op_type == "Transpose" and node.input[0] in listed and _swaps_two_axes(node):
+            from_data_once.update(node.output)
+    return any(node.input[1] in from_data - from_data_once for node in scatters)
+
+
+def _swaps_two_axes(transpose: onnx.NodeProto) -> bool:
+    return all(attribute.ints == [1, 0] for attribute in transpose.attribute)

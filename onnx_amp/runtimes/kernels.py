@@ -69,7 +69,7 @@ class Kernels:
         options = cpu_options()
         options.enable_cpu_mem_arena = False  # Each session's arena would keep the largest tensor that it ever made.
         if node.op_type not in MAC_OPS:
-            options.intra_op_num_threads = 1  # Each session has threads of its own.
+            options.intra_op_num_threads = 1  # Each session has threads of its own, and those of a scatter may race.
         return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
@@ -91,16 +91,14 @@ def _anonymous(node: ir.Node) -> onnx.NodeProto:
     return onnx.NodeProto(op_type=node.op_type, domain=node.domain, attribute=attributes)
 
 
-def _kind_of(content: Content) -> tuple[np.dtype[Any], int | None]:
-    """Returns its element type and its rank. A sequence has no rank, and an empty one is taken to hold floats."""
+def _kind_of(content: Content) -> tuple[np.dtype[Any], bool]:
+    """Returns its element type, and whether it is a sequence. An empty sequence is taken to hold floats."""
     if isinstance(content, list):
-        return content[0].dtype if content else np.dtype(np.float32), None
-    return content.dtype, content.ndim
+        return content[0].dtype if content else np.dtype(np.float32), True
+    return content.dtype, False
 
 
 def _declared(name: str, content: Content) -> onnx.ValueInfoProto:
-    dtype, rank = _kind_of(content)
-    element = onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    if rank is None:
-        return onnx.helper.make_tensor_sequence_value_info(name, element, None)
-    return onnx.helper.make_tensor_value_info(name, element, [None] * rank)
+    dtype, is_sequence = _kind_of(content)
+    declare = onnx.helper.make_tensor_sequence_value_info if is_sequence else onnx.helper.make_tensor_value_info
+    return declare(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), None)

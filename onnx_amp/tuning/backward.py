@@ -12,12 +12,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_amp.execution.tape import Step, Tape, Tensors
 from onnx_amp.graph.ops import RANDOM_OPS, SHAPE_OPS, op_of, ops
 from onnx_amp.metrics.distance import compared, squares
 from onnx_amp.metrics.parts import PART_SLACK, quietest_part
 from onnx_amp.runtimes.kernels import KernelError
 from onnx_amp.tuning.gradients import STEPS, Call, Gradient, gradient_of, is_real
+from onnx_amp.tuning.tape import Step, Tape, Tensors
 
 Operand = tuple[ir.Node, int]
 Gradients = list[Gradient]

@@ -33,6 +33,7 @@ from onnx_amp.planning.planner import Planner, may_sum_low
 from onnx_amp.planning.replay import adopt
 from onnx_amp.planning.spans import HEADROOM
 from onnx_amp.rewrite.apply import apply_plan
+from onnx_amp.rewrite.weights import share_integer_constants
 from onnx_amp.samples import Samples
 from onnx_amp.text import qualified
 from onnx_amp.tuning.retarget import refuse_training_graph, retarget
@@ -48,6 +49,13 @@ class Graph:
     mixed: Precision | None
     opset: int | None
     ranges: Ranges | None = None
+
+    @cached_property
+    def lean(self) -> ir.Model:
+        """Returns the same graph in fewer nodes, for all that only runs it."""
+        model = self.prepared.model.clone()
+        share_integer_constants(model)
+        return model
 
     @cached_property
     def macs(self) -> dict[str, int]:
@@ -133,7 +141,7 @@ class Conversion:
         """The search names the low nodes that it moves to FP32, and the products that it gives an FP32 accumulator."""
         parts = dict(self._adopted)
         for name, planner in self._planners.items():
-            parts[name] = planner.plan(_within(name, keep), _within(name, accumulate))
+            parts[name] = planner.plan(within(name, keep), within(name, accumulate))
         for name, part in parts.items():
             part.opset = self.graphs[name].opset
             # With no samples, nothing shows that the scales of a plan that names no weights suit these.
@@ -151,8 +159,8 @@ class Conversion:
         ]
 
     def render(self, plan: Plan) -> dict[str, Prepared]:
-        """Returns converted copies of the graphs."""
-        copies = {name: model.clone() for name, model in self.models.items()}
+        """Returns converted copies of the graphs, to be judged."""
+        copies = {name: graph.lean.clone() for name, graph in self.graphs.items()}
         for name, copy in copies.items():
             apply_plan(copy, plan.part(name))
         label = "the converted model"
@@ -232,6 +240,7 @@ class Conversion:
                     yield value
 
 
-def _within(graph: str, nodes: Collection[str]) -> set[str]:
+def within(graph: str, nodes: Collection[str]) -> set[str]:
+    """Returns the own names of those nodes that lie in one graph."""
     prefix = qualified(graph, "")
     return {node.removeprefix(prefix) for node in nodes if node.startswith(prefix)}

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from onnx_amp.execution.emulator import EMULATED
 from onnx_amp.graph.ops import LINEAR_OPS, op_of
@@ -18,15 +18,25 @@ _DIVISIONS = ("Div", "Log", "Pow", "Reciprocal", "Mul")
 _DENOMINATOR_LENGTH = 6
 
 
-def explain(traced: list[TracedTensor], sample: str, precision: Precision, max_drift: float) -> Diagnosis:
-    depth = [
-        NodeDrift(node=name_of(node), op=op_of(node), tensor=name_of(each.value), drift=each.drift, added=each.added)
+def explain(
+    traced: list[TracedTensor], parts: Mapping[TracedTensor, float], sample: str, precision: Precision, max_drift: float
+) -> Diagnosis:
+    depth = {
+        each: NodeDrift(
+            node=name_of(node),
+            op=op_of(node),
+            tensor=name_of(each.value),
+            drift=each.drift,
+            added=each.added,
+            part=parts.get(each, 0.0) if parts else None,
+        )
         for each in traced
         if (node := each.node)
-    ]
-    worst = sorted((each for each in depth if each.added), key=lambda each: -each.added)[:_WORST_SHOWN]
-    origin = first_fault(traced, max_drift)
-    first = _finding(origin, traced, precision) if origin else None
+    }
+    ranks = parts or {each: each.added for each in depth if each.added}
+    worst = sorted(ranks, key=lambda each: -ranks[each])[:_WORST_SHOWN]
+    origin = _first_fault(traced, max_drift)
+    first = _finding(origin, traced, worst, precision) if origin else None
     # After the first fault the candidate's values mean little, so these are judged by the FP32 model's.
     overflows = [
         Overflow(node=name_of(node), op=op_of(node), peak=each.peak)
@@ -34,10 +44,11 @@ def explain(traced: list[TracedTensor], sample: str, precision: Precision, max_d
         if each is not origin and each.is_low and each.peak > precision.largest
         if (node := each.node) and op_of(node) in LINEAR_OPS
     ]
-    return Diagnosis(runtime=EMULATED, sample=sample, first=first, overflows=overflows, worst=worst, depth=depth)
+    ranked, in_order = [depth[each] for each in worst], list(depth.values())
+    return Diagnosis(runtime=EMULATED, sample=sample, first=first, overflows=overflows, worst=ranked, depth=in_order)
 
 
-def first_fault(traced: list[TracedTensor], max_drift: float) -> TracedTensor | None:
+def _first_fault(traced: list[TracedTensor], max_drift: float) -> TracedTensor | None:
     """Finds the first infinity, even if a later Div hides it, or else the start of the drift in an output."""
     computed = [each for each in traced if each.node]
     if overflow := next((each for each in computed if each.broken), None):
@@ -50,7 +61,9 @@ def first_fault(traced: list[TracedTensor], max_drift: float) -> TracedTensor | 
     return next((each for each in computed if each in trail), None)
 
 
-def _finding(origin: TracedTensor, traced: list[TracedTensor], precision: Precision) -> Finding:
+def _finding(
+    origin: TracedTensor, traced: list[TracedTensor], worst: list[TracedTensor], precision: Precision
+) -> Finding:
     low, limit = precision.name, f"{precision.name}'s largest value is {number(precision.largest)}"
     largest = max([origin, *origin.inputs], key=lambda each: each.peak)
     if faint := _vanished_near(origin, precision):
@@ -77,7 +90,7 @@ def _finding(origin: TracedTensor, traced: list[TracedTensor], precision: Precis
             cause = f"It magnifies rounding, from {number(inherited)} in its inputs to {number(origin.drift)}."
         else:
             cause = f"Rounding adds up over many nodes, and here reaches {number(origin.drift)}."
-            remedy = _keep(sorted(traced, key=lambda each: -each.added)[:_WORST_SHOWN])
+            remedy = _keep(worst)
     node = origin.node
     assert node is not None
     how = "rescale it" if kind == "overflow" and op_of(node) in LINEAR_OPS else "find what must stay FP32"

@@ -37,6 +37,8 @@ class NodeDrift(Record):
     """Relative L2 of the node's result against FP32."""
     added: float
     """How much of that the node added to the drift of its inputs."""
+    part: float | None = None
+    """This is the node's predicted share in the squared drift of the outputs."""
 
 
 class Finding(Record):
@@ -65,6 +67,6 @@ class Diagnosis(Record):
     overflows: list[Overflow] = []
     """The other 16-bit products whose results do not fit, largest first. An earlier fault can hide them."""
     worst: list[NodeDrift]
-    """The nodes that add the most error, worst first."""
+    """These nodes have the largest parts in the drift, or add the most where none is predicted. The worst is first."""
     depth: list[NodeDrift]
     """Every traced node, in graph order."""

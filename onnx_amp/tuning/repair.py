@@ -1,115 +1,204 @@
 """Mends a plan that missed its budget, by the cheapest steps up: an FP32 accumulator, and only then FP32.
 
-The first search finds the nodes that need FP32 even if every other product has such an accumulator. The second
-finds the products that need theirs.
+The search first finds the nodes that need FP32 even if every other product has such an accumulator. It then finds the
+products that need theirs.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
+from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.formats.plan import Plan, Rule
 from onnx_amp.graph.summary import low_precision_of
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
 from onnx_amp.options.choices import IO, Precision
+from onnx_amp.planning.patterns.states import is_cache
 from onnx_amp.planning.planner import runs_low
-from onnx_amp.samples import Sample
 from onnx_amp.text import qualified
-from onnx_amp.tuning.conversion import Conversion
+from onnx_amp.tuning.choice import Nodes, cheapest, predicted, worst_of
+from onnx_amp.tuning.conversion import Conversion, within
+from onnx_amp.tuning.faults import steps_before_counts
 from onnx_amp.tuning.findings import SearchSummary
-from onnx_amp.tuning.search import Nodes, Search
-from onnx_amp.tuning.suspects import suspects
+from onnx_amp.tuning.predictor import Predictor, Which
+from onnx_amp.tuning.scorers import Accumulators, Errors, Rounding, Scorer
+from onnx_amp.tuning.search import Found, Search
 from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSettings, Trials
 from onnx_amp.validation.judge import Judge, drifting_samples, only_low_sums_fail
 from onnx_amp.validation.stress import LargestInput, failed_stress, only_stress_fails
 
-# Against all the multiply-accumulates, which cost 1: running every other node in FP32, and a cast after each.
-_ELEMENTWISE_COST = 0.02
-_CAST_COST = 0.05
-_PATIENCE_WITH_ACCUMULATORS, _LATE_GAIN_WITH_ACCUMULATORS = 2, 0.3  # one too many costs little
+_NODES, _ACCUMULATORS = range(2)  # These are the places of the two scorers.
+_ELEMENTWISE_COST = 0.02  # All the other nodes cost this much in FP32, where all the multiply-accumulates cost 1.
+_WHOLLY_WRONG = 0.5  # This is a drift.
+_SAFE_FROM_FAULTS = 0.01  # An operand that broke an output may then move by this share of what it did.
+_CAUTION = 0.25  # FP16 accumulators get this share of the squared drift that is left.
+_RUNS_WITH_ACCUMULATORS, _LEAST_GAIN_WITH_ACCUMULATORS = 3, 0.3  # One FP32 accumulator too many costs little.
 
 
 class Repair:
     """Products that hold the same weights are one choice, which goes by the first one's name."""
 
-    def __init__(self, conversion: Conversion, judge: Judge, time_limit: float) -> None:
-        self._conversion, self._trials = conversion, Trials(conversion, judge, time_limit)
-        self._may_search = time_limit > 0
-        self._reference, self._budget, self._runner = judge.reference, judge.budget, judge.runner
+    def __init__(self, conversion: Conversion, judge: Judge, time_limit: float | None) -> None:
+        self._conversion, self._judge, self._reference = conversion, judge, judge.reference
+        self._trials, self._predictor = (
+            Trials(conversion, judge, time_limit),
+            Predictor(conversion, judge.reference, self._scorers),
+        )
         self._first = conversion.plan()
         graphs = conversion.graphs.items()
-        self._names = {node: qualified(name, name_of(node)) for name, graph in graphs for node in graph.flow.nodes}
+        names = {node: qualified(name, name_of(node)) for name, graph in graphs for node in graph.flow.nodes}
         macs = {qualified(name, node): count for name, graph in graphs for node, count in graph.macs.items()}
-        leaders = {self._names[node]: self._names[twins[0][1]] for twins in conversion.twins for _, node in twins}
         total = sum(macs.values()) or 1
-        own_costs = {
-            name: macs.get(name, 0) / total + _ELEMENTWISE_COST / len(self._names) for name in self._first.nodes
-        }
-        self._low = {name for node, name in self._names.items() if runs_low(node, self._first.nodes[name])}
+        own_costs = {name: macs.get(name, 0) / total + _ELEMENTWISE_COST / len(names) for name in self._first.nodes}
         self._accumulator_costs = {name: own_costs[name] for name in conversion.open_accumulators(self._first)}
-        self._costs: defaultdict[str, float] = defaultdict(float)
-        self._members: defaultdict[str, list[str]] = defaultdict(list)
-        for name, decision in self._first.nodes.items():
-            if name in self._low and decision.rule is not Rule.OVERRIDE:
-                self._costs[leaders.get(name, name)] += own_costs[name]
-                self._members[leaders.get(name, name)].append(name)
+        twins = {names[node]: names[each[0][1]] for each in conversion.twins for _, node in each}
+        self._leaders: dict[str, str] = {}
+        costs: defaultdict[str, float] = defaultdict(float)
+        for node, name in names.items():
+            if runs_low(node, decision := self._first.nodes[name]) and decision.rule is not Rule.OVERRIDE:
+                self._leaders[name] = twins.get(name, name)
+                costs[self._leaders[name]] += own_costs[name]
+        # A backward pass covers one step, and cannot see how errors add up in a state over many.
+        self._blind = {names[node] for _, graph in graphs for node in _updating_the_state(graph.flow)}
+        self._search = Search(dict(costs), judge.budget.max_drift, self._explain, self._blind)
+        self._faults: Errors = {}
 
     def run(self, missed: Validation) -> tuple[Plan, Validation, SearchSummary]:
         """Returns the best plan and its validation, on samples that the search never saw if there are enough."""
         everything = list(range(len(self._reference.samples)))
-        hard = self._failed_stress(missed)
-        drifting = drifting_samples(missed, self._reference.samples)
-        worst, smallest_first = drifting[0], sorted(drifting, key=self._size_of_sample)
-        some_of_them = sorted({worst, *everything[worst % 2 :: 2][: MOST_SEARCHED - 1]})
-        can_split = self._reference.has_separate_samples and len(everything) >= FEWEST_TO_SPLIT
-        splits = [some_of_them, everything] if can_split else [everything]
-        telling = self._reference.samples.loaders[smallest_first[0]]()  # a trace holds every activation
-        if only_low_sums_fail(missed):  # Its check does not say which input it failed on.
-            hard = [each.name for each in self._reference.stress if isinstance(each, LargestInput)]
+        hard = [each.name for each in self._reference.stress if isinstance(each, LargestInput)]
+        hard = hard if only_low_sums_fail(missed) else []  # That check does not say which input it failed on.
+        worst = drifting_samples(missed, self._reference.samples)[0]
+        splits = [everything]
         if only_stress_fails(missed):
-            splits, telling = [[], *splits[-1:]], next(each for each in self._reference.stress if each.name in hard)
-        accumulators_suffice = only_low_sums_fail(missed) and bool(self._accumulator_costs)
-        likely = self._suspects(missed, telling) if self._may_search and not accumulators_suffice else []
+            splits.insert(0, [])
+        elif self._reference.has_separate_samples and len(everything) >= FEWEST_TO_SPLIT:
+            splits.insert(0, sorted({worst, *everything[worst % 2 :: 2][: MOST_SEARCHED - 1]}))
+        kept = accumulated = Nodes()
+        plan, validation = self._first, missed
         for searched in splits:
-            terms = self._trials.terms(searched, [index for index in everything if index not in searched], hard)
-            if len(searched) > 1 and self._reference.has_separate_samples:
-                terms = terms._replace(probe=next((index for index in smallest_first if index in searched), None))
-            kept = Nodes() if accumulators_suffice else self._to_keep(terms, likely, missed)
-            plan = self._conversion.plan(self._nodes_of(kept))
-            validation = missed if accumulators_suffice else self._trials.validate(plan, terms)
-            if only_low_sums_fail(validation) and self._may_search:
-                plan = self._conversion.plan(self._nodes_of(kept), self._to_accumulate(terms, kept))
-                validation = self._trials.validate(plan, terms)
-            if validation.passed:
+            hard += [each.name for each in failed_stress(validation)]
+            self._settings = SearchSettings(searched, [index for index in everything if index not in searched], hard)
+            if self._lacks_accumulators(validation, kept, accumulated):
+                accumulated = self._to_accumulate(kept, accumulated, validation)
+            else:
+                kept, result, is_met = self._to_keep(kept, validation)
+                accumulated = self._likely_to_accumulate(kept, result) if is_met else Nodes()
+            plan = self._conversion.plan(self._nodes_of(kept), accumulated)
+            validation = self._trials.validate(plan, self._settings)
+            if validation.passed or self._trials.timed_out:
                 break
-            likely, hard = [kept, *likely], [*hard, *self._failed_stress(validation)]
-        nodes = [node for name in self._costs if name in kept for node in self._members[name]]
-        return plan, validation, self._trials.summary(nodes, terms)
+        if self._lacks_accumulators(validation, kept, accumulated) and not self._trials.timed_out:
+            plan = self._best_case(kept)
+            validation = self._trials.validate(plan, self._settings)
+        moved = [name for name, leader in self._leaders.items() if leader in kept]
+        return plan, validation, self._trials.summary(moved, self._settings)
 
-    def _size_of_sample(self, index: int) -> int:
-        return sum(map(np.size, self._reference.samples.loaders[index]().feeds.values()))
+    def _lacks_accumulators(self, validation: Validation, kept: Nodes, accumulated: Nodes) -> bool:
+        return only_low_sums_fail(validation) and not accumulated.issuperset(self._open_accumulators(kept))
 
-    def _failed_stress(self, validation: Validation) -> list[str]:
-        return [each.name for each in failed_stress(validation)]
+    def _to_keep(self, start: Nodes, failed: Validation) -> Found:
+        everything, known = Nodes(self._search.costs), {}
+        if self._is_the_reference(self._best_case(everything)):
+            known[everything] = Validation(runtime="", data="", samples=0)
+        known[start] = failed
+        return self._trials.search("nodes to keep in FP32", self._search, self._best_case, self._settings, known)
 
-    def _to_keep(self, terms: SearchSettings, likely: Sequence[Nodes], missed: Validation) -> Nodes:
-        def plan(kept: Nodes) -> Plan:
-            return self._conversion.plan(self._nodes_of(kept), self._accumulator_costs)
+    def _likely_to_accumulate(self, kept: Nodes, result: Validation) -> Nodes:
+        """Runs with FP16 accumulators are slow, so this leaves it to the verdict to confirm a cautious choice."""
+        underrated = result.smooth_drift**2 / (predicted(self._search.errors, kept) or math.inf)
+        room = (1 - result.excess**2) * self._judge.budget.max_drift**2 * _CAUTION / max(underrated, 1)
+        return cheapest(self._open_accumulators(kept), self._accumulator_errors(kept), room)
 
-        def run(search: Search) -> Nodes:
-            if missed.drift == math.inf:  # and so it is on the worst sample, whatever the accumulators
-                search.assume(Nodes(), missed)
-            if self._is_the_reference(plan(Nodes(self._costs))):
-                search.assume(Nodes(self._costs), Validation(runtime="", data="", samples=0), on_the_probe=True)
-            return search.run(likely)
+    def _to_accumulate(self, kept: Nodes, start: Nodes, failed: Validation) -> Nodes:
+        """Returns the products that need an FP32 accumulator, which is all of them if no fewer will do."""
+        costs = self._open_accumulators(kept)
 
-        kept, _ = self._trials.search("nodes to keep in FP32", dict(self._costs), self._total_cost, plan, terms, run)
-        return kept
+        def explain(chosen: Nodes, result: Validation) -> Iterator[Errors]:
+            self._predict_on(self._predictor.telling_input(result, self._settings.samples))
+            yield {(): failed.drift**2} | self._accumulator_errors(kept)
+
+        search = Search(
+            costs,
+            self._judge.budget.max_drift,
+            explain,
+            most_runs=_RUNS_WITH_ACCUMULATORS,
+            least_gain=_LEAST_GAIN_WITH_ACCUMULATORS,
+        )
+        plan = partial(self._conversion.plan, self._nodes_of(kept))
+        found = self._trials.search("products to sum in FP32", search, plan, self._settings, {start: failed})
+        return found.kept if found.is_met or self._trials.timed_out else Nodes(costs)
+
+    def _accumulator_errors(self, kept: Nodes) -> Errors:
+        """One that cannot be predicted is not worth a trial."""
+        errors = self._predictor.errors(_ACCUMULATORS)
+        return {
+            (name,): math.inf if name in self._blind else errors.get((name,), 0.0)
+            for name in self._open_accumulators(kept)
+        }
+
+    def _explain(self, kept: Nodes, failed: Validation) -> Iterator[Errors]:
+        """Scores the input that failed, and then traces it. No score accounts for a broken output."""
+        which = self._predictor.telling_input(failed, self._settings.samples)
+        is_broken = failed.smooth_drift == math.inf
+        if not self._predictor.has_predicted:
+            self._predict_on(which)
+            # The next input may well cross such a step, even if none of these did.
+            if counts := list(self._predictor.behind_steps(which, self._first, steps_before_counts)):
+                self._blame(counts, kept, math.inf)
+                is_broken = False
+        elif not is_broken:
+            self._predict_on(which)
+        scores = self._by_leader(self._predictor.errors(_NODES))
+        if not is_broken:
+            yield worst_of(scores, self._faults)
+        self._trials.require_time()
+        self._blame(
+            self._predictor.behind_faults(which, self._first, self._best_case(kept), failed), kept, failed.smooth_drift
+        )
+        yield worst_of(scores, self._faults)
+
+    def _blame(self, faults: Iterable[Errors], kept: Nodes, drift: float) -> None:
+        """Turns each node's share in a fault into an error. An output that is wholly wrong leaves nothing to trade."""
+        for shares in map(self._by_leader, faults):
+            total = predicted({nodes: share for nodes, share in shares.items() if share < math.inf}, kept)
+            if drift >= _WHOLLY_WRONG:
+                needed = cheapest(self._search.costs, shares, total * _SAFE_FROM_FAULTS**2)
+                self._faults |= {(name,): math.inf for name in self._search.costs if name in needed}
+            elif total:
+                self._faults = worst_of(
+                    self._faults, {nodes: each / total * drift**2 for nodes, each in shares.items()}
+                )
+
+    def _predict_on(self, which: Which) -> None:
+        self._trials.require_time()
+        self._predictor.predict_on(which)
+        self._blind |= self._predictor.blind | {self._leaders.get(name, name) for name in self._predictor.blind}
+
+    def _scorers(self, graph: str) -> list[Scorer]:
+        return [
+            Rounding(self._predictor.storage(graph, self._first)),
+            Accumulators(within(graph, self._accumulator_costs)),
+        ]
+
+    def _by_leader(self, errors: Errors) -> Errors:
+        joined: Errors = defaultdict(float)
+        for nodes, error in errors.items():
+            joined[tuple(dict.fromkeys(self._leaders.get(name, name) for name in nodes))] += error
+        return dict(joined)
+
+    def _best_case(self, kept: Nodes) -> Plan:
+        return self._conversion.plan(self._nodes_of(kept), self._accumulator_costs)
+
+    def _open_accumulators(self, kept: Nodes) -> dict[str, float]:
+        return {name: cost for name, cost in self._accumulator_costs.items() if self._leaders.get(name) not in kept}
+
+    def _nodes_of(self, kept: Nodes) -> set[str]:
+        return {name for name, leader in self._leaders.items() if leader in kept}
 
     def _is_the_reference(self, plan: Plan) -> bool:
         """Returns whether the plan is all FP32, and so needs no trial.
@@ -118,42 +207,11 @@ class Repair:
         """
         rounds = plan.io is IO.LOW or plan.io_names or any(decision.is_low for decision in plan.nodes.values())
         is_mixed = any(low_precision_of(model) is not Precision.FP32 for model in self._conversion.models.values())
-        return not (rounds or is_mixed or self._budget.limits) and self._runner.is_emulated
+        return not (rounds or is_mixed or self._judge.budget.limits) and self._judge.runner.is_emulated
 
-    def _to_accumulate(self, terms: SearchSettings, kept: Nodes) -> Nodes:
-        """Returns the products that need an FP32 accumulator, which is all of them if no fewer will do."""
-        nodes = self._nodes_of(kept)
-        costs = {name: cost for name, cost in self._accumulator_costs.items() if name not in nodes}
-        if not costs:
-            return Nodes()
-        chosen, is_met = self._trials.search(
-            "products to sum in FP32",
-            costs,
-            lambda chosen: math.fsum(costs[name] for name in chosen),
-            partial(self._conversion.plan, nodes),
-            terms._replace(patience=_PATIENCE_WITH_ACCUMULATORS, late_gain=_LATE_GAIN_WITH_ACCUMULATORS, probe=None),
-            lambda search: search.run([]),
-        )
-        return chosen if is_met else Nodes(costs)
 
-    def _nodes_of(self, kept: Nodes) -> set[str]:
-        return {node for name in kept for node in self._members[name]}
-
-    def _total_cost(self, kept: Nodes) -> float:
-        nodes = self._nodes_of(kept)
-
-        def is_low(node: ir.Node | None) -> bool:
-            return node is not None and self._names[node] not in nodes and self._names[node] in self._low
-
-        casts = sum(
-            any(is_low(reader) != is_low(value.producer()) for reader in readers)
-            for graph in self._conversion.graphs.values()
-            for value, readers in graph.flow.readers.items()
-            if value not in graph.flow.constants
-        )
-        return sum(self._costs[name] for name in sorted(kept)) + _CAST_COST * casts / len(self._names)
-
-    def _suspects(self, missed: Validation, sample: Sample) -> list[Nodes]:
-        found = suspects(self._conversion, self._reference, missed, sample, self._budget.max_drift)
-        sets = (Nodes(self._names[node] for node in nodes if self._names[node] in self._costs) for nodes in found)
-        return [nodes for nodes in dict.fromkeys(sets) if nodes]
+def _updating_the_state(flow: Dataflow) -> list[ir.Node]:
+    states = [state for state in flow.fed_back if not is_cache(flow, state)]
+    ahead = set(reach([node for state in states for node in flow.readers[state]], flow.consumers))
+    behind = reach(flow.producers_of([flow.fed_back[state] for state in states]), flow.producers)
+    return [node for node in behind if node in ahead]

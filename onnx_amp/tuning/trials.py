@@ -1,106 +1,100 @@
-"""Runs searches over the plans of one conversion, and counts what they cost."""
+"""Runs the plans that a search proposes, and counts them."""
 
 import gc
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
 from typing import NamedTuple
 
 from onnx_amp import progress
 from onnx_amp.checks import Status
-from onnx_amp.formats.plan import Plan
+from onnx_amp.formats.plan import Decision, Plan
 from onnx_amp.graph.prepare import collector_paused
 from onnx_amp.metrics import Validation
 from onnx_amp.text import number
+from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.findings import SearchSummary
-from onnx_amp.tuning.search import LATE_GAIN, PATIENCE, Nodes, Search
+from onnx_amp.tuning.search import Found, OutOfTimeError, Search
 from onnx_amp.validation.judge import Judge
+from onnx_amp.validation.reference import CandidateOutputs
 
 FEWEST_TO_SPLIT = 4
 MOST_SEARCHED = 8
-_LEISURE = 0.1  # of the time limit. After that, small gains are not worth the wait
-_MARGIN = 0.9  # aim under the budget when unseen samples will have the last word
+_AIM, _CAUTIOUS_AIM = 0.96, 0.88  # of the budget. The second is for when unseen samples will have the last word.
 
 
 class SearchSettings(NamedTuple):
-    """What a search runs on, and when it stops."""
+    """Says what a search runs on."""
 
     samples: Sequence[int]
     held_out: Sequence[int]
     stress: Sequence[str]
-    deadline: float
-    patience: int = PATIENCE
-    late_gain: float = LATE_GAIN
-    probe: int | None = None
-    """One of the samples, on which groups of nodes may be measured."""
     apart: Sequence[int] = ()
-    """More samples to search on, which must pass by themselves."""
+    """These are some of the `samples`, which must also pass by themselves."""
 
 
 class Trials:
-    def __init__(self, conversion: Conversion, judge: Judge, time_limit: float, *, best_case: bool = False) -> None:
+    def __init__(
+        self, conversion: Conversion, judge: Judge, time_limit: float | None, *, best_case: bool = False
+    ) -> None:
         """With `best_case`, a trial takes every accumulator to be FP32. The last validation never does."""
-        self._conversion, self._judge, self._time_limit = conversion, judge, time_limit
+        self._conversion, self._judge = conversion, judge
         self._brief_judge = replace(judge, may_sum_in_fp16=False) if best_case else judge
-        self._started = time.monotonic()
-        self._count, self._timed_out = 0, False
+        self._started, self._time_limit = time.monotonic(), math.inf if time_limit is None else time_limit
+        self._count, self.timed_out = 0, False
+        self._last: tuple[Plan | None, CandidateOutputs] = None, CandidateOutputs()
+        self._last_passing: tuple[Plan | None, CandidateOutputs] = self._last
 
-    def terms(self, samples: Sequence[int], held_out: Sequence[int], stress: Sequence[str]) -> SearchSettings:
-        """If the held-out samples refuse an answer, the time that is left goes to a search on all of them."""
-        return SearchSettings(samples, held_out, stress, self._started + self._time_limit * (0.75 if held_out else 1))
+    def require_time(self) -> None:
+        """This is all that a search knows of the clock, and it matters only if the user gave a limit."""
+        if time.monotonic() - self._started >= self._time_limit:
+            self.timed_out = True
+            raise OutOfTimeError
 
     def briefly(self, plan: Plan, samples: Sequence[int], stress: Sequence[str] = ()) -> Validation:
         self._count += 1
+        return self._run(plan, samples, stress)
+
+    def _run(self, plan: Plan, samples: Sequence[int], stress: Sequence[str] = ()) -> Validation:
         with progress.shown_on(None), collector_paused():
-            validation = self._brief_judge(self._conversion.render(plan), samples, stress=stress, brief=True)
-            gc.collect(0)  # the trial's graph, which may hold weights, is a cycle that a later collection would miss
+            candidates, known = self._conversion.render(plan), self._outputs_of(plan)
+            validation = self._brief_judge(candidates, samples, stress=stress, brief=True, gives_up=True, known=known)
+            del candidates
+            gc.collect(0)  # The trial's graph may hold weights, and is a cycle that a later collection would miss.
+        if validation.passed:
+            self._last_passing = self._last
         return validation
 
     def search(
         self,
         sought: str,
-        costs: Mapping[str, float],
-        total_cost: Callable[[Nodes], float],
+        search: Search,
         plan: Callable[[Nodes], Plan],
-        terms: SearchSettings,
-        run: Callable[[Search], Nodes],
-    ) -> tuple[Nodes, bool]:
-        """Returns the best choice, and whether it is good enough."""
-        with progress.task(f"Searching for {sought}", max(terms.deadline - time.monotonic(), 1)) as advance:
+        settings: SearchSettings,
+        known: Mapping[Nodes, Validation],
+    ) -> Found:
+        with progress.task(f"Searching for {sought}", search.most_runs) as advance:
 
-            def judge(samples: Sequence[int], chosen: Nodes) -> Validation:
-                started = time.monotonic()
-                result = self.briefly(plan(chosen), samples, terms.stress)
-                if terms.apart:
-                    result = max(result, self.briefly(plan(chosen), terms.apart), key=lambda each: each.excess)
-                advance(time.monotonic() - started)
+            def judge(kept: Nodes) -> Validation:
+                self.require_time()
+                result = self.briefly(plan(kept), settings.samples, settings.stress)
+                if settings.apart:
+                    result = max(result, self._run(plan(kept), settings.apart), key=lambda each: each.excess)
+                advance(1)
                 return result
 
-            search = Search(
-                costs,
-                cache(total_cost),
-                partial(judge, terms.samples),
-                probe=None if terms.probe is None else partial(judge, [terms.probe]),
-                late=self._started + _LEISURE * self._time_limit,
-                deadline=terms.deadline,
-                allowance=_MARGIN if terms.held_out and terms.samples else 1.0,
-                patience=terms.patience,
-                late_gain=terms.late_gain,
-            )
-            chosen = run(search)
-        self._timed_out |= search.timed_out
-        return chosen, search.is_met
+            return search.run(judge, known, _CAUTIOUS_AIM if settings.held_out and settings.samples else _AIM)
 
-    def validate(self, plan: Plan, terms: SearchSettings) -> Validation:
+    def validate(self, plan: Plan, settings: SearchSettings) -> Validation:
         """It must pass on every sample. The figures are then those of the samples that the search never saw."""
-        whole = self._judge(self._conversion.render(plan))
-        if not (terms.samples and (others := terms.held_out or terms.apart) and whole.passed):
+        whole = self._judge(self._conversion.render(plan), known=self._outputs_of(plan))
+        if not (settings.samples and (others := settings.held_out or settings.apart) and whole.passed):
             return whole
         # What is slow to judge, the stress inputs and FP16 accumulators, has passed and need not run again.
         best_case = replace(self._judge, may_sum_in_fp16=False)
-        unseen = best_case(self._conversion.render(plan), others, stress=[])
+        unseen = best_case(self._conversion.render(plan), others, stress=[], known=self._outputs_of(plan))
         measured = {check.name: check for check in unseen.checks if check.status is not Status.NOT_RUN}
         unseen.checks = list(({check.name: check for check in whole.checks} | measured).values())
         unseen.stress, unseen.low_sums, unseen.warnings = whole.stress, whole.low_sums, whole.warnings
@@ -108,12 +102,30 @@ class Trials:
         unseen.notes.append(f"On all the samples, searched ones too, drift is {number(whole.drift)}.")
         return unseen
 
-    def summary(self, kept: list[str], terms: SearchSettings) -> SearchSummary:
+    def summary(self, kept: list[str], settings: SearchSettings) -> SearchSummary:
         return SearchSummary(
             trials=self._count,
             seconds=time.monotonic() - self._started,
-            timed_out=self._timed_out,
+            timed_out=self.timed_out,
             kept=kept,
-            search_samples=len(terms.samples) + len(terms.apart),
-            held_out_samples=len(terms.held_out),
+            search_samples=len(settings.samples),
+            held_out_samples=len(settings.held_out),
         )
+
+    def _outputs_of(self, plan: Plan) -> CandidateOutputs:
+        """The verdict is mostly on the last plan that passed a trial, and need not run those samples again."""
+        for earlier, outputs in self._last, self._last_passing:
+            if earlier and _at_best(earlier) == _at_best(plan):
+                # A copy shares the best case's outputs, and starts anew on those with FP16 accumulators.
+                self._last = plan, outputs if earlier == plan else replace(outputs)
+                return self._last[1]
+        self._last = plan, CandidateOutputs()
+        return self._last[1]
+
+
+def _at_best(plan: Plan) -> dict[str, Decision]:
+    """The emulator's best case sums in FP32 anyway. Only a Gemm, which then adds its bias apart, would differ."""
+    return {
+        name: replace(each, fp32_accumulator=False) if each.fp32_accumulator and each.op != "Gemm" else each
+        for name, each in plan.nodes.items()
+    }

@@ -17,7 +17,7 @@ from onnx_amp.analysis.selection import find_selection
 from onnx_amp.analysis.squashing import unsquashed_outputs
 from onnx_amp.analysis.zero_points import zero_points
 from onnx_amp.execution.driver import Driver
-from onnx_amp.execution.observers import TensorObserver, observe
+from onnx_amp.execution.observers import DrawObserver, Observer, TensorObserver, observe
 from onnx_amp.execution.session import ObservedSession, Session
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.interface import input_specs, output_specs
@@ -41,7 +41,7 @@ from onnx_amp.samples.variety import Variety
 from onnx_amp.text import number
 from onnx_amp.validation.evidence import Evidence
 from onnx_amp.validation.independence import Infer, batch_if_independent, has_independent_rows
-from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings
+from onnx_amp.validation.reference import CandidateOutputs, ReferenceOutputs, ReferenceSettings
 from onnx_amp.validation.stress import typical_size
 from onnx_amp.validation.tail import Tail
 
@@ -53,6 +53,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         super().__init__(driver, graphs, samples, settings)
         self._inputs, self._last = input_specs(graphs[driver.first]), graphs[driver.last]
         self._outputs: list[dict[str, Any]] = []
+        self._draws: list[dict[str, Any]] = []
         self._evidence = Evidence(self._inputs)
         self.items, self.sizes = self._evidence.items, self._evidence.sizes
         self._hard = Stress(self._inputs, zero_points(graphs[driver.first]))
@@ -73,14 +74,45 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         return self
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], *, brief: bool) -> Validation:
+        return self._compare_once(session, budget, indices, None, brief=brief, gives_up=False)
+
+    def runs_on(self, which: int | str) -> dict[str, list[Arrays]]:
+        """A lone graph is fed the input itself, so nothing need run. Any random numbers that it drew come with it."""
+        if len(self.graphs) > 1:
+            return super().runs_on(which)
+        if isinstance(which, int):
+            sample, place = self.samples.loaders[which](), which
+        else:
+            place, sample = next(each for each in enumerate(self.stress, len(self.samples)) if each[1].name == which)
+        return {self.driver.first: [sample.feeds | recalled(self._draws[place])]}
+
+    def _own_observers(self, graph: str) -> Sequence[Observer]:
+        return [DrawObserver(lambda draws: self._draws.append(self._spool.keep_results(draws)))]
+
+    def _compare_once(
+        self,
+        session: Session,
+        budget: Budget,
+        indices: Sequence[int],
+        known: CandidateOutputs | None,
+        *,
+        brief: bool,
+        gives_up: bool,
+    ) -> Validation:
         comparison = self._comparison(budget, brief=brief, is_varied=self._evidence.variety.is_varied)
-        # Random operators draw in sequence, so a sample gets the reference's numbers only in its own turn.
-        turns = range(max(indices) + 1) if self._own_drift else indices
-        for index in progress.track(turns, f"Validating ({session.name})"):
+        stored = known.by_sample if known else {}
+        unknown = set(indices) - stored.keys()
+        if self._own_drift:  # Random operators draw in sequence, so a sample gets the same numbers only in its turn.
+            unknown = set(range(max(unknown, default=-1) + 1))
+        for index in progress.track(sorted({*indices, *unknown}), f"Validating ({session.name})"):
             sample = self.samples.loaders[index]()
-            results = self.driver.run(session, sample.feeds)
+            results = self.driver.run(session, sample.feeds) if index in unknown else recalled(stored[index])
+            if known and index not in stored:
+                stored[index], known.session = known.spool.keep_results(results), session
             if index in indices:
                 comparison.add(sample, recalled(self._outputs[index]), results)
+            if gives_up and comparison.is_broken:
+                break
         return comparison.finish(session.name, self.samples.subset(indices))
 
     def _widened(self, graph: str) -> ir.Model:

@@ -109,6 +109,10 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
             yield from self._hard.inputs()
             yield from self._at_largest_shapes(largest)
 
+    def _on_every_route(self, index: int) -> Sequence[int]:
+        routes = len(self.driver.routes)
+        return range(index - index % routes, index - index % routes + routes)
+
     def _record_stress(self, session: Session, sample: Sample) -> list[_Text] | None:
         texts = [self._generate(session, route, sample, _STRESS_STEPS) for route in self.driver.routes]
         is_legal = not any(is_undefined(recalled(kept)[LOGITS]) for each in texts for kept in each.logits)

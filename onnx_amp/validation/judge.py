@@ -19,7 +19,7 @@ from onnx_amp.rewrite.low_sums import low_sums
 from onnx_amp.runtimes.runner import Candidate, Runner
 from onnx_amp.samples import Samples
 from onnx_amp.text import counted, number, some
-from onnx_amp.validation.reference import ReferenceOutputs
+from onnx_amp.validation.reference import CandidateOutputs, ReferenceOutputs
 from onnx_amp.validation.stress import LargestInput
 
 _CHECK = "FP16 accumulators"
@@ -43,16 +43,29 @@ class Judge:
         *,
         stress: Sequence[str] | None = None,
         brief: bool = False,
+        gives_up: bool = False,
+        known: CandidateOutputs | None = None,
     ) -> Validation:
-        """Judges the samples at `indices` and the stress inputs named, by default all. `brief` is for a search."""
+        """Judges the samples at `indices` and the stress inputs named, by default all. `brief` is for a search.
+
+        With `gives_up`, it may stop as soon as the candidate has failed, and the figures are then of what has run.
+        """
         prepared = {name: each for name, each in candidates.items() if isinstance(each, Prepared)}
         is_open = self.runner.is_emulated and self.may_sum_in_fp16
         products = sum(len(low_sums(each.model)) for each in prepared.values()) if is_open else 0
         copies = {name: each.copy() for name, each in prepared.items() if products}  # Emulating uses a graph up.
 
+        known = known if self.runner.is_emulated else None  # Another build of an engine may pick other kernels.
         doubts = _unmeasured(prepared.values()) if self.runner.is_emulated and not brief else []
         validation = self.reference.judge(
-            candidates, self.runner.open, self.budget, indices, stress=stress, brief=brief
+            candidates,
+            self.runner.open,
+            self.budget,
+            indices,
+            stress=stress,
+            brief=brief,
+            gives_up=gives_up,
+            known=known,
         )
         validation.warnings += doubts
         if not products or not (validation.passed or brief):
@@ -61,38 +74,36 @@ class Judge:
         is_held = self.budget.stress_slack == 1
         held = [each.name for each in self.reference.stress if is_held or isinstance(each, LargestInput)]
         stress = [name for name in held if stress is None or name in stress]
-        found = None if brief else self._on_a_few(copies, validation, indices, stress)
-        found = found or self.reference.judge(
-            copies, _SUMMING_IN_FP16, self.budget, indices, stress=stress, brief=brief
-        )
+        with_low_sums = partial(self.reference.judge, stress=stress, known=(known or CandidateOutputs()).with_low_sums)
+        found = None
+        if not brief and (few := self._a_few(validation, indices)):
+            spare = {name: each.copy() for name, each in copies.items()}
+            found = with_low_sums(spare, _SUMMING_IN_FP16, self.budget, few, brief=True)
+        if found is None or found.excess_on_samples > _FAR_WITHIN:
+            found = with_low_sums(copies, _SUMMING_IN_FP16, self.budget, indices, brief=brief)
         validation.low_sums = LowSums(products=products, drift=found.drift, items=found.items or found.samples)
         validation.checks.append(_check(found, validation.low_sums))
         validation.excess = max(validation.excess, found.excess)
         validation.smooth_drift = max(validation.smooth_drift, found.smooth_drift)
         return validation
 
-    def _on_a_few(
-        self, candidates: Mapping[str, Prepared], best: Validation, indices: Sequence[int] | None, stress: list[str]
-    ) -> Validation | None:
-        """Judges the sample that drifts most, and then those with the longest sums and the largest values.
+    def _a_few(self, best: Validation, indices: Sequence[int] | None) -> list[int]:
+        """Returns the sample that drifts most, and then those with the longest sums and the largest values.
 
-        Returns None if that does not settle it, as for a stated metric.
+        It returns none where a few cannot speak for all, as for a stated metric.
         """
         indices = range(len(self.reference.samples)) if indices is None else indices
         if self.budget.limits or self.budget.stress_slack == 1 or not self.reference.has_separate_samples:
-            return None
+            return []
         count = max(-(-_FEWEST_ITEMS * len(indices) // (best.items or len(indices) or 1)), 1)
         if count >= len(indices) or best.excess_on_samples > _FAR_WITHIN:
-            return None
+            return []
         worst = indices[drifting_samples(best, self.reference.samples.subset(indices))[0]]
         sizes = {index: self.reference.sizes[index] for index in indices}
         longest, loudest = (max(sizes, key=lambda index: sizes[index][::step]) for step in (1, -1))
         stand_out = [each for each, part in ((longest, 0), (loudest, 1)) if sizes[each][part] > 2 * sizes[worst][part]]
         few = list(dict.fromkeys([worst, *stand_out, *sorted(sizes, key=sizes.__getitem__, reverse=True)]))
-        few = sorted(few[: max(count, len({worst, *stand_out}))])
-        copies = {name: each.copy() for name, each in candidates.items()}
-        found = self.reference.judge(copies, _SUMMING_IN_FP16, self.budget, few, stress=stress, brief=True)
-        return found if found.excess_on_samples <= _FAR_WITHIN else None
+        return sorted(few[: max(count, len({worst, *stand_out}))])
 
 
 def _unmeasured(candidates: Iterable[Prepared]) -> list[str]:
@@ -117,9 +128,15 @@ def only_low_sums_fail(validation: Validation) -> bool:
     return validation.fails_only(_CHECK)
 
 
-def drifting_samples(validation: Validation, samples: Samples) -> list[int]:
-    """Returns the samples that drift at least half as much as any, the worst first."""
+def drifting_rows(validation: Validation, samples: Samples) -> list[tuple[int, int]]:
+    """Returns the sample and the row of each item that drifts at least half as much as any, the worst first."""
     figures = sorted((each for output in validation.outputs for each in output.worst_samples), key=lambda f: -f.value)
-    indices = {name: index for index, sample in enumerate(samples) for name in (sample.name, *sample.items)}
+    places: dict[str, tuple[int, int]] = {}
+    for index, sample in enumerate(samples):
+        places |= {sample.name: (index, 0)} | {name: (index, row) for row, name in enumerate(sample.items)}
     names = [figure.sample for figure in figures if figure.value >= figures[0].value / 2]
-    return list(dict.fromkeys(indices[name] for name in names if name in indices)) or [0]
+    return [places[name] for name in names if name in places]
+
+
+def drifting_samples(validation: Validation, samples: Samples) -> list[int]:
+    return list(dict.fromkeys(index for index, _ in drifting_rows(validation, samples))) or [0]

@@ -1,10 +1,11 @@
 """The FP32 model's outputs: computed once, kept on disk, and compared with any number of candidates."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnx_ir as ir
 
 from onnx_amp.execution.driver import Driver
 from onnx_amp.execution.emulator import EMULATION_NOTE
-from onnx_amp.execution.observers import FeedObserver, ShapeObserver
+from onnx_amp.execution.observers import FeedObserver, FirstAndLastFeeds, Observer, ShapeObserver
 from onnx_amp.execution.ranges import RangeObserver
 from onnx_amp.execution.session import ObservedSession, Session
 from onnx_amp.exporters.hub_files import HubFiles
@@ -46,6 +47,20 @@ class ReferenceSettings:
     calibrates: bool = False
     """Every tensor's range is measured too."""
     is_for_an_engine: bool = False
+
+
+@dataclass
+class CandidateOutputs:
+    """Keeps one candidate's outputs on disk, by sample, so that judging it again runs only the samples that are new."""
+
+    by_sample: dict[int, dict[str, Any]] = field(default_factory=dict)
+    spool: Spool = field(default_factory=Spool)
+    session: Session | None = None
+    """This gave them. It is closed by now."""
+
+    @cached_property
+    def with_low_sums(self) -> "CandidateOutputs":
+        return CandidateOutputs()
 
 
 class ReferenceOutputs(ABC, Generic[DriverT]):
@@ -89,7 +104,9 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         ranges = {name: RangeObserver(None if self._settings.calibrates else ()) for name in graphs}
         shapes = {name: ShapeObserver(_counted_names(graph)) for name, graph in graphs.items()}
         feeds = {name: FeedObserver() for name in graphs}
-        observers = {name: (ranges[name], shapes[name], feeds[name]) for name in graphs}
+        observers: dict[str, list[Observer]] = {
+            name: [ranges[name], shapes[name], feeds[name], *self._own_observers(name)] for name in graphs
+        }
         with ObservedSession(graphs, observers, self.driver.model.label) as session:
             self._run_samples(session)
             self.ranges = {name: Ranges(ranges[name].ranges(), shapes[name].shapes) for name in graphs}
@@ -110,16 +127,22 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         *,
         stress: Sequence[str] | None = None,
         brief: bool = False,
+        gives_up: bool = False,
+        known: CandidateOutputs | None = None,
     ) -> Validation:
         """Runs the candidates on the samples at `indices` and on the stress inputs named, by default on all."""
         if indices is None or not self.has_separate_samples:
             indices = range(len(self.samples))
         hard = [each for each in self.stress if stress is None or each.name in stress]
-        runners = {name: open_runner(each, self._feeds_of(name, indices, hard)) for name, each in candidates.items()}
-        with Session(runners) as session, self._while_judging:
+        if known and known.session and known.by_sample.keys() >= set(indices) and not hard:
+            opened: AbstractContextManager[Session] = nullcontext(known.session)  # Nothing has to be loaded.
+        else:
+            feeds = partial(self._feeds_of, indices=indices, stress=hard)
+            opened = Session({name: open_runner(each, feeds(name)) for name, each in candidates.items()})
+        with opened as session, self._while_judging:
             validation = Validation(runtime=session.name, data=self.samples.subset(indices).description, samples=0)
             if indices:
-                validation = self.compare(session, budget, indices, brief=brief)
+                validation = self._compare_once(session, budget, indices, known, brief=brief, gives_up=gives_up)
 
             def replay(sample: Sample) -> list[Run]:
                 place = [each.name for each in self.stress].index(sample.name)
@@ -128,13 +151,27 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
             stress_judge = StressJudge(
                 budget, self._stress_comparison, session.overflow, self._usual_sizes, self._is_repeatable
             )
-            stress_judge.judge(validation, hard, replay)
+            stress_judge.judge(validation, hard if validation.passed or not gives_up else [], replay)
+        if known and validation.excess_on_samples == math.inf:  # Only a run shows an overflow inside the graph.
+            known.by_sample.clear()
         validation.checks += self._uncovered
         validation.emulated = session.is_emulated
         self._add_remarks(validation, indices, brief=brief)
         if session.is_emulated:
             validation.notes.append(EMULATION_NOTE)
         return validation
+
+    def runs_on(self, which: int | str) -> dict[str, list[Arrays]]:
+        """Returns the first and the last feeds that each graph gets, for one sample or one named stress input."""
+        observers = {name: [FirstAndLastFeeds()] for name in self.graphs}
+        graphs = {name: ReferenceOutputs._widened(self, name) for name in self.graphs}
+        with ObservedSession(graphs, observers, self.driver.model.label) as session:
+            if isinstance(which, str):
+                place = [each.name for each in self.stress].index(which)
+                self._replay_stress(session, self.stress[place], self._stress_outputs[place])
+            else:
+                self.compare(session, Budget(math.inf), self._on_every_route(which), brief=True)
+        return {name: observer.feeds for name, [observer] in observers.items()}
 
     @abstractmethod
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], *, brief: bool) -> Validation:
@@ -152,6 +189,26 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
 
     @abstractmethod
     def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None: ...
+
+    def _own_observers(self, graph: str) -> Sequence[Observer]:
+        return ()
+
+    def _compare_once(
+        self,
+        session: Session,
+        budget: Budget,
+        indices: Sequence[int],
+        known: CandidateOutputs | None,
+        *,
+        brief: bool,
+        gives_up: bool,
+    ) -> Validation:
+        """A subclass whose samples take one run each need not run those that are `known`."""
+        return self.compare(session, budget, indices, brief=brief)
+
+    def _on_every_route(self, index: int) -> Sequence[int]:
+        """Returns the samples that between them take this one's input through every graph."""
+        return [index]
 
     def _widened(self, graph: str) -> ir.Model:
         """Returns a copy in FP32. Otherwise a broken 16-bit model would agree with itself."""

@@ -70,7 +70,8 @@ def test_the_worst_sample_and_the_worst_node():
     samples = [{"x": normal(4, 16) * scale} for scale in (10, 0.1, 1)]
     report = onnx_amp.diagnose(model, candidate, samples)
     assert report.diagnosis.sample == report.validation.outputs[0].worst_samples[0].sample.split("[")[0]
-    assert report.diagnosis.worst[0].node == "b"
+    assert report.diagnosis.worst[0].node == "a"  # Its rounding loses the digits, although only `b` shows it.
+    assert report.diagnosis.worst[0].part > 0.9
     assert [each.node for each in report.diagnosis.depth] == ["h", "a", "b", "y"]
 
 

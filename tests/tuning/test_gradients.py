@@ -4,13 +4,13 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx_amp.execution.tape import Tape
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.walk import all_nodes
 from onnx_amp.runtimes.kernels import Kernels
 from onnx_amp.tuning.backward import Backward, Seeds
 from onnx_amp.tuning.gradients.call import RULES
+from onnx_amp.tuning.tape import Tape
 from tests.graphs import normal, parse
 
 

@@ -1,14 +1,12 @@
-import math
+import time
 
 import numpy as np
 import pytest
 
 import onnx_amp
 from onnx_amp import BudgetError, OnnxAmpWarning
-from onnx_amp.metrics import Validation
-from onnx_amp.tuning import suspects
-from onnx_amp.tuning.search import Search
-from tests.conversion import converted, low
+from onnx_amp.reports.headline import headline
+from tests.conversion import converted, kept, low
 from tests.graphs import normal, parse, weight, with_names
 
 
@@ -55,8 +53,7 @@ def test_a_tighter_budget_costs_only_part_of_the_share():
     assert tight.summary.mac_share > 0.7
 
 
-def test_a_duration_that_changes_a_shape(monkeypatch):
-    monkeypatch.delattr(suspects, "trace")  # it needs none
+def test_a_duration_that_changes_a_shape():
     model = with_names(
         parse(
             """g (float[1,8] x) => (float[T,8] y) { length = MatMul(x, w) up = Ceil(length) n = Cast<to=7>(up)
@@ -99,59 +96,92 @@ def test_a_model_that_differs_from_run_to_run():
     assert any("differ from run to run" in note for note in validation.notes)
 
 
-def made_up(errors, runs):
-    """A judge by which each node that is not kept adds its error in squares."""
+def test_a_faster_clock_gives_the_same_bytes(monkeypatch):
+    def conversions():
+        fp16 = onnx_amp.convert(amplified(), data=samples(6))
+        int8 = onnx_amp.convert(layers(), data=samples(6), precision="int8")
+        assert fp16.report.search.kept
+        assert int8.report.quantising.search.kept
+        return [each.model.SerializeToString() for each in (fp16, int8)]
 
-    def judge(kept):
-        runs.append(kept)
-        drift = math.hypot(*(error for name, error in errors.items() if name not in kept))
-        return Validation(runtime="made up", data="", samples=1, excess=drift, smooth_drift=drift)
-
-    return judge
-
-
-def searched(errors, probed, **how):
-    costs, runs, probes = dict.fromkeys(errors, 1.0), [], []
-    search = Search(costs, len, made_up(errors, runs), probe=made_up(probed, probes), deadline=math.inf, **how)
-    return search.run([]), len(runs), len(probes)
+    usual = conversions()
+    for name in "monotonic", "perf_counter", "time":
+        monkeypatch.setattr(time, name, lambda clock=getattr(time, name): 200 * clock())
+    assert conversions() == usual
 
 
-SMALL_ERRORS = {f"n{index}": 0.01 for index in range(256)}
+def test_a_time_limit_that_is_reached_is_in_the_verdict_line():
+    options = {"data": samples(6), "precision": "int8"}
+    assert "--time-limit" not in headline(onnx_amp.convert(layers(), time_limit=1e6, **options).report).sentence
+    with pytest.warns(OnnxAmpWarning, match="No multiply-accumulate is 8-bit"):
+        report = onnx_amp.convert(layers(), time_limit=1e-9, **options).report
+    assert headline(report).word == "Passed"
+    assert headline(report).sentence.endswith("The search was cut short by --time-limit.")
 
 
-def test_groups_are_measured_on_the_probe_at_about_one_trial_a_split():
-    errors = SMALL_ERRORS | {"n5": 3.0}
-    kept, _, probes = searched(errors, {name: 2 * error for name, error in errors.items()})
-    assert kept == {"n5"}
-    assert 8 <= probes <= 13
+def layers(count=12):
+    """Each layer adds about as much error as the next, so that only the right number of them fits."""
+    body = " ".join(f"m{i} = MatMul(t{i}, w{i}) t{i + 1} = Tanh(m{i})" for i in range(count))
+    weights = {f"w{i}": 1.2 * weight(64, 64, seed=i) for i in range(count)}
+    return with_names(parse(f"g (float[N,64] t0) => (float[N,64] t{count}) {{ {body} }}", **weights))
 
 
-@pytest.mark.parametrize("hidden", [3.0, math.inf])
-def test_a_fault_that_the_probe_does_not_show_is_still_kept(hidden):
-    probed = SMALL_ERRORS | {"n5": 3.0}
-    kept, _, _ = searched(probed | {"n200": hidden}, probed)
-    assert kept == {"n5", "n200"}
+@pytest.mark.parametrize("share", [0.4, 0.7])
+def test_a_few_runs_find_a_plan_that_nearly_fills_the_budget(share):
+    model = layers(24)
+    budget = share * onnx_amp.convert(model, data=samples(1)).report.validation.drift
+    report = onnx_amp.convert(model, data=samples(1), max_drift=budget, target="onnxruntime").report
+    assert report.search.trials <= 6
+    assert 0.75 * budget < report.validation.drift <= budget
+    assert report.summary.mac_share > share**2 * 0.7
 
 
-def test_a_late_search_leaves_small_gains():
-    errors = {f"n{index}": 0.001 for index in range(4096)} | {"n5": 3.0}
-    (kept, *late), (_, *early) = searched(errors, errors, late=0), searched(errors, errors)
-    assert "n5" in kept
-    assert 1 < len(kept) <= 0.0025 * len(errors)
-    assert sum(late) < sum(early)
+def with_trunk(body, outputs="float[N,64] y", **weights):
+    trunk = " ".join(f"m{i} = MatMul(t{i}, big) t{i + 1} = Tanh(m{i})" for i in range(8))
+    text = f"g (float[N,64] t0) => ({outputs}) {{ {trunk} {body} }}"
+    return with_names(parse(text, big=weight(64, 64), **weights))
 
 
-def test_a_result_that_is_known_is_not_run():
-    errors, runs = SMALL_ERRORS | {"n5": 3.0}, []
-    search = Search(dict.fromkeys(errors, 1.0), len, made_up(errors, runs), deadline=math.inf)
-    known = frozenset(), frozenset(errors)
-    for kept in known:
-        search.assume(kept, made_up(errors, [])(kept))
-    assert search.run([]) == {"n5"}
-    assert set(runs).isdisjoint(known)
+def test_a_value_that_vanishes_on_its_way_to_a_division_is_found_by_one_trace():
+    model = with_trunk(
+        "h = MatMul(t0, w) moved = Transpose(h) back = Transpose(moved) ratio = Div(back, h) y = Mul(t8, ratio)",
+        w=weight(64, 64) * np.float32([1e-10] + [1] * 63),
+    )
+    result = converted(model, data=samples(1), lower_nodes=sorted(TRUNK), level="O2")
+    assert result.report.search.trials <= 3
+    assert kept(result) >= {"h", "moved", "back", "ratio"}
+    assert low(result) >= TRUNK
 
 
-def test_groups_that_a_ranking_puts_too_high_are_released_however_late_it_is():
-    errors = {f"n{index}": 0.01 for index in range(16)} | {f"n{index}": 3.0 for index in (1, 3, 5, 7, 15)}
-    search = Search(dict.fromkeys(errors, 1.0), len, made_up(errors, []), late=0, deadline=math.inf)
-    assert search.run_in_order(lambda: [frozenset([name]) for name in errors]) == {"n1", "n3", "n5", "n7", "n15"}
+def test_a_step_that_rounding_crosses_is_traced_to_what_feeds_it():
+    model = with_trunk(
+        "score = MatMul(t0, w) level = Floor(score) odd = Mod<fmod=1>(level, two) y = Add(t8, odd)",
+        w=weight(64, 64) * 30,
+        two=2.0,
+    )
+    result = converted(model, data=samples(2))
+    assert result.report.search.trials <= 3
+    assert "score" in result.report.search.kept
+    assert low(result) >= TRUNK
+
+
+LOOP = """looped = Loop(steps, , a) <body = b (int64 i, bool go, float[N,64] s) => (bool on, float[N,64] next) {
+    on = Identity(go) turned = MatMul(s, turn) fast = Mul(turned, gain) next = Sin(fast) }>"""
+
+
+def test_what_lies_in_or_before_a_loop_is_measured_and_not_taken_to_be_harmless():
+    body = f"a = MatMul(t0, w) {LOOP} y = Add(t8, looped)"
+    model = with_trunk(body, w=weight(64, 64), turn=weight(64, 64, seed=2), gain=5.0, steps=np.array(4))
+    result = converted(model, samples(2)[-1], data=samples(1))
+    assert {"a", "turned"} <= set(result.report.search.kept)
+    assert low(result) >= TRUNK
+    assert result.report.search.trials <= 12
+
+
+def test_a_cause_that_only_a_held_out_sample_shows_is_kept():
+    body = "early = MatMul(t0, w) gate = Relu(early) phase = Mul(gate, fast) wave = Sin(phase) y = Add(t8, wave)"
+    model = with_trunk(body, w=np.eye(64) * 1.001, fast=100.0)
+    data = [{"t0": each["t0"] if index == 3 else -np.abs(each["t0"])} for index, each in enumerate(samples(6))]
+    result = converted(model, data[3], data=data)
+    assert "early" in result.report.search.kept
+    assert low(result) >= TRUNK

@@ -33,6 +33,8 @@ def test_a_16_bit_model_is_judged_against_itself_widened_and_is_repaired(kind):
         ('y = ScatterND<reduction="add">(x, fixed, x)', 1),
         ("y = ScatterND(x, cells, x)", 1),
         ("n = Shape(cells) places = ConstantOfShape<value=int64[1] {0}>(n) y = ScatterND(x, places, x)", 0),
+        ("listed = NonZero(cells) places = Transpose(listed) y = ScatterND(x, places, x)", 0),
+        ("listed = NonZero(cells) y = ScatterND(x, listed, x)", 1),
         ("y = Relu(x)", 0),
     ],
 )

@@ -12,9 +12,11 @@ from onnx_amp.graph.ops import RANDOM_OPS, op_of
 from onnx_amp.graph.walk import name_of, subgraphs
 from onnx_amp.runtimes.kernels import Content, Kernels, reads
 from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.samples.stored import Spool, StoredArray
 
 Tensors = dict[ir.Value, Content]
-_LEAST_SEGMENT = 64 << 20  # bytes
+_LEAST_SEGMENT, _LEAST_WRITTEN = 128 << 20, 1 << 18  # bytes
+_DISK_TO_MEMORY = 8
 
 
 class Step(NamedTuple):
@@ -39,11 +41,13 @@ class Tape:
     """One run of an FP32 graph. Weights are read when a node needs them, and are not kept."""
 
     def __init__(self, graph: ir.Graph, kernels: Kernels, feeds: Arrays) -> None:
+        """`feeds` may also hold the results of the nodes that draw random numbers."""
         self.graph, self.kernels = graph, kernels
         self.alive: Tensors = {value: _widened(feeds[name_of(value)]) for value in graph.inputs if value.name in feeds}
         """These tensors have been computed, and are still to be read. A run that has ended leaves its outputs."""
         self._segments: list[_Segment] = []
-        self._remembered: dict[ir.Node, list[Content]] = {}
+        self._spool = Spool()
+        self._draws = dict(feeds)
 
     @property
     def steps(self) -> list[Step]:
@@ -53,25 +57,29 @@ class Tape:
         """Runs the graph, and keeps what `backwards` needs to run it again in segments.
 
         When a step is yielded, its inputs and its results are alive.
-        A segment grows as large as all the checkpoints before it, so memory follows the square root of the depth.
+        Checkpoints go to disk. Segments grow with them, so that disk and memory both follow the root of the depth.
         """
-        self._segments = [_Segment(dict(self.alive))]
-        held = made = 0
+        self._segments, made, written = [_Segment(dict(self.alive))], 0, 0
         for step in self._run(self.graph):
-            yield step
             self._segments[-1].steps.append(step)
+            yield step
             made += _bytes_of(self.alive.get(value) for value in step.node.outputs)
-            if made > max(_LEAST_SEGMENT, held):
+            if made > max(_LEAST_SEGMENT, written / _DISK_TO_MEMORY):
                 earlier = self._segments[-1].checkpoint
-                held, made = held + _bytes_of(each for value, each in self.alive.items() if value not in earlier), 0
-                self._segments.append(_Segment(dict(self.alive)))
+                new = {value: each for value, each in self.alive.items() if value not in earlier}
+                kept = {value: each for value, each in earlier.items() if value in self.alive}
+                large = {value: self._spool.keep(each) for value, each in new.items() if _is_large(each)}
+                self._segments.append(_Segment(kept | new | large))
+                made, written = 0, written + _bytes_of(new[value] for value in large)
 
     def backwards(self, needed: set[ir.Node]) -> Iterator[tuple[Step, Tensors]]:
         """Yields the `needed` steps of the recorded run from the last to the first, each with its tensors."""
         for segment in reversed(self._segments):
-            tensors, steps = dict(segment.checkpoint), list(segment.steps)
+            steps = list(segment.steps)
             while steps and steps[-1].node not in needed:
                 steps.pop()
+            checkpoint = segment.checkpoint.items() if steps else ()
+            tensors = {value: each[...] if isinstance(each, StoredArray) else each for value, each in checkpoint}
             for step in steps:
                 tensors |= self.results(step, self.operands(step, tensors))
             for step in reversed(steps):
@@ -95,7 +103,10 @@ class Tape:
         if step.is_handover or op_of(node) == "Identity":
             results = operands
         elif op_of(node) in RANDOM_OPS:
-            results = self._remembered.setdefault(node, self.kernels.run(node, operands))
+            [drawn], name = self.kernels.run(node, operands), name_of(node.outputs[0])
+            if name not in self._draws or self._draws[name].shape != drawn.shape:
+                self._draws[name] = drawn
+            results = [self._draws[name]]
         else:
             results = self.kernels.run(node, operands)
         return dict(zip(node.outputs, results, strict=True))
@@ -128,6 +139,10 @@ def _ends_in(graph: ir.Graph, value: ir.Value) -> bool:
 
 def _widened(feed: Any) -> Content:
     return feed.astype(np.float32) if getattr(feed, "dtype", None) == np.float16 else feed
+
+
+def _is_large(content: Content) -> bool:
+    return isinstance(content, np.ndarray) and content.nbytes >= _LEAST_WRITTEN and content.dtype != object
 
 
 def _bytes_of(contents: Iterable[Content]) -> int:

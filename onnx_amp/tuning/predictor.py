@@ -1,0 +1,137 @@
+"""Predicts for all the graphs of a conversion, on one of its samples or stress inputs. Nodes go by qualified names."""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_amp import progress
+from onnx_amp.formats.plan import Plan
+from onnx_amp.graph.walk import name_of
+from onnx_amp.metrics import Validation
+from onnx_amp.planning.planner import runs_low
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.text import qualified
+from onnx_amp.tuning.conversion import Conversion
+from onnx_amp.tuning.faults import steps_before_integers
+from onnx_amp.tuning.scorers import Errors, Rounding, Scorer, mean_of
+from onnx_amp.tuning.sensitivity import USUAL_WORK, Prediction, Sensitivity
+from onnx_amp.tuning.storage import Storage
+from onnx_amp.validation.judge import drifting_rows
+from onnx_amp.validation.reference import ReferenceOutputs
+from onnx_amp.validation.stress import failed_stress
+
+_MOST_INPUTS = 4
+
+
+class Which(NamedTuple):
+    """Names an input to predict on."""
+
+    source: int | str
+    """This is the index of a sample, or the name of a stress input."""
+    row: int = 0
+    """Where only some rows of a batch are taken, this is the first."""
+
+
+class Predictor:
+    def __init__(
+        self,
+        conversion: Conversion,
+        reference: ReferenceOutputs[Any],
+        scorers: Callable[[str], Sequence[Scorer]],
+        most_work: float = USUAL_WORK,
+    ) -> None:
+        """`scorers` makes new ones for the graph of that name."""
+        self._graphs, self._reference, self._scorers = conversion.graphs, reference, scorers
+        self._most_work = most_work
+        self._predictions: dict[Which, Prediction] = {}
+        self.blind: set[str] = set()
+        """The first prediction said too little about these nodes."""
+
+    @property
+    def has_predicted(self) -> bool:
+        return bool(self._predictions)
+
+    def errors(self, scorer: int) -> Errors:
+        """Returns one scorer's mean over all the inputs so far."""
+        return mean_of([each.errors[scorer] for each in self._predictions.values()])
+
+    def telling_input(self, failed: Validation, among: Sequence[int]) -> Which:
+        """Returns the input that shows why a run failed. Of several samples that do, the smallest is the quickest."""
+        stress = failed_stress(failed)
+        if stress and (failed.excess_on_samples <= 1 or not among):
+            return Which(stress[0].name)
+        drifting = [each for each in drifting_rows(failed, self._reference.samples) if each[0] in among]
+        sizes = {index: _size_of(self._reference.samples.loaders[index]().feeds) for index, _ in drifting}
+        return Which(*min(drifting, key=lambda each: sizes[each[0]], default=(among[0] if among else 0, 0)))
+
+    def storage(self, graph: str, plan: Plan) -> Storage:
+        decisions = ((node, plan.nodes[qualified(graph, name_of(node))]) for node in self._graphs[graph].flow.nodes)
+        low = {name_of(node): decision.shifts for node, decision in decisions if runs_low(node, decision)}
+        return self._sensitivities[graph].storage(plan.precision, low)
+
+    def predict_on(self, which: Which) -> None:
+        if which in self._predictions or len(self._predictions) >= _MOST_INPUTS:
+            return
+        parts = []
+        with progress.task("Predicting what each node adds to the drift"):
+            for graph, runs in self._reference.runs_on(which.source).items():
+                work = max((self._work(graph, feeds) for feeds in runs), default=0)
+                found = self._sensitivities[graph].predict(runs, work, partial(self._scorers, graph), which.row)
+                parts.append([_named(graph, errors) for errors in found.errors])
+                self.blind.update(qualified(graph, name) for name in found.blind if not self._predictions)
+        self._predictions[which] = Prediction([dict(ChainMap(*each)) for each in zip(*parts, strict=True)])
+
+    def behind_steps(self, which: Which, first: Plan, find: Callable[[ir.Graph], list[ir.Node]]) -> Iterator[Errors]:
+        """Yields how much each low node of the `first` plan moves the steps that `find` lists, in no unit."""
+        if any(find(graph.lean.graph) for graph in self._graphs.values()):
+            for graph, runs in self._reference.runs_on(which.source).items():
+                scorer = partial(Rounding, self.storage(graph, first))
+                yield from (_named(graph, each) for each in self._sensitivities[graph].behind_steps(runs, find, scorer))
+
+    def behind_faults(self, which: Which, first: Plan, plan: Plan, failed: Validation) -> Iterator[Errors]:
+        """Does the same for the faults that made `plan` fail."""
+        if _changed_a_size(failed):
+            yield from self.behind_steps(which, first, steps_before_integers)
+            return
+        for graph, runs in self._reference.runs_on(which.source).items():
+            scorer, is_broken = partial(Rounding, self.storage(graph, first)), failed.smooth_drift == math.inf
+            with progress.task("Tracing the fault"):
+                found = list(
+                    self._sensitivities[graph].behind_faults(
+                        runs, self.storage(graph, plan), scorer, is_broken=is_broken
+                    )
+                )
+            yield from (_named(graph, each) for each in found)
+
+    @cached_property
+    def _sensitivities(self) -> Mapping[str, Sensitivity]:
+        linked = {output for output, _ in self._reference.driver.links.pairs}
+        return {name: Sensitivity(graph.lean, linked, self._most_work) for name, graph in self._graphs.items()}
+
+    def _work(self, graph: str, feeds: Arrays) -> float:
+        """The multiply-accumulates were counted on the largest sample."""
+        largest = max(map(_size_of, self._reference.feeds[graph]), default=0)
+        given = {
+            value.name: feeds[value.name] for value in self._graphs[graph].lean.graph.inputs if value.name in feeds
+        }
+        return sum(self._graphs[graph].macs.values()) * _size_of(given) / (largest or 1)
+
+
+def _changed_a_size(failed: Validation) -> bool:
+    """An infinite drift has only that cause, or a new NaN or infinity."""
+    if failed.drift == math.inf:
+        return not any(each.new_nans or each.new_infinities for each in failed.outputs)
+    return any(each.drift == math.inf and not each.broken for each in failed_stress(failed))
+
+
+def _named(graph: str, errors: Errors) -> Errors:
+    return {tuple(qualified(graph, name) for name in nodes): error for nodes, error in errors.items()}
+
+
+def _size_of(feeds: Arrays) -> int:
+    return sum(feed.size for feed in feeds.values() if isinstance(feed, np.ndarray))

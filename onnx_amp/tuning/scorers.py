@@ -1,0 +1,211 @@
+"""For each way of storing a node, what it adds to the squared drift: 16 bits, an FP16 accumulator, or a Scheme."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_amp.formats.plan import Quantisation
+from onnx_amp.graph.eight_bit import Layer, layer_of
+from onnx_amp.graph.ops import BROADCASTING_OPS, CAST_OPS, EXACT_OPS, MAC_OPS, MATRIX_OPS
+from onnx_amp.graph.products import Product
+from onnx_amp.graph.walk import name_of, present_inputs
+from onnx_amp.metrics.distance import squares
+from onnx_amp.rewrite.low_sums import TERMS_A_STEP
+from onnx_amp.tuning.backward import Backward, Gradients, Visit
+from onnx_amp.tuning.gradients import Call, is_real, summed_to
+from onnx_amp.tuning.storage import Storage
+
+Errors = dict[tuple[str, ...], float]
+"""Each squared error goes by the nodes that cause it, and is gone only once all of them have more bits.
+
+The first of them is the one that a diagnosis names. An error that names no node is always there.
+"""
+
+_KEEPING_VALUES = EXACT_OPS | CAST_OPS | {"If"}
+_AT_ONCE = 1 << 16  # These elements stay in the cache between the steps of a computation.
+_FP16_VARIANCE = 4.4e-8  # This is the mean squared relative error of rounding to FP16.
+
+
+def mean_of(predictions: Sequence[Errors]) -> Errors:
+    mean: Errors = defaultdict(float)
+    for errors in predictions:
+        for nodes, error in errors.items():
+            mean[nodes] += error / len(predictions)
+    return dict(mean)
+
+
+class Scorer(ABC):
+    """Takes in one backward pass over one graph."""
+
+    def __init__(self) -> None:
+        self.errors: Errors = defaultdict(float)
+
+    @abstractmethod
+    def add(self, visit: Visit, backward: Backward) -> None: ...
+
+
+class Rounding(Scorer):
+    """Scores 16 bits. A tensor is rounded once, by the node that makes it or by any low node that gets its values."""
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__()
+        self._storage = storage
+        self._readers: defaultdict[ir.Value, dict[str, None]] = defaultdict(dict)
+        """These low nodes get a tensor's values, whether straight from it or after nodes that only move them."""
+        self._reads: defaultdict[ir.Value, list[tuple[tuple[str, ...], float]]] = defaultdict(list)
+        """Each read of a tensor has its low nodes, and the error that comes of rounding what it reads."""
+
+    def add(self, visit: Visit, backward: Backward) -> None:
+        call, node = visit.call, visit.call.node
+        later = {name: None for value in node.outputs for name in self._readers.pop(value, ())}
+        later = later if call.op in _KEEPING_VALUES else {}
+        for index, gradients in visit.of_results.items():
+            self._score_result(visit, index, gradients, is_returned=node.outputs[index] in backward.of_outputs)
+
+        def rounding(index: int) -> dict[str, None]:
+            return ({name_of(node): None} if self._storage.rounds_input(node, index) else {}) | later
+
+        for index, gradients in visit.of_inputs.items():
+            value, readers = visit.values[index], rounding(index)
+            assert value is not None
+            self._readers[value] |= readers
+            self._score_read(value, call.inputs[index], gradients, tuple(readers), self._storage.shift(node, index))
+        constants = [i for i, value in enumerate(visit.values) if value and backward.is_constant(value) and rounding(i)]
+        constants = [index for index in constants if is_real(call.inputs[index])]
+        if constants and 0 in visit.of_results and (visit.of_inputs or call.op not in _KEEPING_VALUES):
+            rounded = {i: self._storage.rounded(call.inputs[i], self._storage.shift(node, i)) for i in constants}
+            if not all(np.array_equal(each, call.inputs[index]) for index, each in rounded.items()):
+                error = _effect(call, call.rerun(rounded), visit.of_results[0], constants[0])
+                self.errors[tuple(rounding(constants[0]))] += error
+
+    def _score_read(
+        self, value: ir.Value, content: Any, gradients: Gradients, readers: tuple[str, ...], shift: int
+    ) -> None:
+        """The read of a tensor that was only moved is scored where the tensor was made."""
+        producer = value.producer()
+        is_made_low = producer is not None and self._storage.rounds_result(value)
+        if isinstance(content, list) or self._storage.is_moved(value) or not (readers or is_made_low):
+            return
+        error = self._noise(content, gradients, self._storage.shift_of_result(value) or shift)
+        if is_made_low:
+            self._reads[value].append((readers, error))
+        else:
+            self.errors[readers] += error
+
+    def _score_result(self, visit: Visit, index: int, gradients: Gradients, *, is_returned: bool) -> None:
+        """The errors that one rounding causes along several reads may cancel, so they are scaled to their joint one."""
+        value, content = visit.call.node.outputs[index], visit.call.outputs[index]
+        if isinstance(content, list) or self._storage.is_moved(value) or not self._storage.rounds_result(value):
+            return
+        reads, owner = self._reads.pop(value, []), name_of(visit.call.node)
+        apart = sum(error for _, error in reads)
+        is_one_read = len(reads) == 1 and not is_returned
+        joint = apart if is_one_read else self._noise(content, gradients, self._storage.shift_of_result(value))
+        scale = joint / apart if joint < apart < np.inf else 1.0
+        for readers, error in reads:
+            self.errors[owner, *readers] += scale * error
+        if joint > apart:
+            self.errors[owner,] += joint - apart
+
+    def _noise(self, tensor: NDArray[Any], gradients: Gradients, shift: int) -> float:
+        """Each element's error is independent. An overflow is an infinite one, unless nothing depends on it."""
+        flat, flat_gradients, total = tensor.ravel(), [each.ravel() for each in gradients], 0.0
+        with np.errstate(all="ignore"):
+            for start in range(0, flat.size, _AT_ONCE):
+                part = slice(start, start + _AT_ONCE)
+                error = self._storage.rounded(flat[part], shift) - flat[part]
+                total += sum(_sum_of_squares(error * each[part]) for each in flat_gradients)
+        return total / len(gradients)
+
+
+class Accumulators(Scorer):
+    """Scores the FP16 accumulator of each named product, which rounds a running sum as it goes from 0 to the result."""
+
+    def __init__(self, products: Collection[str]) -> None:
+        super().__init__()
+        self._products = products
+
+    def add(self, visit: Visit, backward: Backward) -> None:
+        call, node = visit.call, visit.call.node
+        if node.name not in self._products or 0 not in visit.of_results:
+            return
+        tensors = zip((*visit.values, *node.outputs), (*call.inputs, *call.outputs), strict=True)
+        steps = Product(node).work({value: np.shape(each) for value, each in tensors}) / call.y.size / TERMS_A_STEP
+        # On its way, a sum holds its share of the result, and it also wanders by about a usual result.
+        usual = _sum_of_squares(call.y) / call.y.size
+        sums = [_sum_of_squares(each * call.y) / 3 + usual * _sum_of_squares(each) / 6 for each in visit.of_results[0]]
+        self.errors[name_of(node),] += _FP16_VARIANCE * steps * float(np.mean(sums))
+
+
+class Quantised(Scorer):
+    """Scores layers by running each with its operands quantised."""
+
+    def __init__(self, quantisations: Mapping[str, Quantisation]) -> None:
+        super().__init__()
+        self._quantisations = quantisations
+
+    def add(self, visit: Visit, backward: Backward) -> None:
+        call, node = visit.call, visit.call.node
+        if (quantisation := self._quantisations.get(name_of(node))) is None or 0 not in visit.of_results:
+            return
+        changed = {quantisation.operand: _as_quantised(call.inputs[quantisation.operand], quantisation)}
+        if layer := layer_of(node):
+            result, owner = _layer_as_quantised(call, layer, quantisation, changed), node
+        else:  # An Add reads its residual input in 8 bits only while a layer does so too.
+            readers = (each for each in present_inputs(node)[quantisation.operand].consumers() if layer_of(each))
+            result, owner = (
+                call.rerun(changed),
+                next((each for each in readers if each.name in self._quantisations), node),
+            )
+        self.errors[name_of(owner),] += _effect(call, result, visit.of_results[0], None)
+
+
+def _as_quantised(activation: NDArray[Any], quantisation: Quantisation) -> NDArray[Any]:
+    if quantisation.activation is None or quantisation.scale is None:
+        return activation
+    smoothed = (
+        np.ldexp(activation, -np.array(quantisation.smoothing, np.int32)) if quantisation.smoothing else activation
+    )
+    return quantisation.activation.rounded(smoothed, quantisation.scale)
+
+
+def _layer_as_quantised(call: Call, layer: Layer, quantisation: Quantisation, changed: dict[int, Any]) -> NDArray[Any]:
+    if quantisation.weights:
+        changed[1] = layer.in_own_layout(quantisation.weights.restored(layer.smoothed(quantisation.smoothing)))
+    result: NDArray[Any] = call.rerun(changed)
+    if quantisation.offsets:
+        result += np.array(quantisation.offsets, np.float32).reshape(_channels_of(call))
+    return result
+
+
+def _effect(call: Call, result: NDArray[Any], gradients: Gradients, constant: int | None) -> float:
+    """Returns the error of a changed result. A weight errs alike at every position, so positions add up unsquared."""
+    is_elementwise = constant is not None and call.op in BROADCASTING_OPS
+    shape = call.inputs[constant].shape if is_elementwise and constant is not None else _channels_of(call)
+    with np.errstate(all="ignore"):
+        change = np.where(result == call.y, 0, result - call.y) if constant is not None else result - call.y
+        effects = (np.nan_to_num(summed_to(_without_nans(change * each), shape)) for each in gradients)
+        return sum(map(_sum_of_squares, effects)) / len(gradients)
+
+
+def _channels_of(call: Call) -> tuple[int, ...]:
+    """Returns the shape of one number for each channel of the result."""
+    shape = call.y.shape
+    has_channels_first = call.op in MAC_OPS - MATRIX_OPS or call.op in ("BatchNormalization", "InstanceNormalization")
+    return (shape[1], *[1] * (len(shape) - 2)) if has_channels_first and shape[1:] else shape[-1:]
+
+
+def _without_nans(tensor: NDArray[Any]) -> NDArray[Any]:
+    """A NaN is an infinite change that nothing depends on, or a value that the FP32 model does not have either."""
+    return np.where(np.isnan(tensor), 0, tensor) if np.isnan(tensor.sum()) else tensor
+
+
+def _sum_of_squares(tensor: NDArray[Any]) -> float:
+    flat = tensor.ravel()
+    total = float(np.einsum("i,i->", flat, flat))
+    return total if np.isfinite(total) else squares(_without_nans(flat))

@@ -1,0 +1,132 @@
+"""Predicts what each node adds to the drift. A prediction ranks well and sizes badly, so only a run gives a verdict."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_amp.analysis.dataflow import Dataflow
+from onnx_amp.graph.interface import input_specs
+from onnx_amp.graph.walk import all_nodes, name_of, nodes_inside
+from onnx_amp.options.choices import Precision
+from onnx_amp.rewrite.widen import widen_under_the_same_names
+from onnx_amp.runtimes.kernels import KernelError, Kernels
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.tuning.backward import Backward, Seeds
+from onnx_amp.tuning.faults import Faults, operands_of, steps_before_labels
+from onnx_amp.tuning.scorers import Errors, Scorer, mean_of
+from onnx_amp.tuning.storage import Shifts, Storage
+from onnx_amp.tuning.tape import Tape, has_a_body
+
+# Work is counted in multiply-accumulates, and not in seconds, so that every machine makes the same prediction.
+_WORK_AT_ONCE, USUAL_WORK = 8e9, 12e9
+_MOST_SLICES, _MOST_PROBES = 8, 4
+
+
+@dataclass
+class Prediction:
+    errors: list[Errors]
+    """Each scorer has its own."""
+    blind: set[str] = field(default_factory=set)
+    """The prediction says too little about these nodes. They did not run, or lie in or before one that has no rule."""
+
+
+class Sensitivity:
+    """Predicts for one graph. Nodes go by their own names."""
+
+    def __init__(self, source: ir.Model, linked: Collection[str] = (), most_work: float = USUAL_WORK) -> None:
+        """`linked` names the outputs that only feed a later run. Together they count as one."""
+        self._model, self._most_work = source.clone(), most_work
+        widen_under_the_same_names(self._model)
+        self._graph, self._kernels = self._model.graph, Kernels(self._model)
+        self._constants = Dataflow(self._model).constants
+        passed_on = [value for value in self._graph.outputs if value.name in linked]
+        counts = {value: 1 / len(passed_on) if value in passed_on else 1.0 for value in self._graph.outputs}
+        self._seeds = Seeds(counts, operands_of(steps_before_labels(self._graph)))
+
+    def storage(self, precision: Precision, low: Mapping[str, Shifts]) -> Storage:
+        return Storage(self._model, precision, low, self._is_constant)
+
+    def predict(
+        self, runs: Sequence[Arrays], work: float, scorers: Callable[[], Sequence[Scorer]], row: int = 0
+    ) -> Prediction:
+        """Averages over the `runs`, each of which takes about this much `work`. A large batch is cut from `row` on."""
+        found, blind, ran = [], set[ir.Node](), set[ir.Node]()
+        slices = [each for feeds in runs for each in self._slices(feeds, work, row)]
+        probes = min(max(int(self._most_work / max(sum(share for _, share in slices) * work, 1)), 1), _MOST_PROBES)
+        try:
+            for feeds, _ in slices:
+                tape = Tape(self._graph, self._kernels, feeds)
+                ran.update(step.node for step in tape.record())
+                errors, unseen = self._scored(tape, self._seeds, probes, scorers())
+                found.append(errors)
+                blind.update(unseen)
+        except KernelError:
+            ran.clear()
+        blind.update(node for node in all_nodes(self._graph) if node not in ran and node.inputs)
+        means = [mean_of([each[scorer] for each in found]) for scorer in range(len(scorers()))]
+        return Prediction(means, set(map(name_of, blind)))
+
+    def behind_faults(
+        self, runs: Sequence[Arrays], storage: Storage, scorer: Callable[[], Scorer], *, is_broken: bool
+    ) -> Iterator[Errors]:
+        """Yields how much each node moves the operands at fault, in no unit. `storage` is that of the failed run.
+
+        Where the outputs are not broken, the faults are the steps that were crossed.
+        """
+        for feeds in runs:
+            tape = Tape(self._graph, self._kernels, feeds)
+            faults = Faults(tape, storage)
+            with suppress(KernelError):
+                for step in tape.record():
+                    faults.follow(step)
+                if operands := faults.broken if is_broken else faults.flipped:
+                    yield self._scored(tape, Seeds(operands=operands), 1, [scorer()])[0][0]
+
+    def behind_steps(
+        self, runs: Sequence[Arrays], find: Callable[[ir.Graph], list[ir.Node]], scorer: Callable[[], Scorer]
+    ) -> Iterator[Errors]:
+        """Does the same for steps that are found from the graph alone, whether or not this input crosses them."""
+        operands = operands_of(find(self._graph))
+        for feeds in runs if operands else ():
+            tape, ahead = Tape(self._graph, self._kernels, feeds), {node for node, _ in operands}
+            with suppress(KernelError):
+                for step in tape.record():
+                    ahead.discard(step.node)
+                    if not ahead:
+                        break
+                yield self._scored(tape, Seeds(operands=operands), 1, [scorer()])[0][0]
+
+    def _scored(
+        self, tape: Tape, seeds: Seeds, probes: int, scorers: Sequence[Scorer]
+    ) -> tuple[list[Errors], Iterable[ir.Node]]:
+        backward = Backward(tape, seeds, probes, self._is_constant)
+        for visit in backward:
+            for scorer in scorers:
+                scorer.add(visit, backward)
+        bodies = (inner for node in backward.blind if has_a_body(node) for inner in nodes_inside(node))
+        return [scorer.errors for scorer in scorers], [*backward.blind, *bodies]
+
+    def _is_constant(self, value: ir.Value) -> bool:
+        return value in self._constants or (value.is_initializer() and not value.is_graph_input())
+
+    def _slices(self, feeds: Arrays, work: float, row: int) -> list[tuple[Arrays, float]]:
+        """Returns some slices of a batch, each with its share of the work. Rows that are no batch stay together."""
+        axes = {spec.name: spec.shape[0] for spec in input_specs(self._model) if spec.shape and len(spec.shape) > 1}
+        first = next((name for name, axis in axes.items() if name in feeds and not isinstance(axis, int)), None)
+        if first is None or work <= _WORK_AT_ONCE or (rows := len(feeds[first])) < 2:
+            return [(feeds, 1.0)]
+        batched = [
+            name for name, feed in feeds.items() if _has_rows(feed, rows) and not isinstance(axes.get(name), int)
+        ]
+        size = max(int(rows * _WORK_AT_ONCE / work), 1)
+        count = min(max(round(self._most_work * rows / (work * size)), 1), _MOST_SLICES)
+        parts = [np.arange(row + start, row + start + size) % rows for start in range(0, rows, size)[:count]]
+        return [(feeds | {name: feeds[name][part] for name in batched}, size / rows) for part in parts]
+
+
+def _has_rows(feed: Any, rows: int) -> bool:
+    return isinstance(feed, np.ndarray) and feed.shape[:1] == (rows,)
