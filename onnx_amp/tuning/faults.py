@@ -38,7 +38,7 @@ class Faults:
         self._tape, self._storage = tape, storage
         self._rounded: Tensors = {}
         self.broken: Operands = {}
-        """These operands gave a new NaN or infinity. The elements that did so have a weight."""
+        """These operands overflowed, or gave a new NaN or infinity. The elements that did so have a weight."""
         self.flipped: Operands = {}
         """These operands crossed a step."""
 
@@ -50,6 +50,8 @@ class Faults:
             is_rounded = value is not None and storage.rounds_result(value)
             needs_rounding = storage.rounds_input(node, index) and is_real(operand) and not is_rounded
             operands.append(storage.rounded(operand, storage.shift(node, index)) if needs_rounding else operand)
+            if (overflowed := _newly_broken(exact[index], operands[index])) is not None:
+                self.broken[node, index], operands[index] = overflowed.astype(np.float32), exact[index]
         self._rounded = {value: each for value, each in self._rounded.items() if value in tape.alive}
         if all(mine is theirs for mine, theirs in zip(operands, exact, strict=True)):
             results = {value: tape.alive[value] for value in node.outputs}

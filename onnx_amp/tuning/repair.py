@@ -26,17 +26,18 @@ from onnx_amp.tuning.faults import steps_before_counts
 from onnx_amp.tuning.findings import SearchSummary
 from onnx_amp.tuning.predictor import Predictor, Which
 from onnx_amp.tuning.scorers import Accumulators, Errors, Rounding, Scorer
-from onnx_amp.tuning.search import Found, Search
+from onnx_amp.tuning.search import Effort, Found, Search
 from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSettings, Trials
 from onnx_amp.validation.judge import Judge, drifting_samples, only_low_sums_fail
 from onnx_amp.validation.stress import LargestInput, failed_stress, only_stress_fails
 
 _NODES, _ACCUMULATORS = range(2)  # These are the places of the two scorers.
 _ELEMENTWISE_COST = 0.02  # All the other nodes cost this much in FP32, where all the multiply-accumulates cost 1.
+_MOST_ROUNDS = 4  # Each ends with the whole verdict. The last one leaves nothing to chance.
 _WHOLLY_WRONG = 0.5  # This is a drift.
 _SAFE_FROM_FAULTS = 0.01  # An operand that broke an output may then move by this share of what it did.
 _CAUTION = 0.25  # FP16 accumulators get this share of the squared drift that is left.
-_RUNS_WITH_ACCUMULATORS, _LEAST_GAIN_WITH_ACCUMULATORS = 3, 0.3  # One FP32 accumulator too many costs little.
+_EFFORT_ON_ACCUMULATORS = Effort(runs=3, trials=0, least_gain=0.3)  # One FP32 accumulator too many costs little.
 
 
 class Repair:
@@ -73,28 +74,28 @@ class Repair:
         hard = [each.name for each in self._reference.stress if isinstance(each, LargestInput)]
         hard = hard if only_low_sums_fail(missed) else []  # That check does not say which input it failed on.
         worst = drifting_samples(missed, self._reference.samples)[0]
-        splits = [everything]
+        searched = everything
         if only_stress_fails(missed):
-            splits.insert(0, [])
+            searched = []
         elif self._reference.has_separate_samples and len(everything) >= FEWEST_TO_SPLIT:
-            splits.insert(0, sorted({worst, *everything[worst % 2 :: 2][: MOST_SEARCHED - 1]}))
-        kept = accumulated = Nodes()
-        plan, validation = self._first, missed
-        for searched in splits:
-            hard += [each.name for each in failed_stress(validation)]
+            searched = sorted({worst, *everything[worst % 2 :: 2][: MOST_SEARCHED - 1]})
+        kept, accumulated, validation, is_met = Nodes(), Nodes(), missed, True
+        for rounds_left in reversed(range(_MOST_ROUNDS)):
+            hard += [each.name for each in (failed_stress(validation) if rounds_left else self._reference.stress)]
             self._settings = SearchSettings(searched, [index for index in everything if index not in searched], hard)
-            if self._lacks_accumulators(validation, kept, accumulated):
-                accumulated = self._to_accumulate(kept, accumulated, validation)
-            else:
+            if not self._lacks_accumulators(validation, kept, accumulated):
                 kept, result, is_met = self._to_keep(kept, validation)
                 accumulated = self._likely_to_accumulate(kept, result) if is_met else Nodes()
+            elif rounds_left:
+                accumulated = self._to_accumulate(kept, accumulated, validation)
+            if not rounds_left:
+                accumulated = Nodes(self._open_accumulators(kept))
             plan = self._conversion.plan(self._nodes_of(kept), accumulated)
             validation = self._trials.validate(plan, self._settings)
-            if validation.passed or self._trials.timed_out:
+            if validation.passed or self._trials.timed_out or not is_met:
                 break
-        if self._lacks_accumulators(validation, kept, accumulated) and not self._trials.timed_out:
-            plan = self._best_case(kept)
-            validation = self._trials.validate(plan, self._settings)
+            if not only_stress_fails(validation):  # The held-out samples have had their say, and now steer too.
+                searched = everything
         moved = [name for name, leader in self._leaders.items() if leader in kept]
         return plan, validation, self._trials.summary(moved, self._settings)
 
@@ -122,13 +123,7 @@ class Repair:
             self._predict_on(self._predictor.telling_input(result, self._settings.samples))
             yield {(): failed.drift**2} | self._accumulator_errors(kept)
 
-        search = Search(
-            costs,
-            self._judge.budget.max_drift,
-            explain,
-            most_runs=_RUNS_WITH_ACCUMULATORS,
-            least_gain=_LEAST_GAIN_WITH_ACCUMULATORS,
-        )
+        search = Search(costs, self._judge.budget.max_drift, explain, effort=_EFFORT_ON_ACCUMULATORS)
         plan = partial(self._conversion.plan, self._nodes_of(kept))
         found = self._trials.search("products to sum in FP32", search, plan, self._settings, {start: failed})
         return found.kept if found.is_met or self._trials.timed_out else Nodes(costs)
@@ -165,8 +160,8 @@ class Repair:
     def _blame(self, faults: Iterable[Errors], kept: Nodes, drift: float) -> None:
         """Turns each node's share in a fault into an error. An output that is wholly wrong leaves nothing to trade."""
         for shares in map(self._by_leader, faults):
-            total = predicted({nodes: share for nodes, share in shares.items() if share < math.inf}, kept)
-            if drift >= _WHOLLY_WRONG:
+            total = predicted(shares, kept)
+            if drift >= _WHOLLY_WRONG or total == math.inf:  # An infinite share is an overflow, and is the whole cause.
                 needed = cheapest(self._search.costs, shares, total * _SAFE_FROM_FAULTS**2)
                 self._faults |= {(name,): math.inf for name in self._search.costs if name in needed}
             elif total:

@@ -7,8 +7,7 @@ runs, so a slower machine gets the same answer. An answer has always been run be
 import bisect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -16,10 +15,6 @@ from onnx_amp.metrics import Validation
 from onnx_amp.tuning.choice import Nodes, cheapest, predicted, worst_of
 from onnx_amp.tuning.scorers import Errors
 
-MOST_RUNS = 6
-MOST_TRIALS = 32
-"""This many more runs may measure what the prediction cannot."""
-_LEAST_GAIN = 0.0025  # of the cost of keeping everything
 _FARTHEST = 0.75  # of the way from a pass to a miss, since a task's metric moves in steps
 _SURPRISE = 8.0  # On other samples, a drift is up to this many times its prediction.
 _HARMLESS = 0.1  # of the budget's square
@@ -27,6 +22,15 @@ _HARMLESS = 0.1  # of the budget's square
 
 class OutOfTimeError(Exception):
     """The user's time limit is reached, so no more may be run or predicted."""
+
+
+class Effort(NamedTuple):
+    runs: int = 6
+    """Each round runs at most this many of the prediction's choices."""
+    trials: int = 32
+    """This many more runs in all may measure what the prediction cannot."""
+    least_gain: float = 0.0025
+    """A run must promise to save this share of the cost of keeping everything."""
 
 
 class Found(NamedTuple):
@@ -48,12 +52,11 @@ class Search:
     explain: Explain = lambda kept, result: ()
     blind: Collection[str] = ()
     """`explain` adds the nodes that it cannot score to this, and they are measured by trials."""
-    most_runs: int = MOST_RUNS
-    least_gain: float = _LEAST_GAIN
-    trials_left: int = MOST_TRIALS
+    effort: Effort = field(default_factory=Effort)
 
     def __post_init__(self) -> None:
         self._everything, self._measured = Nodes(self.costs), set[str]()
+        self._trials_left = self.effort.trials
         self.errors: Errors = {}
         self._learnt: Errors = {}
         """Runs have shown these errors to be at least this large."""
@@ -67,12 +70,15 @@ class Search:
         """
         self._judge, self._aim, self._results = judge, aim, dict(known)
         self._aimed = list(known)[-1:]
-        with suppress(OutOfTimeError):
-            while len(self._aimed) <= self.most_runs and (kept := self._next(self._aimed[-1])) is not None:
+        try:
+            while len(self._aimed) <= self.effort.runs and (kept := self._next(self._aimed[-1])) is not None:
                 self._result(kept)
                 self._aimed.append(kept)
             if not self._passing():
                 self._result(self._everything)
+        except OutOfTimeError:
+            if self._everything not in self._aimed:  # It was only a check, and is no answer until nothing else is.
+                self._results.pop(self._everything, None)
         passing = self._passing()
         best = min(passing, key=self._cost) if passing else min(self._results, key=lambda k: self._results[k].excess)
         return Found(best, self._results[best], bool(passing))
@@ -89,7 +95,7 @@ class Search:
             self._measure([name for name in self.costs if name not in kept])
             kept = cheapest(self.costs, self.errors, self._room())
         best = min(map(self._cost, self._passing()), default=math.inf)
-        gains = best - self._cost(kept) > self.least_gain * self._cost(self._everything)
+        gains = best - self._cost(kept) > self.effort.least_gain * self._cost(self._everything)
         return kept if gains and kept not in self._aimed else None
 
     def _is_a_surprise(self, kept: Nodes) -> bool:
@@ -122,26 +128,33 @@ class Search:
 
     def _room(self) -> float:
         """Returns the predicted error that should just pass, from the runs that are nearest to that on either side."""
-        runs = sorted((predicted(self.errors, kept), self._results[kept].excess) for kept in self._aimed)
-        low, below = max((run for run in runs if run[1] <= 1), default=(0.0, 0.0))
+        runs = sorted((predicted(self.errors, kept), self._excess(kept)) for kept in self._aimed)
+        low, below = max((run for run in runs if run[1] <= 1), default=(0.0, math.inf))
         misses = [run for run in runs if run[1] > 1 and run[0] > low]
         high, above = min(misses, default=(math.inf, math.inf))
         if not low:
-            room = high * (self._aim / above) ** 2 if high * above < math.inf else (self._aim * self.max_drift) ** 2
+            is_sized = high * above < math.inf and below == math.inf
+            room = high * (self._aim / above) ** 2 if is_sized else min((self._aim * self.max_drift) ** 2, high / 4)
             # Each miss in a row lengthens the step, so that the runs do not end before one passes.
-            return float(min(room, high * self._aim**2) / 2 ** (2 ** max(len(misses) - 2, 0) - 1))
+            return float(room / 2 ** (2 ** max(len(misses) - 2, 0) - 1))
         if high == math.inf:
             return low * (self._aim / max(below, self._aim / _SURPRISE)) ** 2
         way = math.log(self._aim / below) / math.log(above / below) if 0 < below * above < math.inf else 0.5
         return float(low * (high / low) ** min(way, _FARTHEST))
+
+    def _excess(self, kept: Nodes) -> float:
+        """A changed answer puts a run far over its limit at once, so the drift tells better how far off it is."""
+        result = self._results[kept]
+        by_drift = result.smooth_drift / self._unit
+        return min(result.excess, by_drift) if by_drift > 1 else result.excess
 
     def _measure(self, nodes: Sequence[str]) -> None:
         """Lowers these nodes alone, and halves the costliest group that does harm while there are trials left."""
         self._measured.update(nodes)
         if not nodes or self._fails(self._everything):
             return
-        groups = {tuple(nodes): self._error_of(nodes) if self.trials_left > 0 else math.inf}
-        while self.trials_left > 0 and (divisible := list(filter(lambda g: self._is_divisible(g, groups[g]), groups))):
+        groups = {tuple(nodes): self._error_of(nodes) if self._trials_left > 0 else math.inf}
+        while self._trials_left > 0 and (divisible := list(filter(lambda g: self._is_divisible(g, groups[g]), groups))):
             group = max(divisible, key=self._cost)
             error, spent = groups.pop(group), list(accumulate(self.costs[name] for name in group))
             middle = min(bisect.bisect_left(spent, spent[-1] / 2) + 1, len(group) - 1)
@@ -154,7 +167,7 @@ class Search:
         self._learnt, self.errors = worst_of(self._learnt, errors), worst_of(self.errors, errors)
 
     def _is_divisible(self, group: Sequence[str], error: float) -> bool:
-        is_costly = self._cost(group) > _LEAST_GAIN * self._cost(self._everything)
+        is_costly = self._cost(group) > self.effort.least_gain * self._cost(self._everything)
         return len(group) > 1 and is_costly and error > _HARMLESS * self._unit**2
 
     def _error_of(self, nodes: Sequence[str]) -> float:
@@ -162,7 +175,7 @@ class Search:
             result = self._result(kept)
             return min(max(result.excess * self._unit, result.smooth_drift), 1e100) ** 2
 
-        self.trials_left -= 1
+        self._trials_left -= 1
         return max(squared(self._everything.difference(nodes)) - squared(self._everything), 0.0)
 
     def _result(self, kept: Nodes) -> Validation:

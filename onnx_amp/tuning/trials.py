@@ -75,7 +75,7 @@ class Trials:
         settings: SearchSettings,
         known: Mapping[Nodes, Validation],
     ) -> Found:
-        with progress.task(f"Searching for {sought}", search.most_runs) as advance:
+        with progress.task(f"Searching for {sought}", search.effort.runs) as advance:
 
             def judge(kept: Nodes) -> Validation:
                 self.require_time()

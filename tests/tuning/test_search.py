@@ -1,4 +1,5 @@
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -106,7 +107,7 @@ def test_a_faster_clock_gives_the_same_bytes(monkeypatch):
 
     usual = conversions()
     for name in "monotonic", "perf_counter", "time":
-        monkeypatch.setattr(time, name, lambda clock=getattr(time, name): 200 * clock())
+        monkeypatch.setattr(time, name, partial(lambda clock: 200 * clock(), getattr(time, name)))
     assert conversions() == usual
 
 
@@ -155,13 +156,14 @@ def test_a_value_that_vanishes_on_its_way_to_a_division_is_found_by_one_trace():
 
 def test_a_step_that_rounding_crosses_is_traced_to_what_feeds_it():
     model = with_trunk(
-        "score = MatMul(t0, w) level = Floor(score) odd = Mod<fmod=1>(level, two) y = Add(t8, odd)",
-        w=weight(64, 64) * 30,
-        two=2.0,
+        "h = MatMul(t0, w) up = Add(h, c) score = Add(up, d) level = Sign(score) y = Add(t8, level)",
+        w=weight(64, 64),
+        c=500.0,
+        d=-500.0,
     )
-    result = converted(model, data=samples(2))
+    result = converted(model, data=samples(2), level="O2")
     assert result.report.search.trials <= 3
-    assert "score" in result.report.search.kept
+    assert "up" in result.report.search.kept
     assert low(result) >= TRUNK
 
 
