@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from onnx_amp.tuning.scorers import Errors
 
 Nodes = frozenset[str]
-_DEAREST = 1000  # No node may take more than this many times as large a share of the room as it has of the cost.
+_DEAREST = 250  # No node may take more than this many times as large a share of the room as it has of the cost.
 
 
 def predicted(errors: Errors, kept: Nodes) -> float:

@@ -80,7 +80,7 @@ class Rounding(Scorer):
         if constants and 0 in visit.of_results and (visit.of_inputs or call.op not in _KEEPING_VALUES):
             rounded = {i: self._storage.rounded(call.inputs[i], self._storage.shift(node, i)) for i in constants}
             if not all(np.array_equal(each, call.inputs[index]) for index, each in rounded.items()):
-                error = _effect(call, call.rerun(rounded), visit.of_results[0], constants[0])
+                error = _error_of_weights(call, call.rerun(rounded), visit.of_results[0], constants[0])
                 self.errors[tuple(rounding(constants[0]))] += error
 
     def _score_read(
@@ -162,7 +162,7 @@ class Quantised(Scorer):
                 call.rerun(changed),
                 next((each for each in readers if each.name in self._quantisations), node),
             )
-        self.errors[name_of(owner),] += _effect(call, result, visit.of_results[0], None)
+        self.errors[name_of(owner),] += _error_of_operands(call, result, visit.of_results[0])
 
 
 def _as_quantised(activation: NDArray[Any], quantisation: Quantisation) -> NDArray[Any]:
@@ -183,14 +183,24 @@ def _layer_as_quantised(call: Call, layer: Layer, quantisation: Quantisation, ch
     return result
 
 
-def _effect(call: Call, result: NDArray[Any], gradients: Gradients, constant: int | None) -> float:
-    """Returns the error of a changed result. A weight errs alike at every position, so positions add up unsquared."""
-    is_elementwise = constant is not None and call.op in BROADCASTING_OPS
-    shape = call.inputs[constant].shape if is_elementwise and constant is not None else _channels_of(call)
+def _error_of_weights(call: Call, result: NDArray[Any], gradients: Gradients, constant: int) -> float:
+    """A weight errs alike at every position, so the positions add up before they are squared."""
+    shape = call.inputs[constant].shape if call.op in BROADCASTING_OPS else _channels_of(call)
     with np.errstate(all="ignore"):
-        change = np.where(result == call.y, 0, result - call.y) if constant is not None else result - call.y
-        effects = (np.nan_to_num(summed_to(_without_nans(change * each), shape)) for each in gradients)
-        return sum(map(_sum_of_squares, effects)) / len(gradients)
+        change = result - call.y
+        return float(np.mean([_sum_of_squares(summed_to(_without_nans(change * each), shape)) for each in gradients]))
+
+
+def _error_of_operands(call: Call, result: NDArray[Any], gradients: Gradients) -> float:
+    """An activation's error also reaches all the channels of its position, so those too add up unsquared."""
+    channels, errors = _channels_of(call), []
+    with np.errstate(all="ignore"):
+        change = result - call.y
+        for effect in (_without_nans(change * each) for each in gradients):
+            by_channel, by_position = summed_to(effect, channels), effect.sum(-len(channels) if channels else None)
+            # Both sums hold each element's own square.
+            errors.append(_sum_of_squares(by_channel) + max(_sum_of_squares(by_position) - _sum_of_squares(effect), 0))
+    return float(np.mean(errors))
 
 
 def _channels_of(call: Call) -> tuple[int, ...]:

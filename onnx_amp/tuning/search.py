@@ -16,6 +16,7 @@ from onnx_amp.tuning.choice import Nodes, cheapest, predicted, worst_of
 from onnx_amp.tuning.scorers import Errors
 
 _FARTHEST = 0.75  # of the way from a pass to a miss, since a task's metric moves in steps
+_NEAR_MISS = 1.1  # Up to this excess, a better aim will do without a better prediction.
 _SURPRISE = 8.0  # On other samples, a drift is up to this many times its prediction.
 _HARMLESS = 0.1  # of the budget's square
 
@@ -88,7 +89,8 @@ class Search:
         if not (last or self._fails(last)):
             return None
         if self._fails(last):
-            self._account_for(last)
+            if not self.errors or self._results[last].excess > _NEAR_MISS:
+                self._account_for(last)
             self._correct_by(last)
         kept = cheapest(self.costs, self.errors, self._room())
         if kept in self._results and self._fails(kept):  # The prediction has nothing left to offer.

@@ -22,7 +22,7 @@ from onnx_amp.tuning.storage import Shifts, Storage
 from onnx_amp.tuning.tape import Tape, has_a_body
 
 # Work is counted in multiply-accumulates, and not in seconds, so that every machine makes the same prediction.
-_WORK_AT_ONCE, USUAL_WORK = 8e9, 12e9
+_WORK_AT_ONCE, USUAL_WORK = 18e9, 12e9
 _MOST_SLICES, _MOST_PROBES = 8, 4
 
 
@@ -111,18 +111,19 @@ class Sensitivity:
         return [scorer.errors for scorer in scorers], [*backward.blind, *bodies]
 
     def _is_constant(self, value: ir.Value) -> bool:
-        return value in self._constants or (value.is_initializer() and not value.is_graph_input())
+        return value in self._constants or value.is_initializer()
 
     def _slices(self, feeds: Arrays, work: float, row: int) -> list[tuple[Arrays, float]]:
         """Returns some slices of a batch, each with its share of the work. Rows that are no batch stay together."""
         axes = {spec.name: spec.shape[0] for spec in input_specs(self._model) if spec.shape and len(spec.shape) > 1}
         first = next((name for name, axis in axes.items() if name in feeds and not isinstance(axis, int)), None)
-        if first is None or work <= _WORK_AT_ONCE or (rows := len(feeds[first])) < 2:
+        at_once = min(_WORK_AT_ONCE, self._most_work)
+        if first is None or work <= at_once or (rows := len(feeds[first])) < 2:
             return [(feeds, 1.0)]
         batched = [
             name for name, feed in feeds.items() if _has_rows(feed, rows) and not isinstance(axes.get(name), int)
         ]
-        size = max(int(rows * _WORK_AT_ONCE / work), 1)
+        size = max(int(rows * at_once / work), 1)
         count = min(max(round(self._most_work * rows / (work * size)), 1), _MOST_SLICES)
         parts = [np.arange(row + start, row + start + size) % rows for start in range(0, rows, size)[:count]]
         return [(feeds | {name: feeds[name][part] for name in batched}, size / rows) for part in parts]

@@ -1,6 +1,7 @@
 """ONNX's own node tests, converted: every operator, in every form that its authors thought of."""
 
 import warnings
+from functools import partial
 
 import numpy as np
 import onnx
@@ -9,8 +10,14 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import onnx_amp
+from onnx_amp.graph.ops import LINEAR_OPS
+from onnx_amp.graph.prepare import prepare
+from onnx_amp.graph.walk import all_nodes
+from onnx_amp.options.choices import Precision
 from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes.cpu import CpuRunner
+from onnx_amp.tuning.scorers import Accumulators, Rounding
+from onnx_amp.tuning.sensitivity import Sensitivity
 from tests.analysis.watching import Watched
 
 TOLERANCE = 2e-2
@@ -141,3 +148,28 @@ def test_no_operator_leaves_its_bound_or_its_shape(cases):
                 bounded += all(watched.prover.bounds.peak(value) < np.inf for value in watched.values.values())
     assert wrong == []
     assert bounded > len(cases)
+
+
+def test_a_prediction_and_a_trace_take_every_operator(cases):
+    """Where no rule covers a node they must say so, and never raise or give a NaN."""
+    faults, predicted = {}, 0
+    for name, model, feeds, _ in cases:
+        graph = prepare(model).model
+        nodes = all_nodes(graph.graph)
+        sensitivity = Sensitivity(graph)
+        storage = sensitivity.storage(Precision.FP16, dict.fromkeys(node.name for node in nodes))
+        scorers = partial(scorers_of, storage, [node.name for node in nodes if node.op_type in LINEAR_OPS])
+        try:
+            prediction = sensitivity.predict([feeds], 1e12, scorers)
+            for is_broken in False, True:
+                list(sensitivity.behind_faults([feeds], storage, partial(Rounding, storage), is_broken=is_broken))
+            assert all(error >= 0 for errors in prediction.errors for error in errors.values())
+            predicted += not prediction.blind
+        except Exception as error:
+            faults[name] = repr(error)
+    assert not faults
+    assert predicted > 0.7 * len(cases)
+
+
+def scorers_of(storage, products):
+    return [Rounding(storage), Accumulators(products)]
