@@ -200,3 +200,8 @@ class Validation(Record):
     def drift(self) -> float:
         """Returns the worst output's drift, or 0 when no output is floating-point."""
         return max((output.drift for output in self.outputs if output.drift is not None), default=0.0)
+
+    @property
+    def steady_drift(self) -> float:
+        """Returns a figure by which two runs can be compared. The worst part's drift is too unsteady for that."""
+        return self.drift or self.smooth_drift

@@ -125,14 +125,12 @@ class EightBitSearch:
         least = self._trials.briefly(self._plan(best), samples)
         for technique in progress.track(list(Technique), "Choosing how to quantise"):
             tried = quantisations(self._layers, spreads, self._scheme, [*used, technique])
-            if tried != best and _drift(result := self._trials.briefly(self._plan(tried), samples)) < _drift(least):
+            if (
+                tried != best
+                and (result := self._trials.briefly(self._plan(tried), samples)).steady_drift < least.steady_drift
+            ):
                 used, best, least = [*used, technique], tried, result
         return used, best, least
-
-
-def _drift(validation: Validation) -> float:
-    """Returns the drift of the whole output, where there is one. The worst part's is too unsteady to compare."""
-    return validation.drift or validation.smooth_drift
 
 
 def measure_spreads(source: ir.Model, layers: Sequence[Layer], samples: Samples) -> ChannelHistograms:

@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_amp.analysis.dataflow import reach
 from onnx_amp.formats.plan import Quantisation
 from onnx_amp.graph.eight_bit import Layer, layer_of
-from onnx_amp.graph.ops import BROADCASTING_OPS, CAST_OPS, EXACT_OPS, MAC_OPS, MATRIX_OPS
+from onnx_amp.graph.ops import BROADCASTING_OPS, CAST_OPS, EXACT_OPS, MAC_OPS, MATRIX_OPS, op_of
 from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.metrics.distance import squares
@@ -155,14 +156,22 @@ class Quantised(Scorer):
             return
         changed = {quantisation.operand: _as_quantised(call.inputs[quantisation.operand], quantisation)}
         if layer := layer_of(node):
-            result, owner = _layer_as_quantised(call, layer, quantisation, changed), node
-        else:  # An Add reads its residual input in 8 bits only while a layer does so too.
-            readers = (each for each in present_inputs(node)[quantisation.operand].consumers() if layer_of(each))
-            result, owner = (
-                call.rerun(changed),
-                next((each for each in readers if each.name in self._quantisations), node),
-            )
-        self.errors[name_of(owner),] += _error_of_operands(call, result, visit.of_results[0])
+            result, owners = _layer_as_quantised(call, layer, quantisation, changed), [node]
+        else:
+            result, owners = call.rerun(changed), self._layers_around(node, quantisation.operand)
+        error = _error_of_operands(call, result, visit.of_results[0])
+        for owner in owners:
+            self.errors[name_of(owner),] += error
+
+    def _layers_around(self, add: ir.Node, residual: int) -> list[ir.Node]:
+        """Returns a layer that reads the Add's residual input, and one that reads its result.
+
+        The Add reads 8 bits only while both do. So keeping either one saves its error, which counts for each.
+        """
+        after = reach([add], ir.Node.successors, lambda node: op_of(node) == "Relu")
+        readers = present_inputs(add)[residual].consumers(), [each for node in after for each in node.successors()]
+        layers = ([each for each in nodes if each.name in self._quantisations and layer_of(each)] for nodes in readers)
+        return [each[0] for each in layers if len(each) == 1]
 
 
 def _as_quantised(activation: NDArray[Any], quantisation: Quantisation) -> NDArray[Any]:

@@ -120,7 +120,7 @@ class Search:
         passed = min((kept for kept in self._aimed if not self._fails(kept)), key=self._cost, default=None)
         if passed is None:
             return
-        before, after = (self._results[kept].smooth_drift ** 2 for kept in (passed, failed))
+        before, after = (self._results[kept].steady_drift ** 2 for kept in (passed, failed))
         new = {
             nodes: error for nodes, error in self.errors.items() if passed.issuperset(nodes) > failed.issuperset(nodes)
         }

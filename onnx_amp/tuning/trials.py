@@ -22,7 +22,7 @@ from onnx_amp.validation.reference import CandidateOutputs
 
 FEWEST_TO_SPLIT = 4
 MOST_SEARCHED = 8
-_AIM, _CAUTIOUS_AIM = 0.96, 0.88  # of the budget. The second is for when unseen samples will have the last word.
+_AIM, _CAUTIOUS_AIM = 0.96, 0.9  # of the budget. The second is for when unseen samples will have the last word.
 
 
 class SearchSettings(NamedTuple):
