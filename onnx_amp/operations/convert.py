@@ -52,6 +52,7 @@ from onnx_amp.tuning.eight_bit import EightBitSearch
 from onnx_amp.tuning.findings import TensorPeak
 from onnx_amp.tuning.held_out import refuse_noise
 from onnx_amp.tuning.repair import Repair
+from onnx_amp.tuning.trials import TimeLimit
 from onnx_amp.validation.baseline import judge_baseline
 from onnx_amp.validation.judge import Judge, only_low_sums_fail
 from onnx_amp.validation.largest import BuiltShapes
@@ -140,7 +141,7 @@ def convert(
         settings = ReferenceSettings(built, options.task, options.max_new_tokens, calibrates=True)
         reference = record_reference(driver, conversion.models, samples, settings)
         judge = Judge(reference, runner, budget, rules.target.may_sum_in_fp16)
-        chosen, measured = _plan_on(judge, conversion, report, options.time_limit), reference.ranges
+        chosen, measured = _plan_on(judge, conversion, report, TimeLimit(options.time_limit)), reference.ranges
         if options.baseline:
             report.baseline, report.baseline_summary, report.baseline_error = judge_baseline(judge)
     skeletons = _rewrite(conversion, chosen, measured, report)
@@ -183,18 +184,18 @@ def check_convert_options(options: ConvertOptions, *, has_samples: bool) -> tupl
     return policy, replayed, budget
 
 
-def _plan_on(judge: Judge, conversion: Conversion, report: Report, time_limit: float | None) -> Plan:
+def _plan_on(judge: Judge, conversion: Conversion, report: Report, limit: TimeLimit) -> Plan:
     reference = judge.reference
     conversion.decide(reference.ranges)
     plan = conversion.plan()
     if conversion.has_stale_scales and plan.scheme:
         refuse_noise(reference.samples)
-        plan, validation = EightBitSearch(conversion, judge, plan, plan.scheme, time_limit).rescaled()
+        plan, validation = EightBitSearch(conversion, judge, plan, plan.scheme, limit).rescaled()
         report.warnings.append("The plan's 8-bit scales were for other weights, so they were measured again.")
     elif not conversion.can_search:
         validation = judge(conversion.render(plan))
     else:
-        plan, validation = _searched(judge, conversion, report, time_limit)
+        plan, validation = _searched(judge, conversion, report, limit)
     report.validation = validation
     report.checks += validation.checks
     if not judge.runner.is_emulated:
@@ -202,7 +203,7 @@ def _plan_on(judge: Judge, conversion: Conversion, report: Report, time_limit: f
     return plan
 
 
-def _searched(judge: Judge, conversion: Conversion, report: Report, limit: float | None) -> tuple[Plan, Validation]:
+def _searched(judge: Judge, conversion: Conversion, report: Report, limit: TimeLimit) -> tuple[Plan, Validation]:
     """Mends the 16-bit plan if it misses the budget, and then steps down to the scheme that was asked for, if any."""
     plan = conversion.plan()
     if plan.scheme:

@@ -84,7 +84,7 @@ class ConvertTable(Policy, RolloutOptions):
     time_limit = Option[float | None](
         amount("in seconds from 0 up"),
         None,
-        "Stop the search early, so that the plan depends on the machine's speed. 0 turns it off.",
+        "Stop the search early; the plan then depends on the machine's speed. With 0, nothing is searched.",
         "SECONDS",
         subject=_BUDGET,
     )

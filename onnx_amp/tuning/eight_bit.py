@@ -7,6 +7,7 @@ from functools import partial
 import onnx_ir as ir
 
 from onnx_amp import progress
+from onnx_amp.analysis.dataflow import reach
 from onnx_amp.errors import InputError
 from onnx_amp.execution.observers import TensorObserver, observe
 from onnx_amp.formats.plan import Plan, Quantisation, Rule
@@ -21,12 +22,13 @@ from onnx_amp.text import counted
 from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.findings import Quantising
+from onnx_amp.tuning.gradients import STEPS
 from onnx_amp.tuning.held_out import split_for_scales
 from onnx_amp.tuning.predictor import Predictor
 from onnx_amp.tuning.scorers import Errors, Quantised
 from onnx_amp.tuning.search import Search
 from onnx_amp.tuning.sensitivity import USUAL_WORK
-from onnx_amp.tuning.trials import MOST_SEARCHED, SearchSettings, Trials
+from onnx_amp.tuning.trials import MOST_SEARCHED, SearchSettings, TimeLimit, Trials
 from onnx_amp.validation.judge import Judge, only_low_sums_fail
 from onnx_amp.validation.stress import LargestInput, failed_stress
 
@@ -38,12 +40,10 @@ _LEAST_COST = 1e-4  # of a layer, where all the multiply-accumulates cost 1
 class EightBitSearch:
     """Quantises a lone graph. Every other sample calibrates; the rest choose the techniques, and have the last word."""
 
-    def __init__(
-        self, conversion: Conversion, judge: Judge, fp16: Plan, scheme: Scheme, time_limit: float | None
-    ) -> None:
+    def __init__(self, conversion: Conversion, judge: Judge, fp16: Plan, scheme: Scheme, limit: TimeLimit) -> None:
         [self._graph] = conversion.graphs.values()
         self._judge, self._fp16, self._scheme = judge, fp16, scheme
-        self._trials = Trials(conversion, judge, time_limit, best_case=True)
+        self._limit, self._trials = limit, Trials(conversion, judge, limit, best_case=True)
         self._predictor = partial(Predictor, conversion, judge.reference)
         self._accumulators = conversion.open_accumulators(fp16)
         self._layers = quantisable(self._graph.flow, fp16, scheme)
@@ -59,13 +59,19 @@ class EightBitSearch:
         hard = [each.name for each in self._judge.reference.stress if isinstance(each, LargestInput)]
         quantised = {name: each.quantisation for name, each in self._plan(chosen).nodes.items() if each.quantisation}
         predictor = self._predictor(lambda graph: [Quantised(quantised)], _WORK_PREDICTED)
+        # No gradient passes a step, and the errors of 8 bits are sure to cross one.
+        before_steps = set(map(name_of, reach(self._graph.flow.of_type(STEPS), self._graph.flow.producers)))
 
         def explain(kept: Nodes, failed: Validation) -> Iterator[Errors]:
-            self._trials.require_time()
+            self._limit.require_time()
             predictor.predict_on(predictor.telling_input(failed, settings.samples))
             yield {(): floor**2} | predictor.errors(0)
 
-        search, kept = Search(costs, self._judge.budget.max_drift, explain, predictor.blind), Nodes()
+        def is_blind(name: str) -> bool:
+            return name in predictor.blind or name in before_steps
+
+        search = Search(costs, self._judge.budget.max_drift, explain, is_blind, self._trials.effort)
+        kept = Nodes()
         # In the second round the held-out samples steer the search too, though they still set no scale.
         second = SearchSettings(range(len(self._judge.reference.samples)), [], hard, held_out)
         for settings in SearchSettings(seen[:MOST_SEARCHED], held_out, hard), second:
@@ -78,7 +84,8 @@ class EightBitSearch:
         else:
             plan, validation = self._validated(self._plan(chosen, costs), settings)
         left = [name for name in costs if not plan.nodes[name].quantisation]
-        return plan, validation, Quantising(techniques=list(techniques), search=self._trials.summary(left, settings))
+        summary = self._trials.summary(left, _for_the_verdict(plan, settings))
+        return plan, validation, Quantising(techniques=list(techniques), search=summary)
 
     def rescaled(self) -> tuple[Plan, Validation]:
         """Gives the layers that a replayed plan has in 8 bits new scales, for the weights that it now meets."""
@@ -105,6 +112,7 @@ class EightBitSearch:
 
     def _validated(self, plan: Plan, settings: SearchSettings) -> tuple[Plan, Validation]:
         """The trials leave out FP16 accumulators. If those tip it over, the few FP16 products ask for FP32 ones."""
+        settings = _for_the_verdict(plan, settings)
         validation = self._trials.validate(plan, settings)
         products = [name for name in self._accumulators if not plan.nodes[name].quantisation]
         if not (products and only_low_sums_fail(validation)):
@@ -131,6 +139,12 @@ class EightBitSearch:
             ):
                 used, best, least = [*used, technique], tried, result
         return used, best, least
+
+
+def _for_the_verdict(plan: Plan, settings: SearchSettings) -> SearchSettings:
+    """With no layer in 8 bits, no sample has set a scale, so none must pass by itself."""
+    has_scales = any(each.quantisation for each in plan.nodes.values())
+    return settings if has_scales else settings._replace(held_out=[], apart=[])
 
 
 def measure_spreads(source: ir.Model, layers: Sequence[Layer], samples: Samples) -> ChannelHistograms:

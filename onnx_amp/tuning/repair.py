@@ -27,7 +27,7 @@ from onnx_amp.tuning.findings import SearchSummary
 from onnx_amp.tuning.predictor import Predictor, Which
 from onnx_amp.tuning.scorers import Accumulators, Errors, Rounding, Scorer
 from onnx_amp.tuning.search import Effort, Found, Search
-from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSettings, Trials
+from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSettings, TimeLimit, Trials
 from onnx_amp.validation.judge import Judge, drifting_samples, only_low_sums_fail
 from onnx_amp.validation.stress import LargestInput, failed_stress, only_stress_fails
 
@@ -43,12 +43,10 @@ _EFFORT_ON_ACCUMULATORS = Effort(runs=3, trials=0, least_gain=0.3)  # One FP32 a
 class Repair:
     """Products that hold the same weights are one choice, which goes by the first one's name."""
 
-    def __init__(self, conversion: Conversion, judge: Judge, time_limit: float | None) -> None:
+    def __init__(self, conversion: Conversion, judge: Judge, limit: TimeLimit) -> None:
         self._conversion, self._judge, self._reference = conversion, judge, judge.reference
-        self._trials, self._predictor = (
-            Trials(conversion, judge, time_limit),
-            Predictor(conversion, judge.reference, self._scorers),
-        )
+        self._limit, self._trials = limit, Trials(conversion, judge, limit)
+        self._predictor = Predictor(conversion, judge.reference, self._scorers)
         self._first = conversion.plan()
         graphs = conversion.graphs.items()
         names = {node: qualified(name, name_of(node)) for name, graph in graphs for node in graph.flow.nodes}
@@ -58,14 +56,15 @@ class Repair:
         self._accumulator_costs = {name: own_costs[name] for name in conversion.open_accumulators(self._first)}
         twins = {names[node]: names[each[0][1]] for each in conversion.twins for _, node in each}
         self._leaders: dict[str, str] = {}
-        costs: defaultdict[str, float] = defaultdict(float)
+        self._members: dict[str, list[str]] = {}
         for node, name in names.items():
             if runs_low(node, decision := self._first.nodes[name]) and decision.rule is not Rule.OVERRIDE:
                 self._leaders[name] = twins.get(name, name)
-                costs[self._leaders[name]] += own_costs[name]
+                self._members.setdefault(self._leaders[name], []).append(name)
+        costs = {leader: sum(own_costs[name] for name in members) for leader, members in self._members.items()}
         # A backward pass covers one step, and cannot see how errors add up in a state over many.
-        self._blind = {names[node] for _, graph in graphs for node in _updating_the_state(graph.flow)}
-        self._search = Search(dict(costs), judge.budget.max_drift, self._explain, self._blind)
+        self._in_a_state = {names[node] for _, graph in graphs for node in _updating_the_state(graph.flow)}
+        self._search = Search(costs, judge.budget.max_drift, self._explain, self._is_blind, self._trials.effort)
         self._faults: Errors = {}
 
     def run(self, missed: Validation) -> tuple[Plan, Validation, SearchSummary]:
@@ -92,7 +91,7 @@ class Repair:
                 accumulated = Nodes(self._open_accumulators(kept))
             plan = self._conversion.plan(self._nodes_of(kept), accumulated)
             validation = self._trials.validate(plan, self._settings)
-            if validation.passed or self._trials.timed_out or not is_met:
+            if validation.passed or self._limit.is_reached or not is_met:
                 break
             if not only_stress_fails(validation):  # The held-out samples have had their say, and now steer too.
                 searched = everything
@@ -126,13 +125,13 @@ class Repair:
         search = Search(costs, self._judge.budget.max_drift, explain, effort=_EFFORT_ON_ACCUMULATORS)
         plan = partial(self._conversion.plan, self._nodes_of(kept))
         found = self._trials.search("products to sum in FP32", search, plan, self._settings, {start: failed})
-        return found.kept if found.is_met or self._trials.timed_out else Nodes(costs)
+        return found.kept if found.is_met or self._limit.is_reached else Nodes(costs)
 
     def _accumulator_errors(self, kept: Nodes) -> Errors:
         """One that cannot be predicted is not worth a trial."""
         errors = self._predictor.errors(_ACCUMULATORS)
         return {
-            (name,): math.inf if name in self._blind else errors.get((name,), 0.0)
+            (name,): math.inf if self._is_blind(name) else errors.get((name,), 0.0)
             for name in self._open_accumulators(kept)
         }
 
@@ -151,7 +150,7 @@ class Repair:
         scores = self._by_leader(self._predictor.errors(_NODES))
         if not is_broken:
             yield worst_of(scores, self._faults)
-        self._trials.require_time()
+        self._limit.require_time()
         self._blame(
             self._predictor.behind_faults(which, self._first, self._best_case(kept), failed), kept, failed.smooth_drift
         )
@@ -170,9 +169,13 @@ class Repair:
                 )
 
     def _predict_on(self, which: Which) -> None:
-        self._trials.require_time()
+        self._limit.require_time()
         self._predictor.predict_on(which)
-        self._blind |= self._predictor.blind | {self._leaders.get(name, name) for name in self._predictor.blind}
+
+    def _is_blind(self, name: str) -> bool:
+        """Twins are so if one of them is."""
+        twins = self._members.get(name, [name])
+        return not (self._in_a_state.isdisjoint(twins) and self._predictor.blind.isdisjoint(twins))
 
     def _scorers(self, graph: str) -> list[Scorer]:
         return [

@@ -6,16 +6,18 @@ runs, so a slower machine gets the same answer. An answer has always been run be
 
 import bisect
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
 from onnx_amp.metrics import Validation
+from onnx_amp.tuning.aim import Run, room_for
 from onnx_amp.tuning.choice import Nodes, cheapest, predicted, worst_of
 from onnx_amp.tuning.scorers import Errors
 
-_FARTHEST = 0.75  # of the way from a pass to a miss, since a task's metric moves in steps
+_MUCH_UNUSED, _FAR_OVER = 0.8, 4.0  # These are excesses.
+_MOST_MISSES = 3
 _NEAR_MISS = 1.1  # Up to this excess, a better aim will do without a better prediction.
 _SURPRISE = 8.0  # On other samples, a drift is up to this many times its prediction.
 _HARMLESS = 0.1  # of the budget's square
@@ -30,6 +32,8 @@ class Effort(NamedTuple):
     """Each round runs at most this many of the prediction's choices."""
     trials: int = 32
     """This many more runs in all may measure what the prediction cannot."""
+    releases: int = 0
+    """Each round may then lower more nodes than the prediction allows, in this many runs."""
     least_gain: float = 0.0025
     """A run must promise to save this share of the cost of keeping everything."""
 
@@ -50,9 +54,9 @@ class Search:
     costs: Mapping[str, float]
     """This has each node that may be kept, in graph order."""
     max_drift: float
-    explain: Explain = lambda kept, result: ()
-    blind: Collection[str] = ()
-    """`explain` adds the nodes that it cannot score to this, and they are measured by trials."""
+    explain: Explain
+    is_blind: Callable[[str], bool] = lambda name: False
+    """This says whether the prediction so far has failed to score a node, which is then measured by trials."""
     effort: Effort = field(default_factory=Effort)
 
     def __post_init__(self) -> None:
@@ -70,19 +74,21 @@ class Search:
         It may run again with another judge, and keeps what it learnt.
         """
         self._judge, self._aim, self._results = judge, aim, dict(known)
-        self._aimed = list(known)[-1:]
+        self._aimed, self._runs_left = list(known)[-1:], self.effort.runs
         try:
-            while len(self._aimed) <= self.effort.runs and (kept := self._next(self._aimed[-1])) is not None:
+            while self._runs_left and (kept := self._next(self._aimed[-1])) is not None:
+                self._runs_left -= 1
                 self._result(kept)
                 self._aimed.append(kept)
             if not self._passing():
                 self._result(self._everything)
+            if self._passing():
+                self._release()
         except OutOfTimeError:
             if self._everything not in self._aimed:  # It was only a check, and is no answer until nothing else is.
                 self._results.pop(self._everything, None)
-        passing = self._passing()
-        best = min(passing, key=self._cost) if passing else min(self._results, key=lambda k: self._results[k].excess)
-        return Found(best, self._results[best], bool(passing))
+        best = self._best()
+        return Found(best, self._results[best], not self._fails(best))
 
     def _next(self, last: Nodes) -> Nodes | None:
         """Returns the set to run after this one, or None if no other promises a gain."""
@@ -92,10 +98,10 @@ class Search:
             if not self.errors or self._results[last].excess > _NEAR_MISS:
                 self._account_for(last)
             self._correct_by(last)
-        kept = cheapest(self.costs, self.errors, self._room())
+        kept = self._choice()
         if kept in self._results and self._fails(kept):  # The prediction has nothing left to offer.
             self._measure([name for name in self.costs if name not in kept])
-            kept = cheapest(self.costs, self.errors, self._room())
+            kept = self._choice()
         best = min(map(self._cost, self._passing()), default=math.inf)
         gains = best - self._cost(kept) > self.effort.least_gain * self._cost(self._everything)
         return kept if gains and kept not in self._aimed else None
@@ -109,7 +115,7 @@ class Search:
     def _account_for(self, kept: Nodes) -> None:
         for more in self.explain(kept, self._results[kept]):
             self.errors = worst_of(more, self._learnt)
-            self._measure([name for name in self.costs if name in self.blind and name not in self._measured])
+            self._measure([name for name in self.costs if self.is_blind(name) and name not in self._measured])
             if not self._is_a_surprise(kept):
                 return
         if self._is_a_surprise(kept):
@@ -128,27 +134,34 @@ class Search:
         if 0 < expected < (after - before) / 2 < math.inf:
             self._learn({nodes: error * (after - before) / expected for nodes, error in new.items()})
 
-    def _room(self) -> float:
-        """Returns the predicted error that should just pass, from the runs that are nearest to that on either side."""
-        runs = sorted((predicted(self.errors, kept), self._excess(kept)) for kept in self._aimed)
-        low, below = max((run for run in runs if run[1] <= 1), default=(0.0, math.inf))
-        misses = [run for run in runs if run[1] > 1 and run[0] > low]
-        high, above = min(misses, default=(math.inf, math.inf))
-        if not low:
-            is_sized = high * above < math.inf and below == math.inf
-            room = high * (self._aim / above) ** 2 if is_sized else min((self._aim * self.max_drift) ** 2, high / 4)
-            # Each miss in a row lengthens the step, so that the runs do not end before one passes.
-            return float(room / 2 ** (2 ** max(len(misses) - 2, 0) - 1))
-        if high == math.inf:
-            return low * (self._aim / max(below, self._aim / _SURPRISE)) ** 2
-        way = math.log(self._aim / below) / math.log(above / below) if 0 < below * above < math.inf else 0.5
-        return float(low * (high / low) ** min(way, _FARTHEST))
+    def _choice(self) -> Nodes:
+        runs = [Run(predicted(self.errors, kept), self._excess(kept)) for kept in self._aimed]
+        return cheapest(self.costs, self.errors, room_for(self._aim, runs, self.max_drift))
 
     def _excess(self, kept: Nodes) -> float:
         """A changed answer puts a run far over its limit at once, so the drift tells better how far off it is."""
         result = self._results[kept]
         by_drift = result.smooth_drift / self._unit
-        return min(result.excess, by_drift) if by_drift > 1 else result.excess
+        return min(result.excess, by_drift if by_drift > 1 else _FAR_OVER)
+
+    def _release(self) -> None:
+        """Where the prediction has left much of the budget unused, runs lower more: twice as many after a pass."""
+        best = self._best()
+        added = {name: self._added_by(name, best) for name in self.costs if name in best and self._is_a_gain([name])}
+        waiting = sorted((name for name in added if added[name] < math.inf), key=lambda n: added[n] / self.costs[n])
+        count, misses = 1, 0
+        for _ in range(self.effort.releases):
+            if not waiting or misses == _MOST_MISSES or self._results[best].excess > _MUCH_UNUSED:
+                return
+            if not self._fails(fewer := best.difference(waiting[:count])):
+                best, waiting, count = fewer, waiting[count:], 2 * count
+            elif count > 1:
+                count = 1
+            else:
+                waiting, misses = waiting[1:], misses + 1
+
+    def _added_by(self, name: str, kept: Nodes) -> float:
+        return math.fsum(error for nodes, error in self.errors.items() if name in nodes and kept.issuperset(nodes))
 
     def _measure(self, nodes: Sequence[str]) -> None:
         """Lowers these nodes alone, and halves the costliest group that does harm while there are trials left."""
@@ -164,13 +177,17 @@ class Search:
             groups[second] = self._error_of(second)
             groups[first] = error - groups[second] if groups[second] < error / 2 else self._error_of(first)
         self._learn({(name,): error / len(group) for group, error in groups.items() for name in group})
+        if self._trials_left > 0:  # The runs so far went by a prediction that lacked this.
+            self._runs_left = self.effort.runs
 
     def _learn(self, errors: Errors) -> None:
         self._learnt, self.errors = worst_of(self._learnt, errors), worst_of(self.errors, errors)
 
     def _is_divisible(self, group: Sequence[str], error: float) -> bool:
-        is_costly = self._cost(group) > self.effort.least_gain * self._cost(self._everything)
-        return len(group) > 1 and is_costly and error > _HARMLESS * self._unit**2
+        return len(group) > 1 and self._is_a_gain(group) and error > _HARMLESS * self._unit**2
+
+    def _is_a_gain(self, nodes: Iterable[str]) -> bool:
+        return self._cost(nodes) > self.effort.least_gain * self._cost(self._everything)
 
     def _error_of(self, nodes: Sequence[str]) -> float:
         def squared(kept: Nodes) -> float:
@@ -187,6 +204,11 @@ class Search:
 
     def _fails(self, kept: Nodes) -> bool:
         return self._result(kept).excess > 1
+
+    def _best(self) -> Nodes:
+        if passing := self._passing():
+            return min(passing, key=self._cost)
+        return min(self._results, key=lambda kept: self._results[kept].excess)
 
     def _passing(self) -> list[Nodes]:
         return [kept for kept in self._results if not self._fails(kept)]

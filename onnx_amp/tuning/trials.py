@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from onnx_amp import progress
@@ -16,12 +17,14 @@ from onnx_amp.text import number
 from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.findings import SearchSummary
-from onnx_amp.tuning.search import Found, OutOfTimeError, Search
+from onnx_amp.tuning.search import Effort, Found, OutOfTimeError, Search
 from onnx_amp.validation.judge import Judge
 from onnx_amp.validation.reference import CandidateOutputs
 
 FEWEST_TO_SPLIT = 4
 MOST_SEARCHED = 8
+_WORK_ON_RELEASES, _WORK_A_NODE = 1e11, 1e7  # Loading a node takes as long as this many multiply-accumulates.
+_MOST_RELEASES = 8
 _AIM, _CAUTIOUS_AIM = 0.96, 0.9  # of the budget. The second is for when unseen samples will have the last word.
 
 
@@ -35,23 +38,35 @@ class SearchSettings(NamedTuple):
     """These are some of the `samples`, which must also pass by themselves."""
 
 
+class TimeLimit:
+    """This is all that the searches of one conversion know of the clock, and it matters only if the user gave one."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._end = math.inf if seconds is None else time.monotonic() + seconds
+        self.is_reached = False
+
+    def require_time(self) -> None:
+        if time.monotonic() >= self._end:
+            self.is_reached = True
+            raise OutOfTimeError
+
+
 class Trials:
-    def __init__(
-        self, conversion: Conversion, judge: Judge, time_limit: float | None, *, best_case: bool = False
-    ) -> None:
+    def __init__(self, conversion: Conversion, judge: Judge, limit: TimeLimit, *, best_case: bool = False) -> None:
         """With `best_case`, a trial takes every accumulator to be FP32. The last validation never does."""
         self._conversion, self._judge = conversion, judge
         self._brief_judge = replace(judge, may_sum_in_fp16=False) if best_case else judge
-        self._started, self._time_limit = time.monotonic(), math.inf if time_limit is None else time_limit
-        self._count, self.timed_out = 0, False
+        self._limit, self._started, self._count = limit, time.monotonic(), 0
         self._last: tuple[Plan | None, CandidateOutputs] = None, CandidateOutputs()
         self._last_passing: tuple[Plan | None, CandidateOutputs] = self._last
 
-    def require_time(self) -> None:
-        """This is all that a search knows of the clock, and it matters only if the user gave a limit."""
-        if time.monotonic() - self._started >= self._time_limit:
-            self.timed_out = True
-            raise OutOfTimeError
+    @cached_property
+    def effort(self) -> Effort:
+        """The less work a trial is, the more of them may go into the last gains."""
+        graphs = self._conversion.graphs.values()
+        runs = min(len(self._judge.reference.samples), MOST_SEARCHED)
+        work = sum(runs * sum(graph.macs.values()) + _WORK_A_NODE * len(graph.flow.nodes) for graph in graphs)
+        return Effort(releases=min(int(_WORK_ON_RELEASES / work), _MOST_RELEASES))
 
     def briefly(self, plan: Plan, samples: Sequence[int], stress: Sequence[str] = ()) -> Validation:
         self._count += 1
@@ -78,7 +93,7 @@ class Trials:
         with progress.task(f"Searching for {sought}", search.effort.runs) as advance:
 
             def judge(kept: Nodes) -> Validation:
-                self.require_time()
+                self._limit.require_time()
                 result = self.briefly(plan(kept), settings.samples, settings.stress)
                 if settings.apart:
                     result = max(result, self._run(plan(kept), settings.apart), key=lambda each: each.excess)
@@ -106,7 +121,7 @@ class Trials:
         return SearchSummary(
             trials=self._count,
             seconds=time.monotonic() - self._started,
-            timed_out=self.timed_out,
+            timed_out=self._limit.is_reached,
             kept=kept,
             search_samples=len(settings.samples),
             held_out_samples=len(settings.held_out),

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any, Self
 
 import onnx_ir as ir
@@ -226,10 +226,14 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             observe(model, observers, (each.feeds for each in takewhile(lambda _: not variety.is_varied, self.samples)))
 
     def _measure_own_drift(self, session: ObservedSession) -> None:
-        first, again = self.samples.loaders[0](), Comparison(Budget.parse(Precision.FP16), brief=True)
-        again.add(first, recalled(self._outputs[0]), self._run_unobserved(session, first.feeds))
-        repeat = again.finish(session.name, self.samples)
-        self._own_drift = repeat.drift or repeat.excess
+        """An input may switch the noise off, so the first sample that shows any counts."""
+        for index, sample in enumerate(islice(self.samples, None if self._ops & RANDOM_OPS else 1)):
+            again = Comparison(Budget.parse(Precision.FP16), brief=True)
+            again.add(sample, recalled(self._outputs[index]), self._run_unobserved(session, sample.feeds))
+            repeat = again.finish(session.name, self.samples)
+            if own_drift := repeat.drift or repeat.excess:
+                self._own_drift = own_drift
+                break
         self._is_repeatable = not self._own_drift
 
     def _visible(self, results: Arrays) -> Arrays:

@@ -7,7 +7,9 @@ import pytest
 import onnx_amp
 from onnx_amp import BudgetError, OnnxAmpWarning
 from onnx_amp.reports.headline import headline
+from onnx_amp.tuning import trials
 from tests.conversion import converted, kept, low
+from tests.detectors import detector, scenes
 from tests.graphs import normal, parse, weight, with_names
 
 
@@ -187,3 +189,48 @@ def test_a_cause_that_only_a_held_out_sample_shows_is_kept():
     result = converted(model, data[3], data=data)
     assert "early" in result.report.search.kept
     assert low(result) >= TRUNK
+
+
+def test_in_8_bits_a_layer_before_a_step_is_measured():
+    body = "score = MatMul(t0, w) side = Sign(score) small = Mul(side, k) y = Add(t8, small)"
+    coarse = np.vstack([np.full((1, 64), 10), weight(63, 64)])  # The large row sets the scales, and reads only zeros.
+    data = [{"t0": each["t0"] * np.float32([0] + [1] * 63)} for each in samples(6)]
+    report = onnx_amp.convert(with_trunk(body, w=coarse, k=0.3), data=data, precision="int8", max_drift=0.06).report
+    assert report.quantising.search.kept == ["score"]
+
+
+def test_a_model_that_passes_in_16_bits_passes_when_no_layer_can_have_8():
+    body = "score = MatMul(t0, w) side = Sign(score) small = Mul(side, k) z = Add(t8, small) y = MatMul(z, big)"
+    model = with_trunk(body, w=weight(64, 64, seed=3), k=0.3)
+    assert onnx_amp.convert(model, data=samples(6), max_drift=0.04).report.search is None
+    assert onnx_amp.convert(model, data=samples(6), precision="int8", max_drift=0.04).report.passed
+
+
+def test_a_miss_that_is_not_about_drift_does_not_end_in_all_fp32():
+    report = onnx_amp.convert(detector("padded nms"), data=scenes(8), max_drift=2e-4).report
+    assert report.search.kept
+    assert report.summary.mac_share > 0
+
+
+def test_the_searches_of_one_conversion_share_one_time_limit(monkeypatch):
+    """Here each trial takes a second, and the search for FP32 nodes uses the only one."""
+    now, briefly = [0.0], trials.Trials.briefly
+
+    def slowly(*arguments):
+        now[0] += 1
+        return briefly(*arguments)
+
+    monkeypatch.setattr(trials.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(trials.Trials, "briefly", slowly)
+    with pytest.warns(OnnxAmpWarning, match="No multiply-accumulate is 8-bit"):
+        report = onnx_amp.convert(amplified(), data=samples(6), precision="int8", max_drift=5e-3, time_limit=1).report
+    assert report.search.trials == 1
+    assert report.quantising.search.timed_out
+
+
+def test_samples_get_their_own_random_numbers_even_if_the_first_does_not_show_them():
+    body = "noise = RandomNormalLike(t8) on = Relu(t0) heard = Mul(noise, on) y = Add(t8, heard)"
+    data = [{"t0": -np.abs(normal(16, 64))}, *samples(5)]
+    model = with_trunk(body)
+    loose = onnx_amp.convert(model, data=data).report.validation.drift
+    assert onnx_amp.convert(model, data=data, max_drift=loose / 2).report.search.held_out_samples == 3
