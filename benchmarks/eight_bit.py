@@ -93,6 +93,8 @@ def compare(name: str, arguments: argparse.Namespace, scratch: Path) -> None:
         }
         if arguments.no_budget:
             del commands["onnx_amp"]
+        if not arguments.modelopt_python:
+            commands = {"onnx_amp": ours}
         for converter, command in commands.items():
             cost = measure(command, limit=_LONGEST)
             figures = ["-"] * 4 if cost.failure else judged(source, output, held_out)
@@ -102,7 +104,7 @@ def compare(name: str, arguments: argparse.Namespace, scratch: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=["rn50", "vit", "minilm", "detr"])
-    parser.add_argument("--modelopt-python", required=True)
+    parser.add_argument("--modelopt-python", help="without it, only our conversions at the default budget are made")
     parser.add_argument("--types", nargs="+", choices=["int8", "fp8"], default=["int8", "fp8"])
     parser.add_argument("--photos", type=Path, help="a folder of photos, in place of the built-in ones")
     parser.add_argument("--no-budget", action="store_true", help="only the conversions that quantise everything")

@@ -24,7 +24,7 @@ from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.samples import Samples
 from onnx_amp.validation.recording import record_reference
-from onnx_amp.validation.reference import ReferenceSettings
+from onnx_amp.validation.reference import ReferenceSettings, Shortcuts
 
 GATES = "onnx_amp", "Relative L2 alone", "Polygraphy's default"
 Batches = list[np.ndarray]
@@ -144,7 +144,8 @@ class Subject:
             mutation(batches)
         results = [result | {name: batch} for result, batch in zip(self.results, batches, strict=True)]
         budget = Budget.parse("fp16")
-        validation = self.reference.compare(Session({LONE: Replay(results)}), budget, range(len(results)), brief=True)
+        session = Session({LONE: Replay(results)})
+        validation = self.reference.compare(session, budget, range(len(results)), Shortcuts(brief=True))
         by_polygraphy = not all(map(polygraphy_accepts, self.answers, results))
         return not validation.passed, validation.drift > budget.max_drift, by_polygraphy
 

@@ -41,7 +41,7 @@ from onnx_amp.samples.variety import Variety
 from onnx_amp.text import number
 from onnx_amp.validation.evidence import Evidence
 from onnx_amp.validation.independence import Infer, batch_if_independent, has_independent_rows
-from onnx_amp.validation.reference import CandidateOutputs, ReferenceOutputs, ReferenceSettings
+from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings, Shortcuts
 from onnx_amp.validation.stress import typical_size
 from onnx_amp.validation.tail import Tail
 
@@ -73,32 +73,8 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         self._reading = recognise(hints, self._settings.task, runs)
         return self
 
-    def compare(self, session: Session, budget: Budget, indices: Sequence[int], *, brief: bool) -> Validation:
-        return self._compare_once(session, budget, indices, None, brief=brief, gives_up=False)
-
-    def runs_on(self, which: int | str) -> dict[str, list[Arrays]]:
-        """A lone graph is fed the input itself, so nothing need run. Any random numbers that it drew come with it."""
-        if len(self.graphs) > 1:
-            return super().runs_on(which)
-        if isinstance(which, int):
-            sample, place = self.samples.loaders[which](), which
-        else:
-            place, sample = next(each for each in enumerate(self.stress, len(self.samples)) if each[1].name == which)
-        return {self.driver.first: [sample.feeds | recalled(self._draws[place])]}
-
-    def _own_observers(self, graph: str) -> Sequence[Observer]:
-        return [DrawObserver(lambda draws: self._draws.append(self._spool.keep_results(draws)))]
-
-    def _compare_once(
-        self,
-        session: Session,
-        budget: Budget,
-        indices: Sequence[int],
-        known: CandidateOutputs | None,
-        *,
-        brief: bool,
-        gives_up: bool,
-    ) -> Validation:
+    def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
+        brief, gives_up, known = shortcuts
         comparison = self._comparison(budget, brief=brief, is_varied=self._evidence.variety.is_varied)
         stored = known.by_sample if known else {}
         unknown = set(indices) - stored.keys()
@@ -114,6 +90,19 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             if gives_up and comparison.is_broken:
                 break
         return comparison.finish(session.name, self.samples.subset(indices))
+
+    def runs_on(self, which: int | str) -> dict[str, list[Arrays]]:
+        """A lone graph is fed the input itself, so nothing need run. Any random numbers that it drew come with it."""
+        if len(self.graphs) > 1:
+            return super().runs_on(which)
+        if isinstance(which, int):
+            sample, place = self.samples.loaders[which](), which
+        else:
+            place, sample = next(each for each in enumerate(self.stress, len(self.samples)) if each[1].name == which)
+        return {self.driver.first: [sample.feeds | recalled(self._draws[place])]}
+
+    def _own_observers(self, graph: str) -> Sequence[Observer]:
+        return [DrawObserver(lambda draws: self._draws.append(self._spool.keep_results(draws)))]
 
     def _widened(self, graph: str) -> ir.Model:
         """The last graph also returns the inputs of its tail, if it has one."""

@@ -35,7 +35,7 @@ from onnx_amp.samples.stress import Stress
 from onnx_amp.text import counted
 from onnx_amp.validation.evidence import Evidence
 from onnx_amp.validation.largest import Largest
-from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings, own_preprocessor
+from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings, Shortcuts, own_preprocessor
 from onnx_amp.validation.stress import LargestInput, Run, is_undefined
 
 _WINDOW = 8  # steps, whose logits are held at once
@@ -157,7 +157,8 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
             logits.append(self._spool.keep_results({LOGITS: np.stack([step.logits for step in window], 1)}))
         return _Text(route, np.stack(tokens, 1), np.sum(running, 0).tolist(), logits)
 
-    def compare(self, session: Session, budget: Budget, indices: Sequence[int], *, brief: bool) -> Validation:
+    def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
+        brief = shortcuts.brief
         task, curve = self._task(brief), Curve(self._most)
         is_varied = self._evidence.variety.is_varied
         comparison = Comparison(budget, [task], brief=brief, is_varied=is_varied, unsquashed=[LOGITS])

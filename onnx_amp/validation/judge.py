@@ -46,10 +46,7 @@ class Judge:
         gives_up: bool = False,
         known: CandidateOutputs | None = None,
     ) -> Validation:
-        """Judges the samples at `indices` and the stress inputs named, by default all. `brief` is for a search.
-
-        With `gives_up`, it may stop as soon as the candidate has failed, and the figures are then of what has run.
-        """
+        """Judges the samples at `indices` and the stress inputs named, by default all. `Shortcuts` has the rest."""
         prepared = {name: each for name, each in candidates.items() if isinstance(each, Prepared)}
         is_open = self.runner.is_emulated and self.may_sum_in_fp16
         products = sum(len(low_sums(each.model)) for each in prepared.values()) if is_open else 0

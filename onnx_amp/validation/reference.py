@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -61,6 +61,17 @@ class CandidateOutputs:
     @cached_property
     def with_low_sums(self) -> "CandidateOutputs":
         return CandidateOutputs()
+
+
+class Shortcuts(NamedTuple):
+    """Says what a comparison may leave out."""
+
+    brief: bool = False
+    """Only what the budget bounds has to be measured, which is all that a search needs."""
+    gives_up: bool = False
+    """It may stop as soon as the candidate has failed, and the figures are then of what has run."""
+    known: CandidateOutputs | None = None
+    """These samples need not run again, and the others may be added to them."""
 
 
 class ReferenceOutputs(ABC, Generic[DriverT]):
@@ -142,7 +153,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         with opened as session, self._while_judging:
             validation = Validation(runtime=session.name, data=self.samples.subset(indices).description, samples=0)
             if indices:
-                validation = self._compare_once(session, budget, indices, known, brief=brief, gives_up=gives_up)
+                validation = self.compare(session, budget, indices, Shortcuts(brief, gives_up, known))
 
             def replay(sample: Sample) -> list[Run]:
                 place = [each.name for each in self.stress].index(sample.name)
@@ -170,11 +181,11 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
                 place = [each.name for each in self.stress].index(which)
                 self._replay_stress(session, self.stress[place], self._stress_outputs[place])
             else:
-                self.compare(session, Budget(math.inf), self._on_every_route(which), brief=True)
+                self.compare(session, Budget(math.inf), self._on_every_route(which), Shortcuts(brief=True))
         return {name: observer.feeds for name, [observer] in observers.items()}
 
     @abstractmethod
-    def compare(self, session: Session, budget: Budget, indices: Sequence[int], *, brief: bool) -> Validation:
+    def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
         """Returns the verdict on some of the samples, without the stress inputs."""
 
     @abstractmethod
@@ -192,19 +203,6 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
 
     def _own_observers(self, graph: str) -> Sequence[Observer]:
         return ()
-
-    def _compare_once(
-        self,
-        session: Session,
-        budget: Budget,
-        indices: Sequence[int],
-        known: CandidateOutputs | None,
-        *,
-        brief: bool,
-        gives_up: bool,
-    ) -> Validation:
-        """A subclass whose samples take one run each need not run those that are `known`."""
-        return self.compare(session, budget, indices, brief=brief)
 
     def _on_every_route(self, index: int) -> Sequence[int]:
         """Returns the samples that between them take this one's input through every graph."""

@@ -26,7 +26,7 @@ from onnx_amp.samples.stored import recalled
 from onnx_amp.samples.stress import resized
 from onnx_amp.text import counted
 from onnx_amp.validation.evidence import untried
-from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings
+from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings, Shortcuts
 
 _FEWEST_WINDOWS, _LONGEST_WINDOW = 64, 32
 _SHORT_STREAM = 64  # steps
@@ -57,9 +57,9 @@ class StreamOutputs(ReferenceOutputs[Stream]):
         steps = replace(open_samples(data, driver.inputs, batch_size=1), untested=None)
         return steps if limit is None else steps.subset(range(len(steps))[:limit])
 
-    def compare(self, session: Session, budget: Budget, indices: Sequence[int], *, brief: bool) -> Validation:
+    def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
         steps = len(self.samples)
-        comparison, curve = Comparison(budget, brief=brief, unsquashed=self._unsquashed), Curve(steps)
+        comparison, curve = Comparison(budget, brief=shortcuts.brief, unsquashed=self._unsquashed), Curve(steps)
         for index, (window, results) in enumerate(self._windows(session, f"Validating ({session.name})")):
             comparison.add(window, reference := recalled(self._outputs[index]), results)
             curve.add(min((index + 1) * self._window, steps) - 1, reference, results)
