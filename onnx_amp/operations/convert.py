@@ -54,7 +54,7 @@ from onnx_amp.tuning.held_out import refuse_noise
 from onnx_amp.tuning.repair import Repair
 from onnx_amp.tuning.trials import TimeLimit
 from onnx_amp.validation.baseline import judge_baseline
-from onnx_amp.validation.judge import Judge, only_low_sums_fail
+from onnx_amp.validation.judge import Judge
 from onnx_amp.validation.largest import BuiltShapes
 from onnx_amp.validation.recording import record_reference, samples_for
 from onnx_amp.validation.reference import ReferenceSettings
@@ -215,7 +215,7 @@ def _searched(judge: Judge, conversion: Conversion, report: Report, limit: TimeL
                 report.quantising = found
                 return lowest, validation
     validation = judge(conversion.render(plan), gives_up=True)
-    if not (validation.passed or only_low_sums_fail(validation)):
+    if not validation.passed and conversion.is_outgrown_by(judge.reference.stress_ranges):
         # The ranges on the stress inputs may show a cure that costs nothing, such as rescaling a product.
         conversion.decide(judge.reference.stress_ranges)
         if (cured := conversion.plan()) != plan:

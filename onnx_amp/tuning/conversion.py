@@ -137,6 +137,15 @@ class Conversion:
         for twins in self.twins if self._planners else ():
             self._treat_alike(twins)
 
+    def is_outgrown_by(self, wider: Mapping[str, Ranges]) -> bool:
+        """Returns whether a tensor is larger there than where the plan was decided, and too large for 16 bits."""
+        largest = self._policy.precision.floats.largest / HEADROOM
+        return any(
+            found.peak > largest and not (graph.ranges and graph.ranges.tensors.get(tensor) == found)
+            for name, graph in self.graphs.items()
+            for tensor, found in wider[name].tensors.items()
+        )
+
     def plan(self, keep: Collection[str] = (), accumulate: Collection[str] = ()) -> Plan:
         """The search names the low nodes that it moves to FP32, and the products that it gives an FP32 accumulator."""
         parts = dict(self._adopted)

@@ -51,7 +51,7 @@ class EightBitSearch:
     def run(self, floor: float) -> tuple[Plan, Validation, Quantising]:
         """`floor` is the drift of the FP16 plan."""
         seen, held_out, spreads = self._calibrated(self._layers)
-        techniques, chosen, validation = self._best_techniques(spreads, held_out[:MOST_SEARCHED])
+        techniques, chosen, validation = self._best_techniques(spreads, self._trials.affordable(held_out))
 
         total = sum(self._graph.macs.values()) or 1
         open_layers = [name for name in chosen if self._fp16.nodes[name].rule is not Rule.OVERRIDE]
@@ -94,7 +94,7 @@ class EightBitSearch:
         nodes = {name: replace(each, quantisation=None) for name, each in before.items()}
         self._fp16, self._layers = self._fp16.model_copy(update={"nodes": nodes}), layers
         seen, held_out, spreads = self._calibrated(layers)
-        _, chosen, _ = self._best_techniques(spreads, held_out[:MOST_SEARCHED])
+        _, chosen, _ = self._best_techniques(spreads, self._trials.affordable(held_out))
         plan = self._plan(chosen)
         return plan, self._trials.validate(plan, SearchSettings(seen, held_out, []))
 

@@ -25,7 +25,7 @@ from onnx_amp.validation.judge import drifting_rows
 from onnx_amp.validation.reference import ReferenceOutputs
 from onnx_amp.validation.stress import failed_stress
 
-_MOST_INPUTS = 4
+_MOST_INPUTS = 3
 
 
 class Which(NamedTuple):

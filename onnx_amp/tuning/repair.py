@@ -112,7 +112,10 @@ class Repair:
         """Runs with FP16 accumulators are slow, so this leaves it to the verdict to confirm a cautious choice."""
         underrated = result.smooth_drift**2 / (predicted(self._search.errors, kept) or math.inf)
         room = (1 - result.excess**2) * self._judge.budget.max_drift**2 * _CAUTION / max(underrated, 1)
-        return cheapest(self._open_accumulators(kept), self._accumulator_errors(kept), room)
+        costs = self._open_accumulators(kept)
+        chosen = cheapest(costs, self._accumulator_errors(kept), room)
+        saved = math.fsum(cost for name, cost in costs.items() if name not in chosen)
+        return chosen if saved > _EFFORT_ON_ACCUMULATORS.least_gain * math.fsum(costs.values()) else Nodes(costs)
 
     def _to_accumulate(self, kept: Nodes, start: Nodes, failed: Validation) -> Nodes:
         """Returns the products that need an FP32 accumulator, which is all of them if no fewer will do."""

@@ -18,7 +18,6 @@ from onnx_amp.tuning.scorers import Errors
 
 _MUCH_UNUSED, _FAR_OVER = 0.8, 4.0  # These are excesses.
 _MOST_MISSES = 3
-_NEAR_MISS = 1.1  # Up to this excess, a better aim will do without a better prediction.
 _SURPRISE = 8.0  # On other samples, a drift is up to this many times its prediction.
 _HARMLESS = 0.1  # of the budget's square
 
@@ -95,8 +94,7 @@ class Search:
         if not (last or self._fails(last)):
             return None
         if self._fails(last):
-            if not self.errors or self._results[last].excess > _NEAR_MISS:
-                self._account_for(last)
+            self._account_for(last)
             self._correct_by(last)
         kept = self._choice()
         if kept in self._results and self._fails(kept):  # The prediction has nothing left to offer.
@@ -139,9 +137,14 @@ class Search:
         return cheapest(self.costs, self.errors, room_for(self._aim, runs, self.max_drift))
 
     def _excess(self, kept: Nodes) -> float:
-        """A changed answer puts a run far over its limit at once, so the drift tells better how far off it is."""
+        """Returns how far the run was from the limit, with the chance in the checks other than drift evened out."""
         result = self._results[kept]
-        by_drift = result.smooth_drift / self._unit
+        if result.excess <= 1:  # The worst of many parts may be near its limit by chance.
+            by_drift = result.drift / self.max_drift if self.max_drift else 0.0
+            return (
+                math.sqrt(result.excess * by_drift) if result.excess / 2 < by_drift < result.excess else result.excess
+            )
+        by_drift = result.smooth_drift / self._unit  # One changed answer puts a run far over at once.
         return min(result.excess, by_drift if by_drift > 1 else _FAR_OVER)
 
     def _release(self) -> None:

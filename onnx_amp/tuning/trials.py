@@ -23,8 +23,9 @@ from onnx_amp.validation.reference import CandidateOutputs
 
 FEWEST_TO_SPLIT = 4
 MOST_SEARCHED = 8
-_WORK_ON_RELEASES, _WORK_A_NODE = 1e11, 1e7  # Loading a node takes as long as this many multiply-accumulates.
-_MOST_RELEASES = 8
+# Work is counted in multiply-accumulates. Loading a node takes as long as many of those.
+_WORK_A_NODE, _WORK_ON_A_GLANCE, _WORK_ON_RELEASES = 1e7, 5e10, 1e11
+_MOST_RELEASES, _LEAST_GAIN_WHEN_SLOW = 8, 0.01
 _AIM, _CAUTIOUS_AIM = 0.96, 0.9  # of the budget. The second is for when unseen samples will have the last word.
 
 
@@ -63,10 +64,19 @@ class Trials:
     @cached_property
     def effort(self) -> Effort:
         """The less work a trial is, the more of them may go into the last gains."""
-        graphs = self._conversion.graphs.values()
         runs = min(len(self._judge.reference.samples), MOST_SEARCHED)
-        work = sum(runs * sum(graph.macs.values()) + _WORK_A_NODE * len(graph.flow.nodes) for graph in graphs)
-        return Effort(releases=min(int(_WORK_ON_RELEASES / work), _MOST_RELEASES))
+        releases = min(int(_WORK_ON_RELEASES / self._work(runs)), _MOST_RELEASES)
+        return Effort(releases=releases) if releases else Effort(least_gain=_LEAST_GAIN_WHEN_SLOW)
+
+    def affordable(self, samples: Sequence[int]) -> Sequence[int]:
+        """Returns the first few samples, for a comparison that need not be fine."""
+        return samples[
+            : max((count for count in range(1, MOST_SEARCHED + 1) if self._work(count) <= _WORK_ON_A_GLANCE), default=1)
+        ]
+
+    def _work(self, runs: int) -> float:
+        graphs = self._conversion.graphs.values()
+        return sum(runs * sum(graph.macs.values()) + _WORK_A_NODE * len(graph.flow.nodes) for graph in graphs)
 
     def briefly(self, plan: Plan, samples: Sequence[int], stress: Sequence[str] = ()) -> Validation:
         self._count += 1
