@@ -9,7 +9,6 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +20,10 @@ import onnx_amp
 from benchmarks import subjects
 from benchmarks.eight_bit import exported, halves
 from benchmarks.processes import Cost, compile_package, measure
+from onnx_amp.execution.observers import ShapeObserver, observe
+from onnx_amp.graph.cost import count_macs, counted_tensors
+from onnx_amp.graph.prepare import prepare
+from onnx_amp.graph.walk import name_of
 from onnx_amp.text import percent
 
 RELEASE = "3a5fa62"
@@ -35,7 +38,7 @@ WITHIN_2E_2 = "--max-drift", "2e-2"
 
 class Subject(NamedTuple):
     model: Path
-    feeds: Iterable[dict]
+    feeds: list[dict]
     flags: tuple[str, ...] = ()
 
 
@@ -99,11 +102,21 @@ def converted_by(commit: str, subject: Subject, samples: Path) -> tuple[onnx_amp
         return onnx_amp.Report.load(scratch / "report.json"), cost
 
 
-def cells(report: onnx_amp.Report, cost: Cost) -> list[str]:
-    searches = report.searches
-    verdict = f"{report.verdict}, out of time" if any(each.timed_out for each in searches) else report.verdict
-    share = report.summary.eight_bit_share if report.plan.scheme else report.summary.mac_share
-    trials = sum(each.trials for each in searches)
+def work_of(subject: Subject) -> dict[str, int]:
+    """Counts each node's multiply-accumulates on the first sample, so that both versions share one measure."""
+    prepared = prepare(subject.model)
+    shapes = ShapeObserver(name_of(value) for node in prepared.model.graph for value in counted_tensors(node))
+    observe(prepared.model, [shapes], subject.feeds[:1])
+    return count_macs(prepared, shapes.shapes)
+
+
+def cells(report: onnx_amp.Report, cost: Cost, work: dict[str, int]) -> list[str]:
+    verdict = f"{report.verdict}, out of time" if any(each.timed_out for each in report.searches) else report.verdict
+    lowest = [
+        name for name, each in report.plan.nodes.items() if (each.quantisation if report.plan.scheme else each.is_low)
+    ]
+    share = sum(work.get(name, 0) for name in lowest) / sum(work.values())
+    trials = sum(each.trials for each in report.searches)
     return [verdict, f"{report.validation.drift:.1e}", percent(share), str(trials), str(cost)]
 
 
@@ -116,13 +129,14 @@ def main() -> None:
     print(HEADER)
     for name in arguments.names:
         subject, peer = SUBJECTS[name](arguments.photos), None
+        work = work_of(subject)
         with tempfile.TemporaryDirectory() as samples:
             for index, feeds in enumerate(subject.feeds):
                 np.savez(Path(samples, f"{index}.npz"), **feeds)
             for commit in arguments.commits:
                 report, cost = converted_by(commit, subject, Path(samples))
                 peer = peer or cost
-                row = [name, commit, *cells(report, cost), f"{peer.seconds / cost.seconds:.1f}"]
+                row = [name, commit, *cells(report, cost, work), f"{peer.seconds / cost.seconds:.1f}"]
                 print(f"| {' | '.join(row)} |", flush=True)
 
 
