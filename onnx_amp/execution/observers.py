@@ -1,15 +1,17 @@
 """An observer keeps one statistic of a graph's tensors, and a run takes any set of them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.ops import RANDOM_OPS, op_of
 from onnx_amp.graph.types import forget_inferred_types
-from onnx_amp.graph.walk import name_of
+from onnx_amp.graph.walk import graph_of, name_of, subgraphs
 from onnx_amp.rewrite.editor import Editor
 from onnx_amp.runtimes.arrays import shape_only
 from onnx_amp.runtimes.cpu import CpuRunner
@@ -57,16 +59,36 @@ def observe(source: ir.Model, observers: Iterable[Observer], inputs: Iterable[Ar
 
 
 class TensorObserver:
-    """Hands one whole tensor of the main graph to a statistic that NumPy computes, such as a histogram."""
+    """Hands whole FP32 tensors, with their run's feeds, to statistics that NumPy computes, such as histograms.
 
-    def __init__(self, name: str, add: Callable[[NDArray[Any]], None]) -> None:
-        self._name, self._add = name, add
+    A tensor may lie inside an If. It is then handed over only in the runs that take its branch.
+    """
+
+    def __init__(self, statistics: Sequence[tuple[str, Callable[[Arrays, NDArray[Any]], None]]]) -> None:
+        """Each statistic comes after the name of its tensor."""
+        self._statistics = statistics
 
     def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
-        return _named(model, [self._name])
+        values = ir.convenience.create_value_mapping(model.graph)
+        choices = {branch: node for node in editor.nodes for branch in subgraphs(node)}
+        return [_outside(values[name], choices, editor) for name, _ in self._statistics]
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
-        self._add(*tensors)
+        for (_, add), tensor in zip(self._statistics, tensors, strict=True):
+            if tensor.size:
+                add(feeds, tensor)
+
+
+def _outside(value: ir.Value, choices: Mapping[ir.Graph, ir.Node], editor: Editor) -> ir.Value:
+    """Returns the value as one more result of each If around it. The other branch gives an empty tensor."""
+    while choice := choices.get(graph_of(value)):
+        for branch in subgraphs(choice):
+            is_own = branch is value.graph
+            given = value if is_own else editor.initializer(ir.Tensor(np.zeros(0, np.float32)), "nothing", branch)
+            branch.append(copy := editor.node("Identity", [given], "probe", FLOAT))
+            branch.outputs.append(copy.outputs[0])
+        value = editor.add_output(choice, "probe")
+    return value
 
 
 class ShapeObserver:

@@ -1,4 +1,4 @@
-"""What a model's outputs mean, for the tasks whose answers are decoded from them."""
+"""What a model's outputs mean, so that it can be judged in its task's terms."""
 
 from typing import Any
 
@@ -18,7 +18,9 @@ def find_about(files: HubFiles, task: HubTask, config: Any, notes: list[str]) ->
         labels = config.id2label
         return About(task.name, [str(labels.get(index, index)) for index in range(max(labels, default=-1) + 1)])
     if task is not SPEECH:
-        return None
+        # Several labels at once, or a regression, have no one answer.
+        has_one_answer = getattr(config, "problem_type", None) in (None, "single_label_classification")
+        return About(task.name) if has_one_answer else None
     tokenizer = _tokenizer(files, notes)
     if tokenizer is None:
         return About(task.name, blank=config.pad_token_id)

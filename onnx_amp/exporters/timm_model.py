@@ -7,6 +7,7 @@ from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
 from onnx_amp.exporters.quiet import blamed_on_input, step
 from onnx_amp.exporters.torch_module import TorchModel
+from onnx_amp.graph.metadata import About
 from onnx_amp.options.declared import ExportOptions
 
 
@@ -21,4 +22,4 @@ def load_timm_model(files: HubFiles, options: ExportOptions) -> TorchModel:
         "output_names": options.output_names or ["logits" if model.num_classes > 0 else "features"],
     }
     task = "image-classification" if model.num_classes > 0 else "feature-extraction"
-    return TorchModel(model, example, options.updated(**names), task=task, revision=files.commit)
+    return TorchModel(model, example, options.updated(**names), about=About(task), task=task, revision=files.commit)

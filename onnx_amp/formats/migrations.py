@@ -17,18 +17,24 @@ def migrate_plan(content: Any) -> Any:
     name = plan.pop("eight_bit", None)  # A report still has this key in version 2, where `scheme` implies it.
     if plan.get("version", 1) != 1:
         return plan
-    if name and isinstance(plan.get("nodes"), dict):
+    if isinstance(plan.get("nodes"), dict):
         plan["scheme"] = name
         plan["nodes"] = {node: _with_schemes(entry, name) for node, entry in plan["nodes"].items()}
     return plan | {"version": 2}
 
 
-def _with_schemes(entry: Any, name: str) -> Any:
-    """An activation had one scale, and a layer's weights had one for each channel. An Add has no weights."""
+def _with_schemes(entry: Any, name: str | None) -> Any:
+    """An activation had one scale, and a layer's weights had one for each channel. An Add has no weights.
+
+    Equalising was a part of the quantisation, and was called smoothing.
+    """
     if not isinstance(entry, dict) or not isinstance(entry.get("quantisation"), dict):
         return entry
-    schemes = {"activation": name, "weights": None if entry.get("op") == "Add" else f"{name} per channel"}
-    return entry | {"quantisation": schemes | entry["quantisation"]}
+    has_weights = name and entry.get("op") != "Add"
+    schemes = {"activation": name, "weights": f"{name} per channel" if has_weights else None}
+    quantisation = schemes | entry["quantisation"]
+    equalising = quantisation.pop("smoothing", ())
+    return entry | {"equalising": equalising, "quantisation": quantisation}
 
 
 def migrate_validation(content: Any) -> Any:

@@ -65,11 +65,9 @@ class Quantisation:
     weights: SpeltScheme | None = None
     """The weights' scales follow from their values, so the plan holds none."""
     scale: float | None = None
-    """This is the activation's scale."""
+    """This is the activation's scale, unless each token has its own."""
     operand: int = 0
     """This says which input the activation is."""
-    smoothing: tuple[int, ...] = ()
-    """Each channel of the activation is divided by 2**this, and its weights are multiplied by that."""
     offsets: tuple[float, ...] = ()
     """These are added to the bias, to make up for the mean error of the rounded weights and activation."""
 
@@ -89,6 +87,8 @@ class Decision:
     """Zero is added to its operands, or inside its subgraphs, which stops TensorRT from folding a Cast into it."""
     fp32_accumulator: bool = False
     """TensorRT is asked to sum this FP16 product in FP32."""
+    equalising: tuple[int, ...] = ()
+    """Each channel of a quantised layer's activation is divided by 2**this, and its weights are multiplied by that."""
     quantisation: Quantisation | None = None
     dropped: bool = False
     """The node is part of a NaN guard that never fires, and is left out."""

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self
@@ -13,11 +14,17 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
 
+LEAST_TOKEN_PEAK = 2.0**-14
+"""A token counts as at least this large, so that one of zeros can be divided by its peak."""
+
+
 class Granularity(StrEnum):
     """What one scale covers."""
 
     TENSOR = "tensor"
     CHANNEL = "channel"
+    TOKEN = "token"
+    """Each vector that a matrix product reads has its own, which the graph finds at run time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +47,8 @@ class Scheme:
     """A regular expression for its type in an engine's listing."""
     alignment: int = 1
     """TensorRT has a kernel only for a layer whose two channel counts are multiples of this."""
+    most_taps: float = math.inf
+    """TensorRT has no kernel for a convolution whose window has more elements."""
     least_capability: float = 0.0
     """The oldest compute capability that has it, or zero if every GPU has."""
     granularity: Granularity = Granularity.TENSOR
@@ -66,6 +75,11 @@ class Scheme:
         scale = exact.astype(np.float16)
         return np.where((scale < exact) | (scale == 0), np.nextafter(scale, np.float16(np.inf)), scale)
 
+    @property
+    def token_scale(self) -> float:
+        """Returns the scale of a token that has been divided by its peak."""
+        return float(self.scale_for(1.0))
+
     def scales(self, weights: NDArray[Any]) -> NDArray[Any]:
         """Returns the scales at which no weight is clipped. Weights are [outputs, inputs, taps], here and below."""
         axes = (1, 2) if self.granularity is Granularity.CHANNEL else None
@@ -78,14 +92,17 @@ class Scheme:
         scaled: NDArray[Any] = weights / scales.astype("float32").reshape(-1, 1, 1)
         return (scaled.round() if self.is_integer else scaled).astype(self.dtype)
 
-    def rounded(self, activation: NDArray[Any], scale: float) -> NDArray[Any]:
-        """Returns an FP32 activation as it reads after it has been clipped and stored with one scale."""
+    def rounded(self, activation: NDArray[Any], scale: float | None) -> NDArray[Any]:
+        """Returns an FP32 activation as it reads after it has been clipped and stored. Tokens need no `scale`."""
         import numpy as np
 
-        steps: NDArray[Any] = activation / np.float32(scale)
+        step: Any = np.float32(scale or self.token_scale)
+        if self.granularity is Granularity.TOKEN:
+            step = step * np.abs(activation).max(-1, keepdims=True, initial=LEAST_TOKEN_PEAK)
+        steps: NDArray[Any] = activation / step
         steps.clip(-self.largest - self.is_integer, self.largest, out=steps)
         steps = steps.round(out=steps) if self.is_integer else steps.astype(self.dtype).astype("float32")
-        steps *= np.float32(scale)
+        steps *= step
         return steps
 
     def restored(self, weights: NDArray[Any]) -> NDArray[Any]:
@@ -117,6 +134,7 @@ _ALL = (
         default_drift=2e-2,
         tensorrt_type=r"\bFP8",
         alignment=16,
+        most_taps=32,
         least_capability=8.9,
     ),
 )

@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_amp.graph.ops import op_of
+from onnx_amp.graph.ops import COPYING_OPS, op_of
 from onnx_amp.graph.tensors import Bytes, StreamedTensor, in_parallel, streamed
-from onnx_amp.graph.walk import all_nodes, values_read
+from onnx_amp.graph.walk import all_nodes, copied_from, values_read
 
 _ENOUGH_FOR_AN_RMS = 1 << 14  # elements
 
@@ -49,6 +49,26 @@ def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     [attribute] = producer.attributes.values()
     is_plain = attribute.type is ir.AttributeType.TENSOR and not attribute.is_ref()  # the library's check is slow
     return attribute.value if is_plain else ir.convenience.get_const_tensor(value)
+
+
+def copy_of(value: ir.Value) -> tuple[ir.Value, tuple[int, ...]]:
+    """Returns what lies behind any Identity and Transpose. If it is a constant, the order of its axes comes too."""
+    *copies, source = copied_from(value, COPYING_OPS)
+    stored = constant_of(source)
+    axes = plain = [] if stored is None else list(range(len(stored.shape)))
+    for node in (copy.producer() for copy in reversed(copies) if plain):
+        if node and op_of(node) == "Transpose":
+            axes = [axes[axis] for axis in node.attributes.get_ints("perm", plain[::-1])]
+    return source, tuple(axes)
+
+
+def constant_behind(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """Returns the value's content if it is a constant or a copy of one, without reading it yet."""
+    source, axes = copy_of(value) if value else (None, ())
+    if (stored := constant_of(source)) is None or list(axes) == sorted(axes):
+        return stored
+    shape = ir.Shape([stored.shape.numpy()[axis] for axis in axes])
+    return ir.LazyTensor(lambda: ir.Tensor(stored.numpy().transpose(axes)), stored.dtype, shape)
 
 
 def stored_in(value: ir.Value) -> ir.TensorProtocol | None:

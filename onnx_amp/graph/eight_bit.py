@@ -1,5 +1,6 @@
 """Finds the products that have the form to be quantised, and those that are quantised already."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +9,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp.formats.scheme import Scheme
-from onnx_amp.graph.constants import constant_of
+from onnx_amp.graph.constants import constant_behind, copy_of
 from onnx_amp.graph.dtypes import FLOAT, scheme_of, tensor_dtype
 from onnx_amp.graph.ops import CAST_OPS, INTEGER_PRODUCTS, LINEAR_OPS, RESHAPE_OPS, op_of, ops
 from onnx_amp.graph.products import Product
-from onnx_amp.graph.walk import all_nodes, origin_of
+from onnx_amp.graph.walk import all_nodes, copied_from, name_of, origin_of, present_inputs
 from onnx_amp.options.choices import PrecisionName
 
 DEQUANTIZERS = ops("DequantizeLinear com.microsoft.DequantizeLinear")
@@ -27,13 +28,28 @@ class Layer(NamedTuple):
     channel_axis: int
     """The activation has its channels along this axis."""
     weights: ir.TensorProtocol
+    """These are as the node reads them, after any Transpose."""
     input_axis: int
     output_axis: int
 
     @property
     def reads(self) -> tuple[str, int]:
         """Returns the activation's name and channel axis. Layers that agree on both can share their statistics."""
-        return self.activation.name or "", self.channel_axis
+        return name_of(self.activation), self.channel_axis
+
+    @property
+    def source(self) -> tuple[ir.Value, tuple[int, ...]]:
+        """Returns the constant that holds its weights, and the order in which it reads their axes."""
+        return copy_of(present_inputs(self.node)[1])
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.weights.shape.numpy()[2:])
+
+    @property
+    def has_tokens(self) -> bool:
+        """Returns whether each vector that it reads gives one of its results, before a bias that can be added apart."""
+        return self.channel_axis == -1 and Product(self.node).beta == 1
 
     @property
     def inputs(self) -> int:
@@ -43,11 +59,11 @@ class Layer(NamedTuple):
     def outputs(self) -> int:
         return int(self.weights.shape.numpy()[self.output_axis])
 
-    def smoothed(self, smoothing: Sequence[int] = ()) -> WeightArray:
-        """Returns its weights as [outputs, inputs, taps], each times 2 ** its input channel's smoothing."""
+    def equalised(self, shifts: Sequence[int] = ()) -> WeightArray:
+        """Returns its weights as [outputs, inputs, taps], each times 2 ** its input channel's shift."""
         moved = np.moveaxis(self.weights.numpy(), (self.output_axis, self.input_axis), (0, 1))
         weights: WeightArray = moved.reshape(self.outputs, self.inputs, -1)
-        return np.ldexp(weights, np.array(smoothing, np.int32)[:, None]) if smoothing else weights
+        return weights * powers_of_two(shifts)[:, None] if shifts else weights
 
     def in_own_layout(self, weights: NDArray[Any]) -> NDArray[Any]:
         shaped = weights.reshape(self.outputs, self.inputs, *self.weights.shape.numpy()[2:])
@@ -65,24 +81,57 @@ class Layer(NamedTuple):
         else:
             uses = [] if result.is_graph_output() else list(result.uses())
             places = [(reader, 1 - index) for reader, index in uses if op_of(reader) == "Add" and len(uses) == 1]
-        constants = (constant_of(reader.inputs[index]) for reader, index in places)
+        constants = (constant_behind(reader.inputs[index]) for reader, index in places)
         return (
             places[0] if any(each is not None and each.shape.numpy() == (self.outputs,) for each in constants) else None
         )
 
 
+def powers_of_two(shifts: Sequence[int]) -> NDArray[np.float32]:
+    return np.ldexp(np.float32(1), np.array(shifts, np.int32))
+
+
 def layer_of(node: ir.Node) -> Layer | None:
-    """Returns None for any other node, for a transposed activation, and for a grouped or a transposed convolution."""
-    op, product = op_of(node), Product(node)
-    if op not in ("Conv", "Gemm", "MatMul") or product.channel_axis == -2 or product.groups != 1:
+    activation, weights = (None, None) if why_no_layer(node) else (node.inputs[0], constant_behind(node.inputs[1]))
+    if activation is None or weights is None:
         return None
-    activation, weights = node.inputs[0], constant_of(node.inputs[1])
-    if activation is None or constant_of(activation) is not None or weights is None or weights.dtype is not FLOAT:
-        return None
-    if op != "Conv" and len(weights.shape) != 2:
-        return None
+    product = Product(node)
     input_axis, output_axis = (axis % len(weights.shape) for axis in product.weight_axes)
     return Layer(node, activation, product.channel_axis, weights, input_axis, output_axis)
+
+
+def why_no_layer(node: ir.Node) -> str | None:
+    """Returns why the node does not have the form that can be quantised."""
+    op, product = op_of(node), Product(node)
+    if op not in ("Conv", "Gemm", "MatMul"):
+        return "only a Conv, a Gemm or a MatMul is quantised"
+    first, weights = map(constant_behind, product.operands)
+    if first is not None:
+        return "its first operand is a constant"
+    if weights is None or weights.dtype is not FLOAT:
+        return "its second operand is not a constant, as in attention, which fuses in FP16"
+    if product.groups != 1:
+        return "it is a grouped convolution"
+    if product.channel_axis == -2:
+        return "it reads its activation transposed"
+    return "its weights are not one matrix" if op != "Conv" and len(weights.shape) != 2 else None
+
+
+class TokenScaling(NamedTuple):
+    activation: ir.Value
+    peaks: ir.Value
+
+
+def token_scaling(value: ir.Value) -> TokenScaling | None:
+    """Recognises x / max(ReduceMax(|x|), least), which is how a layer with a scale for each token reads x."""
+    division = value.producer()
+    if division is None or op_of(division) != "Div":
+        return None
+    activation, peaks = present_inputs(division)
+    chain = copied_from(peaks, ops("Abs Max ReduceMax"))
+    steps = [op_of(node) for each in chain[:3] if (node := each.producer())]
+    is_of_peaks = steps == ["Max", "ReduceMax", "Abs"] and chain[3] is activation
+    return TokenScaling(activation, peaks) if is_of_peaks else None
 
 
 def scheme_of_product(node: ir.Node) -> Scheme | None:

@@ -24,6 +24,8 @@ INTEGER_PRODUCTS = ops(
 )
 """They multiply in 8 bits, whatever the type of their result."""
 
+COPYING_OPS = ops("Identity Transpose")
+"""Exporters put these between a layer and weights that it shares."""
 RESHAPE_OPS = ops("DepthToSpace Flatten Identity Reshape SpaceToDepth Squeeze Transpose Unsqueeze")
 """The result holds exactly the values of the first input."""
 MOVEMENT_OPS = RESHAPE_OPS | ops(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 import onnx
 import onnx_ir as ir
 
-from onnx_amp.graph.ops import op_of
+from onnx_amp.graph.ops import COPYING_OPS, op_of
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
@@ -126,6 +126,12 @@ def remove_if_unused(value: ir.Value) -> None:
         graph_of(value).remove(producer, safe=True)
     else:
         del graph_of(value).initializers[name_of(value)]
+
+
+def remove_unused_copies(value: ir.Value) -> None:
+    """Removes a constant that nothing reads any more, with each Identity and Transpose that led from it to `value`."""
+    for each in copied_from(value, COPYING_OPS):
+        remove_if_unused(each)
 
 
 def name_of(item: ir.Node | ir.Value) -> str:

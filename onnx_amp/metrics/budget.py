@@ -44,6 +44,11 @@ class Budget:
     limits: tuple[Limit, ...] = ()
     stress_slack: float = _STRESS_SLACK
     """A stress input may drift this many times as far as a sample."""
+    is_quantised: bool = False
+    task_drift: float | None = None
+    """In 8 bits, unless the user limits the drift, a task's limits go with this drift in place of `max_drift`."""
+    is_widened: bool = False
+    """This is the budget of a stress input, and is wider than that of the samples."""
 
     @classmethod
     def parse(
@@ -56,11 +61,16 @@ class Budget:
     ) -> Self:
         named = PrecisionName.parse(precision)
         drift = named.default_drift if max_drift is None else float(max_drift)
-        precision = Precision.BF16 if named.scheme else named.floats  # which has a metric's looser default
+        precision = Precision.BF16 if named.scheme else named.floats  # Its defaults are the looser ones.
         limits = [_limit(subject, bound, precision, drift) for subject, bound in _entries(metric)]
         if max_drift is not None and any(limit.metric is DRIFT and not limit.output for limit in limits):
             limits.append(Limit(DRIFT, drift))  # Both were asked for, so neither replaces the other.
-        return cls(drift, tuple(limits), 1.0 if stress else math.inf if named.scheme else _STRESS_SLACK)
+        task_drift = precision.default_drift if named.scheme and max_drift is None else None
+        return cls(drift, tuple(limits), 1.0 if stress else _STRESS_SLACK, bool(named.scheme), task_drift)
+
+    def drift_for(self, *, has_a_task: bool) -> float:
+        """Returns the drift that an output's limits go with."""
+        return self.task_drift if self.task_drift and has_a_task else self.max_drift
 
     def for_stress(self, slack: float) -> Self:
         """Returns this budget `slack` times as wide. One made-up input has no labels, and is too little for a mean."""
@@ -68,7 +78,8 @@ class Budget:
         wider = [replace(each, bound=slack * each.bound) for each in limits]
         if slack > 1 and self.max_drift < math.inf and all(each.metric is not FLIPS for each in limits):
             wider.append(Limit(FLIPS, _MOST_STRESS_FLIPS))
-        return replace(self, max_drift=slack * self.max_drift, limits=tuple(wider))
+        drift, task_drift = slack * self.max_drift, self.task_drift and slack * self.task_drift
+        return replace(self, max_drift=drift, limits=tuple(wider), task_drift=task_drift, is_widened=slack > 1)
 
 
 def _entries(metric: Metric | Sequence[Metric] | None) -> Iterator[tuple[str | Function, str | None]]:

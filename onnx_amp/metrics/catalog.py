@@ -157,12 +157,15 @@ METRICS = (
 # fmt: on
 
 
-def _of_task(name: str, scale: Scale, show: Callable[[float], str], needs: str) -> Definition:
+def _of_task(
+    name: str, scale: Scale, show: Callable[[float], str], needs: str, *, quadratic: bool = False
+) -> Definition:
     """Defines a metric that a task measures, so its meter is never used and no output is chosen for it."""
     defaults = (0.01, 0.01) if scale in (Scale.TASK, Scale.TASK_ERROR) else None
-    return Definition(name, meters.Drift, scale, defaults, show, needs, anything, anything)
+    return Definition(name, meters.Drift, scale, defaults, show, needs, anything, anything, quadratic=quadratic)
 
 
+_CLASSIFIER, _EMBEDDINGS = (f"{what} in 8 bits, with no --max-drift" for what in ("a classifier", "embeddings"))
 TASK_METRICS = {
     metric.name: metric
     for metric in (
@@ -186,7 +189,17 @@ TASK_METRICS = {
         _of_task("neighbours", Scale.AGREEMENT, percent, "an embedding for each of 4 or more samples"),
         _of_task("same-token", Scale.AGREEMENT, percent, "a folder that holds a generator"),
         _of_task("clear-tokens", Scale.ERROR, percent, "a folder that holds a generator"),
-        *(_of_task(f"{how}-kl", Scale.ERROR, number, "a folder that holds a generator") for how in ("mean", "worst")),
+        *(
+            _of_task(f"{how}-kl", Scale.ERROR, number, "a folder that holds a generator", quadratic=True)
+            for how in ("mean", "worst")
+        ),
+        *(_of_task(name, Scale.ERROR, percent, _CLASSIFIER) for name in ("answers-changed", "clear-answers")),
+        _of_task("sample-drift", Scale.ERROR, number, _CLASSIFIER),
+        *(
+            _of_task(f"{how}-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True)
+            for how in ("mean", "worst")
+        ),
+        _of_task("mistaken-embeddings", Scale.ERROR, "{:g}".format, "a stress input"),
         _of_task("recall", Scale.TASK, percent, "embeddings, and labelled samples"),
         _of_task("embedding-drift", Scale.ERROR, number, "an embedding for each of 4 or more samples"),
         _of_task("class-drift", Scale.ERROR, number, "a segmentation's scores, or CTC scores"),

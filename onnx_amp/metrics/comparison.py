@@ -156,6 +156,7 @@ class Comparison:
         previews = {name: _preview(name, sample, reference) for name in reference}
         elementwise = [limit for limit in self._budget.limits if limit.metric not in TASK_METRICS.values()]
         placed = [(limit, _outputs_under(limit, previews)) for limit in elementwise]
+        claimed = {name for task in self._tasks if task.replaces_limits for name in task.outputs}
         for name, preview in previews.items():
             limits = [limit for limit, outputs in placed if name in outputs]
             # A limit that names the output replaces a general one on the same metric.
@@ -165,7 +166,7 @@ class Comparison:
                 name,
                 preview,
                 limits,
-                self._budget.max_drift,
+                self._budget.drift_for(has_a_task=name in claimed),
                 brief=self._brief,
                 is_varied=self._is_varied,
                 is_unsquashed=name in self._unsquashed,

@@ -11,7 +11,7 @@ from onnx_amp.metrics.result import Figure, Kind, SampleFigure
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.text import counted
 
-_FEW_CLASSES = 8  # Fewer classes are too few for their spread to be a scale.
+FEW_CLASSES = 8  # Fewer classes are too few for their spread to be a scale.
 _PEAK_SHARE = 1 / 8  # A score far above the others is rounded more coarsely than they are.
 
 
@@ -97,6 +97,6 @@ def _margin(pair: Pair, row: int, may_be_probabilities: bool, may_be_flat: bool)
         return 0.0
     spread = max(values.std(), _PEAK_SHARE * (values.max() - values.mean()))
     is_clipped = np.count_nonzero(values == values.min()) > 1  # Its spread is only what the clip has left.
-    if is_probability or may_be_flat or is_clipped or len(values) < _FEW_CLASSES:
+    if is_probability or may_be_flat or is_clipped or len(values) < FEW_CLASSES:
         spread = max(spread, 1.0)  # This is a logit's own unit.
     return float((scores[pair.best[0][row]] - scores[pair.best[1][row]]) / spread)

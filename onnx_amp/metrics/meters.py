@@ -135,7 +135,7 @@ class Mean:
         self._score, self._show = score, show
         self._perfect = float(higher_is_better)
         self._worst = WorstItems(higher_is_better=higher_is_better)
-        self._total, self._count = 0.0, 0
+        self._total, self.count = 0.0, 0
 
     def add(self, pair: Pair) -> None:
         scores = self._score(pair)
@@ -144,12 +144,12 @@ class Mean:
         names = [name for name, count in zip(pair.items, counts, strict=True) if count]
         self._worst.add(names, totals[counts > 0] / counts[counts > 0])
         self._total += float(totals.sum())
-        self._count += int(counts.sum())
+        self.count += int(counts.sum())
 
     def figure(self) -> Figure:
-        if not self._count:
+        if not self.count:
             raise UnmeasurableError("the output is empty in every sample")
-        value = self._total / self._count
+        value = self._total / self.count
         worst = None if value == self._perfect else self._worst.first
         return Figure(value=value, text=self._show(value), worst=worst)
 

@@ -177,6 +177,10 @@ class Validation(Record):
         return max(floats, key=lambda output: output.drift or 0.0).drift_limit if floats else None
 
     @property
+    def is_judged_by_task(self) -> bool:
+        return self.task is not None and self.task.replaces_limits
+
+    @property
     def passed(self) -> bool:
         return all(check.status is not Status.FAILED for check in self.checks)
 

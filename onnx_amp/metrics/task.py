@@ -40,6 +40,8 @@ class Task(ABC):
     """A task holds running totals, so each comparison makes a new one."""
 
     outputs: Sequence[str]
+    replaces_limits = False
+    """Its limits take the place of those outputs' elementwise ones."""
 
     @abstractmethod
     def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:

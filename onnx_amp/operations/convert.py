@@ -125,8 +125,6 @@ def convert(
 
     with progress.task("Reading the model"):
         driver = choose_driver(source, {name: each.model for name, each in source.prepared.items()}, options.state)
-    if rules.precision.scheme and (LONE not in source.graphs or options.state):
-        raise InputError(f"--precision {rules.precision} is for one graph that runs once: not a folder, or --state.")
     report = Report(command="convert", model=source.label, files=model_entries(source=source))
     samples = None if data is None else samples_for(driver, data)
     if samples and rules.precision.scheme and not replayed:
@@ -190,7 +188,7 @@ def _plan_on(judge: Judge, conversion: Conversion, report: Report, limit: TimeLi
     plan = conversion.plan()
     if conversion.has_stale_scales and plan.scheme:
         refuse_noise(reference.samples)
-        plan, validation = EightBitSearch(conversion, judge, plan, plan.scheme, limit).rescaled()
+        plan, validation = EightBitSearch(conversion, judge, plan, plan.scheme, limit).rescaled(plan)
         report.warnings.append("The plan's 8-bit scales were for other weights, so they were measured again.")
     elif not conversion.can_search:
         validation = judge(conversion.render(plan))

@@ -104,7 +104,8 @@ class BudgetTable(Options):
     max_drift = Option[float | None](
         amount("a number from 0 up, such as 1e-2"),
         None,
-        "Largest relative L2 error of any output.  [default: 1e-2 for fp16, 5e-2 for bf16, 2e-2 for 8 bits]",
+        "Largest relative L2 error of any output.  "
+        "[default: 1e-2 for fp16, 5e-2 for bf16; in 8 bits, the task's own limits, or else 2e-2]",
         "L2",
     )
     metric = Option(types.METRICS, [], "A further budget, such as 'top1>=0.99'. Repeatable.", "SPEC")

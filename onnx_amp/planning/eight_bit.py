@@ -1,46 +1,82 @@
 """Finds where an FP16 plan can step down to a scheme, by TensorRT's rules for explicit quantisation."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import onnx_ir as ir
 
+from onnx_amp.analysis.channels import region_of
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.formats.plan import Decision, Plan, Quantisation, Rule
 from onnx_amp.formats.scheme import Granularity, Scheme
-from onnx_amp.graph.eight_bit import Layer, layer_of
-from onnx_amp.graph.walk import name_of
+from onnx_amp.graph.eight_bit import Layer, layer_of, why_no_layer
+from onnx_amp.graph.ops import BROADCASTING_OPS, MAC_OPS, ops
+from onnx_amp.graph.walk import name_of, nodes_inside
 from onnx_amp.options.choices import Precision
 
+_LARGEST_SHIFT = 14  # FP16 holds this power of two and its reciprocal as normal numbers.
 _FEWEST_CHANNELS = 16
+_FUSED_INTO_A_LAYER = BROADCASTING_OPS | ops(
+    "Clip Concat Erf Gelu HardSigmoid HardSwish Identity LeakyRelu MaxPool Mish Relu Sigmoid Tanh"
+)
 
 
-def quantisable(flow: Dataflow, plan: Plan, scheme: Scheme) -> list[Layer]:
-    """A product of two activations is left out, since attention fuses in FP16."""
-    layers = (layer_of(node) for node in flow.model.graph if _is_plain_fp16(plan.nodes[name_of(node)]))
-    return [layer for layer in layers if layer and _has_a_kernel(layer, scheme)]
+class Quantiser(NamedTuple):
+    """Holds all that a plan says of one layer in 8 bits."""
+
+    quantisation: Quantisation
+    equalising: tuple[int, ...] = ()
+
+
+def quantisable(flow: Dataflow, plan: Plan, scheme: Scheme) -> tuple[list[Layer], dict[str, str]]:
+    """Returns the layers that can step down, and by name why each other FP16 product cannot."""
+    in_loops = {inner for loop in flow.of_type(["Loop", "Scan"]) for inner in nodes_inside(loop)}
+    layers, reasons = [], {}
+    for node in flow.nodes:
+        decision = plan.nodes[name_of(node)]
+        if decision.op not in MAC_OPS or decision.precision is not Precision.FP16:
+            continue
+        layer = layer_of(node)
+        why = "it is inside a loop" if node in in_loops else "it is rescaled" if decision.shifts else why_no_layer(node)
+        if why := why or (layer and _why_no_kernel(layer, scheme)):
+            reasons[name_of(node)] = why
+        elif layer:
+            layers.append(layer)
+    return layers, reasons
+
+
+def _why_no_kernel(layer: Layer, scheme: Scheme) -> str | None:
+    """A layer that the engine runs in 16 bits would have the error of 8, and none of their speed."""
+    if layer.inputs < _FEWEST_CHANNELS:
+        return f"with fewer than {_FEWEST_CHANNELS} input channels it is padded, and gains nothing"
+    if layer.inputs % scheme.alignment or layer.outputs % scheme.alignment:
+        return f"TensorRT's kernels need channel counts that are multiples of {scheme.alignment}"
+    if layer.taps > scheme.most_taps:
+        return f"TensorRT has no kernel for a window of more than {scheme.most_taps} elements"
+    return None
 
 
 def _is_plain_fp16(decision: Decision) -> bool:
     return decision.precision is Precision.FP16 and not decision.shifts
 
 
-def _has_a_kernel(layer: Layer, scheme: Scheme) -> bool:
-    """A thinner layer, such as the first of a CNN, is padded and gains nothing."""
-    return layer.inputs >= _FEWEST_CHANNELS and not (
-        layer.inputs % scheme.alignment or layer.outputs % scheme.alignment
-    )
+def with_reasons(plan: Plan, reasons: Mapping[str, str]) -> Plan:
+    """Returns the plan with the reason for each product that is left out of 8 bits."""
+    left_out = {name: replace(plan.nodes[name], reason=f"not in 8 bits: {why}") for name, why in reasons.items()}
+    return plan.model_copy(update={"nodes": plan.nodes | left_out})
 
 
-def with_eight_bits(plan: Plan, flow: Dataflow, layers: Mapping[str, Quantisation], kept: Collection[str]) -> Plan:
+def with_eight_bits(plan: Plan, flow: Dataflow, layers: Mapping[str, Quantiser], kept: Collection[str]) -> Plan:
     """Returns the plan with all of `layers` quantised, except those that are `kept` in FP16."""
     nodes = dict(plan.nodes)
-    for name, quantisation in layers.items():
+    for name, (quantisation, equalising) in layers.items():
         if name in kept:
             nodes[name] = replace(nodes[name], rule=Rule.SEARCH, reason="the budget is missed with it in 8 bits")
         else:
-            nodes[name] = replace(nodes[name], quantisation=quantisation, fp32_accumulator=False)
+            nodes[name] = replace(nodes[name], quantisation=quantisation, equalising=equalising, fp32_accumulator=False)
     for add in flow.of_type(["Add"]):
         if _is_plain_fp16(decision := nodes[name_of(add)]) and (skip := _residual_input(flow, add, nodes)):
             reason = "with its residual input in 8 bits, it fuses into the convolution before it"
@@ -52,8 +88,10 @@ def _residual_input(flow: Dataflow, add: ir.Node, nodes: Mapping[str, Decision])
     """Returns how conv(x) + skip reads the skip, if that is quantised anyway for a layer, and so is the result."""
 
     def as_read(value: ir.Value) -> Quantisation | None:
-        layers = (nodes[name_of(reader)].quantisation for reader in flow.readers[value] if flow.op[reader] == "Conv")
-        return next(filter(None, layers), None)
+        layers = [reader for reader in flow.readers[value] if flow.op[reader] == "Conv" and reader.graph is add.graph]
+        # A layer that is equalised by a Mul rounds another tensor.
+        plain = (layer for layer in layers if not nodes[name_of(layer)].equalising or region_of(layer))
+        return next(filter(None, (nodes[name_of(layer)].quantisation for layer in plain)), None)
 
     results = reach([add], flow.consumers, lambda node: flow.op[node] == "Relu")
     if len(operands := flow.variables(add)) != 2 or not any(as_read(node.outputs[0]) for node in results):
@@ -65,29 +103,57 @@ def _residual_input(flow: Dataflow, add: ir.Node, nodes: Mapping[str, Decision])
     return None
 
 
-def fault_in(quantisation: Quantisation, node: ir.Node, decision: Decision, plan: Plan) -> str | None:
-    """Returns why an entry that was edited by hand cannot be applied."""
+def neighbours(flow: Dataflow, layers: Collection[Layer]) -> Iterator[tuple[str, str]]:
+    """Yields the pairs of layers that need a kernel to change a tensor's type, unless both have 8 bits or neither has.
+
+    They read one tensor, or one writes what the other reads, through operators that fuse into it.
+    """
+    nodes, activations = {layer.node for layer in layers}, dict.fromkeys(layer.activation for layer in layers)
+
+    def before(node: ir.Node) -> list[ir.Node]:
+        operands = flow.inputs[node] if flow.op[node] in _FUSED_INTO_A_LAYER else []
+        return flow.producers_of([value for value in operands if value not in activations])
+
+    for activation in activations:
+        readers = [name_of(node) for node in flow.readers[activation] if node in nodes]
+        writers = [name_of(node) for node in reach(flow.producers_of([activation]), before) if node in nodes]
+        yield from pairwise(readers)
+        yield from ((writer, readers[0]) for writer in writers)
+
+
+def fault_in(node: ir.Node, decision: Decision, plan: Plan) -> str | None:
+    """Returns why the quantisation of an entry that was edited by hand cannot be applied."""
+    if (quantisation := decision.quantisation) is None:
+        return None
     layer, activation = layer_of(node), quantisation.activation
     if not plan.scheme or not _is_plain_fp16(decision) or decision.fp32_accumulator:
         return "only a plain FP16 node can be quantised, in a plan that names its scheme"
     if {each.name for each in (activation, quantisation.weights) if each} != {plan.scheme.name}:
         return f"its activation, its weights or both must have the plan's scheme, {plan.scheme.name}"
-    if activation is None:
-        if quantisation.scale is not None or quantisation.smoothing:
-            return "a scale or a smoothing needs a scheme for its activation"
-    elif activation.granularity is not Granularity.TENSOR:
-        return "its activation can have only one scale"
-    elif not 2.0**-24 <= (quantisation.scale or 0) <= Precision.FP16.largest:
-        return "its scale must be a positive FP16 number"
+    if why := _fault_in_activation(quantisation, decision, layer):
+        return why
     if layer is None:
         is_add = decision.op == "Add" and quantisation.operand in (0, 1)
-        is_plain = not (quantisation.weights or quantisation.smoothing)
+        is_plain = not (quantisation.weights or decision.equalising)
         return None if is_add and is_plain else "only a layer with weights, or an Add, can be quantised"
-    if quantisation.weights is None:
-        return "a layer's weights need a scheme"
-    smoothing, offsets = quantisation.smoothing, quantisation.offsets
-    if quantisation.operand or (smoothing and (len(smoothing) != layer.inputs or layer.channel_axis != -1)):
-        return "its operand or its smoothing does not fit the layer"
+    if quantisation.weights is None or quantisation.weights.granularity is Granularity.TOKEN:
+        return "a layer's weights need a scheme, with one scale or one for each channel"
+    shifts, offsets = decision.equalising, quantisation.offsets
+    if quantisation.operand or (shifts and (len(shifts) != layer.inputs or max(map(abs, shifts)) > _LARGEST_SHIFT)):
+        return "its operand or its equalising does not fit the layer"
     if offsets and not (layer.bias and len(offsets) == layer.outputs and all(map(math.isfinite, offsets))):
         return "its offsets do not fit the layer's bias"
     return None
+
+
+def _fault_in_activation(quantisation: Quantisation, decision: Decision, layer: Layer | None) -> str | None:
+    scheme, scale = quantisation.activation, quantisation.scale
+    if scheme is None:
+        needs_one = scale is not None or decision.equalising
+        return "a scale or an equalising needs a scheme for its activation" if needs_one else None
+    if scheme.granularity is Granularity.CHANNEL:
+        return "its activation can have one scale, or one for each token"
+    if scheme.granularity is Granularity.TOKEN:
+        fits = layer and layer.has_tokens and scale is None
+        return None if fits else "only a MatMul or a Gemm has a scale for each token, and then it states no scale"
+    return None if 2.0**-24 <= (scale or 0) <= Precision.FP16.largest else "its scale must be a positive FP16 number"

@@ -87,7 +87,7 @@ class Planner:
         if policy.target.covers(Target.TENSORRT) and not policy.weights_only and flow.of_type(["IsNaN"]):
             self._guarded = [block for block in attention_blocks(flow.nodes) if block.nan_guard]
         self.prover = Prover(flow, self.plan(), given)
-        if not policy.weights_only:
+        if not (policy.weights_only or policy.precision.scheme):  # There is no proof in 8 bits to gain.
             self._decisions |= free_overflow_fixes(flow, self._decisions, self.prover, spans, self._low)
 
     def plan(self, keep: Collection[str] = (), accumulate: Collection[str] = ()) -> Plan:

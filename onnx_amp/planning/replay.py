@@ -52,9 +52,7 @@ def adopt(plan: Plan, flow: Dataflow) -> tuple[Plan, list[str]]:
             why = "its shifts are beyond the range of FP32"
         elif decision.precision and decision.is_low and not (plan.weights_only and op in MAC_OPS):
             why = obstacle(node, flow.model, decision.precision, plan.target)
-        if decision.quantisation and not why:
-            why = fault_in(decision.quantisation, node, decision, plan)
-        if why:
+        if why := why or fault_in(node, decision, plan):
             raise InputError(f"The plan's entry for '{node.name}' cannot be applied: {why}.")
     add_guards(flow, decisions, plan)
     return plan.model_copy(update={"nodes": {name: decisions[node] for name, node in nodes.items()}}), warnings

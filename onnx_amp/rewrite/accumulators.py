@@ -16,7 +16,7 @@ def widen_accumulator(editor: Editor, node: ir.Node) -> None:
 
     The operands and weights stay 16-bit, and TensorRT makes one kernel of the three.
     """
-    _add_bias_apart(editor, node)
+    add_bias_apart(editor, node)  # TensorRT runs a Gemm with an FP32 bias as an FP32 product, with FP32 weights.
     result = node.outputs[0]
     for index, operand in enumerate(node.inputs):
         if operand is not None:
@@ -28,8 +28,8 @@ def widen_accumulator(editor: Editor, node: ir.Node) -> None:
     editor.interpose(result, editor.cast(result, _FP16, "fp16"), readers, "sum")
 
 
-def _add_bias_apart(editor: Editor, node: ir.Node) -> None:
-    """TensorRT runs a Gemm with an FP32 bias as an FP32 product, with FP32 weights."""
+def add_bias_apart(editor: Editor, node: ir.Node) -> None:
+    """Moves the bias of an FP16 Gemm into an Add after it."""
     is_optional = editor.model.opset_imports[""] >= _FIRST_OPSET_WITH_OPTIONAL_BIAS
     if not (is_gemm_with_bias(node) and is_optional and Product(node).beta == 1):
         return

@@ -1,13 +1,14 @@
 """Applies a plan, in these steps. Each says why it has its place.
 
 1. Drop the NaN guards that never fire, so that no later step edits them.
-2. Rescale products and guard FP32 nodes, in FP32. The nodes that this adds need their types from step 4.
-3. Quantise weights, while they are still FP32, so that they are rounded once.
-4. Give every tensor its type, with one Cast for each value and type.
-5. Ask for FP32 accumulators, with Casts that step 4 would have undone.
-6. Quantise activations, which are FP16 by now.
+2. Equalise channels, while the convolutions around them are still neighbours.
+3. Rescale products and guard FP32 nodes, in FP32. The nodes that this adds need their types from step 5.
+4. Quantise weights, while they are still FP32, so that they are rounded once.
+5. Give every tensor its type, with one Cast for each value and type.
+6. Ask for FP32 accumulators, with Casts that step 5 would have undone.
+7. Quantise activations, which are FP16 by now.
 
-A plan with `weights_only` narrows the weights in place of steps 4 to 6.
+A plan with `weights_only` narrows the weights in place of steps 5 to 7.
 """
 
 from collections import defaultdict
@@ -31,6 +32,7 @@ from onnx_amp.graph.walk import (
 )
 from onnx_amp.rewrite.accumulators import widen_accumulator
 from onnx_amp.rewrite.editor import Editor, redirect, replace_output
+from onnx_amp.rewrite.equalise import equalise
 from onnx_amp.rewrite.guards import guard
 from onnx_amp.rewrite.quantise import quantise_activations, quantise_weights
 from onnx_amp.rewrite.rescale import rescale
@@ -45,9 +47,10 @@ def apply_plan(model: ir.Model, plan: Plan) -> None:
     _drop_guards([node for node in all_nodes(model.graph) if plan.nodes[name_of(node)].dropped])
     editor = Editor(model)
     decisions = {node: plan.nodes[name_of(node)] for node in editor.nodes}
-    decisions |= _rescale_and_guard(editor, decisions)
     quantised = {node: decision.quantisation for node, decision in decisions.items() if decision.quantisation}
-    quantise_weights(editor, quantised)
+    equalised = equalise(editor, {node: decisions[node].equalising for node in quantised})
+    decisions |= _rescale_and_guard(editor, decisions)
+    quantise_weights(editor, quantised, equalised)
     made, read = _planned_types(model, decisions)
     if plan.weights_only:
         _store_weights_low(editor, read)
@@ -55,7 +58,7 @@ def apply_plan(model: ir.Model, plan: Plan) -> None:
     _give_types(editor, plan, made, read)
     for node in (node for node, decision in decisions.items() if decision.fp32_accumulator):
         widen_accumulator(editor, node)
-    quantise_activations(editor, quantised)
+    quantise_activations(editor, quantised, equalised)
 
 
 def _rescale_and_guard(editor: Editor, decisions: dict[ir.Node, Decision]) -> dict[ir.Node, Decision]:

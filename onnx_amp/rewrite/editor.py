@@ -39,11 +39,15 @@ class Editor:
         inputs: Sequence[ir.Value],
         suffix: str,
         dtype: ir.DataType = FLOAT,
+        after: ir.Value | None = None,
         **settings: int | list[int],
     ) -> ir.Value:
-        """Inserts `op(*inputs)` straight after the first input is made, and so outside any loop that only reads it."""
-        value = inputs[0]
-        node = self.node(op, inputs, f"{value.name}_{suffix}", dtype, **settings)
+        """Inserts `op(*inputs)` straight after the first input is made, and so outside any loop that only reads it.
+
+        `after` is another input, if that is made later.
+        """
+        value = after or inputs[0]
+        node = self.node(op, inputs, f"{inputs[0].name}_{suffix}", dtype, **settings)
         graph = graph_of(value)
         if producer := value.producer():
             graph.insert_after(producer, node)

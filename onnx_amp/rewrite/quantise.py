@@ -1,71 +1,101 @@
 """Puts Quantize and Dequantize nodes before the nodes that a plan quantises, as TensorRT wants them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import cache, partial
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_amp.formats.plan import Quantisation
-from onnx_amp.formats.scheme import Scheme
-from onnx_amp.graph.constants import constant_of
+from onnx_amp.formats.scheme import LEAST_TOKEN_PEAK, Granularity, Scheme
+from onnx_amp.graph.constants import constant_behind
 from onnx_amp.graph.dtypes import dtype_of
-from onnx_amp.graph.eight_bit import Layer, layer_of
-from onnx_amp.graph.walk import graph_of, remove_if_unused
+from onnx_amp.graph.eight_bit import Layer, layer_of, powers_of_two
+from onnx_amp.graph.walk import graph_of, name_of, remove_unused_copies
+from onnx_amp.rewrite.accumulators import add_bias_apart
 from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.equalise import Divisors, Equalised, divided
 
 _FP16 = ir.DataType.FLOAT16
 
 
-def quantise_weights(editor: Editor, nodes: Mapping[ir.Node, Quantisation]) -> None:
-    """Stores the weights while they are still FP32, so that they are rounded once."""
+def quantise_weights(editor: Editor, nodes: Mapping[ir.Node, Quantisation], equalised: Equalised) -> None:
+    """Stores the weights while they are still FP32, so that they are rounded once. Shared ones stay shared."""
+    stored: dict[object, list[ir.Value]] = {}
     for node, quantisation in nodes.items():
-        if quantisation.weights and (layer := layer_of(node)):
-            if quantisation.offsets:
-                _correct_bias(editor, layer, np.array(quantisation.offsets, np.float32))
-            _store_weights(editor, layer, quantisation.weights, quantisation.smoothing)
-
-
-def quantise_activations(editor: Editor, nodes: Mapping[ir.Node, Quantisation]) -> None:
-    """Rounds the activations once they are FP16. The readers of one tensor share a pair."""
-    pairs: dict[object, ir.Value] = {}
-    for node, quantisation in nodes.items():
-        value, scheme = node.inputs[quantisation.operand], quantisation.activation
-        if scheme is None:
+        if not ((scheme := quantisation.weights) and (layer := layer_of(node)) and (old := node.inputs[1])):
             continue
-        assert value is not None and quantisation.scale is not None
-        if (key := (value, scheme, quantisation.scale, quantisation.smoothing)) not in pairs:
-            graph, name = graph_of(value), value.name
-            if quantisation.smoothing:
-                factors = np.ldexp(np.float16(1), -np.array(quantisation.smoothing))
-                smoothing = editor.initializer(ir.Tensor(factors), f"{name}_smoothing", graph)
-                value = editor.derive("Mul", [value, smoothing], "smoothed", _FP16)
-            scale = editor.scalar(quantisation.scale, f"{name}_scale", graph, _FP16)
-            zero = editor.scalar(0, f"{name}_zero", graph, dtype_of(scheme))
-            stored = editor.derive("QuantizeLinear", [value, scale, zero], scheme.name, dtype_of(scheme))
-            pairs[key] = editor.derive("DequantizeLinear", [stored, scale, zero], "restored", _FP16)
-        node.replace_input_with(quantisation.operand, pairs[key])
+        if quantisation.offsets:
+            offsets = np.array(quantisation.offsets, np.float32)
+            _correct_bias(editor, layer, offsets / powers_of_two(equalised.results.get(node, (0,))))
+        if (key := (layer.source, layer.output_axis, scheme)) not in stored:
+            stored[key] = _stored(editor, layer, scheme, name_of(old))
+        restoring = editor.node("DequantizeLinear", stored[key], f"{old.name}_restored", _FP16, axis=layer.output_axis)
+        restoring.outputs[0].shape = stored[key][0].shape
+        graph_of(node.outputs[0]).insert_before(node, restoring)
+        node.replace_input_with(1, restoring.outputs[0])
+        remove_unused_copies(old)
 
 
-def _store_weights(editor: Editor, layer: Layer, scheme: Scheme, smoothing: Sequence[int]) -> None:
-    node, old = layer.node, layer.node.inputs[1]
-    assert old is not None
-    scales, dtype = scheme.scales(layer.smoothed(smoothing)), dtype_of(scheme)
+def quantise_activations(editor: Editor, nodes: Mapping[ir.Node, Quantisation], equalised: Equalised) -> None:
+    """Rounds the activations once they are FP16. The readers of one tensor share that work."""
+    rounded = cache(partial(_rounded, editor))
+    for node, quantisation in nodes.items():
+        if quantisation.activation is None:
+            continue
+        value, graph = node.inputs[quantisation.operand], graph_of(node.outputs[0])
+        divisors = equalised.undivided.get(node)
+        restored, peaks = rounded(value, graph, quantisation.activation, quantisation.scale, divisors)
+        node.replace_input_with(quantisation.operand, restored)
+        if peaks is not None:
+            add_bias_apart(editor, node)
+            result = node.outputs[0]
+            readers = result.uses()
+            editor.interpose(result, editor.derive("Mul", [result, peaks], "rescaled", _FP16), readers, "of_unit")
+
+
+def _rounded(
+    editor: Editor, value: ir.Value, graph: ir.Graph, scheme: Scheme, scale: float | None, divisors: Divisors | None
+) -> tuple[ir.Value, ir.Value | None]:
+    """Returns what a layer in `graph` reads, and the peaks that its result must be multiplied by, if any."""
+    name, peaks = value.name, None
+    if value.graph is not graph:  # TensorRT makes an 8-bit product only of nodes that lie in one branch.
+        graph.insert_before(graph[0], copy := editor.node("Identity", [value], f"{name}_inside", _FP16))
+        value = copy.outputs[0]
+    if divisors:
+        value = divided(editor, value, divisors)
+    if scheme.granularity is Granularity.TOKEN:
+        peaks = _token_peaks(editor, value)
+        value = editor.derive("Div", [value, peaks], "unit", _FP16, after=peaks)
+    step = editor.scalar(scale or scheme.token_scale, f"{name}_scale", graph, _FP16)
+    zero = editor.scalar(0, f"{name}_zero", graph, dtype_of(scheme))
+    stored = editor.derive("QuantizeLinear", [value, step, zero], scheme.name, dtype_of(scheme))
+    return editor.derive("DequantizeLinear", [stored, step, zero], "restored", _FP16), peaks
+
+
+def _token_peaks(editor: Editor, value: ir.Value) -> ir.Value:
+    """A matrix product is linear in each token, so (x / peak) w * peak is x w."""
+    graph = graph_of(value)
+    last_axis = editor.initializer(ir.Tensor(np.array([-1], np.int64)), f"{value.name}_channels", graph)
+    least = editor.scalar(LEAST_TOKEN_PEAK, f"{value.name}_least_peak", graph, _FP16)
+    largest = editor.derive("ReduceMax", [editor.derive("Abs", [value], "size", _FP16), last_axis], "max", _FP16)
+    return editor.derive("Max", [largest, least], "peak", _FP16)
+
+
+def _stored(editor: Editor, layer: Layer, scheme: Scheme, name: str) -> list[ir.Value]:
+    """Returns the inputs of a DequantizeLinear."""
+    scales, dtype = scheme.scales(layer.equalised()), dtype_of(scheme)
 
     def rounded() -> ir.TensorProtocol:
-        return ir.Tensor(layer.in_own_layout(scheme.stored(layer.smoothed(smoothing), scales)))
+        return ir.Tensor(layer.in_own_layout(scheme.stored(layer.equalised(), scales)))
 
     parts: dict[str, ir.TensorProtocol] = {
         scheme.name: ir.LazyTensor(rounded, dtype, ir.Shape(layer.weights.shape.numpy())),
         "scales": ir.Tensor(scales),
         "zeros": ir.Tensor(np.zeros(scales.shape, dtype.numpy())),
     }
-    graph = graph_of(node.outputs[0])
-    inputs = [editor.initializer(tensor, f"{old.name}_{part}", graph) for part, tensor in parts.items()]
-    restoring = editor.node("DequantizeLinear", inputs, f"{old.name}_restored", _FP16, axis=layer.output_axis)
-    restoring.outputs[0].shape = inputs[0].shape
-    graph.insert_before(node, restoring)
-    node.replace_input_with(1, restoring.outputs[0])
-    remove_if_unused(old)
+    graph = graph_of(layer.source[0])  # Each layer that shares the weights can see this one.
+    return [editor.initializer(tensor, f"{name}_{part}", graph) for part, tensor in parts.items()]
 
 
 def _correct_bias(editor: Editor, layer: Layer, offsets: np.ndarray) -> None:
@@ -73,8 +103,8 @@ def _correct_bias(editor: Editor, layer: Layer, offsets: np.ndarray) -> None:
     node, index = layer.bias
     node.resize_inputs(max(len(node.inputs), index + 1))
     old = node.inputs[index]
-    bias = offsets if (tensor := constant_of(old)) is None else offsets + tensor.numpy()
+    bias = offsets if (tensor := constant_behind(old)) is None else offsets + tensor.numpy()
     name = f"{old.name if old else node.name}_corrected"
     node.replace_input_with(index, editor.initializer(ir.Tensor(bias), name, graph_of(node.outputs[0])))
     if old:
-        remove_if_unused(old)
+        remove_unused_copies(old)

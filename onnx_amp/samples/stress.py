@@ -5,7 +5,7 @@ They depend on the samples' values alone, and not on their order, their names or
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,17 @@ _LENGTHS = 512, 256, 128, 64  # tokens. The model's own limit shows only when it
 _REPEATED = 128  # tokens
 _LONGER = 4  # times the longest signal
 _LONGEST_SIGNAL = 1 << 20  # elements
-_LOUDER = 8
+_CLIPPING, _LOUDER = "clipping", 8
 _MOST_INPUTS = 4
 _MOST_FEATURES = 1024  # a longer last axis is time
 
 Attempts = list[Sample]
 """One stress input at ever milder sizes. The first that the FP32 model accepts is the one."""
+
+
+@dataclass(frozen=True)
+class Overdriven(Sample):
+    """This signal is several times as loud as any sample, so that most of it is clipped."""
 
 
 class Stress:
@@ -84,7 +89,8 @@ class _InputStress:
             yield from filter(None, self._of_text())
         elif self._ends:
             base = self._finite_base()
-            yield from ([Sample(name, base | {self._main: signal})] for name, signal in self._of_signal(base))
+            for name, signal in self._of_signal(base):
+                yield [(Overdriven if name == _CLIPPING else Sample)(name, base | {self._main: signal})]
 
     def at(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
         if self._tokens and self._main in self._base and self._main in shapes:
@@ -204,7 +210,7 @@ class _InputStress:
         for count, point in enumerate(points, 1):
             yield f"an input that the graph's shift {count} takes to zero", filled(point)
         middle = (low.astype(np.float64) + high) / 2
-        yield "clipping", filled(middle + _LOUDER * (signal - middle))
+        yield _CLIPPING, filled(middle + _LOUDER * (signal - middle))
         axes = [axis for axis in range(min(1, signal.ndim - 1), signal.ndim) if self._is_free(self._main, axis)]
         if len(axes) == 1 and signal.size * _LONGER <= _LONGEST_SIGNAL:
             yield f"an input {_LONGER} times as long", np.concatenate([signal] * _LONGER, axes[0])

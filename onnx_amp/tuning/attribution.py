@@ -12,11 +12,12 @@ from onnx_amp.formats.plan import Quantisation
 from onnx_amp.formats.scheme import Granularity
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.cost import count_macs
-from onnx_amp.graph.eight_bit import layer_of, scheme_of_product
+from onnx_amp.graph.eight_bit import layer_of, scheme_of_product, token_scaling
 from onnx_amp.graph.ops import op_of, ops
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.walk import copied_from, name_of
 from onnx_amp.options.choices import Precision
+from onnx_amp.planning.eight_bit import Quantiser
 from onnx_amp.samples import Sample
 from onnx_amp.tuning.scorers import Quantised, Rounding
 from onnx_amp.tuning.sensitivity import Sensitivity
@@ -30,17 +31,17 @@ def parts_in_drift(
     producers = {value.name: node for node in reference.model.graph for value in node.outputs}
     layers = {node.name: node for node in reference.model.graph if layer_of(node)}
     owners: dict[str, TracedTensor] = {}
-    quantisations = {}
+    quantisers = {}
     for each in traced:
         if each.node and (producer := producers.get(each.value.name)):
             owners.setdefault(name_of(producer), each)
             layer = layers.get(each.node.name, producer)  # A folded BatchNorm leaves its result's name to the layer.
-            if layer_of(layer) and (quantisation := _quantisation_of(each.node)):
-                owners[name_of(layer)], quantisations[name_of(layer)] = each, quantisation
+            if layer_of(layer) and (quantiser := _quantiser_of(each.node)):
+                owners[name_of(layer)], quantisers[name_of(layer)] = each, quantiser
     with progress.task("Predicting what each node adds to the drift"):
         sensitivity, work = Sensitivity(reference.model), sum(count_macs(reference).values())
         storage = sensitivity.storage(precision, dict.fromkeys(name for name, each in owners.items() if each.is_low))
-        prediction = sensitivity.predict([sample.feeds], work, lambda: [Rounding(storage), Quantised(quantisations)])
+        prediction = sensitivity.predict([sample.feeds], work, lambda: [Rounding(storage), Quantised(quantisers)])
     parts: defaultdict[TracedTensor, float] = defaultdict(float)
     for nodes, error in (each for errors in prediction.errors for each in errors.items()):
         if nodes and nodes[0] in owners:
@@ -49,17 +50,20 @@ def parts_in_drift(
     return {each: part / total for each, part in parts.items() if part}
 
 
-def _quantisation_of(layer: ir.Node) -> Quantisation | None:
-    """Reads the activation's scale, and its smoothing, from the nodes before a quantised layer."""
+def _quantiser_of(layer: ir.Node) -> Quantiser | None:
+    """Reads the activation's scale, and its equalising, from the nodes before a quantised layer."""
     if not (scheme := scheme_of_product(layer)) or layer.inputs[0] is None:
         return None
     *copies, source = copied_from(layer.inputs[0], ops("Cast DequantizeLinear QuantizeLinear"))
-    quantiser = next((node for each in copies if (node := each.producer()) and op_of(node) == "QuantizeLinear"), None)
-    scale = constant_of(quantiser.inputs[1]) if quantiser else None
+    rounding = next((node for each in copies if (node := each.producer()) and op_of(node) == "QuantizeLinear"), None)
+    scale = constant_of(rounding.inputs[1]) if rounding else None
     if scale is None or scale.size != 1:
         return None
+    weights = scheme.per(Granularity.CHANNEL)
+    quantisation = Quantisation(scheme, weights, float(scale.numpy().item()))
+    if tokens := token_scaling(source):
+        source, quantisation = tokens.activation, Quantisation(scheme.per(Granularity.TOKEN), weights)
     before = source.producer()
     factors = constant_of(before.inputs[1]) if before and op_of(before) == "Mul" else None
-    is_smoothed = factors is not None and len(factors.shape) == 1 and (np.frexp(factors.numpy())[0] == 0.5).all()
-    smoothing = tuple((1 - np.frexp(factors.numpy())[1]).tolist()) if factors is not None and is_smoothed else ()
-    return Quantisation(scheme, scheme.per(Granularity.CHANNEL), float(scale.numpy().item()), smoothing=smoothing)
+    fractions, exponents = np.frexp(factors.numpy().ravel() if factors is not None and factors.size > 1 else [0.0])
+    return Quantiser(quantisation, tuple((1 - exponents).tolist()) if (fractions == 0.5).all() else ())

@@ -3,11 +3,20 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from types import MappingProxyType
 
 from onnx_amp.tuning.scorers import Errors
 
 Nodes = frozenset[str]
+Borders = Mapping[tuple[str, str], float]
+"""Each pair of nodes costs this much more if only one of the two is kept."""
+
+_NO_BORDERS: Borders = MappingProxyType({})
+_LEAST_GAIN = (
+    0.25  # A node that makes new borders still counts for this share of its cost, as a block must start somewhere.
+)
 _DEAREST = 250  # No node may take more than this many times as large a share of the room as it has of the cost.
 
 
@@ -16,11 +25,16 @@ def predicted(errors: Errors, kept: Nodes) -> float:
     return math.fsum(error for nodes, error in errors.items() if not nodes or not kept.issuperset(nodes))
 
 
-def cheapest(costs: Mapping[str, float], errors: Errors, room: float) -> Nodes:
+def cost_of(costs: Mapping[str, float], borders: Borders, kept: Nodes) -> float:
+    crossed = (cost for (first, second), cost in borders.items() if (first in kept) != (second in kept))
+    return math.fsum(costs[name] for name in kept) + math.fsum(crossed)
+
+
+def cheapest(costs: Mapping[str, float], errors: Errors, room: float, borders: Borders = _NO_BORDERS) -> Nodes:
     """Returns the nodes to keep, so that at most `room` is predicted, or as near to that as can be.
 
-    It starts with all of them kept, and lowers the one that adds the least error for its cost, while any still fits.
-    An error is paid once, so lowering a node makes its neighbours cheaper to lower.
+    It starts with all of them kept, and lowers the one that adds the least error for its gain, while any still fits.
+    An error is paid once, and a border goes when both its nodes are low, so lowering a node draws its neighbours along.
     """
     kept = set(costs)
     unpaid = {nodes: error for nodes, error in errors.items() if nodes and kept.issuperset(nodes)}
@@ -29,6 +43,9 @@ def cheapest(costs: Mapping[str, float], errors: Errors, room: float) -> Nodes:
     for nodes in unpaid:
         for name in nodes:
             caused[name].append(nodes)
+    across: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for (first, second), cost in borders.items():
+        across[first][second] = across[second][first] = cost
     dearest = _DEAREST * room / math.fsum(costs.values()) if costs else 0.0
     places = {name: place for place, name in enumerate(costs)}
 
@@ -36,7 +53,8 @@ def cheapest(costs: Mapping[str, float], errors: Errors, room: float) -> Nodes:
         return math.fsum(unpaid.get(nodes, 0.0) for nodes in caused[name])
 
     def ranked(name: str) -> tuple[float, int, str]:
-        return added_by(name) / costs[name], places[name], name
+        gain = costs[name] + math.fsum(-cost if other in kept else cost for other, cost in across[name].items())
+        return added_by(name) / max(gain, _LEAST_GAIN * costs[name]), places[name], name
 
     waiting = sorted(map(ranked, costs))
     while waiting:
@@ -45,9 +63,32 @@ def cheapest(costs: Mapping[str, float], errors: Errors, room: float) -> Nodes:
             kept.remove(name)
             room -= added
             paid = [nodes for nodes in caused[name] if unpaid.pop(nodes, 0)]
-            for neighbour in {other for nodes in paid for other in nodes if other in kept}:
+            for neighbour in kept.intersection(chain(*paid, across[name])):
                 heapq.heappush(waiting, ranked(neighbour))
-    return Nodes(kept)
+    return Nodes(kept).union(*_not_worth_their_borders(costs, across, kept))
+
+
+def _not_worth_their_borders(
+    costs: Mapping[str, float], across: Mapping[str, Mapping[str, float]], kept: set[str]
+) -> Iterator[set[str]]:
+    """Yields each island of low nodes that gains less than the borders around it cost."""
+    low = {name for name, others in across.items() if others} - kept
+    while low:
+        island = [low.pop()]
+        for name in island:
+            island += [other for other in across[name] if other in low]
+            low.difference_update(across[name])
+        shore = math.fsum(cost for name in island for other, cost in across[name].items() if other in kept)
+        if math.fsum(costs[name] for name in island) < shore:
+            yield set(island)
+
+
+def by_leader(errors: Errors, leaders: Mapping[str, str]) -> Errors:
+    """Returns the errors with each node under the name of the choice that it is a part of."""
+    joined: Errors = defaultdict(float)
+    for nodes, error in errors.items():
+        joined[tuple(dict.fromkeys(leaders.get(name, name) for name in nodes))] += error
+    return dict(joined)
 
 
 def worst_of(first: Errors, second: Errors) -> Errors:

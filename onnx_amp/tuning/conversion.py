@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 import onnx_ir as ir
 
@@ -38,6 +39,7 @@ from onnx_amp.samples import Samples
 from onnx_amp.text import qualified
 from onnx_amp.tuning.retarget import refuse_training_graph, retarget
 
+T = TypeVar("T")
 _SMALLEST_SHARED_WEIGHT = 64  # elements
 
 
@@ -72,13 +74,13 @@ class Conversion:
         model = driver.model
         self.graphs: dict[str, Graph] = {}
         # Another opset is tried on a sample, if that is all that one run of a graph needs.
-        samples = None if driver.links.pairs else samples
+        has_samples, samples = samples is not None, None if driver.links.pairs else samples
         self._weights = (
             weights_fingerprint(each.model for each in model.prepared.values()) if policy.precision.scheme else None
         )
         self.has_stale_scales = bool(replayed and replayed.weights not in (None, self._weights))
         """A replayed plan's 8-bit scales were measured with other weights."""
-        if self.has_stale_scales and samples is None:
+        if self.has_stale_scales and not has_samples:
             raise InputError(
                 f"The plan's 8-bit scales were measured with other weights than {model.label}'s, and would clip. "
                 "Give --data, so that the same layers get new ones."
@@ -150,7 +152,7 @@ class Conversion:
         """The search names the low nodes that it moves to FP32, and the products that it gives an FP32 accumulator."""
         parts = dict(self._adopted)
         for name, planner in self._planners.items():
-            parts[name] = planner.plan(within(name, keep), within(name, accumulate))
+            parts[name] = planner.plan(*(within(name, dict.fromkeys(each)) for each in (keep, accumulate)))
         for name, part in parts.items():
             part.opset = self.graphs[name].opset
             # With no samples, nothing shows that the scales of a plan that names no weights suit these.
@@ -249,7 +251,7 @@ class Conversion:
                     yield value
 
 
-def within(graph: str, nodes: Collection[str]) -> set[str]:
-    """Returns the own names of those nodes that lie in one graph."""
+def within(graph: str, nodes: Mapping[str, T]) -> dict[str, T]:
+    """Returns the entries of those nodes that lie in one graph, under their own names."""
     prefix = qualified(graph, "")
-    return {node.removeprefix(prefix) for node in nodes if node.startswith(prefix)}
+    return {node.removeprefix(prefix): each for node, each in nodes.items() if node.startswith(prefix)}

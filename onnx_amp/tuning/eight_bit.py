@@ -1,114 +1,166 @@
 """The lowest step: from an FP16 plan that is within budget, as many multiply-accumulates in 8 bits as it allows."""
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-
-import onnx_ir as ir
+from itertools import accumulate
 
 from onnx_amp import progress
-from onnx_amp.analysis.dataflow import reach
-from onnx_amp.errors import InputError
-from onnx_amp.execution.observers import TensorObserver, observe
-from onnx_amp.formats.plan import Plan, Quantisation, Rule
-from onnx_amp.formats.scheme import Scheme
-from onnx_amp.graph.eight_bit import Layer
-from onnx_amp.graph.walk import name_of
+from onnx_amp.formats.plan import Plan
+from onnx_amp.formats.scheme import Granularity, Scheme
 from onnx_amp.metrics import Validation
-from onnx_amp.planning.eight_bit import quantisable, with_eight_bits
-from onnx_amp.planning.scales import ChannelHistogram, ChannelHistograms, Technique, quantisations
-from onnx_amp.samples import Samples
-from onnx_amp.text import counted
-from onnx_amp.tuning.choice import Nodes
-from onnx_amp.tuning.conversion import Conversion
+from onnx_amp.planning.eight_bit import Quantiser
+from onnx_amp.planning.scales import Quantisers, Technique
+from onnx_amp.tuning.choice import Nodes, by_leader
+from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.findings import Quantising
-from onnx_amp.tuning.gradients import STEPS
-from onnx_amp.tuning.held_out import split_for_scales
+from onnx_amp.tuning.layers import Layers
 from onnx_amp.tuning.predictor import Predictor
-from onnx_amp.tuning.scorers import Errors, Quantised
-from onnx_amp.tuning.search import Search
+from onnx_amp.tuning.scorers import Errors, Quantised, Scorer
+from onnx_amp.tuning.search import OutOfTimeError, Search
 from onnx_amp.tuning.sensitivity import USUAL_WORK
 from onnx_amp.tuning.trials import MOST_SEARCHED, SearchSettings, TimeLimit, Trials
 from onnx_amp.validation.judge import Judge, only_low_sums_fail
-from onnx_amp.validation.stress import LargestInput, failed_stress
+from onnx_amp.validation.stress import LargestInput, failed_stress, only_stress_fails
 
-_FEWEST_ROWS = 8  # of an activation, for its scale
+_FIXED, _BY_TOKEN = range(2)  # These are the places of the two scorers.
 _WORK_PREDICTED = 3 * USUAL_WORK  # In 8 bits, one input differs from the next far more than in 16.
-_LEAST_COST = 1e-4  # of a layer, where all the multiply-accumulates cost 1
+_MOST_ROUNDS = 3  # Each ends with the whole verdict.
+_TOWARDS_STRESS = 1 / 3, 2 / 3, 1
+_CLEAR_GAIN = 0.97  # A technique must leave at most this share of the drift, since a smaller gain may be chance.
+_FOR_FIXED_SCALES = 0.1  # All the fixed scales that could be token scales may add this share to the squared drift.
 
 
 class EightBitSearch:
-    """Quantises a lone graph. Every other sample calibrates; the rest choose the techniques, and have the last word."""
+    """Half of the samples calibrate. The rest choose the techniques, and have the last word."""
 
     def __init__(self, conversion: Conversion, judge: Judge, fp16: Plan, scheme: Scheme, limit: TimeLimit) -> None:
-        [self._graph] = conversion.graphs.values()
-        self._judge, self._fp16, self._scheme = judge, fp16, scheme
-        self._limit, self._trials = limit, Trials(conversion, judge, limit, best_case=True)
-        self._predictor = partial(Predictor, conversion, judge.reference)
+        self._judge, self._scheme, self._limit = judge, scheme, limit
+        self._trials = Trials(conversion, judge, limit, best_case=True)
+        self._predictor = Predictor(conversion, judge.reference, self._scorers, _WORK_PREDICTED)
         self._accumulators = conversion.open_accumulators(fp16)
-        self._layers = quantisable(self._graph.flow, fp16, scheme)
+        self._layers = Layers(conversion, judge.reference, fp16, scheme)
+        self._techniques: list[Technique] = []
+        self._options = self._layers.quantisers(self._techniques)
+        self._by_token: Collection[str] = ()
+        """These layers have a scale for each token, if they can."""
 
     def run(self, floor: float) -> tuple[Plan, Validation, Quantising]:
         """`floor` is the drift of the FP16 plan."""
-        seen, held_out, spreads = self._calibrated(self._layers)
-        techniques, chosen, validation = self._best_techniques(spreads, self._trials.affordable(held_out))
-
-        total = sum(self._graph.macs.values()) or 1
-        open_layers = [name for name in chosen if self._fp16.nodes[name].rule is not Rule.OVERRIDE]
-        costs = {name: self._graph.macs[name] / total + _LEAST_COST for name in open_layers}
-        hard = [each.name for each in self._judge.reference.stress if isinstance(each, LargestInput)]
-        quantised = {name: each.quantisation for name, each in self._plan(chosen).nodes.items() if each.quantisation}
-        predictor = self._predictor(lambda graph: [Quantised(quantised)], _WORK_PREDICTED)
-        # No gradient passes a step, and the errors of 8 bits are sure to cross one.
-        before_steps = set(map(name_of, reach(self._graph.flow.of_type(STEPS), self._graph.flow.producers)))
+        layers, reference = self._layers, self._judge.reference
+        hard = [each.name for each in reference.stress if isinstance(each, LargestInput)]
+        searched = layers.seen[:MOST_SEARCHED] if reference.has_separate_samples else layers.seen
+        settings, kept, result = SearchSettings(searched, layers.held_out, hard), Nodes(), self._choose_techniques()
 
         def explain(kept: Nodes, failed: Validation) -> Iterator[Errors]:
-            self._limit.require_time()
-            predictor.predict_on(predictor.telling_input(failed, settings.samples))
-            yield {(): floor**2} | predictor.errors(0)
+            self._predict_on(failed, settings)
+            yield {(): floor**2} | by_leader(self._errors(), layers.leaders)
 
-        def is_blind(name: str) -> bool:
-            return name in predictor.blind or name in before_steps
-
-        search = Search(costs, self._judge.budget.max_drift, explain, is_blind, self._trials.effort)
-        kept = Nodes()
-        # In the second round the held-out samples steer the search too, though they still set no scale.
-        second = SearchSettings(range(len(self._judge.reference.samples)), [], hard, held_out)
-        for settings in SearchSettings(seen[:MOST_SEARCHED], held_out, hard), second:
-            sought, known = "layers to keep in 16 bits", {kept: validation}
-            kept, _, is_met = self._trials.search(sought, search, partial(self._plan, chosen), settings, known)
-            plan, validation = self._validated(self._plan(chosen, kept if is_met else costs), settings)
-            if validation.passed:
+        is_blind = partial(layers.is_blind, self._predictor.blind)
+        unit = self._judge.budget.drift_for(has_a_task=result.is_judged_by_task)
+        search = Search(layers.costs, unit, explain, is_blind, self._trials.effort, layers.borders)
+        if self._by_token:
+            self._choose_token_scales(result, settings)
+        for rounds_left in reversed(range(_MOST_ROUNDS)):
+            found = self._trials.search("layers to keep in 16 bits", search, self._plan, settings, {kept: result})
+            kept = found.kept if found.is_met else Nodes(layers.costs)
+            plan, result = self._validated(self._plan(kept), settings)
+            if result.passed or not (rounds_left and found.is_met):
                 break
-            hard += [each.name for each in failed_stress(validation)]
-        else:
-            plan, validation = self._validated(self._plan(chosen, costs), settings)
-        left = [name for name in costs if not plan.nodes[name].quantisation]
+            hard += [each.name for each in failed_stress(result)]
+            if not only_stress_fails(result):  # The held-out samples now steer too, though they still set no scale.
+                settings = SearchSettings(range(len(reference.samples)), [], hard, layers.held_out)
+            result = self._with_better_scales(result, kept, settings)
+        if not result.passed and kept != Nodes(layers.costs):
+            plan, result = self._validated(self._plan(layers.costs), settings)
+        left = [name for name in layers.leaders if not plan.nodes[name].quantisation]
         summary = self._trials.summary(left, _for_the_verdict(plan, settings))
-        return plan, validation, Quantising(techniques=list(techniques), search=summary)
+        techniques = [Technique.TOKEN_SCALES] * bool(_with_token_scales(plan)) + self._techniques
+        return plan, result, Quantising(techniques=list(techniques), search=summary)
 
-    def rescaled(self) -> tuple[Plan, Validation]:
+    def rescaled(self, replayed: Plan) -> tuple[Plan, Validation]:
         """Gives the layers that a replayed plan has in 8 bits new scales, for the weights that it now meets."""
-        before = self._fp16.nodes
-        layers = [layer for layer in self._layers if before[name_of(layer.node)].quantisation]
-        nodes = {name: replace(each, quantisation=None) for name, each in before.items()}
-        self._fp16, self._layers = self._fp16.model_copy(update={"nodes": nodes}), layers
-        seen, held_out, spreads = self._calibrated(layers)
-        _, chosen, _ = self._best_techniques(spreads, self._trials.affordable(held_out))
-        plan = self._plan(chosen)
-        return plan, self._trials.validate(plan, SearchSettings(seen, held_out, []))
+        self._choose_techniques(_with_token_scales(replayed))
+        plan = self._plan()
+        return plan, self._trials.validate(plan, SearchSettings(self._layers.seen, self._layers.held_out, []))
 
-    def _calibrated(self, layers: Sequence[Layer]) -> tuple[list[int], list[int], ChannelHistograms]:
-        """Returns the samples that set the scales, those that are held out, and what the first showed."""
-        samples, model = self._judge.reference.samples, self._graph.flow.model
-        seen, held_out = split_for_scales(samples, self._judge.reference.items, model, {each.node for each in layers})
-        spreads = measure_spreads(model, layers, samples.subset(seen))
-        if (rows := max((spread.rows for spread in spreads.values()), default=_FEWEST_ROWS)) < _FEWEST_ROWS:
-            raise InputError(
-                f"8 bits need more samples: the half that sets the scales gave each layer {counted(rows, 'row')}, "
-                f"and it needs {_FEWEST_ROWS}. Give a few dozen different ones from real traffic."
-            )
-        return seen, held_out, spreads
+    def _plan(self, kept: Collection[str] = ()) -> Plan:
+        return self._layers.plan(_picked(self._options, self._by_token), kept)
+
+    def _choose_techniques(self, by_token: Collection[str] | None = None) -> Validation:
+        """Keeps each that lessens the drift with every layer quantised, and returns the best run's result.
+
+        Unless `by_token` names them, all layers have a scale for each token that can, if fixed scales drift too far.
+        """
+        samples, self._by_token = self._trials.affordable(self._layers.held_out), by_token or ()
+        least = self._trials.briefly(self._plan(), samples)
+        is_enough = least.passed and least.steady_drift <= self._scheme.default_drift
+        if by_token is None and not is_enough and (possible := _may_have_token_scales(self._options)):
+            self._by_token = possible
+            least = self._trials.briefly(self._plan(), samples)
+        others = [each for each in Technique if each is not Technique.TOKEN_SCALES]
+        for technique in progress.track(others, "Choosing how to quantise"):
+            options = self._layers.quantisers([*self._techniques, technique])
+            if (tried := _picked(options, self._by_token)) != _picked(self._options, self._by_token):
+                result = self._trials.briefly(self._layers.plan(tried, ()), samples)
+                if result.steady_drift < _CLEAR_GAIN * least.steady_drift:
+                    self._techniques, self._options, least = [*self._techniques, technique], options, result
+        return least
+
+    def _choose_token_scales(self, last: Validation, settings: SearchSettings) -> None:
+        """Leaves a fixed scale only where that is predicted to add next to nothing.
+
+        A token scale costs one more kernel at most, and so far less than a layer in 16 bits does.
+        """
+        if not (groups := self._layers.reading_alike(_may_have_token_scales(self._options))):
+            return
+        with suppress(OutOfTimeError):
+            self._predict_on(last, settings)
+            fixed, by_token = (self._predictor.errors(scorer) for scorer in (_FIXED, _BY_TOKEN))
+
+            def added_by(group: Sequence[str]) -> float:
+                extra = math.fsum(fixed.get((name,), 0.0) - by_token.get((name,), 0.0) for name in group)
+                return max(extra, 0.0) if self._predictor.blind.isdisjoint(group) else math.inf
+
+            groups.sort(key=added_by)
+            room, totals = _FOR_FIXED_SCALES * math.fsum(by_token.values()), accumulate(map(added_by, groups))
+            self._by_token = {
+                name for group, total in zip(groups, totals, strict=True) if total > room for name in group
+            }
+
+    def _with_better_scales(self, failed: Validation, kept: Nodes, settings: SearchSettings) -> Validation:
+        """Tries the cures that keep every layer in 8 bits: more token scales, and room for the stress inputs' peaks."""
+        before = self._plan(kept)
+        self._choose_token_scales(failed, settings)
+        if (plan := self._plan(kept)) != before:
+            failed = self._trials.trial(plan, settings)
+        for share in _TOWARDS_STRESS if only_stress_fails(failed) and not self._limit.is_reached else ():
+            options = self._layers.quantisers(self._techniques, share)
+            roomier = self._layers.plan(_picked(options, self._by_token), kept)
+            if roomier == plan or (result := self._trials.trial(roomier, settings)).excess >= failed.excess:
+                break
+            self._options, plan, failed = options, roomier, result
+            if result.passed:
+                break
+        return failed
+
+    def _predict_on(self, result: Validation, settings: SearchSettings) -> None:
+        self._limit.require_time()
+        self._predictor.predict_on(self._predictor.telling_input(result, settings.samples))
+
+    def _errors(self) -> Errors:
+        by_token = self._predictor.errors(_BY_TOKEN)
+        return self._predictor.errors(_FIXED) | {(name,): by_token.get((name,), 0.0) for name in sorted(self._by_token)}
+
+    def _scorers(self, graph: str) -> list[Scorer]:
+        fixed = self._layers.plan(_picked(self._options, ()), ()).nodes
+        with_adds = {
+            name: Quantiser(each.quantisation, each.equalising) for name, each in fixed.items() if each.quantisation
+        }
+        by_token = {name: self._options[name].by_token for name in _may_have_token_scales(self._options)}
+        return [Quantised(within(graph, with_adds)), Quantised(within(graph, by_token))]
 
     def _validated(self, plan: Plan, settings: SearchSettings) -> tuple[Plan, Validation]:
         """The trials leave out FP16 accumulators. If those tip it over, the few FP16 products ask for FP32 ones."""
@@ -121,36 +173,21 @@ class EightBitSearch:
         plan = plan.model_copy(update={"nodes": plan.nodes | asking})
         return plan, self._trials.validate(plan, settings)
 
-    def _plan(self, chosen: dict[str, Quantisation], kept: Collection[str] = ()) -> Plan:
-        return with_eight_bits(self._fp16, self._graph.flow, chosen, kept)
 
-    def _best_techniques(
-        self, spreads: ChannelHistograms, samples: Sequence[int]
-    ) -> tuple[list[Technique], dict[str, Quantisation], Validation]:
-        """Each is kept if it lessens the drift with every layer quantised. That run's result comes with them."""
-        used: list[Technique] = []
-        best = quantisations(self._layers, spreads, self._scheme, used)
-        least = self._trials.briefly(self._plan(best), samples)
-        for technique in progress.track(list(Technique), "Choosing how to quantise"):
-            tried = quantisations(self._layers, spreads, self._scheme, [*used, technique])
-            if (
-                tried != best
-                and (result := self._trials.briefly(self._plan(tried), samples)).steady_drift < least.steady_drift
-            ):
-                used, best, least = [*used, technique], tried, result
-        return used, best, least
+def _picked(options: Mapping[str, Quantisers], by_token: Collection[str]) -> dict[str, Quantiser]:
+    return {name: each.by_token if name in by_token else each.fixed for name, each in options.items()}
+
+
+def _may_have_token_scales(options: Mapping[str, Quantisers]) -> set[str]:
+    return {name for name, each in options.items() if each.by_token != each.fixed}
+
+
+def _with_token_scales(plan: Plan) -> Sequence[str]:
+    schemes = {name: each.quantisation.activation for name, each in plan.nodes.items() if each.quantisation}
+    return [name for name, scheme in schemes.items() if scheme and scheme.granularity is Granularity.TOKEN]
 
 
 def _for_the_verdict(plan: Plan, settings: SearchSettings) -> SearchSettings:
     """With no layer in 8 bits, no sample has set a scale, so none must pass by itself."""
     has_scales = any(each.quantisation for each in plan.nodes.values())
     return settings if has_scales else settings._replace(held_out=[], apart=[])
-
-
-def measure_spreads(source: ir.Model, layers: Sequence[Layer], samples: Samples) -> ChannelHistograms:
-    """Holds one sample's activations at a time."""
-    spreads = {layer.reads: ChannelHistogram(layer.inputs, layer.channel_axis) for layer in layers}
-    observers = [TensorObserver(name, spread.add) for (name, _), spread in spreads.items()]
-    if observers:
-        observe(source, observers, (sample.feeds for sample in progress.track(samples, "Measuring the activations")))
-    return spreads

@@ -16,6 +16,7 @@ from onnx_amp.samples.repeats import batched_feeds, row_keys
 from onnx_amp.samples.variety import some_of_each
 from onnx_amp.text import counted
 from onnx_amp.validation.evidence import THIN, may_hold_items
+from onnx_amp.validation.reference import ReferenceOutputs
 
 _NEAR = 1e-3  # Rows that differ by less than this share of their spread round to the same 8 bits.
 _MOST_COPIES = 0.25  # A batch with a larger share of copies is not held out.
@@ -36,14 +37,34 @@ def refuse_noise(samples: Samples) -> None:
         )
 
 
-def split_for_scales(
-    samples: Samples, answered: Sequence[int], model: ir.Model, layers: Collection[ir.Node]
+def split_for_scales(reference: ReferenceOutputs[Any], layers: Collection[ir.Node]) -> tuple[list[int], list[int]]:
+    """Returns the samples that set the scales of the `layers`, and those that are held out.
+
+    A stream is cut in the middle. A prompt that several decoders run lies on one side for all of them.
+    """
+    samples, driver = reference.samples, reference.driver
+    everything = list(range(len(samples)))
+    if not reference.has_separate_samples:
+        if len(samples) < 2 * THIN:
+            raise InputError(
+                f"8 bits need a stream of {2 * THIN} steps or more, and it has {len(samples)}: its first half sets "
+                "the scales, and its second half judges them."
+            )
+        return everything[: len(samples) // 2], everything[len(samples) // 2 :]
+    firsts = [index for index in everything if reference.on_every_route(index)[0] == index]
+    inputs = driver.inputs if driver.links.pairs else _inputs_read_by(layers, reference.graphs[driver.first])
+    halves = _every_other(samples.subset(firsts), [reference.items[index] for index in firsts], inputs)
+    seen, held_out = ([each for index in half for each in reference.on_every_route(firsts[index])] for half in halves)
+    return seen, held_out
+
+
+def _every_other(
+    samples: Samples, answered: Sequence[int], inputs: Sequence[TensorSpec]
 ) -> tuple[list[int], list[int]]:
-    """Returns every other sample, and those of the rest whose rows are new to the `layers`.
+    """Returns every other sample, and those of the rest whose rows are new in these `inputs`.
 
     `answered` says for how many of each sample's rows the FP32 model has an answer.
     """
-    inputs = _inputs_read_by(layers, model)
     rows = [_rows_of(sample, inputs) for sample in samples]
     seen = list(range(len(rows)))[::2]
     known = {key for index in seen for key in rows[index].keys}

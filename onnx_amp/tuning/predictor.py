@@ -10,9 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_amp import progress
+from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
+from onnx_amp.planning.patterns.states import is_cache
 from onnx_amp.planning.planner import runs_low
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.text import qualified
@@ -49,8 +51,12 @@ class Predictor:
         self._graphs, self._reference, self._scorers = conversion.graphs, reference, scorers
         self._most_work = most_work
         self._predictions: dict[Which, Prediction] = {}
-        self.blind: set[str] = set()
-        """The first prediction said too little about these nodes."""
+        self.blind = {
+            qualified(name, name_of(node))
+            for name, graph in self._graphs.items()
+            for node in _updating_the_state(graph.flow)
+        }
+        """The prediction says too little about these nodes. The first one adds to them."""
 
     @property
     def has_predicted(self) -> bool:
@@ -135,3 +141,11 @@ def _named(graph: str, errors: Errors) -> Errors:
 
 def _size_of(feeds: Arrays) -> int:
     return sum(feed.size for feed in feeds.values() if isinstance(feed, np.ndarray))
+
+
+def _updating_the_state(flow: Dataflow) -> list[ir.Node]:
+    """A backward pass covers one step, and cannot see how errors add up in a state over many."""
+    states = [state for state in flow.fed_back if not is_cache(flow, state)]
+    ahead = set(reach([node for state in states for node in flow.readers[state]], flow.consumers))
+    behind = reach(flow.producers_of([flow.fed_back[state] for state in states]), flow.producers)
+    return [node for node in behind if node in ahead]

@@ -5,22 +5,17 @@ products that need theirs.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-import onnx_ir as ir
-
-from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.formats.plan import Plan, Rule
 from onnx_amp.graph.summary import low_precision_of
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
 from onnx_amp.options.choices import IO, Precision
-from onnx_amp.planning.patterns.states import is_cache
 from onnx_amp.planning.planner import runs_low
 from onnx_amp.text import qualified
-from onnx_amp.tuning.choice import Nodes, cheapest, predicted, worst_of
+from onnx_amp.tuning.choice import Nodes, by_leader, cheapest, predicted, worst_of
 from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.faults import steps_before_counts
 from onnx_amp.tuning.findings import SearchSummary
@@ -62,8 +57,6 @@ class Repair:
                 self._leaders[name] = twins.get(name, name)
                 self._members.setdefault(self._leaders[name], []).append(name)
         costs = {leader: sum(own_costs[name] for name in members) for leader, members in self._members.items()}
-        # A backward pass covers one step, and cannot see how errors add up in a state over many.
-        self._in_a_state = {names[node] for _, graph in graphs for node in _updating_the_state(graph.flow)}
         self._search = Search(costs, judge.budget.max_drift, self._explain, self._is_blind, self._trials.effort)
         self._faults: Errors = {}
 
@@ -150,7 +143,7 @@ class Repair:
                 is_broken = False
         elif not is_broken:
             self._predict_on(which)
-        scores = self._by_leader(self._predictor.errors(_NODES))
+        scores = by_leader(self._predictor.errors(_NODES), self._leaders)
         if not is_broken:
             yield worst_of(scores, self._faults)
         self._limit.require_time()
@@ -161,7 +154,7 @@ class Repair:
 
     def _blame(self, faults: Iterable[Errors], kept: Nodes, drift: float) -> None:
         """Turns each node's share in a fault into an error. An output that is wholly wrong leaves nothing to trade."""
-        for shares in map(self._by_leader, faults):
+        for shares in (by_leader(each, self._leaders) for each in faults):
             total = predicted(shares, kept)
             if drift >= _WHOLLY_WRONG or total == math.inf:  # An infinite share is an overflow, and is the whole cause.
                 needed = cheapest(self._search.costs, shares, total * _SAFE_FROM_FAULTS**2)
@@ -177,20 +170,13 @@ class Repair:
 
     def _is_blind(self, name: str) -> bool:
         """Twins are so if one of them is."""
-        twins = self._members.get(name, [name])
-        return not (self._in_a_state.isdisjoint(twins) and self._predictor.blind.isdisjoint(twins))
+        return not self._predictor.blind.isdisjoint(self._members.get(name, [name]))
 
     def _scorers(self, graph: str) -> list[Scorer]:
         return [
             Rounding(self._predictor.storage(graph, self._first)),
             Accumulators(within(graph, self._accumulator_costs)),
         ]
-
-    def _by_leader(self, errors: Errors) -> Errors:
-        joined: Errors = defaultdict(float)
-        for nodes, error in errors.items():
-            joined[tuple(dict.fromkeys(self._leaders.get(name, name) for name in nodes))] += error
-        return dict(joined)
 
     def _best_case(self, kept: Nodes) -> Plan:
         return self._conversion.plan(self._nodes_of(kept), self._accumulator_costs)
@@ -209,10 +195,3 @@ class Repair:
         rounds = plan.io is IO.LOW or plan.io_names or any(decision.is_low for decision in plan.nodes.values())
         is_mixed = any(low_precision_of(model) is not Precision.FP32 for model in self._conversion.models.values())
         return not (rounds or is_mixed or self._judge.budget.limits) and self._judge.runner.is_emulated
-
-
-def _updating_the_state(flow: Dataflow) -> list[ir.Node]:
-    states = [state for state in flow.fed_back if not is_cache(flow, state)]
-    ahead = set(reach([node for state in states for node in flow.readers[state]], flow.consumers))
-    behind = reach(flow.producers_of([flow.fed_back[state] for state in states]), flow.producers)
-    return [node for node in behind if node in ahead]

@@ -16,6 +16,8 @@ from onnx_amp.graph.ops import BROADCASTING_OPS, CAST_OPS, EXACT_OPS, MAC_OPS, M
 from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import name_of, present_inputs
 from onnx_amp.metrics.distance import squares
+from onnx_amp.planning.eight_bit import Quantiser
+from onnx_amp.rewrite.equalise import Divisors
 from onnx_amp.rewrite.low_sums import TERMS_A_STEP
 from onnx_amp.tuning.backward import Backward, Gradients, Visit
 from onnx_amp.tuning.gradients import Call, is_real, summed_to
@@ -146,46 +148,51 @@ class Accumulators(Scorer):
 class Quantised(Scorer):
     """Scores layers by running each with its operands quantised."""
 
-    def __init__(self, quantisations: Mapping[str, Quantisation]) -> None:
+    def __init__(self, quantisers: Mapping[str, Quantiser]) -> None:
         super().__init__()
-        self._quantisations = quantisations
+        self._quantisers = quantisers
 
     def add(self, visit: Visit, backward: Backward) -> None:
         call, node = visit.call, visit.call.node
-        if (quantisation := self._quantisations.get(name_of(node))) is None or 0 not in visit.of_results:
+        if (quantiser := self._quantisers.get(name_of(node))) is None or 0 not in visit.of_results:
             return
-        changed = {quantisation.operand: _as_quantised(call.inputs[quantisation.operand], quantisation)}
+        quantisation = quantiser.quantisation
         if layer := layer_of(node):
-            result, owners = _layer_as_quantised(call, layer, quantisation, changed), [node]
+            result, owners = _layer_as_quantised(call, layer, quantiser), [node]
         else:
-            result, owners = call.rerun(changed), self._layers_around(node, quantisation.operand)
+            residual = present_inputs(node)[quantisation.operand]
+            readers = self._layers_among(residual.consumers())
+            divisors = Divisors(self._quantisers[name_of(readers[0])].equalising or (0,), call.y.ndim - 2).values
+            rounded = _as_quantised(call.inputs[quantisation.operand] / divisors, quantisation) * divisors
+            result, owners = call.rerun({quantisation.operand: rounded}), self._owners_of(node, readers)
         error = _error_of_operands(call, result, visit.of_results[0])
         for owner in owners:
             self.errors[name_of(owner),] += error
 
-    def _layers_around(self, add: ir.Node, residual: int) -> list[ir.Node]:
-        """Returns a layer that reads the Add's residual input, and one that reads its result.
+    def _owners_of(self, add: ir.Node, readers: list[ir.Node]) -> list[ir.Node]:
+        """Returns the one of the `readers` of the Add's residual input, and the one layer that reads its result.
 
         The Add reads 8 bits only while both do. So keeping either one saves its error, which counts for each.
         """
         after = reach([add], ir.Node.successors, lambda node: op_of(node) == "Relu")
-        readers = present_inputs(add)[residual].consumers(), [each for node in after for each in node.successors()]
-        layers = ([each for each in nodes if each.name in self._quantisations and layer_of(each)] for nodes in readers)
-        return [each[0] for each in layers if len(each) == 1]
+        later = self._layers_among([each for node in after for each in node.successors()])
+        return [each[0] for each in (readers, later) if len(each) == 1]
+
+    def _layers_among(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
+        return [node for node in nodes if node.name in self._quantisers and layer_of(node)]
 
 
 def _as_quantised(activation: NDArray[Any], quantisation: Quantisation) -> NDArray[Any]:
-    if quantisation.activation is None or quantisation.scale is None:
-        return activation
-    smoothed = (
-        np.ldexp(activation, -np.array(quantisation.smoothing, np.int32)) if quantisation.smoothing else activation
-    )
-    return quantisation.activation.rounded(smoothed, quantisation.scale)
+    return quantisation.activation.rounded(activation, quantisation.scale) if quantisation.activation else activation
 
 
-def _layer_as_quantised(call: Call, layer: Layer, quantisation: Quantisation, changed: dict[int, Any]) -> NDArray[Any]:
+def _layer_as_quantised(call: Call, layer: Layer, quantiser: Quantiser) -> NDArray[Any]:
+    (quantisation, shifts), activation = quantiser, call.inputs[0]
+    if shifts:
+        activation = activation / Divisors(shifts, len(layer.weights.shape) - 2).values
+    changed = {0: _as_quantised(activation, quantisation)}
     if quantisation.weights:
-        changed[1] = layer.in_own_layout(quantisation.weights.restored(layer.smoothed(quantisation.smoothing)))
+        changed[1] = layer.in_own_layout(quantisation.weights.restored(layer.equalised(shifts)))
     result: NDArray[Any] = call.rerun(changed)
     if quantisation.offsets:
         result += np.array(quantisation.offsets, np.float32).reshape(_channels_of(call))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from onnx_amp.metrics import Validation
 from onnx_amp.tuning.aim import Run, room_for
-from onnx_amp.tuning.choice import Nodes, cheapest, predicted, worst_of
+from onnx_amp.tuning.choice import Borders, Nodes, cheapest, cost_of, predicted, worst_of
 from onnx_amp.tuning.scorers import Errors
 
 _MUCH_UNUSED, _FAR_OVER = 0.8, 4.0  # These are excesses.
@@ -57,6 +57,7 @@ class Search:
     is_blind: Callable[[str], bool] = lambda name: False
     """This says whether the prediction so far has failed to score a node, which is then measured by trials."""
     effort: Effort = field(default_factory=Effort)
+    borders: Borders = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._everything, self._measured = Nodes(self.costs), set[str]()
@@ -134,7 +135,7 @@ class Search:
 
     def _choice(self) -> Nodes:
         runs = [Run(predicted(self.errors, kept), self._excess(kept)) for kept in self._aimed]
-        return cheapest(self.costs, self.errors, room_for(self._aim, runs, self.max_drift))
+        return cheapest(self.costs, self.errors, room_for(self._aim, runs, self.max_drift), self.borders)
 
     def _excess(self, kept: Nodes) -> float:
         """Returns how far the run was from the limit, with the chance in the checks other than drift evened out."""
@@ -173,7 +174,7 @@ class Search:
             return
         groups = {tuple(nodes): self._error_of(nodes) if self._trials_left > 0 else math.inf}
         while self._trials_left > 0 and (divisible := list(filter(lambda g: self._is_divisible(g, groups[g]), groups))):
-            group = max(divisible, key=self._cost)
+            group = max(divisible, key=self._work)
             error, spent = groups.pop(group), list(accumulate(self.costs[name] for name in group))
             middle = min(bisect.bisect_left(spent, spent[-1] / 2) + 1, len(group) - 1)
             first, second = group[:middle], group[middle:]
@@ -190,7 +191,7 @@ class Search:
         return len(group) > 1 and self._is_a_gain(group) and error > _HARMLESS * self._unit**2
 
     def _is_a_gain(self, nodes: Iterable[str]) -> bool:
-        return self._cost(nodes) > self.effort.least_gain * self._cost(self._everything)
+        return self._work(nodes) > self.effort.least_gain * self._cost(self._everything)
 
     def _error_of(self, nodes: Sequence[str]) -> float:
         def squared(kept: Nodes) -> float:
@@ -216,5 +217,8 @@ class Search:
     def _passing(self) -> list[Nodes]:
         return [kept for kept in self._results if not self._fails(kept)]
 
-    def _cost(self, nodes: Iterable[str]) -> float:
+    def _cost(self, kept: Nodes) -> float:
+        return cost_of(self.costs, self.borders, kept)
+
+    def _work(self, nodes: Iterable[str]) -> float:
         return math.fsum(self.costs[name] for name in nodes)

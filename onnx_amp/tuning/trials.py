@@ -69,7 +69,9 @@ class Trials:
         return Effort(releases=releases) if releases else Effort(least_gain=_LEAST_GAIN_WHEN_SLOW)
 
     def affordable(self, samples: Sequence[int]) -> Sequence[int]:
-        """Returns the first few samples, for a comparison that need not be fine."""
+        """Returns the first few samples, for a comparison that need not be fine. A few steps say little of a stream."""
+        if not self._judge.reference.has_separate_samples:
+            return samples
         return samples[
             : max((count for count in range(1, MOST_SEARCHED + 1) if self._work(count) <= _WORK_ON_A_GLANCE), default=1)
         ]
@@ -81,6 +83,10 @@ class Trials:
     def briefly(self, plan: Plan, samples: Sequence[int], stress: Sequence[str] = ()) -> Validation:
         self._count += 1
         return self._run(plan, samples, stress)
+
+    def trial(self, plan: Plan, settings: SearchSettings) -> Validation:
+        result = self.briefly(plan, settings.samples, settings.stress)
+        return max(result, self._run(plan, settings.apart), key=lambda each: each.excess) if settings.apart else result
 
     def _run(self, plan: Plan, samples: Sequence[int], stress: Sequence[str] = ()) -> Validation:
         with progress.shown_on(None), collector_paused():
@@ -104,9 +110,7 @@ class Trials:
 
             def judge(kept: Nodes) -> Validation:
                 self._limit.require_time()
-                result = self.briefly(plan(kept), settings.samples, settings.stress)
-                if settings.apart:
-                    result = max(result, self._run(plan(kept), settings.apart), key=lambda each: each.excess)
+                result = self.trial(plan(kept), settings)
                 advance(1)
                 return result
 

@@ -68,10 +68,12 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         super().record()
         if not self._evidence.variety.is_varied and sum(self._evidence.items) > 1:
             self._look_for_variety_inside()
-        runs = ((sample, self._visible(recalled(self._outputs[index]))) for index, sample in enumerate(self.samples))
         hints = TaskHints(About.of(self._last), self._unsquashed, self._tail)
-        self._reading = recognise(hints, self._settings.task, runs)
+        self._reading = recognise(hints, self._settings.task, self._runs)
         return self
+
+    def _runs(self) -> Iterator[tuple[Sample, Arrays]]:
+        return ((sample, self._visible(recalled(self._outputs[index]))) for index, sample in enumerate(self.samples))
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
         brief, gives_up, known = shortcuts
@@ -100,6 +102,10 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         else:
             place, sample = next(each for each in enumerate(self.stress, len(self.samples)) if each[1].name == which)
         return {self.driver.first: [sample.feeds | recalled(self._draws[place])]}
+
+    def _run_again(self, session: Session, indices: Sequence[int]) -> None:
+        for sample in self.samples.subset(indices):
+            self.driver.run(session, sample.feeds)
 
     def _own_observers(self, graph: str) -> Sequence[Observer]:
         return [DrawObserver(lambda draws: self._draws.append(self._spool.keep_results(draws)))]
@@ -162,7 +168,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
 
     def _comparison(self, budget: Budget, *, brief: bool, is_varied: bool) -> Comparison:
         tasks: list[Task] = [Picks(self._tail)] if self._tail else []
-        tasks += [self._reading.start(brief=brief)] if self._reading else []
+        tasks += filter(None, [self._reading.start(budget, brief=brief)] if self._reading else [])
         return Comparison(
             budget,
             tasks,
@@ -210,9 +216,9 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         features = [
             name_of(value) for value in operands if value.name and value.producer() and constant_of(value) is None
         ]
-        observers = [TensorObserver(name, partial(_add_to, variety, name)) for name in dict.fromkeys(features[-3:])]
-        if observers:
-            observe(model, observers, (each.feeds for each in takewhile(lambda _: not variety.is_varied, self.samples)))
+        if statistics := [(name, partial(_add_to, variety, name)) for name in dict.fromkeys(features[-3:])]:
+            unsure = takewhile(lambda _: not variety.is_varied, self.samples)
+            observe(model, [TensorObserver(statistics)], (each.feeds for each in unsure))
 
     def _measure_own_drift(self, session: ObservedSession) -> None:
         """An input may switch the noise off, so the first sample that shows any counts."""
@@ -229,7 +235,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         return {name: result for name, result in results.items() if name not in self._hidden}
 
 
-def _add_to(variety: Variety, name: str, tensor: NDArray[Any]) -> None:
+def _add_to(variety: Variety, name: str, feeds: Arrays, tensor: NDArray[Any]) -> None:
     variety.add({name: tensor})
 
 

@@ -101,6 +101,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
                 outputs = recalled(self._texts[-1].logits[0])
                 self._evidence.observe(sample, outputs)
                 self._hard.observe(sample, outputs)
+        self.items = [count for count in self._evidence.items for _ in self.driver.routes]
         self.sizes = [size for size in self._evidence.sizes for _ in self.driver.routes]
 
     def _stress_inputs(self, session: ObservedSession) -> Iterator[Iterable[Sample]]:
@@ -109,7 +110,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
             yield from self._hard.inputs()
             yield from self._at_largest_shapes(largest)
 
-    def _on_every_route(self, index: int) -> Sequence[int]:
+    def on_every_route(self, index: int) -> Sequence[int]:
         routes = len(self.driver.routes)
         return range(index - index % routes, index - index % routes + routes)
 

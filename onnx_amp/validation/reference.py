@@ -81,7 +81,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
     """How many separate inputs each sample holds that the FP32 model has an answer for."""
     sizes: Sequence[Size] = ()
     has_separate_samples = True
-    """Some of the samples can be run without the others."""
+    """Some of the samples can be run without the others. Otherwise only a stretch of them can be judged."""
     _is_repeatable = True
     _while_judging: AbstractContextManager[Any] = nullcontext()
 
@@ -142,7 +142,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         known: CandidateOutputs | None = None,
     ) -> Validation:
         """Runs the candidates on the samples at `indices` and on the stress inputs named, by default on all."""
-        if indices is None or not self.has_separate_samples:
+        if indices is None:
             indices = range(len(self.samples))
         hard = [each for each in self.stress if stress is None or each.name in stress]
         if known and known.session and known.by_sample.keys() >= set(indices) and not hard:
@@ -175,14 +175,22 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
     def runs_on(self, which: int | str) -> dict[str, list[Arrays]]:
         """Returns the first and the last feeds that each graph gets, for one sample or one named stress input."""
         observers = {name: [FirstAndLastFeeds()] for name in self.graphs}
-        graphs = {name: ReferenceOutputs._widened(self, name) for name in self.graphs}
-        with ObservedSession(graphs, observers, self.driver.model.label) as session:
+        with self._observed_by(observers) as session:
             if isinstance(which, str):
                 place = [each.name for each in self.stress].index(which)
                 self._replay_stress(session, self.stress[place], self._stress_outputs[place])
             else:
-                self.compare(session, Budget(math.inf), self._on_every_route(which), Shortcuts(brief=True))
+                self._run_again(session, self.on_every_route(which))
         return {name: observer.feeds for name, [observer] in observers.items()}
+
+    def show(self, observers: Mapping[str, Sequence[Observer]], indices: Sequence[int]) -> None:
+        """Runs the FP32 model on some of the samples again, for each graph's observers."""
+        with self._observed_by(observers) as session:
+            self._run_again(session, indices)
+
+    def on_every_route(self, index: int) -> Sequence[int]:
+        """Returns the samples that between them take this one's input through every graph."""
+        return [index]
 
     @abstractmethod
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
@@ -204,9 +212,12 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
     def _own_observers(self, graph: str) -> Sequence[Observer]:
         return ()
 
-    def _on_every_route(self, index: int) -> Sequence[int]:
-        """Returns the samples that between them take this one's input through every graph."""
-        return [index]
+    def _observed_by(self, observers: Mapping[str, Sequence[Observer]]) -> ObservedSession:
+        graphs = {name: ReferenceOutputs._widened(self, name) for name in self.graphs}
+        return ObservedSession(graphs, observers, self.driver.model.label)
+
+    def _run_again(self, session: Session, indices: Sequence[int]) -> None:
+        self.compare(session, Budget(math.inf), indices, Shortcuts(brief=True))
 
     def _widened(self, graph: str) -> ir.Model:
         """Returns a copy in FP32. Otherwise a broken 16-bit model would agree with itself."""

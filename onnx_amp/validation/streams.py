@@ -1,5 +1,6 @@
 """The reference for a model that is fed its own state. The samples, in order, are the steps of one stream."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -58,20 +59,30 @@ class StreamOutputs(ReferenceOutputs[Stream]):
         return steps if limit is None else steps.subset(range(len(steps))[:limit])
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
-        steps = len(self.samples)
+        """The stream runs from its start, and the windows that end among the `indices` are compared."""
+        steps, first, last = len(self.samples), min(indices), max(indices)
         comparison, curve = Comparison(budget, brief=shortcuts.brief, unsquashed=self._unsquashed), Curve(steps)
-        for index, (window, results) in enumerate(self._windows(session, f"Validating ({session.name})")):
-            comparison.add(window, reference := recalled(self._outputs[index]), results)
-            curve.add(min((index + 1) * self._window, steps) - 1, reference, results)
-        validation = comparison.finish(session.name, self.samples)
-        validation.samples = validation.items = steps
+        windows = self._windows(session, f"Validating ({session.name})", last + 1)
+        for index, (window, results) in enumerate(windows):
+            if (end := min((index + 1) * self._window, steps) - 1) >= first:
+                comparison.add(window, reference := recalled(self._outputs[index]), results)
+                curve.add(end, reference, results)
+        validation = comparison.finish(session.name, self.samples.subset(indices))
+        validation.samples = validation.items = len(indices)
         validation.steps = curve.points()
         curve.judge(validation)
         return validation
 
     def _run_samples(self, session: ObservedSession) -> None:
-        windows = self._windows(session, "Running the FP32 model")
+        windows = self._windows(session, "Running the FP32 model", len(self.samples))
         self._outputs = [self._keep(results) for _, results in windows]
+
+    def _run_again(self, session: Session, indices: Sequence[int]) -> None:
+        steps = self.samples.subset(range(max(indices) + 1))
+        deque(self.driver.steps(session, (sample.feeds for sample in steps)), maxlen=0)
+
+    def on_every_route(self, index: int) -> Sequence[int]:
+        return range(len(self.samples))
 
     def _stress_inputs(self, session: ObservedSession) -> Iterable[Iterable[Sample]]:
         """A stream's only stress input is its last step, with its state, grown to the largest shapes."""
@@ -81,17 +92,18 @@ class StreamOutputs(ReferenceOutputs[Stream]):
         return Comparison(budget, brief=True, unsquashed=self._unsquashed)
 
     def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
-        steps = counted(len(indices), "step")
+        steps = counted(len(self.samples), "step")
         validation.notes.append(f"The samples ran as one stream of {steps}, each model on its own state.")
-        if len(indices) < _SHORT_STREAM:
+        if len(self.samples) < _SHORT_STREAM:
             validation.warnings.append(f"The evidence is thin: a stream of {steps}. Errors may add up in a longer one.")
         validation.warnings += untried(self._idle_branches)
 
-    def _windows(self, session: Session, description: str) -> Iterator[tuple[Sample, Arrays]]:
+    def _windows(self, session: Session, description: str, count: int) -> Iterator[tuple[Sample, Arrays]]:
+        """Yields the windows that hold the first `count` steps."""
         samples, ahead = tee(self.samples)
         steps = zip(samples, self.driver.steps(session, (sample.feeds for sample in ahead)), strict=True)
         fed_back = dict(self.driver.links.pairs)
-        for start in progress.track(range(0, len(self.samples), self._window), description):
+        for start in progress.track(range(0, count, self._window), description):
             outputs: dict[str, list[NDArray[Any]]] = {}
             labels = []
             for sample, (feeds, results) in islice(steps, self._window):

@@ -20,6 +20,7 @@ from onnx_amp.metrics.result import StressResult
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.samples.repeats import row_keys
+from onnx_amp.samples.stress import Overdriven
 from onnx_amp.samples.variety import some_of_each
 from onnx_amp.text import number, some
 
@@ -121,19 +122,23 @@ class StressJudge:
             return StressResult(name=sample.name, drift=found.drift, broken=True, miss=miss, fault=overflow or miss)
         if not self.is_repeatable:
             return StressResult(name=sample.name, drift=math.nan, broken=False)
-        slack = 1.0 if isinstance(sample, LargestInput) else self.budget.stress_slack
+        slack = self._slack_for(sample)
         result = StressResult(name=sample.name, drift=found.drift, broken=False, miss=miss)
-        if slack < math.inf:
-            allowed = self._compared(runs, slack, validation.runtime)[0] if miss and slack > 1 else found
-            result.fault = _worst_miss(allowed)
-            if result.fault or slack == 1:
-                validation.excess = max(validation.excess, allowed.excess)
-                validation.smooth_drift = max(validation.smooth_drift, allowed.smooth_drift / slack)
+        allowed = self._compared(runs, slack, validation.runtime)[0] if miss and slack > 1 else found
+        result.fault = _worst_miss(allowed)
+        if result.fault or slack == 1:
+            validation.excess = max(validation.excess, allowed.excess)
+            validation.smooth_drift = max(validation.smooth_drift, allowed.smooth_drift / slack)
         if miss and not result.fault:
             validation.warnings.append(
                 f"Over budget on the stress input '{sample.name}': {miss}. --stress holds it to the budget."
             )
         return result
+
+    def _slack_for(self, sample: Sample) -> float:
+        """A fixed scale saturates on a signal that is far louder than its samples, as the signal itself has."""
+        slack = 1.0 if isinstance(sample, LargestInput) else self.budget.stress_slack
+        return 2 * slack if slack > 1 and self.budget.is_quantised and isinstance(sample, Overdriven) else slack
 
     def _floored(self, run: Run, validation: Validation) -> Run:
         """An edge filter gives only rounding noise on a flat frame, and no error is small beside that.
@@ -171,7 +176,9 @@ class StressJudge:
                 validation.excess = validation.smooth_drift = math.inf
         elif validation.stress:
             within = "within budget" if slack == 1 else f"within {number(slack)} times the budget"
-            outcome = within if slack < math.inf and self.is_repeatable else "no new NaN or infinity"
+            if slack > 1 and self.budget.is_quantised:
+                within = "within what 8 bits allow a made-up input"
+            outcome = within if self.is_repeatable else "no new NaN or infinity"
             names = some([result.name for result in validation.stress], 4)
             detail = f"{outcome} on {names} ({validation.runtime})"
             validation.checks.append(Check.judged(_CHECK, True, detail, None, None))

@@ -79,7 +79,8 @@ def test_a_new_runner_gives_the_verdict_and_the_emulator_the_prediction(monkeypa
 def test_one_run_serves_several_observers():
     w, batches, seen = weight(16, 16), [normal(8, 16), normal(3, 16)], []
     ranges, shapes = RangeObserver(), ShapeObserver(["h"])
-    observe(prepare(layer(w)).model, [ranges, shapes, TensorObserver("h", seen.append)], [{"x": x} for x in batches])
+    tensors = TensorObserver([("h", lambda feeds, tensor: seen.append(tensor))])
+    observe(prepare(layer(w)).model, [ranges, shapes, tensors], [{"x": x} for x in batches])
     products = np.concatenate(batches) @ w
     np.testing.assert_allclose(np.concatenate(seen), products, atol=1e-5)
     assert ranges.ranges()["h"] == pytest.approx((products.min(), products.max()), abs=1e-5)

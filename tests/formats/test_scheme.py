@@ -91,11 +91,11 @@ def test_a_scheme_is_read_from_its_spelling_and_clips_no_weight(name, granularit
     assert 1e-3 < drift(scheme.restored(weights), weights) < 4e-2
 
 
-@pytest.mark.parametrize("granularity", Granularity)
+@pytest.mark.parametrize("granularity", [Granularity.TENSOR, Granularity.CHANNEL])
 def test_weights_can_have_a_scheme_where_the_activation_has_none(granularity):
     x, scheme = normal(64, 24), SCHEMES["int8"].per(granularity)
     plan = onnx_amp.convert(layer(), precision="int8", data={"x": x}, max_drift=np.inf).plan
-    alone = replace(plan.nodes["y"].quantisation, activation=None, scale=None, smoothing=(), weights=scheme)
+    alone = replace(plan.nodes["y"].quantisation, activation=None, scale=None, weights=scheme)
     plan.nodes["y"] = replace(plan.nodes["y"], quantisation=alone)
     model = onnx_amp.convert(layer(), plan=plan).model
     assert "QuantizeLinear" not in [node.op_type for node in model.graph.node]

@@ -80,7 +80,10 @@ def test_a_stored_document_opens_whole(kind, name):
     stored = json.loads(Path(name).read_text())
     now = json.loads(parse_document(kind, stored, name).model_dump_json())
     if kind in (onnx_amp.Plan, onnx_amp.Report):
-        stored.get("plan", stored)["version"] = 2  # The migration changes this, and otherwise only adds keys.
+        plan = stored.get("plan", stored)
+        plan["version"] = 2  # The migration changes this, moves one key, and otherwise only adds some.
+        for entry in plan["nodes"].values():
+            entry["equalising"] = (entry.get("quantisation") or {}).pop("smoothing", [])
     assert holds(now, stored)
 
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import onnx_amp
-from onnx_amp.planning.scales import ChannelHistogram
+from onnx_amp.planning.histogram import ChannelHistogram
 from onnx_amp.reports.html import to_html
 from tests.graphs import normal, parse, saved, weight, with_names
 
@@ -84,7 +84,7 @@ def test_a_plan_is_replayed_with_no_samples(converted, tmp_path):
         ({"scale": 0}, "positive"),
         ({"scale": None}, "positive"),
         ({"offsets": [1.0]}, "offsets"),
-        ({"smoothing": [1]}, "smoothing"),
+        ({"operand": 1}, "operand"),
         ({"activation": "int8", "weights": "fp8"}, "the plan's scheme"),
         ({"activation": None}, "needs a scheme for its activation"),
         ({"weights": None}, "weights need a scheme"),
@@ -146,7 +146,7 @@ def test_outlier_channels_move_into_the_weights():
     gains = np.where(np.arange(256) % 64, 1, 100).astype(np.float32)
     plain, spiky = (onnx_amp.convert(perceptron(each), precision="int8", data=ROWS, **LOOSE) for each in (1.0, gains))
     assert "outlier channels moved into the weights" in spiky.report.quantising.techniques
-    assert list(np.flatnonzero(np.array(spiky.plan.nodes["narrow"].quantisation.smoothing) > 2)) == [0, 64, 128, 192]
+    assert list(np.flatnonzero(np.array(spiky.plan.nodes["narrow"].equalising) > 2)) == [0, 64, 128, 192]
     assert spiky.report.validation.drift < 1.5 * plain.report.validation.drift
 
 
@@ -162,8 +162,8 @@ def test_a_bias_makes_up_for_the_mean_error_of_the_weights():
 def test_the_histogram_tells_what_int8_takes_off_each_channel():
     """One channel is all near zero, one is clipped above, and one below."""
     values = abs(normal(20000, 3)) * np.float32([0.3, 100, -100])
-    spread = ChannelHistogram(channels=3, axis=1)
-    spread.add(values)
+    spread = ChannelHistogram(channels=3)
+    spread.add(values, axis=1)
     lost = (values - np.rint(values).clip(-127, 127)).mean(0)
     assert spread.mean_losses(np.ones(3), 127) == pytest.approx(lost, rel=0.05)
 
@@ -181,7 +181,7 @@ def test_rare_large_values_are_clipped():
     [
         (perceptron, {}, "needs samples"),
         (perceptron, {"data": ROWS, "target": "onnxruntime"}, "is for TensorRT"),
-        (perceptron, {"data": ROWS, "state": "y=x"}, "one graph that runs once"),
+        (perceptron, {"data": ROWS, "state": "y=x"}, "a stream of 16 steps or more"),
         (lambda: onnx_amp.convert(perceptron()).model, {"data": ROWS}, "Quantise its FP32 source"),
     ],
 )

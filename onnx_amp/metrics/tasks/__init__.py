@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
 
 from onnx_amp.errors import InputError
-from onnx_amp.metrics.tasks import detection, retrieval, segmentation, transcription
+from onnx_amp.metrics.tasks import classification, detection, embeddings, generation, segmentation, transcription
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
@@ -19,32 +18,45 @@ _READERS: dict[TaskName, _Reader] = {
     TaskName.SEGMENTATION: segmentation.read,
     TaskName.SPEECH: transcription.read,
     TaskName.OCR: transcription.read,
-    TaskName.FEATURES: retrieval.read,
-    TaskName.SIMILARITY: retrieval.read,
-    TaskName.IMAGE_FEATURES: retrieval.read,
+    TaskName.FEATURES: embeddings.read,
+    TaskName.SIMILARITY: embeddings.read,
+    TaskName.IMAGE_FEATURES: embeddings.read,
 }
+_READERS_FOR_EIGHT_BITS: dict[TaskName, _Reader] = {
+    TaskName.AUDIO_CLASSIFICATION: classification.read,
+    TaskName.IMAGE_CLASSIFICATION: classification.read,
+    TaskName.TEXT_CLASSIFICATION: classification.read,
+    TaskName.TOKEN_CLASSIFICATION: classification.read,
+    TaskName.FILL_MASK: generation.read,
+    TaskName.TEXT_GENERATION: generation.read,
+}
+"""Outputs that one of these cannot read are no error, and are judged element by element."""
 
 
-def recognise(hints: TaskHints, asked: TaskName | None, runs: Iterable[tuple[Sample, Arrays]]) -> Reading | None:
+def recognise(
+    hints: TaskHints, asked: TaskName | None, runs: Callable[[], Iterable[tuple[Sample, Arrays]]]
+) -> Reading | None:
     """Returns the task that was asked for, or that the model's metadata names, or else the first that fits.
 
-    `runs` are the FP32 model's. A task that finds nothing in any of them has nothing to judge, and replaces no limit.
+    `runs` gives the FP32 model's. A task that finds nothing in any of them has nothing to judge, and replaces no limit.
     """
     stated = next((name for name in TaskName if name == hints.about.task), None)
     named = asked or stated
-    readers = list(dict.fromkeys(read for name, read in _READERS.items() if named in (None, name)))
+    known = _READERS | _READERS_FOR_EIGHT_BITS
+    readers = list(dict.fromkeys(read for name, read in known.items() if named in (None, name)))
     told = "as --task says" if asked else "as the model's metadata says" if stated else None
-    hints = replace(hints, is_asked=asked is not None)
-    seen = (hints.of_run(sample, reference, told) for sample, reference in runs)
-    if not readers or (first := next(seen, None)) is None:
+    hints = replace(hints, task=named, is_asked=asked is not None)
+
+    def seen() -> Iterator[TaskHints]:
+        return (hints.of_run(sample, reference, told) for sample, reference in runs())
+
+    if not readers or (first := next(seen(), None)) is None:
         return None
-    reading = _first_with_findings(readers, chain([first], seen))
-    if reading is None and asked:
+    reading = _first_with_findings(readers, seen())
+    if reading is None and asked in _READERS:
         found = some([f"{name}: {list(output.shape)}" for name, output in first.outputs.items()], 6) or "no tensors"
         raise InputError(f"--task {asked}: the outputs are in no layout that this task reads. They are {found}.")
-    if reading and reading.confirm and not all(map(reading.confirm, chain([first, reading.hints], seen))):
-        return replace(reading, may_replace=False)
-    return reading
+    return reading.survey(reading, seen()) if reading and reading.survey else reading
 
 
 def _first_with_findings(readers: list[_Reader], seen: Iterator[TaskHints]) -> Reading | None:

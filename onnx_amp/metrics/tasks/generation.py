@@ -7,6 +7,8 @@ follows it, so a changed text is shown and fails nothing.
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
+
 from onnx_amp.graph.links import LOGITS
 from onnx_amp.metrics.decisions import ScoreFlips, clear_flips
 from onnx_amp.metrics.meters import WorstItems
@@ -14,7 +16,7 @@ from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, Kind, ShownSample, TaskResult
 from onnx_amp.metrics.scores import kl_divergence
 from onnx_amp.metrics.task import FLIP_DIVISOR
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints
+from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, pair_of
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
 from onnx_amp.metrics.tasks.strings import TextErrors, side_by_side
 from onnx_amp.options.choices import TaskName
@@ -27,32 +29,78 @@ _MEAN_KL, _WORST_KL = 10.0, 200.0  # These are multiples of the square of the dr
 Spell = Callable[[Sequence[int]], str]
 
 
-class Generation(DecodingTask):
-    """Compares a few steps of one item at a time, as logits with the axes [1, steps, vocabulary]."""
+def read(hints: TaskHints) -> Reading | None:
+    """Reads a language model that is one graph. It gives the scores for every position of a text at once."""
+    outputs = [name for name, each in hints.outputs.items() if each.dtype.kind == "f" and each.ndim == 3]
+    if not (hints.task and outputs):
+        return None
+    scores = max(outputs, key=lambda name: hints.outputs[name].shape[-1])
+    layout = "scores over a vocabulary at each position"
+    return Reading(hints.task, [scores], layout, hints, True, make=None, make_in_eight_bits=Tokens)
 
-    def __init__(self, hints: TaskHints, spell: Spell, how: str, *, is_speech: bool, brief: bool) -> None:
-        name = TaskName.SPEECH if is_speech else TaskName.TEXT_GENERATION
-        super().__init__(Reading(name, [LOGITS], how, hints, True, lambda *_: self), brief)
-        self._spell = spell
+
+class Tokens(DecodingTask):
+    """Compares logits with the axes [items, steps, vocabulary]."""
+
+    def __init__(self, reading: Reading, brief: bool) -> None:
+        super().__init__(reading, brief)
         self._steps = self._agreed = 0
         self._total_kl, self._worst_kl = 0.0, WorstItems()
         self._flips: ScoreFlips | None = None
-        self._score_drift = ScoreDrift(hints, None)
+        self._score_drift = ScoreDrift(reading.hints, None)
+
+    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
+        self._add_pair(pair_of(self.outputs[0], Kind.TOKENS, sample, reference, candidate), drift)
+
+    def _add_pair(self, pair: Pair, drift: float) -> None:
+        self._flips = self._flips or ScoreFlips(drift, may_be_probabilities=False)
+        self._flips.add(pair)
+        real = pair.real_positions(len(pair.best[0]))
+        self._score_drift.add(*(side[real] for side in pair.vectors))
+        divergences = np.where(real, kl_divergence(pair), 0)
+        self._steps += int(real.sum())
+        self._agreed += int(np.equal(*pair.best)[real].sum())
+        self._total_kl += float(divergences.sum())
+        self._worst_kl.add(pair.items, divergences.reshape(len(pair.items), -1).max(1))
+
+    def limits(self, drift: float) -> Mapping[str, float]:
+        return {
+            "mean-kl": _MEAN_KL * drift**2,
+            "worst-kl": _WORST_KL * drift**2,
+            "clear-tokens": drift / FLIP_DIVISOR,
+            **self._score_drift.limits(drift),
+        }
+
+    def result(self) -> TaskResult:
+        return self._result(self._figures())
+
+    def _figures(self) -> dict[str, Figure]:
+        mean = self._total_kl / max(self._steps, 1)
+        share = self._agreed / max(self._steps, 1)
+        return {
+            "same-token": Figure(value=share, text=f"{percent(share)} of {counted(self._steps, 'step')}"),
+            "clear-tokens": (self._flips or ScoreFlips(0, may_be_probabilities=False)).figure(),
+            "mean-kl": Figure(value=mean, text=number(mean)),
+            "worst-kl": self._worst_kl.figure(),
+            **self._score_drift.figures(),
+        }
+
+
+class Generation(Tokens):
+    """Takes a few steps of one item at a time, and also compares the texts that each model writes by itself."""
+
+    def __init__(self, hints: TaskHints, spell: Spell, how: str, *, is_speech: bool, brief: bool) -> None:
+        name = TaskName.SPEECH if is_speech else TaskName.TEXT_GENERATION
+        super().__init__(Reading(name, [LOGITS], how, hints, True, make=None), brief)
+        self._spell = spell
         self._texts = TextErrors(is_speech=is_speech)
         self._first_flip_was_clear: dict[str, bool] = {}
 
-    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        pair = Pair(sample, Kind.TOKENS, reference[LOGITS], candidate[LOGITS], (reference, candidate))
-        self._flips = self._flips or ScoreFlips(drift, may_be_probabilities=False)
-        self._flips.add(pair)
-        self._score_drift.add(pair.reference, pair.candidate)
-        divergences, agree = kl_divergence(pair), pair.best[0] == pair.best[1]
-        self._steps, self._agreed = self._steps + len(agree), self._agreed + int(agree.sum())
-        self._total_kl += float(divergences.sum())
-        self._worst_kl.add([sample.name], [divergences.max()])
-        if not agree.all():
+    def _add_pair(self, pair: Pair, drift: float) -> None:
+        super()._add_pair(pair, drift)
+        if not (agree := np.equal(*pair.best)).all():
             was_clear = clear_flips(pair, drift, may_be_probabilities=False)[agree.argmin()]
-            self._first_flip_was_clear.setdefault(sample.name, bool(was_clear))
+            self._first_flip_was_clear.setdefault(pair.sample.name, bool(was_clear))
 
     def has_flipped(self, name: str) -> bool:
         """Returns whether any token of this item changed. If none did, running free would give FP32's very tokens."""
@@ -77,24 +125,6 @@ class Generation(DecodingTask):
             badness, partial(side_by_side, ShownSample(sample=name, caption=caption), reference_text, candidate_text)
         )
 
-    def limits(self, drift: float) -> Mapping[str, float]:
-        return {
-            "mean-kl": _MEAN_KL * drift**2,
-            "worst-kl": _WORST_KL * drift**2,
-            "clear-tokens": drift / FLIP_DIVISOR,
-            **self._score_drift.limits(drift),
-        }
-
-    def result(self) -> TaskResult:
-        mean = self._total_kl / max(self._steps, 1)
-        share = self._agreed / max(self._steps, 1)
-        metrics = {
-            "same-token": Figure(value=share, text=f"{percent(share)} of {counted(self._steps, 'step')}"),
-            "clear-tokens": (self._flips or ScoreFlips(0, may_be_probabilities=False)).figure(),
-            "mean-kl": Figure(value=mean, text=number(mean)),
-            "worst-kl": self._worst_kl.figure(),
-            **self._score_drift.figures(),
-        }
-        if self._texts.strings.length:
-            metrics |= self._texts.against_reference()
-        return self._result(metrics | self._texts.against_transcripts())
+    def _figures(self) -> dict[str, Figure]:
+        own = self._texts.against_reference() if self._texts.strings.length else {}
+        return super()._figures() | own | self._texts.against_transcripts()

@@ -12,8 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.graph.metadata import About
-from onnx_amp.metrics.result import Figure, ShownSample, TaskResult
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.pair import Pair, as_tensor
+from onnx_amp.metrics.result import Figure, Kind, ShownSample, TaskResult
 from onnx_amp.metrics.task import Aligned, RunnableTail, Task
+from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.feeds import images_in
@@ -30,6 +33,8 @@ class TaskHints:
     sample: Sample = field(default_factory=lambda: Sample("", {}))
     outputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """Holds the FP32 model's numeric tensors, on that sample."""
+    task: TaskName | None = None
+    """The user or the model's metadata named this one."""
     told: str | None = None
     """Says who named the task. It is None when the task is being guessed, which takes more proof."""
     is_asked: bool = False
@@ -59,20 +64,33 @@ class Reading:
     layout: str
     hints: TaskHints
     has_findings: bool
-    make: Callable[["Reading", bool], Task]
+    make: "Make | None"
+    """This is None for a task that only 8 bits need, since in 16 the elementwise limits are met with ease."""
     may_replace: bool = True
     """This is false where the outputs may have another use. The task then adds its figures, and the limits stay."""
-    confirm: Callable[[TaskHints], bool] | None = None
-    """Tests one sample, for a guess that replaces the limits only if every sample bears it out."""
+    make_in_eight_bits: "Make | None" = None
+    """This task sets the limits in 8 bits, unless the user limits the drift. Only evidence may offer one."""
+    survey: "Callable[[Reading, Iterable[TaskHints]], Reading] | None" = None
+    """Returns the reading as all of the samples bear it out."""
+    is_for_stress: bool = False
+    """The input is a made-up one, which is held to less than the budget."""
 
-    def start(self, *, brief: bool) -> Task:
-        return self.make(self, brief)
+    def start(self, budget: Budget, *, brief: bool) -> Task | None:
+        if budget.is_quantised and self.make_in_eight_bits:
+            if budget.task_drift:
+                return self.make_in_eight_bits(replace(self, may_replace=True, is_for_stress=budget.is_widened), brief)
+            return self.make(replace(self, may_replace=False), brief) if self.make else None
+        return self.make(self, brief) if self.make else None
+
+
+Make = Callable[[Reading, bool], Task]
 
 
 class DecodingTask(Task):
     def __init__(self, reading: Reading, brief: bool) -> None:
         """`brief` leaves out what only a reader needs: pictures, and figures that no limit is on by default."""
         self.outputs, self._reading, self._brief = reading.outputs, reading, brief
+        self.replaces_limits = reading.has_findings and reading.may_replace
         self._examples: list[tuple[float, ShownSample]] = []
 
     def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
@@ -101,13 +119,13 @@ class DecodingTask(Task):
     def _result(self, metrics: dict[str, Figure]) -> TaskResult:
         reading = self._reading
         assumed = f"{reading.layout}, {reading.hints.told or 'as the outputs suggest'}"
-        if not reading.may_replace:
+        if not (reading.may_replace or reading.hints.is_asked):
             assumed += f" (--task {reading.name} makes this the verdict)"
         return TaskResult(
             name=reading.name,
             outputs=reading.outputs,
             assumed=assumed,
-            replaces_limits=reading.has_findings and reading.may_replace,
+            replaces_limits=self.replaces_limits,
             metrics=metrics,
             examples=[example for _, example in self._examples],
         )
@@ -116,6 +134,11 @@ class DecodingTask(Task):
 def is_comparable(output: str, reference: Arrays, candidate: Arrays) -> bool:
     """Returns whether both models gave this output in one shape. Its tally reports one that is missing or changed."""
     return np.shape(candidate.get(output, ())) == reference[output].shape and reference[output].size > 0
+
+
+def pair_of(output: str, kind: Kind, sample: Sample, reference: Arrays, candidate: Arrays) -> Pair:
+    expected, actual = (as_tensor(side[output], sample)[0] for side in (reference, candidate))
+    return Pair(sample, kind, expected, actual, (reference, candidate))
 
 
 def is_within_one(values: NDArray[Any]) -> bool:

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.kinds import kind_of, vector_shape
+from onnx_amp.metrics.kinds import vector_shape
 from onnx_amp.metrics.labelled import bootstrap_figure
 from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.moments import Floats
+from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import Figure, Kind, SampleFigure, ShownSample, TaskResult
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, item_names
+from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, item_names
 from onnx_amp.metrics.tasks.soundness import ScaleChange
-from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.keys import item_keys
@@ -25,33 +25,11 @@ from onnx_amp.text import percent, some
 Neighbours = NDArray[np.intp]
 """Holds, for each sample, the indices of the nearest others."""
 
-_MOST_KEPT = 2000
+MOST_KEPT = 2000
 _MOST_NEIGHBOURS = 10
 _SAMPLES_A_NEIGHBOUR = 4  # With fewer, any list overlaps any other.
 _TIE = 3.0  # A tie is this many times the drift budget, as a share of the spread of a query's similarities.
 _LOST_SLACK = 2.0  # This is a multiple of the drift budget.
-
-
-def read(hints: TaskHints) -> Reading | None:
-    vectors = [name for name, output in hints.outputs.items() if _is_vectors(output)]
-    named = [name for name in vectors if kind_of(name, hints.outputs[name], hints.sample) is Kind.EMBEDDING]
-    if not (chosen := named or (vectors if hints.told else [])):
-        return None
-    return Reading(
-        TaskName.FEATURES,
-        chosen[-1:],  # A projection comes after what it projects.
-        "an embedding for each sample, compared by cosine",
-        hints,
-        has_findings=True,
-        make=Retrieval,
-        # Embeddings have many uses, so only a user who says that they are for search gives up the limits on them.
-        may_replace=hints.is_asked,
-    )
-
-
-def _is_vectors(output: NDArray[Any]) -> bool:
-    shape = vector_shape(output.shape)
-    return output.dtype.kind == "f" and len(shape) == 2 and shape[1] > 1
 
 
 class Retrieval(DecodingTask):
@@ -66,20 +44,17 @@ class Retrieval(DecodingTask):
         self._drift = 0.0
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        (output,), self._drift = self.outputs, drift
+        output, self._drift = self.outputs[0], drift
         names = item_names(sample, len(reference[output]))
-        reference_vectors, candidate_vectors = (
-            np.nan_to_num(side[output][: len(names)].reshape(len(names), -1).astype(np.float32))
-            for side in (reference, candidate)
-        )
+        reference_vectors, candidate_vectors = (embeddings_in(sample, side[output]) for side in (reference, candidate))
         # Every sample is held to these two, though only so many are searched.
         self._worst_drift.add(names, _lengths(candidate_vectors - reference_vectors) / _lengths(reference_vectors))
         self._scale.add(reference_vectors, candidate_vectors)
 
-        room = min(len(names), _MOST_KEPT - len(self._names))
+        room = min(len(names), MOST_KEPT - len(self._names))
         self._names += names[:room]
-        self._reference += list(_unit(reference_vectors[:room]))
-        self._candidate += list(_unit(candidate_vectors[:room]))
+        self._reference += list(unit(reference_vectors[:room]))
+        self._candidate += list(unit(candidate_vectors[:room]))
         if sample.labels is not None and sample.labels.ndim == 1:
             self._labels += sample.labels[:room].tolist()
             self._keys += item_keys(sample)[:room]
@@ -144,11 +119,21 @@ class Retrieval(DecodingTask):
         return ShownSample(sample=self._names[row], caption=caption)
 
 
+def embeddings_in(sample: Sample, output: NDArray[Any]) -> NDArray[np.float32]:
+    """Returns a vector for each item. Where each token has one, that is the mean of the real ones."""
+    rows = np.nan_to_num(output[: len(item_names(sample, len(output)))].astype(np.float32))
+    if len(vector_shape(rows.shape)) != 3:
+        return rows.reshape(len(rows), -1)
+    real = Pair(sample, Kind.EMBEDDING, rows, rows, ({}, {})).real_positions(len(rows) * rows.shape[1])
+    real = real.reshape(len(rows), -1, 1)
+    return np.asarray((rows * real).sum(1) / real.sum(1).clip(1), np.float32)
+
+
 def _lengths(vectors: NDArray[Any]) -> Floats:
     return np.asarray(np.linalg.norm(vectors.astype(np.float64), axis=1).clip(np.finfo(np.float32).tiny))
 
 
-def _unit(vectors: NDArray[Any]) -> NDArray[np.float32]:
+def unit(vectors: NDArray[Any]) -> NDArray[np.float32]:
     return np.asarray(vectors / _lengths(vectors)[:, None], np.float32)
 
 

@@ -3,7 +3,8 @@
 Rounding may change a pixel whose scores were tied, and may move an outline by a pixel. It changes no other.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -66,8 +67,12 @@ def read(hints: TaskHints) -> Reading | None:
         has_findings=bool(labels.min() != labels.max()),
         make=partial(Segmentation, layout),
         may_replace=may_replace,
-        confirm=partial(is_plain_mask, layout) if may_replace and not hints.told else None,
+        survey=partial(_if_plain_masks, layout) if may_replace and not hints.told else None,
     )
+
+
+def _if_plain_masks(layout: MaskLayout, reading: Reading, runs: Iterable[TaskHints]) -> Reading:
+    return replace(reading, may_replace=all(is_plain_mask(layout, hints) for hints in runs))
 
 
 class Segmentation(DecodingTask):

@@ -17,8 +17,11 @@ def judged(reference, candidate, feed, *, name="y", task=None, about=None, truth
     reference_outputs, candidate_outputs = (
         {name: np.float32(side) if side.dtype == float else side} for side in (reference, candidate)
     )
-    reading = recognise(TaskHints(about or About(), (), None), task and TaskName(task), [(sample, reference_outputs)])
-    comparison = Comparison(Budget.parse("fp16", **budget), [reading.start(brief=False)] if reading else [])
+    reading = recognise(
+        TaskHints(about or About(), (), None), task and TaskName(task), lambda: [(sample, reference_outputs)]
+    )
+    limits = Budget.parse(budget.pop("precision", "fp16"), **budget)
+    comparison = Comparison(limits, list(filter(None, [reading and reading.start(limits, brief=False)])))
     comparison.add(sample, reference_outputs, candidate_outputs)
     return comparison.finish("the test", Samples([], "made-up outputs"))
 

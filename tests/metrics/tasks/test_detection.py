@@ -5,6 +5,7 @@ import pytest
 
 import onnx_amp
 from onnx_amp.graph.metadata import About
+from onnx_amp.metrics import Budget
 from onnx_amp.metrics.tasks import detection
 from onnx_amp.metrics.tasks.reading import TaskHints
 from onnx_amp.samples import Sample
@@ -30,7 +31,7 @@ def reading(outputs, told=None, classes=()):
 
 def over_limit(*runs, told=None):
     """The figures that are over their FP16 limits, for pairs of both models' outputs."""
-    task = reading(runs[0][0], told).start(brief=True)
+    task = reading(runs[0][0], told).start(Budget(1e-2), brief=True)
     for reference, candidate in runs:
         task.compare(IMAGE, reference, candidate, 0.01)
     figures = task.result().metrics
@@ -140,7 +141,7 @@ def test_one_good_box_does_not_carry_a_wrong_detector():
 
 
 def test_a_sample_that_cannot_be_read_brings_the_elementwise_limits_back():
-    task = reading(raw((100, 0, 0.9))).start(brief=True)
+    task = reading(raw((100, 0, 0.9))).start(Budget(1e-2), brief=True)
     task.compare(IMAGE, raw((100, 0, 0.9)), {}, 0.01)
     assert not task.result().replaces_limits
 

@@ -1,0 +1,135 @@
+"""Recognises embeddings, and judges them in 8 bits by their directions as well as by their neighbours."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_amp.metrics.kinds import kind_of, vector_shape
+from onnx_amp.metrics.meters import Mean
+from onnx_amp.metrics.pair import Pair
+from onnx_amp.metrics.result import Figure, Kind, TaskResult
+from onnx_amp.metrics.scores import cosine
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints, pair_of
+from onnx_amp.metrics.tasks.retrieval import MOST_KEPT, Retrieval, embeddings_in, unit
+from onnx_amp.metrics.tasks.soundness import ScaleChange
+from onnx_amp.options.choices import TaskName
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.samples import Sample
+from onnx_amp.text import near_one
+
+_NARROWEST = 32  # A narrower vector of length 1 is more likely a direction in space, or a rotation.
+_MEAN_ANGLE, _WORST_ANGLE = 2.0, 8.0  # These are multiples of the drift budget, in radians.
+
+
+def read(hints: TaskHints) -> Reading | None:
+    vectors = [name for name in hints.outputs if _rank_of_floats(hints, name) == 2]
+    named = [name for name in vectors if kind_of(name, hints.outputs[name], hints.sample) is Kind.EMBEDDING]
+    directions = [name for name in vectors if _has_length_one(hints.outputs[name])]
+    of_tokens = [name for name in hints.outputs if _rank_of_floats(hints, name) == 3 and _is_wide(hints.outputs[name])]
+    guessed = named or (vectors if hints.told else [])
+    if not (chosen := guessed or directions or (of_tokens if hints.told else [])):
+        return None
+    embedding = chosen[-1]  # A projection comes after what it projects.
+    width = hints.outputs[embedding].shape[-1]
+    beside = [name for name in hints.outputs if name in (*named, *directions, *of_tokens) and name != embedding]
+    beside = [name for name in beside if hints.told or hints.outputs[name].shape[-1] == width]
+    return Reading(
+        TaskName.FEATURES,
+        [embedding],
+        "an embedding for each sample, compared by cosine",
+        hints,
+        has_findings=True,
+        make=Retrieval if guessed else None,
+        # Embeddings have many uses, so only a user who says that they are for search gives up the limits on them.
+        may_replace=hints.is_asked,
+        survey=partial(_surveyed, beside),
+    )
+
+
+def _rank_of_floats(hints: TaskHints, name: str) -> int:
+    shape = vector_shape(hints.outputs[name].shape)
+    return len(shape) if hints.outputs[name].dtype.kind == "f" and shape and shape[-1] > 1 else 0
+
+
+def _is_wide(output: NDArray[Any]) -> bool:
+    return vector_shape(output.shape)[-1] >= _NARROWEST
+
+
+def _has_length_one(output: NDArray[Any]) -> bool:
+    lengths = np.linalg.norm(output.reshape(-1, vector_shape(output.shape)[-1]), axis=1)
+    return _is_wide(output) and bool(np.allclose(lengths[np.isfinite(lengths)], 1, atol=1e-3))
+
+
+def _surveyed(beside: list[str], reading: Reading, runs: Iterable[TaskHints]) -> Reading:
+    """In 8 bits the task must be named, or else shown by vectors that all have a length of 1."""
+    [name], gallery = reading.outputs, list[NDArray[np.float32]]()
+    for hints in runs:
+        if not (hints.told or _has_length_one(hints.outputs[name])):
+            return reading
+        if len(gallery) < MOST_KEPT and hints.outputs[name].size:
+            gallery += list(unit(embeddings_in(hints.sample, hints.outputs[name])))
+    return replace(reading, make_in_eight_bits=partial(Directions, beside, gallery))
+
+
+class Directions(Retrieval):
+    """Holds every vector of the model's features to its direction, and the embeddings to their neighbours too."""
+
+    def __init__(self, beside: list[str], gallery: list[NDArray[np.float32]], reading: Reading, brief: bool) -> None:
+        """`beside` names the other features, and `gallery` has the FP32 model's embeddings of all the samples."""
+        super().__init__(replace(reading, outputs=[*reading.outputs, *beside]), brief)
+        self._gallery, self._strays = gallery, 0
+        self._cosines = {name: Mean(cosine, near_one, higher_is_better=True) for name in self.outputs}
+        self._scales = {name: ScaleChange() for name in self.outputs}
+
+    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
+        super()._add(sample, reference, candidate, drift)
+        for name in self.outputs:
+            pair = pair_of(name, Kind.EMBEDDING, sample, reference, candidate)
+            self._cosines[name].add(pair)
+            self._scales[name].add(pair.compared.reference, pair.compared.candidate)
+        if self._reading.is_for_stress:
+            self._count_strays(pair_of(self.outputs[0], Kind.EMBEDDING, sample, reference, candidate), drift)
+
+    def _count_strays(self, pair: Pair, drift: float) -> None:
+        """A blank frame means nothing, so its embedding may turn far, as long as it is taken for no real input's."""
+        own, found = (unit(embeddings_in(pair.sample, side)) for side in (pair.reference, pair.candidate))
+        others = [each for each in self._gallery if each.shape == own.shape[1:]]
+        nearest = (found @ np.reshape(others, (-1, own.shape[1])).T).max(1, initial=-1)
+        self._strays += int(((own * found).sum(1) < np.minimum(nearest, _cosine_of(_MEAN_ANGLE * drift))).sum())
+
+    def limits(self, drift: float) -> Mapping[str, float]:
+        if self._reading.is_for_stress:
+            return {"mistaken-embeddings": 0}
+        return {
+            "mean-cosine": _cosine_of(_MEAN_ANGLE * drift),
+            "worst-cosine": _cosine_of(_WORST_ANGLE * drift),
+            **{name: limit for name, limit in super().limits(drift).items() if name != "embedding-drift"},
+        }
+
+    def result(self) -> TaskResult | None:
+        if self._reading.is_for_stress:
+            text = f"{self._strays:,} nearer to a sample's than to FP32's own"
+            return self._result({"mistaken-embeddings": Figure(value=self._strays, text=text)})
+        means = {name: meter.figure() for name, meter in self._cosines.items() if meter.count}
+        if not means:
+            return None
+        name, mean = min(means.items(), key=lambda each: each[1].value)
+        worst = min((each.worst for each in means.values() if each.worst), key=lambda each: each.value, default=None)
+        metrics = {
+            "mean-cosine": Figure(value=mean.value, text=f"{mean.text} in {name}" if self.outputs[1:] else mean.text),
+            "worst-cosine": Figure(
+                value=worst.value if worst else 1, text=near_one(worst.value if worst else 1), worst=worst
+            ),
+        }
+        scale = max((each.figures()["scale-change"] for each in self._scales.values()), key=lambda each: each.value)
+        found = super().result()
+        return self._result(metrics | (found.metrics if found else {}) | {"scale-change": scale})
+
+
+def _cosine_of(angle: float) -> float:
+    """Returns it to the second order, in which the angle is also the drift between two vectors of one length."""
+    return 1 - angle**2 / 2

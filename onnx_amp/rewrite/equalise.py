@@ -1,0 +1,106 @@
+"""Evens out an activation's channels: each is divided by a power of two, and its weights are multiplied by that.
+
+The function stays the same. A convolution's division goes into the weights of the convolutions before it where it
+can. Anywhere else it is a Mul, which an engine fuses into the kernel that rounds the activation.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from onnx_amp.analysis.channels import Region, region_of
+from onnx_amp.graph.constants import constant_behind, copy_of
+from onnx_amp.graph.dtypes import FLOAT
+from onnx_amp.graph.eight_bit import layer_of, powers_of_two
+from onnx_amp.graph.products import Product
+from onnx_amp.graph.walk import graph_of, present_inputs, remove_unused_copies
+from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.weights import replace_constant
+
+Shifts = tuple[int, ...]
+
+
+class Divisors(NamedTuple):
+    """Each channel of a tensor is divided by 2 ** its shift."""
+
+    shifts: Shifts
+    later_axes: int
+    """This many axes follow the channels."""
+
+    @property
+    def values(self) -> NDArray[np.float32]:
+        return powers_of_two(self.shifts).reshape(-1, *[1] * self.later_axes)
+
+
+class Equalised(NamedTuple):
+    undivided: dict[ir.Node, Divisors]
+    """These layers have their weights multiplied, and their activations are still to be `divided`."""
+    results: dict[ir.Node, Shifts]
+    """These convolutions now give their results divided."""
+
+
+def equalise(editor: Editor, layers: Mapping[ir.Node, Shifts]) -> Equalised:
+    """Scales the FP32 weights of the layers that have shifts."""
+    done, folded, constants = Equalised({}, {}), set[ir.Node](), _Constants(editor)
+    for node, shifts in layers.items():
+        if not shifts or node in folded or (layer := layer_of(node)) is None:
+            continue
+        rank, region = len(layer.weights.shape), region_of(node)
+        if region and all(layers.get(reader, shifts) == shifts for reader in region.readers):
+            _fold(editor, constants, region, Divisors(shifts, rank - 2))
+            folded.update(region.readers)
+            done.results.update(dict.fromkeys(region.writers, shifts))
+        else:
+            constants.multiply(node, 1, Divisors(shifts, rank - 1 - layer.input_axis).values)
+            done.undivided[node] = Divisors(shifts, rank - 2)
+    return done
+
+
+def divided(editor: Editor, value: ir.Value, divisors: Divisors) -> ir.Value:
+    """The activation is FP16 by now."""
+    factors = ir.Tensor((1 / divisors.values).astype(np.float16))
+    constant = editor.initializer(factors, f"{value.name}_smoothing", graph_of(value))
+    return editor.derive("Mul", [value, constant], "smoothed", ir.DataType.FLOAT16)
+
+
+class _Constants:
+    """Multiplies the constants that nodes read. Nodes that shared one still do, if they get the same factors."""
+
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self._copies: dict[object, ir.Value] = {}
+
+    def multiply(self, node: ir.Node, index: int, factors: NDArray[np.float32]) -> None:
+        old = present_inputs(node)[index]
+        tensor, (source, axes) = constant_behind(old), copy_of(old)
+        assert tensor is not None
+        product = ir.LazyTensor(lambda: ir.Tensor(tensor.numpy() * factors), FLOAT, ir.Shape(tensor.shape.numpy()))
+        if (key := (source, axes, factors.shape, factors.tobytes())) not in self._copies:
+            if old is source and len(old.uses()) == 1 and not old.is_graph_output():
+                replace_constant(old, product)
+                return
+            self._copies[key] = self._editor.initializer(product, f"{source.name}_equalised", graph_of(source))
+        node.replace_input_with(index, self._copies[key])
+        remove_unused_copies(old)
+
+
+def _fold(editor: Editor, constants: _Constants, region: Region, divisors: Divisors) -> None:
+    values, taps = powers_of_two(divisors.shifts), [1] * divisors.later_axes
+    for writer in region.writers:
+        constants.multiply(writer, 1, np.reciprocal(values).reshape(-1, 1, *taps))
+        if present_inputs(writer)[2:]:
+            constants.multiply(writer, 2, np.reciprocal(values))
+    for reader in region.readers:
+        groups, weights = Product(reader).groups, constant_behind(reader.inputs[1])
+        assert weights is not None
+        by_group = values.reshape(groups, -1, *taps)
+        constants.multiply(
+            reader, 1, by_group.repeat(weights.shape.numpy()[0] // groups, 0) if groups > 1 else by_group
+        )
+    for result in (pool.outputs[0] for pool in region.pools):
+        readers = result.uses()
+        factors = editor.initializer(ir.Tensor(divisors.values), f"{result.name}_factors", graph_of(result))
+        editor.interpose(result, editor.derive("Mul", [result, factors], "restored"), readers, "equalised")

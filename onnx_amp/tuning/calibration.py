@@ -1,0 +1,54 @@
+"""Measures what each layer reads, on the samples that set the scales, and only at the positions that are real."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_amp import progress
+from onnx_amp.errors import InputError
+from onnx_amp.execution.observers import TensorObserver
+from onnx_amp.graph.eight_bit import Layer
+from onnx_amp.planning.histogram import ChannelHistogram, ChannelHistograms
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.samples.padding import padding_mask
+from onnx_amp.text import counted
+from onnx_amp.validation.reference import ReferenceOutputs
+
+_FEWEST_ROWS = 8  # of an activation, for its scale
+
+
+def measure_histograms(
+    reference: ReferenceOutputs[Any], layers: Mapping[str, Sequence[Layer]], indices: Sequence[int]
+) -> dict[str, ChannelHistograms]:
+    """The `layers` and the result go by the name of their graph. It holds one run's activations at a time."""
+    found = {graph: {layer.reads: ChannelHistogram(layer.inputs) for layer in own} for graph, own in layers.items()}
+    if not any(found.values()):
+        return found
+    observers = {
+        graph: [
+            TensorObserver([(name, partial(_add_real, histogram, axis)) for (name, axis), histogram in own.items()])
+        ]
+        for graph, own in found.items()
+    }
+    with progress.task("Measuring the activations"):
+        reference.show(observers, indices)
+    if (rows := max(each.rows for own in found.values() for each in own.values())) < _FEWEST_ROWS:
+        raise InputError(
+            f"8 bits need more samples: the half that sets the scales gave each layer {counted(rows, 'row')}, "
+            f"and it needs {_FEWEST_ROWS}. Give a few dozen different ones from real traffic."
+        )
+    return found
+
+
+def _add_real(histogram: ChannelHistogram, axis: int, feeds: Arrays, activation: NDArray[Any]) -> None:
+    """Leaves out the padding, where the activation has a vector for each entry of a mask among the feeds."""
+    _, real = padding_mask(feeds) or (None, None)
+    if real is None or real.all() or activation.size != real.size * activation.shape[axis]:
+        histogram.add(activation, axis)
+        return
+    vectors = np.moveaxis(activation, axis, -1)
+    is_time_first = vectors.shape[:2] == real.shape[::-1] != real.shape
+    histogram.add(vectors.reshape(real.size, -1)[(real.T if is_time_first else real).ravel()], -1)

@@ -1,0 +1,125 @@
+"""The layers of a conversion that can step down to 8 bits: their scales, what each gains, and the plans for them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from onnx_amp.analysis.dataflow import reach
+from onnx_amp.formats.plan import Plan, Rule
+from onnx_amp.formats.scheme import Scheme
+from onnx_amp.graph.eight_bit import Layer
+from onnx_amp.graph.walk import name_of
+from onnx_amp.planning.eight_bit import Quantiser, neighbours, quantisable, with_eight_bits, with_reasons
+from onnx_amp.planning.scales import Quantisers, Scales, Technique
+from onnx_amp.text import qualified
+from onnx_amp.tuning.calibration import measure_histograms
+from onnx_amp.tuning.conversion import Conversion, within
+from onnx_amp.tuning.gradients import STEPS
+from onnx_amp.tuning.held_out import split_for_scales
+from onnx_amp.validation.reference import ReferenceOutputs
+
+_LEAST_COST = 1e-4  # of a layer, where all the multiply-accumulates cost 1
+_MOST_GROWTH = 8.0
+_BORDER = 0.25  # A border between 8 and 16 bits costs this share of what the average layer gains.
+
+
+class Layers:
+    """They go by their qualified names. Those that hold the same weights are one choice, under the first one's name."""
+
+    def __init__(self, conversion: Conversion, reference: ReferenceOutputs[Any], fp16: Plan, scheme: Scheme) -> None:
+        """Calibrates them. If `fp16` is a replayed plan, only the layers that it has quantised are taken."""
+        self._graphs, self._reference = conversion.graphs, reference
+        found, reasons = self._quantisable(fp16, scheme, is_replayed=not conversion.can_search)
+        self.seen, self.held_out = split_for_scales(reference, {each.node for own in found.values() for each in own})
+        histograms = measure_histograms(reference, found, self.seen)
+        self._layers: dict[str, Layer] = {}
+        self._scales, self._before_steps = {}, set[str]()
+        for graph, own in found.items():
+            measured = [layer for layer in own if histograms[graph][layer.reads].rows]
+            self._scales[graph] = Scales(measured, histograms[graph], scheme)
+            self._layers |= {qualified(graph, name_of(layer.node)): layer for layer in measured}
+            # No gradient passes a step, and the errors of 8 bits are sure to cross one.
+            flow = self._graphs[graph].flow
+            self._before_steps |= {
+                qualified(graph, name_of(node)) for node in reach(flow.of_type(STEPS), flow.producers)
+            }
+        names = (qualified(graph, name_of(layer.node)) for graph, own in found.items() for layer in own)
+        reasons |= {name: "no sample that sets the scales ran it" for name in names if name not in self._layers}
+        cleared = {name: replace(each, quantisation=None, equalising=()) for name, each in fp16.nodes.items()}
+        self._fp16 = with_reasons(fp16.model_copy(update={"nodes": cleared}), reasons)
+        self.leaders = self._leaders(conversion)
+        """This has each layer that the search may keep in 16 bits."""
+        self.costs = self._costs()
+        self.borders = self._borders()
+
+    def quantisers(self, techniques: Collection[Technique], towards_stress: float = 0.0) -> dict[str, Quantisers]:
+        """The fixed scales go this share of the way from the samples' peaks to those of the stress inputs."""
+        found: dict[str, Quantisers] = {}
+        for graph, scales in self._scales.items():
+            usual, stressed = self._reference.ranges[graph].tensors, self._reference.stress_ranges[graph].tensors
+            growth = {name: stressed[name].peak / each.peak for name, each in usual.items() if 0 < each.peak < math.inf}
+            own = scales.quantisers(
+                techniques, {name: min(each, _MOST_GROWTH) ** towards_stress for name, each in growth.items()}
+            )
+            found |= {qualified(graph, name): each for name, each in own.items()}
+        return found
+
+    def plan(self, quantisers: Mapping[str, Quantiser], kept: Collection[str]) -> Plan:
+        """`kept` names the choices that stay in 16 bits."""
+        left = {name: None for name, leader in self.leaders.items() if leader in kept}
+        parts = {
+            name: with_eight_bits(self._fp16.part(name), graph.flow, within(name, quantisers), within(name, left))
+            for name, graph in self._graphs.items()
+        }
+        return self._fp16.model_copy(update={"nodes": Plan.joined(parts).nodes})
+
+    def reading_alike(self, names: Collection[str]) -> list[tuple[str, ...]]:
+        """Groups these layers by their activation, which is quantised once for them all."""
+        groups = defaultdict(list)
+        for name, layer in self._layers.items():
+            if name in names:
+                groups[layer.activation].append(name)
+        return list(map(tuple, groups.values()))
+
+    def is_blind(self, unpredicted: Collection[str], choice: str) -> bool:
+        members = (name for name, leader in self.leaders.items() if leader == choice)
+        return any(name in unpredicted or name in self._before_steps for name in members)
+
+    def _quantisable(
+        self, fp16: Plan, scheme: Scheme, *, is_replayed: bool
+    ) -> tuple[dict[str, list[Layer]], dict[str, str]]:
+        """Returns each graph's layers, and why each other product is left out."""
+        found, reasons = {}, dict[str, str]()
+        for name, graph in self._graphs.items():
+            part = fp16.part(name)
+            layers, own_reasons = quantisable(graph.flow, part, scheme)
+            found[name] = [each for each in layers if not is_replayed or part.nodes[name_of(each.node)].quantisation]
+            reasons |= {qualified(name, node): why for node, why in own_reasons.items()}
+        return found, reasons
+
+    def _leaders(self, conversion: Conversion) -> dict[str, str]:
+        twins = {node: group[0][1] for group in conversion.twins for _, node in group}
+        firsts: dict[object, str] = {}
+        return {
+            name: firsts.setdefault(twins.get(layer.node, layer.source), name)
+            for name, layer in self._layers.items()
+            if self._fp16.nodes[name].rule is not Rule.OVERRIDE
+        }
+
+    def _costs(self) -> dict[str, float]:
+        macs = {qualified(name, node): n for name, graph in self._graphs.items() for node, n in graph.macs.items()}
+        total, costs = sum(macs.values()) or 1, defaultdict[str, float](float)
+        for name, leader in self.leaders.items():
+            costs[leader] += macs[name] / total + _LEAST_COST
+        return dict(costs)
+
+    def _borders(self) -> dict[tuple[str, str], float]:
+        borders, each = {}, _BORDER * sum(self.costs.values()) / max(len(self.costs), 1)
+        for name, graph in self._graphs.items():
+            for pair in neighbours(graph.flow, within(name, self._layers).values()):
+                first, second = (self.leaders.get(qualified(name, node)) for node in pair)
+                if first and second and first != second and (second, first) not in borders:
+                    borders[first, second] = each
+        return borders
