@@ -39,12 +39,16 @@ def _shared(layer: Layer) -> tuple[object, ...]:
 
 
 def _shifts(layers: Sequence[Layer], histograms: ChannelHistograms) -> tuple[int, ...]:
-    """A channel that is far larger or smaller than the rest hands half of that to its weights, as in SmoothQuant."""
-    peaks = np.max([histograms[layer.reads].peaks for layer in layers], 0)
+    """A channel that is far larger or smaller than the rest hands half of that to its weights, as in SmoothQuant.
+
+    It must be so in both halves of the samples. A feature that few inputs have is loud or faint only by chance.
+    """
+    halves = np.max([histograms[layer.reads].peaks_of_halves for layer in layers], 0)
     weights = np.max([np.abs(layer.equalised()).max((0, 2)) for layer in layers], 0)
-    if not (is_live := (peaks > 0) & (weights > 0)).any():
+    if not (is_live := (halves > 0).all(0) & (weights > 0)).any():
         return ()
-    bits = np.zeros(len(peaks))
-    bits[is_live] = (np.log2(peaks[is_live]) - np.log2(weights[is_live])) / 2
-    shifts = np.clip(np.rint(bits - np.median(bits[is_live])) * is_live, -_MOST_BITS, _MOST_BITS)
-    return tuple(shifts.astype(int).tolist())
+    bits = (np.log2(halves[:, is_live]) - np.log2(weights[is_live])) / 2
+    bits = np.rint(bits - np.median(bits)).clip(-_MOST_BITS, _MOST_BITS)
+    shifts = np.zeros(len(weights), int)
+    shifts[is_live] = bits.min(0).clip(min=0) + bits.max(0).clip(max=0)
+    return tuple(shifts.tolist())

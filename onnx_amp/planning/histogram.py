@@ -28,12 +28,23 @@ class ChannelHistogram:
         self.counts = np.zeros((channels, _BINS), np.float32)
         self.negatives = np.zeros_like(self.counts)
         """How many of those were below zero."""
-        self.peaks, self._sums = np.zeros(channels, np.float32), np.zeros(channels)
-        self.rows = 0
+        self.peaks_of_halves = np.zeros((2, channels), np.float32)
+        """Images, or tokens, go to the two halves in turn."""
+        self._sums, self._planes, self.rows = np.zeros(channels), 0, 0
+
+    @property
+    def peaks(self) -> NDArray[np.float32]:
+        return np.asarray(self.peaks_of_halves.max(0))
 
     @property
     def means(self) -> NDArray[np.float64]:
         return self._sums / max(self.rows, 1)
+
+    @property
+    def crest_factor(self) -> float:
+        """Returns the peak over the root mean square."""
+        mean_square = float(self.counts.sum(0) @ MIDDLES**2) / max(self.rows * len(self.peaks), 1)
+        return float(self.peaks.max()) / (math.sqrt(mean_square) or 1)
 
     def mean_losses(self, steps: NDArray[np.float64], largest: float) -> NDArray[np.float64]:
         """Returns what an integer type takes off each channel's mean: by clipping, and by rounding values near zero.
@@ -61,7 +72,10 @@ class ChannelHistogram:
             positives, negatives = counts.reshape(-1, 2, _BINS).swapaxes(0, 1)
             self.counts += positives + negatives
             self.negatives += negatives
-            self.peaks = np.max([self.peaks, values.max((0, 2), initial=0), -values.min((0, 2), initial=0)], 0)
+            for half, peaks in enumerate(self.peaks_of_halves):
+                own = values[(half + self._planes) % 2 :: 2]
+                np.max([peaks, own.max((0, 2), initial=0), -own.min((0, 2), initial=0)], 0, out=peaks)
+            self._planes += len(part)
             self._sums += part.sum(2).sum(0, dtype=np.float64)
         self.rows += len(planes) * planes.shape[2]
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnx_amp.formats.plan import Quantisation
 from onnx_amp.formats.scheme import Granularity, Scheme
@@ -19,7 +18,10 @@ from onnx_amp.planning.equalising import equalising_for
 from onnx_amp.planning.histogram import MIDDLES, ChannelHistogram, ChannelHistograms
 
 _CLIPS = 2.0 ** -np.arange(0, 8, 1 / 8)  # as shares of the peak
-_FLOAT_HEADROOM = 2.0  # In a floating-point type, room for larger inputs costs next to nothing.
+_HEADROOM = 2.0
+"""Other inputs have larger peaks than the samples. Room for those costs a floating-point type next to nothing, and a
+layer that could have a scale for each token keeps a fixed one only if it can afford that room."""
+_HOPELESS = 40.0  # With a peak of this many times the usual value, that value is rounded by a tenth.
 
 
 class Technique(StrEnum):
@@ -27,8 +29,8 @@ class Technique(StrEnum):
 
     TOKEN_SCALES = "a scale for each token"
     EQUALISING_MATRICES = "outlier channels moved into the weights"
-    RAISING_FAINT_CHANNELS = "faint channels raised too"
     EQUALISING_CONVOLUTIONS = "convolutions' channels evened out"
+    RAISING_FAINT_CHANNELS = "faint channels raised too"
     CLIPPING = "clipping by least error"
     BIAS_CORRECTION = "bias correction"
 
@@ -38,7 +40,7 @@ class Quantisers(NamedTuple):
 
     fixed: Quantiser
     by_token: Quantiser
-    """This is the fixed one again where a scale for each token is of no use."""
+    """This is the fixed one again where scales for each token are not in use, or not possible."""
 
 
 class Scales:
@@ -46,6 +48,7 @@ class Scales:
 
     def __init__(self, layers: Sequence[Layer], histograms: ChannelHistograms, scheme: Scheme) -> None:
         self._layers, self._histograms, self._scheme = layers, histograms, scheme
+        self._weights = scheme.per(Granularity.CHANNEL)
 
     def quantisers(self, techniques: Collection[Technique], headroom: Mapping[str, float]) -> dict[str, Quantisers]:
         """Returns them by node name. Layers that read one activation agree on it, so that it is quantised once.
@@ -58,37 +61,41 @@ class Scales:
         found = {}
         for reads, group in readers.items():
             histogram, shifts = self._histograms[reads], self._shifts_of(group[0], techniques)
-            largest = _largest_kept(histogram, self._scheme, group, shifts, clips=Technique.CLIPPING in techniques)
-            scale = float(self._scheme.scale_for(largest * headroom.get(reads[0], 1.0)))
+            has_a_choice = Technique.TOKEN_SCALES in techniques and self._may_have_token_scales(group)
+            clips = Technique.CLIPPING in techniques and not has_a_choice
+            largest = _largest_kept(histogram, self._scheme, group, shifts, clips=clips) * headroom.get(reads[0], 1.0)
+            scale = float(self._scheme.scale_for(largest * _HEADROOM if has_a_choice else largest))
             for layer in group:
-                is_corrected = Technique.BIAS_CORRECTION in techniques and layer.bias is not None
-                found[name_of(layer.node)] = self._of_layer(layer, scale, shifts, is_corrected=is_corrected)
+                is_corrected = Technique.BIAS_CORRECTION in techniques and layer.bias and not has_a_choice
+                offsets = _mean_errors(layer, histogram, self._weights, scale, shifts) if is_corrected else ()
+                fixed = Quantiser(Quantisation(self._scheme, self._weights, scale, offsets=offsets), shifts)
+                by_token = Quantiser(Quantisation(self._scheme.per(Granularity.TOKEN), self._weights), shifts)
+                found[name_of(layer.node)] = Quantisers(fixed, by_token if has_a_choice else fixed)
         return found
 
+    @property
+    def has_outliers(self) -> bool:
+        """Returns whether a few values of a token are so large that no one scale is worth a trial."""
+        layers = (layer for layer in self._layers if self._may_have_token_scales([layer]))
+        return any(self._histograms[layer.reads].crest_factor > _HOPELESS for layer in layers)
+
+    def _may_have_token_scales(self, layers: Sequence[Layer]) -> bool:
+        """A floating-point type's error is in its digits, whatever its scale."""
+        return self._scheme.is_integer and all(layer.has_tokens for layer in layers)
+
     def _shifts_of(self, layer: Layer, techniques: Collection[Technique]) -> tuple[int, ...]:
-        """In a transformer, raising the faint channels often costs a token's scale more than it gains."""
+        """A channel that is faint on the samples may be loud on the next input, so raising it is a technique apart."""
         is_matrix = layer.channel_axis == -1
         if (Technique.EQUALISING_MATRICES if is_matrix else Technique.EQUALISING_CONVOLUTIONS) not in techniques:
             return ()
         shifts = self._shifts[layer.node]
-        if is_matrix and Technique.RAISING_FAINT_CHANNELS not in techniques:
+        if Technique.RAISING_FAINT_CHANNELS not in techniques:
             shifts = tuple(max(shift, 0) for shift in shifts)
         return shifts if any(shifts) else ()
 
     @cached_property
     def _shifts(self) -> dict[ir.Node, tuple[int, ...]]:
         return equalising_for(self._layers, self._histograms)
-
-    def _of_layer(self, layer: Layer, scale: float, shifts: tuple[int, ...], *, is_corrected: bool) -> Quantisers:
-        scheme, weights = self._scheme, self._scheme.per(Granularity.CHANNEL)
-        of_weights = of_activation = np.zeros(0)
-        if is_corrected:
-            of_weights, of_activation = _mean_errors(layer, self._histograms[layer.reads], weights, scale, shifts)
-        fixed = Quantiser(Quantisation(scheme, weights, scale, offsets=_offsets(of_weights + of_activation)), shifts)
-        if not (layer.has_tokens and scheme.is_integer):  # A float's error is in its digits, whatever its scale.
-            return Quantisers(fixed, fixed)
-        by_token = Quantisation(scheme.per(Granularity.TOKEN), weights, offsets=_offsets(of_weights))
-        return Quantisers(fixed, Quantiser(by_token, shifts))
 
 
 def _largest_kept(
@@ -98,7 +105,7 @@ def _largest_kept(
     divisors = powers_of_two(shifts or [0] * len(histogram.peaks))
     peak = float((histogram.peaks / divisors).max())
     if not scheme.is_integer:
-        return _FLOAT_HEADROOM * peak
+        return _HEADROOM * peak
     if not clips:
         return peak
     gains = sum(np.square(layer.equalised(shifts)).sum((0, 2)) for layer in readers)
@@ -113,16 +120,11 @@ def _largest_kept(
 
 def _mean_errors(
     layer: Layer, histogram: ChannelHistogram, scheme: Scheme, scale: float, shifts: Sequence[int]
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Returns what each output channel loses on average: by its rounded weights, and by an activation of this scale."""
+) -> tuple[float, ...]:
+    """Returns what each output channel loses on average: the mean of w * x, less that of the two once rounded."""
     weights, divisors = layer.equalised(shifts), powers_of_two(shifts or [0] * layer.inputs).astype(np.float64)
     rounded = scheme.restored(weights)
-    of_weights = (weights - rounded).sum(2) @ (histogram.means / divisors).astype(np.float32)
-    if not scheme.is_integer:
-        return of_weights, np.zeros_like(of_weights)
-    losses = histogram.mean_losses(scale * divisors, scheme.largest) / divisors
-    return of_weights, rounded.sum(2) @ losses.astype(np.float32)
-
-
-def _offsets(errors: NDArray[np.float64]) -> tuple[float, ...]:
-    return tuple(float(f"{error:.3g}") for error in errors.tolist())
+    errors = (weights - rounded).sum(2) @ (histogram.means / divisors)
+    if scheme.is_integer:
+        errors += rounded.sum(2) @ (histogram.mean_losses(scale * divisors, scheme.largest) / divisors)
+    return tuple(float(f"{error:.3g}") for error in errors)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_amp.graph.dtypes import FLOAT, PRECISIONS, tensor_dtype
+from onnx_amp.graph.eight_bit import DEQUANTIZERS, scheme_of_product
 from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.ops import EXACT_OPS, op_of
 from onnx_amp.graph.prepare import Prepared, prepare
@@ -69,6 +70,8 @@ def _is_rounded_already(value: ir.Value, dtype: ir.DataType, was: dict[ir.Value,
     op = op_of(producer)
     if op in ("Constant", "ConstantOfShape"):
         return True
+    if op in DEQUANTIZERS and not value.is_graph_output():  # An 8-bit product reads the bytes, and scales its sum.
+        return all(index < 2 and scheme_of_product(reader) for reader, index in value.uses())
     # A Cast that narrowed is an Identity by now, but its input was not of this type. Pad's fill value was once
     # an attribute, and Dropout scales.
     inputs = [each for each in producer.inputs if tensor_dtype(each) is FLOAT]

@@ -108,6 +108,10 @@ class Conversion:
         return {name: graph.prepared.model for name, graph in self.graphs.items()}
 
     @property
+    def macs(self) -> dict[str, int]:
+        return {qualified(name, node): n for name, graph in self.graphs.items() for node, n in graph.macs.items()}
+
+    @property
     def can_search(self) -> bool:
         return self._replayed is None
 

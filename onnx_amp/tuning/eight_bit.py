@@ -30,6 +30,8 @@ _WORK_PREDICTED = 3 * USUAL_WORK  # In 8 bits, one input differs from the next f
 _MOST_ROUNDS = 3  # Each ends with the whole verdict.
 _TOWARDS_STRESS = 1 / 3, 2 / 3, 1
 _CLEAR_GAIN = 0.97  # A technique must leave at most this share of the drift, since a smaller gain may be chance.
+_LARGE_GAIN = 0.8  # Faint channels are worth a trial only where equalising the loud ones left this share.
+_NEAR_MISS = 1.25  # Up to this excess, a plan failed by chance, and not for a wrong scale.
 _FOR_FIXED_SCALES = 0.1  # All the fixed scales that could be token scales may add this share to the squared drift.
 
 
@@ -38,10 +40,12 @@ class EightBitSearch:
 
     def __init__(self, conversion: Conversion, judge: Judge, fp16: Plan, scheme: Scheme, limit: TimeLimit) -> None:
         self._judge, self._scheme, self._limit = judge, scheme, limit
-        self._trials = Trials(conversion, judge, limit, best_case=True)
+        self._trials = Trials(conversion, judge, limit, eight_bits=True)
         self._predictor = Predictor(conversion, judge.reference, self._scorers, _WORK_PREDICTED)
         self._accumulators = conversion.open_accumulators(fp16)
         self._layers = Layers(conversion, judge.reference, fp16, scheme)
+        self._glanced = self._trials.affordable(self._layers.held_out)
+        """These samples choose the techniques. Only such others show which scales clip, so they are predicted too."""
         self._techniques: list[Technique] = []
         self._options = self._layers.quantisers(self._techniques)
         self._by_token: Collection[str] = ()
@@ -63,6 +67,10 @@ class EightBitSearch:
         search = Search(layers.costs, unit, explain, is_blind, self._trials.effort, layers.borders)
         if self._by_token:
             self._choose_token_scales(result, settings)
+        if (
+            1 < result.drift / unit < result.excess < math.inf
+        ):  # On so few samples, the worst part is far out by chance.
+            result.excess = math.sqrt(result.excess * result.drift / unit)
         for rounds_left in reversed(range(_MOST_ROUNDS)):
             found = self._trials.search("layers to keep in 16 bits", search, self._plan, settings, {kept: result})
             kept = found.kept if found.is_met else Nodes(layers.costs)
@@ -71,14 +79,15 @@ class EightBitSearch:
                 break
             hard += [each.name for each in failed_stress(result)]
             if not only_stress_fails(result):  # The held-out samples now steer too, though they still set no scale.
-                settings = SearchSettings(range(len(reference.samples)), [], hard, layers.held_out)
+                everything = SearchSettings(range(len(reference.samples)), [], hard, layers.held_out)
+                settings = everything if settings.apart else everything._replace(samples=layers.held_out)
             result = self._with_better_scales(result, kept, settings)
         if not result.passed and kept != Nodes(layers.costs):
             plan, result = self._validated(self._plan(layers.costs), settings)
         left = [name for name in layers.leaders if not plan.nodes[name].quantisation]
         summary = self._trials.summary(left, _for_the_verdict(plan, settings))
-        techniques = [Technique.TOKEN_SCALES] * bool(_with_token_scales(plan)) + self._techniques
-        return plan, result, Quantising(techniques=list(techniques), search=summary)
+        used = [each for each in self._techniques if each is not Technique.TOKEN_SCALES or _with_token_scales(plan)]
+        return plan, result, Quantising(techniques=list(used), search=summary)
 
     def rescaled(self, replayed: Plan) -> tuple[Plan, Validation]:
         """Gives the layers that a replayed plan has in 8 bits new scales, for the weights that it now meets."""
@@ -94,20 +103,33 @@ class EightBitSearch:
 
         Unless `by_token` names them, all layers have a scale for each token that can, if fixed scales drift too far.
         """
-        samples, self._by_token = self._trials.affordable(self._layers.held_out), by_token or ()
+        layers, samples = self._layers, self._glanced
+        if by_token or (by_token is None and layers.have_outliers):
+            self._allow_token_scales(by_token)
         least = self._trials.briefly(self._plan(), samples)
         is_enough = least.passed and least.steady_drift <= self._scheme.default_drift
-        if by_token is None and not is_enough and (possible := _may_have_token_scales(self._options)):
-            self._by_token = possible
+        if by_token is None and not is_enough and self._allow_token_scales() and layers.matter(self._by_token):
             least = self._trials.briefly(self._plan(), samples)
-        others = [each for each in Technique if each is not Technique.TOKEN_SCALES]
-        for technique in progress.track(others, "Choosing how to quantise"):
-            options = self._layers.quantisers([*self._techniques, technique])
-            if (tried := _picked(options, self._by_token)) != _picked(self._options, self._by_token):
-                result = self._trials.briefly(self._layers.plan(tried, ()), samples)
+        plain = least.steady_drift
+        for technique in progress.track(list(Technique)[1:], "Choosing how to quantise"):
+            if technique is Technique.RAISING_FAINT_CHANNELS and least.steady_drift > _LARGE_GAIN * plain:
+                continue
+            options = layers.quantisers([*self._techniques, technique])
+            before, tried = _picked(self._options, self._by_token), _picked(options, self._by_token)
+            if layers.matter([name for name in tried if tried[name] != before[name]]):
+                result = self._trials.briefly(layers.plan(tried, ()), samples)
                 if result.steady_drift < _CLEAR_GAIN * least.steady_drift:
                     self._techniques, self._options, least = [*self._techniques, technique], options, result
         return least
+
+    def _allow_token_scales(self, layers: Collection[str] | None = None) -> bool:
+        """Gives them to these layers, or to all that can have them. Returns whether that is news to any."""
+        if Technique.TOKEN_SCALES in self._techniques:
+            return False
+        self._techniques.insert(0, Technique.TOKEN_SCALES)
+        self._options = self._layers.quantisers(self._techniques)
+        self._by_token = layers or _may_have_token_scales(self._options)
+        return bool(self._by_token)
 
     def _choose_token_scales(self, last: Validation, settings: SearchSettings) -> None:
         """Leaves a fixed scale only where that is predicted to add next to nothing.
@@ -133,7 +155,8 @@ class EightBitSearch:
     def _with_better_scales(self, failed: Validation, kept: Nodes, settings: SearchSettings) -> Validation:
         """Tries the cures that keep every layer in 8 bits: more token scales, and room for the stress inputs' peaks."""
         before = self._plan(kept)
-        self._choose_token_scales(failed, settings)
+        if self._allow_token_scales() or failed.excess > _NEAR_MISS:
+            self._choose_token_scales(failed, settings)
         if (plan := self._plan(kept)) != before:
             failed = self._trials.trial(plan, settings)
         for share in _TOWARDS_STRESS if only_stress_fails(failed) and not self._limit.is_reached else ():
@@ -148,7 +171,7 @@ class EightBitSearch:
 
     def _predict_on(self, result: Validation, settings: SearchSettings) -> None:
         self._limit.require_time()
-        self._predictor.predict_on(self._predictor.telling_input(result, settings.samples))
+        self._predictor.predict_on(self._predictor.telling_input(result, [*self._glanced, *settings.samples]))
 
     def _errors(self) -> Errors:
         by_token = self._predictor.errors(_BY_TOKEN)

@@ -21,6 +21,7 @@ from onnx_amp.tuning.held_out import split_for_scales
 from onnx_amp.validation.reference import ReferenceOutputs
 
 _LEAST_COST = 1e-4  # of a layer, where all the multiply-accumulates cost 1
+_WORTH_A_TRIAL = 0.01
 _MOST_GROWTH = 8.0
 _BORDER = 0.25  # A border between 8 and 16 bits costs this share of what the average layer gains.
 
@@ -31,6 +32,7 @@ class Layers:
     def __init__(self, conversion: Conversion, reference: ReferenceOutputs[Any], fp16: Plan, scheme: Scheme) -> None:
         """Calibrates them. If `fp16` is a replayed plan, only the layers that it has quantised are taken."""
         self._graphs, self._reference = conversion.graphs, reference
+        self._macs = conversion.macs
         found, reasons = self._quantisable(fp16, scheme, is_replayed=not conversion.can_search)
         self.seen, self.held_out = split_for_scales(reference, {each.node for own in found.values() for each in own})
         histograms = measure_histograms(reference, found, self.seen)
@@ -65,6 +67,14 @@ class Layers:
             )
             found |= {qualified(graph, name): each for name, each in own.items()}
         return found
+
+    @property
+    def have_outliers(self) -> bool:
+        return any(scales.has_outliers for scales in self._scales.values())
+
+    def matter(self, names: Collection[str]) -> bool:
+        """Returns whether these layers do enough of the work for a change in them to be worth a trial."""
+        return sum(self._macs[name] for name in names) > _WORTH_A_TRIAL * sum(self._macs[name] for name in self._layers)
 
     def plan(self, quantisers: Mapping[str, Quantiser], kept: Collection[str]) -> Plan:
         """`kept` names the choices that stay in 16 bits."""
@@ -109,10 +119,9 @@ class Layers:
         }
 
     def _costs(self) -> dict[str, float]:
-        macs = {qualified(name, node): n for name, graph in self._graphs.items() for node, n in graph.macs.items()}
-        total, costs = sum(macs.values()) or 1, defaultdict[str, float](float)
+        total, costs = sum(self._macs.values()) or 1, defaultdict[str, float](float)
         for name, leader in self.leaders.items():
-            costs[leader] += macs[name] / total + _LEAST_COST
+            costs[leader] += self._macs[name] / total + _LEAST_COST
         return dict(costs)
 
     def _borders(self) -> dict[tuple[str, str], float]:

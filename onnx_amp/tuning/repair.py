@@ -45,7 +45,7 @@ class Repair:
         self._first = conversion.plan()
         graphs = conversion.graphs.items()
         names = {node: qualified(name, name_of(node)) for name, graph in graphs for node in graph.flow.nodes}
-        macs = {qualified(name, node): count for name, graph in graphs for node, count in graph.macs.items()}
+        macs = conversion.macs
         total = sum(macs.values()) or 1
         own_costs = {name: macs.get(name, 0) / total + _ELEMENTWISE_COST / len(names) for name in self._first.nodes}
         self._accumulator_costs = {name: own_costs[name] for name in conversion.open_accumulators(self._first)}

@@ -27,6 +27,7 @@ MOST_SEARCHED = 8
 _WORK_A_NODE, _WORK_ON_A_GLANCE, _WORK_ON_RELEASES = 1e7, 5e10, 1e11
 _MOST_RELEASES, _LEAST_GAIN_WHEN_SLOW = 8, 0.01
 _AIM, _CAUTIOUS_AIM = 0.96, 0.9  # of the budget. The second is for when unseen samples will have the last word.
+_AIM_FOR_SCALES = 0.85  # The samples that set a scale also drift less than others do.
 
 
 class SearchSettings(NamedTuple):
@@ -53,10 +54,11 @@ class TimeLimit:
 
 
 class Trials:
-    def __init__(self, conversion: Conversion, judge: Judge, limit: TimeLimit, *, best_case: bool = False) -> None:
-        """With `best_case`, a trial takes every accumulator to be FP32. The last validation never does."""
+    def __init__(self, conversion: Conversion, judge: Judge, limit: TimeLimit, *, eight_bits: bool = False) -> None:
+        """For `eight_bits`, a trial takes every accumulator to be FP32. The last validation never does."""
         self._conversion, self._judge = conversion, judge
-        self._brief_judge = replace(judge, may_sum_in_fp16=False) if best_case else judge
+        self._brief_judge = replace(judge, may_sum_in_fp16=False) if eight_bits else judge
+        self._cautious_aim = _AIM_FOR_SCALES if eight_bits else _CAUTIOUS_AIM
         self._limit, self._started, self._count = limit, time.monotonic(), 0
         self._last: tuple[Plan | None, CandidateOutputs] = None, CandidateOutputs()
         self._last_passing: tuple[Plan | None, CandidateOutputs] = self._last
@@ -114,7 +116,7 @@ class Trials:
                 advance(1)
                 return result
 
-            return search.run(judge, known, _CAUTIOUS_AIM if settings.held_out and settings.samples else _AIM)
+            return search.run(judge, known, self._cautious_aim if settings.held_out and settings.samples else _AIM)
 
     def validate(self, plan: Plan, settings: SearchSettings) -> Validation:
         """It must pass on every sample. The figures are then those of the samples that the search never saw."""
