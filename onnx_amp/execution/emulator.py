@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from onnx_amp.execution.observers import Probes
 from onnx_amp.execution.ranges import RangeObserver
 from onnx_amp.graph.dtypes import PRECISIONS
-from onnx_amp.graph.eight_bit import token_scaling
+from onnx_amp.graph.eight_bit import is_token_scaling
 from onnx_amp.graph.ops import CAST_OPS, MOVEMENT_OPS, SHAPE_OPS, op_of, ops
 from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.walk import all_nodes, name_of
@@ -42,7 +42,7 @@ class Emulator(CpuRunner):
         """Uses up `prepared`."""
         model = expanded(prepared.model)
         self._masks = _only_masking(model)
-        by_peaks = {node for node in all_nodes(model.graph) if node.outputs and token_scaling(node.outputs[0])}
+        by_peaks = set(filter(is_token_scaling, all_nodes(model.graph)))
         self._watched = {
             name_of(each.exact): each
             for each in add_rounding(model)

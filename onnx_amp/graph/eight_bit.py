@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp.formats.scheme import Scheme
-from onnx_amp.graph.constants import constant_behind, copy_of
+from onnx_amp.graph.constants import constant_behind, constant_of, copy_of
 from onnx_amp.graph.dtypes import FLOAT, scheme_of, tensor_dtype
 from onnx_amp.graph.ops import CAST_OPS, INTEGER_PRODUCTS, LINEAR_OPS, RESHAPE_OPS, op_of, ops
 from onnx_amp.graph.products import Product
@@ -117,21 +117,44 @@ def why_no_layer(node: ir.Node) -> str | None:
     return "its weights are not one matrix" if op != "Conv" and len(weights.shape) != 2 else None
 
 
-class TokenScaling(NamedTuple):
+class Rounded(NamedTuple):
+    """Tells how a converted model rounds an activation on its way to a layer."""
+
     activation: ir.Value
-    peaks: ir.Value
+    equalising: tuple[int, ...]
+    equalised: ir.Value
+    """This is the activation itself, if there is no `equalising`."""
+    peaks: ir.Value | None
+    """Each token is divided by its peak, if it has a scale of its own."""
+    scale: ir.TensorProtocol | None
 
 
-def token_scaling(value: ir.Value) -> TokenScaling | None:
-    """Recognises x / max(ReduceMax(|x|), least), which is how a layer with a scale for each token reads x."""
-    division = value.producer()
-    if division is None or op_of(division) != "Div":
+def rounding_behind(value: ir.Value) -> Rounded | None:
+    """Reads the nodes before a value that was quantised and restored, whichever tool made them."""
+    *_, restored = copied_from(value, ["Cast"])
+    chain = copied_from(restored, ["DequantizeLinear", "QuantizeLinear"])
+    if len(chain) != 3 or (rounding := chain[1].producer()) is None or op_of(rounding) != "QuantizeLinear":
         return None
-    activation, peaks = present_inputs(division)
+    equalised, peaks = chain[2], None
+    if (division := equalised.producer()) and is_token_scaling(division):
+        equalised, peaks = present_inputs(division)
+    before = equalised.producer()
+    factors = constant_of(before.inputs[1]) if before and op_of(before) == "Mul" else None
+    fractions, exponents = np.frexp(factors.numpy().ravel() if factors is not None and factors.size > 1 else [0.0])
+    if before and (fractions == 0.5).all():
+        activation, shifts = present_inputs(before)[0], tuple((1 - exponents).tolist())
+        return Rounded(activation, shifts, equalised, peaks, constant_of(rounding.inputs[1]))
+    return Rounded(equalised, (), equalised, peaks, constant_of(rounding.inputs[1]))
+
+
+def is_token_scaling(node: ir.Node) -> bool:
+    """Recognises x / Max(ReduceMax(Abs(x)), least)."""
+    if op_of(node) != "Div":
+        return False
+    activation, peaks = present_inputs(node)
     chain = copied_from(peaks, ops("Abs Max ReduceMax"))
-    steps = [op_of(node) for each in chain[:3] if (node := each.producer())]
-    is_of_peaks = steps == ["Max", "ReduceMax", "Abs"] and chain[3] is activation
-    return TokenScaling(activation, peaks) if is_of_peaks else None
+    steps = [op_of(step) for each in chain[:3] if (step := each.producer())]
+    return steps == ["Max", "ReduceMax", "Abs"] and chain[3] is activation
 
 
 def scheme_of_product(node: ir.Node) -> Scheme | None:

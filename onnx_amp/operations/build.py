@@ -18,6 +18,7 @@ from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.model import Model
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.save import on_disk
+from onnx_amp.operations.beside_fp16 import beside_fp16, doubts_about
 from onnx_amp.operations.guard import protect
 from onnx_amp.options.choices import Flavor
 from onnx_amp.options.declared import BuildOptions
@@ -83,16 +84,21 @@ def build(
     report = Report(command="build", model=describe(model))
     built = _build_each(graphs, library.choose(options.flavor), settings, report)
     remarks: dict[str, list[str]] = {}
+    compared = {name: beside_fp16(graphs[name].source, result) for name, result in built.items()}
     for name, result in built.items():
         for check in filter(
             None, (audit.verdict(result.audit, graphs[name].plan), audit.eight_bit_verdict(result.audit))
         ):
             report.checks.append(check.model_copy(update={"name": f"{check.name} of {name}"}) if name else check)
-        for remark in (*_changed_types(graphs[name].model, result.manifest), *result.warnings):
+        doubts = doubts_about(result, compared[name])
+        for remark in (*_changed_types(graphs[name].model, result.manifest), *result.warnings, *doubts):
             remarks.setdefault(remark, []).append(name)
     report.warnings += [f"{', '.join(names)}: {remark}" if any(names) else remark for remark, names in remarks.items()]
     report.warnings += _on_ranges([result.ranges for result in built.values()])
-    set_engines(report, {name: _described(result, name, graphs[name].source, output) for name, result in built.items()})
+    engines = {name: _described(result, name, graphs[name].source, output) for name, result in built.items()}
+    set_engines(
+        report, {name: each.model_copy(update={"beside_fp16": compared[name]}) for name, each in engines.items()}
+    )
     if source.path:
         report.files["model"] = FileEntry(path=str(source.path), size=sum(f.stat().st_size for f in set(source.files)))
     if output is not None and report.passed:

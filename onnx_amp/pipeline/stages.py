@@ -17,6 +17,7 @@ from onnx_amp.graph.load import ModelSource, load
 from onnx_amp.graph.model import Model, files_in
 from onnx_amp.graph.save import with_data
 from onnx_amp.operations.bench import bench, tuned_shapes
+from onnx_amp.operations.beside_fp16 import competes_with_fp16
 from onnx_amp.operations.build import build, builder_identity
 from onnx_amp.operations.convert import convert
 from onnx_amp.operations.diagnose import add_diagnosis
@@ -35,6 +36,7 @@ from onnx_amp.pipeline.package import package
 from onnx_amp.reports.engines import engines_of, set_engines
 from onnx_amp.reports.privacy import hide_samples
 from onnx_amp.reports.report import FileEntry, Report
+from onnx_amp.rewrite.dequantise import dequantised
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.arrays import shape_only
 from onnx_amp.runtimes.results import Engine
@@ -198,13 +200,17 @@ class Stages:
         def make() -> Made:
             timed = Report(command="bench", model=self.report.model)
             for graph, engine in self._engines.items():
-                models = source / graph, engine_for(graph, self.report.files["engine"].path)
+                # An 8-bit engine is worth its error only if it beats the FP16 one.
+                is_quantised = competes_with_fp16(engine.manifest)
+                rival, kind = (dequantised(self._model / graph), "FP16") if is_quantised else (source / graph, "FP32")
+                models = rival, engine_for(graph, self.report.files["engine"].path)
                 for case, shapes in tuned_shapes(engine.manifest, graph).items():
                     wide, mixed = bench(models, shapes=shapes or None).timings
                     for timing in wide, mixed:
                         timing.model, timing.case = Path(timing.model).name, case
+                    wide.model = "the same model in FP16" if is_quantised else wide.model
                     name = f"speed-up of {case}" if case else "speed-up"
-                    detail = f"{mixed.speedup:.2f}x the FP32 engine, at least {least:g}x needed ({mixed.runtime})"
+                    detail = f"{mixed.speedup:.2f}x the {kind} engine, at least {least:g}x needed ({mixed.runtime})"
                     timed.timings += [wide, mixed]
                     timed.checks.append(Check.judged(name, mixed.speedup >= least, detail, mixed.speedup, least))
             return Made(timed)

@@ -6,7 +6,10 @@ from onnx_amp.analysis.proof import OVERFLOW_CHECK, Proof
 from onnx_amp.checks import Status
 from onnx_amp.metrics.result import Validation
 from onnx_amp.reports.report import Report, Verdict
-from onnx_amp.text import counted, number
+from onnx_amp.text import counted, number, percent
+
+_WORTH_EIGHT_BITS = 0.5  # Whole models gain 1.3 to 1.9 times, so with less there is little left to pay for the borders.
+_CONFIDENCE = 0.95
 
 
 class Headline(NamedTuple):
@@ -39,14 +42,38 @@ def _verdict(report: Report) -> Headline | None:
     if report.stop:
         return Headline("Blocked", report.stop.message)
     if report.verdict is Verdict.PASSED:
-        unchanged = report.search and report.summary and report.summary.macs and not report.summary.low_macs
-        caveat = " The search had to keep every layer in FP32." if unchanged else ""
-        return Headline(
-            "Passed", f"{counted(len(passed), 'check')} passed.{_drift(report.validation)}{caveat}{overflow}{not_run}"
-        )
+        measured = f"{_drift(report.validation)}{_reach(report)}{_little_gained(report)}"
+        return Headline("Passed", f"{counted(len(passed), 'check')} passed.{measured}{overflow}{not_run}")
     if report.command in ("convert", "run"):
         return Headline("Not validated", f"Drift was not measured. Give sample inputs with --data.{overflow}")
     return Headline("Done", f"{overflow}{not_run}".strip()) if overflow or not_run else None
+
+
+def _little_gained(report: Report) -> str:
+    if not ((summary := report.summary) and summary.macs):
+        return ""
+    if report.search and not summary.low_macs:
+        return " The search had to keep every layer in FP32."
+    is_asked_for = summary.eight_bit or (report.plan and report.plan.scheme)
+    if not is_asked_for or summary.eight_bit_share >= _WORTH_EIGHT_BITS:
+        return ""
+    share = f" Only {percent(summary.eight_bit_share)} of the work is in 8 bits, so FP16 is the better choice."
+    is_by_drift = (
+        report.quantising
+        and report.quantising.search.kept
+        and report.validation
+        and not report.validation.is_judged_by_task
+    )
+    return f"{share} Drift decided that; a --task with no --max-drift may allow more." if is_by_drift else share
+
+
+def _reach(report: Report) -> str:
+    """The error of 8 bits depends on the input far more than that of 16, so a rare input may well be the worst."""
+    validation, summary = report.validation, report.summary
+    if not (validation and validation.items and summary and summary.eight_bit):
+        return ""
+    rarest = 1 - (1 - _CONFIDENCE) ** (1 / validation.items)
+    return f" So many samples show the usual error, but can miss one that strikes under {percent(rarest)} of inputs."
 
 
 def _overflow(proof: Proof | None) -> str:

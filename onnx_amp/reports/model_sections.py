@@ -54,16 +54,18 @@ def repairs(report: Report) -> Iterator[str]:
     if report.summary and (count := report.summary.fp32_accumulators):
         yield f"16-bit with an FP32 accumulator: {counted(count, 'product')}"
     if search := report.search:
-        yield _searched(f"moved {counted(len(search.kept), 'node')} to FP32", search)
+        yield _searched(f"moved {counted(len(search.kept), 'node')} to FP32", search, "that it never saw")
     if quantising := report.quantising:
         if quantising.techniques:
             yield f"These lessened the drift, and were used: {', '.join(quantising.techniques)}."
-        yield _searched(f"kept {counted(len(quantising.search.kept), 'layer')} in 16 bits", quantising.search)
+        yield _searched(
+            f"kept {counted(len(quantising.search.kept), 'layer')} in 16 bits", quantising.search, "that set no scale"
+        )
 
 
-def _searched(outcome: str, search: SearchSummary) -> str:
+def _searched(outcome: str, search: SearchSummary, held_out: str) -> str:
     cut = ", when its time ran out" if search.timed_out else ""
-    judged = "Drift is reported on samples that it never saw." if search.held_out_samples else "No sample was held out."
+    judged = f"Drift is reported on samples {held_out}." if search.held_out_samples else "No sample was held out."
     return f"The search {outcome} in {counted(search.trials, 'trial')} and {search.seconds:.0f} s{cut}. {judged}"
 
 

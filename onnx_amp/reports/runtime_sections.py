@@ -28,6 +28,7 @@ def engine(report: Report) -> Iterator[Block]:
         yield _audit(report.engine.audit)
     if any(built.audit and built.audit.other_profiles for built in report.engines.values()):
         yield "Each profile has its own kernels, and they are counted apart."
+    yield from _beside_fp16(engines)
     yield from _narrowed(engines)
     if report.command != "build":
         return
@@ -93,6 +94,17 @@ def _audit(audit: Audit) -> str:
     if audit.activation_bytes is not None:
         parts.append(f"{size(audit.activation_bytes)} of activations")
     return ", ".join(parts)
+
+
+def _beside_fp16(engines: Mapping[str, Engine]) -> Iterator[Block]:
+    rows = [
+        (f"{graph} {kind}".strip(), f"{each.kernels:,}", size(each.weight_bytes or 0), size(each.moved_bytes))
+        for graph, built in engines.items()
+        if (both := built.beside_fp16)
+        for kind, each in ((str(built.manifest.eight_bit).upper(), both.own), ("FP16", both.fp16))
+    ]
+    if rows:
+        yield Table(("At the tuned shapes", "Kernels", "Weights", "Moved in a run"), rows, figures=range(1, 4))
 
 
 def _narrowed(engines: Mapping[str, Engine]) -> Iterator[Block]:

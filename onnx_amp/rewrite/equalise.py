@@ -5,6 +5,7 @@ can. Anywhere else it is a Mul, which an engine fuses into the kernel that round
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 
 from onnx_amp.analysis.channels import Region, region_of
 from onnx_amp.graph.constants import constant_behind, copy_of
-from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.eight_bit import layer_of, powers_of_two
 from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import graph_of, present_inputs, remove_unused_copies
@@ -44,7 +44,7 @@ class Equalised(NamedTuple):
 
 def equalise(editor: Editor, layers: Mapping[ir.Node, Shifts]) -> Equalised:
     """Scales the FP32 weights of the layers that have shifts."""
-    done, folded, constants = Equalised({}, {}), set[ir.Node](), _Constants(editor)
+    done, folded, constants = Equalised({}, {}), set[ir.Node](), Constants(editor)
     for node, shifts in layers.items():
         if not shifts or node in folded or (layer := layer_of(node)) is None:
             continue
@@ -66,7 +66,7 @@ def divided(editor: Editor, value: ir.Value, divisors: Divisors) -> ir.Value:
     return editor.derive("Mul", [value, constant], "smoothed", ir.DataType.FLOAT16)
 
 
-class _Constants:
+class Constants:
     """Multiplies the constants that nodes read. Nodes that shared one still do, if they get the same factors."""
 
     def __init__(self, editor: Editor) -> None:
@@ -77,7 +77,7 @@ class _Constants:
         old = present_inputs(node)[index]
         tensor, (source, axes) = constant_behind(old), copy_of(old)
         assert tensor is not None
-        product = ir.LazyTensor(lambda: ir.Tensor(tensor.numpy() * factors), FLOAT, ir.Shape(tensor.shape.numpy()))
+        product = ir.LazyTensor(partial(_times, tensor, factors), tensor.dtype, ir.Shape(tensor.shape.numpy()))
         if (key := (source, axes, factors.shape, factors.tobytes())) not in self._copies:
             if old is source and len(old.uses()) == 1 and not old.is_graph_output():
                 replace_constant(old, product)
@@ -87,7 +87,11 @@ class _Constants:
         remove_unused_copies(old)
 
 
-def _fold(editor: Editor, constants: _Constants, region: Region, divisors: Divisors) -> None:
+def _times(tensor: ir.TensorProtocol, factors: NDArray[np.float32]) -> ir.TensorProtocol:
+    return ir.Tensor((tensor.numpy() * factors).astype(tensor.dtype.numpy(), copy=False))
+
+
+def _fold(editor: Editor, constants: Constants, region: Region, divisors: Divisors) -> None:
     values, taps = powers_of_two(divisors.shifts), [1] * divisors.later_axes
     for writer in region.writers:
         constants.multiply(writer, 1, np.reciprocal(values).reshape(-1, 1, *taps))

@@ -132,6 +132,8 @@ class Audit(Record):
     unfused: list[Unfused] = []
     weight_bytes: int | None
     activation_bytes: int | None
+    moved_bytes: int = 0
+    """Sums the floats that the first profile's kernels read and write in a run, without weights or dynamic sizes."""
     confirmed: int = 0
     """Counts the protected nodes whose kernel shows FP32."""
     opaque: list[str] = []
@@ -152,6 +154,21 @@ class Audit(Record):
         return dict(Counter(kernel.precision for kernel in self.kernels).most_common())
 
 
+class Footprint(Record):
+    kernels: int
+    weight_bytes: int | None
+    moved_bytes: int
+
+
+class BesideFp16(Record):
+    """Holds an 8-bit engine's figures, and those of the same model in FP16."""
+
+    own: Footprint
+    fp16: Footprint
+    shapes: dict[str, list[int]]
+    """Both were built for these shapes of their dynamic inputs."""
+
+
 class Engine(Record):
     manifest: Manifest
     audit: Audit | None
@@ -160,6 +177,7 @@ class Engine(Record):
     seconds: float
     trtexec: str
     """Holds the command line that builds the same engine."""
+    beside_fp16: BesideFp16 | None = None
 
 
 class Timing(Record):

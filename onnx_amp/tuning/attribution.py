@@ -4,18 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_amp import progress
 from onnx_amp.formats.plan import Quantisation
 from onnx_amp.formats.scheme import Granularity
-from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.cost import count_macs
-from onnx_amp.graph.eight_bit import layer_of, scheme_of_product, token_scaling
-from onnx_amp.graph.ops import op_of, ops
+from onnx_amp.graph.eight_bit import layer_of, rounding_behind, scheme_of_product
 from onnx_amp.graph.prepare import Prepared
-from onnx_amp.graph.walk import copied_from, name_of
+from onnx_amp.graph.walk import name_of
 from onnx_amp.options.choices import Precision
 from onnx_amp.planning.eight_bit import Quantiser
 from onnx_amp.samples import Sample
@@ -51,19 +48,11 @@ def parts_in_drift(
 
 
 def _quantiser_of(layer: ir.Node) -> Quantiser | None:
-    """Reads the activation's scale, and its equalising, from the nodes before a quantised layer."""
-    if not (scheme := scheme_of_product(layer)) or layer.inputs[0] is None:
-        return None
-    *copies, source = copied_from(layer.inputs[0], ops("Cast DequantizeLinear QuantizeLinear"))
-    rounding = next((node for each in copies if (node := each.producer()) and op_of(node) == "QuantizeLinear"), None)
-    scale = constant_of(rounding.inputs[1]) if rounding else None
-    if scale is None or scale.size != 1:
+    scheme, activation = scheme_of_product(layer), layer.inputs[0]
+    rounded = rounding_behind(activation) if activation else None
+    if not (scheme and rounded) or rounded.scale is None or rounded.scale.size != 1:
         return None
     weights = scheme.per(Granularity.CHANNEL)
-    quantisation = Quantisation(scheme, weights, float(scale.numpy().item()))
-    if tokens := token_scaling(source):
-        source, quantisation = tokens.activation, Quantisation(scheme.per(Granularity.TOKEN), weights)
-    before = source.producer()
-    factors = constant_of(before.inputs[1]) if before and op_of(before) == "Mul" else None
-    fractions, exponents = np.frexp(factors.numpy().ravel() if factors is not None and factors.size > 1 else [0.0])
-    return Quantiser(quantisation, tuple((1 - exponents).tolist()) if (fractions == 0.5).all() else ())
+    if rounded.peaks:
+        return Quantiser(Quantisation(scheme.per(Granularity.TOKEN), weights), rounded.equalising)
+    return Quantiser(Quantisation(scheme, weights, float(rounded.scale.numpy().item())), rounded.equalising)

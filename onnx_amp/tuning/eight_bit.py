@@ -63,7 +63,7 @@ class EightBitSearch:
             yield {(): floor**2} | by_leader(self._errors(), layers.leaders)
 
         is_blind = partial(layers.is_blind, self._predictor.blind)
-        unit = self._judge.budget.drift_for(has_a_task=result.is_judged_by_task)
+        unit = self._unit(result)
         search = Search(layers.costs, unit, explain, is_blind, self._trials.effort, layers.borders)
         if self._by_token:
             self._choose_token_scales(result, settings)
@@ -147,7 +147,10 @@ class EightBitSearch:
                 return max(extra, 0.0) if self._predictor.blind.isdisjoint(group) else math.inf
 
             groups.sort(key=added_by)
-            room, totals = _FOR_FIXED_SCALES * math.fsum(by_token.values()), accumulate(map(added_by, groups))
+            room, totals = (
+                _FOR_FIXED_SCALES * min(math.fsum(by_token.values()), self._unit(last) ** 2),
+                accumulate(map(added_by, groups)),
+            )
             self._by_token = {
                 name for group, total in zip(groups, totals, strict=True) if total > room for name in group
             }
@@ -168,6 +171,10 @@ class EightBitSearch:
             if result.passed:
                 break
         return failed
+
+    def _unit(self, result: Validation) -> float:
+        """Returns the drift that the limits go with."""
+        return self._judge.budget.drift_for(has_a_task=result.is_judged_by_task)
 
     def _predict_on(self, result: Validation, settings: SearchSettings) -> None:
         self._limit.require_time()

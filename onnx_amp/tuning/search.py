@@ -35,6 +35,8 @@ class Effort(NamedTuple):
     """Each round may then lower more nodes than the prediction allows, in this many runs."""
     least_gain: float = 0.0025
     """A run must promise to save this share of the cost of keeping everything."""
+    least_cut: float = 0.0
+    """It must also promise to save this share of the cost of the best so far."""
 
 
 class Found(NamedTuple):
@@ -61,7 +63,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self._everything, self._measured = Nodes(self.costs), set[str]()
-        self._trials_left = self.effort.trials
+        self._trials_left, self._least_gain = self.effort.trials, self.effort.least_gain * self._work(self.costs)
         self.errors: Errors = {}
         self._learnt: Errors = {}
         """Runs have shown these errors to be at least this large."""
@@ -102,7 +104,7 @@ class Search:
             self._measure([name for name in self.costs if name not in kept])
             kept = self._choice()
         best = min(map(self._cost, self._passing()), default=math.inf)
-        gains = best - self._cost(kept) > self.effort.least_gain * self._cost(self._everything)
+        gains = best * (1 - self.effort.least_cut) > self._cost(kept) and best - self._cost(kept) > self._least_gain
         return kept if gains and kept not in self._aimed else None
 
     def _is_a_surprise(self, kept: Nodes) -> bool:
@@ -191,7 +193,7 @@ class Search:
         return len(group) > 1 and self._is_a_gain(group) and error > _HARMLESS * self._unit**2
 
     def _is_a_gain(self, nodes: Iterable[str]) -> bool:
-        return self._work(nodes) > self.effort.least_gain * self._cost(self._everything)
+        return self._work(nodes) > self._least_gain
 
     def _error_of(self, nodes: Sequence[str]) -> float:
         def squared(kept: Nodes) -> float:

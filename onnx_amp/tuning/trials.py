@@ -25,7 +25,7 @@ FEWEST_TO_SPLIT = 4
 MOST_SEARCHED = 8
 # Work is counted in multiply-accumulates. Loading a node takes as long as many of those.
 _WORK_A_NODE, _WORK_ON_A_GLANCE, _WORK_ON_RELEASES = 1e7, 5e10, 1e11
-_MOST_RELEASES, _LEAST_GAIN_WHEN_SLOW = 8, 0.01
+_MOST_RELEASES, _WHEN_SLOW = 8, Effort(least_gain=0.01, least_cut=0.08)
 _AIM, _CAUTIOUS_AIM = 0.96, 0.9  # of the budget. The second is for when unseen samples will have the last word.
 _AIM_FOR_SCALES = 0.85  # The samples that set a scale also drift less than others do.
 
@@ -68,7 +68,7 @@ class Trials:
         """The less work a trial is, the more of them may go into the last gains."""
         runs = min(len(self._judge.reference.samples), MOST_SEARCHED)
         releases = min(int(_WORK_ON_RELEASES / self._work(runs)), _MOST_RELEASES)
-        return Effort(releases=releases) if releases else Effort(least_gain=_LEAST_GAIN_WHEN_SLOW)
+        return Effort(releases=releases) if releases else _WHEN_SLOW
 
     def affordable(self, samples: Sequence[int]) -> Sequence[int]:
         """Returns the first few samples, for a comparison that need not be fine. A few steps say little of a stream."""

@@ -47,6 +47,7 @@ def from_listing(
         fused_attention=sum(layer.is_fused_attention for layer in first),
         weight_bytes=weight_bytes,
         activation_bytes=activation_bytes,
+        moved_bytes=sum(tensor.bytes for layer in first for tensor in (*layer.inputs, *layer.outputs)),
     )
 
 

@@ -46,6 +46,13 @@ class Tensor:
     size: int | None
     """Counts the elements. It is None when a dimension is dynamic."""
 
+    @property
+    def bytes(self) -> int:
+        """Returns 0 if the listing does not tell."""
+        scheme = self.precision.scheme if isinstance(self.precision, PrecisionName) else None
+        bits = scheme.bits if scheme else 32 if self.precision is Precision.FP32 else 16
+        return (self.size or 0) * bits // 8 if self.precision else 0
+
 
 @dataclass(frozen=True)
 class ListedLayer:
