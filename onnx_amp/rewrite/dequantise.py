@@ -51,7 +51,7 @@ def _as_floats(restoring: ir.Node) -> ir.TensorProtocol | None:
         or restoring.outputs[0].is_graph_output()
     ):
         return None
-    later_axes = -1 - restoring.attributes.get_int("axis", 1) % -max(len(stored.shape), 1)
+    later_axes = _axes_after(restoring.attributes.get_int("axis", 1), stored)
     return ir.LazyTensor(
         partial(_restored, stored, scales, zeros, later_axes, dtype), dtype, ir.Shape(stored.shape.numpy())
     )
@@ -76,7 +76,7 @@ def _read_unrounded(node: ir.Node, index: int, rounded: Rounded, constants: Cons
     )
     product, source = Product(node), rounded.equalised
     if weights is not None and index == 0 and product.groups == 1:
-        later_axes = -1 - product.weight_axes[0] % -len(weights.shape)
+        later_axes = _axes_after(product.weight_axes[0], weights)
         constants.multiply(node, 1, np.reciprocal(Divisors(rounded.equalising, later_axes).values))
         source = rounded.activation
     if source.dtype is not present_inputs(node)[index].dtype:
@@ -86,3 +86,8 @@ def _read_unrounded(node: ir.Node, index: int, rounded: Rounded, constants: Cons
         if op_of(scaling) == "Mul" and scaling.inputs[1] is rounded.peaks:
             scaling.op_type = "Identity"
             scaling.resize_inputs(1)
+
+
+def _axes_after(axis: int, tensor: ir.TensorProtocol) -> int:
+    rank = max(len(tensor.shape), 1)
+    return rank - 1 - axis % rank

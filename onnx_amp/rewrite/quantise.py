@@ -21,19 +21,16 @@ _FP16 = ir.DataType.FLOAT16
 
 def quantise_weights(editor: Editor, nodes: Mapping[ir.Node, Quantisation], equalised: Equalised) -> None:
     """Stores the weights while they are still FP32, so that they are rounded once. Shared ones stay shared."""
-    stored: dict[object, list[ir.Value]] = {}
+    restored: dict[object, ir.Value] = {}
     for node, quantisation in nodes.items():
         if not ((scheme := quantisation.weights) and (layer := layer_of(node)) and (old := node.inputs[1])):
             continue
         if quantisation.offsets:
             offsets = np.array(quantisation.offsets, np.float32)
             _correct_bias(editor, layer, offsets / powers_of_two(equalised.results.get(node, (0,))))
-        if (key := (layer.source, layer.output_axis, scheme)) not in stored:
-            stored[key] = _stored(editor, layer, scheme, name_of(old))
-        restoring = editor.node("DequantizeLinear", stored[key], f"{old.name}_restored", _FP16, axis=layer.output_axis)
-        restoring.outputs[0].shape = stored[key][0].shape
-        graph_of(node.outputs[0]).insert_before(node, restoring)
-        node.replace_input_with(1, restoring.outputs[0])
+        if (key := (layer.source, layer.output_axis, scheme)) not in restored:
+            restored[key] = _stored(editor, layer, scheme, name_of(old))
+        node.replace_input_with(1, restored[key])
         remove_unused_copies(old)
 
 
@@ -43,8 +40,8 @@ def quantise_activations(editor: Editor, nodes: Mapping[ir.Node, Quantisation], 
     for node, quantisation in nodes.items():
         if quantisation.activation is None:
             continue
-        value, graph = node.inputs[quantisation.operand], graph_of(node.outputs[0])
-        divisors = equalised.undivided.get(node)
+        value, divisors = node.inputs[quantisation.operand], equalised.undivided.get(node)
+        graph = graph_of(node.outputs[0])
         restored, peaks = rounded(value, graph, quantisation.activation, quantisation.scale, divisors)
         node.replace_input_with(quantisation.operand, restored)
         if peaks is not None:
@@ -59,7 +56,7 @@ def _rounded(
 ) -> tuple[ir.Value, ir.Value | None]:
     """Returns what a layer in `graph` reads, and the peaks that its result must be multiplied by, if any."""
     name, peaks = value.name, None
-    if value.graph is not graph:  # TensorRT makes an 8-bit product only of nodes that lie in one branch.
+    if value.graph is not graph:  # TensorRT makes an 8-bit product only of an activation that is rounded in its branch.
         graph.insert_before(graph[0], copy := editor.node("Identity", [value], f"{name}_inside", _FP16))
         value = copy.outputs[0]
     if divisors:
@@ -82,8 +79,8 @@ def _token_peaks(editor: Editor, value: ir.Value) -> ir.Value:
     return editor.derive("Max", [largest, least], "peak", _FP16)
 
 
-def _stored(editor: Editor, layer: Layer, scheme: Scheme, name: str) -> list[ir.Value]:
-    """Returns the inputs of a DequantizeLinear."""
+def _stored(editor: Editor, layer: Layer, scheme: Scheme, name: str) -> ir.Value:
+    """Returns the weights as a DequantizeLinear gives them. TensorRT wants that in the graph that holds the bytes."""
     scales, dtype = scheme.scales(layer.equalised()), dtype_of(scheme)
 
     def rounded() -> ir.TensorProtocol:
@@ -94,8 +91,12 @@ def _stored(editor: Editor, layer: Layer, scheme: Scheme, name: str) -> list[ir.
         "scales": ir.Tensor(scales),
         "zeros": ir.Tensor(np.zeros(scales.shape, dtype.numpy())),
     }
-    graph = graph_of(layer.source[0])  # Each layer that shares the weights can see this one.
-    return [editor.initializer(tensor, f"{name}_{part}", graph) for part, tensor in parts.items()]
+    graph = graph_of(layer.source[0])
+    inputs = [editor.initializer(tensor, f"{name}_{part}", graph) for part, tensor in parts.items()]
+    restoring = editor.node("DequantizeLinear", inputs, f"{name}_restored", _FP16, axis=layer.output_axis)
+    restoring.outputs[0].shape = inputs[0].shape
+    graph.insert_before(layer.node if layer.node.graph is graph else graph[0], restoring)
+    return restoring.outputs[0]
 
 
 def _correct_bias(editor: Editor, layer: Layer, offsets: np.ndarray) -> None:

@@ -27,13 +27,17 @@ def parts_in_drift(
     """Returns shares of the squared drift, which add up to 1. A node that has several results counts at its first."""
     producers = {value.name: node for node in reference.model.graph for value in node.outputs}
     layers = {node.name: node for node in reference.model.graph if layer_of(node)}
+    mixed = next((each.node.graph for each in traced if each.node), None)
+    converted = {
+        node.name: node for node in mixed or ()
+    }  # With a scale for each token, a Mul gives the layer's result.
     owners: dict[str, TracedTensor] = {}
     quantisers = {}
     for each in traced:
         if each.node and (producer := producers.get(each.value.name)):
             owners.setdefault(name_of(producer), each)
             layer = layers.get(each.node.name, producer)  # A folded BatchNorm leaves its result's name to the layer.
-            if layer_of(layer) and (quantiser := _quantiser_of(each.node)):
+            if layer_of(layer) and (quantiser := _quantiser_of(converted.get(layer.name, each.node))):
                 owners[name_of(layer)], quantisers[name_of(layer)] = each, quantiser
     with progress.task("Predicting what each node adds to the drift"):
         sensitivity, work = Sensitivity(reference.model), sum(count_macs(reference).values())

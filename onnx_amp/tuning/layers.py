@@ -39,7 +39,8 @@ class Layers:
         self._layers: dict[str, Layer] = {}
         self._scales, self._before_steps = {}, set[str]()
         for graph, own in found.items():
-            measured = [layer for layer in own if histograms[graph][layer.reads].rows]
+            ran = [layer for layer in own if layer.node.outputs[0].name in reference.ranges[graph].tensors]
+            measured = [layer for layer in ran if histograms[graph][layer.reads].rows]
             self._scales[graph] = Scales(measured, histograms[graph], scheme)
             self._layers |= {qualified(graph, name_of(layer.node)): layer for layer in measured}
             # No gradient passes a step, and the errors of 8 bits are sure to cross one.

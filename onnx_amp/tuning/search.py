@@ -16,7 +16,7 @@ from onnx_amp.tuning.aim import Run, room_for
 from onnx_amp.tuning.choice import Borders, Nodes, cheapest, cost_of, predicted, worst_of
 from onnx_amp.tuning.scorers import Errors
 
-_MUCH_UNUSED, _FAR_OVER = 0.8, 4.0  # These are excesses.
+_MUCH_UNUSED, _FAR_OVER, _FAR_OVER_A_TASK = 0.8, 4.0, 2.5  # These are excesses.
 _MOST_MISSES = 3
 _SURPRISE = 8.0  # On other samples, a drift is up to this many times its prediction.
 _HARMLESS = 0.1  # of the budget's square
@@ -148,6 +148,8 @@ class Search:
                 math.sqrt(result.excess * by_drift) if result.excess / 2 < by_drift < result.excess else result.excess
             )
         by_drift = result.smooth_drift / self._unit  # One changed answer puts a run far over at once.
+        if result.is_judged_by_task and result.smooth_drift < math.inf:  # A task may pass at many times that drift.
+            return min(result.excess, _FAR_OVER_A_TASK)
         return min(result.excess, by_drift if by_drift > 1 else _FAR_OVER)
 
     def _release(self) -> None:

@@ -14,7 +14,7 @@ from onnx_amp.pipeline.run import run
 from onnx_amp.reports.report import Report
 from onnx_amp.runtimes.results import Narrowed
 from onnx_amp.runtimes.tensorrt import audit, library
-from tests.graphs import normal
+from tests.graphs import normal, parse, saved, weight
 from tests.projects import RECIPE, SHIPPABLE, names_in, outcomes, write_model, write_project
 from tests.runtimes.doubles import nvml, tensorrt
 
@@ -73,6 +73,17 @@ def test_an_engine_that_is_not_fast_enough_is_withdrawn(gpu, seconds, told):
     assert (report.exit_status, outcomes(report)["bench"]) == (1, "failed")
     assert speed_up(report).startswith(told)
     assert not names_in(OUT) & SHIPPABLE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds", "status", "told"), [(0.001, 0, "2.00x the FP16"), (0.004, 1, "0.50x the FP16")])
+def test_an_8_bit_engine_must_beat_fp16_and_not_only_fp32(gpu, seconds, status, told):
+    gpu.seconds |= {"fp32": 0.008, "fp16": 0.002, "int8": seconds}
+    saved(parse("g (float[8,32] x) => (float[8,32] y) { y = MatMul(x, w) }", w=weight(32, 32)), Path("layer.onnx"))
+    np.savez("rows.npz", x=normal(4, 8, 32))
+    report = run("layer.onnx", pipeline="deploy", precision="int8", data="rows.npz", max_drift=0.1)
+    assert (report.exit_status, speed_up(report)[: len(told)]) == (status, told)
+    assert report.engine.beside_fp16.fp16.weight_bytes > report.engine.beside_fp16.own.weight_bytes
 
 
 @pytest.mark.slow

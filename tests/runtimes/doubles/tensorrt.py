@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
-from onnx_amp.options.choices import Flavor, Precision
+from onnx_amp.options.choices import Flavor, Precision, PrecisionName
 from onnx_amp.runtimes.child import Child
 from onnx_amp.runtimes.tensorrt import compiler, library, loader, timing
 from tests.runtimes.doubles import nvml
@@ -31,7 +31,7 @@ class Blueprint:
     inputs: list
     outputs: list
     profiles: list
-    precision: Precision
+    precision: Precision | PrecisionName
     layout: str = "LINEAR"
 
 
@@ -39,7 +39,7 @@ class Machine:
     def __init__(self, monkeypatch, card=nvml.ADA, flavor=Flavor.RTX, driver=nvml.NEW_DRIVER):
         nvml.plug_in(monkeypatch, card, driver=driver)
         self.library = library.bind(flavor)
-        self.seconds = dict.fromkeys(Precision, SECONDS)
+        self.seconds = dict.fromkeys(PrecisionName, SECONDS)
         self.trt = self.library.trt
         self.device = Device(monkeypatch)
         self.blueprints = {}
@@ -64,7 +64,8 @@ class Machine:
                 parsed[:] = onnx.load(arguments[1]), result
             if function is compiler.compile_parsed and result.serialized is not None:
                 model, network = parsed
-                blueprint = Blueprint(model, network.inputs, network.outputs, list(arguments[1]), network.precision)
+                precision = network.eight_bit or network.precision
+                blueprint = Blueprint(model, network.inputs, network.outputs, list(arguments[1]), precision)
                 self.blueprints[bytes(result.serialized)] = blueprint
             return result
 
