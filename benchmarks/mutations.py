@@ -2,6 +2,7 @@
 
 It reads what `make zoo` left under build/, and exits 1 if a fault gets through or a correct conversion fails.
 Both models run once, on the emulator. Each fault is then put into the first output of the converted model.
+With `--precision int8` it converts the models itself, and only a fault that changes an answer has to be caught.
 """
 
 import argparse
@@ -12,12 +13,16 @@ from pathlib import Path
 
 import numpy as np
 
+import onnx_amp
 from onnx_amp.execution.drivers import load_driver
 from onnx_amp.execution.session import Session
+from onnx_amp.formats.scheme import SCHEMES
 from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.model import LONE
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.metrics import Budget
+from onnx_amp.metrics.kinds import kind_of
+from onnx_amp.metrics.result import Kind
 from onnx_amp.operations.recipe import find_recipe, recipe_paths
 from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.rewrite.emulation import emulate
@@ -126,6 +131,7 @@ class Subject:
     source: ModelSource
     converted: ModelSource
     samples: Samples
+    precision: str = "fp16"
 
     def __post_init__(self) -> None:
         driver, graphs = load_driver(self.source), {LONE: prepare(self.source).model}
@@ -136,18 +142,40 @@ class Subject:
         with CpuRunner(emulate(model)) as runner:
             yield from (runner.infer(sample.feeds) for sample in self.reference.samples)
 
+    def _first_output(self, mutation: Callable[[Batches], None] | None) -> Batches:
+        batches = [next(iter(result.values())).copy() for result in self.results]
+        if mutation:
+            mutation(batches)
+        return batches
+
+    def changes_an_answer(self, mutation: Callable[[Batches], None]) -> bool:
+        """An answer is the largest score. For features it is each sample's nearest other, and a NaN spoils any."""
+        before, after = self._first_output(None), self._first_output(mutation)
+        name, sample = next(iter(self.results[0])), next(iter(self.reference.samples))
+        answers = _nearest_others if kind_of(name, before[0], sample) is Kind.EMBEDDING else _largest_scores
+        return any(np.isnan(batch).any() for batch in after) or not np.array_equal(answers(before), answers(after))
+
     def refusals(self, mutation: Callable[[Batches], None] | None = None) -> tuple[bool, bool, bool]:
         """Whether each gate refuses the conversion."""
         name = next(iter(self.results[0]))
-        batches = [result[name].copy() for result in self.results]
-        if mutation:
-            mutation(batches)
-        results = [result | {name: batch} for result, batch in zip(self.results, batches, strict=True)]
-        budget = Budget.parse("fp16")
+        results = [
+            result | {name: batch} for result, batch in zip(self.results, self._first_output(mutation), strict=True)
+        ]
+        budget = Budget.parse(self.precision)
         session = Session({LONE: Replay(results)})
         validation = self.reference.compare(session, budget, range(len(results)), Shortcuts(brief=True))
         by_polygraphy = not all(map(polygraphy_accepts, self.answers, results))
         return not validation.passed, validation.drift > budget.max_drift, by_polygraphy
+
+
+def _largest_scores(batches: Batches) -> np.ndarray:
+    return _first_vectors(batches).argmax(-1)
+
+
+def _nearest_others(batches: Batches) -> np.ndarray:
+    vectors = _first_vectors(batches)
+    vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    return (vectors @ vectors.T - 2 * np.eye(len(vectors))).argmax(1)
 
 
 def polygraphy_accepts(reference: dict, candidate: dict) -> bool:
@@ -162,30 +190,36 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=list(recipe_paths()))
     parser.add_argument("--out", type=Path, default=Path("build"), help="the folder that the zoo filled")
+    parser.add_argument("--precision", choices=["fp16", *SCHEMES], default="fp16")
     arguments = parser.parse_args()
     # The faults go into one graph's output, and a folder is judged on what it generates.
-    arguments.recipes = [name for name in arguments.recipes if not find_recipe(name).is_of_graphs]
-    caught = {mutation: np.zeros(len(GATES), int) for mutation in MUTATIONS}
-    false_alarms = np.zeros(len(GATES), int)
-    for name in arguments.recipes:
+    recipes = [name for name in arguments.recipes if not find_recipe(name).is_of_graphs]
+    # Each row counts the models in which the fault must be caught, and then those in which each gate did.
+    caught = {mutation: np.zeros(1 + len(GATES), int) for mutation in MUTATIONS}
+    false_alarms = np.zeros(1 + len(GATES), int)
+    for name in recipes:
         source = arguments.out / name / "model.onnx"
-        samples = load_recipe(name).samples(load_driver(source))
-        subject = Subject(source, source.with_name("model.fp16.onnx"), samples)
-        false_alarms += subject.refusals()
+        samples, converted = (
+            load_recipe(name).samples(load_driver(source)),
+            source.with_name(f"model.{arguments.precision}.onnx"),
+        )
+        if arguments.precision in SCHEMES and not converted.exists():
+            onnx_amp.convert(source, converted, precision=arguments.precision, data=samples)
+        subject = Subject(source, converted, samples, arguments.precision)
+        false_alarms += (True, *subject.refusals())
         for mutation in MUTATIONS:
-            caught[mutation] += (found := subject.refusals(mutation))
-            print(name, mutation.__name__, *found, file=sys.stderr, flush=True)
+            counts = arguments.precision not in SCHEMES or subject.changes_an_answer(mutation)
+            caught[mutation] += counts * np.array([True, *(found := subject.refusals(mutation))])
+            print(name, mutation.__name__, counts, *found, file=sys.stderr, flush=True)
 
-    models = len(arguments.recipes)
     rows = [
         [mutation.__name__.replace("_", " ").capitalize().replace("nan", "NaN"), *counts]
         for mutation, counts in caught.items()
     ]
-    rows.append([f"**Faults caught, of {models * len(MUTATIONS)}**", *sum(caught.values())])
-    rows.append([f"**Correct conversions refused, of {models}**", *false_alarms])
-    for cells in [f"Caught, of {models} models", *GATES], ["---", *["---:"] * len(GATES)], *rows:
+    rows += [["**Faults caught**", *sum(caught.values())], ["**Correct conversions refused**", *false_alarms]]
+    for cells in ["Fault", "Of", *GATES], ["---", *["---:"] * (1 + len(GATES))], *rows:
         print(f"| {' | '.join(map(str, cells))} |")
-    if false_alarms[0] or any(counts[0] < models for counts in caught.values()):
+    if false_alarms[1] or any(counts[1] < counts[0] for counts in caught.values()):
         sys.exit("The verdict was wrong at least once.")
 
 

@@ -28,9 +28,8 @@ def parts_in_drift(
     producers = {value.name: node for node in reference.model.graph for value in node.outputs}
     layers = {node.name: node for node in reference.model.graph if layer_of(node)}
     mixed = next((each.node.graph for each in traced if each.node), None)
-    converted = {
-        node.name: node for node in mixed or ()
-    }  # With a scale for each token, a Mul gives the layer's result.
+    # With a scale for each token, a layer's result comes of a Mul, so the layer is found by its name.
+    converted = {node.name: node for node in mixed or ()}
     owners: dict[str, TracedTensor] = {}
     quantisers = {}
     for each in traced:

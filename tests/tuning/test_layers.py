@@ -1,5 +1,7 @@
 """Which layers take 8 bits: in any graph, folder or stream, with a reason for each that does not."""
 
+from itertools import pairwise
+
 import numpy as np
 import onnx
 import pytest
@@ -136,7 +138,7 @@ def test_borders_make_the_choice_prefer_whole_blocks():
     """Every other layer of a chain errs a little less, and half of them fit."""
     names = list("abcdefgh")
     costs, errors = dict.fromkeys(names, 1.0), {(name,): 1 + 0.01 * (place % 2) for place, name in enumerate(names)}
-    borders = dict.fromkeys(zip(names, names[1:], strict=False), 0.25)
+    borders = dict.fromkeys(pairwise(names), 0.25)
     scattered, whole = cheapest(costs, errors, 4.1), cheapest(costs, errors, 4.1, borders)
     assert (scattered, whole) == (set("bdfh"), set("efgh"))
     assert cost_of(costs, borders, whole) < cost_of(costs, borders, scattered)

@@ -1,4 +1,4 @@
-"""By default, 8 bits are held to their task's terms: rounding must pass, and each fault that changes an answer must fail."""
+"""8 bits are held to their task's terms: rounding must pass, and a fault that changes an answer must fail."""
 
 import numpy as np
 import pytest
