@@ -117,6 +117,7 @@ class Comparison:
             )
         if task is None or found is None:
             return None, []
+        found.replaces_limits &= samples.is_subset or task.has_enough
         drift = max(self._tallies[name].bound for name in task.outputs)
         bounds = task.limits(drift) if found.replaces_limits and drift < math.inf else {}
         implied = [

@@ -47,6 +47,11 @@ class Task(ABC):
     def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
         """Judges one sample, with ties as wide as `drift` allows. Returns what it has aligned, for the tallies."""
 
+    @property
+    def has_enough(self) -> bool:
+        """Returns whether it has seen enough for its limits to be the whole verdict."""
+        return True
+
     def flips(self, output: str) -> Flips | None:
         """Returns what the task found of the choices in this output, if it judged them one by one."""
         return None

@@ -21,6 +21,7 @@ _CLIPS = 2.0 ** -np.arange(0, 8, 1 / 8)  # as shares of the peak
 _HEADROOM = 2.0
 """Other inputs have larger peaks than the samples. Room for those costs a floating-point type next to nothing, and a
 layer that could have a scale for each token keeps a fixed one only if it can afford that room."""
+_FAINT, _FAINT_SHARE = -3, 0.05  # This share of a layer's channels would be raised by so many bits.
 _HOPELESS = 40.0  # With a peak of this many times the usual value, that value is rounded by a tenth.
 
 
@@ -30,7 +31,7 @@ class Technique(StrEnum):
     TOKEN_SCALES = "a scale for each token"
     EQUALISING_MATRICES = "outlier channels moved into the weights"
     EQUALISING_CONVOLUTIONS = "convolutions' channels evened out"
-    RAISING_FAINT_CHANNELS = "faint channels raised too"
+    RAISING_FAINT_CHANNELS = "faint channels evened out with the loud ones"
     CLIPPING = "clipping by least error"
     BIAS_CORRECTION = "bias correction"
 
@@ -79,18 +80,21 @@ class Scales:
         layers = (layer for layer in self._layers if self._may_have_token_scales([layer]))
         return any(self._histograms[layer.reads].crest_factor > _HOPELESS for layer in layers)
 
+    @property
+    def has_faint_channels(self) -> bool:
+        return any(shifts and np.quantile(shifts, _FAINT_SHARE) <= _FAINT for shifts in self._shifts.values())
+
     def _may_have_token_scales(self, layers: Sequence[Layer]) -> bool:
         """A floating-point type's error is in its digits, whatever its scale."""
         return self._scheme.is_integer and all(layer.has_tokens for layer in layers)
 
     def _shifts_of(self, layer: Layer, techniques: Collection[Technique]) -> tuple[int, ...]:
         """A channel that is faint on the samples may be loud on the next input, so raising it is a technique apart."""
-        is_matrix = layer.channel_axis == -1
-        if (Technique.EQUALISING_MATRICES if is_matrix else Technique.EQUALISING_CONVOLUTIONS) not in techniques:
-            return ()
-        shifts = self._shifts[layer.node]
-        if Technique.RAISING_FAINT_CHANNELS not in techniques:
-            shifts = tuple(max(shift, 0) for shift in shifts)
+        loud = Technique.EQUALISING_MATRICES if layer.channel_axis == -1 else Technique.EQUALISING_CONVOLUTIONS
+        if Technique.RAISING_FAINT_CHANNELS in techniques:
+            shifts = self._shifts[layer.node]
+        else:
+            shifts = tuple(max(shift, 0) for shift in self._shifts[layer.node]) if loud in techniques else ()
         return shifts if any(shifts) else ()
 
     @cached_property

@@ -1,7 +1,5 @@
 """Takes the 8 bits out of any tool's FP16 model, which leaves the model that its engine must beat."""
 
-from functools import partial
-
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -15,25 +13,23 @@ from onnx_amp.graph.products import Product
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_nodes, graph_of, name_of, present_inputs
 from onnx_amp.rewrite.editor import Editor
-from onnx_amp.rewrite.equalise import Constants, Divisors
+from onnx_amp.rewrite.equalise import Divisors, Factors, multiply_constants
 
 
 def dequantised(source: ModelSource) -> ir.Model:
     """Returns a copy whose layers read their activations as they are, and their rounded weights as floats."""
     model = prepare(source).model
-    editor, stored = Editor(model), dict[object, ir.Value]()
-    restoring = [node for node in editor.nodes if op_of(node) == "DequantizeLinear"]
-    for node in restoring:
-        if constant_of(node.inputs[0]) is not None and (weights := _as_floats(node)):
-            [result], first = node.outputs, present_inputs(node)[0]
-            if node.inputs not in stored:
-                stored[node.inputs] = editor.initializer(weights, name_of(result), graph_of(first))
-            result.replace_all_uses_with(stored[node.inputs])
-    constants = Constants(editor)
+    editor = Editor(model)
+    for node in (node for node in editor.nodes if op_of(node) == "DequantizeLinear"):
+        if (weights := _as_floats(node)) is not None:
+            [result] = node.outputs
+            result.replace_all_uses_with(editor.initializer(weights, name_of(result), graph_of(result)))
+    factors: Factors = {}
     for node in all_nodes(model.graph):
         for index, value in enumerate(node.inputs):
             if value and (rounded := rounding_behind(value)):
-                _read_unrounded(node, index, rounded, constants)
+                _read_unrounded(node, index, rounded, factors)
+    multiply_constants(editor, factors)
     RemoveUnusedNodesPass()(model)
     forget_inferred_types(model)
     return model
@@ -41,46 +37,30 @@ def dequantised(source: ModelSource) -> ir.Model:
 
 def _as_floats(restoring: ir.Node) -> ir.TensorProtocol | None:
     """Weights in blocks stay as they are, since they are unpacked inside a 16-bit product anyway."""
-    parts, dtype = list(map(constant_of, present_inputs(restoring))), restoring.outputs[0].dtype
-    stored, scales, *zeros = (part for part in parts if part is not None) if None not in parts else (None, None)
-    if (
-        stored is None
-        or scales is None
-        or dtype is None
-        or len(scales.shape) > 1
-        or restoring.outputs[0].is_graph_output()
-    ):
+    [result], given = restoring.outputs, present_inputs(restoring)
+    parts, dtype = [part for part in map(constant_of, given) if part is not None], result.dtype
+    if len(parts) < len(given) or len(parts[1].shape) > 1 or dtype is None or result.is_graph_output():
         return None
-    later_axes = _axes_after(restoring.attributes.get_int("axis", 1), stored)
-    return ir.LazyTensor(
-        partial(_restored, stored, scales, zeros, later_axes, dtype), dtype, ir.Shape(stored.shape.numpy())
-    )
+    stored, scales, *zeros = parts
+    shape = (-1, *[1] * _axes_after(restoring.attributes.get_int("axis", 1), stored)) if scales.size > 1 else ()
+
+    def restored() -> ir.TensorProtocol:
+        zero = sum(each.numpy().astype(np.float32).reshape(shape) for each in zeros)
+        steps = stored.numpy().astype(np.float32) - zero
+        return ir.Tensor(np.asarray(steps * scales.numpy().reshape(shape), dtype.numpy()))
+
+    return ir.LazyTensor(restored, dtype, ir.Shape(stored.shape.numpy()))
 
 
-def _restored(
-    stored: ir.TensorProtocol,
-    scales: ir.TensorProtocol,
-    zeros: list[ir.TensorProtocol],
-    later_axes: int,
-    dtype: ir.DataType,
-) -> ir.TensorProtocol:
-    shape = (-1, *[1] * later_axes) if scales.size > 1 else ()
-    steps = stored.numpy().astype(np.float32) - sum(each.numpy().astype(np.float32).reshape(shape) for each in zeros)
-    return ir.Tensor(np.asarray(steps * scales.numpy().reshape(shape), dtype.numpy()))
-
-
-def _read_unrounded(node: ir.Node, index: int, rounded: Rounded, constants: Constants) -> None:
+def _read_unrounded(node: ir.Node, index: int, rounded: Rounded, factors: Factors) -> None:
     """A scale for each token and an equalising Mul serve only the rounding, so they go with it."""
-    weights = (
-        constant_behind(node.inputs[1]) if rounded.equalising and op_of(node) in ("Conv", "Gemm", "MatMul") else None
-    )
-    product, source = Product(node), rounded.equalised
-    if weights is not None and index == 0 and product.groups == 1:
-        later_axes = _axes_after(product.weight_axes[0], weights)
-        constants.multiply(node, 1, np.reciprocal(Divisors(rounded.equalising, later_axes).values))
-        source = rounded.activation
+    source, axis = rounded.equalised, Product(node).weight_axes[0]
     if source.dtype is not present_inputs(node)[index].dtype:
         return
+    weights = constant_behind(node.inputs[1]) if index == 0 and op_of(node) in ("Conv", "Gemm", "MatMul") else None
+    if weights is not None and len(weights.shape) > 1 and weights.shape[axis] == len(rounded.equalising):
+        factors[node, 1] = np.reciprocal(Divisors(rounded.equalising, _axes_after(axis, weights)).values)
+        source = rounded.activation
     node.replace_input_with(index, source)
     for scaling in node.outputs[0].consumers() if rounded.peaks else ():
         if op_of(scaling) == "Mul" and scaling.inputs[1] is rounded.peaks:

@@ -4,7 +4,7 @@ The function stays the same. A convolution's division goes into the weights of t
 can. Anywhere else it is a Mul, which an engine fuses into the kernel that rounds the activation.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from onnx_amp.rewrite.editor import Editor
 from onnx_amp.rewrite.weights import replace_constant
 
 Shifts = tuple[int, ...]
+Operand = tuple[ir.Node, int]
+Factors = dict[Operand, NDArray[np.float32]]
 
 
 class Divisors(NamedTuple):
@@ -44,18 +46,22 @@ class Equalised(NamedTuple):
 
 def equalise(editor: Editor, layers: Mapping[ir.Node, Shifts]) -> Equalised:
     """Scales the FP32 weights of the layers that have shifts."""
-    done, folded, constants = Equalised({}, {}), set[ir.Node](), Constants(editor)
+    done, folded = Equalised({}, {}), set[ir.Node]()
+    factors: Factors = {}
     for node, shifts in layers.items():
         if not shifts or node in folded or (layer := layer_of(node)) is None:
             continue
         rank, region = len(layer.weights.shape), region_of(node)
         if region and all(layers.get(reader, shifts) == shifts for reader in region.readers):
-            _fold(editor, constants, region, Divisors(shifts, rank - 2))
+            needed = list(_fold(editor, region, Divisors(shifts, rank - 2)))
             folded.update(region.readers)
             done.results.update(dict.fromkeys(region.writers, shifts))
         else:
-            constants.multiply(node, 1, Divisors(shifts, rank - 1 - layer.input_axis).values)
+            needed = [((node, 1), Divisors(shifts, rank - 1 - layer.input_axis).values)]
             done.undivided[node] = Divisors(shifts, rank - 2)
+        for operand, factor in needed:  # A convolution may read one region and write another.
+            factors[operand] = factors.get(operand, np.float32(1)) * factor
+    multiply_constants(editor, factors)
     return done
 
 
@@ -66,24 +72,20 @@ def divided(editor: Editor, value: ir.Value, divisors: Divisors) -> ir.Value:
     return editor.derive("Mul", [value, constant], "smoothed", ir.DataType.FLOAT16)
 
 
-class Constants:
-    """Multiplies the constants that nodes read. Nodes that shared one still do, if they get the same factors."""
-
-    def __init__(self, editor: Editor) -> None:
-        self._editor = editor
-        self._copies: dict[object, ir.Value] = {}
-
-    def multiply(self, node: ir.Node, index: int, factors: NDArray[np.float32]) -> None:
+def multiply_constants(editor: Editor, factors: Factors) -> None:
+    """Nodes that shared a constant still do, if they get the same factors."""
+    copies: dict[object, ir.Value] = {}
+    for (node, index), factor in factors.items():
         old = present_inputs(node)[index]
         tensor, (source, axes) = constant_behind(old), copy_of(old)
         assert tensor is not None
-        product = ir.LazyTensor(partial(_times, tensor, factors), tensor.dtype, ir.Shape(tensor.shape.numpy()))
-        if (key := (source, axes, factors.shape, factors.tobytes())) not in self._copies:
+        product = ir.LazyTensor(partial(_times, tensor, factor), tensor.dtype, ir.Shape(tensor.shape.numpy()))
+        if (key := (source, axes, factor.shape, factor.tobytes())) not in copies:
             if old is source and len(old.uses()) == 1 and not old.is_graph_output():
                 replace_constant(old, product)
-                return
-            self._copies[key] = self._editor.initializer(product, f"{source.name}_equalised", graph_of(source))
-        node.replace_input_with(index, self._copies[key])
+                continue
+            copies[key] = editor.initializer(product, f"{source.name}_equalised", graph_of(source))
+        node.replace_input_with(index, copies[key])
         remove_unused_copies(old)
 
 
@@ -91,19 +93,18 @@ def _times(tensor: ir.TensorProtocol, factors: NDArray[np.float32]) -> ir.Tensor
     return ir.Tensor((tensor.numpy() * factors).astype(tensor.dtype.numpy(), copy=False))
 
 
-def _fold(editor: Editor, constants: Constants, region: Region, divisors: Divisors) -> None:
+def _fold(editor: Editor, region: Region, divisors: Divisors) -> Iterator[tuple[Operand, NDArray[np.float32]]]:
+    """Yields the factors for the constants around the region, and scales back what its pools give."""
     values, taps = powers_of_two(divisors.shifts), [1] * divisors.later_axes
     for writer in region.writers:
-        constants.multiply(writer, 1, np.reciprocal(values).reshape(-1, 1, *taps))
+        yield (writer, 1), np.reciprocal(values).reshape(-1, 1, *taps)
         if present_inputs(writer)[2:]:
-            constants.multiply(writer, 2, np.reciprocal(values))
+            yield (writer, 2), np.reciprocal(values)
     for reader in region.readers:
         groups, weights = Product(reader).groups, constant_behind(reader.inputs[1])
         assert weights is not None
         by_group = values.reshape(groups, -1, *taps)
-        constants.multiply(
-            reader, 1, by_group.repeat(weights.shape.numpy()[0] // groups, 0) if groups > 1 else by_group
-        )
+        yield (reader, 1), by_group.repeat(weights.shape.numpy()[0] // groups, 0) if groups > 1 else by_group
     for result in (pool.outputs[0] for pool in region.pools):
         readers = result.uses()
         factors = editor.initializer(ir.Tensor(divisors.values), f"{result.name}_factors", graph_of(result))

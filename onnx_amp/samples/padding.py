@@ -26,6 +26,25 @@ def padding_mask(feeds: Mapping[str, Any]) -> tuple[str, Positions] | None:
     return min(masks, key=lambda mask: mask[1].sum(), default=None)
 
 
+def likely_real(feeds: Mapping[str, Any]) -> Positions | None:
+    """Guesses where there is no mask, as with lengths: rows that end in runs of one filler, of several lengths.
+
+    A guess may choose a scale, which a run then judges. It may never relax a check.
+    """
+    if found := padding_mask(feeds):
+        return found[1]
+    for feed in (each for each in feeds.values() if isinstance(each, np.ndarray) and each.ndim in (2, 3) and each.size):
+        steps = feed.reshape(*feed.shape[:2], -1)
+        for end in slice(None, None, -1), slice(None):
+            from_the_end = steps[:, end]
+            runs = np.logical_and.accumulate((from_the_end == from_the_end[:, :1]).all(2), 1).sum(1)
+            filler = from_the_end[runs.argmax(), 0]
+            is_padding = np.logical_and.accumulate((from_the_end == filler).all(2), 1)
+            if 1 < runs.max() < feed.shape[1] and len(set(is_padding.sum(1).tolist())) > 2 and not is_binary(feed):
+                return np.asarray(~is_padding[:, end])
+    return None
+
+
 def is_binary(feed: NDArray[Any]) -> bool:
     if feed.dtype.kind not in "biuf" or not feed.size or feed.flat[0] not in (0, 1):
         return False

@@ -13,7 +13,7 @@ from onnx_amp.execution.observers import TensorObserver
 from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.planning.histogram import ChannelHistogram, ChannelHistograms
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples.padding import padding_mask
+from onnx_amp.samples.padding import likely_real
 from onnx_amp.text import counted
 from onnx_amp.validation.reference import ReferenceOutputs
 
@@ -44,8 +44,8 @@ def measure_histograms(
 
 
 def _add_real(histogram: ChannelHistogram, axis: int, feeds: Arrays, activation: NDArray[Any]) -> None:
-    """Leaves out the padding, where the activation has a vector for each entry of a mask among the feeds."""
-    _, real = padding_mask(feeds) or (None, None)
+    """Leaves out the padding, where the activation has a vector for each position of the feeds."""
+    real = likely_real(feeds)
     if real is None or real.all() or activation.size != real.size * activation.shape[axis]:
         histogram.add(activation, axis)
         return

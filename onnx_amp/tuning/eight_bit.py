@@ -30,7 +30,6 @@ _WORK_PREDICTED = 3 * USUAL_WORK  # In 8 bits, one input differs from the next f
 _MOST_ROUNDS = 3  # Each ends with the whole verdict.
 _TOWARDS_STRESS = 1 / 3, 2 / 3, 1
 _CLEAR_GAIN = 0.97  # A technique must leave at most this share of the drift, since a smaller gain may be chance.
-_LARGE_GAIN = 0.8  # Faint channels are worth a trial only where equalising the loud ones left this share.
 _NEAR_MISS = 1.25  # Up to this excess, a plan failed by chance, and not for a wrong scale.
 _FOR_FIXED_SCALES = 0.1  # All the fixed scales that could be token scales may add this share to the squared drift.
 
@@ -110,9 +109,9 @@ class EightBitSearch:
         is_enough = least.passed and least.steady_drift <= self._scheme.default_drift
         if by_token is None and not is_enough and self._allow_token_scales() and layers.matter(self._by_token):
             least = self._trials.briefly(self._plan(), samples)
-        plain = least.steady_drift
+        is_quick = self._trials.effort.releases > 0
         for technique in progress.track(list(Technique)[1:], "Choosing how to quantise"):
-            if technique is Technique.RAISING_FAINT_CHANNELS and least.steady_drift > _LARGE_GAIN * plain:
+            if technique is Technique.RAISING_FAINT_CHANNELS and not (is_quick or layers.have_faint_channels):
                 continue
             options = layers.quantisers([*self._techniques, technique])
             before, tried = _picked(self._options, self._by_token), _picked(options, self._by_token)

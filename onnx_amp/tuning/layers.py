@@ -73,6 +73,10 @@ class Layers:
     def have_outliers(self) -> bool:
         return any(scales.has_outliers for scales in self._scales.values())
 
+    @property
+    def have_faint_channels(self) -> bool:
+        return any(scales.has_faint_channels for scales in self._scales.values())
+
     def matter(self, names: Collection[str]) -> bool:
         """Returns whether these layers do enough of the work for a change in them to be worth a trial."""
         return sum(self._macs[name] for name in names) > _WORTH_A_TRIAL * sum(self._macs[name] for name in self._layers)

@@ -18,6 +18,7 @@ BEFORE_THE_LAYER = {
     "a pool": ("a = Conv(x, k0) h = MaxPool<kernel_shape=[1,1]>(a)", True),
     "a residual stream": ("a = Conv(x, k0, b) c = Conv(a, k1, b) h = Add(a, c)", True),
     "weights that two writers share": ("a = Conv(x, k0, b) c = Conv(x, k0) h = Add(a, c)", True),
+    "weights that a writer and a reader share": ("a = Conv(x, k2) r = Relu(a) h = Conv(r, k2)", True),
     "weights behind a Transpose": ("t = Transpose<perm=[1,0,2,3]>(k0) h = Conv(x, t, b)", True),
     "a grouped reader": ("h = Conv(x, k0) other = Conv<group=4>(h, grouped)", True),
     "a reader of the mean": ("h = Conv(x, k0) other = GlobalAveragePool(h)", True),
@@ -53,7 +54,7 @@ def test_it_folds_only_where_the_function_stays_the_same(case):
     source = with_names(parse(text, opset=19, **used))
     model, feeds = prepare(source).model, {"x": normal(2, 16, 4, 4)}
     shifts = tuple(np.random.default_rng(0).integers(-3, 4, 16).tolist())
-    layers = [node for node in model.graph if layer_of(node) and node.inputs[0].name in ("a", "h")]
+    layers = [node for node in model.graph if layer_of(node) and node.inputs[0].name in ("a", "r", "h")]
 
     done = equalise(Editor(model), dict.fromkeys(layers, shifts))
 

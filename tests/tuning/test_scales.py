@@ -125,20 +125,25 @@ def test_token_scales_run_in_8_bit_kernels_and_are_set_beside_fp16(by_token):
 
 
 @pytest.mark.parametrize("layout", ["tokens", "flattened", "time first", "convolution"])
-def test_padding_sets_no_scale(layout):
+@pytest.mark.parametrize("told_by", ["a mask", "the ids", "the ids, on the left"])
+def test_padding_sets_no_scale(layout, told_by):
     layers = {
         "tokens": "h = MatMul(e, w)",
         "flattened": "f = Flatten<axis=2>(e) p = MatMul(f, w) s = Shape(e) h = Reshape(p, s)",
         "time first": "f = Transpose<perm=[1,0,2]>(e) p = MatMul(f, w) h = Transpose<perm=[1,0,2]>(p)",
         "convolution": "f = Transpose<perm=[0,2,1]>(e) p = Conv(f, w) h = Transpose<perm=[0,2,1]>(p)",
     }
-    text = f"""g (int64[N,12] ids, int64[N,12] mask) => (float[N,12,32] y) {{ e = Gather(table, ids) {layers[layout]}
+    has_a_mask = told_by == "a mask"
+    masking = "" if has_a_mask else "mask = Sign(ids)"
+    text = f"""g (int64[N,12] ids{", int64[N,12] mask" * has_a_mask}) => (float[N,12,32] y) {{
+        e = Gather(table, ids) {layers[layout]} {masking}
         m = Cast<to=1>(mask) u = Unsqueeze(m, last) y = Mul(h, u) }}"""
     table, w = normal(50, 32) * np.float32([60] + [1] * 49)[:, None], weight(32, 32)
     model = with_names(parse(text, table=table, w=w[..., None] if layout == "convolution" else w, last=[2]))
     rng = np.random.default_rng(0)
     mask = np.int64(np.arange(12) < rng.integers(4, 13, (32, 1)))
-    result = onnx_amp.convert(model, data={"ids": rng.integers(1, 50, (32, 12)) * mask, "mask": mask}, **ANY_DRIFT)
+    ids = (rng.integers(1, 50, (32, 12)) * mask)[:, :: -1 if "left" in told_by else 1]
+    result = onnx_amp.convert(model, data={"ids": ids, "mask": mask} if has_a_mask else {"ids": ids}, **ANY_DRIFT)
     [quantisation] = (each.quantisation for each in result.plan.nodes.values() if each.quantisation)
     assert 127 * quantisation.scale < 1.01 * np.abs(table[1:]).max()
 
@@ -154,6 +159,16 @@ def test_a_convolution_is_as_good_whatever_the_sizes_of_its_channels(spread, bet
     result = onnx_amp.convert(model, precision="int8", data={"x": normal(32, 32, 6, 6)}, max_drift=3e-2)
     assert share(result) > 0.75
     assert "Mul" not in [node.op_type for node in result.model.graph.node]
+
+
+@pytest.mark.parametrize("layer", ["Conv(x, k)", "MatMul(x, w)"])
+def test_a_few_faint_channels_are_raised(layer):
+    gains = np.float32(np.where(np.arange(32) % 6, 1, 1 / 64))
+    is_conv = "Conv" in layer
+    constants = {"k": (weight(32, 32) / gains)[..., None]} if is_conv else {"w": weight(32, 32) / gains[:, None]}
+    model = parse(f"g (float[N,32,32] x) => (float[N,32,32] y) {{ y = {layer} }}", **constants)
+    x = normal(32, 32, 32) * (gains[:, None] if is_conv else gains)
+    assert onnx_amp.convert(model, data={"x": x}, **ANY_DRIFT).report.validation.drift < 2e-2
 
 
 def test_a_residual_stream_is_evened_out_as_one_with_its_biases():

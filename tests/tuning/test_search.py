@@ -192,7 +192,7 @@ def test_a_cause_that_only_a_held_out_sample_shows_is_kept():
 
 
 def test_in_8_bits_a_layer_before_a_step_is_measured():
-    body = "score = MatMul(t0, w) side = Sign(score) small = Mul(side, k) y = Add(t8, small)"
+    body = "own = Neg(t0) score = MatMul(own, w) side = Sign(score) small = Mul(side, k) y = Add(t8, small)"
     coarse = np.vstack([np.full((1, 64), 10), weight(63, 64)])  # The large row sets the scales, and reads only zeros.
     data = [{"t0": each["t0"] * np.float32([0] + [1] * 63)} for each in samples(6)]
     report = onnx_amp.convert(with_trunk(body, w=coarse, k=0.3), data=data, precision="int8", max_drift=0.06).report
@@ -200,7 +200,7 @@ def test_in_8_bits_a_layer_before_a_step_is_measured():
 
 
 def test_a_model_that_passes_in_16_bits_passes_when_no_layer_can_have_8():
-    body = "score = MatMul(t0, w) side = Sign(score) small = Mul(side, k) z = Add(t8, small) y = MatMul(z, big)"
+    body = "own = Neg(t0) score = MatMul(own, w) side = Sign(score) small = Mul(side, k) z = Add(t8, small) y = MatMul(z, big)"
     model = with_trunk(body, w=weight(64, 64, seed=3), k=0.3)
     assert onnx_amp.convert(model, data=samples(6), max_drift=0.04).report.search is None
     assert onnx_amp.convert(model, data=samples(6), precision="int8", max_drift=0.04).report.passed

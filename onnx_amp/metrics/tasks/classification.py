@@ -23,7 +23,7 @@ from onnx_amp.metrics.result import Figure, Kind, SampleFigure, TaskResult
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.metrics.task import FLIP_DIVISOR
 from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, pair_of
-from onnx_amp.metrics.tasks.soundness import ScoreDrift
+from onnx_amp.metrics.tasks.soundness import ScaleChange, ScoreDrift
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -82,7 +82,7 @@ class Classification(DecodingTask):
         self._first_clear: SampleFigure | None = None
         self._leads: list[tuple[float, float]] = []
         """Holds by how much FP32's answer leads every other class, in each of the two models."""
-        self._score_drift, self._worst = ScoreDrift(reading.hints, None), WorstItems()
+        self._score_drift, self._scale, self._worst = ScoreDrift(reading.hints, None), ScaleChange(), WorstItems()
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         [name] = self.outputs
@@ -95,12 +95,17 @@ class Classification(DecodingTask):
         logits = [log_probabilities(side[real]) if is_squashed else side[real] for side in pair.vectors]
         if len(self._leads) < _MOST_LEADS:
             self._leads += zip(*(_lead(side, pair.best[0][real]).tolist() for side in logits), strict=True)
-        # An offset that all the classes share changes no answer and no probability.
         both = compared(*logits)
         expected, actual = (side - side.mean(1, keepdims=True) for side in (both.reference, both.candidate))
-        self._score_drift.add(expected, actual)
+        self._score_drift.add(expected, actual)  # An offset that all the classes share would hide their errors.
+        self._scale.add(pair.compared.reference, pair.compared.candidate)  # A threshold on a score would see it.
         least = 1.0 if expected.shape[1] < FEW_CLASSES else np.finfo(np.float32).tiny
-        self._worst.add(names, (actual - expected).std(1) / np.maximum(expected.std(1), least))
+        errors = actual - expected if is_squashed else both.candidate - both.reference
+        self._worst.add(names, np.sqrt(np.square(errors).mean(1)) / np.maximum(expected.std(1), least))
+
+    @property
+    def has_enough(self) -> bool:
+        return self._answers >= _FEWEST_ANSWERS
 
     def _count_changes(self, pair: Pair, real: NDArray[np.bool_], names: list[str], *, is_squashed: bool) -> None:
         """A changed answer is a near tie only if it is one for both models."""
@@ -128,8 +133,10 @@ class Classification(DecodingTask):
             "clear-answers": Figure(value=self._clear / self._answers, text=clear, worst=self._first_clear),
             "sample-drift": self._worst.figure(),
         }
-        if self._answers >= _FEWEST_ANSWERS:
+        if self.has_enough:
             metrics = {"answers-changed": self._changes(), **metrics, **self._score_drift.figures()}
+            scales = metrics["scale-change"], self._scale.figures()["scale-change"]
+            metrics["scale-change"] = max(scales, key=lambda figure: figure.value)
         return self._result(metrics)
 
     def _changes(self) -> Figure:

@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 
 from onnx_amp.metrics.kinds import kind_of, vector_shape
 from onnx_amp.metrics.meters import Mean
+from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, Kind, TaskResult
 from onnx_amp.metrics.scores import cosine
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints, pair_of
 from onnx_amp.metrics.tasks.retrieval import MOST_KEPT, Retrieval, embeddings_in, unit
-from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
-from onnx_amp.text import near_one
+from onnx_amp.text import near_one, percent
 
 _NARROWEST = 32  # A narrower vector of length 1 is more likely a direction in space, or a rotation.
 _MEAN_ANGLE, _WORST_ANGLE = 2.0, 8.0  # These are multiples of the drift budget, in radians.
@@ -60,8 +60,10 @@ def _is_wide(output: NDArray[Any]) -> bool:
 
 
 def _has_length_one(output: NDArray[Any]) -> bool:
-    lengths = np.linalg.norm(output.reshape(-1, vector_shape(output.shape)[-1]), axis=1)
-    return _is_wide(output) and bool(np.allclose(lengths[np.isfinite(lengths)], 1, atol=1e-3))
+    """A row of nothing but NaN says nothing either way."""
+    rows = output.reshape(-1, vector_shape(output.shape)[-1])
+    lengths = np.linalg.norm(rows[~np.isnan(rows).all(1)], axis=1)
+    return _is_wide(output) and bool(np.allclose(lengths, 1, atol=1e-3))
 
 
 def _surveyed(beside: list[str], reading: Reading, runs: Iterable[TaskHints]) -> Reading:
@@ -83,16 +85,20 @@ class Directions(Retrieval):
         super().__init__(replace(reading, outputs=[*reading.outputs, *beside]), brief)
         self._gallery, self._strays = gallery, 0
         self._cosines = {name: Mean(cosine, near_one, higher_is_better=True) for name in self.outputs}
-        self._scales = {name: ScaleChange() for name in self.outputs}
+        self._lengths = {name: Mean(_length_change, percent, higher_is_better=False) for name in self.outputs}
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         super()._add(sample, reference, candidate, drift)
         for name in self.outputs:
             pair = pair_of(name, Kind.EMBEDDING, sample, reference, candidate)
             self._cosines[name].add(pair)
-            self._scales[name].add(pair.compared.reference, pair.compared.candidate)
+            self._lengths[name].add(pair)
         if self._reading.is_for_stress:
             self._count_strays(pair_of(self.outputs[0], Kind.EMBEDDING, sample, reference, candidate), drift)
+
+    @property
+    def has_enough(self) -> bool:
+        return self._neighbours_sought > 0
 
     def _count_strays(self, pair: Pair, drift: float) -> None:
         """A blank frame means nothing, so its embedding may turn far, as long as it is taken for no real input's."""
@@ -107,7 +113,7 @@ class Directions(Retrieval):
         return {
             "mean-cosine": _cosine_of(_MEAN_ANGLE * drift),
             "worst-cosine": _cosine_of(_WORST_ANGLE * drift),
-            **{name: limit for name, limit in super().limits(drift).items() if name != "embedding-drift"},
+            **super().limits(drift),
         }
 
     def result(self) -> TaskResult | None:
@@ -125,9 +131,15 @@ class Directions(Retrieval):
                 value=worst.value if worst else 1, text=near_one(worst.value if worst else 1), worst=worst
             ),
         }
-        scale = max((each.figures()["scale-change"] for each in self._scales.values()), key=lambda each: each.value)
+        scale = max((self._lengths[name].figure() for name in means), key=lambda each: each.value)
         found = super().result()
         return self._result(metrics | (found.metrics if found else {}) | {"scale-change": scale})
+
+
+def _length_change(pair: Pair) -> Floats:
+    """A dot product ranks by length too, so the changes of different vectors may not cancel."""
+    before, after = np.sqrt(pair.sums.rows.reference), np.sqrt(pair.sums.rows.candidate)
+    return np.asarray(np.abs(after - before) / np.maximum(before, np.maximum(after / 2, np.finfo(np.float32).tiny)))
 
 
 def _cosine_of(angle: float) -> float:

@@ -63,8 +63,12 @@ class Retrieval(DecodingTask):
         neighbours = max(1 - _LOST_SLACK * drift, 0)
         return {"neighbours": neighbours, "embedding-drift": PART_SLACK * drift, **self._scale.limits(drift)}
 
+    @property
+    def _neighbours_sought(self) -> int:
+        return min(_MOST_NEIGHBOURS, len(self._names) // _SAMPLES_A_NEIGHBOUR)
+
     def result(self) -> TaskResult | None:
-        count = min(_MOST_NEIGHBOURS, len(self._names) // _SAMPLES_A_NEIGHBOUR)
+        count = self._neighbours_sought
         if not count or len({each.shape for each in self._reference}) > 1:
             return None
         reference, candidate = np.stack(self._reference), np.stack(self._candidate)

@@ -65,6 +65,30 @@ def test_a_classifier_with_a_fault_fails(fault):
     assert not in_int8(logits(), candidate).passed
 
 
+@pytest.mark.parametrize(
+    ("reference", "change"),
+    [(softmax(logits(), 1), lambda each: each * 1.3), (logits() - 5, lambda each: each + 2)],
+    ids=["probabilities that grew", "logits that a threshold would see"],
+)
+def test_scores_may_not_all_move_together(reference, change):
+    assert "scale-change" in failed(in_int8(reference, change(reference), task="audio-classification"))
+
+
+@pytest.mark.parametrize("outputs", [logits()[:7], embeddings()[:3]], ids=["scores", "embeddings"])
+def test_too_few_samples_for_a_task_are_judged_by_their_drift(outputs):
+    assert "drift" in failed(in_int8(outputs, noisy(outputs, 0.08)))
+
+
+def test_a_masked_class_makes_no_embedding():
+    outputs = normal(ROWS, 64) + np.float32([-np.inf] + [0] * 63)
+    assert "drift" in failed(in_int8(outputs, outputs + 0.06 * normal(ROWS, 64, seed=3)))
+
+
+@pytest.mark.parametrize("lengths", [[1e-3] + [1] * (ROWS - 1), [0.81, 1.19] * (ROWS // 2)], ids=["one", "all"])
+def test_an_embedding_keeps_its_length(lengths):
+    assert not in_int8(embeddings(), embeddings() * np.float32(lengths)[:, None]).passed
+
+
 @pytest.mark.parametrize("drift", [0.1, 0.3])
 def test_a_few_dozen_samples_estimate_the_answers_that_change_in_thousands(drift):
     reference = logits(rows=20_000, classes=30)
@@ -109,7 +133,7 @@ def test_an_embedding_keeps_its_direction(shape, task, drift, failures):
 def test_one_wrong_embedding_fails_among_many():
     candidate = embeddings()
     candidate[3] = noisy(candidate[3], 0.5)
-    assert failed(in_int8(embeddings(), candidate)) == {"worst-cosine"}
+    assert "worst-cosine" in failed(in_int8(embeddings(), candidate))
 
 
 @pytest.mark.parametrize("options", [{"name": "embedding"}, {"task": "feature-extraction", "max_drift": 2e-2}])
