@@ -155,12 +155,14 @@ def _expected_changes(leads: Floats) -> float:
     """An answer changes if its lead is within its error of zero, and the error goes against it, as half of them do.
 
     So the share is half the error times the density of leads at zero. A kernel as wide as the median lead gives that.
+    One standard error is added, so that fewer samples allow less.
     """
     before, after = leads[np.isfinite(leads).all(1)].T
     if not (before.any() and (errors := np.abs(after - before)).any()):
         return 0.0
     width = np.median(before[before > 0])
-    return min(float(np.mean(errors / 2 * np.exp(-before / width) / width)), 1.0)
+    chances = errors / 2 * np.exp(-before / width) / width
+    return min(float(chances.mean() + chances.std() / math.sqrt(len(chances))), 1.0)
 
 
 def _least_share(count: int, total: int) -> float:
