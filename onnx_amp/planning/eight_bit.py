@@ -13,8 +13,8 @@ from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.formats.plan import Decision, Plan, Quantisation, Rule
 from onnx_amp.formats.scheme import Granularity, Scheme
 from onnx_amp.graph.eight_bit import Layer, layer_of, why_no_layer
-from onnx_amp.graph.ops import BROADCASTING_OPS, MAC_OPS, ops
-from onnx_amp.graph.walk import name_of, nodes_inside
+from onnx_amp.graph.ops import BROADCASTING_OPS, MAC_OPS, RANDOM_OPS, SHAPE_OPS, ops
+from onnx_amp.graph.walk import all_graphs, name_of, nodes_inside, values_read
 from onnx_amp.options.choices import Precision
 
 _LARGEST_SHIFT = 14  # FP16 holds this power of two and its reciprocal as normal numbers.
@@ -34,18 +34,30 @@ class Quantiser(NamedTuple):
 def quantisable(flow: Dataflow, plan: Plan, scheme: Scheme) -> tuple[list[Layer], dict[str, str]]:
     """Returns the layers that can step down, and by name why each other FP16 product cannot."""
     in_loops = {inner for loop in flow.of_type(["Loop", "Scan"]) for inner in nodes_inside(loop)}
-    layers, reasons = [], {}
+    layers, reasons, varying = [], {}, _varying(flow)
     for node in flow.nodes:
         decision = plan.nodes[name_of(node)]
         if decision.op not in MAC_OPS or decision.precision is not Precision.FP16:
             continue
         layer = layer_of(node)
         why = "it is inside a loop" if node in in_loops else "it is rescaled" if decision.shifts else why_no_layer(node)
+        if layer and layer.activation not in varying:
+            why = why or "what it reads depends on no input's values, so an engine may work its result out in advance"
         if why := why or (layer and _why_no_kernel(layer, scheme)):
             reasons[name_of(node)] = why
         elif layer:
             layers.append(layer)
     return layers, reasons
+
+
+def _varying(flow: Dataflow) -> set[ir.Value]:
+    """Returns the values that depend on more than the constants and the shapes of the inputs."""
+    found = {value for graph in all_graphs(flow.model.graph) for value in graph.inputs}
+    for node in flow.nodes:
+        op = flow.op[node]
+        if op in RANDOM_OPS or (op not in SHAPE_OPS and not found.isdisjoint(values_read(node))):
+            found.update(node.outputs)
+    return found
 
 
 def _why_no_kernel(layer: Layer, scheme: Scheme) -> str | None:

@@ -59,6 +59,7 @@ def test_layers_that_share_weights_store_them_once():
         ("int8", "y = MatMul(x, w)", (8, 8), "fewer than 16"),
         ("int8", "y = MatMul(x, w)", (32, 8, 8), "not one matrix"),
         ("int8", "y = MatMul(w, x)", (8, 8), "first operand"),
+        ("int8", "s = Shape(x) c = ConstantOfShape(s) y = Conv(c, w)", (32, 32, 1, 1), "depends on no input"),
         ("int8", "s = Mul(x, w) y = MatMul(x, s)", (8,), "not a constant"),
     ],
 )
