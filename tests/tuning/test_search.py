@@ -200,7 +200,7 @@ def test_in_8_bits_a_layer_before_a_step_is_measured():
 
 
 def test_a_model_that_passes_in_16_bits_passes_when_no_layer_can_have_8():
-    body = "own = Neg(t0) score = MatMul(own, w) side = Sign(score) small = Mul(side, k) z = Add(t8, small) y = MatMul(z, big)"
+    body = "score = MatMul(t0, w) side = Sign(score) small = Mul(side, k) z = Add(t8, small) y = MatMul(z, big)"
     model = with_trunk(body, w=weight(64, 64, seed=3), k=0.3)
     assert onnx_amp.convert(model, data=samples(6), max_drift=0.04).report.search is None
     assert onnx_amp.convert(model, data=samples(6), precision="int8", max_drift=0.04).report.passed
