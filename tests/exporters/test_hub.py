@@ -131,7 +131,7 @@ def test_causal_model_saved_in_bf16_has_fp32_logits_and_no_cache(tmp_path):
     assert result.report.export.inputs == TOKENS
     assert result.report.export.outputs == [f"logits: float32[batch, sequence, {len(WORDS)}]"]
     assert (result.report.export.notes, result.report.export.left_out) == ([], None)
-    assert "onnx_amp.about" not in result.model.metadata_props
+    assert About.of(result.model) == About("text-generation")
     assert [node.name for node in result.model.graph if node.op_type == "Softmax"] == [
         "model.layers.0.self_attn/Softmax"
     ]

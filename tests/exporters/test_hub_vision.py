@@ -104,7 +104,7 @@ def test_depth_model_takes_a_batch_of_unequal_aspects(tmp_path):
     expected = in_pytorch(model, feeds).predicted_depth
     assert expected.std() > 0
     np.testing.assert_allclose(run(result.model, feeds)["predicted_depth"], expected, rtol=1e-3)
-    assert "onnx_amp.about" not in result.model.metadata_props
+    assert About.of(result.model) == About("depth-estimation")
 
 
 @pytest.mark.parametrize("kind", PROCESSORS)
