@@ -194,6 +194,9 @@ class EightBitSearch:
     def _validated(self, plan: Plan, settings: SearchSettings) -> tuple[Plan, Validation]:
         """The trials leave out FP16 accumulators. If those tip it over, the few FP16 products ask for FP32 ones."""
         settings = _for_the_verdict(plan, settings)
+        # The held-out samples are the likeliest to fail, and the verdict keeps their outputs.
+        if settings.held_out and not (unseen := self._trials.briefly(plan, settings.held_out)).passed:
+            return plan, unseen
         validation = self._trials.validate(plan, settings)
         products = [name for name in self._accumulators if not plan.nodes[name].quantisation]
         if not (products and only_low_sums_fail(validation)):

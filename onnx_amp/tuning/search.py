@@ -36,7 +36,7 @@ class Effort(NamedTuple):
     least_gain: float = 0.0025
     """A run must promise to save this share of the cost of keeping everything."""
     least_cut: float = 0.0
-    """It must also promise to save this share of the cost of the best so far."""
+    """It must also save this share of the best cost so far, if that keeps everything, and less as that keeps less."""
 
 
 class Found(NamedTuple):
@@ -103,8 +103,9 @@ class Search:
         if kept in self._results and self._fails(kept):  # The prediction has nothing left to offer.
             self._measure([name for name in self.costs if name not in kept])
             kept = self._choice()
-        best = min(map(self._cost, self._passing()), default=math.inf)
-        gains = best * (1 - self.effort.least_cut) > self._cost(kept) and best - self._cost(kept) > self._least_gain
+        best = min(map(self._cost, self._passing()), default=None)
+        least_cut = self.effort.least_cut * (best or 0) ** 2 / (self._work(self.costs) or 1)
+        gains = best is None or best - self._cost(kept) > max(self._least_gain, least_cut)
         return kept if gains and kept not in self._aimed else None
 
     def _is_a_surprise(self, kept: Nodes) -> bool:

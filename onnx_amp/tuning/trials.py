@@ -25,7 +25,7 @@ FEWEST_TO_SPLIT = 4
 MOST_SEARCHED = 8
 # Work is counted in multiply-accumulates. Loading a node takes as long as many of those.
 _WORK_A_NODE, _WORK_ON_A_GLANCE, _WORK_ON_RELEASES = 1e7, 5e10, 1e11
-_MOST_RELEASES, _WHEN_SLOW = 8, Effort(least_gain=0.01, least_cut=0.08)
+_MOST_RELEASES, _WHEN_SLOW = 8, Effort(least_gain=0.01, least_cut=0.25)
 _AIM, _CAUTIOUS_AIM = 0.96, 0.9  # of the budget. The second is for when unseen samples will have the last word.
 _AIM_FOR_SCALES = 0.85  # The samples that set a scale also drift less than others do.
 
