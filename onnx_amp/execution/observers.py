@@ -64,19 +64,17 @@ class TensorObserver:
     A tensor may lie inside an If. It is then handed over only in the runs that take its branch.
     """
 
-    def __init__(self, statistics: Sequence[tuple[str, Callable[[Arrays, NDArray[Any]], None]]]) -> None:
-        """Each statistic comes after the name of its tensor."""
-        self._statistics = statistics
+    def __init__(self, names: Iterable[str], add: Callable[[Arrays, Arrays], None]) -> None:
+        """`add` takes one run's feeds, and its tensors by name."""
+        self._names, self._add = list(dict.fromkeys(names)), add
 
     def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
         values = ir.convenience.create_value_mapping(model.graph)
         choices = {branch: node for node in editor.nodes for branch in subgraphs(node)}
-        return [_outside(values[name], choices, editor) for name, _ in self._statistics]
+        return [_outside(values[name], choices, editor) for name in self._names]
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
-        for (_, add), tensor in zip(self._statistics, tensors, strict=True):
-            if tensor.size:
-                add(feeds, tensor)
+        self._add(feeds, {name: each for name, each in zip(self._names, tensors, strict=True) if each.size})
 
 
 def _outside(value: ir.Value, choices: Mapping[ir.Graph, ir.Node], editor: Editor) -> ir.Value:

@@ -29,7 +29,7 @@ from onnx_amp.outputs.publish import Publication
 from onnx_amp.reports.engines import set_engines
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes import devices
-from onnx_amp.runtimes.results import Engine, Manifest, Settings
+from onnx_amp.runtimes.results import BesideFp16, Engine, Manifest, Settings
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.runtimes.tensorrt import audit, library, trtexec
 from onnx_amp.runtimes.tensorrt.alternatives import stand_ins
@@ -95,10 +95,10 @@ def build(
             remarks.setdefault(remark, []).append(name)
     report.warnings += [f"{', '.join(names)}: {remark}" if any(names) else remark for remark, names in remarks.items()]
     report.warnings += _on_ranges([result.ranges for result in built.values()])
-    engines = {name: _described(result, name, graphs[name].source, output) for name, result in built.items()}
-    set_engines(
-        report, {name: each.model_copy(update={"beside_fp16": compared[name]}) for name, each in engines.items()}
-    )
+    engines = {
+        name: _described(each, compared[name], name, graphs[name].source, output) for name, each in built.items()
+    }
+    set_engines(report, engines)
     if source.path:
         report.files["model"] = FileEntry(path=str(source.path), size=sum(f.stat().st_size for f in set(source.files)))
     if output is not None and report.passed:
@@ -204,7 +204,9 @@ def _on_ranges(ranges: Sequence[Resolved]) -> list[str]:
     return [widening([spanning(narrow)])] if narrow else []
 
 
-def _described(built: BuiltEngine, name: str, source: ModelSource, output: StrPath | None) -> Engine:
+def _described(
+    built: BuiltEngine, compared: BesideFp16 | None, name: str, source: ModelSource, output: StrPath | None
+) -> Engine:
     model = str(Path(source)) if isinstance(source, str | os.PathLike) else "model.onnx"
     engine = os.fspath(engine_for(name, output or "") if name else output or "model.engine")
     return Engine(
@@ -213,6 +215,7 @@ def _described(built: BuiltEngine, name: str, source: ModelSource, output: StrPa
         size=len(built.serialized),
         seconds=built.seconds,
         trtexec=trtexec.command_line(built.manifest, model, engine, has_attention=built.has_attention),
+        beside_fp16=compared,
     )
 
 

@@ -13,7 +13,7 @@ from onnx_amp.execution.observers import TensorObserver
 from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.planning.histogram import ChannelHistogram, ChannelHistograms
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples.padding import likely_real
+from onnx_amp.samples.padding import Positions, likely_real
 from onnx_amp.text import counted
 from onnx_amp.validation.reference import ReferenceOutputs
 
@@ -28,10 +28,7 @@ def measure_histograms(
     if not any(found.values()):
         return found
     observers = {
-        graph: [
-            TensorObserver([(name, partial(_add_real, histogram, axis)) for (name, axis), histogram in own.items()])
-        ]
-        for graph, own in found.items()
+        graph: [TensorObserver((name for name, _ in own), partial(_add_run, own))] for graph, own in found.items()
     }
     with progress.task("Measuring the activations"):
         reference.show(observers, indices)
@@ -43,9 +40,15 @@ def measure_histograms(
     return found
 
 
-def _add_real(histogram: ChannelHistogram, axis: int, feeds: Arrays, activation: NDArray[Any]) -> None:
-    """Leaves out the padding, where the activation has a vector for each position of the feeds."""
+def _add_run(histograms: ChannelHistograms, feeds: Arrays, activations: Arrays) -> None:
     real = likely_real(feeds)
+    for (name, axis), histogram in histograms.items():
+        if name in activations:
+            _add_real(histogram, activations[name], axis, real)
+
+
+def _add_real(histogram: ChannelHistogram, activation: NDArray[Any], axis: int, real: Positions | None) -> None:
+    """Leaves out the padding, where the activation has a vector for each position of the feeds."""
     if real is None or real.all() or activation.size != real.size * activation.shape[axis]:
         histogram.add(activation, axis)
         return

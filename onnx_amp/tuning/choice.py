@@ -14,9 +14,8 @@ Borders = Mapping[tuple[str, str], float]
 """Each pair of nodes costs this much more if only one of the two is kept."""
 
 _NO_BORDERS: Borders = MappingProxyType({})
-_LEAST_GAIN = (
-    0.25  # A node that makes new borders still counts for this share of its cost, as a block must start somewhere.
-)
+# A node that makes new borders still counts for this share of its cost, as a block must start somewhere.
+_LEAST_GAIN = 0.25
 _DEAREST = 250  # No node may take more than this many times as large a share of the room as it has of the cost.
 
 

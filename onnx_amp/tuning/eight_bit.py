@@ -66,9 +66,8 @@ class EightBitSearch:
         search = Search(layers.costs, unit, explain, is_blind, self._trials.effort, layers.borders)
         if self._by_token:
             self._choose_token_scales(result, settings)
-        if (
-            1 < result.drift / unit < result.excess < math.inf
-        ):  # On so few samples, the worst part is far out by chance.
+        # On so few samples, the worst part is far out by chance.
+        if 1 < result.drift / unit < result.excess < math.inf:
             result.excess = math.sqrt(result.excess * result.drift / unit)
         for rounds_left in reversed(range(_MOST_ROUNDS)):
             found = self._trials.search("layers to keep in 16 bits", search, self._plan, settings, {kept: result})
@@ -146,10 +145,8 @@ class EightBitSearch:
                 return max(extra, 0.0) if self._predictor.blind.isdisjoint(group) else math.inf
 
             groups.sort(key=added_by)
-            room, totals = (
-                _FOR_FIXED_SCALES * min(math.fsum(by_token.values()), self._unit(last) ** 2),
-                accumulate(map(added_by, groups)),
-            )
+            room = _FOR_FIXED_SCALES * min(math.fsum(by_token.values()), self._unit(last) ** 2)
+            totals = accumulate(map(added_by, groups))
             self._by_token = {
                 name for group, total in zip(groups, totals, strict=True) if total > room for name in group
             }

@@ -9,7 +9,6 @@ from itertools import chain, islice, takewhile
 from typing import Any, Self
 
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from onnx_amp import progress
 from onnx_amp.analysis.dataflow import Dataflow
@@ -216,9 +215,9 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         features = [
             name_of(value) for value in operands if value.name and value.producer() and constant_of(value) is None
         ]
-        if statistics := [(name, partial(_add_to, variety, name)) for name in dict.fromkeys(features[-3:])]:
+        if features:
             unsure = takewhile(lambda _: not variety.is_varied, self.samples)
-            observe(model, [TensorObserver(statistics)], (each.feeds for each in unsure))
+            observe(model, [TensorObserver(features[-3:], partial(_add_to, variety))], (each.feeds for each in unsure))
 
     def _measure_own_drift(self, session: ObservedSession) -> None:
         """An input may switch the noise off, so the first sample that shows any counts."""
@@ -235,8 +234,9 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         return {name: result for name, result in results.items() if name not in self._hidden}
 
 
-def _add_to(variety: Variety, name: str, feeds: Arrays, tensor: NDArray[Any]) -> None:
-    variety.add({name: tensor})
+def _add_to(variety: Variety, feeds: Arrays, tensors: Arrays) -> None:
+    for name, tensor in tensors.items():
+        variety.add({name: tensor})
 
 
 def _unfed_state(model: ir.Model) -> Iterator[str]:

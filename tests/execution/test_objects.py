@@ -79,7 +79,7 @@ def test_a_new_runner_gives_the_verdict_and_the_emulator_the_prediction(monkeypa
 def test_one_run_serves_several_observers():
     w, batches, seen = weight(16, 16), [normal(8, 16), normal(3, 16)], []
     ranges, shapes = RangeObserver(), ShapeObserver(["h"])
-    tensors = TensorObserver([("h", lambda feeds, tensor: seen.append(tensor))])
+    tensors = TensorObserver(["h"], lambda feeds, found: seen.append(found["h"]))
     observe(prepare(layer(w)).model, [ranges, shapes, tensors], [{"x": x} for x in batches])
     products = np.concatenate(batches) @ w
     np.testing.assert_allclose(np.concatenate(seen), products, atol=1e-5)
