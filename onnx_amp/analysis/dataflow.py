@@ -11,7 +11,7 @@ from onnx_amp.analysis.shapes import ShapeAnalysis
 from onnx_amp.graph.constants import Extent
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
 from onnx_amp.graph.links import Links
-from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, SHAPE_OPS, op_of
+from onnx_amp.graph.ops import CAST_OPS, FUSED_PRODUCTS, MAC_OPS, SHAPE_OPS, op_of
 from onnx_amp.graph.walk import all_nodes, name_of, origin_of, subgraphs
 
 _SMALLEST_TABLE = 1024  # elements
@@ -128,9 +128,7 @@ class Dataflow:
 
         They are of modest size, unlike raw inputs and counts.
         """
-        layers = [
-            node for node in self.of_type(MAC_OPS | {"Gather"}) if self.op[node] != "Gather" or self.is_embedding(node)
-        ]
+        layers = [*self.of_type(MAC_OPS | FUSED_PRODUCTS), *filter(self.is_embedding, self.of_type(["Gather"]))]
         layers += [reader for value in self._passed_in for reader in self.readers[value]]
         learned = {*self._passed_in, *(value for node in reach(layers, self.consumers) for value in self.outputs[node])}
         learned.update([inner for inner, origins in self.origins.items() if origins[0] in learned])

@@ -9,6 +9,7 @@ from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import hub_preprocessor
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.exporters.sources import OnnxSource, Source
+from onnx_amp.graph.layout import graphs_in
 from onnx_amp.graph.model import Folder
 from onnx_amp.options.declared import ExportOptions
 
@@ -34,4 +35,4 @@ def holds_only_graphs(path: Path) -> bool:
     """Beside a framework's own weights, ONNX files are by-products, and the weights are the source."""
     hub = HubFiles(path)
     has_weights = set(hub.local_files(weights=True)) != set(hub.local_files(weights=False))
-    return not has_weights and any(file.is_file() for file in path.glob("[!.]*.[oO][nN][nN][xX]"))
+    return not has_weights and bool(graphs_in(path))

@@ -6,13 +6,15 @@ import onnx
 
 from onnx_amp.errors import InputError
 
-_NODE_CONTEXT = re.compile(r"\[\w+Error\]|Inference error\(s\):|\(op_type:.*?\):|==> Context:.*", re.DOTALL)
+_NODE_CONTEXT = re.compile(
+    r"\[\w+Error\]|Inference error\(s\):|\(op_type:.*?\):| with domain_version of \d+|==> Context:.*", re.DOTALL
+)
 # Said of every node downstream of the one that failed, or of a custom operator.
 _KNOCK_ON = re.compile(r"instead is null|is null$|expected to have (tensor )?type|Element type of .* unknown")
 
 
 def find_faults(model: onnx.ModelProto) -> set[str]:
-    """Empty exactly when `check_model(full_check=True)` passes. Node names are left out of the messages."""
+    """Empty exactly when `check_model(full_check=True)` passes. The messages name no node or opset."""
     content = model.SerializeToString()
     try:
         onnx.checker.check_model(content, full_check=True)

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from onnx_amp.graph.ops import RECURRENT_OPS, op_of, ops
+from onnx_amp.graph.ops import FUSED_NORMS, FUSED_POINTWISE, FUSED_PRODUCTS, RECURRENT_OPS, op_of, ops
 
 SCATTERS = ops("ScatterElements ScatterND")
 FIRST_GROUP_NORM_WITH_STASH = 21
@@ -19,6 +19,10 @@ def reduction_of(node: ir.Node) -> str:
 def is_unmeasurable(node: ir.Node, opset: int) -> bool:
     """Returns whether the node rounds something inside itself, in 16 bits, that the emulator cannot."""
     op = op_of(node)
+    if op == "com.microsoft.Attention":  # The emulator must know where to cut its projection in three.
+        return not (node.inputs[1] and node.inputs[1].shape and node.inputs[1].shape.is_static())
+    if node.domain:
+        return op not in FUSED_PRODUCTS | FUSED_NORMS | FUSED_POINTWISE
     if op in RECURRENT_OPS:
         has_lengths = any(value is not None for value in node.inputs[_SEQUENCE_LENGTHS : _SEQUENCE_LENGTHS + 1])
         has_rare_settings = "activation_alpha" in node.attributes or "activation_beta" in node.attributes

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_amp.graph.constants import constant_of
-from onnx_amp.graph.ops import LINEAR_OPS, RECURRENT_OPS, op_of, ops
+from onnx_amp.graph.ops import LINEAR_OPS, RECURRENT_OPS, of_onnx_runtime, op_of, ops
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.products import CONVOLUTIONS, Product, StaticShapes
 from onnx_amp.graph.types import inferred
@@ -45,24 +45,20 @@ def _projected_attention(node: ir.Node, shapes: StaticShapes) -> int:
     return math.prod(tokens) * width + 2 * math.prod(tokens[:-1]) * tokens[-2] * width // 3
 
 
-def _of_onnx_runtime(names: str) -> frozenset[str]:
-    return frozenset(f"com.microsoft.{name}" for name in names.split())
-
-
-_OTHER_MATRICES = ops("MatMulInteger QLinearMatMul") | _of_onnx_runtime(
+_OTHER_MATRICES = ops("MatMulInteger QLinearMatMul") | of_onnx_runtime(
     "DynamicQuantizeMatMul FusedGemm FusedMatMul FusedMatMulActivation GemmFastGelu MatMulIntegerToFloat QGemm "
     "TransposeMatMul"
 )
 _FAMILIES: dict[frozenset[str], Callable[[ir.Node, StaticShapes], int]] = {
     LINEAR_OPS | CONVOLUTIONS | _OTHER_MATRICES: _product,
     RECURRENT_OPS: _recurrent,
-    ops("Attention") | _of_onnx_runtime("GroupQueryAttention MultiHeadAttention"): _attention,
-    _of_onnx_runtime("Attention QAttention"): _projected_attention,
-    _of_onnx_runtime("MatMulBnb4 MatMulNBits"): _packed_weights,
+    ops("Attention") | of_onnx_runtime("GroupQueryAttention MultiHeadAttention"): _attention,
+    of_onnx_runtime("Attention QAttention"): _projected_attention,
+    of_onnx_runtime("MatMulBnb4 MatMulNBits"): _packed_weights,
 }
 _RULES = {op: rule for family, rule in _FAMILIES.items() for op in family}
 
-_WITHOUT_PRODUCTS = _of_onnx_runtime(
+_WITHOUT_PRODUCTS = of_onnx_runtime(
     "BiasAdd BiasGelu BiasSplitGelu DequantizeLinear EmbedLayerNormalization FastGelu GatherBlockQuantized Gelu "
     "GroupNorm QuantizeLinear QuickGelu RotaryEmbedding SkipGroupNorm SkipLayerNormalization "
     "SkipSimplifiedLayerNormalization"

@@ -16,6 +16,7 @@ from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import all_nodes, copied_from, name_of, origin_of, present_inputs
 from onnx_amp.options.choices import PrecisionName
 
+QUANTIZERS = ops("QuantizeLinear com.microsoft.QuantizeLinear")
 DEQUANTIZERS = ops("DequantizeLinear com.microsoft.DequantizeLinear")
 WeightArray = NDArray[np.float32]
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_amp.graph.maps import holds_maps
 from onnx_amp.options.shapes import names_an_axis
 
 _BATCH_AXIS = re.compile(r"batch|^(n|b|bs|bsz|s\d+|unk_*\d*|none)$|dynamic|dim_?\d", re.IGNORECASE)
@@ -26,6 +27,8 @@ class TensorSpec:
     """An initializer stands in when the input is not fed."""
     is_tensor: bool = True
     """False for a sequence or an optional."""
+    is_optional: bool = False
+    """The graph itself asks whether it was fed."""
 
     def __str__(self) -> str:
         dims = "..." if self.shape is None else ", ".join("?" if d is None else str(d) for d in self.shape)
@@ -43,8 +46,8 @@ def output_specs(model: ir.Model) -> list[TensorSpec]:
 def spec_of(value: ir.Value, *, has_default: bool = False) -> TensorSpec:
     shape = None if value.shape is None else tuple(_dim(dim) for dim in value.shape)
     dtype = value.dtype.numpy() if value.dtype else None
-    is_tensor = not isinstance(value.type, ir.SequenceType | ir.OptionalType)
-    return TensorSpec(value.name or "", dtype, shape, has_default, is_tensor)
+    is_tensor = not (isinstance(value.type, ir.SequenceType | ir.OptionalType) or holds_maps(value))
+    return TensorSpec(value.name or "", dtype, shape, has_default, is_tensor, isinstance(value.type, ir.OptionalType))
 
 
 def is_batched(spec: TensorSpec) -> bool:

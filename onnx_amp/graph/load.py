@@ -18,6 +18,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.files import StrPath, real_path
 from onnx_amp.graph import wire
 from onnx_amp.graph.limits import MAX_NESTING, MAX_SPARSE_ELEMENTS, enforce_limits
+from onnx_amp.graph.maps import from_proto
 from onnx_amp.graph.skeleton import Skeleton, make_embedded, point_at
 from onnx_amp.graph.tensors import STREAMED_BYTES, Reader, StreamedTensor, file_reader, memory_reader
 from onnx_amp.graph.walk import proto_graphs, proto_nodes
@@ -118,7 +119,7 @@ def _read_object(model: ir.Model | onnx.ModelProto, opened: OpenedModel) -> None
         try:
             content = model.SerializeToString()
         except (EncodeError, ValueError):  # over 2 GB
-            model = ir.from_proto(model)
+            model = from_proto(model)
         else:
             _parse(content, partial(memory_reader, content), opened)
             return

@@ -11,12 +11,14 @@ import onnx_ir as ir
 
 from onnx_amp.errors import InputError
 from onnx_amp.files import StrPath
+from onnx_amp.graph.layout import files_in, graphs_in, is_framework_weights, is_graph, variants_among
 from onnx_amp.graph.load import ModelSource, describe, load, model_files
 from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.save import stage_model, with_data
 from onnx_amp.options.documents import read_json
 from onnx_amp.outputs.ledger import recorded_files
 from onnx_amp.outputs.publish import Publication
+from onnx_amp.text import some
 
 LONE = ""
 """The name of a lone graph. Joining it to a path, or qualifying a node's name by it, changes nothing."""
@@ -28,6 +30,8 @@ class Model(ABC):
     def __init__(self, source: ModelSource, graphs: Mapping[str, ModelSource]) -> None:
         self.source, self.graphs, self.label = source, graphs, describe(source)
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
+        self.variants: list[str] = []
+        """These other versions of its graphs lie beside them, and are no part of it."""
 
     @staticmethod
     def at(source: ModelSource) -> "Model":
@@ -52,7 +56,11 @@ class Model(ABC):
     def copied_to(self, output: StrPath) -> list[Path]:
         """Returns the files that writing a version of it to `output` may make."""
         graphs = [file for name in self.graphs for file in with_data(Path(output, name))]
-        return [*graphs, *(Path(output, file.name) for file in self.companions)]
+        return [*graphs, *(self.place_in(output, file) for file in self.companions)]
+
+    def place_in(self, output: StrPath, companion: Path) -> Path:
+        """Returns where a companion lies in a version of the model at `output`."""
+        return Path(output, companion.relative_to(self.path or ""))
 
     @cached_property
     def companions(self) -> list[Path]:
@@ -100,24 +108,37 @@ class LoneGraph(Model):
 
 
 class Folder(Model):
-    """Its graphs go by their file names. Subfolders and hidden files are no part of it."""
+    """Its graphs go by their paths in it, such as "encoder.onnx" or "onnx/model.onnx". `layout` finds them."""
 
     path: Path
 
     @classmethod
     def open(cls, source: StrPath) -> "Folder":
         path = Path(source)
-        graphs = {file.name: file for file in _readable_files(path) if is_graph(file)}
-        if not graphs:
-            below = next(iter(sorted(path.glob("*/*.onnx"))), None)
-            hint = f" Did you mean {below.parent}?" if below else " For a transformers model, export it first."
+        try:
+            next(path.iterdir(), None)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        if not (graphs := graphs_in(path)):
+            below = sorted({str(file.parent) for file in path.glob("*/*.onnx")})
+            hint = f" Did you mean {some(below, 8)}?" if below else " For a transformers model, export it first."
             raise InputError(f"{path} is a folder with no .onnx file in it.{hint}")
-        return cls(source, graphs)
+        variants = variants_among(graphs)
+        folder = cls(source, {file.relative_to(path).as_posix(): file for file in graphs if file not in variants})
+        folder.variants = [file.relative_to(path).as_posix() for file in variants]
+        return folder
 
     @cached_property
     def companions(self) -> list[Path]:
         used = {file.resolve() for file in self._graph_files}
-        return [file for file in _readable_files(self.path) if file.resolve() not in used]
+        is_flat = not any("/" in name for name in self.graphs)
+
+        def belongs(file: Path) -> bool:
+            # The data of a variant starts with its name.
+            is_other = file.relative_to(self.path).as_posix().startswith(tuple(self.variants)) or is_graph(file)
+            return not (is_other or file.resolve() in used) and (is_flat or not is_framework_weights(file))
+
+        return [file for file in files_in(self.path) if os.path.isfile(file) and belongs(file)]
 
     def settings(self) -> dict[str, Any]:
         settings: dict[str, Any] = {}
@@ -150,22 +171,6 @@ class Folder(Model):
 
     def stage(self, publication: Publication, output: StrPath, ledger: str, new: Iterable[Path]) -> Path:
         return publication.folder(output, ledger, replaces=new)
-
-
-def is_graph(file: Path) -> bool:
-    return file.suffix.lower() == ".onnx"
-
-
-def files_in(folder: Path) -> list[Path]:
-    """Returns the files that would be part of a model in that folder, and none if it cannot be read."""
-    return sorted(path for path in folder.glob("[!.]*") if not path.is_dir())
-
-
-def _readable_files(folder: Path) -> list[Path]:
-    try:
-        return sorted(file for file in folder.iterdir() if os.path.isfile(file) and not file.name.startswith("."))
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
 
 
 def _is_folder(source: ModelSource) -> bool:

@@ -7,6 +7,10 @@ def ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
+def of_onnx_runtime(names: str) -> frozenset[str]:
+    return frozenset(f"com.microsoft.{name}" for name in names.split())
+
+
 def op_of(node: ir.Node) -> str:
     """Returns the op type, qualified outside ONNX's own domain so that a namesake is never mistaken for it."""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
@@ -18,9 +22,16 @@ MATRIX_OPS = ops("Einsum Gemm MatMul")
 RECURRENT_OPS = ops("GRU LSTM RNN")
 MAC_OPS = LINEAR_OPS | RECURRENT_OPS | ops("Attention DeformConv")
 """Where the multiply-accumulates are."""
-INTEGER_PRODUCTS = ops(
-    "ConvInteger MatMulInteger QLinearConv QLinearMatMul com.microsoft.DynamicQuantizeMatMul "
-    "com.microsoft.MatMulIntegerToFloat com.microsoft.QAttention com.microsoft.QGemm"
+FUSED_PRODUCTS = of_onnx_runtime(
+    "Attention FusedMatMul GroupQueryAttention MatMulBnb4 MatMulNBits MultiHeadAttention NhwcConv TransposeMatMul"
+)
+FUSED_NORMS = of_onnx_runtime("EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization")
+FUSED_POINTWISE = of_onnx_runtime(
+    "BiasAdd BiasGelu BiasSplitGelu FastGelu GatherBlockQuantized Gelu QuickGelu RotaryEmbedding Trilu"
+)
+"""These three sets are ONNX Runtime's own, and have FP16 kernels in the CUDA provider of each release from 1.24."""
+INTEGER_PRODUCTS = ops("ConvInteger MatMulInteger QLinearConv QLinearMatMul") | of_onnx_runtime(
+    "DynamicQuantizeMatMul MatMulIntegerToFloat QAttention QGemm"
 )
 """They multiply in 8 bits, whatever the type of their result."""
 

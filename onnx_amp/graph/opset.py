@@ -11,13 +11,14 @@ import onnx_ir as ir
 from onnx_amp.errors import InputError
 from onnx_amp.graph.check import new_faults
 from onnx_amp.graph.prepare import Prepared, prepare
-from onnx_amp.graph.signatures import lookup
+from onnx_amp.graph.signatures import is_standard, lookup
 from onnx_amp.graph.skeleton import Skeleton
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_nodes, all_values, proto_graphs, proto_subgraphs
 
 FIRST_BF16_OPSET = 13
 _LAST_WORTHWHILE = 22  # later ones add BF16 to a few rare operators, and are beyond many runtimes
+_UNKNOWN = "onnx_amp.unknown"
 _SPARE = "onnx_amp.spare."
 _VALUES_A_NODE = 16  # more than a node has, with all that upgrading it adds
 
@@ -39,6 +40,10 @@ def upgrade(prepared: Prepared, opset: int) -> Prepared:
     source = prepared.model
     bare = source.clone()
     forget_inferred_types(bare)
+    # ONNX's converter refuses an operator of its own domain that it does not know, and passes over any other.
+    for node in all_nodes(bare.graph):
+        node.domain = node.domain or ("" if is_standard(node, source.opset_imports) else _UNKNOWN)
+    bare.opset_imports[_UNKNOWN] = 1
     skeleton = Skeleton.of(bare)
     failure = f"The model cannot be moved from opset {source.opset_imports['']} to {opset}"
     try:
@@ -48,6 +53,9 @@ def upgrade(prepared: Prepared, opset: int) -> Prepared:
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     skeleton.proto.ir_version = max(source.ir_version, needed)
     model = skeleton.to_model()
+    del model.opset_imports[_UNKNOWN]
+    for node in (node for node in all_nodes(model.graph) if node.domain == _UNKNOWN):
+        node.domain = ""
     _restore_annotations(source, model)
     upgraded = prepare(model)
     if faults := new_faults(upgraded.faults, prepared.faults):

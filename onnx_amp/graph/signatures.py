@@ -12,7 +12,9 @@ from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.ops import op_of
 
 _DTYPES_BY_TEXT = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
-_TYPED_BY_ATTRIBUTE = ("Cast", "ConstantOfShape")
+# Their results have a type variable of their own, which an attribute sets or which follows the operands.
+_RESULTS_THAT_FOLLOW = ("Cast", "ConstantOfShape", "DequantizeLinear", "com.microsoft.GroupQueryAttention")
+_is_defined = cache(onnx.defs.has)
 # Inputs that say where or how much, have a type variable of their own, and gain nothing from 16 bits.
 _SETTINGS = {"Dropout": (1,), "OneHot": (0, 1), "Resize": (1, 2)}
 
@@ -39,6 +41,11 @@ class Slots(NamedTuple):
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+
+
+def is_standard(node: ir.Node | onnx.NodeProto, opsets: Mapping[str, int]) -> bool:
+    """Returns whether ONNX itself defines the node's operator, at the model's opset."""
+    return _is_defined(node.op_type, opsets.get(node.domain, 1), node.domain)
 
 
 def signature_of(node: ir.Node, opsets: Mapping[str, int]) -> Signature | None:
@@ -94,8 +101,8 @@ def _slots(domain: str, op_type: str, op: str, opset: int, floats: Slots, dtype:
     assert signature is not None
     data = [index for index in floats.inputs if index not in _SETTINGS.get(op, ())]
     moving = {signature.input(index).variable for index in data if dtype in signature.input(index).dtypes}
-    if op in _TYPED_BY_ATTRIBUTE and dtype in signature.output(0).dtypes:
-        moving.add(signature.output(0).variable)
+    if op in _RESULTS_THAT_FOLLOW:
+        moving.update(result.variable for result in signature.outputs if dtype in result.dtypes)
     slots = Slots(
         tuple(index for index in floats.inputs if signature.input(index).variable in moving),
         tuple(index for index in floats.outputs if signature.output(index).variable in moving),

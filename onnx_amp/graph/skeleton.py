@@ -7,6 +7,7 @@ from typing import Self
 import onnx
 import onnx_ir as ir
 
+from onnx_amp.graph.maps import from_proto, restore_map_types
 from onnx_amp.graph.tensors import STREAMED_BYTES, StreamedTensor, streamed
 from onnx_amp.graph.walk import all_graphs
 
@@ -50,6 +51,7 @@ class Skeleton:
         _map_tensors(model, take_out)
         try:
             ir.serde.serialize_model_into(skeleton.proto, model)
+            restore_map_types(skeleton.proto)
         finally:
             if originals:
                 _map_tensors(model, lambda tensor: originals.get(tensor, tensor))
@@ -66,7 +68,7 @@ class Skeleton:
                 return StreamedTensor(self.weights[str(tensor.location)].read, tensor)
             return tensor
 
-        model = ir.serde.deserialize_model(self.proto)
+        model = from_proto(self.proto)
         if self.weights:
             _map_tensors(model, put_back)
         return model

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from copy import deepcopy
-from functools import cache
 from itertools import zip_longest
 
 import onnx
@@ -10,11 +9,10 @@ import onnx_ir as ir
 
 from onnx_amp.graph.dtypes import tensor_dtype
 from onnx_amp.graph.ops import op_of
-from onnx_amp.graph.signatures import signature_of
+from onnx_amp.graph.signatures import is_standard, signature_of
 from onnx_amp.graph.walk import all_nodes, all_values, proto_graphs, subgraphs
 
 _DECLARED = "onnx_amp.options.declared"
-_is_standard = cache(onnx.defs.has)
 
 
 def inferred(model: onnx.ModelProto, *, data_prop: bool = False) -> onnx.ModelProto:
@@ -32,12 +30,7 @@ def refresh_types(model: onnx.ModelProto, *, keeps_false_sizes: bool = False) ->
         if not graph.value_info:
             continue
         # Nothing but a declaration can tell the type of a custom operator's result.
-        opaque = {
-            name
-            for node in graph.node
-            if not _is_standard(node.op_type, opsets.get(node.domain, 1), node.domain)
-            for name in node.output
-        }
+        opaque = {name for node in graph.node if not is_standard(node, opsets) for name in node.output}
         weights = {tensor.name for tensor in graph.initializer}
         for position in reversed(range(len(graph.value_info))):
             info = graph.value_info[position]
@@ -106,7 +99,7 @@ def complete_types(model: ir.Model, declared: set[str]) -> None:
 def forget_inferred_types(model: ir.Model) -> None:
     """Before saving: declare only the values that the source declared, and the results of custom operators."""
     for node in all_nodes(model.graph):
-        if not node.domain and _is_standard(node.op_type):
+        if not node.domain and is_standard(node, model.opset_imports):
             for value in node.outputs:
                 if not (value.is_graph_output() or _DECLARED in value.meta):
                     value.type = value.shape = None

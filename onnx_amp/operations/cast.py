@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_amp.errors import InputError, OnnxAmpWarning
 from onnx_amp.graph.load import load
+from onnx_amp.graph.maps import to_proto
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.summary import precision_of
 from onnx_amp.graph.walk import all_nodes, name_of
@@ -68,7 +69,7 @@ def cast(
             OnnxAmpWarning,
             stacklevel=2,
         )
-        return model if gives_ir or isinstance(model, onnx.ModelProto) else ir.to_proto(load(model))
+        return model if gives_ir or isinstance(model, onnx.ModelProto) else to_proto(load(model))
 
     prepared = prepare(model).model
     excluded = nodes_of_layers(prepared, layers or ())

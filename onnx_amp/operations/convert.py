@@ -20,8 +20,10 @@ from onnx_amp.files import StrPath, copy_file
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.check import find_faults, new_faults
 from onnx_amp.graph.dtypes import LOW_DTYPES
+from onnx_amp.graph.layout import files_in, is_graph
 from onnx_amp.graph.load import ModelSource
-from onnx_amp.graph.model import LONE, Model, files_in, is_graph
+from onnx_amp.graph.maps import to_proto
+from onnx_amp.graph.model import LONE, Model
 from onnx_amp.graph.prepare import collector_paused
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.save import save
@@ -32,7 +34,7 @@ from onnx_amp.graph.walk import all_values, name_of
 from onnx_amp.metrics import Budget, Metric, Validation
 from onnx_amp.operations.guard import protect
 from onnx_amp.operations.model_folder import refuse_strays_in
-from onnx_amp.options.choices import Precision
+from onnx_amp.options.choices import Precision, Target
 from onnx_amp.options.declared import ConvertOptions, Policy
 from onnx_amp.options.shapes import Shapes
 from onnx_amp.options.tables import Options
@@ -42,11 +44,12 @@ from onnx_amp.outputs.publish import Publication
 from onnx_amp.outputs.staging import final_path
 from onnx_amp.planning.hazards import hazards
 from onnx_amp.planning.policy import settle_policy
+from onnx_amp.planning.unbuildable import unbuildable
 from onnx_amp.reports.report import FileEntry, Report, announce, model_entries
 from onnx_amp.rewrite.apply import apply_plan
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples import Data
-from onnx_amp.text import qualified
+from onnx_amp.text import qualified, some
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.eight_bit import EightBitSearch
 from onnx_amp.tuning.findings import TensorPeak
@@ -126,6 +129,8 @@ def convert(
     with progress.task("Reading the model"):
         driver = choose_driver(source, {name: each.model for name, each in source.prepared.items()}, options.state)
     report = Report(command="convert", model=source.label, files=model_entries(source=source))
+    if source.variants:
+        report.warnings.append(f"Other versions of its graphs were left out: {some(source.variants, 8)}.")
     samples = None if data is None else samples_for(driver, data)
     if samples and rules.precision.scheme and not replayed:
         refuse_noise(samples)
@@ -160,7 +165,7 @@ def protect_convert(model: Model, output: StrPath | None, *options: Options) -> 
     writes = [] if output is None else model.replaced_files(output, GRAPHS_LEDGER, new)
     protect(*options, models=[model.source], writes=writes)
     if output is not None and any(map(is_graph, files_in(Path(output)))):
-        refuse_strays_in(Path(output), [path.name for path in new], command="conversion")
+        refuse_strays_in(Path(output), [path.relative_to(output).as_posix() for path in new], command="conversion")
 
 
 def stage_converted(publication: Publication, model: Model, output: StrPath) -> Path:
@@ -236,6 +241,7 @@ def _rewrite(conversion: Conversion, plan: Plan, measured: Mapping[str, Ranges],
             macs, bounds = graph.macs, prover.finite_bounds()  # before the graph changes
             proofs[name] = prover.prove(part, measured.get(name))
             apply_plan(model, part)
+            report.warnings += unbuildable(model) if plan.target.covers(Target.TENSORRT) else []
             summaries.append(summarize(model, macs, plan.target))
             tensors = graph.ranges.tensors if graph.ranges else {}
             report.peaks += _peaks(name, model, {tensor: found.peak for tensor, found in tensors.items()})
@@ -289,9 +295,9 @@ def _content(conversion: Conversion, output: StrPath | None, report: Report) -> 
     if (lone := conversion.models.get(LONE)) is None:
         return _refuse_one_model
     if not report.passed:
-        return partial(ir.to_proto, lone)
+        return partial(to_proto, lone)
     if output is None:
-        content = ir.to_proto(lone)  # The source's file may change later.
+        content = to_proto(lone)  # The source's file may change later.
         return lambda: content
     return partial(onnx.load, Path(output).resolve(), format="protobuf")
 
@@ -302,7 +308,7 @@ def _save(source: Model, skeletons: Mapping[str, Skeleton], output: Path) -> int
         for name, skeleton in skeletons.items()
     )
     for file in source.companions:
-        copy_file(file, output / file.name)
+        copy_file(file, source.place_in(output, file))
         size += file.stat().st_size
     return size
 

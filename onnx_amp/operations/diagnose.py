@@ -1,11 +1,13 @@
 """`diagnose`: where a mixed model's drift starts, and why."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.execution.drivers import choose_driver
 from onnx_amp.execution.emulator import Emulator
+from onnx_amp.execution.runnable import runnable
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import ModelSource, describe, load
 from onnx_amp.graph.model import LONE, LoneGraph, Model
@@ -53,7 +55,8 @@ def diagnose(
     else:
         worst = outputs.samples.loaders[drifting_samples(validation, outputs.samples)[0]]
         sample = _broken_stress(validation, outputs.stress) or worst()
-    traced = trace(source.model, mixed.model, sample)
+    traced = trace(outputs.graphs[LONE], runnable(mixed.model, like=source.model), sample)
+    source = replace(source, model=outputs.graphs[LONE])
     return Report(
         command="diagnose",
         model=describe(candidate),

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from onnx_amp.errors import InputError, OnnxAmpError
 from onnx_amp.files import STANDARD_OUTPUT, StrPath, in_home, require_writable, same_file
+from onnx_amp.graph.layout import files_in
 from onnx_amp.options.scripts import SCRIPT_IN_METRIC, Script
 from onnx_amp.options.tables import Options, Use
 from onnx_amp.outputs.staging import final_path
@@ -112,8 +113,7 @@ def _model_files(model: object) -> Iterator[Path]:
     from onnx_amp.runtimes.tensorrt.manifest import is_engine, manifest_path
 
     if isinstance(model, str | os.PathLike) and os.path.isdir(model):
-        with suppress(OSError):
-            yield from (file for each in Path(model).iterdir() if each.is_file() for file in _model_files(each))
+        yield from (file for each in files_in(Path(model)) for file in _model_files(each))
     if isinstance(model, str | os.PathLike) and os.path.isfile(model):
         yield Path(model)
         with suppress(OnnxAmpError):

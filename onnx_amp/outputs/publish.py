@@ -88,7 +88,7 @@ class Publication:
             return path
         require_writable(path / ledger_name)
         output = self._beside(path) if path.name not in ("", "..") and can_move(path) else self._inside(path)
-        output.replaces = [str(Path(output.name, old.name)) for old in replaces]
+        output.replaces = [str(Path(output.name, old.relative_to(path))) for old in replaces]
         output.ledger_name = ledger_name
         self._folders.append(output)
         return output.staged
@@ -136,9 +136,9 @@ class Publication:
         """Records the folder's new files, and withdraws those of the last command that the user has not edited."""
         staged, final = output.staging.new / output.name, output.final
         named_apart = {each.staging.new / each.name for each in self._files}
-        if written := [path for path in staged.glob("*") if path.is_file() and path not in named_apart]:
+        if written := [path for path in staged.rglob("*") if path.is_file() and path not in named_apart]:
             earlier = Ledger.read(final / ledger_name) or Ledger()
-            left = [path for path in earlier.present(final) if not (staged / path.name).exists()]
+            left = [path for path in earlier.present(final) if not (staged / path.relative_to(final)).exists()]
             stale = [str(path.relative_to(output.staging.folder)) for path in left if earlier.is_intact(final, path)]
             output.staging.withdraw([*stale, *output.replaces])
             Ledger.of(staged, written).write(staged / ledger_name)

@@ -35,7 +35,7 @@ class Made(NamedTuple):
 class _Index(Record):
     version: Literal[1] = 1
     result: str
-    files: dict[Annotated[str, StringConstraints(pattern=r"^\w[^/\\:]*(/[^./\\][^/\\]*)?$")], str]
+    files: dict[Annotated[str, StringConstraints(pattern=r"^\w[^/\\:]*(/[^./\\][^/\\]*){0,2}$")], str]
 
 
 def default_folder() -> Path:

@@ -17,7 +17,7 @@ def copy_folder(folder: Folder, label: str, options: ExportOptions, output: Path
         name: export_source(OnnxSource(folder.path / name), label, options, output / name)[1] for name in folder.graphs
     }
     for file in folder.companions:
-        copy_file(file, output / file.name)
+        copy_file(file, folder.place_in(output, file))
     return Export(
         source=label,
         exporter="none",

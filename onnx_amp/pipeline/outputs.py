@@ -15,7 +15,7 @@ from typing import Self
 from onnx_amp.checks import Status
 from onnx_amp.errors import CRASH_STATUS, InputError, OnnxAmpError
 from onnx_amp.files import STANDARD_OUTPUT, StrPath, copy_file, same_file, signals_deferred
-from onnx_amp.graph.model import files_in
+from onnx_amp.graph.layout import files_in
 from onnx_amp.operations.guard import inputs_among
 from onnx_amp.options.declared import RunOptions
 from onnx_amp.outputs.ledger import RUN_LEDGER, Ledger, recorded_files

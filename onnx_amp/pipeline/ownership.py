@@ -10,7 +10,7 @@ from pathlib import Path
 from onnx_amp.errors import InputError
 from onnx_amp.files import same_file
 from onnx_amp.formats.plan import Plan
-from onnx_amp.graph.model import files_in
+from onnx_amp.graph.layout import files_in
 from onnx_amp.graph.save import with_data
 from onnx_amp.options.choices import PrecisionName
 from onnx_amp.options.documents import parse_document, read_json

@@ -141,7 +141,8 @@ def _parts(report: Report, were_run: Collection[str]) -> list[_Part]:
 
 
 def _name(model: str, graph: str) -> str:
-    return triton.model_name(f"{model}_{Path(graph).stem}" if graph else model)
+    part = graph.removeprefix("onnx/").rpartition(".")[0]
+    return triton.model_name(f"{model}_{part}" if graph else model)
 
 
 def _write(report: Report, part: _Part, config: _Config, layout: Layout, folder: Path) -> tuple[list[Path], list[str]]:
@@ -179,8 +180,8 @@ def _write(report: Report, part: _Part, config: _Config, layout: Layout, folder:
 
 def _preprocessing(report: Report, preprocessor: Preprocessor | None) -> Layout:
     """A folder's tokenizer and settings come along whatever the samples were, since its client has to decode."""
-    beside_graphs = Model.at(report.files["model"].path).companions
-    files: Layout = {path.name: path for path in beside_graphs if is_companion(path)}
+    model = Model.at(report.files["model"].path)
+    files: Layout = {model.place_in("", path).as_posix(): path for path in model.companions if is_companion(path)}
     if preprocessor and report.ingredients and (described := report.ingredients.preprocessing):
         files |= {**preprocessor_files(preprocessor, described), "preprocessing.json": described.to_json()}
     return {f"{_PREPROCESSING}/{name}": content for name, content in files.items()}

@@ -13,8 +13,9 @@ from onnx_amp.errors import BudgetError, InputError, UnavailableError
 from onnx_amp.execution.drivers import load_driver
 from onnx_amp.exporters.hub_files import files_fingerprint
 from onnx_amp.graph.interface import TensorSpec, input_specs
+from onnx_amp.graph.layout import files_in
 from onnx_amp.graph.load import ModelSource, load
-from onnx_amp.graph.model import Model, files_in
+from onnx_amp.graph.model import Model
 from onnx_amp.graph.save import with_data
 from onnx_amp.operations.bench import bench, tuned_shapes
 from onnx_amp.operations.beside_fp16 import competes_with_fp16
@@ -279,7 +280,7 @@ class Stages:
         """Several stages depend on each model, which may be gigabytes, so it is read once."""
         if self.cache and model.exists() and model not in self._digests:
             files = _files_of(model)  # in a folder, names matter too
-            self._digests[model] = files_fingerprint(files) if model.is_dir() else source_hash(files)
+            self._digests[model] = files_fingerprint(files, model) if model.is_dir() else source_hash(files)
         return self._digests.get(model)
 
     def _list(self, role: str, path: Path) -> None:

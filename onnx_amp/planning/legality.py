@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_amp.graph.dtypes import DTYPES
 from onnx_amp.graph.ops import RANDOM_OPS, op_of, ops
+from onnx_amp.graph.packed import Packed
 from onnx_amp.graph.signatures import signature_of, slots_for
 from onnx_amp.graph.walk import subgraphs
 from onnx_amp.options.choices import Precision, Target
@@ -28,7 +29,7 @@ _FIXED = {
 def obstacle(node: ir.Node, model: ir.Model, precision: Precision, target: Target) -> str | None:
     """Returns None if the node can run in `precision`."""
     op = op_of(node)
-    if op in _FIXED:
+    if op in _FIXED and not unpacks_weights(node):
         return _FIXED[op]
     if node.attributes and any(True for _ in subgraphs(node)):
         return "control flow keeps the types of its state; the nodes inside are planned on their own"
@@ -47,6 +48,12 @@ def obstacle(node: ir.Node, model: ir.Model, precision: Precision, target: Targe
     if signature_of(node, model.opset_imports) and target_lacks(target, node, opset, precision):
         return lack_reason(target, precision)
     return None
+
+
+def unpacks_weights(node: ir.Node) -> bool:
+    """Such a node may go low with the product that it feeds. A bias is left as it is."""
+    packed = Packed.of(node) if op_of(node) == "DequantizeLinear" else None
+    return packed is not None and packed.stored.dtype is not ir.DataType.INT32
 
 
 @cache

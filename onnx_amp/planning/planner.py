@@ -26,7 +26,7 @@ from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.analysis.proof import Prover
 from onnx_amp.formats.plan import Decision, Plan, Rule
 from onnx_amp.graph.dtypes import DTYPES, LOW_DTYPES
-from onnx_amp.graph.ops import CAST_OPS, LINEAR_OPS, MOVEMENT_OPS, SHAPE_OPS
+from onnx_amp.graph.ops import CAST_OPS, FUSED_POINTWISE, LINEAR_OPS, MOVEMENT_OPS, SHAPE_OPS
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.signatures import signature_of
 from onnx_amp.graph.walk import name_of, nodes_inside, present_inputs, through_branches
@@ -34,14 +34,16 @@ from onnx_amp.options.choices import IO, Accumulate, Level, Precision, Target
 from onnx_amp.options.declared import Policy
 from onnx_amp.planning.conflicts import target_conflicts
 from onnx_amp.planning.cures import free_overflow_fixes
+from onnx_amp.planning.fused import FUSED_ALLOW, fused_norm_risk
 from onnx_amp.planning.fusion import for_fusion
-from onnx_amp.planning.legality import obstacle
+from onnx_amp.planning.legality import obstacle, unpacks_weights
 from onnx_amp.planning.lists import ALLOW, FOLLOW, denial
 from onnx_amp.planning.overrides import resolve_overrides
 from onnx_amp.planning.patterns import counts, differences, extreme_constants, risky_products, sensitive_structures
 from onnx_amp.planning.propagation import Propagation
 from onnx_amp.planning.spans import Spans
 from onnx_amp.planning.targets import GUARDED_OPS, minds_a_cast
+from onnx_amp.planning.unpacking import for_unpacking
 
 FP32 = Precision.FP32
 
@@ -82,7 +84,7 @@ class Planner:
         self._lower_the_ways_of_named_ends()
         risks = risky_products(flow, macs, ranges or Ranges())
         self._apply_ranges_and_patterns(spans, risks)
-        self._apply_lists()
+        self._apply_lists(ranges or Ranges())
         Propagation(flow, self._decisions, self._low).run()
         if policy.target.covers(Target.TENSORRT) and not policy.weights_only and flow.of_type(["IsNaN"]):
             self._guarded = [block for block in attention_blocks(flow.nodes) if block.nan_guard]
@@ -105,6 +107,7 @@ class Planner:
             weights_only=self._policy.weights_only,
             nodes={},
         )
+        decisions |= {} if plan.weights_only else dict(for_unpacking(self.flow, decisions))
         decisions |= dict(for_fusion(self.flow, self._guarded, decisions, self._low))
         add_guards(self.flow, decisions, plan)
         for node in self.flow.of_type(LINEAR_OPS):
@@ -169,7 +172,7 @@ class Planner:
         verdicts: dict[object, tuple[bool, str | None]] = {}  # most nodes are like one that came before
         for node in self._open_nodes():
             types = [value and (type(value.type), value.dtype) for value in (*node.inputs, None, *node.outputs)]
-            kind = (self.flow.op[node], *node.attributes, *types)
+            kind = (self.flow.op[node], unpacks_weights(node), *node.attributes, *types)
             if kind not in verdicts:
                 verdicts[kind] = _has_low_tensor(node), self._obstacle(node)
             is_low, why = verdicts[kind]
@@ -207,24 +210,30 @@ class Planner:
         for node, reason in differences(self.flow, exact):
             self._decide(node, FP32, Rule.PATTERN, reason)
 
-    def _apply_lists(self) -> None:
+    def _apply_lists(self, ranges: Ranges) -> None:
         level, opsets = self._policy.level, self.flow.model.opset_imports
+        has_fused_kernels = self._policy.target is Target.ONNXRUNTIME
+        allowed, following = (ALLOW | FUSED_ALLOW, FOLLOW | FUSED_POINTWISE) if has_fused_kernels else (ALLOW, FOLLOW)
         for node in self._open_nodes():
             op = self.flow.op[node]
             only_stores_weights = self._policy.weights_only and op in ALLOW
-            if not only_stores_weights and (why := denial(node, level, opsets.get("", 0))):
-                self._decide(node, FP32, Rule.LIST, f"on the deny list: {why}")
-            elif op in ALLOW:
-                self._decide(node, self._low, Rule.LIST, "on the allow list")
-            elif node.domain or signature_of(node, opsets) is None:
+            if op not in allowed and op not in following and (node.domain or signature_of(node, opsets) is None):
                 self._decide(node, FP32, Rule.LEGALITY, "not an ONNX operator, so it is lowered only on request")
+            elif not only_stores_weights and (why := denial(node, level, opsets.get("", 0))):
+                self._decide(node, FP32, Rule.LIST, f"on the deny list: {why}")
+            elif op in allowed and (why := fused_norm_risk(node, self.flow, ranges, self._low)):
+                self._decide(node, FP32, Rule.RANGE, why)
+            elif op in allowed:
+                self._decide(node, self._low, Rule.LIST, "on the allow list")
+            elif op == "DequantizeLinear":
+                self._decide(node, FP32, Rule.PROPAGATION, "no 16-bit product reads the weights that it unpacks")
             elif level is Level.OD:
                 self._decide(node, FP32, Rule.PROPAGATION, "level OD lowers the allow list only")
             elif self.flow.is_embedding(node):
                 self._decide(node, self._low, Rule.LIST, "it reads an embedding table")
             elif level is Level.O2 and op != "Identity":
                 self._decide(node, self._low, Rule.LIST, "level O2 lowers all that is legal and not sensitive")
-            elif op not in FOLLOW:
+            elif op not in following:
                 self._decide(node, FP32, Rule.PROPAGATION, "on no list")
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.formats.plan import Decision, Rule, are_exact_shifts
 from onnx_amp.graph.ops import LINEAR_OPS
+from onnx_amp.graph.packed import unpacking_for
 from onnx_amp.graph.products import Product
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of
@@ -95,7 +96,8 @@ class Spans:
         # Scaling a weight is free, so weights go first; among equals, the larger operand.
         is_weight = [value in flow.constants for value in flow.inputs[node]]
         for index in sorted((0, 1), key=lambda index: (not is_weight[index], -operands[index].typical)):
-            allowed = self._allowed(operands[index])
+            # Packed weights are unpacked inside the product, so nothing may multiply them on the way.
+            allowed = range(1) if index and unpacking_for(node) else self._allowed(operands[index])
             shifts[index] = min(max(wanted - shifts[1 - index], allowed.start), allowed.stop - 1)
         pair = shifts[0], shifts[1]
         are_allowed = all(shift in self._allowed(span) for shift, span in zip(pair, operands, strict=True))

@@ -5,7 +5,7 @@ import math
 import onnx_ir as ir
 
 from onnx_amp.formats.plan import Decision
-from onnx_amp.graph.ops import LINEAR_OPS, RECURRENT_OPS, op_of, ops
+from onnx_amp.graph.ops import LINEAR_OPS, RECURRENT_OPS, of_onnx_runtime, op_of, ops
 from onnx_amp.graph.walk import nodes_inside
 from onnx_amp.options.choices import Precision, Target
 
@@ -27,14 +27,11 @@ _ONNXRUNTIME_HAS_BF16 = ops(
     "Gelu Gemm HardSigmoid HardSwish Identity IsInf IsNaN LayerNormalization MatMul Max Min Mod Mul Neg Pow ReduceSum "
     "Relu Reshape RMSNormalization RotaryEmbedding ScatterElements ScatterND Sigmoid Sign Slice Softmax Split Sqrt "
     "Squeeze Sub Sum Tanh Tile Transpose Trilu Unsqueeze Where"
-) | {
-    f"com.microsoft.{op}"
-    for op in ops(
-        "Attention BiasGelu FastGelu FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention MatMulBnb4 MatMulNBits "
-        "MoE MultiHeadAttention PagedAttention QMoE QuickGelu RotaryEmbedding SkipLayerNormalization "
-        "SkipSimplifiedLayerNormalization SparseAttention TransposeMatMul Trilu UnfoldTensor"
-    )
-}
+) | of_onnx_runtime(
+    "Attention BiasGelu FastGelu FusedMatMul GatherBlockQuantized Gelu GroupQueryAttention MatMulBnb4 MatMulNBits "
+    "MoE MultiHeadAttention PagedAttention QMoE QuickGelu RotaryEmbedding SkipLayerNormalization "
+    "SkipSimplifiedLayerNormalization SparseAttention TransposeMatMul Trilu UnfoldTensor"
+)
 # The planner leaves these alone, but they too load with a BF16 tensor. Constant and CastLike need no kernel.
 _ONNXRUNTIME_PASSES_BF16 = ops(
     "CastLike Constant If Loop Optional OptionalGetElement OptionalHasElement Scan SequenceAt SequenceConstruct Shape "

@@ -7,8 +7,9 @@
 5. Give every tensor its type, with one Cast for each value and type.
 6. Ask for FP32 accumulators, with Casts that step 5 would have undone.
 7. Quantise activations, which are FP16 by now.
+8. Mend what TensorRT cannot read. That is exact, and changes nodes that the plan knows, so it comes last.
 
-A plan with `weights_only` narrows the weights in place of steps 5 to 7.
+A plan with `weights_only` narrows the weights in place of steps 5 to 8.
 """
 
 from collections import defaultdict
@@ -30,11 +31,13 @@ from onnx_amp.graph.walk import (
     subgraphs,
     through_branches,
 )
+from onnx_amp.options.choices import Target
 from onnx_amp.rewrite.accumulators import widen_accumulator
 from onnx_amp.rewrite.editor import Editor, redirect, replace_output
 from onnx_amp.rewrite.equalise import equalise
 from onnx_amp.rewrite.guards import guard
 from onnx_amp.rewrite.quantise import quantise_activations, quantise_weights
+from onnx_amp.rewrite.readable import make_readable
 from onnx_amp.rewrite.rescale import rescale
 from onnx_amp.rewrite.weights import converted, replace_constant
 
@@ -59,6 +62,8 @@ def apply_plan(model: ir.Model, plan: Plan) -> None:
     for node in (node for node, decision in decisions.items() if decision.fp32_accumulator):
         widen_accumulator(editor, node)
     quantise_activations(editor, quantised, equalised)
+    if plan.target.covers(Target.TENSORRT):
+        make_readable(editor)
 
 
 def _rescale_and_guard(editor: Editor, decisions: dict[ir.Node, Decision]) -> dict[ir.Node, Decision]:
@@ -173,6 +178,8 @@ def _retype_at_source(value: ir.Value, dtype: ir.DataType, constant: ir.TensorPr
         replace_constant(value, converted(constant, dtype))
     elif producer and op_of(producer) == "Cast":
         producer.attributes.add(ir.AttrInt64("to", int(dtype)))
+    elif producer and op_of(producer) == "DequantizeLinear":
+        producer.attributes.pop("output_dtype", None)  # Its result then has the type of its scales.
     elif producer and op_of(producer) == "ConstantOfShape":
         producer.attributes.add(ir.AttrTensor("value", converted(fill_of(producer), dtype)))
 

@@ -4,26 +4,27 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from onnx_amp.graph.constants import constant_behind, constant_of
+from onnx_amp.graph.constants import constant_behind
 from onnx_amp.graph.eight_bit import Rounded, rounding_behind
 from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.ops import op_of
+from onnx_amp.graph.packed import Packed
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.products import Product
 from onnx_amp.graph.types import forget_inferred_types
-from onnx_amp.graph.walk import all_nodes, graph_of, name_of, present_inputs
+from onnx_amp.graph.walk import all_nodes, present_inputs
 from onnx_amp.rewrite.editor import Editor
 from onnx_amp.rewrite.equalise import Divisors, Factors, multiply_constants
+from onnx_amp.rewrite.weights import unpack
 
 
 def dequantised(source: ModelSource) -> ir.Model:
     """Returns a copy whose layers read their activations as they are, and their rounded weights as floats."""
     model = prepare(source).model
     editor = Editor(model)
-    for node in (node for node in editor.nodes if op_of(node) == "DequantizeLinear"):
-        if (weights := _as_floats(node)) is not None:
-            [result] = node.outputs
-            result.replace_all_uses_with(editor.initializer(weights, name_of(result), graph_of(result)))
+    for packed in filter(None, map(Packed.of, editor.nodes)):
+        if len(packed.scales.shape) < 2:  # Weights in blocks are unpacked inside a 16-bit product anyway.
+            unpack(editor, packed)
     factors: Factors = {}
     for node in all_nodes(model.graph):
         for index, value in enumerate(node.inputs):
@@ -33,23 +34,6 @@ def dequantised(source: ModelSource) -> ir.Model:
     RemoveUnusedNodesPass()(model)
     forget_inferred_types(model)
     return model
-
-
-def _as_floats(restoring: ir.Node) -> ir.TensorProtocol | None:
-    """Weights in blocks stay as they are, since they are unpacked inside a 16-bit product anyway."""
-    [result], given = restoring.outputs, present_inputs(restoring)
-    parts, dtype = [part for part in map(constant_of, given) if part is not None], result.dtype
-    if len(parts) < len(given) or len(parts[1].shape) > 1 or dtype is None or result.is_graph_output():
-        return None
-    stored, scales, *zeros = parts
-    shape = (-1, *[1] * _axes_after(restoring.attributes.get_int("axis", 1), stored)) if scales.size > 1 else ()
-
-    def restored() -> ir.TensorProtocol:
-        zero = sum(each.numpy().astype(np.float32).reshape(shape) for each in zeros)
-        steps = stored.numpy().astype(np.float32) - zero
-        return ir.Tensor(np.asarray(steps * scales.numpy().reshape(shape), dtype.numpy()))
-
-    return ir.LazyTensor(restored, dtype, ir.Shape(stored.shape.numpy()))
 
 
 def _read_unrounded(node: ir.Node, index: int, rounded: Rounded, factors: Factors) -> None:

@@ -1,13 +1,18 @@
 """Small graph edits that keep the model sorted, uniquely named and with its interface intact."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike, NDArray
 
 from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.names import Names
 from onnx_amp.graph.walk import all_nodes, all_values, graph_of, name_of
+
+Operand = ir.Value | NDArray[Any] | np.generic
+_FIRST_OPSET_WITH_AXES_AS_INPUTS = 18
 
 
 class Editor:
@@ -92,6 +97,34 @@ class Editor:
         """Puts `new`, which is computed from `old`, in its place for `readers` and in name."""
         redirect(readers, new)
         self.hand_over(old, new, suffix)
+
+
+class Writer:
+    """Adds nodes in order, just before a node or just after it. An operand that is an array becomes a constant."""
+
+    def __init__(self, editor: Editor, node: ir.Node, *, is_after: bool = False) -> None:
+        assert isinstance(node.graph, ir.Graph)
+        self._editor, self._graph, self._node = editor, node.graph, node
+        self._last = node if is_after else None
+
+    def __call__(
+        self, op: str, *operands: Operand | None, dtype: ir.DataType = FLOAT, name: str = "", **settings: Any
+    ) -> ir.Value:
+        inputs = [each if isinstance(each, ir.Value) else self.constant(each) for each in operands if each is not None]
+        added = self._editor.node(op, inputs, f"{self._node.name}_{name or op}", dtype, **settings)
+        if self._last:
+            self._graph.insert_after(self._last, added)
+            self._last = added
+        else:
+            self._graph.insert_before(self._node, added)
+        return added.outputs[0]
+
+    def constant(self, content: ArrayLike) -> ir.Value:
+        return self._editor.initializer(ir.Tensor(np.asarray(content)), f"{self._node.name}_constant", self._graph)
+
+    def reduced(self, op: str, value: ir.Value, axis: int) -> ir.Value:
+        is_input = self._editor.model.opset_imports[""] >= _FIRST_OPSET_WITH_AXES_AS_INPUTS
+        return self(op, value, np.array([axis])) if is_input else self(op, value, axes=[axis])
 
 
 def redirect(readers: Iterable[tuple[ir.Node, int]], new: ir.Value) -> None:

@@ -16,7 +16,8 @@ from onnx_amp.graph.names import make_names_unique
 from onnx_amp.graph.ops import RECURRENT_OPS, op_of
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.walk import all_nodes, graph_of, name_of
-from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.editor import Editor, Writer
+from onnx_amp.rewrite.fused import WRITTEN_OUT, write_out
 
 _DOMAIN = "onnx_amp.definitions"
 _INT64 = ir.DataType.INT64
@@ -37,13 +38,15 @@ def expanded(model: ir.Model) -> ir.Model:
             _store_squares_of(editor := editor or Editor(model), node)
         elif op in RECURRENT_OPS and not is_unmeasurable(node, model.opset_imports[""]):
             _unroll(editor := editor or Editor(model), node)
+        elif op in WRITTEN_OUT and not is_unmeasurable(node, model.opset_imports.setdefault("", 18)):
+            write_out(editor := editor or Editor(model), node, _dtype(node))
     return model
 
 
 def unmeasured(model: ir.Model) -> list[str]:
     """Returns the 16-bit op types that the emulator computes in FP32 inside, although a kernel may not."""
     opset = model.opset_imports.get("", 0)
-    return sorted({op_of(node) for node in _low_nodes(model) if node.domain or is_unmeasurable(node, opset)})
+    return sorted({op_of(node) for node in _low_nodes(model) if is_unmeasurable(node, opset)})
 
 
 def _low_nodes(model: ir.Model) -> list[ir.Node]:
@@ -134,29 +137,22 @@ def _scan(editor: Editor, node: ir.Node, direction: int, is_backwards: int) -> i
     graph, dtype, name = node.graph, _dtype(node), name_of(node)
     assert isinstance(graph, ir.Graph)
 
-    def integers(*numbers: int) -> ir.Value:
-        return editor.initializer(ir.Tensor(np.array(numbers, np.int64)), f"{name}_index", graph)
-
-    def add(op: str, inputs: list[ir.Value], kind: ir.DataType = dtype, **settings: int) -> ir.Value:
-        graph.insert_before(node, added := editor.node(op, inputs, f"{name}_{op}", kind, **settings))
-        return added.outputs[0]
-
-    sequence, parameters = node.inputs[0], dict(enumerate(node.inputs))
+    sequence, parameters, write = node.inputs[0], dict(enumerate(node.inputs)), Writer(editor, node)
     weights, recurrence, bias, _, *starts, peepholes = [
-        add("Gather", [value, integers(direction)]) if (value := parameters.get(place)) else None
+        write("Gather", value, np.array([direction]), dtype=dtype) if (value := parameters.get(place)) else None
         for place in range(1, 8)
     ]
     assert sequence is not None and recurrence is not None
     batch, width = (
-        add("Gather", [add("Shape", [value], _INT64), integers(axis)], _INT64)
+        write("Gather", write("Shape", value, dtype=_INT64), np.array([axis]), dtype=_INT64)
         for value, axis in ((sequence, 1), (recurrence, 2))
     )
-    zeros = add("ConstantOfShape", [add("Concat", [integers(1), batch, width], _INT64, axis=0)], ir.DataType.FLOAT)
+    zeros = write("ConstantOfShape", write("Concat", np.array([1]), batch, width, dtype=_INT64, axis=0))
     starts = starts[: 2 if node.op_type == "LSTM" else 1]
 
     before, after = ([editor.value(f"{name}_{when}", dtype) for _ in starts] for when in ("before", "state"))
     row = editor.value(f"{name}_row", dtype)
-    one_step = editor.node("Expand", [row, integers(1, 1, 1)], f"{name}_step", dtype)
+    one_step = editor.node("Expand", [row, write.constant([1, 1, 1])], f"{name}_step", dtype)
     settings = {key: each for key, each in node.attributes.items() if key != "direction"}
     if functions := list(node.attributes.get_strings("activations", ())):
         count = {"GRU": 2, "LSTM": 3, "RNN": 1}[node.op_type]

@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 from onnx_amp.graph.casting import cast_flat
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.ops import op_of
+from onnx_amp.graph.packed import Packed
 from onnx_amp.graph.tensors import STREAMED_BYTES, Bytes, StreamedTensor
+from onnx_amp.graph.walk import graph_of, name_of, present_inputs, remove_if_unused
+from onnx_amp.rewrite.editor import Editor, redirect
 
 
 def converted(tensor: ir.TensorProtocol, dtype: ir.DataType, factor: float = 1.0) -> ir.TensorProtocol:
@@ -34,6 +37,15 @@ def converted(tensor: ir.TensorProtocol, dtype: ir.DataType, factor: float = 1.0
         return convert(tensor.read(first, last).view(source.numpy())).view(np.uint8)
 
     return StreamedTensor(read, tensor, dtype)
+
+
+def unpack(editor: Editor, packed: Packed) -> None:
+    """Replaces packed weights by the floats that they stand for."""
+    [result], parts = packed.node.outputs, present_inputs(packed.node)
+    if result.dtype and not result.is_graph_output():
+        redirect(result.uses(), editor.initializer(packed.unpacked(result.dtype), name_of(result), graph_of(result)))
+        for value in dict.fromkeys([result, *parts]):
+            remove_if_unused(value)
 
 
 def share_integer_constants(model: ir.Model) -> None:

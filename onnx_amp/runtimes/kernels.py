@@ -1,6 +1,7 @@
 """Runs one node at a time on ONNX Runtime's CPU provider, for code that needs to see or change every tensor."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
+from onnx_amp.graph.dtypes import FLOAT, LOW_DTYPES
 from onnx_amp.graph.ops import MAC_OPS
+from onnx_amp.graph.signatures import signature_of
 from onnx_amp.graph.walk import captured_by, name_of
 from onnx_amp.runtimes.cpu import cpu_options, pin_seeds
 from onnx_amp.runtimes.sessions import cause_of
@@ -71,6 +74,31 @@ class Kernels:
         if node.op_type not in MAC_OPS:
             options.intra_op_num_threads = 1  # Each session has threads of its own, and those of a scatter may race.
         return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def has_kernel(node: ir.Node, model: ir.Model) -> bool:
+    """Returns whether the CPU provider has the operator, in FP32. A node that is itself at fault has a kernel."""
+    if signature_of(node, model.opset_imports) is None:
+        return False
+    alone, graph = _anonymous(node), onnx.GraphProto(name="node")
+    for values, names, ends in (node.inputs, alone.input, graph.input), (node.outputs, alone.output, graph.output):
+        for value in values:
+            names.append(f"#{len(alone.input) + len(alone.output)}" if value and value.name else "")
+            if value and value.name:
+                dtype = FLOAT if value.dtype is None or value.dtype in LOW_DTYPES else value.dtype
+                ends.append(onnx.helper.make_tensor_value_info(names[-1], dtype, None))
+    graph.node.append(alone)
+    imports = [onnx.helper.make_opsetid(*each) for each in model.opset_imports.items()]
+    return _loads(onnx.helper.make_model(graph, opset_imports=imports, ir_version=model.ir_version).SerializeToString())
+
+
+@cache
+def _loads(model: bytes) -> bool:
+    try:
+        ort.InferenceSession(model, cpu_options(), providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no narrower base.
+        return "NOT_IMPLEMENTED" not in str(error)
+    return True
 
 
 def reads(node: ir.Node) -> list[ir.Value | None]:

@@ -44,7 +44,7 @@ class Matched:
 
 
 def required(inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
-    return [spec for spec in inputs if not spec.has_default]
+    return [spec for spec in inputs if not (spec.has_default or spec.is_optional)]
 
 
 def channel_axis(feed: NDArray[Any]) -> int | None:

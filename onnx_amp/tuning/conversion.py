@@ -94,7 +94,7 @@ class Conversion:
                 raise InputError(
                     f"The plan was made for a different graph than {prepared.label}'s. Make a new one with --save-plan."
                 )
-            source = retarget(prepared, policy, samples, opset=replayed.opset if replayed else None)
+            source = retarget(prepared, policy, samples, replayed)
             with collector_paused():
                 flow = Dataflow(source.prepared.model, driver.links)
             self.graphs[name] = Graph(source.prepared, structure, flow, source.mixed, source.opset)

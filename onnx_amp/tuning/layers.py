@@ -35,12 +35,15 @@ class Layers:
         self._macs = conversion.macs
         found, reasons = self._quantisable(fp16, scheme, is_replayed=not conversion.can_search)
         self.seen, self.held_out = split_for_scales(reference, {each.node for own in found.values() for each in own})
-        histograms = measure_histograms(reference, found, self.seen)
+        ran = {
+            graph: [layer for layer in own if layer.node.outputs[0].name in reference.ranges[graph].tensors]
+            for graph, own in found.items()
+        }
+        histograms = measure_histograms(reference, ran, self.seen)
         self._layers: dict[str, Layer] = {}
         self._scales, self._before_steps = {}, set[str]()
-        for graph, own in found.items():
-            ran = [layer for layer in own if layer.node.outputs[0].name in reference.ranges[graph].tensors]
-            measured = [layer for layer in ran if histograms[graph][layer.reads].rows]
+        for graph, own in ran.items():
+            measured = [layer for layer in own if histograms[graph][layer.reads].rows]
             self._scales[graph] = Scales(measured, histograms[graph], scheme)
             self._layers |= {qualified(graph, name_of(layer.node)): layer for layer in measured}
             # No gradient passes a step, and the errors of 8 bits are sure to cross one.

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_amp import progress
 from onnx_amp.analysis.dataflow import Dataflow, reach
+from onnx_amp.execution.runnable import runnable
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
@@ -117,7 +118,8 @@ class Predictor:
     @cached_property
     def _sensitivities(self) -> Mapping[str, Sensitivity]:
         linked = {output for output, _ in self._reference.driver.links.pairs}
-        return {name: Sensitivity(graph.lean, linked, self._most_work) for name, graph in self._graphs.items()}
+        models = {name: runnable(graph.lean) for name, graph in self._graphs.items()}
+        return {name: Sensitivity(model, linked, self._most_work) for name, model in models.items()}
 
     def _work(self, graph: str, feeds: Arrays) -> float:
         """The multiply-accumulates were counted on the largest sample."""

@@ -7,14 +7,17 @@ import onnx_ir as ir
 
 from onnx_amp import progress
 from onnx_amp.errors import InputError
+from onnx_amp.execution.runnable import runnable
+from onnx_amp.formats.plan import Plan
 from onnx_amp.formats.scheme import Scheme
 from onnx_amp.graph.batchnorms import fold_batchnorms
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import LOW_DTYPES
 from onnx_amp.graph.eight_bit import eight_bit_in
 from onnx_amp.graph.interface import input_specs
-from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, op_of
+from onnx_amp.graph.ops import CAST_OPS, FUSED_PRODUCTS, MAC_OPS, op_of
 from onnx_amp.graph.opset import FIRST_BF16_OPSET, opset_for_bf16, upgrade
+from onnx_amp.graph.packed import FIRST_OPSET_WITH_16_BIT_SCALES, unpacking_for
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.summary import low_precision_of, precision_of
 from onnx_amp.graph.walk import all_nodes
@@ -55,11 +58,16 @@ def refuse_training_graph(model: ir.Model, label: str) -> None:
             )
 
 
-def retarget(prepared: Prepared, policy: Policy, samples: Samples | None, *, opset: int | None = None) -> Retargeted:
-    """`opset` is a replayed plan's. `prepared` is changed, and gains the warnings."""
+def retarget(prepared: Prepared, policy: Policy, samples: Samples | None, replayed: Plan | None) -> Retargeted:
+    """`prepared` is changed, and gains the warnings."""
     model, wanted = prepared.model, policy.precision.floats
     has = low_precision_of(model)
     if scheme := policy.precision.scheme:
+        if eight_bit_in(model):
+            raise InputError(f"{prepared.label} has 8-bit layers already. Quantise its FP32 or 16-bit source.")
+        if has is not Precision.FP32:
+            prepared.warnings.append(f"The model is {has.name}, so it was widened to FP32 and planned afresh.")
+            widen(model, keep_interface=True)
         return _for_eight_bits(prepared, scheme, samples)
     if wanted is Precision.FP32:
         if has is Precision.FP32:
@@ -80,23 +88,22 @@ def retarget(prepared: Prepared, policy: Policy, samples: Samples | None, *, ops
             f"The model is already mixed {has.name}, so it is rounded twice. Start from FP32 if you can."
         )
         widen(model, keep_interface=policy.io is not IO.LOW)
-    if wanted is Precision.BF16 and "" in model.opset_imports:
-        return _with_bf16_opset(prepared, policy, samples, opset)
+    opset = (replayed.opset or 0) if replayed else _opset_for(model, policy)
+    if opset > model.opset_imports.get("", opset):
+        return _at_opset(prepared, wanted, samples, opset)
     return Retargeted(prepared)
 
 
 def _computes_low(model: ir.Model) -> bool:
     """Stored weights and a Cast down and back are 16-bit too, but do not make a model a converted one."""
     nodes = [node for node in all_nodes(model.graph) if op_of(node) not in CAST_OPS | {"Constant"}]
-    layers = [node for node in nodes if op_of(node) in MAC_OPS]
+    layers = [node for node in nodes if op_of(node) in MAC_OPS | FUSED_PRODUCTS]
     return any(precision_of(node) in (Precision.FP16, Precision.BF16) for node in layers or nodes)
 
 
 def _for_eight_bits(prepared: Prepared, scheme: Scheme, samples: Samples | None) -> Retargeted:
     """A BatchNorm between two quantised layers would be a kernel of its own, so it is folded."""
     model, current = prepared.model, prepared.model.opset_imports.get("", scheme.least_opset)
-    if low_precision_of(model) is not Precision.FP32 or eight_bit_in(model):
-        raise InputError(f"{prepared.label} has 16-bit or 8-bit parts already. Quantise its FP32 source.")
     with progress.task("Preparing for 8 bits"):
         changed, changes = prepared.copy(), []
         if folded := fold_batchnorms(changed.model):
@@ -110,22 +117,26 @@ def _for_eight_bits(prepared: Prepared, scheme: Scheme, samples: Samples | None)
     return Retargeted(changed, opset=scheme.least_opset if current < scheme.least_opset else None)
 
 
-def _with_bf16_opset(prepared: Prepared, policy: Policy, samples: Samples | None, opset: int | None) -> Retargeted:
-    current = prepared.model.opset_imports[""]
-    lowered = {op_of(node) for node in all_nodes(prepared.model.graph) if precision_of(node)} & (ALLOW | FOLLOW)
-    opset = opset or opset_for_bf16(() if policy.weights_only else lowered, current)
-    if opset <= current:
-        return Retargeted(prepared)
+def _opset_for(model: ir.Model, policy: Policy) -> int:
+    """Returns the oldest opset at which the nodes that matter can go low."""
+    is_bf16, nodes = policy.precision.floats is Precision.BF16, [] if policy.weights_only else all_nodes(model.graph)
+    least = FIRST_OPSET_WITH_16_BIT_SCALES if any(map(unpacking_for, nodes)) else 0
+    lowered = {op_of(node) for node in nodes if is_bf16 and precision_of(node)} & (ALLOW | FOLLOW)
+    return max(least, opset_for_bf16(lowered, model.opset_imports.get("", 0))) if is_bf16 else least
+
+
+def _at_opset(prepared: Prepared, wanted: Precision, samples: Samples | None, opset: int) -> Retargeted:
+    current, name = prepared.model.opset_imports[""], wanted.name
     try:
         with progress.task(f"Moving to opset {opset}"):
             upgraded = upgrade(prepared, opset)
             outcome = _compare_answers(prepared.model, upgraded.model, samples, f"the opset moved to {opset}")
     except InputError as error:
-        if current < FIRST_BF16_OPSET:
+        if wanted is Precision.BF16 and current < FIRST_BF16_OPSET:
             raise InputError(f"BF16 needs opset {FIRST_BF16_OPSET} or later. {error}") from error
-        prepared.warnings.append(f"{str(error).rstrip('.')}. Operators that lack BF16 at opset {current} stay FP32.")
+        prepared.warnings.append(f"{str(error).rstrip('.')}. Operators that lack {name} at opset {current} stay FP32.")
         return Retargeted(prepared)
-    upgraded.warnings.append(f"BF16 needs opset {opset}, so the model was moved there from {current}. {outcome}")
+    upgraded.warnings.append(f"{name} needs opset {opset}, so the model was moved there from {current}. {outcome}")
     return Retargeted(upgraded, opset=opset)
 
 
@@ -134,12 +145,12 @@ def _compare_answers(before: ir.Model, after: ir.Model, samples: Samples | None,
     try:
         samples = samples or open_samples("random", input_specs(before))
         sample = samples.loaders[0]()
-        with CpuRunner(emulate(before)) as runner:
+        with CpuRunner(emulate(runnable(before))) as runner:
             expected = runner.infer(sample.feeds)
     except InputError:
         return "It passes the checker, but could not be run to compare its answers: give --data."
     comparison = Comparison(Budget(_UPGRADE_DRIFT), brief=True)
-    with CpuRunner(emulate(after), label=f"the model with {change}") as runner:
+    with CpuRunner(emulate(runnable(after, like=before)), label=f"the model with {change}") as runner:
         comparison.add(sample, expected, runner.infer(sample.feeds))
     if not (result := comparison.finish(runner.name, samples)).passed:
         raise InputError(f"With {change}, the model changes its answers (drift {number(result.drift)}).")

@@ -3,13 +3,12 @@
 import warnings
 from typing import NamedTuple
 
-import onnx_ir as ir
-
 from onnx_amp import progress
 from onnx_amp.errors import InputError
 from onnx_amp.graph.check import find_faults, new_faults
 from onnx_amp.graph.cost import count_macs
 from onnx_amp.graph.load import load, open_model
+from onnx_amp.graph.maps import to_proto
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.summary import Summary, summarize
 from onnx_amp.metrics import Validation
@@ -34,7 +33,7 @@ def judge_baseline(judge: Judge) -> Baseline:
         with progress.task("Converting with onnxconverter-common"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # one for each value that it clamps
             converted = {
-                name: convert_float_to_float16(ir.to_proto(load(source)), keep_io_types=True)
+                name: convert_float_to_float16(to_proto(load(source)), keep_io_types=True)
                 for name, source in sources.items()
             }
     except Exception as error:

@@ -50,6 +50,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         self, driver: Driver, graphs: Mapping[str, ir.Model], samples: Samples, settings: ReferenceSettings
     ) -> None:
         super().__init__(driver, graphs, samples, settings)
+        graphs = self.graphs
         self._inputs, self._last = input_specs(graphs[driver.first]), graphs[driver.last]
         self._outputs: list[dict[str, Any]] = []
         self._draws: list[dict[str, Any]] = []

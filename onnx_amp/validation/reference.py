@@ -4,23 +4,26 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_amp.errors import UnavailableError
 from onnx_amp.execution.driver import Driver
 from onnx_amp.execution.emulator import EMULATION_NOTE
 from onnx_amp.execution.observers import FeedObserver, FirstAndLastFeeds, Observer, ShapeObserver
 from onnx_amp.execution.ranges import RangeObserver
+from onnx_amp.execution.runnable import Cut
 from onnx_amp.execution.session import ObservedSession, Session
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import hub_preprocessor
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.graph.cost import counted_tensors
 from onnx_amp.graph.interface import input_specs
+from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Budget, Comparison, Validation
@@ -28,6 +31,7 @@ from onnx_amp.options.choices import TaskName
 from onnx_amp.options.declared import RolloutOptions
 from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.runner import Arrays, Candidate, Runner
+from onnx_amp.runtimes.tensorrt.manifest import is_engine
 from onnx_amp.samples import Data, Sample, Samples, open_samples
 from onnx_amp.samples.stored import Spool, recalled
 from onnx_amp.validation.evidence import Size
@@ -89,7 +93,10 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         self, driver: DriverT, graphs: Mapping[str, ir.Model], samples: Samples, settings: ReferenceSettings
     ) -> None:
         """`graphs` are the driver's, prepared. They are not changed."""
-        self.driver, self.graphs, self.samples, self._settings = driver, graphs, samples, settings
+        self.driver, self.samples, self._settings = driver, samples, settings
+        self._cuts = {name: cut for name, graph in graphs.items() if (cut := Cut.of(graph))}
+        self.graphs = {**graphs, **{name: cut.of_a_copy(graphs[name]) for name, cut in self._cuts.items()}}
+        """These are the parts of them that can run."""
         self._spool = Spool()
         self._stress_outputs: list[Any] = []
         self._undefined: set[str] = set()
@@ -149,7 +156,9 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
             opened: AbstractContextManager[Session] = nullcontext(known.session)  # Nothing has to be loaded.
         else:
             feeds = partial(self._feeds_of, indices=indices, stress=hard)
-            opened = Session({name: open_runner(each, feeds(name)) for name, each in candidates.items()})
+            opened = Session(
+                {name: open_runner(self._cut(name, each), feeds(name)) for name, each in candidates.items()}
+            )
         with opened as session, self._while_judging:
             validation = Validation(runtime=session.name, data=self.samples.subset(indices).description, samples=0)
             if indices:
@@ -165,7 +174,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
             stress_judge.judge(validation, hard if validation.passed or not gives_up else [], replay)
         if known and validation.excess_on_samples == math.inf:  # Only a run shows an overflow inside the graph.
             known.by_sample.clear()
-        validation.checks += self._uncovered
+        validation.checks += [*self._uncovered, *(check for cut in self._cuts.values() for check in cut.unjudged)]
         validation.emulated = session.is_emulated
         self._add_remarks(validation, indices, brief=brief)
         if session.is_emulated:
@@ -211,6 +220,17 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
 
     def _own_observers(self, graph: str) -> Sequence[Observer]:
         return ()
+
+    def _cut(self, graph: str, candidate: Candidate) -> Candidate:
+        if graph not in self._cuts:
+            return candidate
+        if not isinstance(candidate, Prepared) and is_engine(candidate):
+            raise UnavailableError(
+                "An engine gives only its last outputs, which the FP32 model cannot compute on the CPU. "
+                "Validate the engine's ONNX model, which is judged as far as it runs."
+            )
+        prepared = candidate if isinstance(candidate, Prepared) else prepare(candidate)
+        return replace(prepared, model=self._cuts[graph].of_a_copy(prepared.model))
 
     def _observed_by(self, observers: Mapping[str, Sequence[Observer]]) -> ObservedSession:
         graphs = {name: ReferenceOutputs._widened(self, name) for name in self.graphs}

@@ -19,7 +19,7 @@ import pytest
 from onnx_amp.errors import InputError
 from onnx_amp.graph.dtypes import DTYPES
 from onnx_amp.graph.load import load
-from onnx_amp.graph.ops import SHAPE_OPS
+from onnx_amp.graph.ops import FUSED_NORMS, FUSED_POINTWISE, FUSED_PRODUCTS, SHAPE_OPS
 from onnx_amp.graph.signatures import lookup
 from onnx_amp.operations.convert import convert
 from onnx_amp.options.choices import Precision, Target
@@ -182,3 +182,11 @@ def test_what_is_said_to_load_in_bf16_has_a_kernel_in_every_release(releases):
     said = [op for op, node in nodes.items() if onnxruntime_loads_in_bf16(node)]
     assert "com.microsoft.FastGelu" in said
     assert not [op for op in said for each in releases if "tensor(bfloat16)" not in str(each.kernels.get(op))]
+
+
+def test_the_fused_operators_that_go_to_fp16_have_a_kernel_in_every_release(releases):
+    def on_cuda(release, op):
+        return [types for is_cuda, _, _, types in release.kernels.get(op, ()) if is_cuda]
+
+    fused = FUSED_PRODUCTS | FUSED_NORMS | FUSED_POINTWISE
+    assert not [op for op in fused for each in releases if "tensor(float16)" not in str(on_cuda(each, op))]

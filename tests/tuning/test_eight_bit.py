@@ -182,7 +182,11 @@ def test_rare_large_values_are_clipped():
         (perceptron, {}, "needs samples"),
         (perceptron, {"data": ROWS, "target": "onnxruntime"}, "is for TensorRT"),
         (perceptron, {"data": ROWS, "state": "y=x"}, "a stream of 16 steps or more"),
-        (lambda: onnx_amp.convert(perceptron()).model, {"data": ROWS}, "Quantise its FP32 source"),
+        (
+            lambda: onnx_amp.convert(perceptron(), precision="int8", data=ROWS).model,
+            {"data": ROWS},
+            "8-bit layers already",
+        ),
     ],
 )
 def test_what_cannot_be_quantised_is_refused(model, options, message):

@@ -144,7 +144,7 @@ def test_what_cannot_be_done_with_a_folder_is_refused_and_nothing_is_lost(tmp_pa
     assert {path: path.read_bytes() for path in source.iterdir()} == before
     with pytest.raises(onnx_amp.InputError, match="has no decoder_model"):
         onnx_amp.validate(source, encoder_decoder(tmp_path / "merged", separate=False), PROMPTS)
-    (source / "decoder_model_int8.onnx").write_bytes(before[source / "decoder_model.onnx"])
+    (source / "decoder_model_copy.onnx").write_bytes(before[source / "decoder_model.onnx"])
     with pytest.raises(onnx_amp.InputError, match="work together"):
         onnx_amp.convert(source)
 

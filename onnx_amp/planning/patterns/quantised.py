@@ -5,10 +5,8 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow, reach
-from onnx_amp.graph.eight_bit import DEQUANTIZERS
-from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, RESHAPE_OPS, ops
-
-_QUANTIZERS = ops("QuantizeLinear com.microsoft.QuantizeLinear")
+from onnx_amp.graph.eight_bit import DEQUANTIZERS, QUANTIZERS
+from onnx_amp.graph.ops import CAST_OPS, MAC_OPS, RESHAPE_OPS
 
 
 def integer_products(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
@@ -38,6 +36,6 @@ def quantised_layers(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
     ]
     before = reach(layers, flow.producers, dequantised.__contains__)
     fed = set(reach([*layers, *dequantised], flow.consumers_except(MAC_OPS)))
-    after = reach(flow.of_type(_QUANTIZERS), flow.producers, lambda node: node in fed and flow.op[node] not in MAC_OPS)
+    after = reach(flow.of_type(QUANTIZERS), flow.producers, lambda node: node in fed and flow.op[node] not in MAC_OPS)
     for node in *before, *after:
         yield node, "it is quantised, and a Cast would stop it from running in integers"

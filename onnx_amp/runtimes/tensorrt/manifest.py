@@ -37,7 +37,7 @@ def engine_for(graph: str, output: StrPath) -> Path:
 
     A lone model's graph has no name, and its engine is `output` itself.
     """
-    return Path(output, f"{Path(graph).stem}.engine") if graph else Path(output)
+    return Path(output, graph).with_suffix(".engine") if graph else Path(output)
 
 
 def with_manifest(engine: StrPath | None) -> list[Path]:
