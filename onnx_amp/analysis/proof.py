@@ -165,7 +165,8 @@ class Prover:
     def _quantised(self, plan: Plan) -> Doubt | None:
         if plan.scheme is None:
             return None
-        nodes = (node for node in self._flow.nodes if plan.nodes[name_of(node)].quantisation)
+        decisions = ((node, plan.nodes[name_of(node)]) for node in self._flow.nodes)
+        nodes = (node for node, each in decisions if each.quantisation and each.quantisation.activation)
         why = f"the bounds do not allow for rounding to {plan.scheme.bits} bits"
         return next((Doubt(tensor=name_of(node.outputs[0]), why=why) for node in nodes), None)
 

@@ -98,6 +98,21 @@ class Decision:
         return self.precision is not None and self.precision is not Precision.FP32
 
     @property
+    def weight_shift(self) -> int:
+        return self.shifts[1] if self.shifts else 0
+
+    @property
+    def packing(self) -> Scheme | None:
+        """Returns the scheme of the weights, in a layer that only stores them so and computes in FP16."""
+        return self.quantisation.weights if self.quantisation and not self.quantisation.activation else None
+
+    @property
+    def stored_as(self) -> str | None:
+        """Returns the name of the narrowest format that the node reads."""
+        scheme = self.quantisation and (self.quantisation.weights or self.quantisation.activation)
+        return scheme.name if scheme else self.precision
+
+    @property
     def is_protected(self) -> bool:
         """Returns whether it is FP32 for the sake of accuracy, so that an engine must not compute it in 16 bits."""
         return self.precision is Precision.FP32 and self.rule in _PROTECTING
@@ -111,7 +126,7 @@ class Plan(BaseModel):
     """This is the fingerprint of the source graph's structure. Retrained weights keep it."""
     precision: Precision
     scheme: SpeltScheme | None = None
-    """This scheme was asked for, if nodes may have a `quantisation`. BatchNorm is then folded first."""
+    """This scheme was asked for, if nodes may have a `quantisation`. Unless it is for weights, BatchNorm is folded."""
     weights: str | None = None
     """This is the fingerprint of the weights that the activations' scales were measured with."""
     target: Target = Target.TENSORRT
@@ -119,6 +134,7 @@ class Plan(BaseModel):
     io_names: list[str] = []
     """These inputs and outputs take the precision, although `io` keeps the others."""
     weights_only: bool = False
+    """The weights are stored in `precision`, and all computing is FP32."""
     opset: int | None = None
     """The model is upgraded to this opset first, where the precision needs a newer one."""
     nodes: dict[str, Decision]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 LEAST_TOKEN_PEAK = 2.0**-14
 """A token counts as at least this large, so that one of zeros can be divided by its peak."""
+_BLOCKS = 64, 32, 16
 
 
 class Granularity(StrEnum):
@@ -25,6 +26,8 @@ class Granularity(StrEnum):
     CHANNEL = "channel"
     TOKEN = "token"
     """Each vector that a matrix product reads has its own, which the graph finds at run time."""
+    BLOCK = "block"
+    """Each output's weights have one for every few inputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +69,28 @@ class Scheme:
 
     def per(self, granularity: Granularity) -> Self:
         return replace(self, granularity=granularity)
+
+    @property
+    def is_for_weights(self) -> bool:
+        """Returns whether only weights can have it. A plan that asks for such a scheme computes in FP16."""
+        return self.granularity in (Granularity.CHANNEL, Granularity.BLOCK)
+
+    @property
+    def widths(self) -> list[Scheme]:
+        """Returns what a layer's weights may have in a plan that asks for this scheme, the fewest bits first."""
+        return [self, SCHEMES["int8"].per(Granularity.CHANNEL)] if self.bits < 8 else [self]
+
+    def widths_for(self, inputs: int) -> list[Scheme]:
+        """Returns those that fit a layer with this many inputs."""
+        return [each for each in self.widths if each.granularity is not Granularity.BLOCK or self.block_for(inputs)]
+
+    @staticmethod
+    def block_for(inputs: int) -> int:
+        """Returns the size of a block, or 0 if none fits.
+
+        TensorRT takes only whole blocks, and unpacks them inside the product only if there are several.
+        """
+        return next((size for size in _BLOCKS if inputs % size == 0 and inputs > size), 0)
 
     def scale_for(self, peak: ArrayLike) -> NDArray[Any]:
         """Returns the least FP16 scale, above zero, at which the peak fits."""
@@ -136,6 +161,17 @@ _ALL = (
         alignment=16,
         most_taps=32,
         least_capability=8.9,
+    ),
+    Scheme(
+        name="int4",
+        dtype="int4",
+        bits=4,
+        largest=7.0,
+        is_integer=True,
+        least_opset=21,
+        default_drift=2e-2,
+        tensorrt_type=r"\b(?:Int4|INT4)\b",
+        granularity=Granularity.BLOCK,
     ),
 )
 SCHEMES = {scheme.name: scheme for scheme in _ALL}

@@ -7,12 +7,17 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_amp.graph.casting import cast_flat
 from onnx_amp.graph.constants import constant_of
-from onnx_amp.graph.eight_bit import DEQUANTIZERS, scheme_of_product
+from onnx_amp.graph.dtypes import FLOAT, scheme_of
+from onnx_amp.graph.eight_bit import DEQUANTIZERS, eight_bit_in, scheme_of_product
 from onnx_amp.graph.ops import COPYING_OPS, MAC_OPS, op_of
-from onnx_amp.graph.walk import copied_from, present_inputs
+from onnx_amp.graph.tensors import computed
+from onnx_amp.graph.walk import all_nodes, copied_from, present_inputs
+from onnx_amp.options.choices import PrecisionName
 
 FIRST_OPSET_WITH_16_BIT_SCALES = 19
+_ON_THE_WAY = COPYING_OPS | {"Cast"}  # A Cast to FP32 is how a product asks for an FP32 accumulator.
 
 
 @dataclass(frozen=True)
@@ -45,17 +50,32 @@ class Packed:
         return steps if self.zeros is None else steps - self.spread(self.zeros.numpy().astype(np.float32))
 
     def unpacked(self, dtype: ir.DataType) -> ir.TensorProtocol:
-        """Returns what the node gives, which is computed when it is first read."""
+        """Returns what the node gives, which is computed when it is read."""
 
-        def weights() -> ir.TensorProtocol:
-            return ir.Tensor(np.asarray(self.steps() * self.spread(self.scales.numpy().astype("f")), dtype.numpy()))
+        def weights() -> NDArray[Any]:
+            exact = self.steps() * self.spread(self.scales.numpy().astype(np.float32))
+            return cast_flat(np.ravel(exact), FLOAT, dtype).reshape(np.shape(exact))
 
-        return ir.LazyTensor(weights, dtype, ir.Shape(self.stored.shape.numpy()))
+        return computed(weights, dtype, self.stored.shape.numpy())
 
 
 def unpacking_for(product: ir.Node) -> list[ir.Node]:
     """Returns the nodes that unpack a floating-point product's weights, from the last to the DequantizeLinear."""
     weights = product.inputs[1] if op_of(product) in MAC_OPS and len(product.inputs) > 1 else None
-    nodes = [node for value in (copied_from(weights, COPYING_OPS) if weights else ()) if (node := value.producer())]
+    nodes = [node for value in (copied_from(weights, _ON_THE_WAY) if weights else ()) if (node := value.producer())]
     is_packed = nodes and op_of(nodes[-1]) == "DequantizeLinear" and Packed.of(nodes[-1])
     return nodes if is_packed and not scheme_of_product(product) else []
+
+
+def packed_bits(product: ir.Node) -> int | None:
+    """Returns how many bits each of a floating-point product's weights has, if they are packed."""
+    nodes = unpacking_for(product)
+    return dtype.bitwidth if nodes and (dtype := present_inputs(nodes[-1])[0].dtype) else None
+
+
+def quantised_in(model: ir.Model) -> PrecisionName | None:
+    """Returns the `--precision` that a model stands for: that of its 8-bit products, or of its narrowest weights."""
+    chains = filter(None, map(unpacking_for, all_nodes(model.graph)))
+    schemes = filter(None, (scheme_of(present_inputs(nodes[-1])[0].dtype) for nodes in chains))
+    narrowest = min(schemes, key=lambda scheme: scheme.bits, default=None)
+    return eight_bit_in(model) or (PrecisionName(narrowest.name) if narrowest else None)

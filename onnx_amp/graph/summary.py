@@ -8,11 +8,13 @@ import onnx_ir as ir
 from pydantic import create_model
 
 from onnx_amp.checks import Check, Record
+from onnx_amp.formats.scheme import Scheme
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.cost import uncounted
 from onnx_amp.graph.dtypes import FLOAT, LOW_DTYPES, PRECISIONS, tensor_dtype
 from onnx_amp.graph.eight_bit import DEQUANTIZERS, scheme_of_product
-from onnx_amp.graph.ops import LINEAR_OPS, op_of
+from onnx_amp.graph.ops import LINEAR_OPS, MAC_OPS, op_of
+from onnx_amp.graph.packed import packed_bits
 from onnx_amp.graph.products import low_type_around
 from onnx_amp.graph.walk import all_nodes, all_values, name_of
 from onnx_amp.options.choices import Precision, PrecisionName, Target
@@ -41,6 +43,8 @@ class Summary(Record):
     low_macs: int
     """Those in 16 bits or fewer."""
     eight_bit_macs: int = 0
+    packed_macs: dict[int, int] = {}
+    """Those of the floating-point products that read packed weights, by the bits of each weight."""
     uncounted: list[str] = []
     """The op types whose work could only be estimated, or not counted at all."""
     fp32_accumulators: int = 0
@@ -48,6 +52,8 @@ class Summary(Record):
     weight_bytes: int
     """Of floating-point constants, and of quantised weights."""
     low_weight_bytes: int
+    bytes_by_bits: dict[int, int] = {}
+    """The weights' bytes, by the bits of each element. Scales count under their own type."""
 
     @classmethod
     def joined(cls, parts: Collection["Summary"]) -> "Summary":
@@ -55,8 +61,10 @@ class Summary(Record):
         ops: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for op, nodes in (entry for part in parts for entry in part.ops.items()):
             ops[op].update(nodes.model_dump())
-        counts = cls.model_fields.keys() - {"precision", "ops", "uncounted"}
+        counts = cls.model_fields.keys() - {"precision", "ops", "uncounted", "packed_macs", "bytes_by_bits"}
         totals: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in counts}
+        for name in "packed_macs", "bytes_by_bits":
+            totals[name] = sum((Counter(getattr(part, name)) for part in parts), Counter[int]())
         totals["uncounted"] = sorted({op for part in parts for op in part.uncounted})
         precision = next((part.precision for part in parts if part.precision is not Precision.FP32), Precision.FP32)
         return cls(precision=precision, ops={op: OpCounts(**ops[op]) for op in sorted(ops)}, **totals)
@@ -68,6 +76,12 @@ class Summary(Record):
     @property
     def eight_bit_share(self) -> float:
         return self.eight_bit_macs / self.macs if self.macs else 0.0
+
+    def share_in(self, scheme: Scheme | None) -> float:
+        """Returns the share of the work that is in the scheme or in fewer bits, or with None in 16 bits or fewer."""
+        if scheme is None or not scheme.is_for_weights:
+            return self.eight_bit_share if scheme else self.mac_share
+        return sum(macs for bits, macs in self.packed_macs.items() if bits <= scheme.bits) / (self.macs or 1)
 
     @property
     def eight_bit(self) -> PrecisionName | None:
@@ -106,8 +120,11 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
     nodes = all_nodes(model.graph)
     values = all_values(model.graph, nodes)
     stored = [value.const_value for value in values]
+    packed_macs, bytes_by_bits = Counter[int](), Counter[int]()
     for node in nodes:
         op = op_of(node)
+        if op in MAC_OPS and (bits := packed_bits(node)):
+            packed_macs[bits] += macs.get(name_of(node), 0)
         scheme, precision = scheme_of_product(node), precision_of(node, target)
         ops[op][scheme.name if scheme else precision or "other"] += 1
         if scheme:
@@ -123,7 +140,11 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
     weights = [tensor for tensor in stored if tensor is not None and tensor.dtype in PRECISIONS]
     quantised = {node.inputs[0] for node in nodes if op_of(node) in DEQUANTIZERS}
     weights += [tensor for value in quantised if (tensor := constant_of(value)) is not None]
+    for tensor in weights:
+        bytes_by_bits[tensor.dtype.bitwidth] += tensor.nbytes
     return Summary(
+        packed_macs=packed_macs,
+        bytes_by_bits=bytes_by_bits,
         precision=_commonest_low(values),
         ops={op: OpCounts(**counts) for op, counts in sorted(ops.items())},
         casts=casts,
@@ -132,16 +153,16 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
         eight_bit_macs=eight_bit_macs,
         uncounted=sorted(set(uncounted(model))),
         fp32_accumulators=accumulators,
-        weight_bytes=sum(tensor.nbytes for tensor in weights),
-        low_weight_bytes=sum(tensor.nbytes for tensor in weights if tensor.dtype.itemsize <= 2),
+        weight_bytes=bytes_by_bits.total(),
+        low_weight_bytes=sum(size for bits, size in bytes_by_bits.items() if bits <= 16),
     )
 
 
-def share_check(summary: Summary, min_share: float, asked_for: Precision | PrecisionName) -> Check:
+def share_check(summary: Summary, min_share: float, scheme: Scheme | None) -> Check:
     """A model that is FP32 by mistake is accurate, so no other check would catch it."""
-    scheme = PrecisionName(asked_for).scheme
-    bits, share = (scheme.bits, summary.eight_bit_share) if scheme else (16, summary.mac_share)
-    detail = f"{percent(share)} of multiply-accumulates are {bits}-bit, against at least {percent(min_share)}"
+    bits, share = scheme.bits if scheme else 16, summary.share_in(scheme)
+    what = f"read {bits}-bit weights" if scheme and scheme.is_for_weights else f"are {bits}-bit"
+    detail = f"{percent(share)} of multiply-accumulates {what}, against at least {percent(min_share)}"
     if summary.uncounted:
         detail += f"; the work inside {some(summary.uncounted)} could not be counted exactly"
     return Check.judged(f"{bits}-bit share", share >= min_share, detail, share, min_share)

@@ -1,10 +1,11 @@
 """Weights that are read a piece at a time, so that memory does not follow the size of the model."""
 
 import os
+import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +24,8 @@ STREAMED_BYTES = 4096
 """Smaller tensors stay in the graph, where shape inference can read them."""
 _PIECE_BYTES = 2 << 20  # small enough to stay in cache between the read and the cast
 _WORKERS = min(4, os.cpu_count() or 1)
+_MOST_KEPT = 4
+_MAKING = threading.RLock()  # The pieces of one tensor are read side by side, and only the first should make it.
 
 
 class StreamedTensor(ir.LazyTensor):
@@ -75,6 +78,21 @@ def streamed(tensor: ir.TensorProtocol) -> StreamedTensor:
         return StreamedTensor(file_reader(Path(tensor.path), tensor.offset or 0), tensor)
     content = cache(tensor.tobytes)
     return StreamedTensor(lambda start, stop: memory_reader(content())(start, stop), tensor)
+
+
+def computed(make: Callable[[], NDArray[Any]], dtype: ir.DataType, shape: Sequence[int]) -> StreamedTensor:
+    """Returns a tensor that is made when it is read. Only the last few that were made stay in memory."""
+
+    def read(start: int, stop: int) -> Bytes:
+        with _MAKING:
+            return _bytes_of(make, dtype)[start:stop]
+
+    return StreamedTensor(read, ir.LazyTensor(lambda: ir.Tensor(make()), dtype, ir.Shape(shape)))
+
+
+@lru_cache(_MOST_KEPT)
+def _bytes_of(make: Callable[[], NDArray[Any]], dtype: ir.DataType) -> Bytes:
+    return np.frombuffer(ir.Tensor(np.asarray(make(), dtype.numpy())).tobytes(), np.uint8)
 
 
 def in_parallel(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from onnx_amp import progress
 from onnx_amp.errors import InputError
+from onnx_amp.formats.scheme import SCHEMES
 from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.save import on_disk
 from onnx_amp.options.choices import Precision
@@ -24,7 +25,7 @@ def beside_fp16(source: ModelSource, built: BuiltEngine) -> BesideFp16 | None:
     It returns None for any other engine, and if TensorRT cannot build or list one of the two.
     """
     manifest = built.manifest
-    if not (built.audit and competes_with_fp16(manifest)):
+    if not (built.audit and _may_be_slower(built)):
         return None
     shapes = {name: limits.opt for name, limits in manifest.profile.items()}
 
@@ -45,7 +46,7 @@ def beside_fp16(source: ModelSource, built: BuiltEngine) -> BesideFp16 | None:
 
 def doubts_about(built: BuiltEngine, found: BesideFp16 | None) -> Iterator[str]:
     """Fewer bits make a kernel faster, but more kernels and more bytes can take all of that back."""
-    if not competes_with_fp16(built.manifest):
+    if not _may_be_slower(built):
         return
     kind, remedy = str(built.manifest.eight_bit).upper(), "Time both on your GPU, as the deploy pipeline does."
     if found is None:
@@ -55,6 +56,15 @@ def doubts_about(built: BuiltEngine, found: BesideFp16 | None) -> Iterator[str]:
             f"{size(each.moved_bytes)} in {counted(each.kernels, 'kernel')}" for each in (found.own, found.fp16)
         )
         yield f"The {kind} engine may be slower than FP16: a run moves {own}, against {fp16}. {remedy}"
+
+
+def _may_be_slower(built: BuiltEngine) -> bool:
+    """Weights that are unpacked inside their products add no kernel and no tensor, and only save bytes."""
+    audit = built.audit
+    is_only_packed = (
+        audit and audit.unpacked_inside and not (audit.unpacked_apart or audit.kernels_by_precision.keys() & SCHEMES)
+    )
+    return competes_with_fp16(built.manifest) and not is_only_packed
 
 
 def _footprint(audit: Audit) -> Footprint:

@@ -86,9 +86,8 @@ def build(
     remarks: dict[str, list[str]] = {}
     compared = {name: beside_fp16(graphs[name].source, result) for name, result in built.items()}
     for name, result in built.items():
-        for check in filter(
-            None, (audit.verdict(result.audit, graphs[name].plan), audit.eight_bit_verdict(result.audit))
-        ):
+        of_fewer_bits = audit.eight_bit_verdict(result.audit), audit.unpacking_verdict(result.audit)
+        for check in filter(None, (audit.verdict(result.audit, graphs[name].plan), *of_fewer_bits)):
             report.checks.append(check.model_copy(update={"name": f"{check.name} of {name}"}) if name else check)
         doubts = doubts_about(result, compared[name])
         for remark in (*_changed_types(graphs[name].model, result.manifest), *result.warnings, *doubts):

@@ -50,12 +50,13 @@ from onnx_amp.rewrite.apply import apply_plan
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples import Data
 from onnx_amp.text import qualified, some
-from onnx_amp.tuning.conversion import Conversion
+from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.eight_bit import EightBitSearch
 from onnx_amp.tuning.findings import TensorPeak
 from onnx_amp.tuning.held_out import refuse_noise
 from onnx_amp.tuning.repair import Repair
 from onnx_amp.tuning.trials import TimeLimit
+from onnx_amp.tuning.weights import WeightSearch
 from onnx_amp.validation.baseline import judge_baseline
 from onnx_amp.validation.judge import Judge
 from onnx_amp.validation.largest import BuiltShapes
@@ -132,8 +133,8 @@ def convert(
     if source.variants:
         report.warnings.append(f"Other versions of its graphs were left out: {some(source.variants, 8)}.")
     samples = None if data is None else samples_for(driver, data)
-    if samples and rules.precision.scheme and not replayed:
-        refuse_noise(samples)
+    if samples and rules.scheme and not replayed:
+        refuse_noise(samples, rules.scheme.bits)
     conversion = Conversion(driver, rules, replayed, options.input_range, samples)
     if samples is None:
         report.checks.append(Check.not_run("drift", "no samples were given (--data)"))
@@ -149,7 +150,7 @@ def convert(
             report.baseline, report.baseline_summary, report.baseline_error = judge_baseline(judge)
     skeletons = _rewrite(conversion, chosen, measured, report)
     if options.min_share is not None and report.summary:
-        report.checks.append(share_check(report.summary, options.min_share, chosen.asked_for))
+        report.checks.append(share_check(report.summary, options.min_share, chosen.scheme))
     _publish(source, skeletons, chosen, report, output=output, save_plan=options.save_plan)
     result = ConvertResult(chosen, report, _content(conversion, output, report))
     announce(result.report)
@@ -191,10 +192,11 @@ def _plan_on(judge: Judge, conversion: Conversion, report: Report, limit: TimeLi
     reference = judge.reference
     conversion.decide(reference.ranges)
     plan = conversion.plan()
-    if conversion.has_stale_scales and plan.scheme:
-        refuse_noise(reference.samples)
-        plan, validation = EightBitSearch(conversion, judge, plan, plan.scheme, limit).rescaled(plan)
-        report.warnings.append("The plan's 8-bit scales were for other weights, so they were measured again.")
+    if plan.scheme and (conversion.has_stale_scales or conversion.lacks_blocks):
+        refuse_noise(reference.samples, plan.scheme.bits)
+        plan, validation = _step_down(conversion, judge, plan, limit).replayed(plan)
+        if conversion.has_stale_scales:
+            report.warnings.append("The plan's 8-bit scales were for other weights, so they were measured again.")
     elif not conversion.can_search:
         validation = judge(conversion.render(plan))
     else:
@@ -210,10 +212,10 @@ def _searched(judge: Judge, conversion: Conversion, report: Report, limit: TimeL
     """Mends the 16-bit plan if it misses the budget, and then steps down to the scheme that was asked for, if any."""
     plan = conversion.plan()
     if plan.scheme:
-        # The verdict in 8 bits covers all that the one in 16 bits would, so a plan that is far within can skip that.
+        # The verdict in fewer bits covers all that the one in 16 bits would, so a plan far within can skip that.
         glance = replace(judge, may_sum_in_fp16=False)(conversion.render(plan), [0], brief=True)
         if glance.excess < _FAR_WITHIN:
-            lowest, validation, found = EightBitSearch(conversion, judge, plan, plan.scheme, limit).run(glance.drift)
+            lowest, validation, found = _step_down(conversion, judge, plan, limit).run(glance.drift)
             if validation.passed:
                 report.quantising = found
                 return lowest, validation
@@ -226,21 +228,26 @@ def _searched(judge: Judge, conversion: Conversion, report: Report, limit: TimeL
     if not validation.passed:
         plan, validation, report.search = Repair(conversion, judge, limit).run(validation)
     if plan.scheme and validation.passed:
-        search = EightBitSearch(conversion, judge, plan, plan.scheme, limit)
-        plan, validation, report.quantising = search.run(validation.drift)
+        plan, validation, report.quantising = _step_down(conversion, judge, plan, limit).run(validation.drift)
     return plan, validation
+
+
+def _step_down(conversion: Conversion, judge: Judge, plan: Plan, limit: TimeLimit) -> EightBitSearch | WeightSearch:
+    assert plan.scheme is not None
+    return (WeightSearch if plan.scheme.is_for_weights else EightBitSearch)(conversion, judge, plan, plan.scheme, limit)
 
 
 def _rewrite(conversion: Conversion, plan: Plan, measured: Mapping[str, Ranges], report: Report) -> dict[str, Skeleton]:
     """Applies the plan to the graphs themselves, and tells the report what came of it."""
     skeletons, proofs, summaries = {}, {}, []
+    conversion.bound_packed_weights(plan)
     with progress.task("Converting"), collector_paused():
         for name, graph in conversion.graphs.items():
             part, model, prover = plan.part(name), graph.prepared.model, conversion.provers[name]
             report.warnings += [*graph.prepared.warnings, *hazards(part, graph.flow)]
             macs, bounds = graph.macs, prover.finite_bounds()  # before the graph changes
             proofs[name] = prover.prove(part, measured.get(name))
-            apply_plan(model, part)
+            apply_plan(model, part, within(name, conversion.blocks))
             report.warnings += unbuildable(model) if plan.target.covers(Target.TENSORRT) else []
             summaries.append(summarize(model, macs, plan.target))
             tensors = graph.ranges.tensors if graph.ranges else {}
@@ -259,7 +266,7 @@ def _rewrite(conversion: Conversion, plan: Plan, measured: Mapping[str, Ranges],
         report.checks.append(report.proof.check)
         if summary.macs and not summary.low_macs and not plan.weights_only:
             report.warnings.append("No multiply-accumulate is 16-bit, so this model will be no faster than FP32.")
-        elif plan.scheme and not summary.eight_bit_macs:
+        elif plan.scheme and not plan.scheme.is_for_weights and not summary.eight_bit_macs:
             report.warnings.append("No multiply-accumulate is 8-bit, so this model will be no faster than FP16.")
     return skeletons
 

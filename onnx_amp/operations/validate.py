@@ -6,11 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import onnx_ir as ir
+
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError
 from onnx_amp.execution.drivers import choose_driver
 from onnx_amp.execution.emulator import Emulator
 from onnx_amp.execution.runners import choose_runner
+from onnx_amp.formats.scheme import SCHEMES, Scheme
 from onnx_amp.graph.check import new_faults
 from onnx_amp.graph.cost import count_macs
 from onnx_amp.graph.eight_bit import eight_bit_in
@@ -18,6 +21,7 @@ from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.links import Links
 from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.model import Model
+from onnx_amp.graph.packed import quantised_in
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.summary import Summary, low_precision_of, share_check, summarize
 from onnx_amp.metrics import Budget, Metric
@@ -98,8 +102,8 @@ def validate(
     if any(low_precision_of(each) is not Precision.FP32 for each in models.values()):
         report.warnings.append(f"The reference, {source.label}, has 16-bit tensors itself. It was widened to FP32.")
 
-    aimed_at = next(filter(None, (eight_bit_in(each.model) for each in mixed.values())), precision or Precision.FP16)
-    if any(map(eight_bit_in, models.values())):  # so its 8 bits add no error
+    aimed_at = next(filter(None, (quantised_in(each.model) for each in mixed.values())), precision or Precision.FP16)
+    if any(quantised_in(each) is aimed_at for each in models.values()):  # Then the candidate's few bits add no error.
         precision = Precision.FP16 if isinstance(precision, PrecisionName) else precision
     else:
         precision = aimed_at
@@ -116,7 +120,7 @@ def validate(
             [summarize(each.model, macs[name], options.target) for name, each in mixed.items()]
         )
         if options.min_share is not None:
-            report.checks.append(share_check(report.summary, options.min_share, aimed_at))
+            report.checks.append(share_check(report.summary, options.min_share, _scheme_in(report.summary, models)))
     judge = Judge(outputs, runner, budget, options.target.may_sum_in_fp16)
     report.validation = judge(mixed if mixed and runner.is_emulated else candidates)
     report.checks += report.validation.checks
@@ -151,6 +155,14 @@ def _examine(reference: Model, candidate: Model, links: Links, report: Report) -
     if not lows and not any(eight_bit_in(graph.model) for graph in mixed.values()):
         report.warnings.append(f"{candidate.label} has no 16-bit tensors. --min-share makes that a failure.")
     return lows[0] if lows else Precision.FP32
+
+
+def _scheme_in(summary: Summary, references: Mapping[str, ir.Model]) -> Scheme | None:
+    """Returns the scheme that the candidate was converted to, if any. Packed weights may be the source's own."""
+    if summary.eight_bit:
+        return summary.eight_bit.scheme
+    widths = [] if any(map(quantised_in, references.values())) else SCHEMES["int4"].widths
+    return next((scheme for scheme in widths if scheme.bits in summary.packed_macs), None)
 
 
 def _macs(source: Prepared, mixed: Prepared, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from onnx_amp.formats.scheme import Granularity, Scheme
 from onnx_amp.options import values as types
 from onnx_amp.options.choices import (
     IO,
@@ -34,7 +35,7 @@ class Policy(Options):
 
     subject = "Precision"
     precision = Option(
-        choice(PrecisionName), PrecisionName.FP16, "int8 and fp8 need samples. fp32 widens a 16-bit model."
+        choice(PrecisionName), PrecisionName.FP16, "int8, fp8 and int4 need samples. fp32 widens a 16-bit model."
     )
     level = Option(choice(Level), Level.O1, "OD: the allow list. O1: its neighbours too. O2: all that is safe.")
     target = Option(choice(Target), Target.TENSORRT, "The runtime that it is meant for, or both.")
@@ -51,7 +52,18 @@ class Policy(Options):
     accumulate = Option(
         choice(Accumulate), Accumulate.AUTO, "Which FP16 products sum in FP32. auto: those that the budget needs."
     )
-    weights_only = Option(types.SWITCH, False, "Store weights in 16 bits, and compute in FP32.")
+    weights_only = Option(
+        types.SWITCH, False, "Narrow only the weights: to 16 bits, computing in FP32, or to int8, computing in FP16."
+    )
+
+    @property
+    def scheme(self) -> Scheme | None:
+        scheme = self.precision.scheme
+        return scheme.per(Granularity.CHANNEL) if scheme and self.weights_only and not scheme.is_for_weights else scheme
+
+    @property
+    def computes_in_fp32(self) -> bool:
+        return self.weights_only and not self.precision.scheme
 
 
 class RolloutOptions(Options):

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from onnx_amp.formats.plan import Decision, Plan
+from onnx_amp.formats.plan import Decision
 from onnx_amp.metrics.catalog import METRICS, TASK_METRICS
 from onnx_amp.reports.engines import kernel_count, last_timings
 from onnx_amp.reports.release import Changes, FigureChange, PartChange, ShownValue
@@ -11,7 +11,7 @@ from onnx_amp.reports.report import Report
 from onnx_amp.text import commonest, counted, number, percent, size, some
 
 _SPELLINGS = {metric.name: metric.show for metric in (*METRICS, *TASK_METRICS.values())}
-_PLAN_SETTINGS = "precision", "eight_bit", "target", "io", "io_names", "weights_only", "opset"
+_PLAN_SETTINGS = "precision", "scheme", "target", "io", "io_names", "weights_only", "opset"
 _PARTS_LISTED = 6
 
 
@@ -73,14 +73,14 @@ def _plan(now: Report, earlier: Report) -> PartChange:
     found = _differences(*({name: getattr(plan, name) for name in _PLAN_SETTINGS} for plan in (new, old)))
     moves: dict[str, list[str]] = {}
     for name, decision in new.nodes.items():
-        if name in old.nodes and (form := _form(decision, new)) != (was := _form(old.nodes[name], old)):
+        if name in old.nodes and (form := _form(decision)) != (was := _form(old.nodes[name])):
             moves.setdefault(f"from {was} to {form}", []).append(name)
     found += [f"{counted(len(names), 'node')} {move} ({some(names)})" for move, names in moves.items()]
     return PartChange(name="plan", changed=bool(found), detail="; ".join(found))
 
 
-def _form(decision: Decision, plan: Plan) -> str:
-    precision = plan.eight_bit if decision.quantisation else decision.precision
+def _form(decision: Decision) -> str:
+    precision = decision.stored_as
     rescaled, accumulator = "rescaled " * bool(decision.shifts), " with FP32 sums" * decision.fp32_accumulator
     return f"{rescaled}{precision.upper()}{accumulator}" if precision else "its own type"
 

@@ -13,7 +13,7 @@ from onnx_amp.options.declared import Policy
 
 def target_conflicts(flow: Dataflow, policy: Policy) -> Iterator[tuple[ir.Node, str]]:
     """Yields the nodes that must stay FP32, and why."""
-    if policy.weights_only:
+    if policy.computes_in_fp32:
         return
     if policy.target.covers(Target.TENSORRT):
         yield from _starts_of_loops_in_branches(flow)

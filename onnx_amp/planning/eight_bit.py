@@ -13,7 +13,7 @@ from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.formats.plan import Decision, Plan, Quantisation, Rule
 from onnx_amp.formats.scheme import Granularity, Scheme
 from onnx_amp.graph.eight_bit import Layer, layer_of, why_no_layer
-from onnx_amp.graph.ops import BROADCASTING_OPS, MAC_OPS, RANDOM_OPS, SHAPE_OPS, ops
+from onnx_amp.graph.ops import BROADCASTING_OPS, COPYING_OPS, MAC_OPS, RANDOM_OPS, SHAPE_OPS, op_of, ops
 from onnx_amp.graph.walk import all_graphs, name_of, nodes_inside, values_read
 from onnx_amp.options.choices import Precision
 
@@ -40,7 +40,9 @@ def quantisable(flow: Dataflow, plan: Plan, scheme: Scheme) -> tuple[list[Layer]
         if decision.op not in MAC_OPS or decision.precision is not Precision.FP16:
             continue
         layer = layer_of(node)
-        why = "it is inside a loop" if node in in_loops else "it is rescaled" if decision.shifts else why_no_layer(node)
+        why = "it is inside a loop" if node in in_loops else why_no_layer(node)
+        if layer and not why:
+            why = _why_not_packed(layer) if scheme.is_for_weights else "it is rescaled" if decision.shifts else None
         if layer and layer.activation not in varying:
             why = why or "what it reads depends on no input's values, so an engine may work its result out in advance"
         if why := why or (layer and _why_no_kernel(layer, scheme)):
@@ -48,6 +50,17 @@ def quantisable(flow: Dataflow, plan: Plan, scheme: Scheme) -> tuple[list[Layer]
         elif layer:
             layers.append(layer)
     return layers, reasons
+
+
+def _why_not_packed(layer: Layer) -> str | None:
+    if op_of(layer.node) == "Conv":
+        return "a convolution's weights would be unpacked whole on every run, which is slower than FP16"
+    if layer.outputs % 2 and not layer.has_tokens:
+        return "it has an odd number of outputs, and scales its bias"
+    copies = reach(layer.source[0].consumers(), lambda node: node.successors() if op_of(node) in COPYING_OPS else ())
+    if any(op_of(node) not in COPYING_OPS | SHAPE_OPS | {"Gemm", "MatMul"} for node in copies):
+        return "its weights are also a table, and are stored once, in FP16"
+    return None
 
 
 def _varying(flow: Dataflow) -> set[ir.Value]:
@@ -73,12 +86,6 @@ def _why_no_kernel(layer: Layer, scheme: Scheme) -> str | None:
 
 def _is_plain_fp16(decision: Decision) -> bool:
     return decision.precision is Precision.FP16 and not decision.shifts
-
-
-def with_reasons(plan: Plan, reasons: Mapping[str, str]) -> Plan:
-    """Returns the plan with the reason for each product that is left out of 8 bits."""
-    left_out = {name: replace(plan.nodes[name], reason=f"not in 8 bits: {why}") for name, why in reasons.items()}
-    return plan.model_copy(update={"nodes": plan.nodes | left_out})
 
 
 def with_eight_bits(plan: Plan, flow: Dataflow, layers: Mapping[str, Quantiser], kept: Collection[str]) -> Plan:
@@ -138,6 +145,8 @@ def fault_in(node: ir.Node, decision: Decision, plan: Plan) -> str | None:
     if (quantisation := decision.quantisation) is None:
         return None
     layer, activation = layer_of(node), quantisation.activation
+    if plan.scheme and plan.scheme.is_for_weights:
+        return _fault_in_packing(layer, decision, plan.scheme)
     if not plan.scheme or not _is_plain_fp16(decision) or decision.fp32_accumulator:
         return "only a plain FP16 node can be quantised, in a plan that names its scheme"
     if {each.name for each in (activation, quantisation.weights) if each} != {plan.scheme.name}:
@@ -148,7 +157,7 @@ def fault_in(node: ir.Node, decision: Decision, plan: Plan) -> str | None:
         is_add = decision.op == "Add" and quantisation.operand in (0, 1)
         is_plain = not (quantisation.weights or decision.equalising)
         return None if is_add and is_plain else "only a layer with weights, or an Add, can be quantised"
-    if quantisation.weights is None or quantisation.weights.granularity is Granularity.TOKEN:
+    if quantisation.weights is None or quantisation.weights.granularity in (Granularity.BLOCK, Granularity.TOKEN):
         return "a layer's weights need a scheme, with one scale or one for each channel"
     shifts, offsets = decision.equalising, quantisation.offsets
     if quantisation.operand or (shifts and (len(shifts) != layer.inputs or max(map(abs, shifts)) > _LARGEST_SHIFT)):
@@ -158,12 +167,21 @@ def fault_in(node: ir.Node, decision: Decision, plan: Plan) -> str | None:
     return None
 
 
+def _fault_in_packing(layer: Layer | None, decision: Decision, scheme: Scheme) -> str | None:
+    if layer is None or decision.precision is not Precision.FP16:
+        return "only an FP16 layer with weights can be quantised"
+    widths = scheme.widths_for(layer.inputs)
+    if decision.equalising or decision.quantisation not in [Quantisation(weights=each) for each in widths]:
+        return f"it can have only weights, in {' or '.join(map(repr, map(str, widths)))}"
+    return _why_not_packed(layer)
+
+
 def _fault_in_activation(quantisation: Quantisation, decision: Decision, layer: Layer | None) -> str | None:
     scheme, scale = quantisation.activation, quantisation.scale
     if scheme is None:
         needs_one = scale is not None or decision.equalising
         return "a scale or an equalising needs a scheme for its activation" if needs_one else None
-    if scheme.granularity is Granularity.CHANNEL:
+    if scheme.is_for_weights:
         return "its activation can have one scale, or one for each token"
     if scheme.granularity is Granularity.TOKEN:
         fits = layer and layer.has_tokens and scale is None

@@ -86,10 +86,11 @@ class Planner:
         self._apply_ranges_and_patterns(spans, risks)
         self._apply_lists(ranges or Ranges())
         Propagation(flow, self._decisions, self._low).run()
-        if policy.target.covers(Target.TENSORRT) and not policy.weights_only and flow.of_type(["IsNaN"]):
+        if policy.target.covers(Target.TENSORRT) and not policy.computes_in_fp32 and flow.of_type(["IsNaN"]):
             self._guarded = [block for block in attention_blocks(flow.nodes) if block.nan_guard]
         self.prover = Prover(flow, self.plan(), given)
-        if not (policy.weights_only or policy.precision.scheme):  # There is no proof in 8 bits to gain.
+        rounds_activations = policy.scheme and not policy.scheme.is_for_weights
+        if not (policy.computes_in_fp32 or rounds_activations):  # Rounded activations leave no proof to gain.
             self._decisions |= free_overflow_fixes(flow, self._decisions, self.prover, spans, self._low)
 
     def plan(self, keep: Collection[str] = (), accumulate: Collection[str] = ()) -> Plan:
@@ -100,11 +101,11 @@ class Planner:
         plan = Plan.model_construct(
             graph=self._graph,
             precision=self._policy.precision.floats,
-            scheme=self._policy.precision.scheme,
+            scheme=self._policy.scheme,
             target=self._policy.target,
             io=IO.LOW if self._policy.io is IO.LOW else IO.KEEP,
             io_names=self._io_names,
-            weights_only=self._policy.weights_only,
+            weights_only=self._policy.computes_in_fp32,
             nodes={},
         )
         decisions |= {} if plan.weights_only else dict(for_unpacking(self.flow, decisions))
@@ -132,7 +133,7 @@ class Planner:
         return [node for node in self.flow.nodes if node not in self._decisions]
 
     def _obstacle(self, node: ir.Node) -> str | None:
-        if self._policy.weights_only and self.flow.op[node] in ALLOW:
+        if self._policy.computes_in_fp32 and self.flow.op[node] in ALLOW:
             return None  # it computes in FP32 whatever its weights are stored in
         return obstacle(node, self.flow.model, self._low, self._policy.target)
 
@@ -195,7 +196,7 @@ class Planner:
             self._decide(node, self._low, Rule.OVERRIDE, "it moves an input or output that is 16-bit by name")
 
     def _apply_ranges_and_patterns(self, spans: Spans, risks: Iterable[tuple[ir.Node, str]]) -> None:
-        misfits = {} if self._policy.weights_only else dict(spans.decisions())
+        misfits = {} if self._policy.computes_in_fp32 else dict(spans.decisions())
         for node, reason in *sensitive_structures(self.flow), *risks:
             self._decide(node, FP32, Rule.PATTERN, reason)
         for node, decision in misfits.items():
@@ -216,7 +217,7 @@ class Planner:
         allowed, following = (ALLOW | FUSED_ALLOW, FOLLOW | FUSED_POINTWISE) if has_fused_kernels else (ALLOW, FOLLOW)
         for node in self._open_nodes():
             op = self.flow.op[node]
-            only_stores_weights = self._policy.weights_only and op in ALLOW
+            only_stores_weights = self._policy.computes_in_fp32 and op in ALLOW
             if op not in allowed and op not in following and (node.domain or signature_of(node, opsets) is None):
                 self._decide(node, FP32, Rule.LEGALITY, "not an ONNX operator, so it is lowered only on request")
             elif not only_stores_weights and (why := denial(node, level, opsets.get("", 0))):

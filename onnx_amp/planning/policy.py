@@ -24,15 +24,19 @@ def settle_policy(options: ConvertTable) -> tuple[Policy, Plan | None]:
     """Returns the file's policy with the options on top, and the plan to replay."""
     policy = read_policy(options.policy) if options.policy else Policy()
     policy = policy.updated(**Policy.among(options.given).given)
-    if policy.weights_only and policy.io is not IO.KEEP:
+    if policy.computes_in_fp32 and policy.io is not IO.KEEP:
         raise InputError("--weights-only computes in FP32, so it cannot be combined with --io low, or with names.")
-    if policy.precision.scheme and (policy.weights_only or policy.target is not Target.TENSORRT):
+    if (scheme := policy.scheme) and scheme.is_for_weights and not scheme.is_integer:
+        raise InputError(f"--weights-only has no kernels in {policy.precision}. Choose int8 or int4.")
+    if scheme and not scheme.is_for_weights and policy.target is not Target.TENSORRT:
         raise InputError(
-            f"--precision {policy.precision} is for TensorRT, so it takes no --weights-only and no other --target."
+            f"--precision {policy.precision} is for TensorRT. For another --target, choose int4, or int8 with "
+            "--weights-only."
         )
     if (plan := plan_from(options.plan)) is None:
         return policy, None
-    fixed = Policy(precision=plan.asked_for, target=plan.target, io=plan.io, weights_only=plan.weights_only)
+    weights_only = plan.weights_only or bool(plan.scheme and plan.scheme.is_for_weights)
+    fixed = Policy(precision=plan.asked_for, target=plan.target, io=plan.io, weights_only=weights_only)
     for name, value in policy.given.items():
         if value != getattr(fixed, name):
             raise InputError(f"{Policy.declared()[name].flag} cannot change a plan that is replayed. Edit the plan.")

@@ -9,6 +9,7 @@ from onnx_amp.reports.report import Report, Verdict
 from onnx_amp.text import counted, number, percent
 
 _WORTH_EIGHT_BITS = 0.5  # Whole models gain 1.3 to 1.9 times, so with less there is little left to pay for the borders.
+_MOST = 0.5
 _CONFIDENCE = 0.95
 
 
@@ -54,6 +55,9 @@ def _little_gained(report: Report) -> str:
         return ""
     if report.search and not summary.low_macs:
         return " The search had to keep every layer in FP32."
+    if report.plan and (scheme := report.plan.scheme) and scheme.is_for_weights:
+        packed = summary.share_in(scheme)
+        return f" Only {percent(packed)} of the work reads {scheme.bits}-bit weights." if packed < _MOST else ""
     is_asked_for = summary.eight_bit or (report.plan and report.plan.scheme)
     if not is_asked_for or summary.eight_bit_share >= _WORTH_EIGHT_BITS:
         return ""
@@ -70,7 +74,7 @@ def _little_gained(report: Report) -> str:
 def _reach(report: Report) -> str:
     """The error of 8 bits depends on the input far more than that of 16, so a rare input may well be the worst."""
     validation, summary = report.validation, report.summary
-    if not (validation and validation.items and summary and summary.eight_bit):
+    if not (validation and validation.items and summary and (summary.eight_bit or report.quantising)):
         return ""
     rarest = 1 - (1 - _CONFIDENCE) ** (1 / validation.items)
     return f" So many samples show the usual error, but can miss one that strikes under {percent(rarest)} of inputs."

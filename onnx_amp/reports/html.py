@@ -86,7 +86,7 @@ def _op_rows(report: Report) -> list[tuple[str, int, int]]:
 def _node_rows(plan: Plan) -> dict[str, Any]:
     """Returns the nodes for the page's script. Reasons repeat, so each row points into one list of them."""
     reasons = {reason: index for index, reason in enumerate(Counter(d.reason for d in plan.nodes.values()))}
-    types = {name: (plan.eight_bit if d.quantisation else d.precision) or "" for name, d in plan.nodes.items()}
+    types = {name: d.stored_as or "" for name, d in plan.nodes.items()}
     return {
         "reasons": [visible(reason) for reason in reasons],
         "rows": [

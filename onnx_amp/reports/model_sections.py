@@ -40,6 +40,8 @@ def precision(report: Report) -> Iterator[Block]:
     if kind := summary.eight_bit:
         products = counted(sum(getattr(nodes, kind) for nodes in summary.ops.values()), "product")
         yield f"{kind.upper()}: {percent(summary.eight_bit_share)} of multiply-accumulates, in {products}"
+    if summary.packed_macs:
+        yield f"Weights: {weight_sizes(summary)}"
     yield shares(summary)
     yield from repairs(report)
     if report.command == "inspect":
@@ -83,6 +85,10 @@ def shares(summary: Summary) -> str:
     held = f": {', '.join(parts)}" if parts else ""
     or_less = " or less" if summary.eight_bit else ""
     return f"{summary.precision.upper()}{or_less}{held}; {counted(summary.casts, 'cast')}"
+
+
+def weight_sizes(summary: Summary) -> str:
+    return ", ".join(f"{size(count)} in {bits} bits" for bits, count in sorted(summary.bytes_by_bits.items()))
 
 
 def op_table(summary: Summary) -> Table:

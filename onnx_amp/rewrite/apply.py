@@ -36,16 +36,17 @@ from onnx_amp.rewrite.accumulators import widen_accumulator
 from onnx_amp.rewrite.editor import Editor, redirect, replace_output
 from onnx_amp.rewrite.equalise import equalise
 from onnx_amp.rewrite.guards import guard
+from onnx_amp.rewrite.pack import Blocks, Packer
 from onnx_amp.rewrite.quantise import quantise_activations, quantise_weights
 from onnx_amp.rewrite.readable import make_readable
-from onnx_amp.rewrite.rescale import rescale
+from onnx_amp.rewrite.rescale import Scaled, rescale
 from onnx_amp.rewrite.weights import converted, replace_constant
 
 _WORTH_COPYING = 1024  # elements. A larger constant that is needed in two types is stored once and cast.
 Use = tuple[ir.Node, int]
 
 
-def apply_plan(model: ir.Model, plan: Plan) -> None:
+def apply_plan(model: ir.Model, plan: Plan, blocks: Blocks | None = None) -> None:
     """Rewrites a prepared model in place. The plan is taken to be legal for it."""
     _drop_guards([node for node in all_nodes(model.graph) if plan.nodes[name_of(node)].dropped])
     editor = Editor(model)
@@ -53,12 +54,14 @@ def apply_plan(model: ir.Model, plan: Plan) -> None:
     quantised = {node: decision.quantisation for node, decision in decisions.items() if decision.quantisation}
     equalised = equalise(editor, {node: decisions[node].equalising for node in quantised})
     decisions |= _rescale_and_guard(editor, decisions)
-    quantise_weights(editor, quantised, equalised)
+    packer = Packer(editor, blocks or {})
+    quantise_weights(editor, decisions, equalised, packer)
     made, read = _planned_types(model, decisions)
     if plan.weights_only:
         _store_weights_low(editor, read)
         return
     _give_types(editor, plan, made, read)
+    packer.drop_padding()
     for node in (node for node, decision in decisions.items() if decision.fp32_accumulator):
         widen_accumulator(editor, node)
     quantise_activations(editor, quantised, equalised)
@@ -69,9 +72,10 @@ def apply_plan(model: ir.Model, plan: Plan) -> None:
 def _rescale_and_guard(editor: Editor, decisions: dict[ir.Node, Decision]) -> dict[ir.Node, Decision]:
     """Returns the guards that it adds, each with the decision of the node that it guards."""
     guards: dict[ir.Node, Decision] = {}
+    scaled: Scaled = {}
     for node, decision in decisions.items():
         if decision.shifts and decision.is_low:
-            rescale(editor, node, decision.shifts)
+            rescale(editor, node, decision, scaled)
         if decision.guard and not decision.is_low:
             guards |= dict.fromkeys(guard(editor, node), decision)
     return guards

@@ -1,4 +1,4 @@
-"""Takes the 8 bits out of any tool's FP16 model, which leaves the model that its engine must beat."""
+"""Takes the quantisation out of any tool's FP16 model, which leaves the model that its engine must beat."""
 
 import numpy as np
 import onnx_ir as ir
@@ -23,8 +23,7 @@ def dequantised(source: ModelSource) -> ir.Model:
     model = prepare(source).model
     editor = Editor(model)
     for packed in filter(None, map(Packed.of, editor.nodes)):
-        if len(packed.scales.shape) < 2:  # Weights in blocks are unpacked inside a 16-bit product anyway.
-            unpack(editor, packed)
+        unpack(editor, packed)
     factors: Factors = {}
     for node in all_nodes(model.graph):
         for index, value in enumerate(node.inputs):

@@ -11,13 +11,16 @@ import onnx_ir as ir
 
 from onnx_amp.graph.composite import is_unmeasurable, reduction_of
 from onnx_amp.graph.dtypes import LOW_DTYPES, tensor_dtype
+from onnx_amp.graph.eight_bit import scheme_of_product
 from onnx_amp.graph.functions import inline_functions
 from onnx_amp.graph.names import make_names_unique
 from onnx_amp.graph.ops import RECURRENT_OPS, op_of
+from onnx_amp.graph.packed import Packed
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.walk import all_nodes, graph_of, name_of
 from onnx_amp.rewrite.editor import Editor, Writer
 from onnx_amp.rewrite.fused import WRITTEN_OUT, write_out
+from onnx_amp.rewrite.weights import unpack
 
 _DOMAIN = "onnx_amp.definitions"
 _INT64 = ir.DataType.INT64
@@ -38,6 +41,8 @@ def expanded(model: ir.Model) -> ir.Model:
             _store_squares_of(editor := editor or Editor(model), node)
         elif op in RECURRENT_OPS and not is_unmeasurable(node, model.opset_imports[""]):
             _unroll(editor := editor or Editor(model), node)
+        elif (packed := Packed.of(node)) and not any(map(scheme_of_product, node.successors())):
+            unpack(editor := editor or Editor(model), packed)  # That is only quicker than doing so in every run.
         elif op in WRITTEN_OUT and not is_unmeasurable(node, model.opset_imports.setdefault("", 18)):
             write_out(editor := editor or Editor(model), node, _dtype(node))
     return model

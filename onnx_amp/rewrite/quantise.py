@@ -6,32 +6,28 @@ from functools import cache, partial
 import numpy as np
 import onnx_ir as ir
 
-from onnx_amp.formats.plan import Quantisation
+from onnx_amp.formats.plan import Decision, Quantisation
 from onnx_amp.formats.scheme import LEAST_TOKEN_PEAK, Granularity, Scheme
 from onnx_amp.graph.constants import constant_behind
 from onnx_amp.graph.dtypes import dtype_of
 from onnx_amp.graph.eight_bit import Layer, layer_of, powers_of_two
-from onnx_amp.graph.walk import graph_of, name_of, remove_unused_copies
+from onnx_amp.graph.walk import graph_of, remove_unused_copies
 from onnx_amp.rewrite.accumulators import add_bias_apart
 from onnx_amp.rewrite.editor import Editor
 from onnx_amp.rewrite.equalise import Divisors, Equalised, divided
+from onnx_amp.rewrite.pack import Packer
 
 _FP16 = ir.DataType.FLOAT16
 
 
-def quantise_weights(editor: Editor, nodes: Mapping[ir.Node, Quantisation], equalised: Equalised) -> None:
-    """Stores the weights while they are still FP32, so that they are rounded once. Shared ones stay shared."""
-    restored: dict[object, ir.Value] = {}
-    for node, quantisation in nodes.items():
-        if not ((scheme := quantisation.weights) and (layer := layer_of(node)) and (old := node.inputs[1])):
-            continue
-        if quantisation.offsets:
-            offsets = np.array(quantisation.offsets, np.float32)
-            _correct_bias(editor, layer, offsets / powers_of_two(equalised.results.get(node, (0,))))
-        if (key := (layer.source, layer.output_axis, scheme)) not in restored:
-            restored[key] = _stored(editor, layer, scheme, name_of(old))
-        node.replace_input_with(1, restored[key])
-        remove_unused_copies(old)
+def quantise_weights(editor: Editor, nodes: Mapping[ir.Node, Decision], equalised: Equalised, packer: Packer) -> None:
+    """Stores the weights while they are still FP32, so that they are rounded once."""
+    for node, decision in nodes.items():
+        if (quantisation := decision.quantisation) and quantisation.weights and (layer := layer_of(node)):
+            if quantisation.offsets:
+                offsets = np.array(quantisation.offsets, np.float32)
+                _correct_bias(editor, layer, offsets / powers_of_two(equalised.results.get(node, (0,))))
+            packer.pack(layer, quantisation.weights, decision)
 
 
 def quantise_activations(editor: Editor, nodes: Mapping[ir.Node, Quantisation], equalised: Equalised) -> None:
@@ -77,26 +73,6 @@ def _token_peaks(editor: Editor, value: ir.Value) -> ir.Value:
     least = editor.scalar(LEAST_TOKEN_PEAK, f"{value.name}_least_peak", graph, _FP16)
     largest = editor.derive("ReduceMax", [editor.derive("Abs", [value], "size", _FP16), last_axis], "max", _FP16)
     return editor.derive("Max", [largest, least], "peak", _FP16)
-
-
-def _stored(editor: Editor, layer: Layer, scheme: Scheme, name: str) -> ir.Value:
-    """Returns the weights as a DequantizeLinear gives them. TensorRT wants that in the graph that holds the bytes."""
-    scales, dtype = scheme.scales(layer.equalised()), dtype_of(scheme)
-
-    def rounded() -> ir.TensorProtocol:
-        return ir.Tensor(layer.in_own_layout(scheme.stored(layer.equalised(), scales)))
-
-    parts: dict[str, ir.TensorProtocol] = {
-        scheme.name: ir.LazyTensor(rounded, dtype, ir.Shape(layer.weights.shape.numpy())),
-        "scales": ir.Tensor(scales),
-        "zeros": ir.Tensor(np.zeros(scales.shape, dtype.numpy())),
-    }
-    graph = graph_of(layer.source[0])
-    inputs = [editor.initializer(tensor, f"{name}_{part}", graph) for part, tensor in parts.items()]
-    restoring = editor.node("DequantizeLinear", inputs, f"{name}_restored", _FP16, axis=layer.output_axis)
-    restoring.outputs[0].shape = inputs[0].shape
-    graph.insert_before(layer.node if layer.node.graph is graph else graph[0], restoring)
-    return restoring.outputs[0]
 
 
 def _correct_bias(editor: Editor, layer: Layer, offsets: np.ndarray) -> None:

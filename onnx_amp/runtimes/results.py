@@ -144,6 +144,10 @@ class Audit(Record):
     quantised: int = 0
     """Counts the plan's 8-bit layers that are in an 8-bit kernel."""
     not_quantised: list[str] = []
+    unpacked_inside: int = 0
+    """Counts the products with packed weights that no kernel unpacks apart from them."""
+    unpacked_apart: list[str] = []
+    """Lists the products whose weights another kernel unpacks, whole, on every run."""
 
     @property
     def kernel_counts(self) -> list[int]:

@@ -8,7 +8,7 @@ import onnx
 import onnxruntime as ort
 
 from onnx_amp.errors import InputError, ShapeError
-from onnx_amp.graph.walk import proto_nodes
+from onnx_amp.graph.walk import proto_graphs, proto_nodes
 
 CUDA_OPTIONS = {"use_tf32": "0"}
 """TF32 is on by default, and would cut the products that were kept in FP32 to the digits of FP16."""
@@ -48,9 +48,12 @@ class Serving:
     def of(cls, model: onnx.ModelProto) -> Self:
         """The graph optimiser quantises more than a Q/DQ model asks for, such as each bias.
 
-        Triton has no switch for those passes alone, so a Q/DQ model of any tool is run with none.
+        Triton has no switch for those passes alone, so a Q/DQ model of any tool is run with none. Weights that are
+        packed alone give it nothing to quantise, and need it to fuse their unpacking into the products.
         """
-        return cls(optimises_graph=not any(node.op_type == "DequantizeLinear" for node in proto_nodes(model)))
+        weights = {tensor.name for graph in proto_graphs(model) for tensor in graph.initializer}
+        restored = (node.input[0] for node in proto_nodes(model) if node.op_type == "DequantizeLinear")
+        return cls(optimises_graph=weights.issuperset(restored))
 
     def session_options(self) -> Any:
         options = quiet_options()

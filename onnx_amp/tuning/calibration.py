@@ -1,8 +1,8 @@
 """Measures what each layer reads, on the samples that set the scales, and only at the positions that are real."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,6 @@ from onnx_amp import progress
 from onnx_amp.errors import InputError
 from onnx_amp.execution.observers import TensorObserver
 from onnx_amp.graph.eight_bit import Layer
-from onnx_amp.planning.histogram import ChannelHistogram, ChannelHistograms
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.padding import Positions, likely_real
 from onnx_amp.text import counted
@@ -20,11 +19,27 @@ from onnx_amp.validation.reference import ReferenceOutputs
 _FEWEST_ROWS = 8  # of an activation, for its scale
 
 
-def measure_histograms(
-    reference: ReferenceOutputs[Any], layers: Mapping[str, Sequence[Layer]], indices: Sequence[int]
-) -> dict[str, ChannelHistograms]:
-    """The `layers` and the result go by the name of their graph. It holds one run's activations at a time."""
-    found = {graph: {layer.reads: ChannelHistogram(layer.inputs) for layer in own} for graph, own in layers.items()}
+class Statistic(Protocol):
+    rows: int
+
+    def add(self, activation: NDArray[Any], axis: int) -> None:
+        """Takes in vectors that lie along the axis."""
+
+
+T = TypeVar("T", bound=Statistic)
+
+
+def measure(
+    reference: ReferenceOutputs[Any],
+    layers: Mapping[str, Sequence[Layer]],
+    indices: Sequence[int],
+    statistic: Callable[[int], T],
+) -> dict[str, dict[tuple[str, int], T]]:
+    """Returns a statistic, made for its number of inputs, of what each layer `reads`.
+
+    The `layers` and the result go by the name of their graph. It holds one run's activations at a time.
+    """
+    found = {graph: {layer.reads: statistic(layer.inputs) for layer in own} for graph, own in layers.items()}
     if not any(found.values()):
         return found
     observers = {
@@ -34,24 +49,24 @@ def measure_histograms(
         reference.show(observers, indices)
     if (rows := max(each.rows for own in found.values() for each in own.values())) < _FEWEST_ROWS:
         raise InputError(
-            f"8 bits need more samples: the half that sets the scales gave each layer {counted(rows, 'row')}, "
+            f"Quantising needs more samples: the half that sets the scales gave each layer {counted(rows, 'row')}, "
             f"and it needs {_FEWEST_ROWS}. Give a few dozen different ones from real traffic."
         )
     return found
 
 
-def _add_run(histograms: ChannelHistograms, feeds: Arrays, activations: Arrays) -> None:
+def _add_run(statistics: Mapping[tuple[str, int], Statistic], feeds: Arrays, activations: Arrays) -> None:
     real = likely_real(feeds)
-    for (name, axis), histogram in histograms.items():
+    for (name, axis), statistic in statistics.items():
         if name in activations:
-            _add_real(histogram, activations[name], axis, real)
+            _add_real(statistic, activations[name], axis, real)
 
 
-def _add_real(histogram: ChannelHistogram, activation: NDArray[Any], axis: int, real: Positions | None) -> None:
+def _add_real(statistic: Statistic, activation: NDArray[Any], axis: int, real: Positions | None) -> None:
     """Leaves out the padding, where the activation has a vector for each position of the feeds."""
     if real is None or real.all() or activation.size != real.size * activation.shape[axis]:
-        histogram.add(activation, axis)
+        statistic.add(activation, axis)
         return
     vectors = np.moveaxis(activation, axis, -1)
     is_time_first = vectors.shape[:2] == real.shape[::-1] != real.shape
-    histogram.add(vectors.reshape(real.size, -1)[(real.T if is_time_first else real).ravel()], -1)
+    statistic.add(vectors.reshape(real.size, -1)[(real.T if is_time_first else real).ravel()], -1)

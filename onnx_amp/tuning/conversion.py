@@ -16,6 +16,7 @@ from onnx_amp.analysis.proof import Prover
 from onnx_amp.errors import InputError
 from onnx_amp.execution.driver import Driver
 from onnx_amp.formats.plan import Decision, Plan, Rule
+from onnx_amp.formats.scheme import Granularity
 from onnx_amp.graph.constants import weights_fingerprint
 from onnx_amp.graph.cost import count_macs
 from onnx_amp.graph.interface import input_specs, output_specs
@@ -34,6 +35,7 @@ from onnx_amp.planning.planner import Planner, may_sum_low
 from onnx_amp.planning.replay import adopt
 from onnx_amp.planning.spans import HEADROOM
 from onnx_amp.rewrite.apply import apply_plan
+from onnx_amp.rewrite.pack import Blocks, with_restored_weights
 from onnx_amp.rewrite.weights import share_integer_constants
 from onnx_amp.samples import Samples
 from onnx_amp.text import qualified
@@ -75,9 +77,8 @@ class Conversion:
         self.graphs: dict[str, Graph] = {}
         # Another opset is tried on a sample, if that is all that one run of a graph needs.
         has_samples, samples = samples is not None, None if driver.links.pairs else samples
-        self._weights = (
-            weights_fingerprint(each.model for each in model.prepared.values()) if policy.precision.scheme else None
-        )
+        stores_scales = policy.scheme and not policy.scheme.is_for_weights
+        self._weights = weights_fingerprint(each.model for each in model.prepared.values()) if stores_scales else None
         self.has_stale_scales = bool(replayed and replayed.weights not in (None, self._weights))
         """A replayed plan's 8-bit scales were measured with other weights."""
         if self.has_stale_scales and not has_samples:
@@ -85,6 +86,15 @@ class Conversion:
                 f"The plan's 8-bit scales were measured with other weights than {model.label}'s, and would clip. "
                 "Give --data, so that the same layers get new ones."
             )
+        packings = (each.packing for each in replayed.nodes.values()) if replayed else ()
+        self.lacks_blocks = any(each and each.granularity is Granularity.BLOCK for each in packings)
+        """A replayed plan has weights in blocks, which are rounded by what the samples show."""
+        if self.lacks_blocks and not has_samples:
+            raise InputError(
+                "The plan's 4-bit weights are rounded by what each layer reads, which a plan does not hold. "
+                "Give --data. The samples that made the plan give the same model."
+            )
+        self.blocks: Blocks = {}
         for name, prepared in model.prepared.items():
             refuse_training_graph(prepared.model, prepared.label)
             with collector_paused():
@@ -98,7 +108,8 @@ class Conversion:
             with collector_paused():
                 flow = Dataflow(source.prepared.model, driver.links)
             self.graphs[name] = Graph(source.prepared, structure, flow, source.mixed, source.opset)
-        self._input_ranges = ranges_of_inputs([graph.flow.model.graph for graph in self.graphs.values()], input_range)
+        self._input_range = input_range
+        ranges_of_inputs([model.graph for model in self.models.values()], input_range)  # It refuses a wrong name now.
         self._planners: dict[str, Planner] = {}
         self._adopted: dict[str, Plan] = {}
         self.provers: dict[str, Prover] = {}
@@ -125,23 +136,38 @@ class Conversion:
             io_names = set() if self._replayed else self._io_names()
             nodes = [graph.flow.nodes for graph in self.graphs.values()]
             policies = dict(zip(self.graphs, policies_of_graphs(self._policy, nodes), strict=True))
-            induction = Induction(self._driver.links, self._policy.precision.floats)
-            stale, warnings = list(self.graphs), dict[str, list[str]]()
-            while stale:
-                given = InputAssumptions(self._input_ranges, dict(induction.carried))
-                for name in stale:
-                    replayed = self._replayed
-                    warnings[name] = (
-                        self._adopt(name, replayed, given)
-                        if replayed
-                        else self._plan(name, policies[name], io_names, given)
-                    )
-                changed = induction.revise([prover.bounds for prover in self.provers.values()])
-                stale = [name for name, model in self.models.items() if changed & {v.name for v in model.graph.inputs}]
+            warnings: dict[str, list[str]] = {}
+            for name, given in self._until_bounds_hold(self.models):
+                replayed = self._replayed
+                warnings[name] = (
+                    self._adopt(name, replayed, given)
+                    if replayed
+                    else self._plan(name, policies[name], io_names, given)
+                )
         for name, graph in self.graphs.items():
             graph.prepared.warnings += [each for each in warnings[name] if each not in graph.prepared.warnings]
         for twins in self.twins if self._planners else ():
             self._treat_alike(twins)
+
+    def bound_packed_weights(self, plan: Plan) -> None:
+        """Finds the bounds again, for the weights that the plan's packed layers really compute with."""
+        if not any(each.packing for each in plan.nodes.values()):
+            return
+        with progress.task("Bounding the rounded weights"), collector_paused():
+            models = {n: with_restored_weights(m, plan.part(n), within(n, self.blocks)) for n, m in self.models.items()}
+            flows = {name: Dataflow(model, self._driver.links) for name, model in models.items()}
+            for name, given in self._until_bounds_hold(models):
+                self.provers[name] = Prover(flows[name], plan.part(name), given)
+
+    def _until_bounds_hold(self, models: Mapping[str, ir.Model]) -> Iterator[tuple[str, InputAssumptions]]:
+        """Yields each graph that needs a new prover, until what the graphs pass on is within what they assume."""
+        induction, stale = Induction(self._driver.links, self._policy.precision.floats), list(self.graphs)
+        input_ranges = ranges_of_inputs([model.graph for model in models.values()], self._input_range)
+        while stale:
+            given = InputAssumptions(input_ranges, dict(induction.carried))
+            yield from ((name, given) for name in stale)
+            changed = induction.revise([prover.bounds for prover in self.provers.values()])
+            stale = [name for name, model in models.items() if changed & {v.name for v in model.graph.inputs}]
 
     def is_outgrown_by(self, wider: Mapping[str, Ranges]) -> bool:
         """Returns whether a tensor is larger there than where the plan was decided, and too large for 16 bits."""
@@ -177,7 +203,7 @@ class Conversion:
         """Returns converted copies of the graphs, to be judged."""
         copies = {name: graph.lean.clone() for name, graph in self.graphs.items()}
         for name, copy in copies.items():
-            apply_plan(copy, plan.part(name))
+            apply_plan(copy, plan.part(name), within(name, self.blocks))
         label = "the converted model"
         return {n: replace(g.prepared, model=copies[n], label=qualified(n, label)) for n, g in self.graphs.items()}
 
@@ -211,7 +237,7 @@ class Conversion:
         graph = self.graphs[name]
         plan, warnings = adopt(replayed.part(name), graph.flow)
         self._adopted[name], self.provers[name] = plan, Prover(graph.flow, plan, given)
-        if plan.scheme and not (plan.weights or graph.ranges):
+        if self._weights and not (plan.weights or graph.ranges):
             warnings.append(
                 "The plan does not say which weights its 8-bit scales were measured with, and after retraining they "
                 "clip. Replay it once with --data and --save-plan, so that it does."
@@ -239,7 +265,7 @@ class Conversion:
             specs = [spec for model in self.models.values() for spec in (*input_specs(model), *output_specs(model))]
             return links.with_partners(named_ends(io, specs))
         is_mixed = any(graph.mixed for graph in self.graphs.values())
-        is_open = not ("io" in self._policy.given or self._policy.weights_only or is_mixed)
+        is_open = not ("io" in self._policy.given or self._policy.computes_in_fp32 or is_mixed)
         if not (self._driver.owns_a_cache and is_open and self._policy.precision.floats is not Precision.FP32):
             return set()
         cache = {name for pair in links.pairs if not pair[1].startswith("encoder") for name in pair}

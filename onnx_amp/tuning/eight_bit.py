@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -22,7 +21,7 @@ from onnx_amp.tuning.scorers import Errors, Quantised, Scorer
 from onnx_amp.tuning.search import OutOfTimeError, Search
 from onnx_amp.tuning.sensitivity import USUAL_WORK
 from onnx_amp.tuning.trials import MOST_SEARCHED, SearchSettings, TimeLimit, Trials
-from onnx_amp.validation.judge import Judge, only_low_sums_fail
+from onnx_amp.validation.judge import Judge
 from onnx_amp.validation.stress import LargestInput, failed_stress, only_stress_fails
 
 _FIXED, _BY_TOKEN = range(2)  # These are the places of the two scorers.
@@ -39,9 +38,8 @@ class EightBitSearch:
 
     def __init__(self, conversion: Conversion, judge: Judge, fp16: Plan, scheme: Scheme, limit: TimeLimit) -> None:
         self._judge, self._scheme, self._limit = judge, scheme, limit
-        self._trials = Trials(conversion, judge, limit, eight_bits=True)
+        self._trials = Trials(conversion, judge, limit, is_quantised=True)
         self._predictor = Predictor(conversion, judge.reference, self._scorers, _WORK_PREDICTED)
-        self._accumulators = conversion.open_accumulators(fp16)
         self._layers = Layers(conversion, judge.reference, fp16, scheme)
         self._glanced = self._trials.affordable(self._layers.held_out)
         """These samples choose the techniques. Only such others show which scales clip, so they are predicted too."""
@@ -72,7 +70,7 @@ class EightBitSearch:
         for rounds_left in reversed(range(_MOST_ROUNDS)):
             found = self._trials.search("layers to keep in 16 bits", search, self._plan, settings, {kept: result})
             kept = found.kept if found.is_met else Nodes(layers.costs)
-            plan, result = self._validated(self._plan(kept), settings)
+            plan, result = self._trials.validate_quantised(self._plan(kept), settings)
             if result.passed or not (rounds_left and found.is_met):
                 break
             hard += [each.name for each in failed_stress(result)]
@@ -81,13 +79,13 @@ class EightBitSearch:
                 settings = everything if settings.apart else everything._replace(samples=layers.held_out)
             result = self._with_better_scales(result, kept, settings)
         if not result.passed and kept != Nodes(layers.costs):
-            plan, result = self._validated(self._plan(layers.costs), settings)
+            plan, result = self._trials.validate_quantised(self._plan(layers.costs), settings)
         left = [name for name in layers.leaders if not plan.nodes[name].quantisation]
-        summary = self._trials.summary(left, _for_the_verdict(plan, settings))
+        summary = self._trials.summary(left, settings.for_the_verdict_on(plan))
         used = [each for each in self._techniques if each is not Technique.TOKEN_SCALES or _with_token_scales(plan)]
         return plan, result, Quantising(techniques=list(used), search=summary)
 
-    def rescaled(self, replayed: Plan) -> tuple[Plan, Validation]:
+    def replayed(self, replayed: Plan) -> tuple[Plan, Validation]:
         """Gives the layers that a replayed plan has in 8 bits new scales, for the weights that it now meets."""
         self._choose_techniques(_with_token_scales(replayed))
         plan = self._plan()
@@ -188,20 +186,6 @@ class EightBitSearch:
         by_token = {name: self._options[name].by_token for name in _may_have_token_scales(self._options)}
         return [Quantised(within(graph, with_adds)), Quantised(within(graph, by_token))]
 
-    def _validated(self, plan: Plan, settings: SearchSettings) -> tuple[Plan, Validation]:
-        """The trials leave out FP16 accumulators. If those tip it over, the few FP16 products ask for FP32 ones."""
-        settings = _for_the_verdict(plan, settings)
-        # The held-out samples are the likeliest to fail, and the verdict keeps their outputs.
-        if settings.held_out and not (unseen := self._trials.briefly(plan, settings.held_out)).passed:
-            return plan, unseen
-        validation = self._trials.validate(plan, settings)
-        products = [name for name in self._accumulators if not plan.nodes[name].quantisation]
-        if not (products and only_low_sums_fail(validation)):
-            return plan, validation
-        asking = {name: replace(plan.nodes[name], fp32_accumulator=True) for name in products}
-        plan = plan.model_copy(update={"nodes": plan.nodes | asking})
-        return plan, self._trials.validate(plan, settings)
-
 
 def _picked(options: Mapping[str, Quantisers], by_token: Collection[str]) -> dict[str, Quantiser]:
     return {name: each.by_token if name in by_token else each.fixed for name, each in options.items()}
@@ -214,9 +198,3 @@ def _may_have_token_scales(options: Mapping[str, Quantisers]) -> set[str]:
 def _with_token_scales(plan: Plan) -> Sequence[str]:
     schemes = {name: each.quantisation.activation for name, each in plan.nodes.items() if each.quantisation}
     return [name for name, scheme in schemes.items() if scheme and scheme.granularity is Granularity.TOKEN]
-
-
-def _for_the_verdict(plan: Plan, settings: SearchSettings) -> SearchSettings:
-    """With no layer in 8 bits, no sample has set a scale, so none must pass by itself."""
-    has_scales = any(each.quantisation for each in plan.nodes.values())
-    return settings if has_scales else settings._replace(held_out=[], apart=[])

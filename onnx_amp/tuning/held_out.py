@@ -1,4 +1,4 @@
-"""Splits the samples in two: those that set 8-bit scales, and other rows that judge them."""
+"""Splits the samples in two: those that set the scales of a quantised model, and other rows that judge them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -29,15 +29,17 @@ class _Rows(NamedTuple):
     """Some of each row's float inputs. It has no columns if there are none."""
 
 
-def refuse_noise(samples: Samples) -> None:
+def refuse_noise(samples: Samples, bits: int) -> None:
     if samples.weak:
         raise InputError(
-            f"8-bit scales cannot come from {samples.description}: they would clip real inputs, and the verdict could "
-            "not see that. Give --data a few dozen samples from real traffic."
+            f"{bits}-bit scales cannot come from {samples.description}: they would not suit real inputs, and the "
+            "verdict could not see that. Give --data a few dozen samples from real traffic."
         )
 
 
-def split_for_scales(reference: ReferenceOutputs[Any], layers: Collection[ir.Node]) -> tuple[list[int], list[int]]:
+def split_for_scales(
+    reference: ReferenceOutputs[Any], layers: Collection[ir.Node], bits: int
+) -> tuple[list[int], list[int]]:
     """Returns the samples that set the scales of the `layers`, and those that are held out.
 
     A stream is cut in the middle. A prompt that several decoders run lies on one side for all of them.
@@ -47,19 +49,19 @@ def split_for_scales(reference: ReferenceOutputs[Any], layers: Collection[ir.Nod
     if not reference.has_separate_samples:
         if len(samples) < 2 * THIN:
             raise InputError(
-                f"8 bits need a stream of {2 * THIN} steps or more, and it has {len(samples)}: its first half sets "
-                "the scales, and its second half judges them."
+                f"{bits} bits need a stream of {2 * THIN} steps or more, and it has {len(samples)}: its first half "
+                "sets the scales, and its second half judges them."
             )
         return everything[: len(samples) // 2], everything[len(samples) // 2 :]
     firsts = [index for index in everything if reference.on_every_route(index)[0] == index]
     inputs = driver.inputs if driver.links.pairs else _inputs_read_by(layers, reference.graphs[driver.first])
-    halves = _every_other(samples.subset(firsts), [reference.items[index] for index in firsts], inputs)
+    halves = _every_other(samples.subset(firsts), [reference.items[index] for index in firsts], inputs, bits)
     seen, held_out = ([each for index in half for each in reference.on_every_route(firsts[index])] for half in halves)
     return seen, held_out
 
 
 def _every_other(
-    samples: Samples, answered: Sequence[int], inputs: Sequence[TensorSpec]
+    samples: Samples, answered: Sequence[int], inputs: Sequence[TensorSpec], bits: int
 ) -> tuple[list[int], list[int]]:
     """Returns every other sample, and those of the rest whose rows are new in these `inputs`.
 
@@ -91,7 +93,7 @@ def _every_other(
     else:
         return seen, held_out
     raise InputError(
-        f"8 bits must be judged on other samples than those that set their scales, and {cause}. "
+        f"{bits} bits must be judged on other samples than those that set their scales, and {cause}. "
         "Give a few dozen different ones from real traffic, in several batches."
     )
 

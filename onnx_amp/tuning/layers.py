@@ -11,10 +11,11 @@ from onnx_amp.formats.plan import Plan, Rule
 from onnx_amp.formats.scheme import Scheme
 from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.graph.walk import name_of
-from onnx_amp.planning.eight_bit import Quantiser, neighbours, quantisable, with_eight_bits, with_reasons
+from onnx_amp.planning.eight_bit import Quantiser, neighbours, quantisable, with_eight_bits
+from onnx_amp.planning.histogram import ChannelHistogram
 from onnx_amp.planning.scales import Quantisers, Scales, Technique
 from onnx_amp.text import qualified
-from onnx_amp.tuning.calibration import measure_histograms
+from onnx_amp.tuning.calibration import measure
 from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.gradients import STEPS
 from onnx_amp.tuning.held_out import split_for_scales
@@ -24,6 +25,32 @@ _LEAST_COST = 1e-4  # of a layer, where all the multiply-accumulates cost 1
 _WORTH_A_TRIAL = 0.01
 _MOST_GROWTH = 8.0
 _BORDER = 0.25  # A border between 8 and 16 bits costs this share of what the average layer gains.
+_NOT_RUN = "no sample that sets the scales ran it"
+
+
+def layers_that_ran(
+    conversion: Conversion, reference: ReferenceOutputs[Any], plan: Plan, scheme: Scheme
+) -> tuple[dict[str, list[Layer]], Plan]:
+    """Returns each graph's layers that can step down, and the FP16 plan with the reason for each other product.
+
+    Of a replayed plan, only the layers that it has quantised are taken.
+    """
+    found, reasons = {}, dict[str, str]()
+    for name, graph in conversion.graphs.items():
+        part, ran = plan.part(name), reference.ranges[name].tensors
+        layers, own_reasons = quantisable(graph.flow, part, scheme)
+        layers = [each for each in layers if conversion.can_search or part.nodes[name_of(each.node)].quantisation]
+        found[name] = [each for each in layers if each.node.outputs[0].name in ran]
+        own_reasons |= {name_of(each.node): _NOT_RUN for each in layers if each.node.outputs[0].name not in ran}
+        reasons |= {qualified(name, node): why for node, why in own_reasons.items()}
+    cleared = {name: replace(each, quantisation=None, equalising=()) for name, each in plan.nodes.items()}
+    return found, _left_out(plan.model_copy(update={"nodes": cleared}), reasons, scheme)
+
+
+def _left_out(plan: Plan, reasons: Mapping[str, str], scheme: Scheme) -> Plan:
+    words = f"not in {scheme.bits} bits"
+    changed = {name: replace(plan.nodes[name], reason=f"{words}: {why}") for name, why in reasons.items()}
+    return plan.model_copy(update={"nodes": plan.nodes | changed})
 
 
 class Layers:
@@ -33,13 +60,10 @@ class Layers:
         """Calibrates them. If `fp16` is a replayed plan, only the layers that it has quantised are taken."""
         self._graphs, self._reference = conversion.graphs, reference
         self._macs = conversion.macs
-        found, reasons = self._quantisable(fp16, scheme, is_replayed=not conversion.can_search)
-        self.seen, self.held_out = split_for_scales(reference, {each.node for own in found.values() for each in own})
-        ran = {
-            graph: [layer for layer in own if layer.node.outputs[0].name in reference.ranges[graph].tensors]
-            for graph, own in found.items()
-        }
-        histograms = measure_histograms(reference, ran, self.seen)
+        ran, self._fp16 = layers_that_ran(conversion, reference, fp16, scheme)
+        nodes = {each.node for own in ran.values() for each in own}
+        self.seen, self.held_out = split_for_scales(reference, nodes, scheme.bits)
+        histograms = measure(reference, ran, self.seen, ChannelHistogram)
         self._layers: dict[str, Layer] = {}
         self._scales, self._before_steps = {}, set[str]()
         for graph, own in ran.items():
@@ -51,10 +75,8 @@ class Layers:
             self._before_steps |= {
                 qualified(graph, name_of(node)) for node in reach(flow.of_type(STEPS), flow.producers)
             }
-        names = (qualified(graph, name_of(layer.node)) for graph, own in found.items() for layer in own)
-        reasons |= {name: "no sample that sets the scales ran it" for name in names if name not in self._layers}
-        cleared = {name: replace(each, quantisation=None, equalising=()) for name, each in fp16.nodes.items()}
-        self._fp16 = with_reasons(fp16.model_copy(update={"nodes": cleared}), reasons)
+        names = (qualified(graph, name_of(layer.node)) for graph, own in ran.items() for layer in own)
+        self._fp16 = _left_out(self._fp16, {name: _NOT_RUN for name in names if name not in self._layers}, scheme)
         self.leaders = self._leaders(conversion)
         """This has each layer that the search may keep in 16 bits."""
         self.costs = self._costs()
@@ -104,18 +126,6 @@ class Layers:
     def is_blind(self, unpredicted: Collection[str], choice: str) -> bool:
         members = (name for name, leader in self.leaders.items() if leader == choice)
         return any(name in unpredicted or name in self._before_steps for name in members)
-
-    def _quantisable(
-        self, fp16: Plan, scheme: Scheme, *, is_replayed: bool
-    ) -> tuple[dict[str, list[Layer]], dict[str, str]]:
-        """Returns each graph's layers, and why each other product is left out."""
-        found, reasons = {}, dict[str, str]()
-        for name, graph in self._graphs.items():
-            part = fp16.part(name)
-            layers, own_reasons = quantisable(graph.flow, part, scheme)
-            found[name] = [each for each in layers if not is_replayed or part.nodes[name_of(each.node)].quantisation]
-            reasons |= {qualified(name, node): why for node, why in own_reasons.items()}
-        return found, reasons
 
     def _leaders(self, conversion: Conversion) -> dict[str, str]:
         twins = {node: group[0][1] for group in conversion.twins for _, node in group}

@@ -62,13 +62,13 @@ def retarget(prepared: Prepared, policy: Policy, samples: Samples | None, replay
     """`prepared` is changed, and gains the warnings."""
     model, wanted = prepared.model, policy.precision.floats
     has = low_precision_of(model)
-    if scheme := policy.precision.scheme:
+    if scheme := policy.scheme:
         if eight_bit_in(model):
             raise InputError(f"{prepared.label} has 8-bit layers already. Quantise its FP32 or 16-bit source.")
         if has is not Precision.FP32:
             prepared.warnings.append(f"The model is {has.name}, so it was widened to FP32 and planned afresh.")
             widen(model, keep_interface=True)
-        return _for_eight_bits(prepared, scheme, samples)
+        return _for_scheme(prepared, scheme, samples)
     if wanted is Precision.FP32:
         if has is Precision.FP32:
             prepared.warnings.append("The model has no 16-bit tensors, so there is nothing to widen.")
@@ -101,25 +101,28 @@ def _computes_low(model: ir.Model) -> bool:
     return any(precision_of(node) in (Precision.FP16, Precision.BF16) for node in layers or nodes)
 
 
-def _for_eight_bits(prepared: Prepared, scheme: Scheme, samples: Samples | None) -> Retargeted:
+def _for_scheme(prepared: Prepared, scheme: Scheme, samples: Samples | None) -> Retargeted:
     """A BatchNorm between two quantised layers would be a kernel of its own, so it is folded."""
     model, current = prepared.model, prepared.model.opset_imports.get("", scheme.least_opset)
-    with progress.task("Preparing for 8 bits"):
+    with progress.task(f"Preparing for {scheme.bits} bits"):
         changed, changes = prepared.copy(), []
-        if folded := fold_batchnorms(changed.model):
+        if not scheme.is_for_weights and (folded := fold_batchnorms(changed.model)):
             changes.append(f"{counted(folded, 'BatchNorm')} folded in FP32")
         if current < scheme.least_opset:
             changed = upgrade(changed, scheme.least_opset)
             changes.append(f"the opset moved from {current} to {scheme.least_opset}")
         if changes:
             outcome = _compare_answers(model, changed.model, samples, " and ".join(changes))
-            changed.warnings.append(f"For 8 bits, the model has {' and '.join(changes)}. {outcome}")
+            changed.warnings.append(f"For {scheme.bits} bits, the model has {' and '.join(changes)}. {outcome}")
     return Retargeted(changed, opset=scheme.least_opset if current < scheme.least_opset else None)
 
 
 def _opset_for(model: ir.Model, policy: Policy) -> int:
     """Returns the oldest opset at which the nodes that matter can go low."""
-    is_bf16, nodes = policy.precision.floats is Precision.BF16, [] if policy.weights_only else all_nodes(model.graph)
+    is_bf16, nodes = (
+        policy.precision.floats is Precision.BF16,
+        [] if policy.computes_in_fp32 else all_nodes(model.graph),
+    )
     least = FIRST_OPSET_WITH_16_BIT_SCALES if any(map(unpacking_for, nodes)) else 0
     lowered = {op_of(node) for node in nodes if is_bf16 and precision_of(node)} & (ALLOW | FOLLOW)
     return max(least, opset_for_bf16(lowered, model.opset_imports.get("", 0))) if is_bf16 else least

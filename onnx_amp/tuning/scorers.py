@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -180,6 +180,21 @@ class Quantised(Scorer):
 
     def _layers_among(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
         return [node for node in nodes if node.name in self._quantisers and layer_of(node)]
+
+
+class OtherWeights(Scorer):
+    """Scores layers by running each with the weights that its function gives."""
+
+    def __init__(self, weights: Mapping[str, Callable[[], object]]) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def add(self, visit: Visit, backward: Backward) -> None:
+        call, name = visit.call, name_of(visit.call.node)
+        if name in self._weights and 0 in visit.of_results:
+            self.errors[name,] += _error_of_weights(
+                call, call.rerun({1: self._weights[name]()}), visit.of_results[0], 1
+            )
 
 
 def _as_quantised(activation: NDArray[Any], quantisation: Quantisation) -> NDArray[Any]:

@@ -18,7 +18,7 @@ from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.findings import SearchSummary
 from onnx_amp.tuning.search import Effort, Found, OutOfTimeError, Search
-from onnx_amp.validation.judge import Judge
+from onnx_amp.validation.judge import Judge, only_low_sums_fail
 from onnx_amp.validation.reference import CandidateOutputs
 
 FEWEST_TO_SPLIT = 4
@@ -39,6 +39,11 @@ class SearchSettings(NamedTuple):
     apart: Sequence[int] = ()
     """These are some of the `samples`, which must also pass by themselves."""
 
+    def for_the_verdict_on(self, plan: Plan) -> "SearchSettings":
+        """With no layer quantised, no sample has set a scale, so none must pass by itself."""
+        has_scales = any(each.quantisation for each in plan.nodes.values())
+        return self if has_scales else self._replace(held_out=[], apart=[])
+
 
 class TimeLimit:
     """This is all that the searches of one conversion know of the clock, and it matters only if the user gave one."""
@@ -54,11 +59,11 @@ class TimeLimit:
 
 
 class Trials:
-    def __init__(self, conversion: Conversion, judge: Judge, limit: TimeLimit, *, eight_bits: bool = False) -> None:
-        """For `eight_bits`, a trial takes every accumulator to be FP32. The last validation never does."""
+    def __init__(self, conversion: Conversion, judge: Judge, limit: TimeLimit, *, is_quantised: bool = False) -> None:
+        """A trial of a plan that `is_quantised` takes every accumulator to be FP32. The last validation never does."""
         self._conversion, self._judge = conversion, judge
-        self._brief_judge = replace(judge, may_sum_in_fp16=False) if eight_bits else judge
-        self._cautious_aim = _AIM_FOR_SCALES if eight_bits else _CAUTIOUS_AIM
+        self._brief_judge = replace(judge, may_sum_in_fp16=False) if is_quantised else judge
+        self._cautious_aim = _AIM_FOR_SCALES if is_quantised else _CAUTIOUS_AIM
         self._limit, self._started, self._count = limit, time.monotonic(), 0
         self._last: tuple[Plan | None, CandidateOutputs] = None, CandidateOutputs()
         self._last_passing: tuple[Plan | None, CandidateOutputs] = self._last
@@ -132,6 +137,21 @@ class Trials:
         unseen.scores_on_all = whole.scores()
         unseen.notes.append(f"On all the samples, searched ones too, drift is {number(whole.drift)}.")
         return unseen
+
+    def validate_quantised(self, plan: Plan, settings: SearchSettings) -> tuple[Plan, Validation]:
+        """The trials leave out FP16 accumulators. If those tip it over, the FP16 products ask for FP32 ones."""
+        settings = settings.for_the_verdict_on(plan)
+        # The held-out samples are the likeliest to fail, and the verdict keeps their outputs.
+        if settings.held_out and not (unseen := self.briefly(plan, settings.held_out)).passed:
+            return plan, unseen
+        validation = self.validate(plan, settings)
+        decisions = {name: plan.nodes[name] for name in self._conversion.open_accumulators(plan)}
+        products = [name for name, each in decisions.items() if each.packing or not each.quantisation]
+        if not (products and only_low_sums_fail(validation)):
+            return plan, validation
+        asking = {name: replace(plan.nodes[name], fp32_accumulator=True) for name in products}
+        plan = plan.model_copy(update={"nodes": plan.nodes | asking})
+        return plan, self.validate(plan, settings)
 
     def summary(self, kept: list[str], settings: SearchSettings) -> SearchSummary:
         return SearchSummary(

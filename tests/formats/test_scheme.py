@@ -79,8 +79,8 @@ def test_the_module_of_schemes_is_light_enough_for_help():
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
-@pytest.mark.parametrize("granularity", Granularity)
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("granularity", sorted(set(Granularity) - {Granularity.BLOCK}))
+@pytest.mark.parametrize("name", [name for name, scheme in SCHEMES.items() if scheme.bits == 8])
 def test_a_scheme_is_read_from_its_spelling_and_clips_no_weight(name, granularity):
     scheme = SCHEMES[name].per(granularity)
     assert Scheme.parse(str(scheme)) == scheme

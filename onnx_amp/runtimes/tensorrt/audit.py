@@ -13,6 +13,8 @@ import onnx_ir as ir
 from onnx_amp.checks import Check, Status
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.ops import CAST_OPS, LINEAR_OPS, RESHAPE_OPS
+from onnx_amp.graph.packed import unpacking_for
+from onnx_amp.graph.walk import name_of
 from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.results import Audit, Kernel, Narrowed
 from onnx_amp.runtimes.tensorrt.attention import count_attention
@@ -56,11 +58,13 @@ def examine(
 ) -> None:
     """Adds to `audit` what the model and its plan show. `low` names the tensors that TensorRT parsed as 16-bit."""
     count_attention(audit, layers, model, low)
+    _locate_unpacking(audit, layers, model)
     if plan is None:
         return
     locate_protected(audit, layers, model, plan.protected(), low)
     in_eight_bits = {name for layer in layers if layer.eight_bit for name in layer.nodes}
-    planned = [name for name, decision in plan.nodes.items() if decision.quantisation and decision.op in LINEAR_OPS]
+    products = {name: each for name, each in plan.nodes.items() if each.op in LINEAR_OPS}
+    planned = [name for name, each in products.items() if each.quantisation and not each.packing]
     audit.quantised = sum(name in in_eight_bits for name in planned)
     audit.not_quantised = [name for name in planned if name not in in_eight_bits]
     asking = {name for name, decision in plan.nodes.items() if decision.fp32_accumulator}
@@ -69,6 +73,18 @@ def examine(
         audit.narrowed += [
             Narrowed(node=name, kernel=layer.name, evidence=evidence) for name in layer.nodes if name in asking
         ]
+
+
+def _locate_unpacking(audit: Audit, layers: Sequence[ListedLayer], model: ir.Model) -> None:
+    """A kernel that names a DequantizeLinear, and none of the products that read it, only unpacks."""
+    readers: defaultdict[str, list[str]] = defaultdict(list)
+    for node in model.graph.all_nodes():
+        for unpacking in unpacking_for(node)[-1:]:
+            readers[name_of(unpacking)].append(name_of(node))
+    homes = [(readers[name], layer.nodes) for layer in layers for name in layer.nodes if name in readers]
+    apart = {name: None for products, nodes in homes if set(products).isdisjoint(nodes) for name in products}
+    inside = {name for products, nodes in homes for name in products if name in nodes}
+    audit.unpacked_inside, audit.unpacked_apart = len(inside - apart.keys()), list(apart)
 
 
 def locate_protected(
@@ -130,6 +146,19 @@ def eight_bit_verdict(audit: Audit | None) -> Check | None:
     if audit.not_quantised:
         return Check.not_run(f"{_CHECK} of 8 bits", f"{detail}, and not {some(audit.not_quantised)}")
     return Check(name=f"{_CHECK} of 8 bits", status=Status.PASSED, detail=detail)
+
+
+def unpacking_verdict(audit: Audit | None) -> Check | None:
+    """Weights that are unpacked apart are written and read again in FP16, which is slower than never packing them."""
+    if audit is None or not (total := audit.unpacked_inside + len(audit.unpacked_apart)):
+        return None
+    name = f"{_CHECK} of packed weights"
+    detail = (
+        f"the {audit.origin} shows {audit.unpacked_inside} of {counted(total, 'product')} unpacking their own weights"
+    )
+    if audit.unpacked_apart:
+        return Check.not_run(name, f"{detail}, and a kernel that only unpacks for {some(audit.unpacked_apart)}")
+    return Check(name=name, status=Status.PASSED, detail=detail)
 
 
 def is_audit(check: Check) -> bool:

@@ -1,0 +1,151 @@
+"""From an FP16 plan that is within budget, the weights in as few bytes as it allows. Activations stay FP16."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from onnx_amp.formats.plan import Plan, Quantisation, Rule
+from onnx_amp.formats.scheme import Scheme
+from onnx_amp.graph.constants import digest_of, stored_in
+from onnx_amp.graph.eight_bit import Layer
+from onnx_amp.graph.walk import name_of
+from onnx_amp.metrics import Validation
+from onnx_amp.rewrite.pack import codes_for, restored
+from onnx_amp.text import qualified
+from onnx_amp.tuning.blocks import round_in_blocks
+from onnx_amp.tuning.choice import Nodes
+from onnx_amp.tuning.conversion import Conversion, within
+from onnx_amp.tuning.findings import Quantising
+from onnx_amp.tuning.held_out import split_for_scales
+from onnx_amp.tuning.layers import layers_that_ran
+from onnx_amp.tuning.predictor import Predictor
+from onnx_amp.tuning.scorers import Errors, OtherWeights, Scorer
+from onnx_amp.tuning.search import Search
+from onnx_amp.tuning.trials import MOST_SEARCHED, SearchSettings, TimeLimit, Trials
+from onnx_amp.validation.judge import Judge
+from onnx_amp.validation.stress import LargestInput, failed_stress, only_stress_fails
+
+_MOST_ROUNDS = 3  # Each ends with the whole verdict.
+
+
+class WeightSearch:
+    """Each width of a tensor of weights is one choice: keeping it denies the tensor that width.
+
+    Half of the samples guide the rounding in blocks. Only the others show its true error, so the search runs on those.
+    """
+
+    def __init__(self, conversion: Conversion, judge: Judge, plan: Plan, scheme: Scheme, limit: TimeLimit) -> None:
+        """Rounds the weights. If the `plan` is a replayed one, only the layers that it has quantised are taken."""
+        self._conversion, self._reference, self._scheme, self._limit = conversion, judge.reference, scheme, limit
+        self._judge, self._trials = judge, Trials(conversion, judge, limit, is_quantised=True)
+        self._predictor = Predictor(conversion, judge.reference, self._scorers)
+        found, self._fp16 = layers_that_ran(conversion, self._reference, plan, scheme)
+        self._layers = {qualified(graph, name_of(each.node)): each for graph, own in found.items() for each in own}
+        firsts: dict[object, str] = {}
+        self._leaders = {name: firsts.setdefault(self._identity(name), name) for name in self._layers}
+        self._fixed = {leader for name, leader in self._leaders.items() if plan.nodes[name].rule is Rule.OVERRIDE}
+        self._settings = SearchSettings(range(len(self._reference.samples)), [], [])
+        in_blocks = {graph: [each for each in own if self._widths(each)[1:]] for graph, own in found.items()}
+        if nodes := {each.node for own in in_blocks.values() for each in own}:
+            self._settings = SearchSettings(*split_for_scales(self._reference, nodes, scheme.bits), [])
+            conversion.blocks = round_in_blocks(self._reference, in_blocks, self._leaders, self._settings.samples, plan)
+
+    def run(self, floor: float) -> tuple[Plan, Validation, Quantising]:
+        """`floor` is the drift of the FP16 plan."""
+        hard = [each.name for each in self._reference.stress if isinstance(each, LargestInput)]
+        unseen = self._settings.held_out or self._settings.samples
+        searched, costs = SearchSettings(unseen[:MOST_SEARCHED], [], hard), self._costs()
+
+        def explain(kept: Nodes, failed: Validation) -> Iterator[Errors]:
+            self._limit.require_time()
+            self._predictor.predict_on(self._predictor.telling_input(failed, searched.samples))
+            yield {(): floor**2} | self._errors()
+
+        kept, result = Nodes(), self._trials.trial(self._plan(Nodes()), searched)
+        unit = self._judge.budget.drift_for(has_a_task=result.is_judged_by_task)
+        search = Search(costs, unit, explain, self._is_blind, self._trials.effort)
+        for rounds_left in reversed(range(_MOST_ROUNDS)):
+            found = self._trials.search("weights that need more bits", search, self._plan, searched, {kept: result})
+            kept = found.kept if found.is_met else Nodes(costs)
+            plan, result = self._trials.validate_quantised(self._plan(kept), self._settings)
+            if result.passed or not (rounds_left and found.is_met):
+                break
+            hard += [each.name for each in failed_stress(result)]
+            if not only_stress_fails(result):
+                searched = SearchSettings(range(len(self._reference.samples)), [], hard, self._settings.held_out)
+        if not result.passed and kept != Nodes(costs):
+            plan, result = self._trials.validate_quantised(self._plan(Nodes(costs)), self._settings)
+        left = [name for name in self._layers if not plan.nodes[name].quantisation]
+        return plan, result, Quantising(techniques=[], search=self._trials.summary(left, self._settings))
+
+    def replayed(self, plan: Plan) -> tuple[Plan, Validation]:
+        return plan, self._trials.validate(plan, self._settings)
+
+    def _plan(self, kept: Nodes) -> Plan:
+        nodes = dict(self._fp16.nodes)
+        for name, layer in self._layers.items():
+            widths = self._widths(layer)
+            denied = [each for each in widths if _choice(self._leaders[name], each) in kept]
+            scheme = next((each for each in widths if each not in denied), None)
+            nodes[name] = replace(nodes[name], quantisation=Quantisation(weights=scheme) if scheme else None)
+            if scheme != widths[0]:
+                reason = f"the budget is missed with its weights in {denied[-1].bits} bits"
+                nodes[name] = replace(nodes[name], rule=Rule.SEARCH, reason=reason)
+            elif scheme != self._scheme:
+                nodes[name] = replace(nodes[name], reason=f"not in {self._scheme.bits} bits: its inputs fill no blocks")
+        return self._fp16.model_copy(update={"nodes": nodes})
+
+    def _widths(self, layer: Layer) -> list[Scheme]:
+        return self._scheme.widths_for(layer.inputs)
+
+    def _identity(self, name: str) -> object:
+        """Layers in several graphs hold the same weights only if every byte says so."""
+        layer = self._layers[name]
+        source, axes = layer.source
+        stored = stored_in(source)
+        assert stored is not None
+        return digest_of(stored), layer.inputs, axes[layer.input_axis], self._fp16.nodes[name].weight_shift
+
+    def _costs(self) -> dict[str, float]:
+        """Returns the share of the layers' FP16 bytes that each choice saves over the next wider one."""
+        sizes: Counter[str] = Counter()
+        for name, layer in self._layers.items():
+            for each in self._widths(layer)[::-1] if self._leaders[name] not in self._fixed else ():
+                sizes[_choice(self._leaders[name], each)] += layer.weights.size * each.bits  # The next has twice.
+        total = 16 * sum(layer.weights.size for layer in self._layers.values())
+        return {choice: size / total for choice, size in sizes.items()}
+
+    def _errors(self) -> Errors:
+        """A width's error is there until it and all narrower ones are denied, so each adds to the next wider one's."""
+        found: Counter[tuple[str, ...]] = Counter()
+        by_width = {each: self._predictor.errors(place) for place, each in enumerate(self._scheme.widths)}
+        for name, layer in self._layers.items():
+            widths = self._widths(layer)
+            errors = [*(by_width[each].get((name,), 0.0) for each in widths), 0.0]
+            for place in range(len(widths)):
+                choices = tuple(_choice(self._leaders[name], each) for each in widths[: place + 1])
+                found[choices] += max(errors[place] - errors[place + 1], 0.0)  # type: ignore[assignment]
+        return dict(found)
+
+    def _is_blind(self, choice: str) -> bool:
+        leader = choice.rpartition(" in ")[0]
+        return any(self._leaders.get(name) == leader for name in self._predictor.blind)
+
+    def _scorers(self, graph: str) -> list[Scorer]:
+        layers, decisions = within(graph, self._layers), self._fp16.part(graph).nodes
+        blocks = within(graph, self._conversion.blocks)
+
+        def weights_of(name: str, scheme: Scheme) -> object:
+            return restored(layers[name], codes_for(layers[name], scheme, decisions[name], blocks), decisions[name])
+
+        return [
+            OtherWeights(
+                {name: partial(weights_of, name, each) for name in layers if each in self._widths(layers[name])}
+            )
+            for each in self._scheme.widths
+        ]
+
+
+def _choice(leader: str, scheme: Scheme) -> str:
+    return f"{leader} in {scheme.name}"
