@@ -187,6 +187,21 @@ def test_a_failure_names_the_node_and_the_cause(graph, cause):
     assert "/_src/" not in str(failure.value)
 
 
+@pytest.mark.parametrize("use", ["Reshape(x, whole)", "Expand(x, whole)"])
+def test_a_float_input_that_sets_a_shape_is_named(use):
+    text = f"whole = Cast<to=7>(size) z = {use} y = Mul(z, gain)"
+    with pytest.raises(InputError, match="The input 'size' is float32 and sets a shape") as failure:
+        build(parse(f"g (float[1, 8] x, float[2] size, float[1] gain) => (float[?, ?] y) {{ {text} }}"))
+    assert "gain" not in str(failure.value)
+
+
+@pytest.mark.parametrize("move", ["Transpose(x)", "Concat<axis=0>(x, x)", "Identity(x)"])
+def test_a_uint8_input_that_is_moved_before_its_cast_gets_that_cause(move):
+    with pytest.raises(InputError, match="the Cast to another type must come before this node") as failure:
+        build(parse(f"g (uint8[4, 4] x) => (float[?, 4] y) {{ moved = {move} y = Cast<to=1>(moved) }}"))
+    assert "BF16" not in str(failure.value)
+
+
 def test_shapes_that_contradict_each_other_give_the_builders_reason():
     model = parse("g (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }")
     with pytest.raises(InputError, match="n: Input dimensions with this name have different"):

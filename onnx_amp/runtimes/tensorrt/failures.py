@@ -8,6 +8,7 @@ from onnx_amp.errors import InputError, OnnxAmpError, UnavailableError
 from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.child import CrashError
+from onnx_amp.runtimes.results import Port
 from onnx_amp.runtimes.tensorrt.library import Release, cuda_12_remedy
 
 if TYPE_CHECKING:  # It takes longer to import than a small model takes to build.
@@ -30,6 +31,10 @@ _KILLED = -9
 _STOPPED = (-1, -2, -15)  # These are SIGHUP, SIGINT and SIGTERM.
 
 
+class RefusedError(InputError):
+    """TensorRT cannot read or build this model, which another runtime may well run."""
+
+
 def causes(messages: Iterable[str]) -> list[str]:
     """Returns the first line of each message that says something, without TensorRT's source locations."""
     found = []
@@ -46,9 +51,15 @@ def explained(messages: Iterable[str]) -> str:
     return "; ".join(cause.rstrip(".") for cause in causes(messages)[:3]) or "it logged no cause"
 
 
-def parse_failure(release: Release, parser: Any) -> OnnxAmpError:
+def parse_failure(release: Release, parser: Any, inputs: Iterable[Port]) -> OnnxAmpError:
     """Returns an error with a line for each kind of failure, so that one run shows all that stands in the way."""
-    lines: dict[tuple[str, str], str] = {}
+    # The parser's own words for this are those of an assertion that names no input.
+    lines = {
+        (port.name, ""): f"The input {port.name!r} is {port.dtype} and sets a shape, which only an int32 or int64 "
+        "input may. Export it as integers, or as a constant."
+        for port in inputs
+        if port.is_shape_tensor and "float" in port.dtype
+    }
     for error in map(parser.get_error, range(parser.num_errors)):
         op, cause = error.node_operator(), explained([error.desc()])
         if _NO_MEMORY.search(cause):
@@ -56,7 +67,7 @@ def parse_failure(release: Release, parser: Any) -> OnnxAmpError:
         label = _label(error.node_name(), op, error.node()) if op else "The model"
         lines.setdefault((op, cause), f"{label}: {_with_advice(release, op, cause)}.")
     details = "\n".join(f"  {line}" for line in list(lines.values())[:10])
-    return InputError(f"{release.name} cannot read the model.\n{details}".strip())
+    return RefusedError(f"{release.name} cannot read the model.\n{details}".strip())
 
 
 def build_failure(release: Release, messages: Sequence[str], model: "ir.Model") -> OnnxAmpError:
@@ -67,8 +78,8 @@ def build_failure(release: Release, messages: Sequence[str], model: "ir.Model") 
         return out_of_memory(release, cause)
     node = _mentioned("\n".join(messages), model)
     if node is None:
-        return InputError(f"{release.name} cannot build the model: {cause}.")
-    return InputError(
+        return RefusedError(f"{release.name} cannot build the model: {cause}.")
+    return RefusedError(
         f"{release.name} cannot build the model.\n"
         f"  {_label(node.name, node.op_type, None)}: {_with_advice(release, node.op_type, cause)}."
     )
@@ -91,7 +102,7 @@ def crash_failure(release: Release, doing: str, crash: CrashError, model: "ir.Mo
     lines = [f"{release.name} crashed with {crash.ending} while {doing} the model."]
     lines += [f"It last said: {said}."] if said else []
     advice = "The fault is in TensorRT or a plugin. Try another release of it, or another --optimization-level."
-    return InputError("\n  ".join([*lines, _known_crash(release, model) or advice]))
+    return RefusedError("\n  ".join([*lines, _known_crash(release, model) or advice]))
 
 
 def start_failure(release: Release, messages: Sequence[str]) -> UnavailableError:
@@ -139,7 +150,10 @@ def _with_advice(release: Release, op: str, cause: str) -> str:
     if _NO_IMPLEMENTATION.search(cause):
         other = "ordinary TensorRT (--flavor tensorrt) may, or " if release.flavor is Flavor.RTX else ""
         return f"{release.flavor.product} does not implement {op}; {other}give a library with --plugin"
-    if op and re.search(r"bf16|bfloat16", cause, re.IGNORECASE):
+    found = cause.partition("but must have type")[0].casefold()  # The rest lists the types that would do.
+    if op and "uint8" in found:
+        return f"{cause}. TensorRT computes nothing in uint8, so the Cast to another type must come before this node"
+    if op and re.search("bf16|bfloat16", found):
         return f"{cause}. If it has no BF16 form, convert with --keep-ops {op}"
     return cause
 

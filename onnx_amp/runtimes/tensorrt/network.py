@@ -29,21 +29,22 @@ class Network:
         # TensorRT 10 must be asked for strong types. Later releases have no other mode.
         self.definition = self.builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         self.parser = trt.OnnxParser(self.definition, library.logger)  # It owns the weights, so it must be kept.
-        if not self.parser.parse_from_file(str(path)):
-            raise failures.parse_failure(library, self.parser)
+        is_parsed = self.parser.parse_from_file(str(path))
+        inputs = [self.definition.get_input(i) for i in range(self.definition.num_inputs)]
+        self.inputs = [_port(tensor, tensor.is_shape_tensor) for tensor in inputs]
+        if not is_parsed:
+            raise failures.parse_failure(library, self.parser, self.inputs)
 
         layers = [self.definition.get_layer(i) for i in range(self.definition.num_layers)]
         self.has_attention = any(layer.type.name == "ATTENTION_INPUT" for layer in layers)
         if self.has_attention:  # Otherwise the build fails wherever there is no fused kernel, as in FP32.
             library.loaders.set_decomposable_attentions((self.builder, self.definition, self.parser))
-        inputs = [self.definition.get_input(i) for i in range(self.definition.num_inputs)]
         outputs = [self.definition.get_output(i) for i in range(self.definition.num_outputs)]
         results = [layer.get_output(i) for layer in layers for i in range(layer.num_outputs)]
         restored = {dtype_name(layer.get_input(0).dtype) for layer in layers if layer.type.name == "DEQUANTIZE"}
         schemes = [scheme for scheme in SCHEMES.values() if scheme.dtype in restored]
         newest = max(schemes, key=lambda scheme: scheme.least_capability, default=None)
         self.eight_bit = PrecisionName(newest.name) if newest else None
-        self.inputs = [_port(tensor, tensor.is_shape_tensor) for tensor in inputs]
         self.outputs = [_port(tensor, False) for tensor in outputs]
         self.low_tensors = {t.name: _LOW[t.dtype.name] for t in (*inputs, *results) if t and t.dtype.name in _LOW}
 
