@@ -188,7 +188,7 @@ def _build_each(
             failed[name] = error
         hoped_for = [other for other in graphs if other not in failed]
         if needed := next((each for each in failed if not stand_ins(each, hoped_for, models)), None):
-            raise InputError(f"{needed}: {failed[needed]}") from failed[needed]
+            raise type(failed[needed])(f"{needed}: {failed[needed]}") from failed[needed]
     for name, reason in failed.items():
         others = " and ".join(stand_ins(name, built, models))
         report.checks.append(Check.not_run(f"build of {name}", " ".join(str(reason).split()).rstrip(".")))

@@ -53,7 +53,8 @@ def _skip(stages: Stages, stage: Stage, error: OnnxAmpError) -> None:
     reason = str(error).rstrip(".")
     report.checks.append(Check.not_run(stage, reason))
     waivable = isinstance(error, UnavailableError)
-    if stage in job.pipeline.optional or (waivable and job.options.allow_emulated) or report.stop:
+    is_needless = stages.needs_no_engine and stage is not Stage.VALIDATE_ENGINE
+    if stage in job.pipeline.optional or (waivable and job.options.allow_emulated) or is_needless or report.stop:
         return
     waiver = " To go ahead on the emulator's word, give --allow-emulated." if waivable else ""
     message = f"The required stage '{stage}' did not run: {reason}.{waiver}"

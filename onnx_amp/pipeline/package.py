@@ -234,7 +234,8 @@ def _newer_format(model: ir.Model) -> Iterator[str]:
 def _notes(report: Report, part: _Part) -> Iterator[str]:
     on_gpu = report.validation is not None and report.prediction is not None
     if not part.was_run and on_gpu:
-        yield "The engine was never run on a GPU: drift was measured with the other graphs."
+        how = "with the other graphs" if engines_of(report) else "on the ONNX model"
+        yield f"The engine was never run on a GPU: drift was measured {how}."
     elif not part.was_run:
         timed = "" if report.timings else ", and speed was not measured"
         yield f"The engine was never run on a GPU: drift comes from the emulator{timed}."

@@ -23,7 +23,7 @@ from onnx_amp.operations.convert import convert
 from onnx_amp.operations.diagnose import add_diagnosis
 from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.operations.validate import validate
-from onnx_amp.options.choices import Runtime
+from onnx_amp.options.choices import Runtime, Target
 from onnx_amp.options.declared import BudgetTable, BuildTable, ConvertOptions, RolloutOptions
 from onnx_amp.pipeline.cache import Cache, Made
 from onnx_amp.pipeline.cache_keys import key, sample_names, samples_key
@@ -41,6 +41,7 @@ from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.arrays import shape_only
 from onnx_amp.runtimes.results import Engine
 from onnx_amp.runtimes.tensorrt.audit import is_audit
+from onnx_amp.runtimes.tensorrt.failures import RefusedError
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, source_hash, with_manifest
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.text import some
@@ -67,6 +68,8 @@ class Stages:
     _rejected: ModelSource | None = None
     _were_run: list[str] = field(default_factory=list)
     """The engines of these graphs ran on a GPU."""
+    needs_no_engine: bool = False
+    """The model is for ONNX Runtime alone, and TensorRT has refused it."""
 
     def export(self) -> bool:
         path = self.job.folder.source
@@ -142,7 +145,13 @@ class Stages:
         # Every build rewrites the timing cache, so its content must not be in the key.
         keyed = {**options, "timing_cache": str(self.job.options.timing_cache)}
         depends = [self._digest(self._model), plan, keyed, identity, self._samples_key, self._rollout]
-        made, hit = self._get(Stage.BUILD, depends, make)
+        try:
+            made, hit = self._get(Stage.BUILD, depends, make)
+        except RefusedError as error:
+            if self.report.plan is None or self.report.plan.target.covers(Target.TENSORRT):
+                raise
+            self.needs_no_engine = True
+            raise UnavailableError(f"the model is for ONNX Runtime, and {' '.join(str(error).split())}") from error
         self._pending[Stage.AUDIT] = made
         self.report.warnings += made.warnings
         self.report.checks += [check for check in made.checks if not is_audit(check)]
@@ -166,27 +175,30 @@ class Stages:
         return self._hits[Stage.BUILD]
 
     def validate_engine(self) -> bool:
-        machine, source = self._machine(), self.job.folder.source
+        """A model that needs no engine runs on ONNX Runtime's CUDA provider, as it will be served."""
+        machine, source = None if self.needs_no_engine else self._machine(), self.job.folder.source
         if not (samples := self._samples):
             raise NoSamplesError("there are no samples to run the engine on: give --data")
-        if missing := [graph for graph in self._graphs if graph not in self._engines]:
+        if machine and (missing := [graph for graph in self._graphs if graph not in self._engines]):
             raise UnavailableError(
                 f"it runs every graph, and {some(missing)} did not build: leave that out of the folder"
             )
         budget = BudgetTable.among({**self.job.options.given, "min_share": None}).given | self._rollout
 
         def make() -> Made:
-            engine = self.report.files["engine"].path
-            return Made(validate(source, engine, samples, runtime=Runtime.TENSORRT, **budget))
+            role, runtime = ("engine", Runtime.TENSORRT) if machine else ("model", Runtime.CUDA)
+            return Made(validate(source, self.report.files[role].path, samples, runtime=runtime, **budget))
 
         depends = [self._digest(source), machine, budget, self._named_samples_key]
-        made, hit = self._get(Stage.VALIDATE_ENGINE, None if self.job.runs_user_metric else depends, make)
+        made, hit = self._get(
+            Stage.VALIDATE_ENGINE, depends if machine and not self.job.runs_user_metric else None, make
+        )
         # The conversion ran the emulator, so the prediction need not be made again.
         self.report.prediction = self.report.prediction or self.report.validation
         self.report.validation = made.validation
         self.report.checks += [c.model_copy(update={"name": f"engine {c.name}"}) for c in made.checks]
         self.report.warnings += made.warnings
-        self._were_run = list(self._engines)
+        self._were_run = list(engines_of(self.report))
         return hit
 
     def bench(self) -> bool:

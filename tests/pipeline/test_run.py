@@ -17,6 +17,7 @@ from onnx_amp.runtimes.tensorrt import audit, library
 from tests.graphs import normal, parse, saved, weight
 from tests.projects import RECIPE, SHIPPABLE, names_in, outcomes, write_model, write_project
 from tests.runtimes.doubles import nvml, tensorrt
+from tests.runtimes.doubles.onnxruntime import Provider
 
 OUT = Path("build/net")
 QUICK = 'stages = ["export", "convert", "validate", "package"]\n'
@@ -124,6 +125,32 @@ def test_with_no_tensorrt_convert_goes_on_and_deploy_is_blocked(monkeypatch):
     assert names_in(OUT) == {"model.onnx", "model.fp16.onnx", "plan.json", "report.json"}
     assert run("net.toml", pipeline="deploy").exit_status == 3
     assert run("net.toml", pipeline="deploy", allow_emulated=True).files["package"]
+
+
+def deploy_with_a_determinant(**options):
+    """ONNX Runtime has Det, and TensorRT has not."""
+    text = "g (float[n,2,2] x) => (float[n,2,2] y, float[n] d) { y = MatMul(x, w) d = Det(x) }"
+    model = saved(parse(text, w=weight(2, 2)), Path("det.onnx"))
+    return run(model, pipeline="deploy", data={"x": normal(16, 2, 2)}, out="out", **options)
+
+
+@pytest.mark.slow
+def test_a_model_for_onnx_runtime_is_packaged_although_tensorrt_refuses_it():
+    report = deploy_with_a_determinant(target="onnxruntime", allow_emulated=True)
+    assert (report.verdict, outcomes(report)["build"]) == ("passed", "not run")
+    assert "does not implement Det" in next(check.detail for check in report.checks if check.name == "build")
+    assert Path("out/triton/det/1/model.onnx").is_file()
+    assert "'validate-engine' did not run" in deploy_with_a_determinant(target="onnxruntime").stop.message
+    with pytest.raises(InputError, match="does not implement Det"):
+        deploy_with_a_determinant(target="both", allow_emulated=True)
+
+
+@pytest.mark.slow
+def test_with_a_gpu_such_a_model_is_judged_on_onnx_runtime(monkeypatch):
+    Provider(monkeypatch)
+    report = deploy_with_a_determinant(target="onnxruntime")
+    assert (report.verdict, outcomes(report)["validate-engine"]) == ("passed", "done")
+    assert "CUDA on Double Ada" in report.validation.runtime
 
 
 @pytest.mark.slow
