@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from onnx_amp.errors import InputError
 from onnx_amp.files import sha256
@@ -96,8 +97,8 @@ def test_a_budget_that_only_fp32_meets_does_not_slip_through_with_no_gpu():
 
 @pytest.mark.slow
 def test_an_engine_that_drifts_fails_although_the_emulator_passed(gpu, monkeypatch):
-    real = tensorrt.ReferenceEvaluator.run
-    monkeypatch.setattr(tensorrt.ReferenceEvaluator, "run", lambda *given: [y * 1.1 for y in real(*given)])
+    real = ReferenceEvaluator.run
+    monkeypatch.setattr(ReferenceEvaluator, "run", lambda *given: [y * 1.1 for y in real(*given)])
     report = run("net.toml")
     assert (report.exit_status, report.prediction.passed, report.validation.passed) == (1, True, False)
     assert not names_in(OUT) & SHIPPABLE

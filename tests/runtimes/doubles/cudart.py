@@ -21,7 +21,7 @@ class Device:
         runtime.malloc.side_effect = self._allocate
         runtime.free.side_effect = lambda ptr: self.memory.pop(ptr) if ptr else None
         runtime.memcpy.side_effect = self._copy
-        runtime.stream_synchronize.side_effect = self._synchronize
+        runtime.stream_synchronize.side_effect = self.synchronize
         monkeypatch.setattr(cuda, "G_CUDA", runtime)
 
     def enqueue(self, work, seconds):
@@ -37,7 +37,7 @@ class Device:
         assert nbytes <= len(self.memory[dst if upload else src])
         self.enqueue(lambda: ctypes.memmove(dst, src, nbytes), UPLOAD_SECONDS if upload else DOWNLOAD_SECONDS)
 
-    def _synchronize(self, ptr):
+    def synchronize(self, ptr):
         while self.queue:
             work, seconds = self.queue.pop(0)
             work()

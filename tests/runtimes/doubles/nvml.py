@@ -10,12 +10,20 @@ HOPPER = ("Double Hopper", (9, 0))
 TURING = ("Double Turing", (7, 5))
 VOLTA = ("Double Volta", (7, 0))
 MAXWELL = ("Double Maxwell", (5, 2))
+FORBIDDEN = ("Another container's", (8, 9))
+"""NVML counts this card, and then refuses to open it."""
 NEW_DRIVER = ("580.00", 13000)
 OLD_DRIVER = ("535.00", 12020)
 
 
 def plug_in(monkeypatch, *cards, driver=NEW_DRIVER):
     """`cards` are in the order of their buses. `driver` is its version, and the newest CUDA that it runs."""
+
+    def handle_at(index):
+        if cards[index] is FORBIDDEN:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return index
+
     functions = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
@@ -23,7 +31,7 @@ def plug_in(monkeypatch, *cards, driver=NEW_DRIVER):
         "nvmlSystemGetCudaDriverVersion_v2": lambda: driver[1],
         "nvmlDeviceGetHandleByPciBusId": lambda bus: int(bus.split(b":")[1], 16),
         "nvmlDeviceGetCount": lambda: len(cards),
-        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetHandleByIndex": handle_at,
         "nvmlDeviceGetName": lambda handle: cards[handle][0],
         "nvmlDeviceGetUUID": lambda handle: f"GPU-{handle}abc",
         "nvmlDeviceGetCudaComputeCapability": lambda handle: cards[handle][1],
