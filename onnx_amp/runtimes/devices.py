@@ -99,7 +99,10 @@ def _from_nvml(query: Callable[[], T]) -> T | None:
 
 
 def _list_gpus() -> list[Gpu]:
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    handles = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with suppress(pynvml.NVMLError):  # NVML also counts the cards that this process may not use, and CUDA does not.
+            handles.append(pynvml.nvmlDeviceGetHandleByIndex(index))
     return [_describe(index, handle) for index, handle in enumerate(_as_cuda_counts(handles))]
 
 

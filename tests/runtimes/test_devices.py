@@ -62,6 +62,13 @@ def test_gpus_are_those_that_cuda_would_see(monkeypatch, visible, expected):
     assert ("CUDA_VISIBLE_DEVICES" in (devices.no_gpu() or "")) == (not expected)
 
 
+def test_a_card_that_is_refused_hides_no_other(monkeypatch):
+    nvml.plug_in(monkeypatch, nvml.FORBIDDEN, nvml.TURING, nvml.FORBIDDEN, nvml.ADA)
+    assert [(gpu.index, gpu.name) for gpu in devices.gpus()] == [(0, "Double Turing"), (1, "Double Ada")]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert [gpu.name for gpu in devices.gpus()] == ["Double Ada"]
+
+
 DRIVER_LIBRARY = """
 #include <stdio.h>
 int cuInit(unsigned flags) { return 0; }
