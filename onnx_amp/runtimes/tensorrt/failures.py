@@ -9,7 +9,7 @@ from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.child import CrashError
 from onnx_amp.runtimes.results import Port
-from onnx_amp.runtimes.tensorrt.library import Release, cuda_12_remedy
+from onnx_amp.runtimes.tensorrt.library import Release, cuda_12_remedy, numbered
 
 if TYPE_CHECKING:  # It takes longer to import than a small model takes to build.
     import onnx_ir as ir
@@ -27,6 +27,7 @@ _NO_IMPLEMENTATION = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_CAUSE = 400
+_UNEQUAL_BRANCHES = 10, 11
 _KILLED = -9
 _STOPPED = (-1, -2, -15)  # These are SIGHUP, SIGINT and SIGTERM.
 
@@ -78,7 +79,7 @@ def build_failure(release: Release, messages: Sequence[str], model: "ir.Model") 
         return out_of_memory(release, cause)
     node = _mentioned("\n".join(messages), model)
     if node is None:
-        return RefusedError(f"{release.name} cannot build the model: {cause}.")
+        return RefusedError(f"{release.name} cannot build the model: {_with_advice(release, '', cause)}.")
     return RefusedError(
         f"{release.name} cannot build the model.\n"
         f"  {_label(node.name, node.op_type, None)}: {_with_advice(release, node.op_type, cause)}."
@@ -147,7 +148,16 @@ def _label(name: str | None, op: str, index: int | None) -> str:
 
 
 def _with_advice(release: Release, op: str, cause: str) -> str:
-    if _NO_IMPLEMENTATION.search(cause):
+    if (
+        "IIfConditional" in cause
+        and release.flavor is Flavor.TENSORRT
+        and numbered(release.version) < _UNEQUAL_BRANCHES
+    ):
+        return (
+            f"{cause}. An If's branches may differ in size, as a merged decoder's do, only from TensorRT 10.11. "
+            "Use a later release, or a graph without the If, such as the separate decoders"
+        )
+    if op and _NO_IMPLEMENTATION.search(cause):
         other = "ordinary TensorRT (--flavor tensorrt) may, or " if release.flavor is Flavor.RTX else ""
         return f"{release.flavor.product} does not implement {op}; {other}give a library with --plugin"
     found = cause.partition("but must have type")[0].casefold()  # The rest lists the types that would do.

@@ -116,7 +116,12 @@ def _least_capability(flavor: Flavor) -> tuple[int, int]:
         version = installed_version(flavor)
     except UnavailableError:  # Loading it will tell why.
         return 0, 0
-    return (7, 5) if tuple(map(int, re.findall(r"\d+", version)[:2])) > _LAST_FOR_VOLTA else (7, 0)
+    return (7, 5) if numbered(version) > _LAST_FOR_VOLTA else (7, 0)
+
+
+def numbered(version: str) -> tuple[int, ...]:
+    """Returns a version's major and minor numbers."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def installed_version(flavor: Flavor) -> str:

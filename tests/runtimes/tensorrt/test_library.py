@@ -1,12 +1,17 @@
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from onnx_amp.errors import InputError, UnavailableError
+from onnx_amp.graph.load import load
 from onnx_amp.operations.bench import bench
 from onnx_amp.operations.build import build
 from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes.tensorrt import library
+from onnx_amp.runtimes.tensorrt.failures import build_failure
 from tests.graphs import parse
 from tests.runtimes.doubles import nvml
 from tests.runtimes.doubles.tensorrt import Machine
@@ -95,6 +100,21 @@ def test_one_process_builds_with_both_flavours_and_times_with_the_engines(both_i
     assert [timing.runtime.split()[0] for timing in timings] == ["TensorRT-RTX"] * 2
     with pytest.raises(InputError, match="both TensorRT and TensorRT-RTX"):
         bench([tmp_path / "ordinary.engine", tmp_path / "rtx.engine"])
+
+
+@pytest.mark.parametrize(("version", "is_too_old"), [("10.3.0", True), ("10.10.0.31", True), ("10.11.0.33", False)])
+def test_branches_of_different_shapes_are_blamed_on_an_old_release(version, is_too_old):
+    logged = [
+        "Error Code 4: Internal Error (If_OutputLayer: IIfConditionalOutputLayer inputs must have the same shape.)"
+    ]
+    model = load(parse("g (float[4] x) => (float[4] y) { y = Neg(x) }"))
+    failure = build_failure(library.Release(TENSORRT, version, []), logged, model)
+    assert ("only from TensorRT 10.11" in str(failure)) == is_too_old
+
+
+def test_the_extra_installs_a_release_that_builds_a_merged_decoder():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert not Requirement(project["optional-dependencies"]["tensorrt"][0]).specifier.contains("10.10.0.31")
 
 
 def test_a_process_runs_engines_of_one_flavour(monkeypatch):
