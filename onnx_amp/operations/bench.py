@@ -128,7 +128,7 @@ def _made_up(runner: TensorRTRunner, request: ShapeRequest) -> Arrays:
     """Floats get noise, since a GPU runs zeros cooler and faster. Ones suit token ids and masks alike."""
     tuned = {name: limits.opt for name, limits in runner.profiles[0].items()}
     like_tuned = {port.name: _shaped(port, tuned[port.name]) for port in runner.inputs}
-    [profile] = resolve_profiles(runner.inputs, request, [like_tuned]).profiles
+    [profile] = resolve_profiles(runner.declared_inputs, request, [like_tuned]).profiles
     generator = np.random.default_rng(0)
     feeds: Arrays = {}
     for port in runner.inputs:

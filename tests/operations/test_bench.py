@@ -7,8 +7,9 @@ from onnx_amp.operations.bench import bench
 from onnx_amp.operations.build import build
 from tests.command_line import onnx_amp
 from tests.graphs import normal, parse, saved
+from tests.runtimes.doubles.context import CALLBACK_SECONDS
 from tests.runtimes.doubles.cudart import DOWNLOAD_SECONDS, UPLOAD_SECONDS
-from tests.runtimes.doubles.tensorrt import Machine
+from tests.runtimes.doubles.tensorrt import SECONDS, Machine
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +46,22 @@ def test_execution_is_timed_apart_from_the_copies(machine, engine, seconds, spee
 def test_every_model_gets_the_same_shapes(engine, given):
     for models in ([engine, MIXED], [MIXED, engine]):
         assert [timing.shapes for timing in bench(models, **given, **QUICK).timings] == [{"x": [5, 4]}] * 2
+
+
+def test_an_axis_of_one_size_keeps_its_name(machine, tmp_path):
+    """It is static in the engine."""
+    build(FP32, engine := tmp_path / "m.engine", shapes="n=3")
+    assert [timing.shapes for timing in bench([engine, MIXED], shapes="n=3", **QUICK).timings] == [{"x": [3, 4]}] * 2
+    with pytest.raises(InputError, match=r"is 5x4, and the engine takes 3x4\. Build with"):
+        bench([engine], shapes="n=5", **QUICK)
+
+
+def test_only_an_output_whose_shape_the_run_decides_is_timed_with_its_allocator(machine):
+    model = parse("""g (float[4] x, bool[1] c) => (float[4] a, float[4] b, float[?] y) { a = Neg(x) b = Abs(x)
+        y = If(c) <then_branch = t () => (float[8] u) { u = Concat<axis=0>(x, x) },
+                   else_branch = e () => (float[4] v) { v = Relu(x) }> }""")
+    [timing] = bench([model], **QUICK).timings
+    assert timing.median_ms == pytest.approx(1e3 * (SECONDS + 2 * CALLBACK_SECONDS))
 
 
 @pytest.mark.parametrize(

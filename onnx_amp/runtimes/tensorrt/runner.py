@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -71,6 +72,7 @@ class TensorRTRunner(Runner):
         self.inputs: list[Port] = []
         self.profiles: list[Profile] = []
         self._runner: Any = None
+        self._config: Any = None
 
     @classmethod
     def open(cls, candidate: Candidate, feeds: Iterable[Arrays]) -> Runner:
@@ -80,14 +82,16 @@ class TensorRTRunner(Runner):
     def precision(self) -> Precision | None:
         return self._manifest.precision if self._manifest else None
 
+    @property
+    def declared_inputs(self) -> list[Port]:
+        """Returns the inputs with the model's dynamic axes. The engine makes one static if it has only one size."""
+        return self._manifest.inputs if self._manifest else self.inputs
+
     def __enter__(self) -> Self:
         engine = load_engine(self._library, self._serialized(), self._manifest, describe(self._source))
         self.inputs = _inputs(engine, describe(self._source))
-        axes = {port.name: port.axes for port in self._manifest.inputs} if self._manifest else {}
-        for port in self.inputs:
-            port.axes = axes.get(port.name, [])
         self.profiles = [_profile(engine, index, self.inputs) for index in range(engine.num_optimization_profiles)]
-        runner = self._library.loaders.TrtRunner(engine)
+        runner = self._library.loaders.TrtRunner(partial(self._context_for, engine))
         with self._explaining():
             runner.activate()
         self._runner = runner
@@ -100,6 +104,7 @@ class TensorRTRunner(Runner):
             runner.deactivate()
             for buffer in outputs:  # Polygraphy frees only the inputs, and a search opens many engines
                 buffer.free()
+        self._config = None
 
     def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
         engine = self._runner.engine
@@ -114,6 +119,15 @@ class TensorRTRunner(Runner):
         outputs = self._run(inputs)  # leaves the inputs on the device, and every address set
         with self._explaining():
             return timing.time_engine(self._runner, inputs, outputs, warmup=warmup, duration=duration)
+
+    def _context_for(self, engine: Any) -> Any:
+        """By default, TensorRT-RTX meets a new shape with a fallback kernel, while it compiles the real one."""
+        if self._library.flavor is not Flavor.RTX:
+            return engine.create_execution_context()
+        self._config = engine.create_runtime_config()  # It must outlive the context.
+        eager = self._library.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        self._config.dynamic_shapes_kernel_specialization_strategy = eager
+        return engine.create_execution_context(self._config)
 
     def _serialized(self) -> bytes:
         if self._path:
@@ -143,7 +157,7 @@ class TensorRTRunner(Runner):
             advice = ". Build with --data, or with wider --min-shapes and --max-shapes, or --profile"
             raise ShapeError(
                 f"A sample does not fit {describe(self._source)}: {'; '.join(map(str, told))}"
-                f"{advice * any(map(needs_range, self.inputs))}."
+                f"{advice * any(map(needs_range, self.declared_inputs))}."
             )
         fitting = [index for index, why in enumerate(outside) if why is None]
         best = min(fitting, key=lambda index: distance(self.profiles[index], shapes))

@@ -55,7 +55,14 @@ def time_engine(
             taken.append(timed(work))
         return taken
 
-    repeated(execute, warmup)  # Clocks rise, and TensorRT-RTX compiles its kernels.
+    # An allocator is called in every run, and Polygraphy's is written in Python. Like trtexec, this leaves one only to
+    # the outputs whose shapes the run decides. Polygraphy sets them all again when it next runs the engine.
+    for name, buffer in runner.output_allocator.buffers.items():
+        if buffer.ptr and -1 not in tuple(runner.context.get_tensor_shape(name)):
+            runner.context.set_output_allocator(name, None)
+            runner.context.set_tensor_address(name, buffer.ptr)
+
+    repeated(execute, warmup)  # The GPU's clocks rise.
     latencies = repeated(execute, duration)
     interval = timed(execute, len(latencies)) / len(latencies)
     return Times(latencies, interval, repeated(upload, 0), repeated(download, 0))

@@ -99,8 +99,23 @@ def test_a_sample_outside_the_profile_is_explained(engine):
         runner.infer({"x": normal(5, 4)})
 
 
-def test_the_profile_that_fits_is_selected(machine, engine):
-    machine.blueprints[engine.read_bytes()].profiles.append({"x": ShapeRange(min=[8, 4], opt=[8, 4], max=[8, 4])})
+def test_the_double_has_the_bindings_that_the_builder_made(machine, tmp_path):
+    model = parse("g (float[n, m] x) => (float[?] y) { y = Reshape(x, flat) }", flat=[-1])
+    build(model, tmp_path / "m.engine", profiles=["n=3,m=4"])
+    engine = load_engine(machine.library, (tmp_path / "m.engine").read_bytes(), None, "it")
+    assert [tuple(engine.get_tensor_shape(name)) for name in "xy"] == [(3, 4), (12,)]
+
+
+def test_no_run_is_of_a_fallback_kernel(machine, engine):
+    with TensorRTRunner(engine) as runner:
+        runner.infer({"x": normal(2, 4)})
+        runner.time({"x": normal(3, 4)}, warmup=0, duration=0)
+        np.testing.assert_array_equal(runner.infer({"x": normal(4, 4)})["y"], -normal(4, 4))
+    assert machine.fallback_runs == 0
+
+
+def test_the_profile_that_fits_is_selected(machine, tmp_path):
+    build(negation(), engine := tmp_path / "m.engine", profiles=["n=1:4:4", "n=8"])
     with TensorRTRunner(engine) as runner:
         assert [len(runner.infer({"x": normal(rows, 4)})["y"]) for rows in (8, 2)] == [8, 2]
 
