@@ -1,5 +1,6 @@
 """Greedy decoding with the graphs of a folder, which are told apart by their inputs and outputs."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,14 +8,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from onnx_amp.errors import InputError
+from onnx_amp.errors import InputError, OnnxAmpWarning, ShapeError, import_extra
 from onnx_amp.execution.driver import Driver
 from onnx_amp.execution.session import Session
 from onnx_amp.graph.interface import TensorSpec, input_specs, output_specs
 from onnx_amp.graph.links import CACHE, CACHE_INPUTS, LOGITS, Links
 from onnx_amp.graph.model import Model
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.text import some
+from onnx_amp.text import counted, some
 
 _ENCODED = "last_hidden_state=encoder_hidden_states"
 DECODER_PROMPT = "tokens after the start"
@@ -90,6 +91,18 @@ class Generator(Driver):
             known["input_ids"] = np.hstack([known["input_ids"], tokens[:, None]])
             known["attention_mask"] = np.pad(known["attention_mask"], ((0, 0), (0, 1)), constant_values=1)
 
+    def texts(self, session: Session, route: Route, prompt: Arrays, most: int) -> list[list[int]]:
+        """Returns each row's new tokens. A text that outgrows an engine's profiles ends there, with a warning."""
+        steps = []
+        try:
+            for step in self.steps(session, route, prompt, most):
+                steps.append(np.where(step.is_running, step.tokens, -1))
+        except ShapeError as error:
+            if not steps:
+                raise
+            warnings.warn(f"A text was cut after {counted(len(steps), 'token')}. {error}", OnnxAmpWarning, stacklevel=3)
+        return [row[row >= 0].tolist() for row in np.stack(steps, 1)]
+
     def _start(self, session: Session, prompt: Arrays) -> Arrays:
         if self.encoder is None:
             ids = prompt["input_ids"]
@@ -136,13 +149,27 @@ class Generator(Driver):
             return []
         forced = dict(self.settings.get("forced_decoder_ids") or ())
         if languages := list((self.settings.get("lang_to_id") or {}).values()):
+            language, task = self._named_token("language", "lang_to_id"), self._named_token("task", "task_to_id")
             transcribe = (self.settings.get("task_to_id") or {}).get("transcribe")
-            forced = {1: None, 2: transcribe} | forced
+            # As in transformers, either of those settings replaces all of the forced tokens.
+            forced = {1: language, 2: task or transcribe} | (forced if language is None and task is None else {})
         if (plain := self.settings.get("no_timestamps_token_id")) is not None and plain not in forced.values():
             forced[len(forced) + 1] = plain
         forced = forced or dict(enumerate(self._listed("forced_bos_token_id"), 1))
         places = [languages if forced[place] is None else [forced[place]] for place in sorted(forced)]
         return [choices for choices in places if choices]
+
+    def _named_token(self, setting: str, table: str) -> int | None:
+        """Returns the token that Whisper's `task` or `language` names. French may be "<|fr|>", "fr" or "french"."""
+        if (given := self.settings.get(setting)) is None:
+            return None
+        tokens = {name.strip("<|>"): int(token) for name, token in (self.settings.get(table) or {}).items()}
+        name = str(given).lower().strip("<|>")
+        if name not in tokens and setting == "language":
+            name = import_extra("transformers.models.whisper.tokenization_whisper", "export").TO_LANGUAGE_CODE.get(name)
+        if name not in tokens:
+            raise InputError(f"The settings of {self.model.label} give the {setting} {given!r}, which {table} lacks.")
+        return tokens[name]
 
     def _rule_out(self, logits: NDArray[Any], choices: list[int] | None, *, is_first: bool) -> None:
         if choices is not None:
@@ -162,10 +189,17 @@ def _feed(spec: TensorSpec, known: Arrays, graph: str) -> NDArray[Any]:
         return feed if feed.dtype.kind == "f" else feed.astype(spec.dtype, copy=False)
     if not _takes_a_cache([spec]) or not spec.shape:
         raise InputError(f"{graph} takes '{spec.name}', which greedy decoding does not know how to make.")
+    # A merged decoder's first step reads no cache. But TensorRT checks the shapes in the branch that is not taken,
+    # where the encoder's part must be as long as its mask.
     rows = len(known["input_ids"])
-    return np.zeros(
-        [size if isinstance(size, int) else 0 if axis else rows for axis, size in enumerate(spec.shape)], np.float32
-    )
+    length = 0 if grows_with_the_text(spec.name) else known["encoder_hidden_states"].shape[1]
+    shape = [size if isinstance(size, int) else length if axis else rows for axis, size in enumerate(spec.shape)]
+    return np.zeros(shape, np.float32)
+
+
+def grows_with_the_text(name: str) -> bool:
+    """Returns whether a decoder's input of this name is its tokens, or its own part of the cache."""
+    return name == "input_ids" or (name.startswith(CACHE_INPUTS) and ".encoder." not in name)
 
 
 def _takes_a_cache(inputs: Sequence[TensorSpec]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain, count, islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,12 @@ import onnx_ir as ir
 
 from onnx_amp import progress
 from onnx_amp.errors import InputError, UnavailableError
-from onnx_amp.execution.generator import DECODER_PROMPT, Generator, Route, Step, Tokens
+from onnx_amp.execution.generator import DECODER_PROMPT, Generator, Route, Step, Tokens, grows_with_the_text
 from onnx_amp.execution.session import ObservedSession, Session
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import HubPreprocessor, has_tokenizer
 from onnx_amp.exporters.preprocess import Preprocessor
-from onnx_amp.graph.links import CACHE_INPUTS, LOGITS
+from onnx_amp.graph.links import LOGITS
 from onnx_amp.graph.metadata import About
 from onnx_amp.metrics import Budget, Comparison, Validation
 from onnx_amp.metrics.steps import Curve
@@ -70,6 +70,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         named = [partial(_by, load, route if routes[1:] else None) for load in prompts.loaders for route in routes]
         super().__init__(driver, graphs, replace(prompts, loaders=named), settings)
         self._most = settings.max_new_tokens
+        self._feeds_to_the_end = cache(partial(self.feeds_to_build_for, driver, prompts, self._most))
         self._evidence = Evidence(driver.inputs)
         self._hard = Stress([replace(spec, has_default=False) for spec in driver.inputs])
         self._texts: list[_Text] = []
@@ -92,6 +93,10 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         graphs = {name: prepared.model for name, prepared in driver.model.prepared.items()}
         settings = ReferenceSettings(max_new_tokens=most)
         return cls(endless, graphs, replace(samples, is_subset=True), settings).record().feeds
+
+    def _feeds_of(self, graph: str, indices: Sequence[int], stress: Sequence[Sample]) -> Iterable[Arrays]:
+        """A candidate may write on where FP32 has ended. Only a runtime that reads the feeds pays for finding them."""
+        yield from self._feeds_to_the_end()[graph]
 
     def _run_samples(self, session: ObservedSession) -> None:
         for index, sample in enumerate(progress.track(self.samples, "Generating with the FP32 model")):
@@ -134,8 +139,8 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         if encoder:
             yield from largest[encoder].inputs(self._hard.at, lambda: True)
         decoders = [each for name, each in largest.items() if name != encoder]
-        length = max(each.longest(_grows_with_the_text) for each in decoders)
-        if length > (seen := max(each.longest_seen(_grows_with_the_text) for each in decoders)):
+        length = max(each.longest(grows_with_the_text) for each in decoders)
+        if length > (seen := max(each.longest_seen(grows_with_the_text) for each in decoders)):
             lengths = takewhile(lambda each: each > seen, (length >> halvings for halvings in count()))
             yield (LargestInput(f"a text of {each} tokens, the longest", self._long_text(each)) for each in lengths)
 
@@ -197,10 +202,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         names = item_names(sample, len(text.tokens))
         reference = candidate = [text.tokens[row, :length].tolist() for row, length in enumerate(text.lengths)]
         if any(map(task.has_flipped, names)):
-            candidate = [[] for _ in reference]
-            for step in self.driver.steps(session, text.route, sample.feeds, self._most):
-                for row in np.flatnonzero(step.is_running).tolist():
-                    candidate[row].append(int(step.tokens[row]))
+            candidate = self.driver.texts(session, text.route, sample.feeds, self._most)
         for row, name in enumerate(names):
             task.add_texts(sample, row, name, reference[row], candidate[row])
 
@@ -220,10 +222,6 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
     def _tokenizer(self) -> HubPreprocessor | None:
         files = HubFiles(Path(self.driver.model.label))
         return HubPreprocessor(files, "text") if has_tokenizer(files) else None
-
-
-def _grows_with_the_text(name: str) -> bool:
-    return name == "input_ids" or (name.startswith(CACHE_INPUTS) and ".encoder." not in name)
 
 
 def _by(load: Loader, route: Route | None) -> Sample:

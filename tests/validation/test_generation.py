@@ -85,6 +85,33 @@ def test_the_settings_end_a_text_and_suppress_tokens(tmp_path):
     assert first not in generated(folder, PROMPTS)
 
 
+def speaking(folder, **settings):
+    """Returns a generator with the settings of a multilingual Whisper, whose forced tokens say "transcribe German"."""
+    tables = {"lang_to_id": {"<|de|>": 10, "<|fr|>": 11}, "task_to_id": {"transcribe": 20, "translate": 21}}
+    tables |= {"forced_decoder_ids": [[1, 10], [2, 20]], "no_timestamps_token_id": 30}
+    (encoder_decoder(folder, separate=False) / "generation_config.json").write_text(json.dumps(tables | settings))
+    return load_driver(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "start"),
+    [
+        ({}, [[10], [20], [30]]),
+        ({"language": "<|fr|>"}, [[11], [20], [30]]),
+        ({"language": "fr", "task": "translate"}, [[11], [21], [30]]),
+        ({"task": "translate"}, [[10, 11], [21], [30]]),
+        pytest.param({"language": "French"}, [[11], [20], [30]], marks=pytest.mark.slow),
+    ],
+)
+def test_a_language_and_a_task_come_before_the_forced_tokens(tmp_path, settings, start):
+    assert speaking(tmp_path, **settings).fixed_tokens() == start
+
+
+def test_an_unknown_task_is_named(tmp_path):
+    with pytest.raises(onnx_amp.InputError, match="the task 'sing', which task_to_id lacks"):
+        speaking(tmp_path, task="sing").fixed_tokens()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("graph", ["encoder_model", "decoder_model", "decoder_with_past_model", "decoder_model_merged"])
 def test_a_fault_in_any_one_graph_fails_the_folder(graph, tmp_path):

@@ -48,9 +48,7 @@ class Axes:
         for place, name in at.items():
             if rows and place in rows[0]:
                 column = tuple(row[place] for row in rows)
-                first = columns.setdefault(name, column)
-                is_unread = has_switch(inputs) and all(map(_is_same_or_empty, column, first))
-                if first != column and not is_unread:
+                if columns.setdefault(name, column) != column:
                     at[place] = next((other for other in columns if columns[other] == column), unnamed_axis(place))
                     columns[at[place]] = column
         formulas = {}
@@ -120,18 +118,6 @@ def declared_axes(inputs: Iterable[Port]) -> list[tuple[Place, str]]:
     A place may come more than once, since the graphs of a folder may share an input's name.
     """
     return [(place, name_at(port, place[1]) or unnamed_axis(place)) for port in inputs for place in places_of(port)]
-
-
-def has_switch(ports: Iterable[Port]) -> bool:
-    """Returns whether an input is a switch, as a merged decoder has.
-
-    Its first step reads no cache, so all of the cache may be empty, whatever its axes' names.
-    """
-    return any(port.dtype == "bool" and port.shape in ([], [1]) for port in ports)
-
-
-def _is_same_or_empty(size: int, named: int) -> bool:
-    return size in (named, 0)
 
 
 def name_at(port: Port, index: int) -> str | None:

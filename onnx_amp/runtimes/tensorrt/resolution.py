@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from onnx_amp.errors import InputError
 from onnx_amp.options.shapes import AxisRanges, Sizes, spell, spell_profile
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
-from onnx_amp.runtimes.tensorrt.axes import Axes, SampleSizes, has_switch, name_at, pattern_of, places_of, unnamed_axis
+from onnx_amp.runtimes.tensorrt.axes import Axes, SampleSizes, name_at, pattern_of, places_of, unnamed_axis
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, extent, needs_range
 from onnx_amp.text import some
 
@@ -47,8 +47,6 @@ def resolve_profiles(inputs: Sequence[Port], request: ShapeRequest, samples: Ite
         else:
             drafts = [_Draft(ports, axes, shaped, {}, family) for family in _families(rows)]
     profiles = [draft.profile() for draft in drafts]
-    for profile in profiles if has_switch(inputs) else ():
-        _let_cache_be_empty(profile, [port for port in ports if port.name not in shaped])
     distinct, remarks = [each for at, each in enumerate(profiles) if each not in profiles[:at]], _remarks(drafts)
     return Resolved(distinct, remarks, [draft.by_axis() for draft in drafts] if remarks else [])
 
@@ -139,17 +137,6 @@ class _Draft:
             return None
         self.sampled[name] = min(sizes), sizes[0], max(sizes)
         return self.sampled[name]
-
-
-def _let_cache_be_empty(profile: Profile, ports: Sequence[Port]) -> None:
-    """Lets all of a cache be empty, where one of its inputs may be. A cache is the inputs whose names start alike."""
-    parts = {
-        place: (place[0].partition(".")[0], len(port.shape), place[1]) for port in ports for place in places_of(port)
-    }
-    empty = {part for (name, index), part in parts.items() if profile[name].min[index] == 0}
-    for (name, index), part in parts.items():
-        if part in empty:
-            profile[name].min[index] = 0
 
 
 def _rows(ports: Sequence[Port], samples: Iterable[_Feeds]) -> list[SampleSizes]:

@@ -102,14 +102,12 @@ def test_axes_and_shapes_combine(flags):
     assert lengths(decoder(), **flags) == [[(1, 4, 8), (0, 3, 6), (1, 7, 14)]]
 
 
-@pytest.mark.parametrize("flags", [{"profiles": ["past=0:4:9,heard=2:6:50"]}, {"profiles": ["heard=2:6:50"]}])
-def test_all_of_a_merged_decoders_cache_may_be_empty(flags):
+def test_only_the_decoders_own_part_of_a_merged_cache_may_be_empty():
     axes = {"states": "heard", "cache.own": "past", "cache.encoder": "heard"}
     inputs = [Port(name=name, dtype="float32", shape=[-1], axes=[axis]) for name, axis in axes.items()]
-    samples = [dict(zip(axes, map(np.ones, sizes), strict=True)) for sizes in ((6, 0, 0), (6, 1, 6))]
-    switch = Port(name="use_cache", dtype="bool", shape=[1])
-    [profile] = resolve_profiles([*inputs, switch], ShapeRequest.parse(**flags), samples).profiles
-    assert (profile["states"].min, profile["cache.encoder"].min, profile["cache.encoder"].max) == ([2], [0], [50])
+    request = ShapeRequest.parse(profiles=["past=0:4:9,heard=2:6:50"])
+    [profile] = resolve_profiles([*inputs, Port(name="use_cache", dtype="bool", shape=[1])], request, ()).profiles
+    assert [profile[name].min for name in axes] == [[2], [0], [2]]
 
 
 def test_equal_profiles_are_one():
