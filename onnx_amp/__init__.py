@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from onnx_amp.operations.diagnose import diagnose
     from onnx_amp.operations.export import ExportResult, export
     from onnx_amp.operations.inspect import inspect
+    from onnx_amp.operations.load import load
+    from onnx_amp.operations.loaded import LoadedModel
     from onnx_amp.operations.validate import validate
     from onnx_amp.pipeline.run import run
     from onnx_amp.reports.report import Report
@@ -28,6 +30,7 @@ __all__ = [
     "ConvertResult",
     "ExportResult",
     "InputError",
+    "LoadedModel",
     "OnnxAmpError",
     "OnnxAmpWarning",
     "Plan",
@@ -42,6 +45,7 @@ __all__ = [
     "inspect",
     "is_bfloat16_supported",
     "is_float16_supported",
+    "load",
     "run",
     "validate",
 ]
@@ -50,6 +54,7 @@ __all__ = [
 _HOMES = {
     "ConvertResult": "operations.convert",
     "ExportResult": "operations.export",
+    "LoadedModel": "operations.loaded",
     "Plan": "formats.plan",
     "Report": "reports.report",
     "run": "pipeline.run",

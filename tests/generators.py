@@ -119,3 +119,14 @@ def encoder_decoder(folder, *, separate=True, merged=True, **changes):
             => ({_LOGITS}, {grown}, {fixed}) {{ {", ".join(names)} = If(use_cache_branch) <{", ".join(branches)}> }}"""
     graphs = {name: _model(text, **changes) for name, text in texts.items()}
     return _finish(folder, graphs, decoder_start_token_id=0, is_encoder_decoder=True)
+
+
+def with_tokenizer(folder):
+    """Adds a tokenizer whose words are w2 to w63. Each word's token is its number."""
+    words = ["<pad>", "</s>", *(f"w{token}" for token in range(2, VOCABULARY))]
+    model = {"type": "WordLevel", "vocab": {word: token for token, word in enumerate(words)}, "unk_token": "<pad>"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}, "model": model}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "<pad>", "eos_token": "</s>"}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"model_max_length": 16}))
+    return folder

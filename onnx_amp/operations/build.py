@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from onnx_amp.checks import Check
 from onnx_amp.errors import InputError
-from onnx_amp.files import StrPath, is_stream, real_path, writing
+from onnx_amp.exporters.hub_files import is_companion
+from onnx_amp.files import StrPath, copy_file, is_stream, real_path, writing
 from onnx_amp.formats.plan import Plan, plan_from
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import ModelSource, describe
@@ -24,8 +25,9 @@ from onnx_amp.options.choices import Flavor
 from onnx_amp.options.declared import BuildOptions
 from onnx_amp.options.shapes import Shapes
 from onnx_amp.options.tables import Options
-from onnx_amp.outputs.ledger import ENGINES_LEDGER
+from onnx_amp.outputs.ledger import ENGINES_LEDGER, recorded_files
 from onnx_amp.outputs.publish import Publication
+from onnx_amp.outputs.staging import final_path
 from onnx_amp.reports.engines import set_engines
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes import devices
@@ -117,7 +119,8 @@ def default_output(model: Path) -> Path:
 def protect_build(model: Model, output: StrPath | None, *options: Options) -> None:
     """A folder's engines may lie among its graphs, so there the last build's are not inputs."""
     writes = [] if output is None else model.replaced_files(output, ENGINES_LEDGER, _engine_files(model, output))
-    others = [file for file in model.companions if file.name not in {path.name for path in writes}]
+    replaced = {real_path(final_path(path)) for path in writes}
+    others = [file for file in model.companions if real_path(final_path(file)) not in replaced]
     protect(*options, models=model.graphs.values(), reads=others, writes=writes)
 
 
@@ -127,7 +130,16 @@ def stage_engines(publication: Publication, model: Model, output: StrPath) -> Pa
 
 
 def _engine_files(model: Model, output: StrPath) -> list[Path]:
-    return [file for name in model.graphs for file in with_manifest(engine_for(name, output))]
+    engines = [file for name in model.graphs for file in with_manifest(engine_for(name, output))]
+    return [*engines, *(Path(output, file.name) for file in _settings_to_copy(model, output))]
+
+
+def _settings_to_copy(model: Model, output: StrPath) -> list[Path]:
+    """Returns the tokenizer and the settings, which `load` needs beside the engines. A user's own file there stays."""
+    folder = final_path(Path(output))
+    places = {file: folder / file.name for file in filter(is_companion, model.companions)}
+    ours = recorded_files(folder, ENGINES_LEDGER)
+    return [file for file, place in places.items() if place in ours or not os.path.lexists(place)]
 
 
 @dataclass(frozen=True)
@@ -227,6 +239,8 @@ def _write(built: Mapping[str, BuiltEngine], model: Model, output: StrPath, repo
                 engine.write_bytes(each.serialized)
             if not is_stream(engine):
                 write_manifest(each.manifest, engine)
+        for file in _settings_to_copy(model, output):
+            copy_file(file, staged / file.name)
         publication.commit()
     size = sum(len(each.serialized) for each in built.values())
     report.files["engine"] = FileEntry(path=os.fspath(output), size=size)

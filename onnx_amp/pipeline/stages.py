@@ -11,7 +11,8 @@ from typing import Any
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import BudgetError, InputError, UnavailableError
 from onnx_amp.execution.drivers import load_driver
-from onnx_amp.exporters.hub_files import files_fingerprint
+from onnx_amp.exporters.hub_files import files_fingerprint, is_companion
+from onnx_amp.files import copy_file
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.load import ModelSource, load
 from onnx_amp.graph.model import Model, files_in
@@ -161,6 +162,9 @@ class Stages:
         for engine in engines.values():
             self.report.versions[engine.manifest.flavor.product] = engine.manifest.tensorrt_version
         if made.passed:
+            # The folder is the run's, so these replace the last run's, which `build` takes for a user's own.
+            for file in filter(is_companion, Model.at(self._model).companions):
+                copy_file(file, path / file.name)
             self.report.files["engine"] = FileEntry(path=str(path), size=sum(each.size for each in engines.values()))
         return hit
 

@@ -17,8 +17,11 @@ def fed(feeds: Mapping[str, NDArray[Any]], name: str, dtype: np.dtype[Any]) -> N
     """The feed for `name`, contiguous and in `dtype`. Neither runtime converts anything itself."""
     if name not in feeds:
         raise InputError(f"A sample has no value for the input {name!r}.")
-    with np.errstate(over="ignore"):  # an overflow shows in the results, as it would in production
-        array = np.asarray(feeds[name], dtype, order="C")
+    try:
+        with np.errstate(over="ignore"):  # an overflow shows in the results, as it would in production
+            array = np.asarray(feeds[name], dtype, order="C")
+    except (OverflowError, TypeError, ValueError) as error:
+        raise InputError(f"The value for the input {name!r} cannot be read as {dtype}: {error}") from error
     if dtype.kind in "iub" and not np.array_equal(array, feeds[name]):
         raise InputError(f"A sample has values for the input {name!r} that {dtype} cannot hold.")
     return array

@@ -80,9 +80,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
     def open_samples(
         cls, driver: Generator, data: Data, preprocessor: Preprocessor | None, batch_size: int, limit: int | None
     ) -> Samples:
-        preprocessor = preprocessor or own_preprocessor(driver)
-        if driver.encoder is None and isinstance(preprocessor, HubPreprocessor):
-            preprocessor = preprocessor.as_chat()
+        preprocessor = prompt_preprocessor(driver, preprocessor)
         return replace(super().open_samples(driver, data, preprocessor, batch_size, limit), untested=None)
 
     @classmethod
@@ -220,8 +218,19 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
 
     @cached_property
     def _tokenizer(self) -> HubPreprocessor | None:
-        files = HubFiles(Path(self.driver.model.label))
-        return HubPreprocessor(files, "text") if has_tokenizer(files) else None
+        return tokenizer_of(self.driver)
+
+
+def prompt_preprocessor(driver: Generator, given: Preprocessor | None = None) -> Preprocessor | None:
+    """Returns what makes a prompt of a text or a sound. A model with no encoder takes a text as a user's turn."""
+    preprocessor = given or own_preprocessor(driver)
+    is_chat = driver.encoder is None
+    return preprocessor.as_chat() if is_chat and isinstance(preprocessor, HubPreprocessor) else preprocessor
+
+
+def tokenizer_of(driver: Generator) -> HubPreprocessor | None:
+    files = HubFiles(Path(driver.model.label))
+    return HubPreprocessor(files, "text") if has_tokenizer(files) else None
 
 
 def _by(load: Loader, route: Route | None) -> Sample:

@@ -5,8 +5,10 @@ import pytest
 from onnx_amp.checks import Status
 from onnx_amp.errors import InputError
 from onnx_amp.formats.plan import Plan
+from onnx_amp.graph.model import Model
 from onnx_amp.operations import build as operation
-from onnx_amp.operations.build import build
+from onnx_amp.operations.build import build, protect_build
+from onnx_amp.options.declared import JsonOption
 from onnx_amp.reports.html import to_html
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.runtimes.tensorrt.manifest import read_manifest
@@ -68,6 +70,19 @@ def test_the_engine_of_a_graph_that_is_gone_leaves_the_folder(pair, tmp_path):
     (out / "mine.engine").write_text("mine")
     build(pair, out, shapes="x:1x2")
     assert names_in(out) == {"a.engine", "a.engine.json", "mine.engine"}
+
+
+def test_the_settings_go_with_the_engines_and_replace_none_of_the_users(pair, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "tokenizer.json").write_text("mine")
+    for text in "first", "second":
+        for name in "config.json", "tokenizer.json", "notes.txt":
+            (pair / name).write_text(text)
+        build(pair, out, shapes="x:1x2,z:1x4")
+        assert [(out / name).read_text() for name in ("config.json", "tokenizer.json")] == [text, "mine"]
+    assert "notes.txt" not in names_in(out)
+    with pytest.raises(InputError, match="an input"):
+        protect_build(Model.at(pair), out, JsonOption(json=pair / "config.json"))
 
 
 def test_one_failed_audit_writes_nothing(pair, tmp_path):

@@ -48,7 +48,8 @@ def test_deploy_gives_an_engine_and_a_triton_model_for_each_graph():
     assert report.verdict == "passed"
     assert {"model", "model.fp16", "model.fp16.engines", "triton"} < names_in(OUT)
     assert names_in(OUT / "model") == names_in(OUT / "model.fp16") == names_in(Path("gen"))
-    assert names_in(OUT / "model.fp16.engines") == {f"{g}.engine{end}" for g in GRAPHS for end in ("", ".json")}
+    engines = {f"{graph}.engine{end}" for graph in GRAPHS for end in ("", ".json")}
+    assert names_in(OUT / "model.fp16.engines") == engines | {"config.json"}
     assert names_in(OUT / "triton") == {f"gen_{graph}" for graph in GRAPHS}
     manifest = json.loads((OUT / "triton/gen_encoder_model/manifest.json").read_text())
     assert (manifest["graph"], manifest["engine_was_run"]) == ("encoder_model.onnx", False)

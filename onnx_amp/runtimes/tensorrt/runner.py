@@ -70,6 +70,7 @@ class TensorRTRunner(Runner):
         self._library = library.bind(_to_run_with(flavor))
         self.name = f"{self._library.name} on {devices.gpus()[0].name}"
         self.inputs: list[Port] = []
+        self.outputs: list[Port] = []
         self.profiles: list[Profile] = []
         self._runner: Any = None
         self._config: Any = None
@@ -89,7 +90,7 @@ class TensorRTRunner(Runner):
 
     def __enter__(self) -> Self:
         engine = load_engine(self._library, self._serialized(), self._manifest, describe(self._source))
-        self.inputs = _inputs(engine, describe(self._source))
+        self.inputs, self.outputs = (_ports(engine, mode, describe(self._source)) for mode in ("INPUT", "OUTPUT"))
         self.profiles = [_profile(engine, index, self.inputs) for index in range(engine.num_optimization_profiles)]
         runner = self._library.loaders.TrtRunner(partial(self._context_for, engine))
         with self._explaining():
@@ -188,7 +189,7 @@ class TensorRTRunner(Runner):
                 raise kind(f"{self.name} cannot run {describe(self._source)}: {cause}.") from error
 
 
-def _inputs(engine: Any, label: str) -> list[Port]:
+def _ports(engine: Any, mode: str, label: str) -> list[Port]:
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     for name in names:
         if (layout := engine.get_tensor_format(name).name) != "LINEAR":
@@ -201,7 +202,7 @@ def _inputs(engine: Any, label: str) -> list[Port]:
             is_shape_tensor=engine.is_shape_inference_io(name),
         )
         for name in names
-        if engine.get_tensor_mode(name).name == "INPUT"
+        if engine.get_tensor_mode(name).name == mode
     ]
 
 
