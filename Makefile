@@ -49,8 +49,8 @@ test: $(DEV_ENV) $(PADDLE_ENV) $(OLDEST_ORT) ## Run the tests that need no GPU; 
 test-oldest: $(OLDEST_VENV)/.installed ## Run the quick tests with every dependency at its lower bound
 	$(OLDEST_VENV)/bin/pytest $(PYTEST_FLAGS) -m 'not slow' $(ARGS)
 
-test-gpu: $(DEV_ENV) ## Run the GPU tests; fails where there is no GPU
-	$(BIN)/pytest -m gpu tests/gpu $(ARGS)
+test-gpu: $(DEV_ENV) .venv-optimum/.installed ## Run the GPU tests and print one table; fails where there is no GPU
+	ONNX_AMP_OPTIMUM=$(abspath .venv-optimum/bin/optimum-cli) $(BIN)/pytest -m gpu tests/gpu $(ARGS)
 
 lint: $(DEV_ENV) ## Run ruff, mypy and import-linter, and refuse a tracked file over 1 MB
 	@large=$$(git ls-files -z | xargs -0 sh -c 'find "$$@" -type f -size +1000000c' sh 2>/dev/null); \
