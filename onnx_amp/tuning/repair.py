@@ -38,7 +38,7 @@ _EFFORT_ON_ACCUMULATORS = Effort(runs=3, trials=0, least_gain=0.3)  # One FP32 a
 class Repair:
     """Products that hold the same weights are one choice, which goes by the first one's name."""
 
-    def __init__(self, conversion: Conversion, judge: Judge, limit: TimeLimit) -> None:
+    def __init__(self, conversion: Conversion, judge: Judge, limit: TimeLimit, effort: Effort | None = None) -> None:
         self._conversion, self._judge, self._reference = conversion, judge, judge.reference
         self._limit, self._trials = limit, Trials(conversion, judge, limit)
         self._predictor = Predictor(conversion, judge.reference, self._scorers)
@@ -57,7 +57,9 @@ class Repair:
                 self._leaders[name] = twins.get(name, name)
                 self._members.setdefault(self._leaders[name], []).append(name)
         costs = {leader: sum(own_costs[name] for name in members) for leader, members in self._members.items()}
-        self._search = Search(costs, judge.budget.max_drift, self._explain, self._is_blind, self._trials.effort)
+        self._search = Search(
+            costs, judge.budget.max_drift, self._explain, self._is_blind, effort or self._trials.effort
+        )
         self._faults: Errors = {}
 
     def run(self, missed: Validation) -> tuple[Plan, Validation, SearchSummary]:
