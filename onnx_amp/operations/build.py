@@ -131,13 +131,13 @@ def stage_engines(publication: Publication, model: Model, output: StrPath) -> Pa
 
 def _engine_files(model: Model, output: StrPath) -> list[Path]:
     engines = [file for name in model.graphs for file in with_manifest(engine_for(name, output))]
-    return [*engines, *(Path(output, file.name) for file in _settings_to_copy(model, output))]
+    return [*engines, *(model.place_in(output, file) for file in _settings_to_copy(model, output))]
 
 
 def _settings_to_copy(model: Model, output: StrPath) -> list[Path]:
     """Returns the tokenizer and the settings, which `load` needs beside the engines. A user's own file there stays."""
     folder = final_path(Path(output))
-    places = {file: folder / file.name for file in filter(is_companion, model.companions)}
+    places = {file: model.place_in(folder, file) for file in filter(is_companion, model.companions)}
     ours = recorded_files(folder, ENGINES_LEDGER)
     return [file for file, place in places.items() if place in ours or not os.path.lexists(place)]
 
@@ -240,7 +240,7 @@ def _write(built: Mapping[str, BuiltEngine], model: Model, output: StrPath, repo
             if not is_stream(engine):
                 write_manifest(each.manifest, engine)
         for file in _settings_to_copy(model, output):
-            copy_file(file, staged / file.name)
+            copy_file(file, model.place_in(staged, file))
         publication.commit()
     size = sum(len(each.serialized) for each in built.values())
     report.files["engine"] = FileEntry(path=os.fspath(output), size=size)

@@ -13,8 +13,9 @@ from onnx_amp.execution.drivers import choose_driver
 from onnx_amp.execution.generator import Generator
 from onnx_amp.execution.runners import choose_runner
 from onnx_amp.exporters.hub_files import is_companion
+from onnx_amp.graph.layout import files_in, is_graph
 from onnx_amp.graph.load import ModelSource
-from onnx_amp.graph.model import Folder, LoneGraph, Model, files_in, is_graph
+from onnx_amp.graph.model import Folder, LoneGraph, Model
 from onnx_amp.operations.loaded import LoadedModel
 from onnx_amp.options.choices import Runtime, Target
 from onnx_amp.options.declared import ValidateOptions
@@ -58,7 +59,7 @@ def _engines_at(path: ModelSource, asked: Runtime) -> Model | None:
     if not os.path.exists(path):
         raise InputError(f"Cannot read {path}: there is no such file or folder.")
     files = files_in(Path(path)) if os.path.isdir(path) else [Path(path)]
-    engines = {file.name: file for file in files if is_engine(file)}
+    engines = {os.path.relpath(file, path): file for file in files if is_engine(file)}
     may_run = asked in (Runtime.AUTO, Runtime.TENSORRT)
     if not engines or (any(map(is_graph, files)) and (not may_run or TensorRTRunner.unavailable())):
         return None

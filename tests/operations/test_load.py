@@ -194,6 +194,9 @@ def test_a_converted_folder_generates_with_no_gpu(make, tmp_path):
 @pytest.mark.slow
 def test_engines_that_were_built_for_a_batch_of_longer_prompts_generate_from_one(machine, tmp_path):
     source = with_tokenizer(encoder_decoder(tmp_path / "source", separate=False))
+    (source / "onnx").mkdir()  # This is the hub's layout.
+    for graph in source.glob("*.onnx"):
+        graph.rename(source / "onnx" / graph.name)
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(TEXTS))
     onnx_amp.build(source, tmp_path / "engines", data=prompts, max_new_tokens=4)
     model = onnx_amp.load(tmp_path / "engines")
