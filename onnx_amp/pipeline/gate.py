@@ -1,6 +1,7 @@
 """Takes a job through its pipeline, and decides what a failed or missing stage means."""
 
 import time
+from collections.abc import Mapping
 
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError, OnnxAmpError, UnavailableError
@@ -20,15 +21,24 @@ def run_stages(stages: Stages) -> None:
     report, listed = stages.report, stages.job.pipeline.stages
     report.stages = [StageRun(name=stage, outcome="not run") for stage in Stage if stage in listed]
     records = {Stage(record.name): record for record in report.stages}
-    for stage, record in records.items():
-        if stage is not Stage.PACKAGE and not report.checks_that(Status.FAILED):
-            _run_stage(stages, stage, record)
+    _run_until_one_fails(stages, records)
+    if (on_gpu := records.get(Stage.VALIDATE_ENGINE)) and on_gpu.outcome == "failed" and stages.repair_on_engine():
+        del records[Stage.EXPORT]
+        for record in records.values():
+            record.outcome = "not run"
+        _run_until_one_fails(stages, records)
     if earlier := stages.job.earlier:
         report.changes = changes(report, earlier)
         if not report.checks_that(Status.FAILED):
             _compare(stages, earlier)
     if Stage.PACKAGE in records and report.passed:
         _run_stage(stages, Stage.PACKAGE, records[Stage.PACKAGE])
+
+
+def _run_until_one_fails(stages: Stages, records: Mapping[Stage, StageRun]) -> None:
+    for stage, record in records.items():
+        if stage is not Stage.PACKAGE and not stages.report.checks_that(Status.FAILED):
+            _run_stage(stages, stage, record)
 
 
 def _run_stage(stages: Stages, stage: Stage, record: StageRun) -> None:

@@ -1,7 +1,7 @@
 """What each stage does: fetch or make its files, and add its part to the run's report."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -23,10 +23,11 @@ from onnx_amp.operations.beside_fp16 import competes_with_fp16
 from onnx_amp.operations.build import build, builder_identity
 from onnx_amp.operations.convert import convert
 from onnx_amp.operations.diagnose import add_diagnosis
+from onnx_amp.operations.engine_repair import REPAIR_CHECK, repair_on_engines
 from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.operations.validate import validate
 from onnx_amp.options.choices import Runtime, Target
-from onnx_amp.options.declared import BudgetTable, BuildTable, ConvertOptions, RolloutOptions
+from onnx_amp.options.declared import BudgetTable, BuildTable, ConvertOptions, Policy, RolloutOptions
 from onnx_amp.pipeline.cache import Cache, Made
 from onnx_amp.pipeline.cache_keys import key, sample_names, samples_key
 from onnx_amp.pipeline.definition import Stage
@@ -84,17 +85,11 @@ class Stages:
 
     def convert(self) -> bool:
         job, samples = self.job, self._samples
-        options = ConvertOptions.among({**job.options.given, "data": None, "save_plan": None}).given
-        graphs = [job.folder.source / graph for graph in self._graphs]
-        options = {**options, **options_for_package(job.pipeline, job.options, graphs)}
-        self._record_ingredients(graphs)
+        options = self._convert_options
+        self._record_ingredients([job.folder.source / graph for graph in self._graphs])
 
         def make() -> Made:
-            # The user's ranges come last, so that they replace the preprocessing's.
-            ranges = (
-                job.recipe.input_ranges(load_driver(job.folder.source).inputs) if job.recipe.image_steps_key else []
-            )
-            told = ConvertOptions(input_range=ranges).updated(**options).given
+            told = self._with_pixel_ranges(options).given
             try:
                 result = convert(job.folder.source, self._model, data=samples, save_plan=job.folder.plan, **told)
             except BudgetError as error:
@@ -108,8 +103,9 @@ class Stages:
         is_cacheable = job.options.runtime is Runtime.EMULATED and not job.runs_user_metric
         made, hit = self._get(Stage.CONVERT, depends if is_cacheable else None, make)
         self.report.plan, self.report.summary = made.plan, made.summary
-        self.report.peaks, self.report.search = made.peaks, made.search
-        self.report.quantising = made.quantising
+        # A plan that was repaired on the engine is replayed, and keeps the account of its search.
+        self.report.peaks, self.report.search = made.peaks, made.search or self.report.search
+        self.report.quantising = made.quantising or self.report.quantising
         self.report.proof, self.report.bounds = made.proof, made.bounds
         self.report.warnings += made.warnings
         if made.validation:
@@ -164,8 +160,8 @@ class Stages:
             self.report.versions[engine.manifest.flavor.product] = engine.manifest.tensorrt_version
         if made.passed:
             # The folder is the run's, so these replace the last run's, which `build` takes for a user's own.
-            for file in filter(is_companion, Model.at(self._model).companions):
-                copy_file(file, path / file.name)
+            for file in filter(is_companion, (model := Model.at(self._model)).companions):
+                copy_file(file, model.place_in(path, file))
             self.report.files["engine"] = FileEntry(path=str(path), size=sum(each.size for each in engines.values()))
         return hit
 
@@ -205,6 +201,32 @@ class Stages:
         self.report.warnings += made.warnings
         self._were_run = list(engines_of(self.report))
         return hit
+
+    def repair_on_engine(self) -> bool:
+        """Returns whether it found a plan that the engine passes with. Every stage but the export must then rerun."""
+        job, report, options, samples = self.job, self.report, self._convert_options, self._samples
+        if not (report.plan and samples and self._were_run) or job.options.plan or job.options.time_limit == 0:
+            return False
+        search = partial(repair_on_engines, report, report.plan, samples, self._with_pixel_ranges(options))
+        depends = [self._digest(job.folder.source), report.plan, options, self._machine(), self._named_samples_key]
+        try:
+            made, _ = self._get("repair", None if job.runs_user_metric else depends, lambda: Made(search()))
+        except (InputError, UnavailableError) as error:  # The verdict stands, and must not be lost to this.
+            report.checks.append(Check.not_run(REPAIR_CHECK, " ".join(str(error).split()).rstrip(".")))
+            return False
+        if made.plan is None:
+            report.checks[:0] = made.checks  # The headline tells the first failures.
+            return False
+        settled = {"policy", *Policy.declared()}
+        self._convert_options = {name: each for name, each in options.items() if name not in settled}
+        self._convert_options["plan"] = made.plan
+        report.checks, report.warnings = list(report.export.checks if report.export else ()), made.warnings
+        report.search, report.quantising = made.search, made.quantising
+        report.validation = report.prediction = None
+        set_engines(report, {})
+        self._digests.pop(self._model, None)
+        del report.files["model"], report.files["engine"]
+        return True
 
     def bench(self) -> bool:
         least, summary = self.job.pipeline.bench.min_speedup, self.report.summary
@@ -270,6 +292,12 @@ class Stages:
     def has_labels(self) -> bool:
         return bool(self._samples and self._samples.is_labelled)
 
+    def _with_pixel_ranges(self, options: Mapping[str, Any]) -> ConvertOptions:
+        """The user's ranges come last, so that they replace the preprocessing's."""
+        recipe = self.job.recipe
+        ranges = recipe.input_ranges(load_driver(self.job.folder.source).inputs) if recipe.image_steps_key else []
+        return ConvertOptions(input_range=ranges).updated(**options)
+
     def _record_ingredients(self, graphs: Sequence[Path]) -> None:
         def make() -> Made:
             return Made(Report(command="run", model="", ingredients=ingredients_of(graphs, self._samples)))
@@ -330,6 +358,12 @@ class Stages:
     @property
     def _rollout(self) -> dict[str, Any]:
         return RolloutOptions.among(self.job.options.given).given
+
+    @cached_property
+    def _convert_options(self) -> dict[str, Any]:
+        job, graphs = self.job, [self.job.folder.source / graph for graph in self._graphs]
+        options = ConvertOptions.among({**job.options.given, "data": None, "save_plan": None}).given
+        return {**options, **options_for_package(job.pipeline, job.options, graphs)}
 
     @cached_property
     def _graphs(self) -> list[str]:

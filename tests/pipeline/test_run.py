@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx.reference import ReferenceEvaluator
 
 from onnx_amp.errors import InputError
 from onnx_amp.files import sha256
@@ -92,15 +91,6 @@ def test_an_8_bit_engine_must_beat_fp16_and_not_only_fp32(gpu, seconds, status, 
 def test_a_budget_that_only_fp32_meets_does_not_slip_through_with_no_gpu():
     report = run("net.toml", pipeline="deploy", allow_emulated=True, max_drift=1e-9)
     assert (report.exit_status, report.summary.low_macs) == (1, 0)
-    assert not names_in(OUT) & SHIPPABLE
-
-
-@pytest.mark.slow
-def test_an_engine_that_drifts_fails_although_the_emulator_passed(gpu, monkeypatch):
-    real = ReferenceEvaluator.run
-    monkeypatch.setattr(ReferenceEvaluator, "run", lambda *given: [y * 1.1 for y in real(*given)])
-    report = run("net.toml")
-    assert (report.exit_status, report.prediction.passed, report.validation.passed) == (1, True, False)
     assert not names_in(OUT) & SHIPPABLE
 
 

@@ -17,7 +17,7 @@ from onnx_amp.graph.load import load, model_files
 from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.child import Child, CrashError
-from onnx_amp.runtimes.results import Audit, Gpu, Manifest, Settings
+from onnx_amp.runtimes.results import Audit, Gpu, Manifest, Profile, Settings
 from onnx_amp.runtimes.tensorrt import audit, compiler, failures, listing
 from onnx_amp.runtimes.tensorrt.attention import unfused_warnings
 from onnx_amp.runtimes.tensorrt.axes import name_axes
@@ -46,7 +46,7 @@ def build_engine(
     flavor: Flavor,
     path: Path,
     *,
-    shapes: ShapeRequest | None = None,
+    shapes: ShapeRequest | list[Profile] | None = None,
     samples: Iterable[Mapping[str, NDArray[Any]]] = (),
     settings: Settings | None = None,
     plan: Plan | None = None,
@@ -63,7 +63,10 @@ def build_engine(
             if parsed.eight_bit and (scheme := parsed.eight_bit.scheme) and scheme.least_capability:
                 settings = fit_to_scheme(scheme, release, settings, gpu)
             name_axes(parsed.inputs, input_specs(model))
-            ranges = resolve_profiles(parsed.inputs, shapes or ShapeRequest(), samples)
+            if isinstance(shapes, list):
+                ranges = Resolved(shapes, [], [])
+            else:
+                ranges = resolve_profiles(parsed.inputs, shapes or ShapeRequest(), samples)
             profiles = ranges.profiles
             with _explaining_crashes(release, "building", model):
                 compiled = child.call(compiler.compile_parsed, flavor, profiles, _with_absolute_paths(settings))

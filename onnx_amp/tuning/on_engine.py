@@ -1,0 +1,128 @@
+"""Goes on with the search where an engine misses the budget that the emulator met. Each trial is now a build.
+
+It only steps up from the plan that the emulator passed. The prediction still chooses first, and a fault that only the
+engine has shows as a surprise, which the search then narrows down by halves.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnx_amp.formats.plan import Plan, Rule
+from onnx_amp.formats.scheme import Scheme
+from onnx_amp.metrics import Validation
+from onnx_amp.options.choices import Precision
+from onnx_amp.planning.eight_bit import Quantiser
+from onnx_amp.rewrite.widen import widened_copy
+from onnx_amp.tuning.choice import Nodes, by_leader
+from onnx_amp.tuning.conversion import Conversion, within
+from onnx_amp.tuning.layers import Layers
+from onnx_amp.tuning.predictor import Predictor
+from onnx_amp.tuning.repair import Repair
+from onnx_amp.tuning.scorers import Errors, Quantised
+from onnx_amp.tuning.search import Effort, OutOfTimeError, Search
+from onnx_amp.tuning.trials import SearchSettings, TimeLimit, Trials
+from onnx_amp.validation.engine_judge import EngineJudge, EngineStore
+
+MOST_BUILDS = 16
+_EFFORT = Effort(runs=3, trials=6, least_gain=0.02)
+
+
+class Outcome(NamedTuple):
+    plan: Plan
+    validation: Validation
+    is_tensorrts_fault: bool = False
+    """The FP32 engine misses the budget too, and the validation is that engine's."""
+
+
+class BuildLimit(TimeLimit):
+    def __init__(self, seconds: float | None, store: EngineStore) -> None:
+        super().__init__(seconds)
+        self._store = store
+
+    def require_time(self) -> None:
+        if self._store.builds >= MOST_BUILDS:
+            self.is_reached = True
+            raise OutOfTimeError
+        super().require_time()
+
+
+class ContinuedConversion(Conversion):
+    """Each of its plans keeps the steps up that an earlier search took."""
+
+    def continue_from(self, earlier: Plan, judge: EngineJudge) -> None:
+        """Takes the place of `decide`."""
+        self._kept = moved_up(earlier, Precision.FP32)
+        self._accumulated = {name for name, each in earlier.nodes.items() if each.fp32_accumulator}
+        self.decide(judge.reference.ranges)
+        again = self.plan().nodes
+        if any((each.is_low, each.shifts) != (again[n].is_low, again[n].shifts) for n, each in earlier.nodes.items()):
+            self.decide(judge.reference.stress_ranges)  # The earlier plan took its cures from those.
+
+    def plan(self, keep: Collection[str] = (), accumulate: Collection[str] = ()) -> Plan:
+        return super().plan({*keep, *self._kept}, {*accumulate, *self._accumulated})
+
+
+def moved_up(plan: Plan, precision: Precision) -> list[str]:
+    """Returns the nodes that a search has moved up to this precision."""
+    return [name for name, each in plan.nodes.items() if each.rule is Rule.SEARCH and each.precision is precision]
+
+
+def search_on_engines(
+    conversion: ContinuedConversion, judge: EngineJudge, earlier: Plan, missed: Validation, limit: BuildLimit
+) -> Outcome:
+    """`missed` is the verdict on the engines of the `earlier` plan."""
+    conversion.continue_from(earlier, judge)
+    has_eight_bits = any(each.quantisation for each in earlier.nodes.values())
+    plan = conversion.plan()
+    validation = judge(conversion.render(plan)) if has_eight_bits else missed
+    if is_repaired := not validation.passed:
+        wide = judge({name: widened_copy(graph) for name, graph in judge.reference.driver.model.graphs.items()})
+        if not wide.passed:
+            return Outcome(earlier, wide, is_tensorrts_fault=True)
+        plan, validation, _ = Repair(conversion, judge, limit, _EFFORT).run(validation)
+    if earlier.scheme and has_eight_bits and validation.passed:
+        search = _FewerEightBits(conversion, judge, earlier, plan, earlier.scheme)
+        return search.run(None if is_repaired else missed, validation.drift, limit)
+    return Outcome(plan, validation)
+
+
+class _FewerEightBits:
+    """Moves layers from 8 bits to 16. The others keep the scales that they had."""
+
+    def __init__(self, conversion: Conversion, judge: EngineJudge, earlier: Plan, fp16: Plan, scheme: Scheme) -> None:
+        self._conversion, self._judge = conversion, judge
+        self._layers = layers = Layers(conversion, judge.reference, fp16, scheme)
+        self._quantisers = {
+            name: Quantiser(each.quantisation, each.equalising)
+            for name, each in earlier.nodes.items()
+            if fp16.nodes[name].is_low and each.quantisation and each.quantisation.weights
+        }
+        self._left = {name: earlier.nodes[name] for name in layers.leaders if name not in self._quantisers}
+        """The earlier search has left these layers in 16 bits already."""
+
+    def run(self, missed: Validation | None, floor: float, limit: BuildLimit) -> Outcome:
+        """`floor` is the drift with no layer in 8 bits. Without `missed`, the earlier layers are tried first."""
+        layers, reference = self._layers, self._judge.reference
+        trials = Trials(self._conversion, self._judge, limit, eight_bits=True)
+        predictor = Predictor(self._conversion, reference, lambda graph: [Quantised(within(graph, self._quantisers))])
+        everything, stress = range(len(reference.samples)), [each.name for each in reference.stress]
+        settings = SearchSettings(everything, [], stress, layers.held_out)
+
+        def explain(kept: Nodes, failed: Validation) -> Iterator[Errors]:
+            predictor.predict_on(predictor.telling_input(failed, everything))
+            yield {(): floor**2} | by_leader(predictor.errors(0), layers.leaders)
+
+        first = missed or trials.trial(self._plan(()), settings)
+        costs = {name: cost for name, cost in layers.costs.items() if name in self._quantisers}
+        borders = {pair: cost for pair, cost in layers.borders.items() if costs.keys() >= set(pair)}
+        unit = self._judge.budget.drift_for(has_a_task=first.is_judged_by_task)
+        search = Search(costs, unit, explain, lambda name: layers.is_blind(predictor.blind, name), _EFFORT, borders)
+        found = trials.search("layers to keep in 16 bits", search, self._plan, settings, {Nodes(): first})
+        plan = self._plan(found.kept if found.is_met else costs)
+        return Outcome(plan, self._judge(self._conversion.render(plan)))
+
+    def _plan(self, kept: Collection[str]) -> Plan:
+        plan = self._layers.plan(self._quantisers, kept)
+        left = {name: replace(plan.nodes[name], rule=was.rule, reason=was.reason) for name, was in self._left.items()}
+        return plan.model_copy(update={"nodes": plan.nodes | left})
