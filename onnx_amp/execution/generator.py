@@ -191,8 +191,8 @@ def _feed(spec: TensorSpec, known: Arrays, graph: str) -> NDArray[Any]:
         raise InputError(f"{graph} takes '{spec.name}', which greedy decoding does not know how to make.")
     # A merged decoder's first step reads no cache. But TensorRT checks the shapes in the branch that is not taken,
     # where the encoder's part must be as long as its mask.
-    rows = len(known["input_ids"])
-    length = 0 if grows_with_the_text(spec.name) else known["encoder_hidden_states"].shape[1]
+    rows, encoded = len(known["input_ids"]), known.get("encoder_hidden_states")
+    length = 0 if encoded is None or grows_with_the_text(spec.name) else encoded.shape[1]
     shape = [size if isinstance(size, int) else length if axis else rows for axis, size in enumerate(spec.shape)]
     return np.zeros(shape, np.float32)
 

@@ -82,7 +82,7 @@ class LoadedModel:
         label, specs = self._driver.model.label, self._inputs
         if not self._close.alive:
             raise InputError(f"{label} has been closed. Load it again.")
-        missing = [name for name, spec in specs.items() if spec.is_tensor and not (name in inputs or spec.has_default)]
+        missing = [name for name, spec in specs.items() if not (name in inputs or spec.has_default or spec.is_optional)]
         for name in (name for name in inputs if name not in specs):
             raise InputError(f"{label} has no input {name!r}, only {some(list(specs), 8)}.{near_names(name, specs)}")
         if missing:

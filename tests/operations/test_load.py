@@ -12,6 +12,7 @@ from onnx_amp.execution.drivers import load_driver
 from onnx_amp.execution.session import Session
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.tensorrt.manifest import manifest_path
+from tests.end_to_end.test_other_tools import ending_in_a_zipmap
 from tests.generators import END, causal, encoder_decoder, with_tokenizer
 from tests.graphs import normal, parse, saved, weight
 from tests.runtimes.doubles import nvml
@@ -70,6 +71,15 @@ def test_16_bit_inputs_and_a_default_are_fed(precision):
     model = onnx_amp.load(onnx_amp.convert(source, precision=precision, io="low").model)
     assert model(x=[1, 1])["y"].tolist() == [2, 3]
     assert model(x=[1, 1], b=[5, 5])["y"].tolist() == [6, 6]
+
+
+def test_an_optional_input_may_be_left_out_and_a_map_comes_back():
+    text = """g (float[2] x, optional(float[2]) prior) => (bool has, float[2] y) {
+        has = OptionalHasElement(prior) y = Neg(x) }"""
+    model = onnx_amp.load(parse(text))
+    assert [model(x=[1, 2])["has"], model(x=[1, 2], prior=normal(2))["has"]] == [False, True]
+    classifier = onnx_amp.load(onnx_amp.convert(ending_in_a_zipmap()).model)
+    assert classifier(x=normal(1, 64))["scores"][0].keys() == {"a", "b", "c"}
 
 
 @pytest.mark.parametrize(
