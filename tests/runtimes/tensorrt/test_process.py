@@ -59,7 +59,7 @@ def test_a_crash_is_an_error_that_names_its_cause(tmp_path, on_load, kind, cause
 def test_memory_that_runs_out_in_the_parser_is_not_blamed_on_the_model():
     error = SimpleNamespace(node_operator=lambda: "", desc=lambda: "std::bad_alloc")
     parser = SimpleNamespace(num_errors=1, get_error=lambda index: error)
-    assert isinstance(failures.parse_failure(Release(Flavor.RTX, "1.7", []), parser), UnavailableError)
+    assert isinstance(failures.parse_failure(Release(Flavor.RTX, "1.7", []), parser, []), UnavailableError)
 
 
 def test_a_crash_that_is_known_names_its_node():
