@@ -21,7 +21,7 @@ from onnx_amp.tuning.held_out import split_for_scales
 from onnx_amp.tuning.layers import layers_that_ran
 from onnx_amp.tuning.predictor import Predictor
 from onnx_amp.tuning.scorers import Errors, OtherWeights, Scorer
-from onnx_amp.tuning.search import Search
+from onnx_amp.tuning.search import Effort, Search
 from onnx_amp.tuning.trials import MOST_SEARCHED, SearchSettings, TimeLimit, Trials
 from onnx_amp.validation.judge import Judge
 from onnx_amp.validation.stress import LargestInput, failed_stress, only_stress_fails
@@ -51,7 +51,7 @@ class WeightSearch:
             self._settings = SearchSettings(*split_for_scales(self._reference, nodes, scheme.bits), [])
             conversion.blocks = round_in_blocks(self._reference, in_blocks, self._leaders, self._settings.samples, plan)
 
-    def run(self, floor: float) -> tuple[Plan, Validation, Quantising]:
+    def run(self, floor: float, effort: Effort | None = None) -> tuple[Plan, Validation, Quantising]:
         """`floor` is the drift of the FP16 plan."""
         hard = [each.name for each in self._reference.stress if isinstance(each, LargestInput)]
         unseen = self._settings.held_out or self._settings.samples
@@ -64,7 +64,7 @@ class WeightSearch:
 
         kept, result = Nodes(), self._trials.trial(self._plan(Nodes()), searched)
         unit = self._judge.budget.drift_for(has_a_task=result.is_judged_by_task)
-        search = Search(costs, unit, explain, self._is_blind, self._trials.effort)
+        search = Search(costs, unit, explain, self._is_blind, effort or self._trials.effort)
         for rounds_left in reversed(range(_MOST_ROUNDS)):
             found = self._trials.search("weights that need more bits", search, self._plan, searched, {kept: result})
             kept = found.kept if found.is_met else Nodes(costs)
