@@ -1,6 +1,6 @@
 """Goes on with the search where an engine misses the budget that the emulator met. Each trial is now a build.
 
-It only steps up from the plan that the emulator passed. The prediction still chooses first, and a fault that only the
+It steps up from the plan that the emulator passed. The prediction still chooses first, and a fault that only the
 engine has shows as a surprise, which the search then narrows down by halves.
 """
 
@@ -22,6 +22,7 @@ from onnx_amp.tuning.repair import Repair
 from onnx_amp.tuning.scorers import Errors, Quantised
 from onnx_amp.tuning.search import Effort, OutOfTimeError, Search
 from onnx_amp.tuning.trials import SearchSettings, TimeLimit, Trials
+from onnx_amp.tuning.weights import WeightSearch
 from onnx_amp.validation.engine_judge import EngineJudge, EngineStore
 
 MOST_BUILDS = 16
@@ -65,7 +66,7 @@ class ContinuedConversion(Conversion):
 
 def moved_up(plan: Plan, precision: Precision) -> list[str]:
     """Returns the nodes that a search has moved up to this precision."""
-    return [name for name, each in plan.nodes.items() if each.rule is Rule.SEARCH and each.precision is precision]
+    return [name for name, each in plan.nodes.items() if each.rule is Rule.SEARCH and each.stored_as == precision]
 
 
 def search_on_engines(
@@ -73,18 +74,20 @@ def search_on_engines(
 ) -> Outcome:
     """`missed` is the verdict on the engines of the `earlier` plan."""
     conversion.continue_from(earlier, judge)
-    has_eight_bits = any(each.quantisation for each in earlier.nodes.values())
+    is_quantised = any(each.quantisation for each in earlier.nodes.values())
     plan = conversion.plan()
-    validation = judge(conversion.render(plan)) if has_eight_bits else missed
+    validation = judge(conversion.render(plan)) if is_quantised else missed
     if is_repaired := not validation.passed:
         wide = judge({name: widened_copy(graph) for name, graph in judge.reference.driver.model.graphs.items()})
         if not wide.passed:
             return Outcome(earlier, wide, is_tensorrts_fault=True)
         plan, validation, _ = Repair(conversion, judge, limit, _EFFORT).run(validation)
-    if earlier.scheme and has_eight_bits and validation.passed:
-        search = _FewerEightBits(conversion, judge, earlier, plan, earlier.scheme)
-        return search.run(None if is_repaired else missed, validation.drift, limit)
-    return Outcome(plan, validation)
+    if not (earlier.scheme and is_quantised and validation.passed):
+        return Outcome(plan, validation)
+    if earlier.scheme.is_for_weights:  # A plan does not hold their rounding, so that search starts again.
+        return Outcome(*WeightSearch(conversion, judge, plan, earlier.scheme, limit).run(validation.drift, _EFFORT)[:2])
+    search = _FewerEightBits(conversion, judge, earlier, plan, earlier.scheme)
+    return search.run(None if is_repaired else missed, validation.drift, limit)
 
 
 class _FewerEightBits:
@@ -104,7 +107,7 @@ class _FewerEightBits:
     def run(self, missed: Validation | None, floor: float, limit: BuildLimit) -> Outcome:
         """`floor` is the drift with no layer in 8 bits. Without `missed`, the earlier layers are tried first."""
         layers, reference = self._layers, self._judge.reference
-        trials = Trials(self._conversion, self._judge, limit, eight_bits=True)
+        trials = Trials(self._conversion, self._judge, limit, is_quantised=True)
         predictor = Predictor(self._conversion, reference, lambda graph: [Quantised(within(graph, self._quantisers))])
         everything, stress = range(len(reference.samples)), [each.name for each in reference.stress]
         settings = SearchSettings(everything, [], stress, layers.held_out)

@@ -52,7 +52,7 @@ def run(**options):
 
 
 def stored_as(plan):
-    return [("int8" if each.quantisation else each.precision) for each in plan.nodes.values()]
+    return [each.stored_as for each in plan.nodes.values()]
 
 
 def test_the_layer_that_the_engine_gets_wrong_goes_to_fp32_and_the_rest_stay(machine):
@@ -83,6 +83,12 @@ def test_an_8_bit_layer_gets_only_the_bits_that_it_needs(machine, dtypes, cure):
     report = run(precision="int8", max_drift=0.08)
     assert (report.verdict, stored_as(report.plan)) == ("passed", ["int8", cure, "int8", "int8"])
     assert report.quantising.search.kept == ["second"] * (cure == "fp16")
+
+
+def test_packed_weights_get_only_the_bits_that_they_need(machine):
+    machine.compiles = losing_rows((64, 48), np.int8)
+    report = run(precision="int8", weights_only=True, max_drift=0.08)
+    assert (report.verdict, stored_as(report.plan)) == ("passed", ["int8", "fp16", "int8", "int8"])
 
 
 def test_a_generators_engines_are_repaired(machine):
