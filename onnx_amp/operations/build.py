@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from onnx_amp.checks import Check
 from onnx_amp.errors import InputError
-from onnx_amp.files import StrPath, is_stream, real_path, writing
+from onnx_amp.exporters.hub_files import is_companion
+from onnx_amp.files import StrPath, copy_file, is_stream, real_path, writing
 from onnx_amp.formats.plan import Plan, plan_from
 from onnx_amp.graph.interface import input_specs, output_specs
 from onnx_amp.graph.load import ModelSource, describe
@@ -24,8 +25,9 @@ from onnx_amp.options.choices import Flavor
 from onnx_amp.options.declared import BuildOptions
 from onnx_amp.options.shapes import Shapes
 from onnx_amp.options.tables import Options
-from onnx_amp.outputs.ledger import ENGINES_LEDGER
+from onnx_amp.outputs.ledger import ENGINES_LEDGER, recorded_files
 from onnx_amp.outputs.publish import Publication
+from onnx_amp.outputs.staging import final_path
 from onnx_amp.reports.engines import set_engines
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes import devices
@@ -116,7 +118,8 @@ def default_output(model: Path) -> Path:
 def protect_build(model: Model, output: StrPath | None, *options: Options) -> None:
     """A folder's engines may lie among its graphs, so there the last build's are not inputs."""
     writes = [] if output is None else model.replaced_files(output, ENGINES_LEDGER, _engine_files(model, output))
-    others = [file for file in model.companions if file.name not in {path.name for path in writes}]
+    replaced = {real_path(final_path(path)) for path in writes}
+    others = [file for file in model.companions if real_path(final_path(file)) not in replaced]
     protect(*options, models=model.graphs.values(), reads=others, writes=writes)
 
 
@@ -126,7 +129,16 @@ def stage_engines(publication: Publication, model: Model, output: StrPath) -> Pa
 
 
 def _engine_files(model: Model, output: StrPath) -> list[Path]:
-    return [file for name in model.graphs for file in with_manifest(engine_for(name, output))]
+    engines = [file for name in model.graphs for file in with_manifest(engine_for(name, output))]
+    return [*engines, *(model.place_in(output, file) for file in _settings_to_copy(model, output))]
+
+
+def _settings_to_copy(model: Model, output: StrPath) -> list[Path]:
+    """Returns the tokenizer and the settings, which `load` needs beside the engines. A user's own file there stays."""
+    folder = final_path(Path(output))
+    places = {file: model.place_in(folder, file) for file in filter(is_companion, model.companions)}
+    ours = recorded_files(folder, ENGINES_LEDGER)
+    return [file for file, place in places.items() if place in ours or not os.path.lexists(place)]
 
 
 @dataclass(frozen=True)
@@ -187,7 +199,7 @@ def _build_each(
             failed[name] = error
         hoped_for = [other for other in graphs if other not in failed]
         if needed := next((each for each in failed if not stand_ins(each, hoped_for, models)), None):
-            raise InputError(f"{needed}: {failed[needed]}") from failed[needed]
+            raise type(failed[needed])(f"{needed}: {failed[needed]}") from failed[needed]
     for name, reason in failed.items():
         others = " and ".join(stand_ins(name, built, models))
         report.checks.append(Check.not_run(f"build of {name}", " ".join(str(reason).split()).rstrip(".")))
@@ -226,6 +238,8 @@ def _write(built: Mapping[str, BuiltEngine], model: Model, output: StrPath, repo
                 engine.write_bytes(each.serialized)
             if not is_stream(engine):
                 write_manifest(each.manifest, engine)
+        for file in _settings_to_copy(model, output):
+            copy_file(file, model.place_in(staged, file))
         publication.commit()
     size = sum(len(each.serialized) for each in built.values())
     report.files["engine"] = FileEntry(path=os.fspath(output), size=size)
