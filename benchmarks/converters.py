@@ -32,6 +32,27 @@ def quantise(kind: str, source: str, output: str, samples: str) -> None:
     quantize(source, kind, calibration_data_reader=Reader(), calibration_eps=["cpu"], output_path=output)
 
 
+def pack(peer: str, source: str, output: str) -> None:
+    """Rounds every layer's weights to 4 bits, in symmetric blocks of 64, and leaves the rest in FP32."""
+    import numpy as np
+    import onnx
+
+    model = onnx.load(source)
+    if peer == "matmulnbits":
+        from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+        quantiser = MatMulNBitsQuantizer(model, block_size=64, is_symmetric=True)
+        quantiser.process()
+        model = quantiser.model.model
+    else:  # This is the yardstick and no converter: it stores the rounded weights as floats.
+        weights = {node.input[1] for node in model.graph.node if node.op_type == "MatMul"}
+        for tensor in (each for each in model.graph.initializer if each.name in weights):
+            blocks = onnx.numpy_helper.to_array(tensor).reshape(-1, 64, tensor.dims[1])
+            scales = np.abs(blocks).max(1, keepdims=True) / 7 + np.float32(1e-30)
+            tensor.raw_data = (np.rint(blocks / scales) * scales).tobytes()
+    onnx.save(model, output)
+
+
 def main(peer: str, source: str, output: str, samples: str | None = None) -> None:
     import onnx
 
@@ -57,4 +78,5 @@ if __name__ == "__main__":
     paths = [str(Path(argument).absolute()) for argument in sys.argv[2:]]
     # ModelOpt leaves a copy of the weights in the current folder.
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        (quantise if sys.argv[1] in ("int8", "fp8") else main)(sys.argv[1], *paths)
+        jobs = {"int8": quantise, "fp8": quantise, "matmulnbits": pack, "nearest": pack}
+        jobs.get(sys.argv[1], main)(sys.argv[1], *paths)

@@ -17,7 +17,6 @@ from onnx_amp.execution.emulator import Emulator
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import model_files
 from onnx_amp.graph.prepare import prepare
-from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.samples import builtin
 
 HERE = Path(__file__).parent
@@ -55,7 +54,17 @@ def main(argv: list[str] | None = None) -> None:
     print(HEADER)
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "converted/model.onnx")
-        ours = [sys.executable, "-m", "onnx_amp", "convert", arguments.folder, "-o", output.parent, "--data", arguments.texts]
+        ours = [
+            sys.executable,
+            "-m",
+            "onnx_amp",
+            "convert",
+            arguments.folder,
+            "-o",
+            output.parent,
+            "--data",
+            arguments.texts,
+        ]
         peer = [sys.executable, HERE / "converters.py"]
         commands = {
             "onnx_amp, `--max-drift inf`": [*ours, "--precision", "int4", "--max-drift", "inf"],

@@ -40,3 +40,7 @@ class Driver:
 
     def run(self, session: Session, feeds: Arrays) -> Arrays:
         return session.run(self.first, feeds)
+
+    def run_every_graph(self, session: Session, feeds: Arrays) -> None:
+        """Takes an input just far enough for each graph to have run."""
+        self.run(session, feeds)

@@ -71,6 +71,10 @@ class Generator(Driver):
     def run(self, session: Session, feeds: Arrays) -> Arrays:
         return {LOGITS: next(self.steps(session, self.routes[0], feeds, 1)).logits}
 
+    def run_every_graph(self, session: Session, feeds: Arrays) -> None:
+        for route in self.routes:
+            list(self.steps(session, route, feeds, 2))
+
     def steps(
         self, session: Session, route: Route, prompt: Arrays, most: int, given: Tokens | None = None
     ) -> Iterator[Step]:

@@ -43,6 +43,9 @@ class Stream(Driver):
             state = {name: results[output] for output, name in self.links.pairs}
             yield feeds, results
 
+    def run_every_graph(self, session: Session, feeds: Arrays) -> None:
+        next(self.steps(session, [feeds]))
+
     def _first_state(self, feeds: Arrays) -> Arrays:
         """Returns the state as the first step gives it, or else zeros."""
         specs = {spec.name: spec for spec in self.specs[self.first]}

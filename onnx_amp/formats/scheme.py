@@ -80,10 +80,6 @@ class Scheme:
         """Returns what a layer's weights may have in a plan that asks for this scheme, the fewest bits first."""
         return [self, SCHEMES["int8"].per(Granularity.CHANNEL)] if self.bits < 8 else [self]
 
-    def widths_for(self, inputs: int) -> list[Scheme]:
-        """Returns those that fit a layer with this many inputs."""
-        return [each for each in self.widths if each.granularity is not Granularity.BLOCK or self.block_for(inputs)]
-
     @staticmethod
     def block_for(inputs: int) -> int:
         """Returns the size of a block, or 0 if none fits.

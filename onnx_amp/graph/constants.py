@@ -104,11 +104,11 @@ def weights_fingerprint(models: Iterable[ir.Model]) -> str:
         reads += [*(value for node in all_nodes(graph) for value in values_read(node)), *graph.outputs]
     found = {value: stored_in(value) for value in reads}
     tensors = {value: tensor for value, tensor in found.items() if tensor is not None}
-    digests = dict(zip(tensors, in_parallel(partial(digest_of, tensor) for tensor in tensors.values()), strict=True))
+    digests = dict(zip(tensors, in_parallel(partial(_digest, tensor) for tensor in tensors.values()), strict=True))
     return hashlib.sha256(b"".join(digests[value] for value in reads if value in digests)).hexdigest()
 
 
-def digest_of(tensor: ir.TensorProtocol) -> bytes:
+def _digest(tensor: ir.TensorProtocol) -> bytes:
     if tensor.dtype is ir.DataType.STRING:
         return hashlib.sha256(repr(tensor.numpy().tolist()).encode()).digest()
     digest = hashlib.sha256()

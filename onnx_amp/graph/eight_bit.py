@@ -22,7 +22,7 @@ WeightArray = NDArray[np.float32]
 
 
 class Layer(NamedTuple):
-    """A layer is a product of an activation and constant weights."""
+    """A layer is a product of an activation and constant weights. A table's lookup is one too, with a row an output."""
 
     node: ir.Node
     activation: ir.Value
@@ -34,6 +34,15 @@ class Layer(NamedTuple):
     output_axis: int
 
     @property
+    def is_table(self) -> bool:
+        return op_of(self.node) == "Gather"
+
+    @property
+    def place(self) -> int:
+        """Returns which of the node's inputs has the weights."""
+        return 0 if self.is_table else 1
+
+    @property
     def reads(self) -> tuple[str, int]:
         """Returns the activation's name and channel axis. Layers that agree on both can share their statistics."""
         return name_of(self.activation), self.channel_axis
@@ -41,7 +50,7 @@ class Layer(NamedTuple):
     @property
     def source(self) -> tuple[ir.Value, tuple[int, ...]]:
         """Returns the constant that holds its weights, and the order in which it reads their axes."""
-        return copy_of(present_inputs(self.node)[1])
+        return copy_of(present_inputs(self.node)[self.place])
 
     @property
     def taps(self) -> int:
@@ -99,6 +108,15 @@ def layer_of(node: ir.Node) -> Layer | None:
     product = Product(node)
     input_axis, output_axis = (axis % len(weights.shape) for axis in product.weight_axes)
     return Layer(node, activation, product.channel_axis, weights, input_axis, output_axis)
+
+
+def layer_or_table_of(node: ir.Node) -> Layer | None:
+    if op_of(node) != "Gather":
+        return layer_of(node)
+    table = constant_behind(node.inputs[0])
+    if table is None or table.dtype is not FLOAT or len(table.shape) != 2 or node.attributes.get_int("axis"):
+        return None
+    return Layer(node, present_inputs(node)[1], -1, table, input_axis=1, output_axis=0)
 
 
 def why_no_layer(node: ir.Node) -> str | None:

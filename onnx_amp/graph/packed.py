@@ -17,6 +17,7 @@ from onnx_amp.graph.walk import all_nodes, copied_from, present_inputs
 from onnx_amp.options.choices import PrecisionName
 
 FIRST_OPSET_WITH_16_BIT_SCALES = 19
+READERS_OF_PACKED = MAC_OPS | {"Gather"}
 _ON_THE_WAY = COPYING_OPS | {"Cast"}  # A Cast to FP32 is how a product asks for an FP32 accumulator.
 
 
@@ -60,8 +61,9 @@ class Packed:
 
 
 def unpacking_for(product: ir.Node) -> list[ir.Node]:
-    """Returns the nodes that unpack a floating-point product's weights, from the last to the DequantizeLinear."""
-    weights = product.inputs[1] if op_of(product) in MAC_OPS and len(product.inputs) > 1 else None
+    """Returns the nodes that unpack a floating-point product's weights, or a Gather's table. The first comes last."""
+    op = op_of(product)
+    weights = product.inputs[op != "Gather"] if op in READERS_OF_PACKED and len(product.inputs) > 1 else None
     nodes = [node for value in (copied_from(weights, _ON_THE_WAY) if weights else ()) if (node := value.producer())]
     is_packed = nodes and op_of(nodes[-1]) == "DequantizeLinear" and Packed.of(nodes[-1])
     return nodes if is_packed and not scheme_of_product(product) else []

@@ -46,7 +46,8 @@ def refuse_strays(source: TransformersSource, folder: StrPath | None) -> None:
 def stage_whole(publication: Publication, folder: StrPath) -> Path:
     """Where there is no ledger, an earlier export's weights go by their names, or they would pass for a setting."""
     has_ledger = os.path.isfile(Path(folder, GRAPHS_LEDGER))
-    return publication.folder(folder, GRAPHS_LEDGER, replaces=() if has_ledger else map(data_path, GRAPHS))
+    old_weights = [] if has_ledger else [data_path(Path(folder, graph)) for graph in GRAPHS]
+    return publication.folder(folder, GRAPHS_LEDGER, replaces=old_weights)
 
 
 def first_with_logits(graphs: Mapping[str, ir.Model]) -> ir.Model:

@@ -12,10 +12,10 @@ from onnx_amp.analysis.channels import region_of
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.formats.plan import Decision, Plan, Quantisation, Rule
 from onnx_amp.formats.scheme import Granularity, Scheme
-from onnx_amp.graph.eight_bit import Layer, layer_of, why_no_layer
+from onnx_amp.graph.eight_bit import Layer, layer_of, layer_or_table_of, why_no_layer
 from onnx_amp.graph.ops import BROADCASTING_OPS, COPYING_OPS, MAC_OPS, RANDOM_OPS, SHAPE_OPS, op_of, ops
 from onnx_amp.graph.walk import all_graphs, name_of, nodes_inside, values_read
-from onnx_amp.options.choices import Precision
+from onnx_amp.options.choices import Precision, Target
 
 _LARGEST_SHIFT = 14  # FP16 holds this power of two and its reciprocal as normal numbers.
 _FEWEST_CHANNELS = 16
@@ -37,12 +37,15 @@ def quantisable(flow: Dataflow, plan: Plan, scheme: Scheme) -> tuple[list[Layer]
     layers, reasons, varying = [], {}, _varying(flow)
     for node in flow.nodes:
         decision = plan.nodes[name_of(node)]
-        if decision.op not in MAC_OPS or decision.precision is not Precision.FP16:
+        is_table = scheme.is_for_weights and plan.target is Target.TENSORRT and flow.is_embedding(node)
+        if not (decision.op in MAC_OPS or is_table) or decision.precision is not Precision.FP16:
             continue
-        layer = layer_of(node)
-        why = "it is inside a loop" if node in in_loops else why_no_layer(node)
-        if layer and not why:
-            why = _why_not_packed(layer) if scheme.is_for_weights else "it is rescaled" if decision.shifts else None
+        layer = layer_or_table_of(node)
+        why = "it is inside a loop" if node in in_loops else None if is_table else why_no_layer(node)
+        if layer and not why and scheme.is_for_weights:
+            why = _why_not_packed(layer, plan.target)
+        elif not why and decision.shifts:
+            why = "it is rescaled"
         if layer and layer.activation not in varying:
             why = why or "what it reads depends on no input's values, so an engine may work its result out in advance"
         if why := why or (layer and _why_no_kernel(layer, scheme)):
@@ -52,14 +55,20 @@ def quantisable(flow: Dataflow, plan: Plan, scheme: Scheme) -> tuple[list[Layer]
     return layers, reasons
 
 
-def _why_not_packed(layer: Layer) -> str | None:
+def widths_of(layer: Layer, scheme: Scheme) -> list[Scheme]:
+    """Returns the schemes that its weights may be packed in, the fewest bits first. A table is read by whole rows."""
+    has_blocks = scheme.block_for(layer.inputs) and not layer.is_table
+    return [each for each in scheme.widths if has_blocks or each.granularity is not Granularity.BLOCK]
+
+
+def _why_not_packed(layer: Layer, target: Target) -> str | None:
     if op_of(layer.node) == "Conv":
         return "a convolution's weights would be unpacked whole on every run, which is slower than FP16"
     if layer.outputs % 2 and not layer.has_tokens:
         return "it has an odd number of outputs, and scales its bias"
     copies = reach(layer.source[0].consumers(), lambda node: node.successors() if op_of(node) in COPYING_OPS else ())
-    if any(op_of(node) not in COPYING_OPS | SHAPE_OPS | {"Gemm", "MatMul"} for node in copies):
-        return "its weights are also a table, and are stored once, in FP16"
+    if target is not Target.TENSORRT and any(op_of(node) == "Gather" for node in copies):
+        return "its weights are also a table, which ONNX Runtime would unpack whole on every run"
     return None
 
 
@@ -146,7 +155,7 @@ def fault_in(node: ir.Node, decision: Decision, plan: Plan) -> str | None:
         return None
     layer, activation = layer_of(node), quantisation.activation
     if plan.scheme and plan.scheme.is_for_weights:
-        return _fault_in_packing(layer, decision, plan.scheme)
+        return _fault_in_packing(layer_or_table_of(node), decision, plan.scheme, plan.target)
     if not plan.scheme or not _is_plain_fp16(decision) or decision.fp32_accumulator:
         return "only a plain FP16 node can be quantised, in a plan that names its scheme"
     if {each.name for each in (activation, quantisation.weights) if each} != {plan.scheme.name}:
@@ -167,13 +176,13 @@ def fault_in(node: ir.Node, decision: Decision, plan: Plan) -> str | None:
     return None
 
 
-def _fault_in_packing(layer: Layer | None, decision: Decision, scheme: Scheme) -> str | None:
+def _fault_in_packing(layer: Layer | None, decision: Decision, scheme: Scheme, target: Target) -> str | None:
     if layer is None or decision.precision is not Precision.FP16:
         return "only an FP16 layer with weights can be quantised"
-    widths = scheme.widths_for(layer.inputs)
+    widths = widths_of(layer, scheme)
     if decision.equalising or decision.quantisation not in [Quantisation(weights=each) for each in widths]:
         return f"it can have only weights, in {' or '.join(map(repr, map(str, widths)))}"
-    return _why_not_packed(layer)
+    return _why_not_packed(layer, target)
 
 
 def _fault_in_activation(quantisation: Quantisation, decision: Decision, layer: Layer | None) -> str | None:

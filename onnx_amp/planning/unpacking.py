@@ -9,14 +9,13 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.formats.plan import Decision, Rule
-from onnx_amp.graph.ops import MAC_OPS
-from onnx_amp.graph.packed import unpacking_for
+from onnx_amp.graph.packed import READERS_OF_PACKED, unpacking_for
 from onnx_amp.options.choices import Precision
 
 
 def for_unpacking(flow: Dataflow, decisions: Mapping[ir.Node, Decision]) -> Iterator[tuple[ir.Node, Decision]]:
     """Yields the decisions to change. Where an FP32 product shares the weights, a later one sets them back."""
-    products = flow.of_type(MAC_OPS) if flow.of_type(["DequantizeLinear"]) else []
+    products = flow.of_type(READERS_OF_PACKED) if flow.of_type(["DequantizeLinear"]) else []
     for product in sorted(products, key=lambda node: not decisions[node].is_low):
         own, nodes = decisions[product], unpacking_for(product)
         firm = [node for node in nodes if decisions[node].rule not in (Rule.LIST, Rule.PROPAGATION)]

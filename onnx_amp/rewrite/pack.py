@@ -1,5 +1,6 @@
 """Stores a layer's weights in a scheme, behind a DequantizeLinear."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from onnx_amp.formats.plan import Decision, Plan
 from onnx_amp.formats.scheme import Granularity, Scheme
 from onnx_amp.graph.dtypes import FLOAT, dtype_of
-from onnx_amp.graph.eight_bit import Layer, WeightArray, layer_of
+from onnx_amp.graph.eight_bit import Layer, WeightArray, layer_or_table_of
 from onnx_amp.graph.tensors import computed
 from onnx_amp.graph.walk import graph_of, name_of, present_inputs, remove_unused_copies
 from onnx_amp.rewrite.accumulators import add_bias_apart
@@ -52,32 +53,45 @@ def with_restored_weights(source: ir.Model, plan: Plan, blocks: Blocks) -> ir.Mo
     editor = Editor(source.clone())
     for node in editor.nodes:
         decision = plan.nodes[name_of(node)]
-        if (scheme := decision.packing) and (layer := layer_of(node)):
-            codes, old = codes_for(layer, scheme, decision, blocks), present_inputs(node)[1]
+        if (scheme := decision.packing) and (layer := layer_or_table_of(node)):
+            codes, old = codes_for(layer, scheme, decision, blocks), present_inputs(node)[layer.place]
             weights = computed(partial(restored, layer, codes, decision), FLOAT, layer.weights.shape.numpy())
-            node.replace_input_with(1, editor.initializer(weights, name_of(old), graph_of(layer.source[0])))
+            node.replace_input_with(layer.place, editor.initializer(weights, name_of(old), graph_of(layer.source[0])))
             remove_unused_copies(old)
     return editor.model
 
 
 class Packer:
-    """Stores each tensor of weights once, however many layers read it."""
+    """Stores each tensor of weights once, however many layers read it.
 
-    def __init__(self, editor: Editor, blocks: Blocks) -> None:
-        self._editor, self._blocks = editor, blocks
+    That goes for a table too, and for the last layer that holds a copy of it, as exporters often leave one.
+    """
+
+    def __init__(self, editor: Editor, decisions: Mapping[ir.Node, Decision], blocks: Blocks) -> None:
+        self._editor, self._decisions, self._blocks = editor, decisions, blocks
+        self._stored: dict[object, tuple[ir.Value, int]] = {}
+        """This has each tensor of codes, with the axis of its outputs."""
         self._restored: dict[object, ir.Value] = {}
         self._padded: list[Layer] = []
 
-    def pack(self, layer: Layer, scheme: Scheme, decision: Decision) -> None:
-        node, old = layer.node, present_inputs(layer.node)[1]
-        # TensorRT unpacks weights inside a product only if it has an even number of outputs.
-        padding = layer.outputs % 2 if decision.packing else 0
-        self._padded += [layer] * padding
-        if (key := (layer.source, layer.output_axis, scheme, decision.weight_shift, padding)) not in self._restored:
-            codes = codes_for(layer, scheme, decision, self._blocks)
-            self._restored[key] = self._store(layer, scheme, codes, padding, name_of(old))
-        node.replace_input_with(1, self._restored[key])
-        remove_unused_copies(old)
+    def pack(self) -> None:
+        given = {node: each.quantisation.weights for node, each in self._decisions.items() if each.quantisation}
+        schemes = {node: scheme for node, scheme in given.items() if scheme}
+        layers = list(filter(None, map(layer_or_table_of, schemes)))
+        tables, products = ({(e.outputs, e.inputs) for e in layers if e.is_table is kind} for kind in (True, False))
+        for layer in sorted(layers, key=lambda layer: not layer.is_table):
+            decision, shape = self._decisions[layer.node], (layer.outputs, layer.inputs)
+            # TensorRT unpacks weights inside a product only if it has an even number of outputs.
+            padding = layer.outputs % 2 if decision.packing and shape in products else 0
+            self._padded += [layer] * (padding and not layer.is_table)
+            old, scheme = present_inputs(layer.node)[layer.place], schemes[layer.node]
+            key = layer.source, layer.output_axis, scheme, decision.weight_shift, padding
+            if key not in self._restored:
+                codes = codes_for(layer, scheme, decision, self._blocks)
+                content = (shape, hashlib.sha256(codes.steps().tobytes()).digest()) if shape in tables else key
+                self._restored[key] = self._restore(layer, scheme, codes, padding, (content, graph_of(layer.source[0])))
+            layer.node.replace_input_with(layer.place, self._restored[key])
+            remove_unused_copies(old)
 
     def drop_padding(self) -> None:
         """Cuts the added output off each product, once it is FP16."""
@@ -87,27 +101,26 @@ class Packer:
             readers, span = result.uses(), (np.array([each]) for each in (0, layer.outputs, -1))
             self._editor.interpose(result, write("Slice", result, *span, dtype=_FP16), readers, "padded")
 
-    def _store(self, layer: Layer, scheme: Scheme, codes: Codes, padding: int, name: str) -> ir.Value:
+    def _restore(self, layer: Layer, scheme: Scheme, codes: Codes, padding: int, content: object) -> ir.Value:
         """Returns the weights as a DequantizeLinear gives them. TensorRT wants that in the graph with the bytes."""
+        editor, graph, name = self._editor, graph_of(layer.source[0]), present_inputs(layer.node)[layer.place].name
 
         def padded(array: NDArray[Any], axis: int) -> NDArray[Any]:
             return np.concatenate([array, array.take([-1], axis)], axis) if padding and array.ndim else array
 
         shape, dtype, scales = list(layer.weights.shape.numpy()), dtype_of(scheme), padded(codes.scales, 0)
         shape[layer.output_axis] += padding
-        steps = computed(lambda: padded(layer.in_own_layout(codes.steps()), layer.output_axis), dtype, shape)
+        if content not in self._stored:
+            steps = computed(lambda: padded(layer.in_own_layout(codes.steps()), layer.output_axis), dtype, shape)
+            self._stored[content] = editor.initializer(steps, f"{name}_{scheme.name}", graph), layer.output_axis
+        stored, axis = self._stored[content]
+        form, arrays = {"axis": axis}, {"scales": scales, "zeros": np.zeros(scales.shape, dtype.numpy())}
         if scheme.granularity is Granularity.BLOCK:
-            form = {"axis": layer.input_axis, "block_size": scheme.block_for(layer.inputs)}
-            arrays = {"scales": np.ascontiguousarray(scales.T if layer.output_axis else scales)}
-        else:
-            form, arrays = (
-                {"axis": layer.output_axis},
-                {"scales": scales, "zeros": np.zeros(scales.shape, dtype.numpy())},
-            )
-        parts: dict[str, ir.TensorProtocol] = {scheme.name: steps, **{n: ir.Tensor(a) for n, a in arrays.items()}}
-        graph = graph_of(layer.source[0])
-        inputs = [self._editor.initializer(tensor, f"{name}_{part}", graph) for part, tensor in parts.items()]
-        restoring = self._editor.node("DequantizeLinear", inputs, f"{name}_restored", _FP16, **form)
-        restoring.outputs[0].shape = inputs[0].shape
+            form = {"axis": 1 - axis, "block_size": scheme.block_for(layer.inputs)}
+            arrays = {"scales": np.ascontiguousarray(scales.T if axis else scales)}
+        inputs = [editor.initializer(ir.Tensor(array), f"{name}_{part}", graph) for part, array in arrays.items()]
+        restoring = editor.node("DequantizeLinear", [stored, *inputs], f"{name}_restored", _FP16, **form)
+        restoring.outputs[0].shape = stored.shape
         graph.insert_before(layer.node if layer.node.graph is graph else graph[0], restoring)
-        return restoring.outputs[0]
+        [result] = restoring.outputs
+        return result if axis == layer.output_axis else editor.derive("Transpose", [result], "transposed", _FP16)

@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 import onnx_ir as ir
 
-from onnx_amp.formats.plan import Decision, Quantisation
+from onnx_amp.formats.plan import Quantisation
 from onnx_amp.formats.scheme import LEAST_TOKEN_PEAK, Granularity, Scheme
 from onnx_amp.graph.constants import constant_behind
 from onnx_amp.graph.dtypes import dtype_of
@@ -15,19 +15,15 @@ from onnx_amp.graph.walk import graph_of, remove_unused_copies
 from onnx_amp.rewrite.accumulators import add_bias_apart
 from onnx_amp.rewrite.editor import Editor
 from onnx_amp.rewrite.equalise import Divisors, Equalised, divided
-from onnx_amp.rewrite.pack import Packer
 
 _FP16 = ir.DataType.FLOAT16
 
 
-def quantise_weights(editor: Editor, nodes: Mapping[ir.Node, Decision], equalised: Equalised, packer: Packer) -> None:
-    """Stores the weights while they are still FP32, so that they are rounded once."""
-    for node, decision in nodes.items():
-        if (quantisation := decision.quantisation) and quantisation.weights and (layer := layer_of(node)):
-            if quantisation.offsets:
-                offsets = np.array(quantisation.offsets, np.float32)
-                _correct_bias(editor, layer, offsets / powers_of_two(equalised.results.get(node, (0,))))
-            packer.pack(layer, quantisation.weights, decision)
+def correct_biases(editor: Editor, nodes: Mapping[ir.Node, Quantisation], equalised: Equalised) -> None:
+    for node, quantisation in nodes.items():
+        if quantisation.offsets and (layer := layer_of(node)):
+            offsets = np.array(quantisation.offsets, np.float32)
+            _correct_bias(editor, layer, offsets / powers_of_two(equalised.results.get(node, (0,))))
 
 
 def quantise_activations(editor: Editor, nodes: Mapping[ir.Node, Quantisation], equalised: Equalised) -> None:

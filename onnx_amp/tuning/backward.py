@@ -24,6 +24,7 @@ Gradients = list[Gradient]
 """There is one for each probe, which is one draw of the signs."""
 
 _FLAT = STEPS | RANDOM_OPS | SHAPE_OPS | ops("ConstantOfShape EyeLike OneHot")
+_LAST_POSITIONS = 16
 _QUIETEST = 1e-3  # A part that is a smaller share of its output is taken to be dead.
 
 
@@ -34,6 +35,8 @@ class Seeds(NamedTuple):
     """An output's squared drift counts this many times."""
     operands: Mapping[Operand, NDArray[Any] | None] = {}
     """These are the weights of an operand's elements. None counts its drift, as that of an output."""
+    logits: Mapping[ir.Value, float] = {}
+    """The mean KL divergence at the last few positions of such an output counts this many times too."""
 
 
 class Visit(NamedTuple):
@@ -61,6 +64,9 @@ class Backward:
         for value, count in self._seeds.outputs.items():
             if is_real(output := self._tape.alive.get(value)):
                 self.of_outputs[value] = self._pending[value] = self._signs(math.sqrt(count) * _weights_of(output))
+        for value, count in self._seeds.logits.items():
+            by_kl = (math.sqrt(count) * each for each in self._signs_for_kl(self._tape.alive[value]))
+            self._pending[value] = list(map(np.add, self._pending[value], by_kl))
         seeded = {node for node, _ in self._seeds.operands}
         for step, tensors in self._tape.backwards(_leading_to(self._tape.steps, self._pending, seeded)):
             if visit := self._visit(step, tensors, is_seeded=step.node in seeded):
@@ -115,6 +121,19 @@ class Backward:
     def _signs(self, weights: NDArray[Any]) -> Gradients:
         draws = (self._random.integers(0, 2, weights.shape, np.int8) * 2 - 1 for _ in range(self._probes))
         return [np.asarray(weights * signs, np.float32) for signs in draws]
+
+    def _signs_for_kl(self, logits: NDArray[Any]) -> Iterator[Gradient]:
+        """For a small change d, the KL divergence is half the variance of d under the softmax p.
+
+        With signs s, g = sqrt(p) s - p sum(sqrt(p) s) gives (g . d)^2 that variance as its mean.
+        """
+        last = logits[:, -_LAST_POSITIONS:]  # A generator's padding comes first.
+        chances = np.exp(last - last.max(-1, keepdims=True))
+        chances /= chances.sum(-1, keepdims=True)
+        for signs in self._signs(np.sqrt(chances / (2 * math.prod(last.shape[:2])))):
+            gradient = np.zeros_like(logits)
+            gradient[:, -_LAST_POSITIONS:] = signs - chances * signs.sum(-1, keepdims=True)
+            yield gradient
 
 
 def _weights_of(output: Any) -> NDArray[Any]:

@@ -60,12 +60,13 @@ def round_in_blocks(
 ) -> dict[str, Codes]:
     """`layers` go by graph. Those with one leader hold the same weights, which are rounded once for them all."""
     assert plan.scheme is not None
-    spool, groups = Spool(), dict[str, dict[str, tuple[Layer, Vectors]]]()
+    spool, groups = Spool(), dict[object, dict[str, tuple[Layer, Vectors]]]()
     vectors = measure(reference, layers, samples, partial(Vectors, spool, max(_MOST_ROWS // len(samples), 1)))
     for graph, own in layers.items():
         for layer in own:
             name = qualified(graph, name_of(layer.node))
-            groups.setdefault(leaders[name], {})[name] = layer, vectors[graph][layer.reads]
+            group = groups.setdefault((leaders[name], plan.nodes[name].weight_shift), {})
+            group[name] = layer, vectors[graph][layer.reads]
 
     @lru_cache(1)  # The layers that read one tensor are mostly neighbours.
     def moments_of(read: tuple[Vectors, ...], inputs: int) -> Moments:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import onnx_ir as ir
@@ -39,7 +39,7 @@ from onnx_amp.rewrite.pack import Blocks, with_restored_weights
 from onnx_amp.rewrite.weights import share_integer_constants
 from onnx_amp.samples import Samples
 from onnx_amp.text import qualified
-from onnx_amp.tuning.retarget import refuse_training_graph, retarget
+from onnx_amp.tuning.retarget import TrialFeeds, refuse_training_graph, retarget
 
 T = TypeVar("T")
 _SMALLEST_SHARED_WEIGHT = 64  # elements
@@ -75,8 +75,7 @@ class Conversion:
         self._driver, self._policy, self._replayed = driver, policy, replayed
         model = driver.model
         self.graphs: dict[str, Graph] = {}
-        # Another opset is tried on a sample, if that is all that one run of a graph needs.
-        has_samples, samples = samples is not None, None if driver.links.pairs else samples
+        has_samples, feeds = samples is not None, TrialFeeds(driver, samples)
         stores_scales = policy.scheme and not policy.scheme.is_for_weights
         self._weights = weights_fingerprint(each.model for each in model.prepared.values()) if stores_scales else None
         self.has_stale_scales = bool(replayed and replayed.weights not in (None, self._weights))
@@ -104,7 +103,7 @@ class Conversion:
                 raise InputError(
                     f"The plan was made for a different graph than {prepared.label}'s. Make a new one with --save-plan."
                 )
-            source = retarget(prepared, policy, samples, replayed)
+            source = retarget(prepared, policy, partial(feeds.of, name), replayed)
             with collector_paused():
                 flow = Dataflow(source.prepared.model, driver.links)
             self.graphs[name] = Graph(source.prepared, structure, flow, source.mixed, source.opset)

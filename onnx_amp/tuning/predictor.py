@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_amp import progress
 from onnx_amp.analysis.dataflow import Dataflow, reach
+from onnx_amp.execution.generator import Generator
 from onnx_amp.execution.runnable import runnable
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.walk import name_of
@@ -47,10 +48,12 @@ class Predictor:
         reference: ReferenceOutputs[Any],
         scorers: Callable[[str], Sequence[Scorer]],
         most_work: float = USUAL_WORK,
+        *,
+        by_tokens: bool = False,
     ) -> None:
-        """`scorers` makes new ones for the graph of that name."""
+        """`scorers` makes new ones for the graph of that name. With `by_tokens`, a generator goes by its KL."""
         self._graphs, self._reference, self._scorers = conversion.graphs, reference, scorers
-        self._most_work = most_work
+        self._most_work, self._by_tokens = most_work, by_tokens and isinstance(reference.driver, Generator)
         self._predictions: dict[Which, Prediction] = {}
         self.blind = {
             qualified(name, name_of(node))
@@ -119,7 +122,10 @@ class Predictor:
     def _sensitivities(self) -> Mapping[str, Sensitivity]:
         linked = {output for output, _ in self._reference.driver.links.pairs}
         models = {name: runnable(graph.lean) for name, graph in self._graphs.items()}
-        return {name: Sensitivity(model, linked, self._most_work) for name, model in models.items()}
+        return {
+            name: Sensitivity(model, linked, self._most_work, by_tokens=self._by_tokens)
+            for name, model in models.items()
+        }
 
     def _work(self, graph: str, feeds: Arrays) -> float:
         """The multiply-accumulates were counted on the largest sample."""

@@ -1,20 +1,24 @@
 """Gets a model ready for one target precision: widened or moved to a newer opset where that needs it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_amp import progress
 from onnx_amp.errors import InputError
+from onnx_amp.execution.driver import Driver
+from onnx_amp.execution.observers import FirstAndLastFeeds
 from onnx_amp.execution.runnable import runnable
+from onnx_amp.execution.session import ObservedSession
 from onnx_amp.formats.plan import Plan
 from onnx_amp.formats.scheme import Scheme
 from onnx_amp.graph.batchnorms import fold_batchnorms
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import LOW_DTYPES
 from onnx_amp.graph.eight_bit import eight_bit_in
-from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.ops import CAST_OPS, FUSED_PRODUCTS, MAC_OPS, op_of
 from onnx_amp.graph.opset import FIRST_BF16_OPSET, opset_for_bf16, upgrade
 from onnx_amp.graph.packed import FIRST_OPSET_WITH_16_BIT_SCALES, unpacking_for
@@ -26,9 +30,10 @@ from onnx_amp.options.choices import IO, Precision
 from onnx_amp.options.declared import Policy
 from onnx_amp.planning.lists import ALLOW, FOLLOW
 from onnx_amp.rewrite.emulation import emulate
-from onnx_amp.rewrite.widen import widen
+from onnx_amp.rewrite.widen import widen, widened_copy
 from onnx_amp.runtimes.cpu import CpuRunner
-from onnx_amp.samples import Samples, open_samples
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.samples import Sample, Samples, open_samples
 from onnx_amp.text import counted, number
 
 _UPGRADE_DRIFT = 1e-4  # room for kernels that sum in another order, and for nothing else
@@ -41,6 +46,33 @@ class Retargeted:
     """The source's own 16-bit type, when the planner must add to it only what the user names."""
     opset: int | None = None
     """The opset that it was moved to."""
+
+
+Feeds = Callable[[], Sequence[Arrays]]
+
+
+class TrialFeeds:
+    """Finds inputs on which a changed graph must still give its answers: the first sample's, or else random ones."""
+
+    def __init__(self, driver: Driver, samples: Samples | None) -> None:
+        self._driver, self._samples = driver, samples
+
+    def of(self, graph: str) -> Sequence[Arrays]:
+        if self._samples and self._driver.links.pairs:
+            return self._as_driven[graph].feeds
+        samples = self._samples or open_samples("random", self._driver.specs[graph])
+        return [samples.loaders[0]().feeds]
+
+    @cached_property
+    def _as_driven(self) -> dict[str, FirstAndLastFeeds]:
+        """A decoder or a stream is fed what the driver makes of a sample."""
+        assert self._samples is not None
+        model = self._driver.model
+        graphs = {name: runnable(widened_copy(each.model)) for name, each in model.prepared.items()}
+        observers = {name: FirstAndLastFeeds() for name in graphs}
+        with ObservedSession(graphs, {name: [each] for name, each in observers.items()}, model.label) as session:
+            self._driver.run_every_graph(session, self._samples.loaders[0]().feeds)
+        return observers
 
 
 def refuse_training_graph(model: ir.Model, label: str) -> None:
@@ -58,7 +90,7 @@ def refuse_training_graph(model: ir.Model, label: str) -> None:
             )
 
 
-def retarget(prepared: Prepared, policy: Policy, samples: Samples | None, replayed: Plan | None) -> Retargeted:
+def retarget(prepared: Prepared, policy: Policy, feeds: Feeds, replayed: Plan | None) -> Retargeted:
     """`prepared` is changed, and gains the warnings."""
     model, wanted = prepared.model, policy.precision.floats
     has = low_precision_of(model)
@@ -68,7 +100,7 @@ def retarget(prepared: Prepared, policy: Policy, samples: Samples | None, replay
         if has is not Precision.FP32:
             prepared.warnings.append(f"The model is {has.name}, so it was widened to FP32 and planned afresh.")
             widen(model, keep_interface=True)
-        return _for_scheme(prepared, scheme, samples)
+        return _for_scheme(prepared, scheme, feeds)
     if wanted is Precision.FP32:
         if has is Precision.FP32:
             prepared.warnings.append("The model has no 16-bit tensors, so there is nothing to widen.")
@@ -90,7 +122,7 @@ def retarget(prepared: Prepared, policy: Policy, samples: Samples | None, replay
         widen(model, keep_interface=policy.io is not IO.LOW)
     opset = (replayed.opset or 0) if replayed else _opset_for(model, policy)
     if opset > model.opset_imports.get("", opset):
-        return _at_opset(prepared, wanted, samples, opset)
+        return _at_opset(prepared, wanted, feeds, opset)
     return Retargeted(prepared)
 
 
@@ -101,7 +133,7 @@ def _computes_low(model: ir.Model) -> bool:
     return any(precision_of(node) in (Precision.FP16, Precision.BF16) for node in layers or nodes)
 
 
-def _for_scheme(prepared: Prepared, scheme: Scheme, samples: Samples | None) -> Retargeted:
+def _for_scheme(prepared: Prepared, scheme: Scheme, feeds: Feeds) -> Retargeted:
     """A BatchNorm between two quantised layers would be a kernel of its own, so it is folded."""
     model, current = prepared.model, prepared.model.opset_imports.get("", scheme.least_opset)
     with progress.task(f"Preparing for {scheme.bits} bits"):
@@ -112,7 +144,7 @@ def _for_scheme(prepared: Prepared, scheme: Scheme, samples: Samples | None) -> 
             changed = upgrade(changed, scheme.least_opset)
             changes.append(f"the opset moved from {current} to {scheme.least_opset}")
         if changes:
-            outcome = _compare_answers(model, changed.model, samples, " and ".join(changes))
+            outcome = _compare_answers(model, changed.model, feeds, " and ".join(changes))
             changed.warnings.append(f"For {scheme.bits} bits, the model has {' and '.join(changes)}. {outcome}")
     return Retargeted(changed, opset=scheme.least_opset if current < scheme.least_opset else None)
 
@@ -128,12 +160,12 @@ def _opset_for(model: ir.Model, policy: Policy) -> int:
     return max(least, opset_for_bf16(lowered, model.opset_imports.get("", 0))) if is_bf16 else least
 
 
-def _at_opset(prepared: Prepared, wanted: Precision, samples: Samples | None, opset: int) -> Retargeted:
+def _at_opset(prepared: Prepared, wanted: Precision, feeds: Feeds, opset: int) -> Retargeted:
     current, name = prepared.model.opset_imports[""], wanted.name
     try:
         with progress.task(f"Moving to opset {opset}"):
             upgraded = upgrade(prepared, opset)
-            outcome = _compare_answers(prepared.model, upgraded.model, samples, f"the opset moved to {opset}")
+            outcome = _compare_answers(prepared.model, upgraded.model, feeds, f"the opset moved to {opset}")
     except InputError as error:
         if wanted is Precision.BF16 and current < FIRST_BF16_OPSET:
             raise InputError(f"BF16 needs opset {FIRST_BF16_OPSET} or later. {error}") from error
@@ -143,18 +175,20 @@ def _at_opset(prepared: Prepared, wanted: Precision, samples: Samples | None, op
     return Retargeted(upgraded, opset=opset)
 
 
-def _compare_answers(before: ir.Model, after: ir.Model, samples: Samples | None, change: str) -> str:
+def _compare_answers(before: ir.Model, after: ir.Model, feeds: Feeds, change: str) -> str:
     """ONNX's version converter can give a valid model that computes something else."""
     try:
-        samples = samples or open_samples("random", input_specs(before))
-        sample = samples.loaders[0]()
+        samples = [Sample(f"run {number}", each) for number, each in enumerate(feeds())]
         with CpuRunner(emulate(runnable(before))) as runner:
-            expected = runner.infer(sample.feeds)
+            expected = [runner.infer(sample.feeds) for sample in samples]
     except InputError:
+        samples = []
+    if not samples:
         return "It passes the checker, but could not be run to compare its answers: give --data."
     comparison = Comparison(Budget(_UPGRADE_DRIFT), brief=True)
     with CpuRunner(emulate(runnable(after, like=before)), label=f"the model with {change}") as runner:
-        comparison.add(sample, expected, runner.infer(sample.feeds))
-    if not (result := comparison.finish(runner.name, samples)).passed:
+        for sample, outputs in zip(samples, expected, strict=True):
+            comparison.add(sample, outputs, runner.infer(sample.feeds))
+    if not (result := comparison.finish(runner.name, Samples([], "a sample", is_subset=True))).passed:
         raise InputError(f"With {change}, the model changes its answers (drift {number(result.drift)}).")
     return f"Its answers are unchanged on {runner.name}."

@@ -183,18 +183,16 @@ class Quantised(Scorer):
 
 
 class OtherWeights(Scorer):
-    """Scores layers by running each with the weights that its function gives."""
+    """Scores layers by running each with the weights that its function gives, by their place among its inputs."""
 
-    def __init__(self, weights: Mapping[str, Callable[[], object]]) -> None:
+    def __init__(self, weights: Mapping[str, Callable[[], dict[int, Any]]]) -> None:
         super().__init__()
         self._weights = weights
 
     def add(self, visit: Visit, backward: Backward) -> None:
         call, name = visit.call, name_of(visit.call.node)
         if name in self._weights and 0 in visit.of_results:
-            self.errors[name,] += _error_of_weights(
-                call, call.rerun({1: self._weights[name]()}), visit.of_results[0], 1
-            )
+            self.errors[name,] += _error_of_weights(call, call.rerun(self._weights[name]()), visit.of_results[0], 1)
 
 
 def _as_quantised(activation: NDArray[Any], quantisation: Quantisation) -> NDArray[Any]:

@@ -10,7 +10,9 @@ import onnx_ir as ir
 
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.graph.interface import input_specs
+from onnx_amp.graph.links import LOGITS
 from onnx_amp.graph.walk import all_nodes, name_of, nodes_inside
+from onnx_amp.metrics.tasks.generation import MEAN_KL
 from onnx_amp.options.choices import Precision
 from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.kernels import KernelError, Kernels
@@ -24,6 +26,7 @@ from onnx_amp.tuning.tape import Tape, has_a_body
 # Work is counted in multiply-accumulates, and not in seconds, so that every machine makes the same prediction.
 _WORK_AT_ONCE, USUAL_WORK = 18e9, 12e9
 _MOST_SLICES, _MOST_PROBES = 8, 4
+_DRIFT_BESIDE_KL = 0.1
 
 
 @dataclass
@@ -37,15 +40,22 @@ class Prediction:
 class Sensitivity:
     """Predicts for one graph. Nodes go by their own names."""
 
-    def __init__(self, source: ir.Model, linked: Collection[str] = (), most_work: float = USUAL_WORK) -> None:
-        """`linked` names the outputs that only feed a later run. Together they count as one."""
+    def __init__(
+        self, source: ir.Model, linked: Collection[str] = (), most_work: float = USUAL_WORK, *, by_tokens: bool = False
+    ) -> None:
+        """`linked` names the outputs that only feed a later run. Together they count as one.
+
+        `by_tokens` says that the graph is a generator's, whose KL divergence counts for more than any drift.
+        """
         self._model, self._most_work = source.clone(), most_work
         widen_under_the_same_names(self._model)
         self._graph, self._kernels = self._model.graph, Kernels(self._model)
         self._constants = Dataflow(self._model).constants
         passed_on = [value for value in self._graph.outputs if value.name in linked]
         counts = {value: 1 / len(passed_on) if value in passed_on else 1.0 for value in self._graph.outputs}
-        self._seeds = Seeds(counts, operands_of(steps_before_labels(self._graph)))
+        counts = {value: count * _DRIFT_BESIDE_KL if by_tokens else count for value, count in counts.items()}
+        logits = {value: 1 / MEAN_KL for value in counts if by_tokens and value.name == LOGITS}
+        self._seeds = Seeds(counts, operands_of(steps_before_labels(self._graph)), logits)
 
     def storage(self, precision: Precision, low: Mapping[str, Shifts]) -> Storage:
         return Storage(self._model, precision, low, self._is_constant)

@@ -1,16 +1,19 @@
 """From an FP16 plan that is within budget, the weights in as few bytes as it allows. Activations stay FP16."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from onnx_amp.formats.plan import Plan, Quantisation, Rule
-from onnx_amp.formats.scheme import Scheme
-from onnx_amp.graph.constants import digest_of, stored_in
+from onnx_amp.formats.scheme import Granularity, Scheme
 from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics import Validation
+from onnx_amp.planning.eight_bit import widths_of
 from onnx_amp.rewrite.pack import codes_for, restored
 from onnx_amp.text import qualified
 from onnx_amp.tuning.blocks import round_in_blocks
@@ -39,14 +42,26 @@ class WeightSearch:
         """Rounds the weights. If the `plan` is a replayed one, only the layers that it has quantised are taken."""
         self._conversion, self._reference, self._scheme, self._limit = conversion, judge.reference, scheme, limit
         self._judge, self._trials = judge, Trials(conversion, judge, limit, is_quantised=True)
-        self._predictor = Predictor(conversion, judge.reference, self._scorers)
+        self._predictor = Predictor(conversion, judge.reference, self._scorers, by_tokens=True)
         found, self._fp16 = layers_that_ran(conversion, self._reference, plan, scheme)
         self._layers = {qualified(graph, name_of(each.node)): each for graph, own in found.items() for each in own}
         firsts: dict[object, str] = {}
-        self._leaders = {name: firsts.setdefault(self._identity(name), name) for name in self._layers}
+        self._leaders = {name: firsts.setdefault(_identity(layer), name) for name, layer in self._layers.items()}
         self._fixed = {leader for name, leader in self._leaders.items() if plan.nodes[name].rule is Rule.OVERRIDE}
         self._settings = SearchSettings(range(len(self._reference.samples)), [], [])
-        in_blocks = {graph: [each for each in own if self._widths(each)[1:]] for graph, own in found.items()}
+        self._widths = {name: widths_of(layer, scheme) for name, layer in self._layers.items()}
+        """A layer that holds a copy of a table has only the table's widths, so that the two are stored once."""
+        tables = {self._leaders[name]: self._widths[name] for name, layer in self._layers.items() if layer.is_table}
+        self._widths |= {name: tables[leader] for name, leader in self._leaders.items() if leader in tables}
+        packings = {
+            name: self._widths[name][0] if conversion.can_search else plan.nodes[name].packing for name in self._layers
+        }
+        blocked = {
+            name: self._layers[name]
+            for name, each in packings.items()
+            if each and each.granularity is Granularity.BLOCK
+        }
+        in_blocks = {graph: list(within(graph, blocked).values()) for graph in found}
         if nodes := {each.node for own in in_blocks.values() for each in own}:
             self._settings = SearchSettings(*split_for_scales(self._reference, nodes, scheme.bits), [])
             conversion.blocks = round_in_blocks(self._reference, in_blocks, self._leaders, self._settings.samples, plan)
@@ -84,8 +99,7 @@ class WeightSearch:
 
     def _plan(self, kept: Nodes) -> Plan:
         nodes = dict(self._fp16.nodes)
-        for name, layer in self._layers.items():
-            widths = self._widths(layer)
+        for name, widths in self._widths.items():
             denied = [each for each in widths if _choice(self._leaders[name], each) in kept]
             scheme = next((each for each in widths if each not in denied), None)
             nodes[name] = replace(nodes[name], quantisation=Quantisation(weights=scheme) if scheme else None)
@@ -93,25 +107,15 @@ class WeightSearch:
                 reason = f"the budget is missed with its weights in {denied[-1].bits} bits"
                 nodes[name] = replace(nodes[name], rule=Rule.SEARCH, reason=reason)
             elif scheme != self._scheme:
-                nodes[name] = replace(nodes[name], reason=f"not in {self._scheme.bits} bits: its inputs fill no blocks")
+                reason = f"not in {self._scheme.bits} bits: its weights are a table, or its inputs fill no blocks"
+                nodes[name] = replace(nodes[name], reason=reason)
         return self._fp16.model_copy(update={"nodes": nodes})
-
-    def _widths(self, layer: Layer) -> list[Scheme]:
-        return self._scheme.widths_for(layer.inputs)
-
-    def _identity(self, name: str) -> object:
-        """Layers in several graphs hold the same weights only if every byte says so."""
-        layer = self._layers[name]
-        source, axes = layer.source
-        stored = stored_in(source)
-        assert stored is not None
-        return digest_of(stored), layer.inputs, axes[layer.input_axis], self._fp16.nodes[name].weight_shift
 
     def _costs(self) -> dict[str, float]:
         """Returns the share of the layers' FP16 bytes that each choice saves over the next wider one."""
         sizes: Counter[str] = Counter()
         for name, layer in self._layers.items():
-            for each in self._widths(layer)[::-1] if self._leaders[name] not in self._fixed else ():
+            for each in self._widths[name][::-1] if self._leaders[name] not in self._fixed else ():
                 sizes[_choice(self._leaders[name], each)] += layer.weights.size * each.bits  # The next has twice.
         total = 16 * sum(layer.weights.size for layer in self._layers.values())
         return {choice: size / total for choice, size in sizes.items()}
@@ -120,8 +124,7 @@ class WeightSearch:
         """A width's error is there until it and all narrower ones are denied, so each adds to the next wider one's."""
         found: Counter[tuple[str, ...]] = Counter()
         by_width = {each: self._predictor.errors(place) for place, each in enumerate(self._scheme.widths)}
-        for name, layer in self._layers.items():
-            widths = self._widths(layer)
+        for name, widths in self._widths.items():
             errors = [*(by_width[each].get((name,), 0.0) for each in widths), 0.0]
             for place in range(len(widths)):
                 choices = tuple(_choice(self._leaders[name], each) for each in widths[: place + 1])
@@ -136,15 +139,25 @@ class WeightSearch:
         layers, decisions = within(graph, self._layers), self._fp16.part(graph).nodes
         blocks = within(graph, self._conversion.blocks)
 
-        def weights_of(name: str, scheme: Scheme) -> object:
-            return restored(layers[name], codes_for(layers[name], scheme, decisions[name], blocks), decisions[name])
+        def weights_of(name: str, scheme: Scheme) -> dict[int, object]:
+            layer, decision = layers[name], decisions[name]
+            return {layer.place: restored(layer, codes_for(layer, scheme, decision, blocks), decision)}
 
         return [
             OtherWeights(
-                {name: partial(weights_of, name, each) for name in layers if each in self._widths(layers[name])}
+                {
+                    name: partial(weights_of, name, each)
+                    for name in layers
+                    if each in self._widths[qualified(graph, name)]
+                }
             )
             for each in self._scheme.widths
         ]
+
+
+def _identity(layer: Layer) -> object:
+    """Layers hold the same weights, in any graph and any layout, only if every byte says so."""
+    return layer.inputs, hashlib.sha256(np.ascontiguousarray(layer.equalised()).data).digest()
 
 
 def _choice(leader: str, scheme: Scheme) -> str:

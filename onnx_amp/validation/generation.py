@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from onnx_amp import progress
 from onnx_amp.errors import InputError, UnavailableError
@@ -123,7 +124,9 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         return texts if is_legal else None
 
     def _replay_stress(self, session: Session, sample: Sample, recorded: list[_Text]) -> list[Run]:
-        return [run for text in recorded for run in self._forced(session, sample, text, None)]
+        return [
+            run for text in recorded for run in self._beside_fp32(sample, text, self._forced(session, sample, text))
+        ]
 
     def _stress_comparison(self, budget: Budget) -> Comparison:
         return Comparison(budget, [self._task(True)], brief=True, unsquashed=[LOGITS])
@@ -162,16 +165,21 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         return _Text(route, np.stack(tokens, 1), np.sum(running, 0).tolist(), logits)
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
-        brief = shortcuts.brief
+        brief, known = shortcuts.brief, shortcuts.known
         task, curve = self._task(brief), Curve(self._most)
         is_varied = self._evidence.variety.is_varied
         comparison = Comparison(budget, [task], brief=brief, is_varied=is_varied, unsquashed=[LOGITS])
         for index in progress.track(indices, f"Validating ({session.name})"):
-            sample = self.samples.loaders[index]()
-            for run in self._forced(session, sample, self._texts[index], None if brief else curve):
+            sample, text = self.samples.loaders[index](), self._texts[index]
+            kept = known.by_sample.setdefault(index, {}) if known else {}
+            windows = self._forced(session, sample, text)
+            if known:
+                kept["forced"] = kept.get("forced") or list(map(known.spool.keep, windows))
+                windows = (each[...] for each in kept["forced"])
+            for run in self._beside_fp32(sample, text, windows, None if brief else curve):
                 comparison.add(*run)
             if not brief or any(limit.metric.name in _OF_TEXTS for limit in budget.limits):
-                self._run_free(session, sample, self._texts[index], task)
+                self._run_free(session, sample, text, task, kept)
         validation = comparison.finish(session.name, self.samples.subset(indices))
         validation.samples, validation.steps = len(indices), curve.points()
         return validation
@@ -181,26 +189,35 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         validation.items = sum(self._evidence.items[index] for index in prompts)
         validation.warnings[:0] = self._evidence.warnings(())
 
-    def _forced(self, session: Session, sample: Sample, text: _Text, curve: Curve | None) -> Iterator[Run]:
-        """Gives the candidate FP32's tokens, and yields both models' logits for each row and window."""
+    def _forced(self, session: Session, sample: Sample, text: _Text) -> Iterator[NDArray[Any]]:
+        """Gives the candidate FP32's tokens, and yields its logits a window of steps at a time."""
         steps = self.driver.steps(session, text.route, sample.feeds, text.tokens.shape[1], text.tokens)
+        return (np.stack([step.logits for step in window], 1) for window in _windows(steps))
+
+    def _beside_fp32(
+        self, sample: Sample, text: _Text, windows: Iterable[NDArray[Any]], curve: Curve | None = None
+    ) -> Iterator[Run]:
+        """Yields both models' logits for each row and window."""
         names = item_names(sample, len(text.tokens))
-        for start, kept, window in zip(count(0, _WINDOW), text.logits, _windows(steps), strict=False):
-            reference, candidate = recalled(kept)[LOGITS], np.stack([step.logits for step in window], 1)
+        for start, kept, candidate in zip(count(0, _WINDOW), text.logits, windows, strict=False):
+            reference = recalled(kept)[LOGITS]
             for row, name in enumerate(names):
                 if (left := text.lengths[row] - start) > 0:
                     rows = slice(row, row + 1), slice(left)
                     tokens = text.tokens[row : row + 1, start:][:, : min(left, _WINDOW)]
                     yield Run(Sample(name, {"tokens": tokens}), {LOGITS: reference[rows]}, {LOGITS: candidate[rows]})
             if curve:
-                for offset, (logits, _, is_running) in enumerate(window):
-                    curve.add(start + offset, {LOGITS: reference[is_running, offset]}, {LOGITS: logits[is_running]})
+                for offset in range(candidate.shape[1]):
+                    running = np.greater(text.lengths, start + offset), offset
+                    curve.add(start + offset, {LOGITS: reference[running]}, {LOGITS: candidate[running]})
 
-    def _run_free(self, session: Session, sample: Sample, text: _Text, task: Generation) -> None:
+    def _run_free(self, session: Session, sample: Sample, text: _Text, task: Generation, kept: dict[str, Any]) -> None:
         names = item_names(sample, len(text.tokens))
         reference = candidate = [text.tokens[row, :length].tolist() for row, length in enumerate(text.lengths)]
         if any(map(task.has_flipped, names)):
-            candidate = self.driver.texts(session, text.route, sample.feeds, self._most)
+            candidate = kept["free"] = kept.get("free") or self.driver.texts(
+                session, text.route, sample.feeds, self._most
+            )
         for row, name in enumerate(names):
             task.add_texts(sample, row, name, reference[row], candidate[row])
 

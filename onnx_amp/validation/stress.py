@@ -177,7 +177,7 @@ class StressJudge:
         elif validation.stress:
             within = "within budget" if slack == 1 else f"within {number(slack)} times the budget"
             if slack > 1 and self.budget.is_quantised:
-                within = "within what 8 bits allow a made-up input"
+                within = "within what so few bits allow a made-up input"
             outcome = within if self.is_repeatable else "no new NaN or infinity"
             names = some([result.name for result in validation.stress], 4)
             detail = f"{outcome} on {names} ({validation.runtime})"

@@ -8,10 +8,11 @@ import pytest
 
 import onnx_amp
 from onnx_amp.graph.prepare import prepare
+from onnx_amp.metrics.tasks.generation import MEAN_KL
 from onnx_amp.options.choices import Precision
 from onnx_amp.tuning import tape
 from onnx_amp.tuning.choice import cheapest, predicted
-from onnx_amp.tuning.scorers import Accumulators, Rounding
+from onnx_amp.tuning.scorers import Accumulators, OtherWeights, Rounding
 from onnx_amp.tuning.sensitivity import Sensitivity
 from tests.conversion import drift, low, run
 from tests.graphs import normal, parse, weight, with_names
@@ -115,3 +116,17 @@ def test_the_choice_pays_a_shared_error_once_and_never_an_infinite_one():
         ["d"],
         ["d"],
     ]
+
+
+def test_by_tokens_it_predicts_the_kl_divergence():
+    weights, x = 3 * weight(32, 200), normal(64, 4, 32)
+    model = with_names(parse("g (float[n,t,32] x) => (float[n,t,200] logits) { logits = MatMul(x, w) }", w=weights))
+    other = weights + normal(32, 200, scale=0.01)
+
+    def scorers():
+        return [OtherWeights({"logits": lambda: {1: other}})]
+
+    exact, changed = (each - np.log(np.exp(each).sum(-1, keepdims=True)) for each in (x @ weights, x @ other))
+    by_kl = (np.exp(exact) * (exact - changed)).sum(-1).mean() / MEAN_KL
+    [errors] = Sensitivity(prepare(model).model, by_tokens=True).predict([{"x": x}], 1.0, scorers).errors
+    assert by_kl / 2 < errors["logits",] - 0.1 * drift(x @ other, x @ weights) ** 2 < 2 * by_kl

@@ -153,6 +153,34 @@ def test_the_audit_names_a_kernel_that_only_unpacks():
     assert check.status == "not run" and "a kernel that only unpacks for h, y" in check.detail
 
 
+WITH_IDS = [each | {"ids": np.arange(128) % 97} for each in DATA]
+
+
+def with_a_table(head):
+    """The last layer reads the table itself, or holds its own copy of it."""
+    text = f"g (int64[n] ids, float[n, 128] x) => (float[n, 97] y) {{ e = Gather(table, ids) s = Add(e, x) {head} }}"
+    weights = {"table": weight(97, 128), "copy": weight(97, 128).T.copy()}
+    return with_names(parse(text, **{name: each for name, each in weights.items() if name in text}))
+
+
+HEADS = ["t = Transpose(table) y = MatMul(s, t)", "y = MatMul(s, copy)", "y = Gemm<transB=1>(s, table)"]
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_table_and_the_layer_that_shares_it_are_stored_once(head):
+    result = int4(with_a_table(head), data=WITH_IDS, feeds=WITH_IDS[0], within=0.012)
+    assert [result.plan.nodes[name].stored_as for name in "ey"] == ["int8", "int8"]
+    assert [list(each.dims) for each in result.model.graph.initializer if len(each.dims) > 1] == [[98, 128]]
+    assert onnx_amp.convert(with_a_table(head), plan=result.plan).model == result.model
+
+
+@pytest.mark.slow
+def test_the_engine_unpacks_only_the_rows_of_a_table_that_it_reads():
+    model = int4(with_a_table(HEADS[1]), data=WITH_IDS).model
+    audit = onnx_amp.build(model, None, shapes="ids:4,x:4x128").engine.audit
+    assert (audit.unpacked_inside, audit.unpacked_apart) == (2, [])
+
+
 def test_what_gains_nothing_is_left_with_its_reason():
     text = """g (int64[n] ids, float[n, 128] x) => (float[n, 128] y, float[n, 16, 1] z) {
         e = Gather(table, ids) s = Add(e, x) t = Transpose(table) y = MatMul(s, t)
@@ -164,7 +192,7 @@ def test_what_gains_nothing_is_left_with_its_reason():
         "k": normal(16, 32, 1),
         "last": [2],
     }
-    result = int4(with_names(parse(text, **weights)), data=[each | {"ids": np.arange(128)} for each in DATA])
+    result = int4(with_names(parse(text, **weights)), data=WITH_IDS, target="onnxruntime")
     assert widths(result) == {"y": "fp16", "h": "int4", "odd": "int8", "z": "fp16"}
     reasons = {name: result.plan.nodes[name].reason for name in ("y", "odd", "z")}
     assert "also a table" in reasons["y"] and "fill no blocks" in reasons["odd"] and "convolution" in reasons["z"]

@@ -24,7 +24,7 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.text import counted, number, percent
 
-_MEAN_KL, _WORST_KL = 10.0, 200.0  # These are multiples of the square of the drift budget.
+MEAN_KL, _WORST_KL = 10.0, 200.0  # These are multiples of the square of the drift budget.
 
 Spell = Callable[[Sequence[int]], str]
 
@@ -65,7 +65,7 @@ class Tokens(DecodingTask):
 
     def limits(self, drift: float) -> Mapping[str, float]:
         return {
-            "mean-kl": _MEAN_KL * drift**2,
+            "mean-kl": MEAN_KL * drift**2,
             "worst-kl": _WORST_KL * drift**2,
             "clear-tokens": drift / FLIP_DIVISOR,
             **self._score_drift.limits(drift),

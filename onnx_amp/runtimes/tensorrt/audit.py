@@ -76,15 +76,15 @@ def examine(
 
 
 def _locate_unpacking(audit: Audit, layers: Sequence[ListedLayer], model: ir.Model) -> None:
-    """A kernel that names a DequantizeLinear, and none of the products that read it, only unpacks."""
-    readers: defaultdict[str, list[str]] = defaultdict(list)
-    for node in model.graph.all_nodes():
-        for unpacking in unpacking_for(node)[-1:]:
-            readers[name_of(unpacking)].append(name_of(node))
-    homes = [(readers[name], layer.nodes) for layer in layers for name in layer.nodes if name in readers]
-    apart = {name: None for products, nodes in homes if set(products).isdisjoint(nodes) for name in products}
-    inside = {name for products, nodes in homes for name in products if name in nodes}
-    audit.unpacked_inside, audit.unpacked_apart = len(inside - apart.keys()), list(apart)
+    """A kernel only unpacks if it names a DequantizeLinear, and no node that reads packed weights.
+
+    TensorRT merges those that are alike, so a kernel may name another than its product's own.
+    """
+    sources = {name_of(node): name_of(each) for node in model.graph.all_nodes() for each in unpacking_for(node)[-1:]}
+    kernels = [layer.nodes for layer in layers if not set(sources.values()).isdisjoint(layer.nodes)]
+    lone = {name for nodes in kernels if sources.keys().isdisjoint(nodes) for name in nodes}
+    audit.unpacked_apart = [reader for reader, source in sources.items() if source in lone]
+    audit.unpacked_inside = len((sources.keys() - audit.unpacked_apart) & {name for nodes in kernels for name in nodes})
 
 
 def locate_protected(
@@ -154,7 +154,7 @@ def unpacking_verdict(audit: Audit | None) -> Check | None:
         return None
     name = f"{_CHECK} of packed weights"
     detail = (
-        f"the {audit.origin} shows {audit.unpacked_inside} of {counted(total, 'product')} unpacking their own weights"
+        f"the {audit.origin} shows {audit.unpacked_inside} of {counted(total, 'layer')} unpacking their own weights"
     )
     if audit.unpacked_apart:
         return Check.not_run(name, f"{detail}, and a kernel that only unpacks for {some(audit.unpacked_apart)}")
