@@ -51,8 +51,10 @@ class Accuracy:
         self._width: int | None = None
         """Counts the scores in an answer. It is None for a model that gives the class itself."""
         self._is_per_token = False
-        self.guesses_order = False
+        self._guesses_order = False
         """The labels are names, and are taken to be the classes in sorted order."""
+        self.hangs_on_order = False
+        """The last figure rests on that guess, and the answers either refute it or differ between the models."""
 
     def add(self, pair: Pair) -> None:
         labels = pair.sample.labels
@@ -83,12 +85,15 @@ class Accuracy:
         figure = self._difference(was_right, is_right, items)
         right, asked = np.bincount(items, is_right), np.bincount(items)
         figure.outcomes = {self._keys[item]: round(right[item] / asked[item], 6) for item in np.flatnonzero(asked)}
-        is_plain = (self._width or 0) > 1 and not (self.guesses_order or self._is_per_token)
-        if not (is_plain or _bears_out(labels.tolist(), reference.tolist())):
+        is_plain = (self._width or 0) > 1 and not (self._guesses_order or self._is_per_token)
+        beats_chance, has_traded = (True, False) if is_plain else _evidence(labels.tolist(), reference.tolist())
+        if has_traded or not beats_chance:
+            # Two models that give the same answers have the same accuracy, in whichever order the classes are.
+            self.hangs_on_order = self._guesses_order and (has_traded or bool((reference != candidate).any()))
             figure.doubt = (
                 "the FP32 model's answers do not show that its classes are the labels in sorted order. "
                 "Label the samples with class indices"
-                if self.guesses_order
+                if self._guesses_order
                 else "the FP32 model's answers do not show that this output predicts the labels"
             )
         return figure
@@ -99,7 +104,7 @@ class Accuracy:
             names, labels = np.unique(labels, return_inverse=True)
             if classes and len(names) != classes:
                 raise UnmeasurableError(f"the labels are {counted(len(names), 'name')}, and it has {classes} classes")
-            self.guesses_order = True
+            self._guesses_order = True
         elif classes and (outside := (labels < 0) | (labels >= classes)).any():
             first = outside.argmax()
             raise UnmeasurableError(
@@ -131,20 +136,19 @@ class _Batch(NamedTuple):
     candidate: NDArray[Any]
 
 
-def _bears_out(labels: list[Any], answers: list[Any]) -> bool:
-    """Returns whether the answers match the labels more often than by chance, and no classes have traded places."""
+def _evidence(labels: list[Any], answers: list[Any]) -> tuple[bool, bool]:
+    """Returns whether the answers match the labels more often than by chance, and whether classes traded places."""
     given: defaultdict[Any, Counter[Any]] = defaultdict(Counter)
     for label, answer in zip(labels, answers, strict=True):
         given[label][answer] += 1
     overall, count = Counter(answers), len(labels)
     by_chance = sum(each.total() * overall[label] for label, each in given.items()) / count
     right = sum(each[label] for label, each in given.items())
-    if right - by_chance <= Z_95 * math.sqrt(by_chance * (1 - by_chance / count)):
-        return False
+    beats_chance = right - by_chance > Z_95 * math.sqrt(by_chance * (1 - by_chance / count))
     mistaken_for = {}
     for label, each in given.items():
         [(answer, times)] = each.most_common(1)
         if times - each[label] > Z_95 * math.sqrt(times + each[label]):
             mistaken_for[label] = answer
     # A weak class is mistaken for a sound one. In a wrong order, that other class is out of place too.
-    return mistaken_for.keys().isdisjoint(mistaken_for.values())
+    return beats_chance, not mistaken_for.keys().isdisjoint(mistaken_for.values())

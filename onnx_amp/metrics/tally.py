@@ -243,7 +243,7 @@ class Tally:
                 unmeasured[key] = str(error)
         for key, _ in self._limits:  # A limit on a score whose classes may be in the wrong order would prove nothing.
             _, limited = self._meters.get(key, (None, None))
-            if isinstance(limited, Accuracy) and limited.guesses_order and (doubt := figures[key].doubt):
+            if isinstance(limited, Accuracy) and limited.hangs_on_order and (doubt := figures[key].doubt):
                 unmeasured[key] = doubt
         return figures, unmeasured
 

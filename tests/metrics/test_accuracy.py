@@ -60,3 +60,12 @@ def test_names_must_be_as_many_as_the_classes():
     found = validated(SCORES[CLASSES], NAMES[CLASSES % 3])
     assert not found.scores()
     assert "3 names, and it has 4 classes" in found.notes[0]
+
+
+def test_named_classes_that_nothing_bears_out_take_a_limit_while_no_answer_changes():
+    labels, unchanged = NAMES[CLASSES], SCORES[np.zeros(60, int)]
+    validation = validated(unchanged, labels, metric="accuracy")
+    assert validation.passed and validation.scores()["accuracy of logits"].doubt
+    sample = Sample("all", {"x": np.arange(60)}, labels)
+    with pytest.raises(InputError, match="sorted order"):
+        compare(({"logits": unchanged}, {"logits": SCORES[CLASSES]}, sample), metric="accuracy")
