@@ -26,6 +26,10 @@ def near_one(value: float) -> str:
     return f"{value:.6f}"
 
 
+def decibels(value: float) -> str:
+    return f"{value:.1f} dB" if math.isfinite(value) else number(value)
+
+
 def size(count: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
@@ -34,7 +38,7 @@ def size(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith(("s", "ch", "x")) else "s")
+    plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + ("es" if noun.endswith(("s", "ch", "x")) else "s")
     return f"{count:,} {noun if count == 1 else plural}"
 
 
