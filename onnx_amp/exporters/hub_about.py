@@ -6,7 +6,7 @@ import transformers
 
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import has_tokenizer
-from onnx_amp.exporters.hub_tasks import DETECTION, SEGMENTATION, SPEECH, HubTask
+from onnx_amp.exporters.hub_tasks import DETECTION, SEGMENTATION, SPEECH, TAGGING, HubTask
 from onnx_amp.exporters.quiet import cause, step
 from onnx_amp.graph.metadata import About
 
@@ -14,7 +14,7 @@ _WORD_START = "\u2581"  # SentencePiece's space
 
 
 def find_about(files: HubFiles, task: HubTask, config: Any, notes: list[str]) -> About | None:
-    if task in (DETECTION, SEGMENTATION):
+    if task in (DETECTION, SEGMENTATION, TAGGING):
         labels = config.id2label
         return About(task.name, [str(labels.get(index, index)) for index in range(max(labels, default=-1) + 1)])
     if task is not SPEECH:

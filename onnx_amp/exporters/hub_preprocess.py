@@ -12,7 +12,7 @@ from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
 from onnx_amp.exporters.placement import measure_placement
-from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality, Placement, Text, padded_batch
+from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality, Placement, Text, Tokens, padded_batch
 from onnx_amp.exporters.quiet import blamed_on_input, step
 from onnx_amp.exporters.text_limits import position_limit, real_limit
 from onnx_amp.graph.interface import TensorSpec
@@ -149,6 +149,16 @@ class HubPreprocessor:
         for size in set(sizes) - self._placements.keys():
             self._placements[size] = measure_placement(lambda images: self(images)[IMAGE_INPUT], size)
         return [self._placements[size] for size in sizes]
+
+    def locate(self, text: Text) -> Tokens | None:
+        """Returns where the text's tokens lie, if the tokenizer keeps track of that."""
+        if self.modality != "text" or self.has_template or not getattr(self.processor, "is_fast", False):
+            return None
+        first, last = (None, text) if isinstance(text, str) else text
+        [found] = self.processor([text], verbose=False, **self.call_keywords).encodings
+        positions = [place for place, part in enumerate(found.sequence_ids) if part == int(first is not None)]
+        spans, words = ([each[place] for place in positions] for each in (found.offsets, found.word_ids))
+        return Tokens(last, positions, spans, words, first)
 
     def _texts(self, texts: Sequence[Text]) -> dict[str, Any]:
         settings = self.call_keywords

@@ -32,12 +32,14 @@ SEGMENTATION = HubTask(
     "image-segmentation", "AutoModelForSemanticSegmentation", ("ForSemanticSegmentation",), any_image_size=True
 )
 SPEECH = HubTask("automatic-speech-recognition", "AutoModelForCTC", ("ForCTC",))
+TAGGING = HubTask("token-classification", "AutoModelForTokenClassification", ("ForTokenClassification",))
 TEXT_GENERATION = HubTask("text-generation", "AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel"))
 TASKS = (
     FEATURES,
     HubTask("image-classification", "AutoModelForImageClassification", ("ForImageClassification", "WithTeacher")),
     HubTask("text-classification", "AutoModelForSequenceClassification", ("ForSequenceClassification",)),
-    HubTask("token-classification", "AutoModelForTokenClassification", ("ForTokenClassification",)),
+    HubTask("text-ranking", "AutoModelForSequenceClassification"),
+    TAGGING,
     HubTask(
         "question-answering",
         "AutoModelForQuestionAnswering",
@@ -56,6 +58,13 @@ TASKS = (
         "AutoModelForDepthEstimation",
         ("ForDepthEstimation",),
         ("predicted_depth",),
+        any_image_size=True,
+    ),
+    HubTask(
+        "image-to-image",
+        "AutoModelForImageToImage",
+        ("ForImageSuperResolution",),
+        ("reconstruction",),
         any_image_size=True,
     ),
 )

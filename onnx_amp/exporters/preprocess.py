@@ -22,6 +22,20 @@ class Placement(NamedTuple):
     top: float = 0.0
 
 
+class Tokens(NamedTuple):
+    """Says where a text lies in a row of the model's input. Of a pair, that is the second text."""
+
+    text: str
+    positions: Sequence[int]
+    """These are its tokens' places in the row. Padding and special tokens are not among them."""
+    spans: Sequence[tuple[int, int]]
+    """Each of those tokens starts and ends at these characters."""
+    words: Sequence[int | None]
+    """Each belongs to the word with this number."""
+    first: str | None = None
+    """This is the first text of a pair."""
+
+
 def padded_batch(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
     """Returns one batch, in which the smaller arrays end in zeros: for images, at the right and the bottom."""
     largest = np.max([array.shape for array in arrays], axis=0)

@@ -133,7 +133,7 @@ def _look_up(name: str, output: str) -> Definition:
 
 
 def _built_in(metric: Definition, bound: str | None, precision: Precision, *, is_drop: bool) -> Limit:
-    name, is_agreement = metric.name, metric.scale is Scale.AGREEMENT
+    name, is_agreement = metric.name, metric.scale.has_a_floor
     if bound is None:
         if metric.defaults is None:
             raise InputError(
@@ -145,7 +145,7 @@ def _built_in(metric: Definition, bound: str | None, precision: Precision, *, is
         operator, number = "<=", -number  # This is a floor on the paired difference.
     if number < 0:
         raise InputError(f"The limit of {name} cannot be negative.")
-    is_share = metric.scale is not Scale.ERROR or metric.show is percent
+    is_share = metric.scale not in (Scale.ERROR, Scale.DECIBELS) or metric.show is percent
     if is_share and 1 < number < math.inf:
         raise InputError(f"{name} is a fraction, so write {number:g}% or {number / 100:g}, not {number:g}.")
     if metric.scale is Scale.TASK and not is_drop:
@@ -159,7 +159,9 @@ def _built_in(metric: Definition, bound: str | None, precision: Precision, *, is
     if operator not in ("=", right):
         better = "higher" if is_agreement else "lower"
         raise InputError(f"A {better} {name}{' drop' * is_drop} is better, so its limit follows '{right}'.")
-    if is_agreement and operator == "=" and number < 0.5:
+    if metric.scale is Scale.DECIBELS and 0 < number <= 1:
+        raise InputError(f"{name} is in decibels, so write a limit such as '{name}>=40', not {number:g}.")
+    if metric.scale is Scale.AGREEMENT and operator == "=" and number < 0.5:
         raise InputError(
             f"{name} is 1 when the models agree, so {name}={number:g} would pass nearly anything. "
             f"Write {name}={1 - number:g}, or '{name}>={number:g}' if you mean it."
@@ -185,7 +187,7 @@ def _read_bound(name: str, bound: str) -> tuple[str, float]:
     found = _BOUND.fullmatch(bound)
     text = found["number"] if found else ""
     try:
-        number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        number = float(re.sub("(?i)(%|db)$", "", text)) / (100 if text.endswith("%") else 1)
     except ValueError:
         number = math.nan
     if not found or math.isnan(number):

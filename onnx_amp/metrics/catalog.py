@@ -1,7 +1,7 @@
 """Lists every built-in metric: what it applies to, when it is reported unasked, and its default limit."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 
@@ -11,7 +11,7 @@ from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Kind
 from onnx_amp.options.choices import Precision
-from onnx_amp.text import near_one, number, percent
+from onnx_amp.text import decibels, near_one, number, percent
 
 Test = Callable[[Pair], bool]
 
@@ -25,6 +25,12 @@ class Scale(Enum):
     """Each model has a score of its own, and the limit is on the drop."""
     TASK_ERROR = auto()
     """Each model has an error rate of its own, and the limit is on the rise."""
+    DECIBELS = auto()
+    """Each 20 more stand for a tenth of the error."""
+
+    @property
+    def has_a_floor(self) -> bool:
+        return self in (Scale.AGREEMENT, Scale.DECIBELS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,6 +172,12 @@ def _of_task(
 
 
 _CLASSIFIER, _EMBEDDINGS = (f"{what} in 8 bits, with no --max-drift" for what in ("a classifier", "embeddings"))
+_ANSWERS, _PICTURES = "a reranker, question answering or a token classifier", "a model that gives pictures"
+_SCORED = {
+    "ndcg": "a reranker and several passages for a query",
+    "exact-match": "question answering",
+    "f1": "question answering or a token classifier",
+}
 TASK_METRICS = {
     metric.name: metric
     for metric in (
@@ -193,8 +205,21 @@ TASK_METRICS = {
             _of_task(f"{how}-kl", Scale.ERROR, number, "a folder that holds a generator", quadratic=True)
             for how in ("mean", "worst")
         ),
-        *(_of_task(name, Scale.ERROR, percent, _CLASSIFIER) for name in ("answers-changed", "clear-answers")),
-        _of_task("sample-drift", Scale.ERROR, number, _CLASSIFIER),
+        _of_task("answers-changed", Scale.ERROR, percent, _CLASSIFIER),
+        _of_task("clear-answers", Scale.ERROR, percent, f"{_ANSWERS}, or {_CLASSIFIER}"),
+        _of_task("sample-drift", Scale.ERROR, number, f"{_ANSWERS}, or {_CLASSIFIER}"),
+        _of_task("score-drift", Scale.ERROR, number, _ANSWERS),
+        *(
+            _of_task(name, Scale.TASK, percent, f"{needs}, with labels that it can read or with none")
+            for name, needs in _SCORED.items()
+        ),
+        *(
+            _of_task(f"{name}-vs-fp32", Scale.AGREEMENT, percent, f"{needs}, with labels. Without them it is {name}")
+            for name, needs in _SCORED.items()
+        ),
+        replace(_of_task("psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(52.0, 38.0)),
+        replace(_of_task("worst-psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(46.0, 32.0)),
+        *(_of_task(f"{part}-change", Scale.ERROR, number, _PICTURES) for part in ("level", "patch")),
         *(
             _of_task(f"{how}-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True)
             for how in ("mean", "worst")

@@ -8,7 +8,7 @@ import numpy as np
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.metrics.budget import Budget
-from onnx_amp.metrics.catalog import PARTS, TASK_METRICS, UNPADDED, Scale
+from onnx_amp.metrics.catalog import PARTS, TASK_METRICS, UNPADDED
 from onnx_amp.metrics.kinds import kind_of
 from onnx_amp.metrics.limit import Limit
 from onnx_amp.metrics.pair import Pair, as_tensor
@@ -119,9 +119,9 @@ class Comparison:
             return None, []
         found.replaces_limits &= samples.is_subset or task.has_enough
         drift = max(self._tallies[name].bound for name in task.outputs)
-        bounds = task.limits(drift) if found.replaces_limits and drift < math.inf else {}
+        bounds = task.limits(drift) if (found.replaces_limits or task.adds_limits) and drift < math.inf else {}
         implied = [
-            Limit(TASK_METRICS[name], bound, floor=TASK_METRICS[name].scale is Scale.AGREEMENT)
+            Limit(TASK_METRICS[name], bound, floor=TASK_METRICS[name].scale.has_a_floor)
             for name, bound in bounds.items()
             if all(limit.metric.name != name for limit in stated)
         ]

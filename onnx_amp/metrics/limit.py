@@ -34,7 +34,9 @@ class Limit:
     def measured(self, figure: Figure) -> float:
         if self.metric.scale is not Scale.TASK:
             return figure.value
-        return (figure.candidate or 0.0) if self.floor else 0.0 - figure.value
+        if figure.candidate is None:  # Without labels FP32's answers are the truth, and so its own score is 1.
+            return figure.value if self.floor else 1 - figure.value
+        return figure.candidate if self.floor else 0.0 - figure.value
 
     def describe(self) -> str:
         if self.bound == math.inf:
@@ -58,6 +60,8 @@ class Limit:
         met = value >= self.bound - slack if self.floor else value <= self.bound + slack
         if not self.floor:
             error, allowed = value, self.bound
+        elif self.metric.scale is Scale.DECIBELS:
+            error, allowed = 10 ** (-value / 20), 10 ** (-self.bound / 20)
         elif self.metric.scale is Scale.ERROR:  # This is a user's score, whose perfect value is unknown.
             error, allowed = self.bound, value
         else:

@@ -84,6 +84,13 @@ class Words(Record):
     text: str
 
 
+class Panel(Record):
+    """Holds one of several pictures that are shown side by side."""
+
+    label: str
+    picture: DataUri
+
+
 class ShownSample(Record):
     """Holds one of a task's worst samples, for a reader to look at."""
 
@@ -95,6 +102,7 @@ class ShownSample(Record):
     overlay: DataUri | None = None
     boxes: list[ShownBox] = []
     words: list[Words] = []
+    panels: list[Panel] = []
 
 
 class TaskResult(Record):

@@ -42,6 +42,8 @@ class Task(ABC):
     outputs: Sequence[str]
     replaces_limits = False
     """Its limits take the place of those outputs' elementwise ones."""
+    adds_limits = False
+    """Where the elementwise limits stay, its own hold beside them."""
 
     @abstractmethod
     def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:

@@ -167,7 +167,7 @@ class Exporter(Choice):
 
 
 class TaskName(Choice):
-    """What a model is for, as the hub spells it. Those from `none` on are judged element by element."""
+    """What a model is for, as the hub spells it. In 16 bits, those from `none` on are judged element by element."""
 
     DETECTION = "object-detection"
     SEGMENTATION = "image-segmentation"
@@ -176,12 +176,14 @@ class TaskName(Choice):
     SIMILARITY = "sentence-similarity"
     FEATURES = "feature-extraction"
     IMAGE_FEATURES = "image-feature-extraction"
+    RANKING = "text-ranking"
+    QUESTION_ANSWERING = "question-answering"
+    TOKEN_CLASSIFICATION = "token-classification"
+    IMAGE_TO_IMAGE = "image-to-image"
     NONE = "none"
     AUDIO_CLASSIFICATION = "audio-classification"
     DEPTH = "depth-estimation"
     FILL_MASK = "fill-mask"
     IMAGE_CLASSIFICATION = "image-classification"
-    QUESTION_ANSWERING = "question-answering"
     TEXT_CLASSIFICATION = "text-classification"
     TEXT_GENERATION = "text-generation"
-    TOKEN_CLASSIFICATION = "token-classification"

@@ -36,10 +36,16 @@ class Item:
     identity: Callable[[], str]
     label: str | None = None
     annotation: Annotation | None = None
+    truth: Any = None
+    """This is what a task should find in a text, such as the answers to a question."""
+
+    @property
+    def truth_identity(self) -> Any:
+        return self.annotation.identity() if self.annotation else self.truth
 
     @cached_property
     def key(self) -> str:
-        return key_of(self.identity(), self.label, self.annotation and self.annotation.identity())
+        return key_of(self.identity(), self.label, self.truth_identity)
 
 
 def text_item(name: str, text: Text, label: str | None = None) -> Item:
@@ -136,7 +142,7 @@ def media_samples(
     if preprocessor.modality != media.modality:
         raise InputError(f"{media.origin} holds {noun}s, and the model takes {_NOUNS[preprocessor.modality]}s.")
 
-    items, labels, notes = _classes_in_turn(media.items), None, list[str]()
+    items, labels, notes = _classes_in_turn(media), None, list[str]()
     unlabelled = [item.name for item in items if item.label is None]
     if 0 < len(unlabelled) < len(items):
         notes.append(f"Labels were not used, as there is none for {some(unlabelled)}.")
@@ -154,9 +160,7 @@ def media_samples(
     load = partial(_load, inputs, preprocessor, reader, fixed)
 
     def identity() -> str:
-        content = [
-            (item.name, item.identity(), item.label, item.annotation and item.annotation.identity()) for item in items
-        ]
+        content = [(item.name, item.identity(), item.label, item.truth_identity) for item in items]
         classes = None if labels is None else labels.tolist()
         return repr((content, classes, preprocessor.fingerprint, rows, [str(spec) for spec in inputs]))
 
@@ -170,14 +174,20 @@ def media_samples(
         annotated_with=media.annotated_with,
         preprocessor=preprocessor,
         keys=lambda: [item.key for item in items],
-        is_labelled=any(item.label is not None or item.annotation for item in items),
+        is_labelled=any(item.label is not None or item.annotation or item.truth is not None for item in items),
     )
 
 
-def _classes_in_turn(items: Sequence[Item]) -> list[Item]:
-    """Orders the items one of each class at a time, so that any part of the set covers the classes evenly."""
+def _classes_in_turn(media: Media) -> list[Item]:
+    """Orders the items one of each class at a time, so that any part of the set covers the classes evenly.
+
+    The passages of queries stay in their order, so that a part of the set has whole queries.
+    """
+    texts = [item.load() for item in media.items if media.modality == "text"]
+    if 0 < 2 * len({text[0] for text in texts if isinstance(text, tuple)}) <= len(texts):
+        return list(media.items)
     classes: dict[str | None, list[Item]] = defaultdict(list)
-    for item in items:
+    for item in media.items:
         classes[item.label].append(item)
     return [item for turn in itertools.zip_longest(*classes.values()) for item in turn if item]
 
@@ -207,7 +217,8 @@ def _load(
             raise bundle.mismatch(f"'{spec.name}' has the wrong shape.", inputs)
         feeds[spec.name] = typed(arrays[spec.name], spec, bundle.name)
     truths, keys = _truths(items, loaded, preprocessor, feeds), tuple(item.key for item in items)
-    return Sample(name, feeds, labels, names, rows - len(items), truths, keys)
+    located = map(preprocessor.locate, loaded[: len(items)]) if isinstance(preprocessor, HubPreprocessor) else []
+    return Sample(name, feeds, labels, names, rows - len(items), truths, keys, tuple(filter(None, located)))
 
 
 def named_for(inputs: Sequence[TensorSpec], arrays: Arrays) -> Arrays:
@@ -217,6 +228,8 @@ def named_for(inputs: Sequence[TensorSpec], arrays: Arrays) -> Arrays:
 
 
 def _truths(items: Sequence[Item], loaded: list[Any], preprocessor: Preprocessor, feeds: Arrays) -> tuple[Any, ...]:
+    if any(item.truth is not None for item in items):
+        return tuple(item.truth for item in items)
     annotations = [item.annotation for item in items if item.annotation]
     if not annotations or (images := images_in(feeds)) is None:
         return tuple(item.label for item in items) if all(item.label is not None for item in items) else ()

@@ -81,6 +81,7 @@ def from_text_files(root: Path, files: Sequence[Path], class_names: Sequence[str
     labels = _folder_labels(root, files)
     items: list[Item] = []
     notes: list[str] = []
+    kind = None
     for file in files:
         name = name_under(file, root)
         if file in labels and file.suffix.casefold() == ".txt":
@@ -89,7 +90,8 @@ def from_text_files(root: Path, files: Sequence[Path], class_names: Sequence[str
             texts = read_texts(file, name, class_names)
             items += texts.items
             notes += texts.notes
-    return Media(str(root), "text", items, notes=notes)
+            kind = kind or texts.annotated_with
+    return Media(str(root), "text", items, notes=notes, annotated_with=kind)
 
 
 def _folder_labels(root: Path, files: Sequence[Path]) -> dict[Path, str]:

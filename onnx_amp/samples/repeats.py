@@ -103,4 +103,5 @@ def _with_rows(sample: Sample, batched: Sequence[str], rows: list[int]) -> Sampl
         padding=size - len(rows),
         truths=tuple(sample.truths[row] for row in rows if sample.truths),
         keys=tuple(sample.keys[row] for row in rows if sample.keys),
+        tokens=tuple(sample.tokens[row] for row in rows if sample.tokens),
     )

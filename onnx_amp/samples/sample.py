@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.exporters.preprocess import Preprocessor
+from onnx_amp.exporters.preprocess import Preprocessor, Tokens
 from onnx_amp.runtimes.runner import Arrays
 
 
@@ -28,9 +28,11 @@ class Sample:
     padding: int = 0
     """Rows after `items` that only fill a fixed batch size."""
     truths: tuple[Any, ...] = ()
-    """One an item: its transcript, or its boxes or its mask as they lie in the model's input."""
+    """One an item: its transcript, answers, tags or grade, or its boxes or mask as they lie in the model's input."""
     keys: tuple[str, ...] = ()
     """One an item, for images, texts and sounds: a hash of it and its label as they were given."""
+    tokens: tuple[Tokens, ...] = ()
+    """One an item, for texts whose tokenizer says where each token came from."""
 
 
 Loader = Callable[[], Sample]
@@ -63,7 +65,7 @@ class Samples:
     is_subset: bool = False
     untested: Untested | None = None
     annotated_with: str | None = None
-    """What the user gave beside the items for a task to use: boxes, masks or transcripts."""
+    """What the user gave beside the items for a task to use, such as boxes, masks or transcripts."""
     preprocessor: Preprocessor | None = None
     keys: Callable[[], list[str]] | None = None
     """Gives the keys of every sample without preprocessing any."""

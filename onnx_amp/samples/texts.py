@@ -24,6 +24,7 @@ from onnx_amp.samples.rows import (
     unquoted,
 )
 from onnx_amp.samples.tables import LABEL_HEADERS, is_no_label
+from onnx_amp.samples.truths import WORD_HEADERS, squad_rows, with_truths
 from onnx_amp.text import counted, some
 
 _SINGLES = ("text", "sentence", "prompt", "content", "review")
@@ -71,13 +72,13 @@ def is_text(entry: Any, input_names: Collection[str]) -> bool:
 
 
 def rows_of(entry: Any) -> list[Any]:
-    """Returns the rows of a dict whose texts come as columns. Anything else is one row."""
+    """Returns the rows of a dict whose texts come as columns, or in SQuAD's layout. Anything else is one row."""
     if not isinstance(entry, Mapping):
         return [entry]
     columns = {key: value for key, value in entry.items() if _is_column(value)}
     names = text_columns(list(entry))
     if not names or not all(name in columns for name in names):
-        return [entry]
+        return list(squad_rows(entry)) or [entry]
     if len({len(column) for column in columns.values()}) > 1:
         lengths = some([f"{key!r} has {len(column)}" for key, column in columns.items()])
         raise InputError(f"The columns of the texts differ in length: {lengths}.")
@@ -93,7 +94,7 @@ def from_records(objects: Iterable[tuple[str, Any]], origin: str) -> Media:
     records = [(name, _record(entry, f"{origin}: {name}")) for name, entry in objects]
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     label_key = None if (place := column_named(keys, LABEL_HEADERS)) is None else keys[place]
-    items, used = [], dict.fromkeys([label_key])
+    items, used = [], set[str]()
     for name, record in records:
         if not (columns := text_columns(list(record))):
             raise InputError(f"{origin}: {name} needs {_WHICH_COLUMNS}. It has {some(list(map(repr, record)), 6)}.")
@@ -102,14 +103,31 @@ def from_records(objects: Iterable[tuple[str, Any]], origin: str) -> Media:
         label: Any = record.get(label_key or "")
         label = label.item() if hasattr(label, "item") else label  # a number of NumPy's or of PyTorch's
         items.append(text_item(name, _text([record[key] for key in columns]), None if label is None else str(label)))
-        used |= dict.fromkeys(columns)
-    others = [(key, [str(record.get(key) or "") for _, record in records]) for key in keys if key not in used]
-    return Media(origin, "text", items, notes=_account_for(others, items, origin))
+        used.update(columns)
+    others = {key: [record.get(key) for _, record in records] for key in keys if key not in used}
+    return _media(origin, items, others, label_key)
+
+
+def _media(
+    origin: str,
+    items: Sequence[Item],
+    columns: Mapping[str, Sequence[Any]],
+    label: str | None,
+    notes: Sequence[str] = (),
+) -> Media:
+    """`columns` are those beside the texts, and `label` names the one that gave the items their labels."""
+    truths = with_truths(items, columns)
+    unused = [(key, cells) for key, cells in columns.items() if key not in (label, *truths.columns)]
+    unfed = _account_for([(key.rstrip(), [str(cell or "") for cell in cells]) for key, cells in unused], items, origin)
+    return Media(origin, "text", truths.items, notes=[*unfed, *notes], annotated_with=truths.kind)
 
 
 def _record(entry: Any, where: str) -> Mapping[str, Any]:
     if isinstance(entry, Mapping):
-        return {str(key): value for key, value in entry.items()}
+        record = {str(key): value for key, value in entry.items()}
+        words = next((record[key] for key in WORD_HEADERS if _is_column(record.get(key))), None)
+        has_only_words = words is not None and not text_columns(list(record)) and all(isinstance(w, str) for w in words)
+        return record | {"text": " ".join(words)} if words is not None and has_only_words else record
     values = list(entry) if isinstance(entry, list | tuple) else [entry]
     label = {"label": values.pop()} if len(values) > 1 and hasattr(values[-1], "__index__") else {}
     if len(values) not in (1, 2):
@@ -165,16 +183,16 @@ def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Media:
         text = _text([as_written(cells[column], header[column]) for column in columns])
         items.append(text_item(f"{name}:{row.line}", text, label))
         used.append(cells)
-    unused = [column for column in range(len(header)) if column not in (*columns, label_column)]
-    notes = _account_for([(header[i], [cells[i] for cells in used]) for i in unused], items, str(table))
+    keys = [key + " " * header[:place].count(key) for place, key in enumerate(header)]  # Two may have one name.
+    others = {key: [cells[place] for cells in used] for place, key in enumerate(keys) if place not in columns}
     remarks = {
         "Left out {} above the header of": [f"line {row.line}" for row in titles],
         "Left out {} of totals in": [f"line {row.line}" for row in totals],
         "Left out {} with no text in": blank,
         "Read {} with line breaks inside quotes in": [f"line {row.line}" for row in body if row.last_line > row.line],
     }
-    notes += [f"{what.format(counted(len(at), 'row'))} {table}: {some(at)}." for what, at in remarks.items() if at]
-    return Media(str(table), "text", items, notes=notes)
+    notes = [f"{what.format(counted(len(at), 'row'))} {table}: {some(at)}." for what, at in remarks.items() if at]
+    return _media(str(table), items, others, None if label_column is None else header[label_column], notes)
 
 
 def _ends_with_total(body: Sequence[Row], label_column: int | None) -> bool:

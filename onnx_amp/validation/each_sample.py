@@ -1,6 +1,7 @@
 """The reference for a model whose samples are separate inputs, each with its own outputs."""
 
 import math
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -44,6 +45,8 @@ from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings, S
 from onnx_amp.validation.stress import typical_size
 from onnx_amp.validation.tail import Tail
 
+_NO_ACCURACY = re.compile("Accuracy (of .* )?was not measured")
+
 
 class SampleOutputs(ReferenceOutputs[Driver]):
     def __init__(
@@ -67,7 +70,9 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         super().record()
         if not self._evidence.variety.is_varied and sum(self._evidence.items) > 1:
             self._look_for_variety_inside()
-        hints = TaskHints(About.of(self._last), self._unsquashed, self._tail)
+        about, preprocessor = About.of(self._last), self.samples.preprocessor
+        about.classes = about.classes or list(preprocessor.class_names if preprocessor else ())
+        hints = TaskHints(about, self._unsquashed, self._tail)
         self._reading = recognise(hints, self._settings.task, self._runs)
         return self
 
@@ -181,12 +186,17 @@ class SampleOutputs(ReferenceOutputs[Driver]):
     def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
         validation.items = sum(self._evidence.items[index] for index in indices)
         validation.warnings[:0] = self._evidence.warnings(self._idle_branches)
-        if indices and (unused := self._unused_labels(validation)):
-            validation.warnings.append(unused)
-        if self._reading and not self._reading.has_findings:
-            validation.warnings.append(
-                f"As {self._reading.name}, the FP32 model finds nothing in any sample. Give some in which it does."
+        task, given = validation.task, self.samples.annotated_with
+        if task and any(figure.reference is not None for figure in task.metrics.values()):
+            # The task could read the labels, so it is no matter that they name no classes.
+            validation.notes = [note for note in validation.notes if not _NO_ACCURACY.match(note)]
+        elif indices and given:
+            cause = (
+                f"the outputs were read as {task.assumed}" if task else "no task was recognised, and --task names one"
             )
+            validation.warnings.append(f"The samples' {given} were not used: {cause}.")
+        if self._reading and not self._reading.has_findings:
+            validation.warnings.append(f"As {self._reading.name}, {self._reading.lacks}")
         if self._own_drift:
             extent = "even in shape" if math.isinf(self._own_drift) else f"drift {number(self._own_drift)}"
             handling = "both drew the same random numbers" if validation.emulated else "the drift includes that"
@@ -196,13 +206,6 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             )
         if not brief:
             validation.warnings += _unfed_state(self._last)
-
-    def _unused_labels(self, validation: Validation) -> str | None:
-        given, task = self.samples.annotated_with, validation.task
-        if not given or (task and any(figure.reference is not None for figure in task.metrics.values())):
-            return None
-        cause = f"the outputs were read as {task.assumed}" if task else "no task was recognised, and --task names one"
-        return f"The samples' {given} were not used: {cause}."
 
     def _look_for_variety_inside(self) -> None:
         """Inputs and outputs that all lie near a large offset look alike. The last layer's operands have none."""

@@ -1,10 +1,21 @@
-"""Gives verdicts in a task's own terms: boxes, masks, strings and neighbours."""
+"""Gives verdicts in a task's own terms: boxes, masks, strings, neighbours, orders, answers, entities and pictures."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from onnx_amp.errors import InputError
-from onnx_amp.metrics.tasks import classification, detection, embeddings, generation, segmentation, transcription
+from onnx_amp.metrics.tasks import (
+    classification,
+    detection,
+    embeddings,
+    entities,
+    generation,
+    pictures,
+    questions,
+    ranking,
+    segmentation,
+    transcription,
+)
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
@@ -21,12 +32,15 @@ _READERS: dict[TaskName, _Reader] = {
     TaskName.FEATURES: embeddings.read,
     TaskName.SIMILARITY: embeddings.read,
     TaskName.IMAGE_FEATURES: embeddings.read,
+    TaskName.QUESTION_ANSWERING: questions.read,
+    TaskName.RANKING: ranking.read,
+    TaskName.IMAGE_TO_IMAGE: pictures.read,
 }
-_READERS_FOR_EIGHT_BITS: dict[TaskName, _Reader] = {
+_OPTIONAL_READERS: dict[TaskName, _Reader] = {
     TaskName.AUDIO_CLASSIFICATION: classification.read,
     TaskName.IMAGE_CLASSIFICATION: classification.read,
     TaskName.TEXT_CLASSIFICATION: classification.read,
-    TaskName.TOKEN_CLASSIFICATION: classification.read,
+    TaskName.TOKEN_CLASSIFICATION: entities.read,
     TaskName.FILL_MASK: generation.read,
     TaskName.TEXT_GENERATION: generation.read,
 }
@@ -42,8 +56,10 @@ def recognise(
     """
     stated = next((name for name in TaskName if name == hints.about.task), None)
     named = asked or stated
-    known = _READERS | _READERS_FOR_EIGHT_BITS
+    known = _READERS | _OPTIONAL_READERS
     readers = list(dict.fromkeys(read for name, read in known.items() if named in (None, name)))
+    if named is TaskName.TEXT_CLASSIFICATION:  # A reranker's config calls it a classifier of one class.
+        readers.append(ranking.read)
     told = "as --task says" if asked else "as the model's metadata says" if stated else None
     hints = replace(hints, task=named, is_asked=asked is not None)
 

@@ -85,7 +85,7 @@ def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
         is_marked = shades | (labels != commonest_label(labels))
         if areas.sum() > _MOST_SHADED * is_marked.sum():
             return False
-    return not _repeats_input(values[..., -1], hints)
+    return not repeats_input(values[..., -1], hints)
 
 
 def neighbours(pixels: NDArray[Any]) -> list[NDArray[Any]]:
@@ -121,7 +121,7 @@ def _layout_of(name: str, hints: TaskHints) -> MaskLayout | None:
 
 
 def _class_axis(output: NDArray[Any], hints: TaskHints) -> int:
-    is_first, is_last = (_has_input_aspect(size, hints) for size in (output.shape[2:], output.shape[1:3]))
+    is_first, is_last = (has_input_aspect(size, hints) for size in (output.shape[2:], output.shape[1:3]))
     return 3 if is_last and not is_first else 1
 
 
@@ -134,7 +134,7 @@ def _is_decided(name: str, hints: TaskHints) -> bool:
 def _is_likely(layout: MaskLayout, hints: TaskHints) -> bool:
     """Returns whether more than its shape suggests a mask, since features, a depth map and a picture have the same."""
     values, images = layout.values(hints.outputs[layout.output]), images_in(hints.sample.feeds)
-    if images is None or len(values) != len(images) or not _has_input_aspect(values.shape[1:3], hints):
+    if images is None or len(values) != len(images) or not has_input_aspect(values.shape[1:3], hints):
         return False
     if is_named_as_mask(layout.output) or any(isinstance(truth, np.ndarray) for truth in hints.sample.truths):
         return True
@@ -144,14 +144,14 @@ def _is_likely(layout: MaskLayout, hints: TaskHints) -> bool:
     return layout.encoding is MaskEncoding.LABELS and _is_decided(layout.output, hints)
 
 
-def _has_input_aspect(size: tuple[int, ...], hints: TaskHints) -> bool:
+def has_input_aspect(size: tuple[int, ...], hints: TaskHints) -> bool:
     images = images_in(hints.sample.feeds)
     if images is None or min(size) < 2:
         return False
     return bool(np.isclose(size[0] / size[1], images.shape[1] / images.shape[2], rtol=0.1))
 
 
-def _repeats_input(maps: NDArray[Any], hints: TaskHints) -> bool:
+def repeats_input(maps: NDArray[Any], hints: TaskHints) -> bool:
     images = images_in(hints.sample.feeds)
     if images is None or len(images) != len(maps):
         return False

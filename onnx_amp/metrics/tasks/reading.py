@@ -22,7 +22,7 @@ from onnx_amp.samples import Sample
 from onnx_amp.samples.feeds import images_in
 
 _EXAMPLES_KEPT = 4
-_PICTURE_SIDE = 480
+PICTURE_SIDE = 480
 
 
 @dataclass(frozen=True)
@@ -70,20 +70,33 @@ class Reading:
     """This is false where the outputs may have another use. The task then adds its figures, and the limits stay."""
     make_in_eight_bits: "Make | None" = None
     """This task sets the limits in 8 bits, unless the user limits the drift. Only evidence may offer one."""
-    survey: "Callable[[Reading, Iterable[TaskHints]], Reading] | None" = None
-    """Returns the reading as all of the samples bear it out."""
+    survey: "Survey | None" = None
+    """Returns the reading as all of the samples bear it out, if they do."""
+    lacks: str = "the FP32 model finds nothing in any sample. Give some in which it does."
+    """Says what is wrong where there are no findings."""
+    is_in_eight_bits: bool = False
+    """The default budget of 8 bits applies."""
     is_for_stress: bool = False
     """The input is a made-up one, which is held to less than the budget."""
+
+    @classmethod
+    def of_answers(
+        cls, name: str, outputs: list[str], layout: str, hints: TaskHints, make: "Make", survey: "Survey | None" = None
+    ) -> Self:
+        """Returns a reading whose limits hold beside the elementwise ones, and alone in 8 bits or if the user asks."""
+        return cls(name, outputs, layout, hints, True, make, hints.is_asked, make, survey)
 
     def start(self, budget: Budget, *, brief: bool) -> Task | None:
         if budget.is_quantised and self.make_in_eight_bits:
             if budget.task_drift:
-                return self.make_in_eight_bits(replace(self, may_replace=True, is_for_stress=budget.is_widened), brief)
+                reading = replace(self, may_replace=True, is_in_eight_bits=True, is_for_stress=budget.is_widened)
+                return self.make_in_eight_bits(reading, brief)
             return self.make(replace(self, may_replace=False), brief) if self.make else None
         return self.make(self, brief) if self.make else None
 
 
 Make = Callable[[Reading, bool], Task]
+Survey = Callable[[Reading, Iterable[TaskHints]], Reading | None]
 
 
 class DecodingTask(Task):
@@ -120,7 +133,7 @@ class DecodingTask(Task):
         reading = self._reading
         assumed = f"{reading.layout}, {reading.hints.told or 'as the outputs suggest'}"
         if not (reading.may_replace or reading.hints.is_asked):
-            assumed += f" (--task {reading.name} makes this the verdict)"
+            assumed += f" (--task {reading.name} makes this the {'whole ' * self.adds_limits}verdict)"
         return TaskResult(
             name=reading.name,
             outputs=reading.outputs,
@@ -170,7 +183,7 @@ def data_uri(pixels: NDArray[np.uint8], kind: str) -> str | None:
         from PIL import Image
 
         image, file = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
-        image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE) if kind == "jpeg" else (2 * _PICTURE_SIDE, 2 * _PICTURE_SIDE))
+        image.thumbnail((PICTURE_SIDE, PICTURE_SIDE) if kind == "jpeg" else (2 * PICTURE_SIDE, 2 * PICTURE_SIDE))
         image.save(file, kind)
         return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
     return None

@@ -1,0 +1,130 @@
+"""Judges extractive question answering by the text of each answer."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_amp.exporters.preprocess import Tokens
+from onnx_amp.metrics.kinds import are_probabilities
+from onnx_amp.metrics.moments import Floats
+from onnx_amp.metrics.parts import PART_SLACK
+from onnx_amp.metrics.result import ShownSample
+from onnx_amp.metrics.scores import log_probabilities
+from onnx_amp.metrics.tasks.answers import AnswerTask, Share, margins
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
+from onnx_amp.metrics.tasks.strings import side_by_side
+from onnx_amp.metrics.tasks.tokens import texts_in, token_ids, truth_of
+from onnx_amp.options.choices import TaskName
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.samples import Sample
+from onnx_amp.samples.keys import item_keys
+
+_LONGEST = 30  # An answer has at most this many tokens, as in BERT's own code for SQuAD.
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def read(hints: TaskHints) -> Reading | None:
+    if (ids := token_ids(hints.sample)) is None:
+        return None
+    floats = {name: output.shape for name, output in hints.outputs.items() if output.dtype.kind == "f"}
+    apart = [name for name, shape in floats.items() if shape in (ids.shape, (*ids.shape, 1))]
+    named = [name for word in ("start", "end") for name in apart if word in name.casefold()]
+    together = [name for name, shape in floats.items() if shape == (*ids.shape, 2)]
+    outputs = named if len(set(named)) == len(named) == 2 else apart if len(apart) == 2 else together[:1]
+    is_evident = outputs == named and any(each.first is not None for each in hints.sample.tokens)
+    if not (outputs and (hints.told or is_evident)):
+        return None
+    layout = f"a start and an end score for each token, and answers of up to {_LONGEST} tokens of the context"
+    return Reading.of_answers(TaskName.QUESTION_ANSWERING, outputs, layout, hints, Questions, survey=_with_abstentions)
+
+
+def _with_abstentions(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
+    """If some questions are labelled as having no answer, as in SQuAD 2.0, the model may say so too."""
+    if all(truth != ("",) for hints in runs for truth in hints.sample.truths):
+        return reading
+    make = partial(Questions, may_abstain=True)
+    return replace(reading, layout=f"{reading.layout}, or none", make=make, make_in_eight_bits=make)
+
+
+class Questions(AnswerTask):
+    noun = "question"
+
+    def __init__(self, reading: Reading, brief: bool, may_abstain: bool = False) -> None:
+        super().__init__(reading, brief)
+        self._may_abstain = may_abstain
+
+    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
+        sides = [self._ends(reference), self._ends(candidate)]
+        if self.outputs[0] not in self._reading.hints.unsquashed and are_probabilities(sides[0][..., 0]):
+            sides = [log_probabilities(side) for side in sides]
+        names = item_names(sample, len(sides[0]))[: len(sides[0]) - sample.padding]
+        texts = texts_in(sample, (len(names), sides[0].shape[1]), as_pairs=True)
+        for row, (name, tokens) in enumerate(zip(names, texts, strict=True)):
+            # The first token scores the choice of no answer.
+            expected, actual = (side[row, [0, *tokens.positions]] for side in sides)
+            tie = PART_SLACK * drift * self._add_scores(name, expected, actual)
+            answers = self._add_answer(name, tokens, expected, actual, tie) if tokens.positions else ("", "")
+            for metric, score in ("exact-match", _exact_match), ("f1", _f1):
+                self._against_fp32[metric].append(Share(score(answers[1], answers[:1])))
+                self._has_labels |= (truth := truth_of(sample, row)) is not None
+                if sample.tokens and isinstance(truth, str | tuple):
+                    right = [truth] if isinstance(truth, str) else truth
+                    shares = Share(score(answers[0], right)), Share(score(answers[1], right))
+                    self._against_labels[metric][item_keys(sample)[row]] = shares
+            example = ShownSample(sample=name, caption=(sample.tokens and tokens.first) or "The answer")
+            badness = 1 - _f1(answers[1], answers[:1]) + (answers[0] != answers[1])
+            self._offer_example(badness, partial(side_by_side, example, *answers))
+
+    def _ends(self, outputs: Arrays) -> Floats:
+        """Returns the scores with the axes [item, token, start or end]."""
+        return np.concatenate([np.atleast_3d(outputs[name]) for name in self.outputs], axis=2, dtype=np.float64)
+
+    def _add_answer(
+        self, name: str, tokens: Tokens, reference: Floats, candidate: Floats, tie: float
+    ) -> tuple[str, str]:
+        """Counts whether one answer changed, and returns it as each model gave it."""
+        spans = [_span_scores(side[1:]) for side in (reference, candidate)]
+        or_none = [
+            np.array([[each.max(), side[0].sum()]]) for each, side in zip(spans, (reference, candidate), strict=True)
+        ]
+        expected, actual = (
+            "" if self._may_abstain and choice.argmax() else _text(tokens, int(each.argmax()))
+            for each, choice in zip(spans, or_none, strict=True)
+        )
+        # Whether or not the labels show it, the user's own decoder may let the model abstain.
+        is_clear = (margins(*spans) > tie) & (expected != actual) | (margins(*or_none) > tie)
+        self._changes.add([name], np.array([expected != actual]), is_clear)
+        self._changes.add_leads(spans[0], spans[1], spans[0].argmax(1))
+        return expected, actual
+
+
+def _span_scores(ends: Floats) -> NDArray[Any]:
+    """Returns one row, with a score for each start and each length."""
+    padded = np.pad(ends[:, 1], (0, _LONGEST - 1), constant_values=-np.inf)
+    return np.reshape(ends[:, :1] + np.lib.stride_tricks.sliding_window_view(padded, _LONGEST), (1, -1))
+
+
+def _text(tokens: Tokens, span: int) -> str:
+    start, further = divmod(span, _LONGEST)
+    return tokens.text[tokens.spans[start][0] : tokens.spans[min(start + further, len(tokens.spans) - 1)][1]].strip()
+
+
+def _words(answer: str) -> list[str]:
+    """Returns the words as SQuAD compares them, without case, ASCII punctuation and English articles."""
+    return re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def _exact_match(answer: str, right: Sequence[str]) -> float:
+    return float(_words(answer) in map(_words, right))
+
+
+def _f1(answer: str, right: Sequence[str]) -> float:
+    given, wanted = Counter(_words(answer)), (Counter(_words(each)) for each in right)
+    return max(2 * (given & each).total() / (given + each).total() if given or each else 1.0 for each in wanted)

@@ -1,0 +1,56 @@
+"""Finds the texts in a sample's tokens, and gives each its label."""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_amp.exporters.preprocess import Tokens
+from onnx_amp.metrics.kinds import token_feeds
+from onnx_amp.samples import Sample
+from onnx_amp.samples.padding import padding_mask
+
+
+def token_ids(sample: Sample) -> NDArray[Any] | None:
+    """Returns the input with the most different numbers, which is neither a mask nor the tokens' types."""
+    feeds = [feed for feed in token_feeds(sample) if feed.size and feed.max() > 1]
+    return max(feeds, key=lambda feed: len(np.unique(feed)), default=None)
+
+
+def texts_in(sample: Sample, shape: tuple[int, ...], *, as_pairs: bool) -> list[Tokens]:
+    """Returns a text for each of an output's rows. `shape` counts those and, if the output has them, the positions.
+
+    Arrays and stress inputs come without texts. Each real token is then a word, and is written as its number.
+    """
+    if len(sample.tokens) == shape[0] and (as_pairs or sample.tokens[0].first is None):
+        return list(sample.tokens)
+    ids = token_ids(sample)
+    if ids is None or not _lies_along(ids, sample, shape):
+        ids = np.broadcast_to(np.arange(shape[-1]), (shape[0], shape[-1]))
+    _, real = padding_mask(sample.feeds) or (None, None)
+    if real is None or not _lies_along(real, sample, (shape[0], ids.shape[1])):
+        real = np.ones(ids.shape, bool)
+    return [_numbered(ids[row], np.flatnonzero(real[row]), as_pairs) for row in range(shape[0])]
+
+
+def truth_of(sample: Sample, row: int) -> Any:
+    """Returns what the user gave as right for this row, or None."""
+    truths = sample.truths or (() if sample.labels is None else sample.labels)
+    return truths[row] if row < len(truths) else None
+
+
+def _lies_along(feed: NDArray[Any], sample: Sample, shape: tuple[int, ...]) -> bool:
+    return (len(feed) - sample.padding, feed.shape[1])[: len(shape)] == shape
+
+
+def _numbered(ids: NDArray[Any], positions: NDArray[np.intp], as_pair: bool) -> Tokens:
+    """A tokenizer ends each text of a pair with the same separator, so the last token shows where the first ends."""
+    first, separators = None, np.flatnonzero(ids[positions] == ids[positions[-1:]])
+    if as_pair and len(separators) > 1:
+        first, rest = str(ids[positions[: separators[0]]].tolist()), positions[separators[0] :]
+        positions = rest[ids[rest] != ids[rest[-1]]] if (ids[rest] != ids[rest[-1]]).any() else positions
+    words = [str(each) for each in ids[positions]]
+    starts = accumulate((len(word) + 1 for word in words), initial=0)
+    spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
+    return Tokens(" ".join(words), positions.tolist(), spans, range(len(words)), first)
