@@ -253,6 +253,7 @@ def test_missing_weights_are_named(tmp_path):
         ("YolosForObjectDetection", "object-detection"),
         ("SegformerForSemanticSegmentation", "image-segmentation"),
         ("DPTForDepthEstimation", "depth-estimation"),
+        ("Swin2SRForImageSuperResolution", "image-to-image"),
         ("Dinov2Model", "feature-extraction"),
     ],
 )

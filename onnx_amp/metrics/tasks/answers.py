@@ -149,12 +149,13 @@ class AnswerTask(DecodingTask):
         return figure
 
 
-def spread_of(scores: NDArray[Any]) -> float:
-    """Returns the scale against which an error or a lead in these logits is measured."""
-    if not scores.size:
+def spread_of(*groups: NDArray[Any]) -> float:
+    """Returns the scale against which an error or a lead is measured, for logits that compete within each group."""
+    if not (count := sum(scores.size for scores in groups)):
         return 1.0
-    size = math.sqrt(squares(scores) / scores.size)
-    return max(float(scores.std()), min(_OFFSET_KEPT * size, 1.0)) or 1.0
+    deviation = math.sqrt(sum(squares(scores - scores.mean()) for scores in groups) / count)
+    size = math.sqrt(sum(map(squares, groups)) / count)
+    return max(deviation, min(_OFFSET_KEPT * size, 1.0)) or 1.0
 
 
 def margins(reference: NDArray[Any], candidate: NDArray[Any]) -> Floats:

@@ -124,14 +124,14 @@ class Entities(AnswerTask):
         return (found[1], found[2] or "entity") if found else (_OUTSIDE if tag == _OUTSIDE else "I", tag)
 
     def limits(self, drift: float) -> Mapping[str, float]:
-        return {**super().limits(drift), "class-drift": self._class_drift.limits(drift)["class-drift"]}
+        return {**super().limits(drift), "class-drift": PART_SLACK * drift}
 
     def result(self) -> TaskResult | None:
         known = {self._parts(name)[1] for name in self._hints.about.classes}
         if self._true_types and not any(kind in known or re.fullmatch(r"class \d+", kind) for kind in self._true_types):
             self._against_labels.clear()  # Both models would score 0, which is no drop.
         if (found := super().result()) and self.has_enough:
-            found.metrics = self._class_drift.figures() | found.metrics
+            found.metrics |= self._class_drift.figures()
         return found
 
 

@@ -90,7 +90,7 @@ class Pictures(DecodingTask):
             return
         names = item_names(sample, len(expected) + sample.padding)
         for name, *sides in zip(names, expected, actual, strict=False):
-            before, after = ((side.astype(np.float32) - self._black) * self._levels for side in sides)
+            before, after = ((side.astype(np.float64) - self._black) * self._levels for side in sides)
             is_known = np.isfinite(before) & np.isfinite(after)  # The tally counts the others.
             before, after = np.where(is_known, before, 0), np.where(is_known, after, 0)
             error, changes = squares(after - before), np.abs(after.round() - before.round()).max(2)

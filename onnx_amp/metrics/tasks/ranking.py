@@ -66,9 +66,7 @@ def _surveyed(reading: Reading, runs: Iterable[TaskHints]) -> Reading | None:
     lists = [_logits(np.array(rows), is_squashed) for query, rows in queries.items() if query is not None and rows[1:]]
     if not lists:
         return replace(reading, has_findings=False, lacks=_ALONE) if reading.hints.told else None
-    scores = np.concatenate(lists)
-    spread = spread_of(np.concatenate([each - each.mean() for each in lists]) + scores.mean())
-    make = partial(Ranking, spread, is_squashed)
+    make = partial(Ranking, spread_of(*lists), is_squashed)
     return replace(reading, make=make, make_in_eight_bits=make)
 
 

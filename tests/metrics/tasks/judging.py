@@ -8,7 +8,7 @@ from onnx_amp.metrics.tasks import recognise
 from onnx_amp.metrics.tasks.reading import TaskHints
 from onnx_amp.options.choices import TaskName
 from onnx_amp.samples import Sample, Samples
-from tests.graphs import normal
+from tests.graphs import normal, parse, saved
 
 
 def judged(reference, candidate, feed, *, name="y", task=None, about=None, truths=(), labels=None, **budget):
@@ -51,3 +51,13 @@ def discs(count=4, size=64):
     """How far inside a disc each pixel lies, as [item, 1, row, column]."""
     rows, columns = np.indices((size, size))
     return np.stack([[15 + item - np.hypot(rows - 30.3, columns - 28.6 - item)] for item in range(count)])
+
+
+def write_upscaler(folder):
+    """It doubles each side, and adds a little detail. Its samples are `frames.npz`."""
+    text = """g (float[n,3,h,w] x) => (float[n,3,H,W] y) {
+        a = Conv<pads=[1,1,1,1]>(x, first) b = Relu(a) c = Conv<pads=[1,1,1,1]>(b, second)
+        detail = DepthToSpace<blocksize=2>(c) large = Resize(x, , scales) y = Add(large, detail) }"""
+    weights = {"first": normal(16, 3, 3, 3) / 5, "second": normal(12, 16, 3, 3) / 200}
+    np.savez(folder / "frames.npz", x=np.random.default_rng(0).random((32, 3, 16, 16), np.float32))
+    return saved(parse(text, scales=np.float32([1, 1, 2, 2]), **weights), folder / "upscaler.onnx")
