@@ -23,6 +23,8 @@ from onnx_amp.pipeline.recipes import load_recipe
 from tests.command_line import in_process
 from tests.generators import PROMPTS, encoder_decoder
 from tests.graphs import normal, parse, saved, weight
+from tests.metrics.tasks.judging import write_upscaler
+from tests.metrics.tasks.texts import write_reader, write_reranker, write_tagger
 from tests.metrics.tasks.yolo import scene, yolo
 
 ROOT = Path(__file__).parent.parent
@@ -119,6 +121,10 @@ STAND_INS = {
     "a folder of photos": write_rn50_and_photos,
     "a folder": write_generator,
     "a model with state": write_stream,
+    "a reranker": lambda: write_reranker(Path("reranker")),
+    "a reader": lambda: write_reader(Path("reader")),
+    "a tagger": lambda: write_tagger(Path("tagger")),
+    "an upscaler": lambda: write_upscaler(Path()),
 }
 WITHOUT_STAND_IN = {"a download", "the hub", "a GPU", "a saved Paddle model", "a package of a transformers model"}
 
