@@ -1,8 +1,10 @@
 """Reads texts and pairs of texts, with their labels, from files and from Python objects."""
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ from onnx_amp.samples.rows import (
     unquoted,
 )
 from onnx_amp.samples.tables import LABEL_HEADERS, is_no_label
-from onnx_amp.samples.truths import WORD_HEADERS, squad_rows, with_truths
+from onnx_amp.samples.truths import RELEVANCE_HEADERS, WORD_HEADERS, squad_rows, with_truths
 from onnx_amp.text import counted, some
 
 _SINGLES = ("text", "sentence", "prompt", "content", "review")
@@ -165,7 +167,7 @@ def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Media:
     require_single(table, body)
     columns = [header.index(cell) for cell in text_columns(header)]
     label_column = column_named(header, LABEL_HEADERS)
-    totals = [body.pop()] if _ends_with_total(body, label_column) else []
+    totals = [body.pop()] if _ends_with_total(body, column_named(header, (*LABEL_HEADERS, *RELEVANCE_HEADERS))) else []
     items, used, blank = [], [], []
     for row in (row for row in body if len(header) == 1 or row.cells != header):
         where = f"{table}, line {row.line}"
@@ -199,8 +201,10 @@ def _ends_with_total(body: Sequence[Row], label_column: int | None) -> bool:
     """A text may read "Total" too, so the row's label must be the sum of the others."""
     if label_column is None or len(body) < 2 or column_name(body[-1].cells[0]) != "total":
         return False
-    labels = [cell_at(row.cells, label_column) for row in body]
-    return all(map(str.isdecimal, labels)) and sum(map(int, labels[:-1])) == int(labels[-1])
+    with suppress(ValueError):
+        *labels, total = (float(cell_at(row.cells, label_column).replace(",", ".")) for row in body)
+        return math.isclose(sum(labels), total)
+    return False
 
 
 def _table(table: Path) -> tuple[list[Row], list[str], list[Row]]:

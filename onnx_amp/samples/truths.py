@@ -18,7 +18,7 @@ from onnx_amp.text import counted
 
 WORD_HEADERS = ("tokens", "words")
 _ANSWER_HEADERS = ("answers", "answer", "answer_text")
-_RELEVANCE_HEADERS = ("relevance", "relevant", "grade")
+RELEVANCE_HEADERS = ("relevance", "relevant", "grade")
 _TAG_HEADERS = ("ner_tags", "tags", *LABEL_HEADERS)
 _YES_AND_NO = {"true": 1, "yes": 1, "relevant": 1, "false": 0, "no": 0, "irrelevant": 0}
 _OPENS_AN_ENTITY = re.compile(r"(?<![\w-])[BISU]-[A-Za-z]{2}")
@@ -58,7 +58,7 @@ def with_truths(items: Sequence[Item], columns: Mapping[str, Sequence[Any]]) -> 
     truths: Iterator[Any]
     if are_pairs and (key := named(_ANSWER_HEADERS)):
         kind, truths = "answers", map(_answers, columns[key])
-    elif are_pairs and (key := named(_RELEVANCE_HEADERS)):
+    elif are_pairs and (key := named(RELEVANCE_HEADERS)):
         kind, truths = "grades", map(relevance, columns[key])
     elif (
         not are_pairs and (key := named(_TAG_HEADERS)) and _are_tags(key, columns[key], columns[words] if words else ())

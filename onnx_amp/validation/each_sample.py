@@ -71,7 +71,8 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         if not self._evidence.variety.is_varied and sum(self._evidence.items) > 1:
             self._look_for_variety_inside()
         about, preprocessor = About.of(self._last), self.samples.preprocessor
-        about.classes = about.classes or list(preprocessor.class_names if preprocessor else ())
+        if preprocessor and preprocessor.modality == "text":  # Other tools' exports name their tags only in the config.
+            about.classes = about.classes or list(preprocessor.class_names)
         hints = TaskHints(about, self._unsquashed, self._tail)
         self._reading = recognise(hints, self._settings.task, self._runs)
         return self

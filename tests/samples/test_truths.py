@@ -58,6 +58,10 @@ def test_grades_may_be_fractions_or_words(tmp_path):
     assert truths(path) == [0.5, 1, 0]
 
 
+def test_a_row_that_sums_the_grades_is_left_out(tmp_path):
+    assert truths(written(tmp_path / "p.csv", "query,passage,relevance\na,b,2\na,c,0.5\nTotal,,2.5")) == [2, 0.5]
+
+
 def test_the_passages_of_a_query_stay_together():
     rows = [{"query": query, "passage": str(n), "label": int(n == 0)} for query in "abc" for n in range(4)]
     [sample] = opened(rows, limit=4)

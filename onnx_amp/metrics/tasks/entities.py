@@ -1,6 +1,7 @@
 """Judges a token classifier by the entities that it finds."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,7 +29,6 @@ from onnx_amp.samples.truths import Tagged, Tags
 
 _OUTSIDE = "O"
 _PREFIXED = re.compile(r"([BIMELSU])(?:[-_](.+))?")
-_PUNCTUATION = re.compile(r"\s*[^\w\s]+")
 Words = dict[int, tuple[int, int]]
 """Gives the characters of each word, by the number of its first token."""
 
@@ -152,14 +152,15 @@ def _words(tokens: Tokens, truth: Tags | None) -> Words:
         firsts = np.searchsorted([end for _, end in tokens.spans], [each.start for each in truth.stretches], "right")
         return {int(first): (each.start, each.end) for first, each in zip(firsts, truth.stretches, strict=True)}
     words: Words = {}
-    first, before = 0, ""
+    first, follows_punctuation = 0, False
     for index, (start, end) in enumerate(tokens.spans):
         piece = tokens.text[start:end]
         is_new = not index or tokens.words[index] != tokens.words[index - 1] or piece[:1].isspace()
-        if is_new or _PUNCTUATION.fullmatch(piece) or (before and _PUNCTUATION.fullmatch(before)):
+        is_punctuation = {unicodedata.category(character)[0] for character in piece.strip()} == {"P"}
+        if is_new or is_punctuation or follows_punctuation:
             first, words[index] = index, (end - len(piece.lstrip()), end)
-        words[first], before = (words[first][0], end), piece
-    return words
+        words[first], follows_punctuation = (words[first][0], end), is_punctuation
+    return {first: (start, end) for first, (start, end) in words.items() if start < end}
 
 
 def _overlap(found: set[Tagged], right: set[Tagged]) -> Share:

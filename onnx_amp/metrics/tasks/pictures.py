@@ -27,6 +27,7 @@ _RANGES = (0.0, 1.0), (-1.0, 1.0), (0.0, 255.0)
 _OVERSHOOT = 0.25  # Before it is clipped, a picture may pass either end by this share of white.
 _DARKEST = 1 / 8  # If nothing reaches this share of white, the values are on some other scale.
 _PATCH = 8
+_FAINTEST_WHITE = 16  # A difference is brightened only so far, or plain rounding would look like damage.
 # Each of these is the RMS error that is allowed, as a share of white, in multiples of the drift budget.
 _OF_ALL, _OF_AN_IMAGE, _OF_A_PATCH = 0.25, 0.5, 2.0
 
@@ -132,11 +133,12 @@ def _pooled(how: np.ufunc, pixels: NDArray[Any], side: int) -> NDArray[Any]:
 def _example(name: str, before: NDArray[Any], after: NDArray[Any], changes: NDArray[Any], psnr: float) -> ShownSample:
     """The difference is shrunk by its largest values, so that one wrong pixel still shows."""
     largest = int(changes.max())
-    difference = _pooled(np.maximum, changes, math.ceil(max(changes.shape) / PICTURE_SIDE)) * _WHITE / max(largest, 1)
+    white = max(largest, _FAINTEST_WHITE)
+    difference = _pooled(np.maximum, changes, math.ceil(max(changes.shape) / PICTURE_SIDE)) * _WHITE / white
     shown = {
         "FP32": (before[..., :3].squeeze(), "jpeg"),
         "Candidate": (after[..., :3].squeeze(), "jpeg"),
-        f"Difference: white is {counted(max(largest, 1), 'level')}": (difference, "png"),
+        f"Difference: white is {white:,} levels": (difference, "png"),
     }
     uris = {
         label: data_uri(each.round().clip(0, _WHITE).astype(np.uint8), kind) for label, (each, kind) in shown.items()

@@ -3,7 +3,7 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,12 +31,12 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def read(hints: TaskHints) -> Reading | None:
-    if (ids := token_ids(hints.sample)) is None:
-        return None
     floats = {name: output.shape for name, output in hints.outputs.items() if output.dtype.kind == "f"}
-    apart = [name for name, shape in floats.items() if shape in (ids.shape, (*ids.shape, 1))]
+    ids = token_ids(hints.sample)
+    rows = next((shape[:2] for shape in floats.values() if shape[1:]), (0, 0)) if ids is None else ids.shape
+    apart = [name for name, shape in floats.items() if shape in (rows, (*rows, 1))]
     named = [name for word in ("start", "end") for name in apart if word in name.casefold()]
-    together = [name for name, shape in floats.items() if shape == (*ids.shape, 2)]
+    together = [name for name, shape in floats.items() if shape == (*rows, 2)]
     outputs = named if len(set(named)) == len(named) == 2 else apart if len(apart) == 2 else together[:1]
     is_evident = outputs == named and any(each.first is not None for each in hints.sample.tokens)
     if not (outputs and (hints.told or is_evident)):
@@ -81,6 +81,10 @@ class Questions(AnswerTask):
             example = ShownSample(sample=name, caption=(sample.tokens and tokens.first) or "The answer")
             badness = 1 - _f1(answers[1], answers[:1]) + (answers[0] != answers[1])
             self._offer_example(badness, partial(side_by_side, example, *answers))
+
+    def limits(self, drift: float) -> Mapping[str, float]:
+        """A span's closest rival is often itself with a word more or less, so more may change than of classes."""
+        return {**super().limits(drift), "answers-changed": drift}
 
     def _ends(self, outputs: Arrays) -> Floats:
         """Returns the scores with the axes [item, token, start or end]."""

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from onnx_amp.errors import InputError
+from onnx_amp.exporters.preprocess import Tokens
 from onnx_amp.graph.metadata import About
+from onnx_amp.samples import Sample, Samples
 from tests.metrics.tasks.judging import failed, replaces_limits, softmax
 from tests.metrics.tasks.texts import VOCABULARY, ids_of, in_first, judged, noisy, opened, rounded, shown, unchanged
 
@@ -68,6 +70,14 @@ def test_rounding_passes(texts, precision, change):
 def test_each_scheme_of_tags_is_read(texts, classes, tags, marked):
     validation = judged(texts, tagger(tags, classes=len(classes)), unchanged, task=TASK, about=About(classes=classes))
     assert shown(validation.task.examples[0]) == [("both", marked)]
+
+
+def test_a_word_ends_at_punctuation_where_the_tokenizer_splits_only_at_spaces():
+    text, spans = "in दिल्ली.", [(0, 2), (2, 3), (3, 4), (4, 5), (5, 9), (9, 10)]
+    sample = Sample("one", {"ids": np.arange(6)[None]}, tokens=(Tokens(text, range(6), spans, [0, 1, 1, 1, 1, 1]),))
+    scores = {"logits": 8 * np.eye(5)[None, [0, 3, 0, 1, 1, 0]]}
+    validation = judged(Samples([lambda: sample], "a text"), lambda _: scores, unchanged, about=ABOUT)
+    assert shown(validation.task.examples[0]) == [("both", "in [दिल्ली]LOC.")]
 
 
 def test_a_near_tie_may_flip(texts):

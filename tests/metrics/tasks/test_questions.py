@@ -5,6 +5,7 @@ import pytest
 
 from onnx_amp.errors import InputError
 from onnx_amp.graph.metadata import About
+from tests.metrics.tasks import judging
 from tests.metrics.tasks.judging import failed, replaces_limits, softmax
 from tests.metrics.tasks.texts import ids_of, in_first, judged, noisy, opened, rounded, shown, unchanged
 
@@ -166,3 +167,9 @@ def test_arrays_show_their_context_by_the_separator(tmp_path):
     validation = judged(opened(batch.feeds, tmp_path), reader, towards_oslo(8), task=TASK)
     assert shown(validation.task.examples[0])[-1] == ("candidate", str(OSLO))
     assert shown(validation.task.examples[0])[0] == ("reference", " ".join(map(str, ids_of("new", "-", "york"))))
+
+
+def test_a_head_that_takes_features_has_every_position_for_its_context():
+    scores = 8 * np.eye(6)[np.arange(8) % 6, :, None].repeat(2, axis=2)
+    validation = judging.judged(scores, np.roll(scores, 1, axis=1), np.ones((8, 6, 4)), task=TASK)
+    assert "clear-answers" in failed(validation)
