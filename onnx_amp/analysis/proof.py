@@ -17,7 +17,7 @@ from onnx_amp.graph.ops import RESHAPE_OPS, SHAPE_OPS
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import copied_from, name_of, subgraphs
 from onnx_amp.options.choices import Precision
-from onnx_amp.text import counted, number, percent, qualified
+from onnx_amp.text import counted, number, qualified
 
 OVERFLOW_CHECK = "overflow"
 _COPYING_OPS = RESHAPE_OPS | {"Cast"}
@@ -61,10 +61,7 @@ class Proof(Record):
         if self.first is None:
             detail = f"{self.claim} ({counted(self.tensors, '16-bit tensor')})"
             return Check(name=OVERFLOW_CHECK, status=Status.PASSED, detail=detail)
-        share = percent(self.proved / max(self.tensors, 1))
-        detail = (
-            f"{share} of 16-bit tensors are proved; the first that is not is '{self.first.tensor}': {self.first.why}"
-        )
+        detail = f"the proof for every input stops at '{self.first.tensor}': {self.first.why}"
         return Check.not_run(OVERFLOW_CHECK, detail)
 
 
@@ -167,7 +164,7 @@ class Prover:
             return None
         decisions = ((node, plan.nodes[name_of(node)]) for node in self._flow.nodes)
         nodes = (node for node, each in decisions if each.quantisation and each.quantisation.activation)
-        why = f"the bounds do not allow for rounding to {plan.scheme.bits} bits"
+        why = f"no bound allows for rounding to {plan.scheme.bits} bits"
         return next((Doubt(tensor=name_of(node.outputs[0]), why=why) for node in nodes), None)
 
     def _contradiction(self, measured: Ranges) -> Doubt | None:

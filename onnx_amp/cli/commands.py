@@ -35,6 +35,10 @@ from onnx_amp.options.declared import (
 from onnx_amp.outputs.publish import Publication, publish_text
 
 Reference = Annotated[Path, typer.Argument(metavar="REFERENCE", help="The FP32 model.")]
+Verbose = Annotated[
+    bool,
+    typer.Option("--verbose", "-v", help="Print every check, figure and reason.", rich_help_panel=JsonOption.subject),
+]
 
 app = typer.Typer(
     name="onnx_amp",
@@ -92,6 +96,7 @@ def build_command(
         Path | None, output_flag("OUT", "The engine; a folder for a folder.  [default: beside MODEL]")
     ] = None,
     *,
+    verbose: Verbose = False,
     options: BuildOptions,
     reports: JsonOption,
 ) -> None:
@@ -102,7 +107,12 @@ def build_command(
     source, output = Model.at(model), output or default_output(model)
     protect_build(source, output, options, reports)
     with Publication() as publication:
-        finish(build(model, stage_engines(publication, source, output), **options.given), reports, publication)
+        finish(
+            build(model, stage_engines(publication, source, output), **options.given),
+            reports,
+            publication,
+            verbose=verbose,
+        )
 
 
 @app.command("convert", cls=GroupedHelp)
@@ -113,6 +123,7 @@ def convert_command(
         Path | None, output_flag("OUT", "A folder for a folder. Without it, no model is written: a dry run.")
     ] = None,
     *,
+    verbose: Verbose = False,
     options: ConvertOptions,
     reports: PageOptions,
 ) -> None:
@@ -135,7 +146,7 @@ def convert_command(
 
             written = staged if result.report.passed else None
             add_diagnosis(result.report, model, written or result.model, options.data, max_drift=options.max_drift)
-        finish(result.report, reports, publication)
+        finish(result.report, reports, publication, verbose=verbose)
 
 
 @contextmanager
@@ -154,6 +165,7 @@ def diagnose_command(
     reference: Reference,
     candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE.onnx", help="Any mixed version of it.")],
     *,
+    verbose: Verbose = False,
     options: DiagnoseOptions,
     reports: PageOptions,
 ) -> None:
@@ -161,7 +173,7 @@ def diagnose_command(
     from onnx_amp.operations.diagnose import diagnose
 
     protect(options, reports, models=[reference, candidate])
-    finish(diagnose(reference, candidate, **options.given), reports)
+    finish(diagnose(reference, candidate, **options.given), reports, verbose=verbose)
 
 
 @app.command("doctor")
@@ -291,6 +303,8 @@ def run_command(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A recipe's name or file, an ONNX model, or what export takes.")
     ],
+    *,
+    verbose: Verbose = False,
     **flags: Any,
 ) -> None:
     """Run a whole pipeline: export, convert, validate, build, and for deploy, gate and package."""
@@ -303,7 +317,7 @@ def run_command(
             refuse(error, model, given)
             raise
         report = run(model, **given)
-    conclude(report, ReportOptions.among(flags))
+    conclude(report, ReportOptions.among(flags), verbose=verbose)
 
 
 @app.command("validate", cls=GroupedHelp)
@@ -316,6 +330,7 @@ def validate_command(
         typer.Option(metavar="MODEL.onnx", help="What the engine was built from, for the emulator's prediction."),
     ] = None,
     *,
+    verbose: Verbose = False,
     options: ValidateOptions,
     reports: ReportOptions,
 ) -> None:
@@ -330,4 +345,4 @@ def validate_command(
 
         add_diagnosis(report, reference, graph.path, options.data, max_drift=options.max_drift)
     append_job_summary(report)
-    finish(report, reports)
+    finish(report, reports, verbose=verbose)

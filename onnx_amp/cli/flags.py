@@ -47,7 +47,8 @@ def with_flags(*, required: tuple[str, ...] = (), **tables: type[Options]) -> Ca
 
         own = [each for name, each in inspect.signature(command).parameters.items() if name not in tables]
         flags = [_flag(option, is_required=name in required) for name, option in declared.items()]
-        called.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+        # The sort puts the command's arguments first, and leaves its own keywords last in the help.
+        called.__signature__ = inspect.Signature(sorted([*flags, *own], key=lambda each: each.kind))  # type: ignore[attr-defined]
         return called
 
     return decorate

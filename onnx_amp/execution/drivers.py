@@ -16,7 +16,7 @@ def choose_driver(model: Model, graphs: Mapping[str, ir.Model], state: Sequence[
     """`graphs` are the model's, loaded or prepared, and `state` is as --state gives it."""
     generator = find_generator(model, graphs)
     if state and (generator or len(graphs) > 1):
-        raise InputError(f"--state is for one graph. Those in {model.label} are wired by the names of their ends.")
+        raise InputError(f"--state is for one graph. Those in {model.label} are connected by name, so leave it out.")
     return Stream(model, graphs, state) if state else generator or Driver(model, graphs)
 
 

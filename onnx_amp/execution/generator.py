@@ -120,7 +120,10 @@ class Generator(Driver):
         known = {name: encoded[output] for output, name in self.links.pairs if output in encoded}
         rows, length = known["encoder_hidden_states"].shape[:2]
         if not (start := self._listed("decoder_start_token_id") or self._listed("bos_token_id")):
-            raise InputError("The folder's config.json has no decoder_start_token_id, so decoding cannot start.")
+            raise InputError(
+                "The folder's config.json has no decoder_start_token_id, so decoding cannot start. "
+                "Add it there, from the model's own config or generation_config.json."
+            )
         ids = np.insert(prompt.get(DECODER_PROMPT, np.zeros((rows, 0), np.int64)), 0, start[0], axis=1)
         return known | {
             "input_ids": ids,
@@ -144,7 +147,10 @@ class Generator(Driver):
         # After its first step, a merged decoder returns an empty tensor for each part of the cache that is unchanged.
         known |= {name: results[out] for out, name in self.links.pairs if out in results and results[out].size}
         if LOGITS not in results:
-            raise InputError(f"The candidate's {graph} has no output '{LOGITS}'.")
+            raise InputError(
+                f"The candidate's {graph} has no output '{LOGITS}'. "
+                "Convert it again from the FP32 folder, which keeps the outputs' names."
+            )
         return np.array(results[LOGITS][:, -1], np.float32)
 
     def fixed_tokens(self) -> list[list[int]]:
@@ -172,7 +178,10 @@ class Generator(Driver):
         if name not in tokens and setting == "language":
             name = import_extra("transformers.models.whisper.tokenization_whisper", "export").TO_LANGUAGE_CODE.get(name)
         if name not in tokens:
-            raise InputError(f"The settings of {self.model.label} give the {setting} {given!r}, which {table} lacks.")
+            raise InputError(
+                f"The settings of {self.model.label} give the {setting} {given!r}, which {table} lacks. "
+                "Correct generation_config.json or config.json in that folder."
+            )
         return tokens[name]
 
     def _rule_out(self, logits: NDArray[Any], choices: list[int] | None, *, is_first: bool) -> None:
@@ -192,7 +201,10 @@ def _feed(spec: TensorSpec, known: Arrays, graph: str) -> NDArray[Any]:
         feed = known[spec.name]
         return feed if feed.dtype.kind == "f" else feed.astype(spec.dtype, copy=False)
     if not _takes_a_cache([spec]) or not spec.shape:
-        raise InputError(f"{graph} takes '{spec.name}', which greedy decoding does not know how to make.")
+        raise InputError(
+            f"{graph} takes '{spec.name}', which greedy decoding does not know how to make. "
+            "Convert that graph by itself, with samples that hold this input."
+        )
     # A merged decoder's first step reads no cache. But TensorRT checks the shapes in the branch that is not taken,
     # where the encoder's part must be as long as its mask.
     rows, encoded = len(known["input_ids"]), known.get("encoder_hidden_states")

@@ -54,7 +54,10 @@ class Cut:
         lost = _downstream(model, _stops(model))
         values = {value.name: value for node in model.graph if node not in lost for value in node.outputs}
         if missing := [name for name in self.outputs if name not in values]:
-            raise InputError(f"The verdict stops at the tensor '{missing[0]}', which the converted model lacks.")
+            raise InputError(
+                f"The verdict stops at the tensor '{missing[0]}', which the converted model lacks. "
+                "Validate a conversion that keeps the tensors' names, as onnx_amp's do."
+            )
         model.graph.outputs[:] = [values[name] for name in self.outputs]
         for node in reversed(lost):
             node.resize_inputs(0)

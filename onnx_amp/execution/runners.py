@@ -10,7 +10,10 @@ def choose_runner(asked: Runtime, *, require_gpu: bool = False, target: Target =
     """Returns the runtime that was asked for, or for `auto` the best that this machine has."""
     if asked is Runtime.EMULATED:
         if require_gpu:
-            raise UnavailableError("A GPU is required, and the emulated runtime does not use one.")
+            raise UnavailableError(
+                "A GPU is required, and the emulated runtime does not use one. "
+                "Leave out --require-gpu, or give --runtime auto."
+            )
         return Emulator
     runners = _gpu_runners()
     suitable = [each for each in runners.values() if each.only_for is None or target.covers(each.only_for)]

@@ -39,7 +39,10 @@ class Stream(Driver):
             feeds = given | (self._first_state(given) if state is None else state)
             results = self.run(session, feeds)
             if missing := [output for output, _ in self.links.pairs if output not in results]:
-                raise InputError(f"The candidate has no output '{missing[0]}' to feed back.")
+                raise InputError(
+                    f"The candidate has no output '{missing[0]}' to feed back. "
+                    "Name an output of both models in --state."
+                )
             state = {name: results[output] for output, name in self.links.pairs}
             yield feeds, results
 

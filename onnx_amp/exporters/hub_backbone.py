@@ -48,7 +48,10 @@ def without_timm(config: Any) -> dict[str, Any]:
 def require_all_placed(unexpected: Iterable[str]) -> None:
     """A weight with no place means that the two networks are not the same after all."""
     if unplaced := sorted(key for key in unexpected if "backbone" in key and not key.endswith("num_batches_tracked")):
-        raise InputError(f"The backbone is not the ResNet that its config names: it also has {some(unplaced)}.")
+        raise InputError(
+            f"The backbone is not the ResNet that its config names: it also has {some(unplaced)}. "
+            "Export it from Python, or as file.py:function."
+        )
 
 
 def _renames(depths: list[int]) -> dict[str, str]:

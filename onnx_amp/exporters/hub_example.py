@@ -95,4 +95,7 @@ def _from_config(files: HubFiles, config: Any, main_input: str) -> Feeds:
     if main_input == IMAGE_INPUT:
         size = np.broadcast_to(getattr(config, "image_size", 224), 2)
         return {IMAGE_INPUT: random.standard_normal((2, getattr(config, "num_channels", 3), *size), np.float32)}
-    raise InputError(f"{files.location} has no preprocessor_config.json to tell the shape of its input.")
+    raise InputError(
+        f"{files.location} has no preprocessor_config.json to tell the shape of its input. "
+        "Add that file, or export it as file.py:function, with example inputs."
+    )

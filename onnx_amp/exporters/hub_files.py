@@ -54,7 +54,10 @@ class HubFiles:
                 self._download("weights", [pattern], self.commit)
             if files := sorted(self.folder.glob(pattern)):
                 return files
-        raise InputError(f"{self.location} has no weights: neither model.safetensors nor pytorch_model.bin.")
+        raise InputError(
+            f"{self.location} has no weights: neither model.safetensors nor pytorch_model.bin. "
+            "Name a repository or a folder that holds one of them."
+        )
 
     def settings(self, name: str) -> Any:
         """Returns a JSON file's content, or None when there is no such file."""
@@ -115,7 +118,10 @@ class HubFiles:
         except errors.HFValidationError as error:
             raise InputError(f"{name} is not a folder, nor a repository such as 'owner/name'.") from error
         except errors.RevisionNotFoundError as error:
-            raise InputError(f"{name} has no revision '{revision}'.") from error
+            raise InputError(
+                f"{name} has no revision '{revision}'. "
+                "Give --revision one of its branches, tags or commits, or leave it out."
+            ) from error
         except OSError as error:
             response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
             if response is not None and response.status_code in (401, 403, 404):

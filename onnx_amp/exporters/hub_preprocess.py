@@ -186,7 +186,10 @@ class HubPreprocessor:
 
     def _turn(self, text: Text) -> str:
         if not isinstance(text, str):
-            raise InputError(f"The samples are pairs, and the chat template of {self.files.location} takes one text.")
+            raise InputError(
+                f"The samples are pairs, and the chat template of {self.files.location} takes one text. "
+                "Join each pair into one text."
+            )
         with blamed_on_input(f"Cannot apply the chat template of {self.files.location}"):
             turn = [{"role": "user", "content": text}]
             return str(self.processor.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))

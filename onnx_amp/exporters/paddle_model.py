@@ -65,7 +65,9 @@ def trace_architecture(process: PaddleProcess, weights: HubFiles | None, options
     traced = trace_loaded(process, options.updated(input_names=[IMAGE_INPUT], output_names=["logits"]))
     traced.task, traced.revision = "image-classification", weights.commit if weights else None
     if not weights:
-        traced.notes.append("The model is untrained: its weights are Paddle's random initial ones.")
+        traced.notes.append(
+            "The model is untrained: its weights are Paddle's random initial ones. Give --weights for trained ones."
+        )
     return traced
 
 

@@ -20,7 +20,10 @@ def measure_placement(pixels_of: Callable[[Sequence[Any]], NDArray[Any]], size: 
     pillow = import_extra("PIL.Image", "export")
     pixels = pixels_of([pillow.fromarray(np.round(grey).astype(np.uint8)).convert("RGB") for grey in greys])
     if pixels.ndim != 4 or not (pixels[1] > pixels[0]).any():
-        raise InputError("The processor does not keep an image in one piece, so labels cannot follow it.")
+        raise InputError(
+            "The processor does not keep an image in one piece, so labels cannot follow it. "
+            "Leave out the labels, or set the steps yourself in a recipe's [preprocess.image]."
+        )
     black, white, ramp_x, ramp_y = pixels[:, 0].astype(np.float64)
     contrast = white - black  # free of the normalisation, and 0 in the padding
     inside = contrast > contrast.max() / 2

@@ -180,12 +180,15 @@ class TransformersSource(HubSource):
         if fixed := [name for name in options.changed() if name in ("output_names", "dynamic_axes")]:
             raise InputError(f"The option '{fixed[0]}' does not apply to a whole export, which has Optimum's names.")
         if options.exporter == "torchscript":
-            raise InputError("A whole export needs the dynamo exporter.")
+            raise InputError("A whole export needs the dynamo exporter. Leave out --exporter.")
 
     def _prepare(self) -> None:
         config = self.hub.settings("config.json")
         if not isinstance(config, dict):
-            raise InputError(f"{self.hub.location} has no config.json, so it is not a transformers model.")
+            raise InputError(
+                f"{self.hub.location} has no config.json, so it is not a transformers model. "
+                "Export it from Python, or as file.py:function."
+            )
         if "pretrained_cfg" in config and "model_type" not in config:
             raise InputError(f"{self.hub.location} is a timm model. Export it as timm:{self.hub.location}.")
         _import_frameworks("transformers")

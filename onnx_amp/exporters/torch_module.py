@@ -119,7 +119,9 @@ def output_names(flat: FlatModule, options: ExportOptions) -> list[str]:
     own = [f"{name}_out" if name in flat.example else name for name in own]
     names = renamed("output", own, options.output_names)
     if shared := [name for name in names if name in flat.example]:
-        raise InputError(f"'{shared[0]}' names both an input and an output.")
+        raise InputError(
+            f"'{shared[0]}' names both an input and an output. Rename one with --input-names or --output-names."
+        )
     return names
 
 
@@ -149,7 +151,10 @@ def _checked_axes(chosen: DynamicAxes, example: Feeds) -> DynamicAxes:
             if not -len(shape) <= index < len(shape):
                 raise InputError(f"Input '{name}' has {len(shape)} axes, so axis {index} cannot be dynamic.")
             if sizes.setdefault(axis, shape[index]) != shape[index]:
-                raise InputError(f"Axis '{axis}' is both {sizes[axis]} and {shape[index]} in the examples.")
+                raise InputError(
+                    f"Axis '{axis}' is both {sizes[axis]} and {shape[index]} in the examples. "
+                    "Give axes of different sizes different names in --dynamic."
+                )
             axes.setdefault(name, {})[index % len(shape)] = axis
     return axes
 

@@ -33,9 +33,15 @@ def enforce_limits(model: onnx.ModelProto, label: str) -> None:
             for inner_count, inner_levels in inner:
                 count, levels = count + inner_count, max(levels, inner_levels + 1)
             if count > MAX_NODES:
-                raise InputError(f"{label} has more nodes than the limit of {MAX_NODES:,}.")
+                raise InputError(
+                    f"{label} has more nodes than the limit of {MAX_NODES:,}. "
+                    "Split the model, or export its repeated steps as a loop."
+                )
         if depth + levels > MAX_NESTING:
-            raise InputError(f"{label} nests subgraphs or function calls past the limit of {MAX_NESTING}.")
+            raise InputError(
+                f"{label} nests subgraphs or function calls past the limit of {MAX_NESTING}. "
+                "Export it again with fewer levels of If, Loop or functions."
+            )
         return count, levels
 
     measure(model.graph.node, 0)

@@ -54,9 +54,12 @@ def state_links(entries: Sequence[str], outputs: Sequence[TensorSpec], inputs: S
     links = Links.matching(entries, given, taken)
     for output, name in links.pairs:
         if sum(to == name for _, to in links.pairs) > 1:
-            raise InputError(f"--state feeds more than one output to '{name}'.")
+            raise InputError(f"--state feeds more than one output to '{name}'. Give each input one output.")
         if not could_feed(given[output], taken[name]):
-            raise InputError(f"--state: the output {given[output]} does not fit the input {taken[name]}.")
+            raise InputError(
+                f"--state: the output {given[output]} does not fit the input {taken[name]}. "
+                "Pair each output with an input of its own type and shape."
+            )
     return links
 
 

@@ -161,17 +161,26 @@ def _attach_external(tensor: onnx.TensorProto, opened: OpenedModel, model_path: 
     path = real_path(model_path.parent / location)
     # A hub's cache links the model and its data to files that lie side by side elsewhere.
     if not any(path.is_relative_to(home) for home in (real_path(model_path.parent), real_path(model_path).parent)):
-        raise InputError(f"{model_path} names external data outside its own folder: {location}.")
+        raise InputError(
+            f"{model_path} names external data outside its own folder: {location}. "
+            "Save the model again with its weights beside it."
+        )
     if not os.path.isfile(path):
-        raise InputError(f"{model_path} needs the external data file {location}, which is missing.")
+        raise InputError(
+            f"{model_path} needs the external data file {location}, which is missing. Copy it beside the model."
+        )
     if not all(entries.get(key, "0").isdecimal() for key in ("offset", "length")):
-        raise InputError(f"{model_path} gives '{tensor.name}' an external data offset or length that is not valid.")
+        raise InputError(
+            f"{model_path} gives '{tensor.name}' an external data offset or length that is not valid. "
+            "The file is damaged: copy or export it again."
+        )
     offset, size = int(entries.get("offset", 0)), _size(tensor)
     _require_size(tensor, int(entries.get("length", 0)) or size)
     if path.stat().st_size < offset + size:
         raise InputError(
             f"The external data file {path} is too short: it has {path.stat().st_size:,} bytes, "
-            f"and '{tensor.name}' ends at {offset + size:,}."
+            f"and '{tensor.name}' ends at {offset + size:,}. "
+            "Copy or download it again."
         )
     opened.data_files.add(path)
     if size >= STREAMED_BYTES:
@@ -185,13 +194,17 @@ def _size(tensor: onnx.TensorProto) -> int:
     try:
         return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth / 8)
     except (TypeError, ValueError) as error:
-        raise InputError(f"The tensor '{tensor.name}' has an unknown element type, {tensor.data_type}.") from error
+        raise InputError(
+            f"The tensor '{tensor.name}' has an unknown element type, {tensor.data_type}. "
+            "If a newer ONNX wrote it, upgrade the onnx package."
+        ) from error
 
 
 def _require_size(tensor: onnx.TensorProto, stored: int) -> None:
     if stored != _size(tensor):
         raise InputError(
-            f"The tensor '{tensor.name}' is damaged: its shape needs {_size(tensor):,} bytes and it has {stored:,}."
+            f"The tensor '{tensor.name}' is damaged: its shape needs {_size(tensor):,} bytes and it has {stored:,}. "
+            "Copy or export the model again."
         )
 
 
@@ -207,7 +220,10 @@ def _densify(model: onnx.ModelProto, label: str) -> None:
 
     def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
         if math.prod(sparse.dims) > MAX_SPARSE_ELEMENTS:
-            raise InputError(f"{label} has a sparse tensor past the limit of {MAX_SPARSE_ELEMENTS:,} elements.")
+            raise InputError(
+                f"{label} has a sparse tensor past the limit of {MAX_SPARSE_ELEMENTS:,} elements. "
+                "Save it as a dense tensor in external data."
+            )
         values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
         array = np.zeros(sparse.dims, values.dtype)
         array.put(indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, array.shape), values)

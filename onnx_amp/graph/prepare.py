@@ -108,7 +108,10 @@ def _modernise(model: onnx.ModelProto, label: str) -> None:
                 node.domain = "" if node.domain == "ai.onnx" else node.domain
         newest = onnx.defs.onnx_opset_version()
         if not opset.domain and not OLDEST_OPSET <= opset.version <= newest:
-            raise InputError(f"{label} has opset {opset.version}; opsets {OLDEST_OPSET} to {newest} are supported.")
+            raise InputError(
+                f"{label} has opset {opset.version}; opsets {OLDEST_OPSET} to {newest} are supported. "
+                "Export it again at one of those."
+            )
     if model.ir_version < 4:
         # Until IR version 4 every weight had to be listed as an input, though none could be fed.
         weights = {tensor.name for tensor in model.graph.initializer}
@@ -129,6 +132,9 @@ def _restructured(skeleton: Skeleton, label: str) -> Skeleton:
     for graph in all_graphs(model.graph):
         for value in *graph.outputs, *(value for node in graph for value in present_inputs(node)):
             if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
-                raise InputError(f"{label} is not a valid graph: nothing produces the tensor '{value.name}'.")
+                raise InputError(
+                    f"{label} is not a valid graph: nothing produces the tensor '{value.name}'. "
+                    "Export it again, or undo the edit that removed its node."
+                )
     make_names_unique(model)
     return Skeleton.of(model)

@@ -108,7 +108,10 @@ def _external(skeleton: Skeleton, location: str) -> tuple[list[wire.Part], list[
 
 def _fill_placeholders(skeleton: Skeleton, fill: Callable[[onnx.TensorProto], list[wire.Part]]) -> list[wire.Part]:
     if skeleton.proto.ByteSize() > _PROTOBUF_LIMIT:
-        raise InputError("The graph is over protobuf's 2 GB limit even without its large weights.")
+        raise InputError(
+            "The graph is over protobuf's 2 GB limit even without its large weights. "
+            "Split the model, or store its large constants as initializers."
+        )
     content = skeleton.proto.SerializeToString(deterministic=True)
     marker = PLACEHOLDER.encode()
 

@@ -60,7 +60,10 @@ def file_reader(path: Path, offset: int) -> Reader:
         with path.open("rb") as file:
             file.seek(offset + start)
             if file.readinto(data.data) != data.size:
-                raise InputError(f"{path} became shorter while it was being read.")
+                raise InputError(
+                    f"{path} became shorter while it was being read. "
+                    "Wait until whatever writes it has finished, and try again."
+                )
         return data
 
     return read

@@ -30,7 +30,7 @@ def looks_like_scores(pair: Pair, name: str) -> bool:
 class Flips:
     """Measures the largest share of one sample's choices that were clear and changed."""
 
-    def __init__(self, noun: str = "choice") -> None:
+    def __init__(self, noun: str = "prediction") -> None:
         self._noun = noun
         self._choices = self._clear = self._tied = 0
         self._worst: SampleFigure | None = None
@@ -46,8 +46,9 @@ class Flips:
         self._choices, self._clear, self._tied = self._choices + choices, self._clear + clear, self._tied + tied
 
     def figure(self) -> Figure:
-        ties = f", {counted(self._tied, 'near tie')} aside" if self._tied else ""
-        text = f"{self._clear:,} of {counted(self._choices, self._noun)} changed{ties}"
+        ties = f", apart from {counted(self._tied, 'near tie')}" if self._tied else ""
+        some = f"{self._clear:,} of {counted(self._choices, self._noun)} changed"
+        text = (some if self._clear else f"no {self._noun} changed out of {self._choices:,}") + ties
         value = self._worst.value if self._worst else 0.0
         return Figure(value=value, text=f"{text} ({self._example})" if self._example else text, worst=self._worst)
 

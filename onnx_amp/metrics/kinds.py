@@ -12,6 +12,7 @@ from onnx_amp.samples.sample import Sample
 _EMBEDDING = re.compile(r"embed|pool|feat|hidden|(?<![a-z])emb", re.IGNORECASE)
 _SCORES = re.compile(r"logit|prob|class|softmax|score|pred(ictions?|s)?$", re.IGNORECASE)
 _MASK = re.compile(r"seg|mask|logit|label", re.IGNORECASE)
+_COLOURS = 4
 _MORE_THAN_TAGS = 256  # A token classifier has fewer classes than even a vocabulary of bytes.
 _MORE_THAN_HIDDEN = 20_000  # No hidden state is this wide.
 
@@ -50,6 +51,20 @@ def tensor_feeds(sample: Sample) -> list[NDArray[Any]]:
 def token_feeds(sample: Sample) -> list[NDArray[Any]]:
     """Returns the inputs that may hold a row of tokens for each item."""
     return [feed for feed in tensor_feeds(sample) if feed.dtype.kind in "iu" and feed.ndim == 2]
+
+
+def picture_axes(shape: tuple[int, ...], sample: Sample) -> tuple[str, ...]:
+    """Names the axes after the batch, if the output has a picture's few channels or an input's height and width."""
+    if len(shape) != 4 or token_feeds(sample):  # A cache of keys has four axes too.
+        return ()
+    feeds = [feed.shape for feed in tensor_feeds(sample) if feed.ndim == 4]
+    first, last = ("channel", "pixel row", "pixel column"), ("pixel row", "pixel column", "channel")
+    for names, channels, sides in (first, 1, slice(2, 4)), (last, 3, slice(1, 3)):
+        if any(
+            each[sides] == shape[sides] and each[channels] <= _COLOURS < min(each[sides]) for each in [shape, *feeds]
+        ):
+            return names
+    return ()
 
 
 def is_named_as_scores(name: str) -> bool:

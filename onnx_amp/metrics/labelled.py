@@ -106,7 +106,7 @@ def paired_figure(
 ) -> Figure:
     low, high = interval
     text = (
-        f"{percent(scores[0])} to {percent(scores[1])}: {change * 100:+.2f} points "
+        f"{percent(scores[0])} in FP32, {percent(scores[1])} now: {change * 100:+.2f} points "
         f"(95% interval {low * 100:+.2f} to {high * 100:+.2f}; {basis})"
     )
     return Figure(value=change, text=text, worst=worst, reference=scores[0], candidate=scores[1], interval=interval)

@@ -45,7 +45,7 @@ class Limit:
             return f"may drop by {self.bound * 100:.2f} points"
         if self.metric.scale is Scale.TASK_ERROR:
             return f"may rise by {self.bound * 100:.2f} points"
-        scope = " of a sample's" if self.metric is FLIPS else ""
+        scope = " in any one sample" if self.metric is FLIPS else ""
         return f"{'at least' if self.floor else 'limit'} {self.metric.show(self.bound)}{scope}"
 
     def excess(self, figure: Figure) -> float:

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.distance import Compared
+from onnx_amp.metrics.kinds import picture_axes
 from onnx_amp.metrics.moments import Floats, Moments, take_sums
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, SampleFigure
@@ -73,12 +74,14 @@ class Parts:
         """Tells whether the last figure found a part that is all zeros."""
         self._peak = self._within_rows = 0.0
         self._has_tokens, self._last_axis = False, 0
+        self._picture_axes: tuple[str, ...] = ()
 
     def add(self, pair: Pair) -> None:
         shape = pair.shape if len(pair.shape) > 1 else (len(pair.items), pair.width)
         self._variety.add({**pair.sample.feeds, "": pair.reference.reshape(shape)})
         rows = pair.real_rows
         self._has_tokens, self._last_axis = len(shape) == 3 and pair.runs_along_tokens, len(shape) - 1
+        self._picture_axes = picture_axes(shape, pair.sample)
         self._is_a_wave &= math.prod(shape[1:-1]) <= _MOST_TRACKS and shape[-1] >= _SHORTEST_WAVE
         if self._peak <= 1:
             self._peak = float(pair.compared.reference.max())
@@ -145,8 +148,7 @@ class Parts:
 
         def worst(drifts: Floats, name: str) -> PartDrift:
             index = int(drifts.argmax())
-            place = f"{'position' if holds_positions else 'channel'} {index}"
-            place += f" on axis {axis}" * (holds_positions or axis < self._last_axis)
+            place = self._place(axis, index, holds_positions=holds_positions)
             return PartDrift(float(drifts[index]), name.replace("{place}", place), bool(is_wiped[index]))
 
         drifts = error / scale
@@ -155,6 +157,16 @@ class Parts:
         if width <= _FEW and not holds_positions:
             varying = _about_the_mean(channels, channels.error, channels.variation, self._faint)
             yield worst(varying * (is_shown & is_real), "the variation in {place} of {output}")
+
+    def _place(self, axis: int, index: int, *, holds_positions: bool) -> str:
+        """Names a slice of the output as its user would. An axis of unknown meaning is given by its number."""
+        if axis <= len(self._picture_axes):
+            return f"{self._picture_axes[axis - 1]} {index}"
+        if self._has_tokens and axis == 1:
+            return f"token {index}"
+        if axis == self._last_axis <= 2 and not holds_positions:
+            return f"channel {index}"
+        return f"{'position' if holds_positions or axis > 1 else 'channel'} {index} on axis {axis}"
 
     def _without_offsets(self, sizes: Floats) -> Floats:
         """Returns each channel's size without the offset that all of them share.

@@ -168,7 +168,7 @@ class Tally:
     ) -> tuple[OutputResult, list[JudgedCheck], list[str]]:
         """Returns the figures, the checks and the notes. `flips` comes from the task that claims this output."""
         if self._reference_nans and self._reference_nans == self._seen and not self.fault:
-            self._incomparable = "the reference model gives only NaN on these samples"
+            self._incomparable = "the FP32 model gives only NaN on these samples"
         figures, unmeasured = self._figures()
         if not self._shows_choices and FLIPS.name in figures and not figures[FLIPS.name].value:
             del figures[FLIPS.name]
@@ -250,13 +250,13 @@ class Tally:
     def _caveats(self, figures: dict[str, Figure], unmeasured: dict[str, str]) -> Iterator[str]:
         if self._reference_nans:
             nans = counted(self._reference_nans, "NaN")
-            yield f"The reference model itself gives {nans} in '{self.name}', which are not compared."
+            yield f"The FP32 model itself gives {nans} in '{self.name}', which are not compared."
         elif not self.fault and self._seen and not self.compared:
             yield f"No value of '{self.name}' was compared: each is masked, infinite or has no counterpart."
         elif not self.fault and not self._seen:
             yield f"'{self.name}' is empty in every sample, so only its shape was compared."
         elif not self.fault and isinstance(self._main, Drift) and self._main.elements and not self._main.reference:
-            yield f"The reference's '{self.name}' is all zeros, so its drift is the RMS error itself."
+            yield f"The FP32 model's '{self.name}' is all zeros, so its drift is the RMS error itself."
         if ACCURACY.name in unmeasured:
             yield f"Accuracy of '{self.name}' was not measured: {unmeasured[ACCURACY.name]}."
         accuracy = figures.get(ACCURACY.name)
@@ -264,7 +264,7 @@ class Tally:
             yield f"Accuracy of '{self.name}' is in doubt: {accuracy.doubt}."
         elif accuracy and accuracy.reference is not None and accuracy.reference < _DOUBTFUL_ACCURACY:
             yield (
-                f"The reference model itself gets only {percent(accuracy.reference)} right. "
+                f"The FP32 model itself gets only {percent(accuracy.reference)} right. "
                 "Check that the labels are numbered as its classes are, from 0."
             )
 

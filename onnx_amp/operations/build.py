@@ -258,12 +258,18 @@ def builder_identity(flavor: Flavor) -> dict[str, str]:
 def _part_of(plan: Plan, graph: str, model: ir.Model) -> Plan:
     part = plan.part(graph)
     if plan.nodes and not part.nodes:
-        raise InputError(f"The plan is for another model: it has no node of {graph}.")
+        raise InputError(
+            f"The plan is for another model: it has no node of {graph}. "
+            "Give the plan that --save-plan wrote when this model was converted."
+        )
     ops = {node.name: op_of(node) for node in model.graph.all_nodes()}
     # Conversion may drop a Cast or a Constant, so a few nodes may be missing from the right model.
     missing = [name for name, decision in part.nodes.items() if ops.get(name) != decision.op]
     if len(missing) > len(part.nodes) / 2:
-        raise InputError(f"The plan is for another model: this one has no node {missing[0]!r}, among others.")
+        raise InputError(
+            f"The plan is for another model: this one has no node {missing[0]!r}, among others. "
+            "Give the plan that --save-plan wrote when this model was converted."
+        )
     return part
 
 

@@ -131,7 +131,10 @@ def convert(
         driver = choose_driver(source, {name: each.model for name, each in source.prepared.items()}, options.state)
     report = Report(command="convert", model=source.label, files=model_entries(source=source))
     if source.variants:
-        report.warnings.append(f"Other versions of its graphs were left out: {some(source.variants, 8)}.")
+        report.warnings.append(
+            f"Other versions of its graphs were left out: {some(source.variants, 8)}. "
+            "To convert one of them, name its file."
+        )
     samples = None if data is None else samples_for(driver, data)
     if samples and rules.scheme and not replayed:
         refuse_noise(samples, rules.scheme.bits)
@@ -182,7 +185,7 @@ def check_convert_options(options: ConvertOptions, *, has_samples: bool) -> tupl
         raise InputError(f"{', '.join(others)} and {last} need samples to measure on: give --data.")
     if policy.precision.scheme and not (has_samples or replayed):
         raise InputError(
-            f"--precision {policy.precision} needs samples, to find its scales and what to leave: give --data."
+            f"--precision {policy.precision} needs samples, to measure each layer's range and error: give --data."
         )
     budget = Budget.parse(policy.precision, max_drift=options.max_drift, metric=options.metric, stress=options.stress)
     return policy, replayed, budget
@@ -265,9 +268,15 @@ def _rewrite(conversion: Conversion, plan: Plan, measured: Mapping[str, Ranges],
         report.proof = Proof.joined(proofs)
         report.checks.append(report.proof.check)
         if summary.macs and not summary.low_macs and not plan.weights_only:
-            report.warnings.append("No multiply-accumulate is 16-bit, so this model will be no faster than FP32.")
+            report.warnings.append(
+                "No matrix product or convolution is 16-bit, so this model will be no faster than FP32. "
+                "--verbose says why each node stayed FP32."
+            )
         elif plan.scheme and not plan.scheme.is_for_weights and not summary.eight_bit_macs:
-            report.warnings.append("No multiply-accumulate is 8-bit, so this model will be no faster than FP16.")
+            report.warnings.append(
+                "No matrix product or convolution is 8-bit, so this model will be no faster than FP16. "
+                "Use --precision fp16, or allow more error with --max-drift."
+            )
     return skeletons
 
 

@@ -84,7 +84,10 @@ def export(
         protect(DataOption(data=data), writes=with_data(output))
         label, found, inputs = type(source).__name__, ModuleSource(source, example_inputs), None
     if data is not None and isinstance(found, OnnxSource):
-        raise InputError(f"--data checks an export against its framework, and {label} is ONNX already.")
+        raise InputError(
+            f"--data checks an export against its framework, and {label} is ONNX already. "
+            "Leave out --data here, and give it to convert."
+        )
     samples = None if data is None else UserSamples(data, inputs)
     graphs: dict[str, ir.Model] = {}
     if options.whole and isinstance(found, TransformersSource):

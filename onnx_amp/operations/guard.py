@@ -38,7 +38,10 @@ def protect(
         others = [] if Path(path) == STANDARD_OUTPUT else [other for other, _ in outputs[:index]]
         others += reserved if index >= len(writes) else []
         if other := next((other for other in others if same_file(path, other)), None):
-            raise InputError(f"Writing {path} would overwrite {other}, which is another output of this run.")
+            raise InputError(
+                f"Writing {path} would overwrite {other}, which is another output of this run. "
+                "Give each output a name of its own."
+            )
 
     at_risk = {_identity(path): (path, replaces) for path, replaces in outputs if os.path.isfile(path)}
     if not at_risk:  # so the inputs, which may be a large folder, need not be listed
@@ -47,7 +50,10 @@ def protect(
     for name, other in *inputs, *(entry for table in options for entry in _files_read(table)):
         path, replaces = at_risk.get(_identity(other), ("", name))
         if path and replaces != name:
-            raise InputError(f"Writing {path} would overwrite {other}, which is an input of this run.")
+            raise InputError(
+                f"Writing {path} would overwrite {other}, which is an input of this run. "
+                "Choose another name for the output."
+            )
 
 
 def inputs_among(paths: Iterable[Path], options: Options, reads: Iterable[StrPath]) -> set[Path]:

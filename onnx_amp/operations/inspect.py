@@ -30,7 +30,10 @@ def inspect(model: ModelSource, *, plan: Plan | StrPath | None = None, input_ran
         kept = {name: decision.op for name, decision in reasons.nodes.items() if not decision.dropped}
         lasting = (name for name, op in kept.items() if op not in CAST_OPS | {"Constant"})
         if missing := next((name for name in lasting if name not in names), None):
-            raise InputError(f"The plan is not for {describe(model)}, which has no node '{missing}'.")
+            raise InputError(
+                f"The plan is not for {describe(model)}, which has no node '{missing}'. "
+                "Give the plan that --save-plan wrote when it was converted."
+            )
     report = Report(
         command="inspect",
         model=describe(model),

@@ -100,7 +100,10 @@ def validate(
         report.files |= model_entries(model=converted)
         precision = _examine(source, converted, driver.links, report)
     if any(low_precision_of(each) is not Precision.FP32 for each in models.values()):
-        report.warnings.append(f"The reference, {source.label}, has 16-bit tensors itself. It was widened to FP32.")
+        report.warnings.append(
+            f"The reference, {source.label}, has 16-bit tensors itself. It was widened to FP32. "
+            "If you have the FP32 original, give that first."
+        )
 
     aimed_at = next(filter(None, (quantised_in(each.model) for each in mixed.values())), precision or Precision.FP16)
     if any(quantised_in(each) is aimed_at for each in models.values()):  # Then the candidate's few bits add no error.

@@ -66,7 +66,7 @@ def _skip(stages: Stages, stage: Stage, error: OnnxAmpError) -> None:
     is_needless = stages.needs_no_engine and stage is not Stage.VALIDATE_ENGINE
     if stage in job.pipeline.optional or (waivable and job.options.allow_emulated) or is_needless or report.stop:
         return
-    waiver = " To go ahead on the emulator's word, give --allow-emulated." if waivable else ""
+    waiver = " To accept the CPU's emulation instead, give --allow-emulated." if waivable else ""
     message = f"The required stage '{stage}' did not run: {reason}.{waiver}"
     report.stop = Stop(message=message, exit_status=error.exit_status)
 
@@ -92,5 +92,7 @@ def _compare(stages: Stages, earlier: Report) -> None:
     if earlier.model != report.model:
         report.warnings.append(f"The report given to --compare is of '{earlier.model}', not '{report.model}'.")
     if not report.stop and all(check.status is Status.NOT_RUN for check in checks):
-        message = "The report given to --compare shares no figure with this run."
+        message = (
+            "The report given to --compare shares no figure with this run. Give one of the same model and samples."
+        )
         report.stop = Stop(message=message, exit_status=InputError.exit_status)

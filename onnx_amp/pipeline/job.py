@@ -35,7 +35,10 @@ class Job:
         self.pipeline = load_pipeline(find_pipeline(asked.pipeline))
         validates = Stage.VALIDATE in self.pipeline.stages
         if asked.data is not None and not validates:
-            raise InputError(f"The pipeline {asked.pipeline} has no 'validate' stage, so it takes no samples.")
+            raise InputError(
+                f"The pipeline {asked.pipeline} has no 'validate' stage, so it takes no samples. "
+                "Leave out --data, or add that stage."
+            )
         require_data(asked.data)
         self.has_samples = validates and (asked.data is not None or self.recipe.data is not None)
 

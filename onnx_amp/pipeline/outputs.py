@@ -77,7 +77,9 @@ class RunOutputs:
                     remove_earlier([*owned, *(path for _, path in asked)])
                     raise
                 if out is None and folder.path != origin.usual_folder:
-                    self._warnings.append(f"{origin.usual_folder} is another model's, so this one has {folder.path}.")
+                    self._warnings.append(
+                        f"{origin.usual_folder} holds another model's outputs, so this run wrote to {folder.path}."
+                    )
                 yield self
                 return
 
@@ -231,7 +233,9 @@ class RunOutputs:
         names = (Path(f"{aside}{count or ''}") for count in itertools.count())
         kept = next(name for name in names if not os.path.lexists(name))
         self._staging.set_aside(*(str(each.relative_to(self.folder.path)) for each in (path, kept)))
-        self._warnings.append(f"{path} is not as a run left it, so it was kept as {kept if in_model else kept.name}.")
+        self._warnings.append(
+            f"{path} was edited after the last run, so it was kept as {kept if in_model else kept.name}."
+        )
 
     def _drop_unapproved(self, report: Report) -> None:
         """A stage lists its files when it has finished, so those of a stage that was cut short are dropped too."""

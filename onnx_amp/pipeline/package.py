@@ -122,7 +122,10 @@ def package(
     """
     parts, shared = _parts(report, were_run), _preprocessing(report, preprocessor)
     if len({_name(report.model, part.graph) for part in parts}) < len(parts):
-        raise InputError("Two graphs would have one name in Triton, which takes only letters, digits and _.-")
+        raise InputError(
+            "Two graphs would have one name in Triton, which takes only letters, digits and '_.-'. "
+            "Rename one of their files."
+        )
     configs = [_config(report, part, samples) for part in parts]
     files, told = [], defaultdict(list)
     for part, config in zip(parts, configs, strict=True):

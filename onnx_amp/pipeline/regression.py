@@ -19,7 +19,10 @@ _FP32_NOISE = 1e-6  # FP32 kernels on two CPUs differ by about this, so a smalle
 def load_earlier(path: StrPath) -> Report:
     earlier = Report.load(path)
     if not (earlier.summary or earlier.validation):
-        raise InputError(f"{path} has no figures to compare with: its run converted and validated nothing.")
+        raise InputError(
+            f"{path} has no figures to compare with: its run converted and validated nothing. "
+            "Give --compare the report of a run that passed."
+        )
     return earlier
 
 

@@ -33,7 +33,10 @@ def model_name(name: str) -> str:
 def port_of(spec: TensorSpec, inferred: Sequence[int] | None = None) -> Port:
     """The ONNX Runtime backend refuses an output whose dims are not exactly those that it has `inferred`."""
     if not spec.is_tensor or spec.dtype is None or spec.shape is None:
-        raise InputError(f"Triton serves only tensors of a declared type and rank, and '{spec.name}' is not one.")
+        raise InputError(
+            f"Triton serves only tensors of a declared type and rank, and '{spec.name}' is not one. "
+            "Export the model with a typed tensor in its place."
+        )
     shape = list(inferred or ()) or [dim if isinstance(dim, int) else -1 for dim in spec.shape]
     return Port(name=spec.name, dtype=spec.dtype.name, shape=shape)
 
@@ -60,9 +63,14 @@ def onnx_settings(serving: Serving) -> str:
 
 def _fields(port: Port, *, batched: bool) -> Iterator[str]:
     if port.dtype not in _TYPES:
-        raise InputError(f"Triton has no type for '{port.name}', which is {port.dtype}.")
+        raise InputError(
+            f"Triton has no type for '{port.name}', which is {port.dtype}. Cast it to a common type in the model."
+        )
     if 0 in port.shape:
-        raise InputError(f"Triton cannot serve '{port.name}', which has a dimension of 0.")
+        raise InputError(
+            f"Triton cannot serve '{port.name}', which has a dimension of 0. "
+            "Make that axis dynamic, or remove the tensor from the inputs and outputs."
+        )
     dims = port.shape[1:] if batched else port.shape
     yield f"name: {_quoted(port.name)}"
     yield f"data_type: {_TYPES[port.dtype]}"

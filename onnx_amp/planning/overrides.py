@@ -104,5 +104,8 @@ def _resolve(
                 raise InputError(f"{override.flag} matches nothing in the model.{near_names(pattern, named)}")
             for node in (node for name in matches for node in named[name]):
                 if found.setdefault(node, override).low != override.low:
-                    raise InputError(f"{override.flag} contradicts {found[node].flag}: both match '{node.name}'.")
+                    raise InputError(
+                        f"{override.flag} contradicts {found[node].flag}: both match '{node.name}'. "
+                        "Narrow one of the two patterns."
+                    )
     return found

@@ -235,7 +235,7 @@ class Planner:
             elif level is Level.O2 and op != "Identity":
                 self._decide(node, self._low, Rule.LIST, "level O2 lowers all that is legal and not sensitive")
             elif op not in following:
-                self._decide(node, FP32, Rule.PROPAGATION, "on no list")
+                self._decide(node, FP32, Rule.PROPAGATION, "this op type is not known to gain from 16 bits")
 
 
 def runs_low(node: ir.Node, decision: Decision) -> bool:

@@ -29,7 +29,7 @@ class Propagation:
         self._keep_residual_streams()
         self._lower_between_low_nodes()
         self._lower_lossless_neighbours()
-        self._decide(self._flow.nodes, Precision.FP32, "it does not lie between 16-bit nodes")
+        self._decide(self._flow.nodes, Precision.FP32, f"{self._precision.name} here would only add casts")
 
     def _keep_activations_whole(self) -> None:
         """An activation written out around an FP32 Pow, as GELU is with x**3, stays FP32 from end to end.

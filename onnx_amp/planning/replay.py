@@ -24,7 +24,9 @@ def adopt(plan: Plan, flow: Dataflow) -> tuple[Plan, list[str]]:
     if unknown := [name for name in plan.nodes if name not in nodes]:
         raise InputError(f"The plan names a node that the model lacks: '{unknown[0]}'.{near_names(unknown[0], nodes)}")
     if missing := [name for name in nodes if name not in plan.nodes]:
-        raise InputError(f"The plan has no entry for the node '{missing[0]}'.")
+        raise InputError(
+            f"The plan has no entry for the node '{missing[0]}'. Make a plan for this model with --save-plan."
+        )
     decisions = {nodes[name]: decision for name, decision in plan.nodes.items()}
     warnings = _widen_what_the_target_lacks(decisions, plan, flow)
     dropped = {node for node, decision in decisions.items() if decision.dropped}
@@ -53,7 +55,10 @@ def adopt(plan: Plan, flow: Dataflow) -> tuple[Plan, list[str]]:
         elif decision.precision and decision.is_low and not (plan.weights_only and op in MAC_OPS):
             why = obstacle(node, flow.model, decision.precision, plan.target)
         if why := why or fault_in(node, decision, plan):
-            raise InputError(f"The plan's entry for '{node.name}' cannot be applied: {why}.")
+            raise InputError(
+                f"The plan's entry for '{node.name}' cannot be applied: {why}. "
+                "Correct that entry, or make a new plan with --save-plan."
+            )
     add_guards(flow, decisions, plan)
     return plan.model_copy(update={"nodes": {name: decisions[node] for name, node in nodes.items()}}), warnings
 

@@ -1,7 +1,7 @@
 """Shows what was measured: drift, the baseline's row, and the diagnosis."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from onnx_amp.checks import Status
 from onnx_amp.graph.summary import Summary
@@ -18,6 +18,7 @@ _NODES_SHOWN = 6
 _PEAKS_SHOWN = 3
 _CONTEXT = 20  # This many characters are shown before the place where two texts part.
 _TOLD_BY_CHECKS = PARTS.name, FLIPS.name  # Their figures are sentences.
+_ROUTINE_NOTE = "Emulation rounds "  # The explanation of "emulated" says as much as the note that begins so.
 _BASELINE = "onnxconverter-common"
 
 
@@ -25,7 +26,7 @@ def drift(report: Report) -> Iterator[Block]:
     if not (validation := report.validation):
         return
     outputs = _outputs_to_show(validation)
-    rows = [(output.name, _figures(output)) for output in outputs]
+    rows = [(output.name, _figures(output, _checked(validation, output.name))) for output in outputs]
     yield Table(("Output", "Against FP32"), rows, self_evident=True)
     if hidden := len(validation.outputs) - len(outputs):
         yield f"{counted(hidden, 'more output')}, with less drift."
@@ -48,12 +49,14 @@ def _outputs_to_show(validation: Validation) -> list[OutputResult]:
     return [each for each in outputs if each.name in leading] + others[:_WORST_OUTPUTS_SHOWN]
 
 
-def task_figures(report: Report) -> Iterator[Block]:
-    if found := report.validation and report.validation.task:
-        role = "Its limits replace the elementwise ones" if found.replaces_limits else "The elementwise limits stay"
-        yield f"{found.name}, from {' and '.join(found.outputs)}: {found.assumed}. {role}."
-        yield metric_table(found)
-        if report.validation and report.validation.steps:
+def task_figures(report: Report, *, every_figure: bool = False) -> Iterator[Block]:
+    """Says how the outputs were read, and gives the task's figures: all, or those that no check gives."""
+    if (validation := report.validation) and (found := validation.task):
+        role = " The verdict rests on this task's checks, and not on drift." * found.replaces_limits
+        yield f"{found.name}, from {' and '.join(found.outputs)}: {found.assumed}.{role}"
+        if (table := metric_table(found, () if every_figure else _checked(validation, found.outputs[0]))).rows:
+            yield table
+        if validation.steps:
             yield from (_changed_text(each) for each in found.examples if {w.model for w in each.words} - {"both"})
 
 
@@ -65,14 +68,14 @@ def _changed_text(example: ShownSample) -> str:
     shared = next((n for n, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)))
     start = max(shared - _CONTEXT, 0)
     reference, candidate = (f"{'...' * (start > 0)}{side[start : start + 3 * _CONTEXT]}" for side in sides)
-    return f"{example.sample}: {example.caption}. FP32 has '{reference}', and the candidate '{candidate}'."
+    return f"{example.sample}: {example.caption}. FP32 has '{reference}', and the converted model '{candidate}'."
 
 
 def provenance(report: Report) -> Iterator[str]:
     """Says who measured the drift, on what, and how far to trust it."""
     if not (validation := report.validation):
         return
-    yield f"Runtime: {validation.runtime}. Data: {validation.data}, {counted(validation.samples, 'run')}."
+    yield f"Runtime: {validation.runtime}. Data: {validation.data}, in {counted(validation.samples, 'batch')}."
     if measured := [result for result in validation.stress if not math.isnan(result.drift)]:
         yield f"Drift on stress inputs: {', '.join(f'{each.name} {number(each.drift)}' for each in measured)}."
     if sums := validation.low_sums:
@@ -80,23 +83,34 @@ def provenance(report: Report) -> Iterator[str]:
     if predicted := report.prediction:
         worst = f", or {number(predicted.low_sums.drift)} with FP16 accumulators" if predicted.low_sums else ""
         yield f"The emulator predicted a drift of {number(predicted.drift)}{worst}."
-    notes = [note for note in validation.notes if note not in report.warnings]
+    yield from (note for note in validation.notes if note not in report.warnings)
     if validation.weak_evidence:
-        notes.append("Weak evidence: the inputs are synthetic, so real ones may drift more.")
-    yield from notes
+        yield "Weak evidence: the inputs are synthetic, so real ones may drift more."
 
 
-def _figures(output: OutputResult) -> str:
-    parts = [f"{name} {figure.text}" for name, figure in output.metrics.items() if name not in _TOLD_BY_CHECKS]
+def caveats(report: Report) -> Iterator[str]:
+    """Yields the notes of the export and of the validation that may change how a verdict is read."""
+    notes = (note for part in (report.export, report.validation) if part for note in part.notes)
+    return (note for note in notes if note not in report.warnings and not note.startswith(_ROUTINE_NOTE))
+
+
+def _checked(validation: Validation, output: str) -> set[str]:
+    """Returns the metrics of an output whose figures the table of checks gives already."""
+    return {check.name.removesuffix(f" of {output}") for check in validation.checks if check.value is not None}
+
+
+def _figures(output: OutputResult, checked: set[str]) -> str:
+    told = {*checked, *_TOLD_BY_CHECKS} - {"drift", "mismatch"}
+    parts = [f"{name} {figure.text}" for name, figure in output.metrics.items() if name not in told]
     if output.new_nans or output.new_infinities:
         parts.append(f"{output.new_nans:,} new NaN, {output.new_infinities:,} new infinite")
     return ", ".join(parts)
 
 
-def metric_table(output: OutputResult | TaskResult) -> Table:
+def metric_table(output: OutputResult | TaskResult, left_out: Collection[str] = ()) -> Table:
     return Table(
         ("Metric", "Value"),
-        [(name, figure.text) for name, figure in output.metrics.items()],
+        [(name, figure.text) for name, figure in output.metrics.items() if name not in left_out],
         self_evident=isinstance(output, TaskResult),
     )
 
@@ -154,13 +168,13 @@ def diagnosis(report: Report) -> Iterator[Block]:
     if not (traced := report.diagnosis):
         return
     if first := traced.first:
-        rows = [("first at", f"{first.node} ({first.op}), tensor {first.tensor}")]
-        rows += [(first.kind, first.cause), ("remedy", first.remedy)]
+        rows = [("starts at", f"{first.node} ({first.op}), tensor {first.tensor}")]
+        rows += [("cause", first.cause), ("remedy", first.remedy)]
         yield Table(("Finding", "Detail"), rows, self_evident=True)
     else:
         yield "No tensor overflows, vanishes or loses its accuracy."
     if overflows := traced.overflows[:_NODES_SHOWN]:
-        yield "These products overflow in their own right. Converting with --data rescales them."
+        yield "These products would overflow too, even with that mended. Converting with --data rescales them."
         yield Table(("Reaches", "Op", "Node"), [(number(o.peak), o.op, o.node) for o in overflows], figures=(0,))
     if worst := traced.worst[:_NODES_SHOWN]:
         nodes = [
@@ -173,5 +187,7 @@ def diagnosis(report: Report) -> Iterator[Block]:
             )
             for node in worst
         ]
-        yield Table(("Part of the drift, predicted", "Adds", "Drift", "Op", "Node"), nodes, figures=(0, 1, 2))
+        yield Table(
+            ("Predicted share of the error", "Drift it adds", "Drift after it", "Op", "Node"), nodes, figures=(0, 1, 2)
+        )
     yield f"Runtime: {traced.runtime}. Traced sample: {traced.sample}."

@@ -24,6 +24,13 @@ def since_earlier(report: Report, *, every_figure: bool = False) -> Iterator[Blo
         )
 
 
+def changed_parts(report: Report) -> Iterator[Block]:
+    """Yields the parts that are not known to be the same as in the earlier run."""
+    if report.changes:
+        parts = [" ".join(_part_row(part)) for part in report.changes.parts if part.changed is not False]
+        yield f"Since the earlier run: {'; '.join(parts) or 'nothing that went into it changed'}."
+
+
 def _part_row(part: PartChange) -> tuple[str, str]:
     return part.name, ": ".join(filter(None, (_STATES[part.changed], part.detail)))
 

@@ -1,16 +1,21 @@
-"""States the verdict in a word and a sentence."""
+"""States the verdict in a word, and says in a few sentences whether the model may be shipped and on what evidence."""
 
+import math
 from typing import NamedTuple
 
-from onnx_amp.analysis.proof import OVERFLOW_CHECK, Proof
-from onnx_amp.checks import Status
+from onnx_amp.analysis.proof import OVERFLOW_CHECK
+from onnx_amp.checks import Check, Status
 from onnx_amp.metrics.result import Validation
 from onnx_amp.reports.report import Report, Verdict
-from onnx_amp.text import counted, number, percent
+from onnx_amp.text import counted, number
 
-_WORTH_EIGHT_BITS = 0.5  # Whole models gain 1.3 to 1.9 times, so with less there is little left to pay for the borders.
-_MOST = 0.5
-_CONFIDENCE = 0.95
+# These metrics can stand for a whole task. Scores against labels come first, and then those against FP32's answers.
+_LEADING = (
+    *("accuracy", "map", "miou", "wer", "cer", "few-shot", "recall", "f1", "exact-match", "ndcg"),
+    *("f1-vs-fp32", "exact-match-vs-fp32", "ndcg-vs-fp32", "map-vs-fp32", "iou", "psnr", "same-token", "word-error"),
+    *("neighbours", "mean-cosine", "answers-changed", "clear-answers", "clear-flips", "mismatch"),
+)
+_SENTENCES = "answers-changed", "clear-flips"  # Their figures say what they count.
 
 
 class Headline(NamedTuple):
@@ -20,88 +25,89 @@ class Headline(NamedTuple):
 
 def headline(report: Report) -> Headline | None:
     """Returns the headline, or None for a command that only looks and found nothing to say."""
-    verdict = _verdict(report)
-    if verdict and any(search.timed_out for search in report.searches):
-        verdict = verdict._replace(sentence=f"{verdict.sentence} The search was cut short by --time-limit.")
-    if not (report.export and report.export.left_out):
-        return verdict
-    # Whatever the verdict, it is not about the whole of the model that the user named.
-    word, sentence = verdict or Headline("Done", "")
-    hint = " Use --whole to export all of it." if report.export.is_encoder_alone else ""
-    return Headline(word, f"{sentence} The export leaves out {report.export.left_out}.{hint}".lstrip())
+    word, *sentences = _verdict(report)
+    if any(search.timed_out for search in report.searches):
+        sentences.append("The search was cut short by --time-limit.")
+    if report.export and report.export.left_out:  # The verdict is not about the whole of the model that was named.
+        hint = " Use --whole to export all of it." if report.export.is_encoder_alone else ""
+        sentences.append(f"The export leaves out {report.export.left_out}.{hint}")
+    return Headline(word, sentence) if (sentence := " ".join(filter(None, sentences))) else None
 
 
-def _verdict(report: Report) -> Headline | None:
-    passed, overflow = report.checks_that(Status.PASSED), _overflow(report.proof)
-    skipped = [check for check in report.checks_that(Status.NOT_RUN) if check.name != OVERFLOW_CHECK]
-    not_run = f" Not run: {', '.join(check.name for check in skipped)}." if skipped else ""
+def detail_of(check: Check, report: Report) -> str:
+    """Returns a check's detail as it is shown. It names its runtime only if the verdict line names another."""
+    if report.validation is None:
+        return check.detail
+    is_unproved = check.name == OVERFLOW_CHECK and check.status is Status.NOT_RUN
+    return "tested on the samples only; " * is_unproved + check.detail.replace(f" ({report.validation.runtime})", "")
+
+
+def task_figure(validation: Validation) -> tuple[str, str]:
+    """Returns the name that a check on the task's own figure has, and that figure in words. Both may be empty.
+
+    A labelled score that the user has limited comes first. One that may mean nothing is never chosen.
+    """
+    checked = {check.name for check in validation.checks}
+    ranked: dict[tuple[bool, int], list[tuple[str, str, str]]] = {}
+    for metric, output, figure in validation.figures():
+        if (kind := metric.partition("(")[0]) in _LEADING and not figure.doubt:
+            name, text = f"{metric} of {output}", figure.text if kind in _SENTENCES else f"{metric} {figure.text}"
+            rank = figure.candidate is None or name not in checked, _LEADING.index(kind)
+            ranked.setdefault(rank, []).append((name, output, text))
+    (name, output, text), *others = ranked[min(ranked)] if ranked else [("", "", "")]
+    return name, f"in {output}, {text}" if others else text  # One output's figure must not pass for all of theirs.
+
+
+def _verdict(report: Report) -> list[str]:
+    """Returns the verdict's word, and then its sentences."""
+    skipped = [check.name for check in report.checks_that(Status.NOT_RUN) if check.name != OVERFLOW_CHECK]
+    not_run = f"Not run: {', '.join(skipped)}." if skipped else ""
+    proof, validation = report.proof, report.validation
+    overflow = f"Overflow is {'not ruled out for every input' if proof.first else proof.claim}." if proof else ""
     if failed := report.checks_that(Status.FAILED):
-        # The second check often says where: in which channel, or on which sample.
-        told = " ".join(f"{check.name}: {check.detail.rstrip('.')}." for check in failed[:2])
-        others = f" And {counted(len(failed) - 2, 'more failed check')}." if failed[2:] else ""
-        return Headline("Failed", f"{told}{others}")
+        first = f"{failed[0].name}: {detail_of(failed[0], report).rstrip('.')}."
+        others = f"And {counted(len(failed) - 1, 'more failed check')}." if failed[1:] else ""
+        return ["Failed", "Do not ship it.", first, others, _measured(report)]
     if report.stop:
-        return Headline("Blocked", report.stop.message)
-    if report.verdict is Verdict.PASSED:
-        measured = f"{_drift(report.validation)}{_reach(report)}{_little_gained(report)}"
-        return Headline("Passed", f"{counted(len(passed), 'check')} passed.{measured}{overflow}{not_run}")
+        return ["Blocked", report.stop.message, _measured(report)]
+    is_passed = report.verdict is Verdict.PASSED
+    if validation and is_passed:
+        return ["Passed", _permission(report.command, validation), _measured(report), not_run]
     if report.command in ("convert", "run"):
-        return Headline("Not validated", f"Drift was not measured. Give sample inputs with --data.{overflow}")
-    return Headline("Done", f"{overflow}{not_run}".strip()) if overflow or not_run else None
+        return ["Not validated", "Do not ship it yet: with no samples, its accuracy was not measured.", overflow]
+    built = "The engine was built. Do not ship it yet: build does not measure accuracy." * (report.command == "build")
+    passed = f"{counted(len(report.checks_that(Status.PASSED)), 'check')} passed." * is_passed
+    return ["Passed" if is_passed else "Done", built or passed, overflow, not_run]
 
 
-def _little_gained(report: Report) -> str:
-    if not ((summary := report.summary) and summary.macs):
+def _permission(command: str, validation: Validation) -> str:
+    """Says whether a model that passed may be shipped. It claims no more than was limited, checked and run."""
+    if not any(check.limit is not None and check.limit < math.inf for check in validation.checks):
+        return "Nothing broke, but no limit was set on the error, so judge the figures yourself."
+    if validation.weak_evidence:
+        return "Within budget, but on synthetic inputs: try real ones before you ship it."
+    if any(check.status is Status.NOT_RUN for check in validation.checks):
+        return "Within budget, but only partly checked: see what was not run before you ship it."
+    if validation.warnings:
+        return f"Within budget, with {counted(len(validation.warnings), 'warning')} to read before you ship it."
+    if command == "diagnose":  # It makes fewer checks than validate does.
+        return "Within budget."
+    return f"Accurate enough to ship{', as far as the CPU can show' * validation.emulated}."
+
+
+def _measured(report: Report) -> str:
+    """Gives the task's figure and the drift, and says on what and by what they were measured."""
+    if (validation := report.validation) is None:
         return ""
-    if report.search and not summary.low_macs:
-        return " The search had to keep every layer in FP32."
-    if report.plan and (scheme := report.plan.scheme) and scheme.is_for_weights:
-        packed = summary.share_in(scheme)
-        return f" Only {percent(packed)} of the work reads {scheme.bits}-bit weights." if packed < _MOST else ""
-    is_asked_for = summary.eight_bit or (report.plan and report.plan.scheme)
-    if not is_asked_for or summary.eight_bit_share >= _WORTH_EIGHT_BITS:
-        return ""
-    share = f" Only {percent(summary.eight_bit_share)} of the work is in 8 bits, so FP16 is the better choice."
-    is_by_drift = (
-        report.quantising
-        and report.quantising.search.kept
-        and report.validation
-        and not report.validation.is_judged_by_task
-    )
-    return f"{share} Drift decided that; a --task with no --max-drift may allow more." if is_by_drift else share
-
-
-def _reach(report: Report) -> str:
-    """The error of 8 bits depends on the input far more than that of 16, so a rare input may well be the worst."""
-    validation, summary = report.validation, report.summary
-    if not (validation and validation.items and summary and (summary.eight_bit or report.quantising)):
-        return ""
-    rarest = 1 - (1 - _CONFIDENCE) ** (1 / validation.items)
-    return f" So many samples show the usual error, but can miss one that strikes under {percent(rarest)} of inputs."
-
-
-def _overflow(proof: Proof | None) -> str:
-    if proof is None:
-        return ""
-    return f" Overflow is {'not ruled out for every input' if proof.first else proof.claim}."
-
-
-def _drift(validation: Validation | None) -> str:
-    if validation is None:
-        return ""
-    budget, task, runtime = validation.drift_limit, validation.task, validation.runtime
+    budget, task = validation.drift_limit, validation.task
+    name, figure = task_figure(validation)
+    failed = [check.name for check in report.checks_that(Status.FAILED)]  # Those give their own figures.
+    figures = [figure] if figure and name not in failed else []
     if task and task.replaces_limits:
-        measured = f"Judged as {task.name}, at a drift of {number(validation.drift)} ({runtime})"
-    elif budget is None:
-        measured = f"Runtime: {runtime}"
-    else:
-        measured = f"Drift {number(validation.drift)}, budget {number(budget)} ({runtime})"
-    return f" {measured}, on {_evidence(validation)}."
-
-
-def _evidence(validation: Validation) -> str:
-    """Says what the verdict rests on."""
+        figures.append(f"judged as {task.name}, at a drift of {number(validation.drift)}")
+    elif budget is not None and not failed:
+        figures.append(f"drift {number(validation.drift)}, budget {number(budget)}")
     items = counted(validation.items or validation.samples, "synthetic input" if validation.weak_evidence else "sample")
     stress = f" and {counted(len(validation.stress), 'stress input')}" if validation.stress else ""
-    doubts = f", with {counted(len(validation.warnings), 'warning')}" if validation.warnings else ""
-    return f"{items}{stress}{doubts}"
+    result = f"Result: {'; '.join(figures)}. " * bool(figures)
+    return f"{result}Measured on {items}{stress} ({validation.runtime})."

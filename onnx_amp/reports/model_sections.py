@@ -11,7 +11,6 @@ from onnx_amp.reports.reasons import fp32_reasons
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, Table, abridged
 from onnx_amp.text import commonest, counted, percent, size
-from onnx_amp.tuning.findings import SearchSummary
 
 _REASONS_SHOWN = 8
 _OPS_IN_A_REASON = 3
@@ -55,26 +54,33 @@ def repairs(report: Report) -> Iterator[str]:
         yield f"Rescaled by powers of two to stay in range: {counted(rescaled, 'node')}"
     if report.summary and (count := report.summary.fp32_accumulators):
         yield f"16-bit with an FP32 accumulator: {counted(count, 'product')}"
-    if search := report.search:
-        yield _searched(f"moved {counted(len(search.kept), 'node')} to FP32", search, "that it never saw")
-    if quantising := report.quantising:
-        if quantising.techniques:
-            yield f"These lessened the drift, and were used: {', '.join(quantising.techniques)}."
-        yield _searched(
-            f"kept {counted(len(quantising.search.kept), 'layer')} in 16 bits", quantising.search, "that set no scale"
-        )
+    if report.quantising and report.quantising.techniques:
+        yield f"To lessen the drift, it uses {', '.join(report.quantising.techniques)}."
+    yield from search_outcomes(report)
+    for search in report.searches:
+        cut = ", when its time ran out" if search.timed_out else ""
+        judged = "Some samples were held out." if search.held_out_samples else "No sample was held out."
+        yield f"The search took {counted(search.trials, 'trial')} and {search.seconds:.0f} s{cut}. {judged}"
 
 
-def _searched(outcome: str, search: SearchSummary, held_out: str) -> str:
-    cut = ", when its time ran out" if search.timed_out else ""
-    judged = f"Drift is reported on samples {held_out}." if search.held_out_samples else "No sample was held out."
-    return f"The search {outcome} in {counted(search.trials, 'trial')} and {search.seconds:.0f} s{cut}. {judged}"
+def search_outcomes(report: Report) -> Iterator[str]:
+    """Says what each search left in a wider type than was asked for."""
+    if report.search and report.search.kept:
+        yield f"The search moved {counted(len(report.search.kept), 'node')} back to FP32, for accuracy."
+    if report.quantising and (kept := report.quantising.search.kept):
+        yield f"The search left {counted(len(kept), 'layer')} in 16 bits."
+    elif report.quantising and report.plan and (scheme := report.plan.scheme):
+        # A layer that misses the budget in 4 bits gets 8, and does not count as left.
+        state = "has weights of 8 bits or fewer" if scheme.is_for_weights else f"is {scheme.name.upper()}"
+        yield f"Every layer that can be quantised {state}."
 
 
-def assumed(report: Report) -> Iterator[Block]:
-    """Yields what the proof against overflow rests on."""
-    if report.proof and report.proof.proved:
-        yield from report.proof.assumptions
+def proof(report: Report) -> Iterator[Block]:
+    """Yields how far the proof against overflow got, and what it rests on."""
+    if (found := report.proof) and found.proved:
+        if found.first:
+            yield f"{found.proved:,} of {found.tensors:,} 16-bit tensors cannot overflow unless an earlier one does."
+        yield from (f"The proof against overflow assumes that {each}." for each in found.assumptions)
 
 
 def shares(summary: Summary) -> str:

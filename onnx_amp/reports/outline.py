@@ -1,52 +1,63 @@
-"""Decides which sections a report has, and in what order."""
+"""Decides which sections a report has, and in what order: a screenful for the terminal, or all of them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 from onnx_amp.checks import Check, Status
-from onnx_amp.reports import accuracy_sections, change_sections, model_sections, runtime_sections
+from onnx_amp.reports import accuracy_sections, change_sections, closing_sections, model_sections, runtime_sections
+from onnx_amp.reports.headline import detail_of, headline
 from onnx_amp.reports.report import Report, StageRun
 from onnx_amp.reports.section import Block, Section, Table
+from onnx_amp.reports.terms import explained
 from onnx_amp.text import counted, size
 
-_CHECKS_SHOWN = 10
+_Outline = dict[str, Callable[[Report], Iterable[Block]]]
+_FILES_TO_USE = {
+    "convert": ("model", "plan"),
+    "build": ("engine",),
+    "run": ("model", "engine", "package", "last_good", "html", "report"),
+    "validate": (),
+    "diagnose": (),
+}
+"""Lists the commands that end with a closing table, each with the files that it writes for the user to go on with."""
 
 
 def check_table(checks: Iterable[Check], report: Report) -> Table:
-    """Returns the checks with failures first. The section on drift names the runtime, so the rows do not repeat it."""
+    """Returns the checks with failures first."""
     ordered = sorted(checks, key=lambda check: check.status is not Status.FAILED)
-    named = f" ({report.validation.runtime})" if report.validation else ""
-    rows = [(check.status, check.name, check.detail.removesuffix(named)) for check in ordered]
+    rows = [(check.status, check.name, detail_of(check, report)) for check in ordered]
     return Table(("Result", "Check", "Detail"), rows, self_evident=True)
 
 
-def _checks(report: Report) -> Iterator[Block]:
-    """Yields the checks.
+def _open_checks(report: Report) -> Iterator[Block]:
+    """Yields each check that failed or did not run, except the failure that the verdict line gives.
 
-    Only passes are left out: those that the export's line sums up, and those of very many outputs.
+    Passes are only counted, unless they come from --compare, since whoever gave that looks for them.
     """
-    told = report.export.checks if report.export and report.command == "run" else []
-    passes = [check for check in report.checks_that(Status.PASSED) if check not in told]
-    passes.sort(key=lambda check: "regression" not in check.name)  # Whoever gave --compare looks for these.
-    others = [check for check in report.checks if check.status is not Status.PASSED]
-    room = max(0, _CHECKS_SHOWN - len(others))
-    if shown := passes[:room] + others:
+    told = report.checks_that(Status.FAILED)[:1]
+    hidden = [check for check in report.checks_that(Status.PASSED) if "regression" not in check.name]
+    if shown := [check for check in report.checks if check not in told and check not in hidden]:
         yield check_table(shown, report)
-    if hidden := passes[room:]:
-        yield f"{counted(len(hidden), 'more check')} passed."
+    if hidden:
+        yield f"{counted(len(hidden), 'other check' if told or shown else 'check')} passed, which --verbose lists."
+    if report.validation and report.proof and not report.proof.first:
+        yield f"Overflow is {report.proof.claim}."
 
 
-def _diagnosis(report: Report) -> Iterator[Block]:
-    """Yields the diagnosis only where it is wanted.
+def _diagnosis(report: Report, most: int | None = None) -> Iterable[Block]:
+    """Returns the diagnosis where it is wanted, since a pipeline traces every model for its page.
 
-    A pipeline traces every model for its page, but a pass needs no explaining.
+    After a failure it has at most `most` blocks.
     """
-    if report.command == "diagnose" or report.checks_that(Status.FAILED):
-        yield from accuracy_sections.diagnosis(report)
+    is_wanted = report.checks_that(Status.FAILED)
+    return islice(
+        accuracy_sections.diagnosis(report), None if report.command == "diagnose" else most if is_wanted else 0
+    )
 
 
-def files(report: Report) -> Iterator[Block]:
-    if report.files:
-        rows = [(role, size(file.size) if file.size else "", file.path) for role, file in report.files.items()]
+def files(report: Report, roles: Iterable[str] | None = None) -> Iterator[Block]:
+    shown = {role: file for role, file in report.files.items() if roles is None or role in roles}
+    if rows := [(role, size(file.size) if file.size else "", file.path) for role, file in shown.items()]:
         yield Table(("File", "Size", "Path"), rows, figures=(1,), self_evident=True)
 
 
@@ -58,7 +69,19 @@ def stages(report: Report) -> Iterator[Block]:
         yield ", ".join(f"{stage.name} {outcome(stage)}" for stage in report.stages)
 
 
-_OUTLINE: dict[str, Callable[[Report], Iterable[Block]]] = {
+_ANSWERS: _Outline = {"Gained": closing_sections.gained, "Cost": closing_sections.cost}
+_CLOSING: _Outline = {
+    "Checks": _open_checks,
+    "Warnings": lambda report: report.warnings,
+    "Notes": accuracy_sections.caveats,
+    "Diagnosis": lambda report: _diagnosis(report, 1),
+    "Changes": change_sections.changed_parts,
+    **_ANSWERS,
+    "Baseline": accuracy_sections.baseline,
+    "Files": lambda report: files(report, _FILES_TO_USE[report.command]),
+    "Next": closing_sections.next_steps,
+}
+_DETAILS: _Outline = {
     "Versions": runtime_sections.versions,
     "Devices": runtime_sections.devices,
     "Findings": runtime_sections.findings,
@@ -72,13 +95,30 @@ _OUTLINE: dict[str, Callable[[Report], Iterable[Block]]] = {
     "Engine": runtime_sections.engine,
     "Speed": runtime_sections.speed,
     "Changes": change_sections.since_earlier,
-    "Checks": _checks,
-    "Assumed": model_sections.assumed,
+    "Checks": lambda report: [check_table(report.checks, report)] if report.checks else [],
+    "Proof": model_sections.proof,
     "Warnings": lambda report: report.warnings,
     "Stages": stages,
     "Files": files,
 }
 
 
-def sections(report: Report) -> list[Section]:
-    return [Section(title, blocks) for title, part in _OUTLINE.items() if (blocks := list(part(report)))]
+def has_closing_table(report: Report) -> bool:
+    return report.command in _FILES_TO_USE
+
+
+def answers(report: Report) -> list[Section]:
+    """Returns the gain, the cost and the next step, for a command that makes or judges a model."""
+    return _filled(report, {**_ANSWERS, "Next": closing_sections.next_steps} if has_closing_table(report) else {})
+
+
+def sections(report: Report, *, in_full: bool = True) -> list[Section]:
+    """Returns every section, or else those of the closing table. The last explains the terms that they use."""
+    found = _filled(report, _DETAILS) + answers(report) if in_full else _filled(report, _CLOSING)
+    _, sentence = headline(report) or ("", "")
+    blocks = (block for section in found if section.title not in ("Files", "Next") for block in section.blocks)
+    return found + _filled(report, {"Terms": lambda _: explained(sentence, blocks)})
+
+
+def _filled(report: Report, outline: _Outline) -> list[Section]:
+    return [Section(title, blocks) for title, part in outline.items() if (blocks := list(part(report)))]

@@ -14,6 +14,7 @@ from onnx_amp.text import commonest, counted, qualified, size, some
 _NARROWED_SHOWN = 8
 _KERNELS_SHOWN = 500
 _ALIKE_SHOWN = 3
+_KERNEL_KINDS = {"none": "on integers or shapes only", "mixed": "in more than one type"}
 
 
 def engine(report: Report) -> Iterator[Block]:
@@ -23,7 +24,7 @@ def engine(report: Report) -> Iterator[Block]:
     yield f"{manifest.runtime}, for {manifest.target}{'; TF32 on' if manifest.settings.tf32 else ''}"
     if report.engines:
         rows = [(graph, size(built.size), *_figures(built.audit)) for graph, built in engines.items()]
-        yield Table(("Graph", "Engine", "Kernels", "Fused attention", "Activations"), rows, figures=range(1, 5))
+        yield Table(("Graph", "Engine", "Kernels", "Fused attention", "Working memory"), rows, figures=range(1, 5))
     elif report.engine and report.engine.audit:
         yield _audit(report.engine.audit)
     if any(built.audit and built.audit.other_profiles for built in report.engines.values()):
@@ -42,11 +43,11 @@ def engine_settings(built: Engine) -> Iterator[Block]:
     manifest = built.manifest
     for index, profile in enumerate(filter(None, manifest.profiles)):
         title = f"Input, profile {index}" if manifest.other_profiles else "Input"
-        yield Table((title, "Smallest", "Tuned for", "Largest"), _input_rows(profile))
+        yield Table((title, "Smallest", "Tuned for", "Largest"), input_rows(profile))
     yield ShellLine(built.trtexec)
 
 
-def _input_rows(profile: Profile) -> list[tuple[str, ...]]:
+def input_rows(profile: Profile) -> list[tuple[str, ...]]:
     """Returns a row for each input. A cache is dozens of inputs with one range, and gets one row."""
     spelt = {name: tuple(map(spell, shapes.bounds)) for name, shapes in profile.items()}
     rows = []
@@ -80,7 +81,7 @@ def _out_of(audit: Audit) -> str:
 
 
 def _audit(audit: Audit) -> str:
-    kinds = {"no floats" if kind == "none" else kind: n for kind, n in audit.kernels_by_precision.items()}
+    kinds = {_KERNEL_KINDS.get(kind, f"in {kind.upper()}"): n for kind, n in audit.kernels_by_precision.items()}
     parts = [f"{counted(len(audit.kernels), 'kernel')} ({commonest(kinds)})"]
     if audit.fused_attention or audit.attention_blocks:
         parts.append(counted(audit.fused_attention, "fused attention block") + _out_of(audit))
@@ -92,7 +93,7 @@ def _audit(audit: Audit) -> str:
     if audit.weight_bytes is not None:
         parts.append(f"{size(audit.weight_bytes)} of weights")
     if audit.activation_bytes is not None:
-        parts.append(f"{size(audit.activation_bytes)} of activations")
+        parts.append(f"{size(audit.activation_bytes)} of working memory")
     return ", ".join(parts)
 
 
@@ -114,7 +115,9 @@ def _narrowed(engines: Mapping[str, Engine]) -> Iterator[Block]:
         for item in (built.audit.narrowed if built.audit else [])
     ]
     if rows:
-        yield from abridged(Table(("Protected, yet 16-bit", "Kernel", "Evidence"), rows), _NARROWED_SHOWN, _in_json)
+        yield from abridged(
+            Table(("Planned as FP32, yet 16-bit", "Kernel", "Evidence"), rows), _NARROWED_SHOWN, _in_json
+        )
 
 
 def _in_json(hidden: int) -> str:
@@ -130,7 +133,7 @@ def protection_table(audit: Audit) -> Table:
         "are computed or stored in 16 bits": len(audit.narrowed),
     }
     rows = [(f"{count:,}", fate) for fate, count in counts.items() if count]
-    return Table(("Protected nodes", ""), rows, figures=(0,), self_evident=not rows)
+    return Table(("Nodes kept in FP32", ""), rows, figures=(0,), self_evident=not rows)
 
 
 def kernels(audit: Audit) -> Iterator[Block]:

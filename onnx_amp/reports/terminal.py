@@ -1,4 +1,4 @@
-"""Prints the closing table, with section titles down the left and the verdict last, where the eye lands."""
+"""Prints a report, with section titles down the left."""
 
 from rich import table
 from rich.console import Console, RenderableType
@@ -6,13 +6,14 @@ from rich.text import Text
 
 from onnx_amp.checks import Status
 from onnx_amp.reports.headline import headline
-from onnx_amp.reports.outline import sections
+from onnx_amp.reports.outline import has_closing_table, sections
 from onnx_amp.reports.report import Report, Verdict
 from onnx_amp.reports.section import Block, Cell, ShellLine, Table
 from onnx_amp.text import visible
 
 _GUTTER = 11
 _WIDEST = 132
+_LOG_WIDTH = 100_000
 _COLOURS: dict[Status | Verdict, str] = {
     Status.PASSED: "green",
     Status.FAILED: "red",
@@ -22,28 +23,28 @@ _COLOURS: dict[Status | Verdict, str] = {
 }
 
 
-def show(report: Report, console: Console | None = None) -> None:
-    console = console or Console()
+def show(report: Report, console: Console | None = None, *, verbose: bool = False) -> None:
+    """Prints the closing table under its verdict. A full listing outruns the screen, so its verdict comes last."""
+    console, in_full = console or Console(), verbose or not has_closing_table(report)
     # A log has no width, and a path that is folded there cannot be searched for or pasted.
-    width = min(console.width, _WIDEST) if console.is_terminal else 1000
-    console.width = width
-    for section in sections(report):
-        title = Text(section.title.ljust(_GUTTER), style="bold")
-        for block in section.blocks:
-            for line in _lines(block, console, width - _GUTTER):
-                line.rstrip()
-                console.print(Text.assemble(title, line), soft_wrap=True)
-                title = Text(" " * _GUTTER)
+    console.width = min(console.width, _WIDEST) if console.is_terminal else _LOG_WIDTH
+    parts = [(Text(each.title.ljust(_GUTTER), style="bold"), each.blocks) for each in sections(report, in_full=in_full)]
     if verdict := headline(report):
-        word = Text(verdict.word.upper(), style=f"bold {_COLOURS[report.verdict]}")
-        console.print(Text.assemble("\n", word, "  ", visible(verdict.sentence)), soft_wrap=True)
+        word = Text(f"{verdict.word.upper()}  ", style=f"bold {_COLOURS[report.verdict]}")
+        top, gap = (word, [verdict.sentence]), (Text(), [" "])
+        parts = [*parts, gap, top] if in_full else [top, gap, *parts]
+    for title, blocks in parts:
+        for index, line in enumerate(line for block in blocks for line in _lines(block, console, len(title))):
+            row = Text.assemble(" " * len(title) if index else title, line)
+            row.rstrip()
+            console.print(row, soft_wrap=True)
 
 
-def _lines(block: Block, console: Console, width: int) -> list[Text]:
+def _lines(block: Block, console: Console, indent: int) -> list[Text]:
     if isinstance(block, ShellLine):
         return [Text(visible(block.line), style="dim")]
     renderable: RenderableType = _grid(block) if isinstance(block, Table) else _text(block)
-    lines = console.render_lines(renderable, console.options.update_width(max(width, 20)), pad=False)
+    lines = console.render_lines(renderable, console.options.update_width(max(console.width - indent, 20)), pad=False)
     return [Text.assemble(*((piece.text, piece.style or "") for piece in line)) for line in lines]
 
 

@@ -69,7 +69,10 @@ def _widen_values(model: ir.Model) -> dict[ir.Value, ir.DataType]:
             value.const_value = converted(value.const_value, FLOAT)
     for node in all_nodes(model.graph):
         if op_of(node) == "BitCast" and (node.inputs[0] in was or node.outputs[0] in was):
-            raise InputError(f"The node '{node.name}' reinterprets 16-bit floats, so it cannot be widened.")
+            raise InputError(
+                f"The node '{node.name}' reinterprets 16-bit floats, so it cannot be widened. "
+                "Start from the FP32 model."
+            )
         for attribute in list(node.attributes.values()):
             _widen_attribute(node, attribute)
     return was

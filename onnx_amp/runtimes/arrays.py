@@ -16,7 +16,7 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 def fed(feeds: Mapping[str, NDArray[Any]], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
     """The feed for `name`, contiguous and in `dtype`. Neither runtime converts anything itself."""
     if name not in feeds:
-        raise InputError(f"A sample has no value for the input {name!r}.")
+        raise InputError(f"A sample has no value for the input {name!r}. Save an array under that name in each sample.")
     try:
         with np.errstate(over="ignore"):  # an overflow shows in the results, as it would in production
             array = np.asarray(feeds[name], dtype, order="C")

@@ -100,7 +100,10 @@ def _coco(root: Path, images: Sequence[Path]) -> Annotations | None:
                 used.add(file)
         read.append(file)
     if read and not found and not _yolo(images):
-        raise InputError(f"{read[0]} has boxes, but its 'file_name's name no image in {root}.")
+        raise InputError(
+            f"{read[0]} has boxes, but its 'file_name's name no image in {root}. "
+            "Give each 'file_name' as the image's path from that folder."
+        )
     return Annotations("boxes", found, used) if found else None
 
 
@@ -158,7 +161,10 @@ def _place_coco(
     """The images may have been scaled since they were labelled."""
     width, height = stated_size or size
     if size != (width, height) and size == (height, width):
-        raise InputError(f"{origin} was labelled at {width}x{height}, and the image is turned: {size[0]}x{size[1]}.")
+        raise InputError(
+            f"{origin} was labelled at {width}x{height}, and the image is turned: {size[0]}x{size[1]}. "
+            "Label it as it is shown, or remove its EXIF rotation."
+        )
     return boxes.placed(Placement(size[0] / width, size[1] / height, 0, 0)).placed(placement)
 
 

@@ -91,7 +91,10 @@ def read_mask(path: Path, size: tuple[int, int], placement: Placement, fed: tupl
             raise InputError(f"The mask {path} is in colour. Save it with a class index for each pixel.")
         mask = mask[..., 0]
     if mask.shape[::-1] != size:
-        raise InputError(f"The mask {path} is {mask.shape[1]}x{mask.shape[0]}, and its image is {size[0]}x{size[1]}.")
+        raise InputError(
+            f"The mask {path} is {mask.shape[1]}x{mask.shape[0]}, and its image is {size[0]}x{size[1]}. "
+            "Save both at one size."
+        )
     columns, rows = (
         np.floor((np.arange(fed[axis]) + 0.5 - placement[axis + 2]) / placement[axis]).astype(int) for axis in (0, 1)
     )

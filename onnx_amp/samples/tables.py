@@ -66,7 +66,10 @@ def read_labels(table: Path, files: Sequence[Path], class_names: Sequence[str]) 
         if len(header) > 1 and any(row.cells[len(header) :]):
             raise InputError(f"{where} has more cells than the header. Put quotes around {delimiter!r}.")
         if labels.setdefault(matches[0], label) != label:
-            raise InputError(f"{where}: {name} is labelled {label!r} here and {labels[matches[0]]!r} earlier.")
+            raise InputError(
+                f"{where}: {name} is labelled {label!r} here and {labels[matches[0]]!r} earlier. "
+                "Keep one of the two rows."
+            )
     return Labels(labels, are_transcripts)
 
 

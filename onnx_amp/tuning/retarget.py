@@ -142,10 +142,12 @@ def _for_scheme(prepared: Prepared, scheme: Scheme, feeds: Feeds) -> Retargeted:
             changes.append(f"{counted(folded, 'BatchNorm')} folded in FP32")
         if current < scheme.least_opset:
             changed = upgrade(changed, scheme.least_opset)
-            changes.append(f"the opset moved from {current} to {scheme.least_opset}")
+            changes.append(f"its opset moved from {current} to {scheme.least_opset}")
         if changes:
             outcome = _compare_answers(model, changed.model, feeds, " and ".join(changes))
-            changed.warnings.append(f"For {scheme.bits} bits, the model has {' and '.join(changes)}. {outcome}")
+            changed.warnings.append(
+                f"To prepare for {scheme.bits} bits, the model had {' and '.join(changes)}. {outcome}"
+            )
     return Retargeted(changed, opset=scheme.least_opset if current < scheme.least_opset else None)
 
 
@@ -190,5 +192,8 @@ def _compare_answers(before: ir.Model, after: ir.Model, feeds: Feeds, change: st
         for sample, outputs in zip(samples, expected, strict=True):
             comparison.add(sample, outputs, runner.infer(sample.feeds))
     if not (result := comparison.finish(runner.name, Samples([], "a sample", is_subset=True))).passed:
-        raise InputError(f"With {change}, the model changes its answers (drift {number(result.drift)}).")
+        raise InputError(
+            f"With {change}, the model changes its answers (drift {number(result.drift)}). "
+            "Export it again at that opset, and convert that file."
+        )
     return f"Its answers are unchanged on {runner.name}."

@@ -135,7 +135,9 @@ class Trials:
         unseen.checks = list(({check.name: check for check in whole.checks} | measured).values())
         unseen.stress, unseen.low_sums, unseen.warnings = whole.stress, whole.low_sums, whole.warnings
         unseen.scores_on_all = whole.scores()
-        unseen.notes.append(f"On all the samples, searched ones too, drift is {number(whole.drift)}.")
+        unseen.notes.append(
+            f"The figures are from samples that were set aside. On all, drift is {number(whole.drift)}."
+        )
         return unseen
 
     def validate_quantised(self, plan: Plan, settings: SearchSettings) -> tuple[Plan, Validation]:

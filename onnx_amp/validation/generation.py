@@ -63,7 +63,8 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
     ) -> None:
         if settings.task not in _TASKS:
             raise InputError(
-                f"--task {settings.task}: {driver.model.label} holds a generator, which is judged by its tokens."
+                f"--task {settings.task}: {driver.model.label} holds a generator, which is judged by its tokens. "
+                "Leave out --task."
             )
         routes, prompts = driver.routes, without_repeats(samples, driver.inputs)
         # A folder with two kinds of decoder has each prompt run by both.

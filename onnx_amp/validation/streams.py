@@ -43,7 +43,8 @@ class StreamOutputs(ReferenceOutputs[Stream]):
     ) -> None:
         if settings.task not in (None, TaskName.NONE):
             raise InputError(
-                f"--task {settings.task} does not apply to a stream, whose outputs are judged by their drift."
+                f"--task {settings.task} does not apply to a stream, whose outputs are judged by their drift. "
+                "Leave out --task."
             )
         super().__init__(driver, graphs, samples, settings)
         self._window = min(max(len(samples) // _FEWEST_WINDOWS, 1), _LONGEST_WINDOW)

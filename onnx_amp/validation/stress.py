@@ -131,7 +131,7 @@ class StressJudge:
             validation.smooth_drift = max(validation.smooth_drift, allowed.smooth_drift / slack)
         if miss and not result.fault:
             validation.warnings.append(
-                f"Over budget on the stress input '{sample.name}': {miss}. --stress holds it to the budget."
+                f"Over budget on the stress input '{sample.name}': {miss}. Give --stress to make that a failure."
             )
         return result
 
@@ -177,7 +177,7 @@ class StressJudge:
         elif validation.stress:
             within = "within budget" if slack == 1 else f"within {number(slack)} times the budget"
             if slack > 1 and self.budget.is_quantised:
-                within = "within what so few bits allow a made-up input"
+                within = "within the wider budget for quantised models"
             outcome = within if self.is_repeatable else "no new NaN or infinity"
             names = some([result.name for result in validation.stress], 4)
             detail = f"{outcome} on {names} ({validation.runtime})"

@@ -71,7 +71,10 @@ def recognise(
     reading = _first_with_findings(readers, seen())
     if reading is None and asked in _READERS:
         found = some([f"{name}: {list(output.shape)}" for name, output in first.outputs.items()], 6) or "no tensors"
-        raise InputError(f"--task {asked}: the outputs are in no layout that this task reads. They are {found}.")
+        raise InputError(
+            f"--task {asked}: the outputs are in no layout that this task reads. They are {found}. "
+            "Choose another --task, or give --task none to compare them value by value."
+        )
     return reading.survey(reading, seen()) if reading and reading.survey else reading
 
 

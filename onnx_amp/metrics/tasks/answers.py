@@ -68,8 +68,8 @@ class Changes:
         if not (with_estimate and self.has_enough and self._leads):
             return clear
         share = max(_expected_changes(np.array(self._leads)), _least_share(self._changed, self.answers))
-        counts = f"{self._changed:,} of {counted(self.answers, 'answer')} here"
-        text = f"about {percent(share)}, estimated from how far each leads ({counts})"
+        counts = f"{self._changed:,} of {counted(self.answers, 'answer')} changed"
+        text = f"{counts}, and the scores' margins suggest about {percent(share)} in general"
         return {"answers-changed": Figure(value=share, text=text), **clear}
 
 

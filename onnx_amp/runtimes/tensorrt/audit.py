@@ -115,7 +115,7 @@ def verdict(audit: Audit | None, plan: Plan | None) -> Check:
     if audit is None:
         return Check.not_run(_CHECK, "TensorRT's list of kernels was not recognised")
     if plan is None:
-        return Check.not_run(_CHECK, "no plan to compare the kernels with (--plan)")
+        return Check.not_run(_CHECK, "give --plan, from convert's --save-plan, to check that FP32 nodes stayed FP32")
     if audit.narrowed:
         named = [f"{found.node!r} {found.evidence}" for found in audit.narrowed[:_NAMES_SHOWN]]
         more = len(audit.narrowed) - len(named)
@@ -128,11 +128,13 @@ def verdict(audit: Audit | None, plan: Plan | None) -> Check:
     }
     found = ", ".join(f"{count} {where}" for where, count in counts.items() if count)
     if not found:
-        return Check(name=_CHECK, status=Status.PASSED, detail="the plan protects no node", value=0, limit=0)
+        return Check(
+            name=_CHECK, status=Status.PASSED, detail="the plan keeps no node in FP32 for accuracy", value=0, limit=0
+        )
     if not audit.confirmed:
-        detail = f"the {audit.origin} shows the type of no protected node: {found}"
+        detail = f"the {audit.origin} does not show whether the plan's FP32 nodes stayed FP32: {found}"
         return Check.not_run(_CHECK, detail)
-    detail = f"the {audit.origin} shows no protected node in 16 bits: {found}"
+    detail = f"the {audit.origin} shows none of the plan's FP32 nodes in 16 bits: {found}"
     return Check(name=_CHECK, status=Status.PASSED, detail=detail, value=0, limit=0)
 
 

@@ -37,5 +37,8 @@ class RebuildingRunner(TensorRTRunner):
 
 def _on(engine: TensorRTRunner, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
     if ignored := sorted(feeds.keys() - {port.name for port in engine.inputs}):
-        raise InputError(f"TensorRT builds the default of {ignored[0]!r} into the engine, so it cannot be fed.")
+        raise InputError(
+            f"TensorRT builds the default of {ignored[0]!r} into the engine, so it cannot be fed. "
+            "Leave it out of the samples, or remove its initializer from the model."
+        )
     return engine.infer(feeds)

@@ -147,7 +147,10 @@ def _rows(ports: Sequence[Port], samples: Iterable[_Feeds]) -> list[SampleSizes]
     seen = Counter(tuple(tuple(extent(port, _fed(port, feeds))) for port in ports) for feeds in samples)
     for port, shapes in zip(ports, zip(*seen, strict=True), strict=False):
         if len({len(shape) for shape in shapes}) > 1:
-            raise InputError(f"The samples give {port.name!r} different ranks, and an engine takes only one.")
+            raise InputError(
+                f"The samples give {port.name!r} different ranks, and an engine takes only one. "
+                "Give it the same number of axes in every sample."
+            )
         for shape in set(shapes):
             _require_fit(port, shape)
     rows: list[SampleSizes] = [
@@ -159,7 +162,9 @@ def _rows(ports: Sequence[Port], samples: Iterable[_Feeds]) -> list[SampleSizes]
 
 def _fed(port: Port, feeds: _Feeds) -> NDArray[Any]:
     if port.name not in feeds:
-        raise InputError(f"A sample has no value for the input {port.name!r}.")
+        raise InputError(
+            f"A sample has no value for the input {port.name!r}. Save an array under that name in each sample."
+        )
     return feeds[port.name]
 
 

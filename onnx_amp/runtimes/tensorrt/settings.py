@@ -19,7 +19,9 @@ def settings_from(options: BuildTable) -> Settings:
     if cache and not os.path.isdir(cache.parent):
         raise InputError(f"The timing cache {cache} must be a file in a folder that exists.")
     if cache and _holds_text(cache):
-        raise InputError(f"{cache} is a text file, and a timing cache would replace it.")
+        raise InputError(
+            f"{cache} is a text file, and a timing cache would replace it. Give --timing-cache another name."
+        )
     for plugin in options.plugins:
         if not os.path.isfile(plugin):
             raise InputError(f"The plugin library {plugin} does not exist.")

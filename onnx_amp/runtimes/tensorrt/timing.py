@@ -30,7 +30,10 @@ def time_engine(
 
     def execute() -> None:
         if not runner.context.execute_async_v3(stream.ptr):
-            raise UnavailableError("TensorRT failed while the engine was being timed.")
+            raise UnavailableError(
+                "TensorRT failed while the engine was being timed. "
+                "Check the GPU with `onnx_amp doctor`, or try smaller --shapes."
+            )
 
     def upload() -> None:
         for name, buffer in runner.device_input_buffers.items():

@@ -1,0 +1,154 @@
+"""Answers what a user asks after the verdict: what did I gain, what did it cost, and what do I do next."""
+
+import math
+import shlex
+from collections.abc import Iterator
+
+from onnx_amp.checks import Status
+from onnx_amp.graph.summary import Summary
+from onnx_amp.options.choices import Precision, Target
+from onnx_amp.reports.engines import engines_of, last_timings
+from onnx_amp.reports.headline import detail_of, task_figure
+from onnx_amp.reports.model_sections import search_outcomes, weight_sizes
+from onnx_amp.reports.report import Report
+from onnx_amp.reports.runtime_sections import input_rows
+from onnx_amp.reports.section import Block, ShellLine
+from onnx_amp.text import percent, size
+
+_WORTH_EIGHT_BITS = 0.5  # Whole models gain 1.3 to 1.9 times, so with less there is little left to pay for the borders.
+_MOST = 0.5
+_CONFIDENCE = 0.95
+_FIGURES_SHOWN = 3
+_PART_OF_DRIFT = "drift", "unpadded-drift", "worst-part"
+# Each remedy is for the failed checks whose names hold its key. A check of accuracy has none here.
+_REMEDIES = {
+    "regression": "It is worse than the release given to --compare. Undo the change, or ship that release.",
+    "-bit ": "Too little of the model was lowered. --verbose says why each node stayed as it was.",
+    "speed-up": "The engine gains too little. Try a larger batch, or lower the pipeline's min_speedup.",
+    "engine audit": "TensorRT narrowed a node that must stay FP32. Convert with --keep-nodes on its neighbours too.",
+    "validity": "The file is not valid ONNX. Make it again from the FP32 model, with `onnx_amp convert`.",
+    "samples": "Try other samples, on which the FP32 model gives ordinary answers.",
+}
+
+
+def gained(report: Report) -> Iterator[Block]:
+    """Yields the savings in size, in arithmetic and in time."""
+    source, model = (file and file.size for file in map(report.files.get, ("source", "model")))
+    if source and model:
+        change = f"{abs(1 - model / source):.0%} {'smaller' if model <= source else 'larger'}"
+        yield f"The model is {change}: {size(model)}, from {size(source)}."
+    if (summary := report.summary) and summary.macs:
+        yield f"{_arithmetic(summary)}{_little_gained(report, summary)}"
+    if engines := list(engines_of(report).values()):
+        manifest = engines[0].manifest  # One build made them all.
+        yield f"The {'engines are' if engines[1:] else 'engine is'} for {manifest.target} ({manifest.runtime})."
+    if report.timings[1:]:
+        timing = min(last_timings(report).values(), key=lambda timing: timing.speedup)
+        rival = next(each for each in report.timings if each.case == timing.case)
+        times = f"{timing.median_ms:.3f} ms a run, from {rival.median_ms:.3f} for {rival.model}"
+        yield f"{timing.speedup:.2f}x the speed{' or more' * bool(timing.case)}: {times} ({timing.runtime})."
+    elif summary or engines:
+        yield "Speed was not measured: `onnx_amp bench` does that, on a GPU."
+
+
+def _arithmetic(summary: Summary) -> str:
+    kind = "16 bits" if summary.precision is Precision.FP32 else summary.precision.upper()
+    if summary.eight_bit:
+        wider = summary.low_macs - summary.eight_bit_macs
+        rest = f", and {percent(wider / summary.macs)} in {kind}" if wider else ""
+        return f"{percent(summary.eight_bit_share)} of the arithmetic is in {summary.eight_bit.upper()}{rest}."
+    weights = f" The weights are {weight_sizes(summary)}." if summary.packed_macs else ""
+    return f"{percent(summary.mac_share)} of the arithmetic is in {kind}.{weights}"
+
+
+def _little_gained(report: Report, summary: Summary) -> str:
+    """Returns what the search had to give up, and says so if that leaves little of what was asked for."""
+    outcomes, scheme = "".join(f" {each}" for each in search_outcomes(report)), report.plan and report.plan.scheme
+    if report.search and not summary.low_macs:
+        return " The search had to keep every layer in FP32."
+    if scheme and scheme.is_for_weights:
+        packed = summary.share_in(scheme)
+        share = f"Only {percent(packed)}" if packed else "None"
+        return outcomes + f" {share} of the work reads {scheme.bits}-bit weights." * (packed < _MOST)
+    if not (summary.eight_bit or scheme) or summary.eight_bit_share >= _WORTH_EIGHT_BITS:
+        return outcomes
+    kept = report.quantising and report.quantising.search.kept
+    is_by_drift = bool(kept and report.validation and not report.validation.is_judged_by_task)
+    hint = " Drift decided that; a --task with no --max-drift may allow more." * is_by_drift
+    return f"{outcomes} With so little in 8 bits, FP16 is the better choice.{hint}"
+
+
+def cost(report: Report) -> Iterator[Block]:
+    """Yields what was lost in accuracy, beside the verdict's own figure, and what an engine needs."""
+    if validation := report.validation:
+        if not math.isfinite(validation.drift):
+            yield "An output is broken, so its drift has no figure."
+        elif any(output.drift is not None for output in validation.outputs):
+            subject = "The worst output" if validation.outputs[1:] else "The output"
+            yield f"{subject} differs from FP32's by {percent(validation.drift)} of its size."
+        passed, told = {check.name: check for check in report.checks_that(Status.PASSED)}, task_figure(validation)[0]
+        yield from [
+            f"{figure.text.capitalize()}."
+            if metric == "clear-flips" and not validation.outputs[1:]
+            else f"{name}: {detail_of(passed[name], report)}."
+            for output in validation.outputs
+            for metric, figure in output.metrics.items()
+            if metric not in _PART_OF_DRIFT and (name := f"{metric} of {output.name}") in passed and name != told
+        ][:_FIGURES_SHOWN]
+        # The error of 8 bits depends on the input far more than that of 16, so a rare input may well be the worst.
+        if validation.items and report.summary and (report.summary.eight_bit or report.quantising):
+            rarest = 1 - (1 - _CONFIDENCE) ** (1 / validation.items)
+            yield f"This many samples can miss an error that strikes under {percent(rarest)} of inputs."
+    elif report.summary or engines_of(report):
+        yield "The loss of accuracy is not known."
+    if report.command == "build" and report.engine:
+        rows = [row for profile in report.engine.manifest.profiles for row in input_rows(profile)]
+        shapes = [f"{name} {least}" + f" to {most}" * (most != least) for name, least, _, most in rows]
+        yield from [f"The engine takes only these shapes: {', '.join(shapes)}."] * bool(shapes)
+
+
+def next_steps(report: Report) -> Iterator[Block]:
+    """Yields the next step. A run that was blocked has given it in its verdict."""
+    paths = {role: shlex.quote(file.path) for role, file in report.files.items()}
+    source, validation = paths.get("source", "FP32_MODEL"), report.validation
+    if failed := report.checks_that(Status.FAILED):
+        of_accuracy = {check.name for check in validation.checks} - {"samples"} if validation else set()
+        keys = (next((key for key in _REMEDIES if key in c.name and c.name not in of_accuracy), "") for c in failed)
+        for key in dict.fromkeys(keys):
+            yield from [_REMEDIES[key]] if key else _after_a_miss(report, source)
+    elif report.stop:
+        return
+    elif report.command == "build":
+        yield "On a machine with a GPU, compare the engine with the FP32 model on a few real inputs:"
+        yield ShellLine(f"onnx_amp validate {source} {paths.get('engine', 'ENGINE')} --data SAMPLES")
+    elif validation is None or validation.weak_evidence:
+        yield "Run it again with --data and a few real inputs, such as an .npz file of arrays by input name."
+    elif report.command == "convert" and "model" not in paths:
+        yield "This was a dry run. Give -o to write the model."
+    elif report.command == "convert" and report.plan and report.plan.target.covers(Target.TENSORRT):
+        plan = f" --plan {paths['plan']}" if "plan" in paths else ""
+        yield "Build an engine, for the shapes of your samples:"
+        yield ShellLine(f"onnx_amp build {paths['model']}{plan} --data SAMPLES")
+    elif validation.emulated and report.command != "run":
+        yield "Confirm it on a machine with a GPU:"
+        yield ShellLine(f"onnx_amp validate {source} {paths.get('model', 'MODEL')} --data SAMPLES --require-gpu")
+    elif validation.emulated:
+        yield "Confirm it on a machine with a GPU: the same command there runs the engine itself."
+    elif "package" in paths:
+        yield "Serve the package:"
+        yield ShellLine(f"tritonserver --model-repository={paths['package']}")
+    else:
+        yield "Run it with onnx_amp.load. `onnx_amp run --pipeline deploy` also times it and packages it for Triton."
+
+
+def _after_a_miss(report: Report, source: str) -> Iterator[Block]:
+    if any(search.timed_out for search in report.searches):
+        yield "Give the search more time: raise --time-limit, or leave it out."
+    elif report.command in ("validate", "diagnose"):
+        yield "Let convert find what must stay FP32, or raise --max-drift if you can accept this error:"
+        yield ShellLine(f"onnx_amp convert {source} -o OUT --data SAMPLES")
+    else:
+        yield "If --plan, --lower-ops, --lower-nodes or --io holds nodes in 16 bits, leave it out."
+        yield "If you can accept this error, loosen --max-drift or --metric."
+    if not report.diagnosis and not (report.validation and report.validation.steps):
+        yield "For a single graph, --html FILE writes a page that shows where the error starts."
