@@ -33,7 +33,7 @@ class Driver:
         """Returns the inputs that a caller feeds."""
         if len(self.specs) > 1:
             raise InputError(
-                f"The graphs in {self.model.label} are no generator's, so there is no telling how to run them "
+                f"The graphs in {self.model.label} are not a text generator's, so onnx_amp cannot run them "
                 "together. Convert each with samples of its own, or the folder with none."
             )
         return self.specs[self.first]

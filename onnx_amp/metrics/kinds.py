@@ -59,10 +59,9 @@ def picture_axes(shape: tuple[int, ...], sample: Sample) -> tuple[str, ...]:
         return ()
     feeds = [feed.shape for feed in tensor_feeds(sample) if feed.ndim == 4]
     first, last = ("channel", "pixel row", "pixel column"), ("pixel row", "pixel column", "channel")
-    for names, channels, sides in (first, 1, slice(2, 4)), (last, 3, slice(1, 3)):
-        if any(
-            each[sides] == shape[sides] and each[channels] <= _COLOURS < min(each[sides]) for each in [shape, *feeds]
-        ):
+    for names, channel, row in (first, 1, 2), (last, 3, 1):
+        sides = shape[row : row + 2]
+        if any(each[row : row + 2] == sides and each[channel] <= _COLOURS < min(sides) for each in [shape, *feeds]):
             return names
     return ()
 

@@ -25,7 +25,7 @@ _REMEDIES = {
     "regression": "It is worse than the release given to --compare. Undo the change, or ship that release.",
     "-bit ": "Too little of the model was lowered. --verbose says why each node stayed as it was.",
     "speed-up": "The engine gains too little. Try a larger batch, or lower the pipeline's min_speedup.",
-    "engine audit": "TensorRT narrowed a node that must stay FP32. Convert with --keep-nodes on its neighbours too.",
+    "engine audit": "Convert the FP32 model with --target tensorrt, which guards its FP32 nodes, and build that.",
     "validity": "The file is not valid ONNX. Make it again from the FP32 model, with `onnx_amp convert`.",
     "samples": "Try other samples, on which the FP32 model gives ordinary answers.",
 }

@@ -72,7 +72,8 @@ def _verdict(report: Report) -> list[str]:
         return ["Blocked", report.stop.message, _measured(report)]
     is_passed = report.verdict is Verdict.PASSED
     if validation and is_passed:
-        return ["Passed", _permission(report.command, validation), _measured(report), not_run]
+        proved = "" if proof and proof.first else overflow  # The table of checks says what was tested instead.
+        return ["Passed", _permission(report.command, validation), _measured(report), proved, not_run]
     if report.command in ("convert", "run"):
         return ["Not validated", "Do not ship it yet: with no samples, its accuracy was not measured.", overflow]
     built = "The engine was built. Do not ship it yet: build does not measure accuracy." * (report.command == "build")

@@ -40,8 +40,6 @@ def _open_checks(report: Report) -> Iterator[Block]:
         yield check_table(shown, report)
     if hidden:
         yield f"{counted(len(hidden), 'other check' if told or shown else 'check')} passed, which --verbose lists."
-    if report.validation and report.proof and not report.proof.first:
-        yield f"Overflow is {report.proof.claim}."
 
 
 def _diagnosis(report: Report, most: int | None = None) -> Iterable[Block]:

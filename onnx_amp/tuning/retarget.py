@@ -194,6 +194,6 @@ def _compare_answers(before: ir.Model, after: ir.Model, feeds: Feeds, change: st
     if not (result := comparison.finish(runner.name, Samples([], "a sample", is_subset=True))).passed:
         raise InputError(
             f"With {change}, the model changes its answers (drift {number(result.drift)}). "
-            "Export it again at that opset, and convert that file."
+            "Make that change when you export it instead, and convert the new file."
         )
     return f"Its answers are unchanged on {runner.name}."

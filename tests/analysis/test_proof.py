@@ -163,7 +163,8 @@ def test_bounds_that_explode_cost_nothing():
     told, untold = converted(model, input_range="h0=-3:3"), converted(model)
     assert told.model == untold.model
     assert 0 < told.report.proof.proved < told.report.proof.tensors
-    assert "% of 16-bit tensors are proved" in overflow(told.report).detail
+    assert "the proof for every input stops at 'c4'" in overflow(told.report).detail
+    assert 0 < told.report.proof.proved < told.report.proof.tensors
 
 
 def test_a_cure_that_would_lose_the_weights_digits_is_not_free():

@@ -68,13 +68,13 @@ def test_a_pass_leaves_a_package_that_says_the_engine_never_ran(first_run):
     assert (config.platform, config.max_batch_size, config.input[0].dims) == ("onnxruntime_onnx", 0, [-1, 32])
     pages = [path.read_text(encoding="utf-8") for path in (out / "report.html", folder / "summary.md")]
     assert all("The engine was never run" in text for text in (result.stdout, *pages))
-    assert result.stdout.splitlines()[-1].startswith("PASSED")
+    assert result.stdout.startswith("PASSED")
 
 
 def test_with_no_gpu_deploy_exits_3_and_packages_nothing(project, out):
     result = onnx_amp(*DEPLOY, cwd=project, env=ENV)
     assert result.returncode == 3
-    assert "--allow-emulated" in result.stdout.splitlines()[-1]
+    assert "--allow-emulated" in result.stdout.splitlines()[0]
     assert names_in(out) >= REPORTS
     assert "triton" not in names_in(out)
     assert report_in(out).verdict == "blocked"
@@ -90,7 +90,7 @@ def test_a_missed_budget_exits_1_and_leaves_nothing_to_ship(project, out):
     assert report == Report.model_validate_json(result.stdout)
     assert (outcomes(report)["validate"], outcomes(report)["package"]) == ("failed", "not run")
     assert report.diagnosis.depth
-    assert "Failed: drift of y" in result.stderr
+    assert "FAILED  Do not ship it. drift of y" in result.stderr
 
 
 def test_a_regression_exits_1_although_the_budget_is_met(project, out):

@@ -52,7 +52,7 @@ def test_a_new_format_takes_one_scheme(tmp_path):
     command = [sys.executable, "-c", WITH_E5M2, "convert", source, "--precision", "e5m2", *flags]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
     assert done.returncode == 0, done.stderr
-    assert "E5M2: 100% of multiply-accumulates" in done.stdout
+    assert "100% of the arithmetic is in E5M2" in done.stdout
 
     plan, report = (json.loads((tmp_path / name).read_text()) for name in ("plan.json", "report.json"))
     assert (plan["scheme"], plan["opset"]) == ("e5m2", 21)

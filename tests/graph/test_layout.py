@@ -43,7 +43,8 @@ def test_a_repository_converts_from_its_root_and_keeps_its_layout(repository, tm
     report = onnx_amp.convert(repository, tmp_path / "out", data=PROMPTS, save_plan=tmp_path / "plan.json").report
     assert report.validation.task.name == "text-generation"
     assert listing(tmp_path / "out") == KEPT
-    assert "Other versions of its graphs were left out: onnx/model_q4f16.onnx." in report.warnings
+    left_out = "Other versions of its graphs were left out: onnx/model_q4f16.onnx."
+    assert f"{left_out} To convert one of them, name its file." in report.warnings
     assert onnx_amp.validate(repository, tmp_path / "out", PROMPTS).passed
     onnx_amp.convert(repository, tmp_path / "again", plan=tmp_path / "plan.json")
     assert onnx.load(tmp_path / "again/onnx/model.onnx") == onnx.load(tmp_path / "out/onnx/model.onnx")

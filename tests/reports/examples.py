@@ -1,5 +1,9 @@
 """Made-up reports for testing what is done with one. No figure here is a measurement."""
 
+import io
+
+from rich.console import Console
+
 from onnx_amp.checks import Check, Status
 from onnx_amp.exporters.result import Export
 from onnx_amp.formats.plan import Decision, Plan, Rule
@@ -7,6 +11,7 @@ from onnx_amp.graph.summary import OpCounts, Summary
 from onnx_amp.metrics.result import Figure, Kind, OutputResult, SampleFigure, Validation
 from onnx_amp.options.choices import Precision
 from onnx_amp.reports.report import FileEntry, Report, StageRun
+from onnx_amp.reports.terminal import show
 from onnx_amp.runtimes.results import Audit, Engine, Kernel, Manifest, Port, Settings, ShapeRange, Timing
 from onnx_amp.tuning.findings import Diagnosis, Finding, NodeDrift, SearchSummary, TensorPeak
 
@@ -15,6 +20,11 @@ HOSTILE = (
     '[bold red]x[/] | `a` **b** [link](page) :smile: {{ 7*7 }} " \\ ]]> &amp; é\x1b[2J\x00\n# heading'
 )
 GPU = "TensorRT 11.4 on Test GPU"
+
+
+def shown(report, verbose=False, **console):
+    show(report, Console(file=(file := io.StringIO()), color_system=None, **console), verbose=verbose)
+    return file.getvalue()
 
 
 def validation(drift=1e-3, runtime="emulated FP16", name="logits"):

@@ -49,7 +49,19 @@ def test_the_verdict_comes_first_then_each_section(visit):
     assert page.inner_text("#verdict strong") == "Passed"
     assert page.locator("#verdict").bounding_box()["y"] < 120
     sections = [section.get_attribute("id") for section in page.locator("section").all()]
-    assert sections == ["checks", "precision", "kept", "depth", "ranges", "samples", "engine", "files"]
+    assert sections == [
+        "checks",
+        "gained",
+        "cost",
+        "next",
+        "precision",
+        "kept",
+        "depth",
+        "ranges",
+        "samples",
+        "engine",
+        "files",
+    ]
     assert "budget 1.00e-02" in page.text_content("#depth svg")
     assert "65,504" in page.text_content("#ranges svg")
     assert "photo of net" in page.inner_text("#samples")

@@ -139,7 +139,7 @@ def test_the_search_leaves_the_layer_at_fault_in_16_bits():
 def test_a_budget_that_only_fp16_meets_gives_fp16_and_says_so():
     report = onnx_amp.convert(perceptron(), precision="int8", data=ROWS, max_drift=2e-3).report
     assert (report.passed, report.summary.eight_bit_macs) == (True, 0)
-    assert any("No multiply-accumulate is 8-bit" in warning for warning in report.warnings)
+    assert any("No matrix product or convolution is 8-bit" in warning for warning in report.warnings)
 
 
 def test_outlier_channels_move_into_the_weights():

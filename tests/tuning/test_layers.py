@@ -7,10 +7,10 @@ import onnx
 import pytest
 
 import onnx_amp
-from onnx_amp.reports.headline import headline
 from onnx_amp.tuning.choice import cheapest, cost_of
 from tests.generators import VOCABULARY, causal, encoder_decoder
 from tests.graphs import normal, parse, weight, with_names
+from tests.reports.examples import shown
 
 ANY_DRIFT = {"precision": "int8", "max_drift": np.inf}
 PROMPTS = {
@@ -152,10 +152,9 @@ def test_a_layer_that_gains_less_than_its_borders_cost_stays_in_16_bits():
 
 
 @pytest.mark.parametrize(("max_drift", "is_worth_it"), [(5e-2, True), (2e-3, False)])
-def test_the_verdict_line_says_when_fp16_is_the_better_choice(max_drift, is_worth_it):
+def test_the_closing_table_says_when_fp16_is_the_better_choice(max_drift, is_worth_it):
     model = parse("g (float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", w=weight(32, 32))
-    sentence = headline(
-        onnx_amp.convert(model, precision="int8", data={"x": normal(32, 32)}, max_drift=max_drift).report
-    ).sentence
-    assert ("FP16 is the better choice" not in sentence) == is_worth_it
-    assert ("on 16 samples" in sentence and "strikes under 17.1% of inputs" in sentence) == is_worth_it
+    text = shown(onnx_amp.convert(model, precision="int8", data={"x": normal(32, 32)}, max_drift=max_drift).report)
+    assert ("Every layer that can be quantised is INT8." in text) == is_worth_it
+    assert ("FP16 is the better choice" not in text) == is_worth_it
+    assert ("on 16 samples" in text and "strikes under 17.1% of inputs" in text) == is_worth_it

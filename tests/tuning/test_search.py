@@ -116,7 +116,7 @@ def test_a_faster_clock_gives_the_same_bytes(monkeypatch):
 def test_a_time_limit_that_is_reached_is_in_the_verdict_line():
     options = {"data": samples(6), "precision": "int8"}
     assert "--time-limit" not in headline(onnx_amp.convert(layers(), time_limit=1e6, **options).report).sentence
-    with pytest.warns(OnnxAmpWarning, match="No multiply-accumulate is 8-bit"):
+    with pytest.warns(OnnxAmpWarning, match="No matrix product or convolution is 8-bit"):
         report = onnx_amp.convert(layers(), time_limit=1e-9, **options).report
     assert headline(report).word == "Passed"
     assert headline(report).sentence.endswith("The search was cut short by --time-limit.")
@@ -222,7 +222,7 @@ def test_the_searches_of_one_conversion_share_one_time_limit(monkeypatch):
 
     monkeypatch.setattr(trials.time, "monotonic", lambda: now[0])
     monkeypatch.setattr(trials.Trials, "briefly", slowly)
-    with pytest.warns(OnnxAmpWarning, match="No multiply-accumulate is 8-bit"):
+    with pytest.warns(OnnxAmpWarning, match="No matrix product or convolution is 8-bit"):
         report = onnx_amp.convert(amplified(), data=samples(6), precision="int8", max_drift=5e-3, time_limit=1).report
     assert report.search.trials == 1
     assert report.quantising.search.timed_out

@@ -282,6 +282,6 @@ def test_the_command_shows_the_bytes_at_each_width(tmp_path):
     flags = "--precision", "int4", "--data", "rows.npz", "--max-drift", "4e-3", "--html", "report.html"
     done = in_process("convert", "model.onnx", "-o", "int4.onnx", *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    sizes = "Weights: 8.2 kB in 4 bits, 16.4 kB in 8 bits, 33.5 kB in 16 bits"
+    sizes = "8.2 kB in 4 bits, 16.4 kB in 8 bits, 33.5 kB in 16 bits"
     assert sizes in done.stdout and sizes in (tmp_path / "report.html").read_text()
     assert "Only 33.3% of the work reads 4-bit weights" in " ".join(done.stdout.split())

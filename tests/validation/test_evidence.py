@@ -85,7 +85,7 @@ def test_a_narrower_interface_is_warned_of():
 
 def test_the_verdict_line_says_what_it_rests_on():
     report = onnx_amp.convert(net(), data={"x": normal(20, 16)}).report
-    assert "on 20 samples and 2 stress inputs." in headline(report).sentence
+    assert "on 20 samples and 2 stress inputs (emulated " in headline(report).sentence
     assert "on 8 synthetic inputs" in headline(onnx_amp.convert(net(), data="random").report).sentence
 
 
