@@ -32,7 +32,7 @@ def drift(report: Report) -> Iterator[Block]:
         yield f"{counted(hidden, 'more output')}, with less drift."
     if len(steps := validation.steps) > 1:
         shown = dict.fromkeys([0, len(steps) // 2, len(steps) - 1])
-        yield f"Against the step: {', '.join(f'{number(steps[n].drift)} at {steps[n].step:,}' for n in shown)}."
+        yield f"Drift is {', '.join(f'{number(steps[n].drift)} at step {steps[n].step:,}' for n in shown)}."
     yield from provenance(report)
 
 

@@ -3,12 +3,15 @@
 import math
 import shlex
 from collections.abc import Iterator
+from itertools import islice
 
 from onnx_amp.checks import Status
 from onnx_amp.graph.summary import Summary
+from onnx_amp.metrics.catalog import TASK_METRICS
+from onnx_amp.metrics.result import Validation
 from onnx_amp.options.choices import Precision, Target
 from onnx_amp.reports.engines import engines_of, last_timings
-from onnx_amp.reports.headline import detail_of, task_figure
+from onnx_amp.reports.headline import SENTENCES, detail_of, task_figure
 from onnx_amp.reports.model_sections import search_outcomes, weight_sizes
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.runtime_sections import input_rows
@@ -20,6 +23,7 @@ _MOST = 0.5
 _CONFIDENCE = 0.95
 _FIGURES_SHOWN = 3
 _PART_OF_DRIFT = "drift", "unpadded-drift", "worst-part"
+_CHANGED_ANSWERS = "clear-flips", "answers-changed", "strings-changed", "boxes-lost", "boxes-gained", "level-change"
 # Each remedy is for the failed checks whose names hold its key. A check of accuracy has none here.
 _REMEDIES = {
     "regression": "It is worse than the release given to --compare. Undo the change, or ship that release.",
@@ -86,15 +90,7 @@ def cost(report: Report) -> Iterator[Block]:
         elif any(output.drift is not None for output in validation.outputs):
             subject = "The worst output" if validation.outputs[1:] else "The output"
             yield f"{subject} differs from FP32's by {percent(validation.drift)} of its size."
-        passed, told = {check.name: check for check in report.checks_that(Status.PASSED)}, task_figure(validation)[0]
-        yield from [
-            f"{figure.text.capitalize()}."
-            if metric == "clear-flips" and not validation.outputs[1:]
-            else f"{name}: {detail_of(passed[name], report)}."
-            for output in validation.outputs
-            for metric, figure in output.metrics.items()
-            if metric not in _PART_OF_DRIFT and (name := f"{metric} of {output.name}") in passed and name != told
-        ][:_FIGURES_SHOWN]
+        yield from islice(_other_figures(report, validation), _FIGURES_SHOWN)
         # The error of 8 bits depends on the input far more than that of 16, so a rare input may well be the worst.
         if validation.items and report.summary and (report.summary.eight_bit or report.quantising):
             rarest = 1 - (1 - _CONFIDENCE) ** (1 / validation.items)
@@ -105,6 +101,20 @@ def cost(report: Report) -> Iterator[Block]:
         rows = [row for profile in report.engine.manifest.profiles for row in input_rows(profile)]
         shapes = [f"{name} {least}" + f" to {most}" * (most != least) for name, least, _, most in rows]
         yield from [f"The engine takes only these shapes: {', '.join(shapes)}."] * bool(shapes)
+
+
+def _other_figures(report: Report, validation: Validation) -> Iterator[str]:
+    """Yields the answers that changed and the figures that the user limited, unless the verdict or a check has them."""
+    told = {task_figure(validation)[0], *(check.name for check in report.checks_that(Status.FAILED))}
+    checks = {check.name: check for check in report.checks_that(Status.PASSED)}
+    for metric, output, figure in validation.figures():
+        if (name := f"{metric} of {output}") in told:
+            continue
+        if metric in _CHANGED_ANSWERS:
+            label = name if validation.outputs[1:] else metric
+            yield f"{figure.text.capitalize()}." if label in SENTENCES else f"{label}: {figure.text}."
+        elif name in checks and metric not in TASK_METRICS and metric not in _PART_OF_DRIFT:
+            yield f"{name}: {detail_of(checks[name], report)}."
 
 
 def next_steps(report: Report) -> Iterator[Block]:

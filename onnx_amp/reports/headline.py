@@ -15,7 +15,7 @@ _LEADING = (
     *("f1-vs-fp32", "exact-match-vs-fp32", "ndcg-vs-fp32", "map-vs-fp32", "iou", "psnr", "same-token", "word-error"),
     *("neighbours", "mean-cosine", "answers-changed", "clear-answers", "clear-flips", "mismatch"),
 )
-_SENTENCES = "answers-changed", "clear-flips"  # Their figures say what they count.
+SENTENCES = "answers-changed", "clear-flips"  # Their figures say what they count.
 
 
 class Headline(NamedTuple):
@@ -51,7 +51,7 @@ def task_figure(validation: Validation) -> tuple[str, str]:
     ranked: dict[tuple[bool, int], list[tuple[str, str, str]]] = {}
     for metric, output, figure in validation.figures():
         if (kind := metric.partition("(")[0]) in _LEADING and not figure.doubt:
-            name, text = f"{metric} of {output}", figure.text if kind in _SENTENCES else f"{metric} {figure.text}"
+            name, text = f"{metric} of {output}", figure.text if kind in SENTENCES else f"{metric} {figure.text}"
             rank = figure.candidate is None or name not in checked, _LEADING.index(kind)
             ranked.setdefault(rank, []).append((name, output, text))
     (name, output, text), *others = ranked[min(ranked)] if ranked else [("", "", "")]

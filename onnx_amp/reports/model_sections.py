@@ -80,7 +80,8 @@ def proof(report: Report) -> Iterator[Block]:
     if (found := report.proof) and found.proved:
         if found.first:
             yield f"{found.proved:,} of {found.tensors:,} 16-bit tensors cannot overflow unless an earlier one does."
-        yield from (f"The proof against overflow assumes that {each}." for each in found.assumptions)
+        if found.assumptions:
+            yield f"The proof against overflow assumes that {'; '.join(found.assumptions)}."
 
 
 def shares(summary: Summary) -> str:
