@@ -1,4 +1,4 @@
-"""The entry point: runs a command, and turns errors into exit statuses."""
+"""Runs a command, and turns errors into exit statuses."""
 
 import gc
 import sys

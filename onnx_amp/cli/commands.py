@@ -1,4 +1,4 @@
-"""The commands. Each imports its operation only when it runs, which keeps `--help` quick."""
+"""Defines the commands. Each imports its operation only when it runs, which keeps `--help` quick."""
 
 import gc
 import json

@@ -1,4 +1,4 @@
-"""Progress, on standard error: bars on a terminal, one line a task in a log."""
+"""Shows progress on standard error: as bars on a terminal, and as one line for each task in a log."""
 
 import sys
 from collections.abc import Iterator

@@ -61,6 +61,7 @@ def test_the_verdict_comes_first_then_each_section(visit):
         "samples",
         "engine",
         "files",
+        "terms",
     ]
     assert "budget 1.00e-02" in page.text_content("#depth svg")
     assert "65,504" in page.text_content("#ranges svg")

@@ -79,7 +79,7 @@ def test_the_task_through_the_api(task, passes):
 def test_the_task_on_the_command_line(tmp_path):
     models = saved(encoder(), tmp_path / "a.onnx"), saved(encoder(1.015), tmp_path / "b.onnx")
     np.savez(tmp_path / "x.npz", x=normal(40, 16))
-    arguments = "validate", *models, "--data", tmp_path / "x.npz", "--runtime", "emulated", "--task"
+    arguments = "validate", *models, "--data", tmp_path / "x.npz", "--runtime", "emulated", "--verbose", "--task"
     right, wrong = command(*arguments, "sentence-similarity"), command(*arguments, "image-segmentation")
     assert right.returncode == 0 and "neighbours of embedding" in right.stdout
     assert wrong.returncode == 2 and "no layout" in wrong.stderr

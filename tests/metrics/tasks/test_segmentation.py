@@ -149,7 +149,7 @@ def test_png_masks_follow_their_images(tmp_path, fit, mode):
         f'[budget]\ntask = "{TASK}"\nmetric = ["miou>=0.999"]\n'
     )
     (tmp_path / "judge.toml").write_text('version = 1\nstages = ["export", "convert", "validate"]\n')
-    options = "--pipeline", tmp_path / "judge.toml", "--out", tmp_path / "out", "--no-cache"
+    options = "--pipeline", tmp_path / "judge.toml", "--out", tmp_path / "out", "--no-cache", "--verbose"
     result = command("run", tmp_path / "model.toml", *options)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "miou of y" in result.stdout and "stray-pixels of y" in result.stdout
