@@ -54,21 +54,11 @@ def main(argv: list[str] | None = None) -> None:
     print(HEADER)
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "converted/model.onnx")
-        ours = [
-            sys.executable,
-            "-m",
-            "onnx_amp",
-            "convert",
-            arguments.folder,
-            "-o",
-            output.parent,
-            "--data",
-            arguments.texts,
-        ]
+        convert = [sys.executable, "-m", "onnx_amp", "convert", arguments.folder]
+        ours = [*convert, "-o", output.parent, "--data", arguments.texts]
         peer = [sys.executable, HERE / "converters.py"]
         commands = {
             "onnx_amp, `--max-drift inf`": [*ours, "--precision", "int4", "--max-drift", "inf"],
-            "onnx_amp, default budget": [*ours, "--precision", "int4"],
             "onnx_amp, `int8 --weights-only`": [*ours, "--precision", "int8", "--weights-only"],
             "ONNX Runtime": [*peer, "matmulnbits", source, output],
             "Rounding to nearest": [*peer, "nearest", source, output],

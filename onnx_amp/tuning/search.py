@@ -72,11 +72,12 @@ class Search:
     def run(self, judge: Callable[[Nodes], Validation], known: Mapping[Nodes, Validation], aim: float) -> Found:
         """Returns the cheapest set that passed.
 
-        It aims at a share of the budget, and starts from the last of the `known` results.
+        It aims at a share of the budget, by the `known` results that ran on samples, and starts from the last of them.
         It may run again with another judge, and keeps what it learnt.
         """
         self._judge, self._aim, self._results = judge, aim, dict(known)
-        self._aimed, self._runs_left = list(known)[-1:], self.effort.runs
+        *earlier, last = known
+        self._aimed, self._runs_left = [*(kept for kept in earlier if known[kept].samples), last], self.effort.runs
         try:
             while self._runs_left and (kept := self._next(self._aimed[-1])) is not None:
                 self._runs_left -= 1

@@ -80,8 +80,13 @@ class WeightSearch:
         kept, result = Nodes(), self._trials.trial(self._plan(Nodes()), searched)
         unit = self._judge.budget.drift_for(has_a_task=result.is_judged_by_task)
         search = Search(costs, unit, explain, self._is_blind, effort or self._trials.effort)
+        # The next width usually passes. With a run on either side of the budget, the search aims between them.
+        wider = Nodes(costs).intersection(_choice(leader, self._scheme) for leader in self._leaders.values())
         for rounds_left in reversed(range(_MOST_ROUNDS)):
-            found = self._trials.search("weights that need more bits", search, self._plan, searched, {kept: result})
+            known = {kept: result}
+            if not result.passed and wider not in (kept, Nodes(costs)):
+                known = {wider: self._trials.trial(self._plan(wider), searched)} | known
+            found = self._trials.search("weights that need more bits", search, self._plan, searched, known)
             kept = found.kept if found.is_met else Nodes(costs)
             plan, result = self._trials.validate_quantised(self._plan(kept), self._settings)
             if result.passed or not (rounds_left and found.is_met):
@@ -89,8 +94,9 @@ class WeightSearch:
             hard += [each.name for each in failed_stress(result)]
             if not only_stress_fails(result):
                 searched = SearchSettings(range(len(self._reference.samples)), [], hard, self._settings.held_out)
-        if not result.passed and kept != Nodes(costs):
-            plan, result = self._trials.validate_quantised(self._plan(Nodes(costs)), self._settings)
+        for safer in kept | wider, Nodes(costs):
+            if not result.passed and kept != safer:
+                kept, (plan, result) = safer, self._trials.validate_quantised(self._plan(safer), self._settings)
         left = [name for name in self._layers if not plan.nodes[name].quantisation]
         return plan, result, Quantising(techniques=[], search=self._trials.summary(left, self._settings))
 
