@@ -106,7 +106,8 @@ def validate(
         )
 
     aimed_at = next(filter(None, (quantised_in(each.model) for each in mixed.values())), precision or Precision.FP16)
-    if any(quantised_in(each) is aimed_at for each in models.values()):  # Then the candidate's few bits add no error.
+    scheme_in = eight_bit_in if any(eight_bit_in(each.model) for each in mixed.values()) else quantised_in
+    if any(scheme_in(each) is aimed_at for each in models.values()):  # Then the candidate's few bits add no error.
         precision = Precision.FP16 if isinstance(precision, PrecisionName) else precision
     else:
         precision = aimed_at

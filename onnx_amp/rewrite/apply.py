@@ -37,7 +37,7 @@ from onnx_amp.rewrite.editor import Editor, redirect, replace_output
 from onnx_amp.rewrite.equalise import equalise
 from onnx_amp.rewrite.guards import guard
 from onnx_amp.rewrite.pack import Blocks, Packer
-from onnx_amp.rewrite.quantise import correct_biases, quantise_activations
+from onnx_amp.rewrite.quantise import correct_bias, quantise_activations
 from onnx_amp.rewrite.readable import make_readable
 from onnx_amp.rewrite.rescale import Scaled, rescale
 from onnx_amp.rewrite.weights import converted, replace_constant
@@ -54,9 +54,10 @@ def apply_plan(model: ir.Model, plan: Plan, blocks: Blocks | None = None) -> Non
     quantised = {node: decision.quantisation for node, decision in decisions.items() if decision.quantisation}
     equalised = equalise(editor, {node: decisions[node].equalising for node in quantised})
     decisions |= _rescale_and_guard(editor, decisions)
-    correct_biases(editor, quantised, equalised)
     packer = Packer(editor, decisions, blocks or {})
-    packer.pack()
+    for layer in packer.layers:
+        correct_bias(editor, layer, quantised[layer.node], equalised)
+        packer.pack(layer)
     made, read = _planned_types(model, decisions)
     if plan.weights_only:
         _store_weights_low(editor, read)

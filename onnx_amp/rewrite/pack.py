@@ -73,25 +73,27 @@ class Packer:
         """This has each tensor of codes, with the axis of its outputs."""
         self._restored: dict[object, ir.Value] = {}
         self._padded: list[Layer] = []
+        given = {node: each.quantisation.weights for node, each in decisions.items() if each.quantisation}
+        self._schemes = {node: scheme for node, scheme in given.items() if scheme}
+        self.layers = sorted(filter(None, map(layer_or_table_of, self._schemes)), key=lambda layer: not layer.is_table)
+        """They must be packed in this order, so that a layer can read the table that it copies."""
+        self._table_shapes = {(each.outputs, each.inputs) for each in self.layers if each.is_table}
+        self._product_shapes = {(each.outputs, each.inputs) for each in self.layers if not each.is_table}
 
-    def pack(self) -> None:
-        given = {node: each.quantisation.weights for node, each in self._decisions.items() if each.quantisation}
-        schemes = {node: scheme for node, scheme in given.items() if scheme}
-        layers = list(filter(None, map(layer_or_table_of, schemes)))
-        tables, products = ({(e.outputs, e.inputs) for e in layers if e.is_table is kind} for kind in (True, False))
-        for layer in sorted(layers, key=lambda layer: not layer.is_table):
-            decision, shape = self._decisions[layer.node], (layer.outputs, layer.inputs)
-            # TensorRT unpacks weights inside a product only if it has an even number of outputs.
-            padding = layer.outputs % 2 if decision.packing and shape in products else 0
-            self._padded += [layer] * (padding and not layer.is_table)
-            old, scheme = present_inputs(layer.node)[layer.place], schemes[layer.node]
-            key = layer.source, layer.output_axis, scheme, decision.weight_shift, padding
-            if key not in self._restored:
-                codes = codes_for(layer, scheme, decision, self._blocks)
-                content = (shape, hashlib.sha256(codes.steps().tobytes()).digest()) if shape in tables else key
-                self._restored[key] = self._restore(layer, scheme, codes, padding, (content, graph_of(layer.source[0])))
-            layer.node.replace_input_with(layer.place, self._restored[key])
-            remove_unused_copies(old)
+    def pack(self, layer: Layer) -> None:
+        decision, shape = self._decisions[layer.node], (layer.outputs, layer.inputs)
+        # TensorRT unpacks weights inside a product only if it has an even number of outputs.
+        padding = layer.outputs % 2 if decision.packing and shape in self._product_shapes else 0
+        if padding and not layer.is_table:
+            self._padded.append(layer)
+        old, scheme = present_inputs(layer.node)[layer.place], self._schemes[layer.node]
+        key = layer.source, layer.output_axis, scheme, decision.weight_shift, padding
+        if key not in self._restored:
+            codes = codes_for(layer, scheme, decision, self._blocks)
+            content = (shape, hashlib.sha256(codes.steps().tobytes()).digest()) if shape in self._table_shapes else key
+            self._restored[key] = self._restore(layer, scheme, codes, padding, (content, graph_of(layer.source[0])))
+        layer.node.replace_input_with(layer.place, self._restored[key])
+        remove_unused_copies(old)
 
     def drop_padding(self) -> None:
         """Cuts the added output off each product, once it is FP16."""

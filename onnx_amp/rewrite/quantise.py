@@ -10,7 +10,7 @@ from onnx_amp.formats.plan import Quantisation
 from onnx_amp.formats.scheme import LEAST_TOKEN_PEAK, Granularity, Scheme
 from onnx_amp.graph.constants import constant_behind
 from onnx_amp.graph.dtypes import dtype_of
-from onnx_amp.graph.eight_bit import Layer, layer_of, powers_of_two
+from onnx_amp.graph.eight_bit import Layer, powers_of_two
 from onnx_amp.graph.walk import graph_of, remove_unused_copies
 from onnx_amp.rewrite.accumulators import add_bias_apart
 from onnx_amp.rewrite.editor import Editor
@@ -19,11 +19,10 @@ from onnx_amp.rewrite.equalise import Divisors, Equalised, divided
 _FP16 = ir.DataType.FLOAT16
 
 
-def correct_biases(editor: Editor, nodes: Mapping[ir.Node, Quantisation], equalised: Equalised) -> None:
-    for node, quantisation in nodes.items():
-        if quantisation.offsets and (layer := layer_of(node)):
-            offsets = np.array(quantisation.offsets, np.float32)
-            _correct_bias(editor, layer, offsets / powers_of_two(equalised.results.get(node, (0,))))
+def correct_bias(editor: Editor, layer: Layer, quantisation: Quantisation, equalised: Equalised) -> None:
+    if quantisation.offsets:
+        offsets = np.array(quantisation.offsets, np.float32)
+        _subtract_from_bias(editor, layer, offsets / powers_of_two(equalised.results.get(layer.node, (0,))))
 
 
 def quantise_activations(editor: Editor, nodes: Mapping[ir.Node, Quantisation], equalised: Equalised) -> None:
@@ -71,7 +70,7 @@ def _token_peaks(editor: Editor, value: ir.Value) -> ir.Value:
     return editor.derive("Max", [largest, least], "peak", _FP16)
 
 
-def _correct_bias(editor: Editor, layer: Layer, offsets: np.ndarray) -> None:
+def _subtract_from_bias(editor: Editor, layer: Layer, offsets: np.ndarray) -> None:
     assert layer.bias is not None
     node, index = layer.bias
     node.resize_inputs(max(len(node.inputs), index + 1))

@@ -120,7 +120,7 @@ def test_image_steps_let_an_onnx_model_take_photos():
     ("text", "message"),
     [
         ("[convert]\nprecison = 'fp16'", "unknown key 'convert.precison'. Did you mean 'precision'"),
-        ("[convert]\nprecision = 'int4'", "key 'convert.precision'.*fp16"),
+        ("[convert]\nprecision = 'int3'", "key 'convert.precision'.*fp16"),
         ("[budget]\nmax_drift = true", "key 'budget.max_drift'"),
         ("[build]\nworkspace = true", "key 'build.workspace'"),
         ("[samples]\nlimit = true", "key 'samples.limit'"),
