@@ -179,8 +179,9 @@ def _downstream(flow: Dataflow, starts: list[ir.Node]) -> set[ir.Node]:
 
     def readers(node: ir.Node) -> list[ir.Node]:
         found = [each for value in node.outputs for each in value.consumers() if flow.op[each] not in SHAPE_OPS]
-        if owners and isinstance(node.graph, ir.Graph) and node.graph in owners:
-            found += [owners[node.graph]] * any(value.is_graph_output() for value in node.outputs)
+        owner = owners.get(node.graph) if isinstance(node.graph, ir.Graph) else None
+        if owner is not None and any(value.is_graph_output() for value in node.outputs):
+            found.append(owner)
         if owners and node.attributes:
             found += [each for body in subgraphs(node) for value in body.inputs for each in value.consumers()]
         return found

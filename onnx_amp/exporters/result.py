@@ -39,7 +39,7 @@ class Export(Record):
         passed = [check.name for check in self.checks if check.status is Status.PASSED]
         samples = [f"on {name.removeprefix(ON_SAMPLES)}" for name in passed if name.startswith(ON_SAMPLES)]
         shapes = len(passed) - len(samples)
-        return " and ".join([f"at {counted(shapes, 'shape')}"] * bool(shapes) + samples)
+        return " and ".join([f"at {counted(shapes, 'shape')}", *samples] if shapes else samples)
 
     @property
     def is_encoder_alone(self) -> bool:

@@ -158,7 +158,7 @@ def _built_in(metric: Definition, bound: str | None, precision: Precision, *, is
     right = ">=" if is_agreement else "<="
     if operator not in ("=", right):
         better = "higher" if is_agreement else "lower"
-        raise InputError(f"A {better} {name}{' drop' * is_drop} is better, so its limit follows '{right}'.")
+        raise InputError(f"A {better} {name}{' drop' if is_drop else ''} is better, so its limit follows '{right}'.")
     if metric.scale is Scale.DECIBELS and 0 < number <= 1:
         raise InputError(f"{name} is in decibels, so write a limit such as '{name}>=40', not {number:g}.")
     if metric.scale is Scale.AGREEMENT and operator == "=" and number < 0.5:

@@ -81,7 +81,8 @@ def _plan(now: Report, earlier: Report) -> PartChange:
 
 def _form(decision: Decision) -> str:
     precision = decision.stored_as
-    rescaled, accumulator = "rescaled " * bool(decision.shifts), " with FP32 sums" * decision.fp32_accumulator
+    rescaled = "rescaled " if decision.shifts else ""
+    accumulator = " with FP32 sums" if decision.fp32_accumulator else ""
     return f"{rescaled}{precision.upper()}{accumulator}" if precision else "its own type"
 
 

@@ -115,7 +115,8 @@ def _judge(name: str, metric: str, new: _Score, old: _Score, samples: _Samples, 
 
     is_error_rate = metric in TASK_METRICS and TASK_METRICS[metric].scale is Scale.TASK_ERROR
     loss, limit = (test.now - test.earlier) * (1 if is_error_rate else -1), max(test.noise, margin)
-    basis = test.basis + "; the samples are taken to be the same from their name" * (samples is _Samples.SAME_NAME)
+    by_name = "; the samples are taken to be the same from their name"
+    basis = test.basis + by_name if samples is _Samples.SAME_NAME else test.basis
     detail = (
         f"{percent(test.now)}, was {percent(test.earlier)}: {(test.now - test.earlier) * 100:+.2f} points, "
         f"and a {'rise' if is_error_rate else 'loss'} of {limit * 100:.2f} is allowed ({basis})"
@@ -134,7 +135,7 @@ def _item_by_item(new: _Score, old: _Score, keys: list[str]) -> _Test:
     changes = after - before
     noise = float(Z_95 * np.linalg.norm(changes) + np.abs(changes).max()) / len(keys)
     is_part = len(keys) < max(len(new.figure.outcomes), len(old.figure.outcomes))
-    basis = f"paired over {counted(len(keys), 'item')}{' that both runs had' * is_part}"
+    basis = f"paired over {counted(len(keys), 'item')}{' that both runs had' if is_part else ''}"
     return _Test(float(after.mean()), float(before.mean()), noise, basis)
 
 

@@ -52,7 +52,7 @@ def _outputs_to_show(validation: Validation) -> list[OutputResult]:
 def task_figures(report: Report, *, every_figure: bool = False) -> Iterator[Block]:
     """Says how the outputs were read, and gives the task's figures: all, or those that no check gives."""
     if (validation := report.validation) and (found := validation.task):
-        role = " The verdict rests on this task's checks, and not on drift." * found.replaces_limits
+        role = " The verdict rests on this task's checks, and not on drift." if found.replaces_limits else ""
         yield f"{found.name}, from {' and '.join(found.outputs)}: {found.assumed}.{role}"
         if (table := metric_table(found, () if every_figure else _checked(validation, found.outputs[0]))).rows:
             yield table
@@ -67,7 +67,7 @@ def _changed_text(example: ShownSample) -> str:
     ]
     shared = next((n for n, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)))
     start = max(shared - _CONTEXT, 0)
-    reference, candidate = (f"{'...' * (start > 0)}{side[start : start + 3 * _CONTEXT]}" for side in sides)
+    reference, candidate = (f"{'...' if start > 0 else ''}{side[start : start + 3 * _CONTEXT]}" for side in sides)
     return f"{example.sample}: {example.caption}. FP32 has '{reference}', and the converted model '{candidate}'."
 
 

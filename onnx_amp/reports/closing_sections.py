@@ -50,7 +50,7 @@ def gained(report: Report) -> Iterator[Block]:
         timing = min(last_timings(report).values(), key=lambda timing: timing.speedup)
         rival = next(each for each in report.timings if each.case == timing.case)
         times = f"{timing.median_ms:.3f} ms a run, from {rival.median_ms:.3f} for {rival.model}"
-        yield f"{timing.speedup:.2f}x the speed{' or more' * bool(timing.case)}: {times} ({timing.runtime})."
+        yield f"{timing.speedup:.2f}x the speed{' or more' if timing.case else ''}: {times} ({timing.runtime})."
     elif summary or engines:
         yield "Speed was not measured: `onnx_amp bench` does that, on a GPU."
 
@@ -73,12 +73,12 @@ def _little_gained(report: Report, summary: Summary) -> str:
     if scheme and scheme.is_for_weights:
         packed = summary.share_in(scheme)
         share = f"Only {percent(packed)}" if packed else "None"
-        return outcomes + f" {share} of the work reads {scheme.bits}-bit weights." * (packed < _MOST)
+        return f"{outcomes} {share} of the work reads {scheme.bits}-bit weights." if packed < _MOST else outcomes
     if not (summary.eight_bit or scheme) or summary.eight_bit_share >= _WORTH_EIGHT_BITS:
         return outcomes
     kept = report.quantising and report.quantising.search.kept
     is_by_drift = bool(kept and report.validation and not report.validation.is_judged_by_task)
-    hint = " Drift decided that; a --task with no --max-drift may allow more." * is_by_drift
+    hint = " Drift decided that; a --task with no --max-drift may allow more." if is_by_drift else ""
     return f"{outcomes} With so little in 8 bits, FP16 is the better choice.{hint}"
 
 
@@ -99,8 +99,9 @@ def cost(report: Report) -> Iterator[Block]:
         yield "The loss of accuracy is not known."
     if report.command == "build" and report.engine:
         rows = [row for profile in report.engine.manifest.profiles for row in input_rows(profile)]
-        shapes = [f"{name} {least}" + f" to {most}" * (most != least) for name, least, _, most in rows]
-        yield from [f"The engine takes only these shapes: {', '.join(shapes)}."] * bool(shapes)
+        shapes = [f"{name} {least}" if most == least else f"{name} {least} to {most}" for name, least, _, most in rows]
+        if shapes:
+            yield f"The engine takes only these shapes: {', '.join(shapes)}."
 
 
 def _other_figures(report: Report, validation: Validation) -> Iterator[str]:

@@ -39,7 +39,8 @@ def detail_of(check: Check, report: Report) -> str:
     if report.validation is None:
         return check.detail
     is_unproved = check.name == OVERFLOW_CHECK and check.status is Status.NOT_RUN
-    return "tested on the samples only; " * is_unproved + check.detail.replace(f" ({report.validation.runtime})", "")
+    detail = check.detail.replace(f" ({report.validation.runtime})", "")
+    return f"tested on the samples only; {detail}" if is_unproved else detail
 
 
 def task_figure(validation: Validation) -> tuple[str, str]:
@@ -76,9 +77,10 @@ def _verdict(report: Report) -> list[str]:
         return ["Passed", _permission(report.command, validation), _measured(report), proved, not_run]
     if report.command in ("convert", "run"):
         return ["Not validated", "Do not ship it yet: with no samples, its accuracy was not measured.", overflow]
-    built = "The engine was built. Do not ship it yet: build does not measure accuracy." * (report.command == "build")
-    passed = f"{counted(len(report.checks_that(Status.PASSED)), 'check')} passed." * is_passed
-    return ["Passed" if is_passed else "Done", built or passed, overflow, not_run]
+    outcome = f"{counted(len(report.checks_that(Status.PASSED)), 'check')} passed." if is_passed else ""
+    if report.command == "build":
+        outcome = "The engine was built. Do not ship it yet: build does not measure accuracy."
+    return ["Passed" if is_passed else "Done", outcome, overflow, not_run]
 
 
 def _permission(command: str, validation: Validation) -> str:
@@ -93,7 +95,7 @@ def _permission(command: str, validation: Validation) -> str:
         return f"Within budget, with {counted(len(validation.warnings), 'warning')} to read before you ship it."
     if command == "diagnose":  # It makes fewer checks than validate does.
         return "Within budget."
-    return f"Accurate enough to ship{', as far as the CPU can show' * validation.emulated}."
+    return "Accurate enough to ship, as far as the CPU can show." if validation.emulated else "Accurate enough to ship."
 
 
 def _measured(report: Report) -> str:
@@ -110,5 +112,5 @@ def _measured(report: Report) -> str:
         figures.append(f"drift {number(validation.drift)}, budget {number(budget)}")
     items = counted(validation.items or validation.samples, "synthetic input" if validation.weak_evidence else "sample")
     stress = f" and {counted(len(validation.stress), 'stress input')}" if validation.stress else ""
-    result = f"Result: {'; '.join(figures)}. " * bool(figures)
+    result = f"Result: {'; '.join(figures)}. " if figures else ""
     return f"{result}Measured on {items}{stress} ({validation.runtime})."

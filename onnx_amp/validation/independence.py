@@ -40,7 +40,8 @@ def batch_if_independent(samples: Samples, infer: Infer | None, *, for_engine: b
     if infer and rows_are_independent(infer, cut.together(), cut.alone()):
         return replace(samples, untested=None)
     note = "Each array was fed whole, since the model's answer for a row depends on more than that row."
-    return replace(samples, loaders=cut.uncut, untested=None, notes=[*samples.notes, *[note] * cut.is_named_batch])
+    notes = [*samples.notes, note] if cut.is_named_batch else list(samples.notes)
+    return replace(samples, loaders=cut.uncut, untested=None, notes=notes)
 
 
 def batch_if_independent_in(model: ModelSource, samples: Samples, *, for_engine: bool = False) -> Samples:

@@ -46,7 +46,7 @@ def read(hints: TaskHints) -> Reading | None:
     is_named, ids = hints.task is TaskName.RANKING, token_ids(hints.sample)
     if ids is None or not (is_named or any(each.first is not None for each in hints.sample.tokens)):
         return None
-    shapes = [(len(ids),), (len(ids), 1), *[(len(ids), 2)] * is_named]
+    shapes = [(len(ids),), (len(ids), 1), *([(len(ids), 2)] if is_named else [])]
     outputs = [name for name, output in hints.outputs.items() if output.dtype.kind == "f" and output.shape in shapes]
     if not outputs:
         return None
@@ -62,7 +62,7 @@ def _surveyed(reading: Reading, runs: Iterable[TaskHints]) -> Reading | None:
         rows = as_tensor(hints.outputs[output], hints.sample)[0]
         is_squashed &= hints.holds_probabilities(output, rows) and (rows.shape[1:] != (2,) or are_probabilities(rows))
         for tokens, row in zip(texts_in(hints.sample, (len(rows),), as_pairs=True), rows, strict=True):
-            queries[tokens.first] += [row] * bool(np.isfinite(row).all())
+            queries[tokens.first] += [row] if np.isfinite(row).all() else []
     lists = [_logits(np.array(rows), is_squashed) for query, rows in queries.items() if query is not None and rows[1:]]
     if not lists:
         return replace(reading, has_findings=False, lacks=_ALONE) if reading.hints.told else None

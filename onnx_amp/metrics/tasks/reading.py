@@ -133,7 +133,7 @@ class DecodingTask(Task):
         reading = self._reading
         assumed = f"{reading.layout}, {reading.hints.told or 'as the outputs suggest'}"
         if not (reading.may_replace or reading.hints.is_asked):
-            assumed += f" (--task {reading.name} makes this the {'whole ' * self.adds_limits}verdict)"
+            assumed += f" (--task {reading.name} makes this the {'whole ' if self.adds_limits else ''}verdict)"
         return TaskResult(
             name=reading.name,
             outputs=reading.outputs,
