@@ -14,7 +14,7 @@ from onnx_amp.formats.plan import Decision, Plan, Quantisation, Rule
 from onnx_amp.formats.scheme import Granularity, Scheme
 from onnx_amp.graph.eight_bit import Layer, layer_of, layer_or_table_of, why_no_layer
 from onnx_amp.graph.ops import BROADCASTING_OPS, COPYING_OPS, MAC_OPS, RANDOM_OPS, SHAPE_OPS, op_of, ops
-from onnx_amp.graph.walk import all_graphs, name_of, nodes_inside, values_read
+from onnx_amp.graph.walk import all_graphs, graph_of, name_of, nodes_inside, values_read
 from onnx_amp.options.choices import Precision, Target
 
 _LARGEST_SHIFT = 14  # FP16 holds this power of two and its reciprocal as normal numbers.
@@ -67,8 +67,11 @@ def _why_not_packed(layer: Layer, target: Target) -> str | None:
     if layer.outputs % 2 and not layer.has_tokens:
         return "it has an odd number of outputs, and scales its bias"
     copies = reach(layer.source[0].consumers(), lambda node: node.successors() if op_of(node) in COPYING_OPS else ())
-    if target is not Target.TENSORRT and any(op_of(node) == "Gather" for node in copies):
+    lookups = [node for node in copies if op_of(node) == "Gather"]
+    if lookups and target is not Target.TENSORRT:
         return "its weights are also a table, which ONNX Runtime would unpack whole on every run"
+    if any(node.graph is not graph_of(layer.source[0]) for node in lookups):
+        return "its weights are a table that a branch reads, which TensorRT would unpack whole on every run"
     return None
 
 

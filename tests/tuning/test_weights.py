@@ -181,6 +181,19 @@ def test_the_engine_unpacks_only_the_rows_of_a_table_that_it_reads():
     assert (audit.unpacked_inside, audit.unpacked_apart) == (2, [])
 
 
+def test_a_table_that_a_branch_reads_stays_in_16_bits():
+    text = """g (int64[n] ids, float[n, 128] x) => (float[n, 97] y) {
+        first = ReduceMin<keepdims=0>(ids) c = Cast<to=9>(first)
+        e = If(c) <then_branch = a () => (float[n, 128] p) { p = Gather(table, ids) },
+                   else_branch = b () => (float[n, 128] q) { q = Gather(table, ids) }>
+        s = Add(e, x) y = MatMul(s, copy) }"""
+    result = int4(with_names(parse(text, table=weight(97, 128), copy=weight(97, 128).T.copy())), data=WITH_IDS)
+    lookups = [each for each in result.plan.nodes.values() if each.op == "Gather"]
+    assert [each.quantisation for each in lookups] == [None, None]
+    assert any("a table that a branch reads" in each.reason for each in lookups)
+    assert widths(result) == {"y": "int4"}
+
+
 def test_what_gains_nothing_is_left_with_its_reason():
     text = """g (int64[n] ids, float[n, 128] x) => (float[n, 128] y, float[n, 16, 1] z) {
         e = Gather(table, ids) s = Add(e, x) t = Transpose(table) y = MatMul(s, t)
