@@ -87,7 +87,7 @@ def test_each_part_gets_its_own_engine_and_a_second_run_is_cached(tmp_path):
         report = onnx_amp.run(folder, out=tmp_path / "out", cache=tmp_path / "cache")
     assert report.passed and listing(tmp_path / "out/model.fp16") == PIPELINE
     assert listing(tmp_path / "out/model.fp16.engines") >= {"unet/model.engine", "vae/model.engine"}
-    assert all(stage.cached for stage in report.stages if stage.name in ("convert", "build"))
+    assert [stage.outcome for stage in report.stages if stage.name in ("convert", "build")] == ["cached"] * 2
 
 
 @pytest.mark.slow
