@@ -29,7 +29,7 @@ _DEFAULT_GIGABYTES = 20
 class Made(NamedTuple):
     report: Report
     files: Sequence[Path] = ()
-    """In the output folder, or one level below it."""
+    """They are in the output folder, or up to two levels below it."""
 
 
 class _Index(Record):
@@ -122,7 +122,7 @@ class Cache:
             digests = {}
             for path in made.files:
                 name = path.relative_to(out).as_posix()
-                (scratch / name).parent.mkdir(exist_ok=True)
+                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 digests[name] = sha256(shutil.copyfile(path, scratch / name))
             (scratch / _RESULT).write_text(made.report.to_json(), encoding="utf-8")
             index = _Index(result=sha256(scratch / _RESULT), files=digests)

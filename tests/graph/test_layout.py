@@ -84,7 +84,7 @@ def test_each_part_of_a_diffusion_pipeline_converts(tmp_path):
 def test_each_part_gets_its_own_engine_and_a_second_run_is_cached(tmp_path):
     folder = write(tmp_path / "pipeline", *PIPELINE)
     for _ in range(2):
-        report = onnx_amp.run(folder, out=tmp_path / "out", cache=tmp_path / "cache")
+        report = onnx_amp.run(folder, out=tmp_path / "out")
     assert report.passed and listing(tmp_path / "out/model.fp16") == PIPELINE
     assert listing(tmp_path / "out/model.fp16.engines") >= {"unet/model.engine", "vae/model.engine"}
     assert [stage.outcome for stage in report.stages if stage.name in ("convert", "build")] == ["cached"] * 2
