@@ -63,7 +63,8 @@ class Packed:
 def unpacking_for(product: ir.Node) -> list[ir.Node]:
     """Returns the nodes that unpack a floating-point product's weights, or a Gather's table. The first comes last."""
     op = op_of(product)
-    weights = product.inputs[op != "Gather"] if op in READERS_OF_PACKED and len(product.inputs) > 1 else None
+    place = 0 if op == "Gather" else 1
+    weights = product.inputs[place] if op in READERS_OF_PACKED and len(product.inputs) > 1 else None
     nodes = [node for value in (copied_from(weights, _ON_THE_WAY) if weights else ()) if (node := value.producer())]
     is_packed = nodes and op_of(nodes[-1]) == "DequantizeLinear" and Packed.of(nodes[-1])
     return nodes if is_packed and not scheme_of_product(product) else []

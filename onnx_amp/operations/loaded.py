@@ -83,7 +83,8 @@ class LoadedModel:
         if not self._close.alive:
             raise InputError(f"{label} has been closed. Load it again.")
         missing = [name for name, spec in specs.items() if not (name in inputs or spec.has_default or spec.is_optional)]
-        for name in (name for name in inputs if name not in specs):
+        if unknown := [name for name in inputs if name not in specs]:
+            name = unknown[0]
             raise InputError(f"{label} has no input {name!r}, only {some(list(specs), 8)}.{near_names(name, specs)}")
         if missing:
             raise InputError(f"{label} also needs {some([str(specs[name]) for name in missing], 8)}.")

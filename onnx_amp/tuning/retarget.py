@@ -153,13 +153,12 @@ def _for_scheme(prepared: Prepared, scheme: Scheme, feeds: Feeds) -> Retargeted:
 
 def _opset_for(model: ir.Model, policy: Policy) -> int:
     """Returns the oldest opset at which the nodes that matter can go low."""
-    is_bf16, nodes = (
-        policy.precision.floats is Precision.BF16,
-        [] if policy.computes_in_fp32 else all_nodes(model.graph),
-    )
+    nodes = [] if policy.computes_in_fp32 else all_nodes(model.graph)
     least = FIRST_OPSET_WITH_16_BIT_SCALES if any(map(unpacking_for, nodes)) else 0
-    lowered = {op_of(node) for node in nodes if is_bf16 and precision_of(node)} & (ALLOW | FOLLOW)
-    return max(least, opset_for_bf16(lowered, model.opset_imports.get("", 0))) if is_bf16 else least
+    if policy.precision.floats is not Precision.BF16:
+        return least
+    lowered = {op_of(node) for node in nodes if precision_of(node)} & (ALLOW | FOLLOW)
+    return max(least, opset_for_bf16(lowered, model.opset_imports.get("", 0)))
 
 
 def _at_opset(prepared: Prepared, wanted: Precision, feeds: Feeds, opset: int) -> Retargeted:
