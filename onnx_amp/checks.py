@@ -13,7 +13,10 @@ class Record(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
 
     def to_json(self) -> str:
-        """A file name that is not UTF-8 is spelt with backslashes, since JSON cannot hold it."""
+        """Returns the record as JSON.
+
+        A file name that is not UTF-8 is spelt with backslashes, since JSON cannot hold it.
+        """
         return to_json(_spelt(self.model_dump()), indent=2, inf_nan_mode="strings").decode() + "\n"
 
 

@@ -36,12 +36,12 @@ class Cancelled(BaseException):
 
 
 def unwound_when_cancelled() -> AbstractContextManager[None]:
-    """SIGTERM still ends the process, but only after the block has cleaned up. A caller's own handler stays."""
+    """Lets the block clean up before SIGTERM or SIGHUP ends the process. A caller's own handler stays."""
     return _signals_held(_CANCELLING, lambda handler: handler == signal.SIG_DFL, unwinds=True)
 
 
 def signals_deferred() -> AbstractContextManager[None]:
-    """Ctrl-C and the signals that end a process take effect when the block has ended."""
+    """Holds back Ctrl-C and the signals that end a process until the block has ended."""
     # A handler that native code installed reads as None, and could not be put back.
     return _signals_held(_DEFERRED, lambda handler: handler not in (None, signal.SIG_IGN), unwinds=False)
 

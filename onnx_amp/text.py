@@ -62,5 +62,5 @@ def visible(text: str) -> str:
 
 
 def qualified(graph: str, name: str) -> str:
-    """A node's or a tensor's name in a folder's one plan and one report. A lone model's graph has no name."""
+    """Returns a node's or a tensor's name in a folder's plan and report. A lone graph has no name, so adds nothing."""
     return f"{graph}:{name}" if graph else name

@@ -23,7 +23,7 @@ _GATHERS = ops("Gather GatherElements GatherND")
 
 
 def ranges_of_inputs(graphs: Sequence[ir.Graph], entries: Sequence[str]) -> dict[ir.Value, tuple[float, float]]:
-    """From --input-range. A later entry replaces an earlier one."""
+    """Returns each input's range, from the entries of --input-range. A later entry replaces an earlier one."""
     inputs = [value for graph in graphs for value in graph.inputs]
     names = list(dict.fromkeys(map(name_of, inputs)))
     found: dict[ir.Value, tuple[float, float]] = {}
@@ -37,11 +37,11 @@ def ranges_of_inputs(graphs: Sequence[ir.Graph], entries: Sequence[str]) -> dict
 
 @dataclass(frozen=True)
 class InputAssumptions:
-    """What is known of a graph's inputs, beyond their types."""
+    """Holds what is known of a graph's inputs, beyond their types."""
 
     ranges: Mapping[ir.Value, tuple[float, float]] = field(default_factory=dict)
     carried: Mapping[str, Bound] = field(default_factory=dict)
-    """Of those that come from an output, by name."""
+    """These are the bounds of the inputs that come from an output, by name."""
 
 
 def assumed_bounds(flow: Dataflow, given: InputAssumptions) -> dict[ir.Value, Bound]:
@@ -54,7 +54,7 @@ def assumed_bounds(flow: Dataflow, given: InputAssumptions) -> dict[ir.Value, Bo
 
 
 def assumptions(bounds: Bounds, given: InputAssumptions) -> Iterator[str]:
-    """Yields those that some bound rests on."""
+    """Yields, in words, each assumption that some bound rests on."""
     inputs, ranges = bounds.flow.model.graph.inputs, given.ranges
     read = [value for value in inputs if value in bounds.fed and bounds.found.get(value, UNKNOWN) is not UNKNOWN]
     if any(is_float(value) and value not in ranges for value in read):
@@ -111,6 +111,6 @@ def _looks_up_ids(bounds: Bounds) -> bool:
 
 
 def _as_fed(low: float, high: float) -> Bound:
-    """An end such as 0.1 is a little larger once it is FP32."""
+    """Returns the range as a bound. An end such as 0.1 is a little larger once it is FP32."""
     with np.errstate(over="ignore"):
         return between(min(low, float(np.float32(low))), max(high, float(np.float32(high))))

@@ -17,12 +17,12 @@ _LONGEST_WAY = 12  # nodes, from a Softmax to either product
 
 class Attention(NamedTuple):
     scores: ir.Node
-    """Queries times keys."""
+    """This multiplies the queries by the keys."""
     softmax: ir.Node
     between: list[ir.Node]
-    """From the Softmax to `context`."""
+    """These nodes lead from the Softmax to `context`."""
     context: ir.Node
-    """Probabilities times values."""
+    """This multiplies the probabilities by the values."""
 
     @property
     def nan_guard(self) -> list[ir.Node]:

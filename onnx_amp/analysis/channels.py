@@ -53,7 +53,7 @@ def region_of(layer: ir.Node) -> Region | None:
 
 
 def _weight_shape(node: ir.Node) -> tuple[int, ...]:
-    """Returns that of a convolution whose weights and bias are constants, and otherwise nothing."""
+    """Returns the shape of a convolution's weights if they and its bias are constants, and otherwise ()."""
     constants = list(map(constant_behind, present_inputs(node)[1:])) if op_of(node) == "Conv" else [None]
     return () if constants[0] is None or constants[-1] is None else tuple(constants[0].shape.numpy())
 
@@ -70,7 +70,7 @@ def _layout_written_by(node: ir.Node) -> tuple[int, int] | None:
 
 
 def _pools_each_channel(node: ir.Node) -> bool:
-    """Its result is [batch, channels, 1, ...]."""
+    """Returns whether the node reduces each channel to one number, and gives [batch, channels, 1, ...]."""
     if op_of(node) != "ReduceMean":
         return op_of(node) in ("GlobalAveragePool", "GlobalMaxPool")
     axes, shape = constant_behind(node.inputs[1]) if node.inputs[1:] else None, present_inputs(node)[0].shape

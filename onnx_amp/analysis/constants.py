@@ -28,7 +28,9 @@ _MEASURED = (FLOAT, ir.DataType.DOUBLE)
 def known_extents(
     graph: ir.Graph, op: Mapping[ir.Node, str], invariants: Mapping[ir.Value, ir.Value]
 ) -> dict[ir.Value, Extent]:
-    """`op` has every node, in order. `invariants` gives the outer value of each body input that no iteration changes.
+    """Returns the extent of each constant.
+
+    `op` has every node, in order. `invariants` gives the outer value of each body input that no iteration changes.
 
     An initializer that is also an input counts, as its default is what it will nearly always be.
     """

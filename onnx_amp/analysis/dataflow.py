@@ -60,7 +60,10 @@ class Dataflow:
         return self.producers_of(self.inputs[node])
 
     def producers_of(self, values: list[ir.Value]) -> list[ir.Node]:
-        """An input of a loop's body comes from outside the loop, and from the iteration before."""
+        """Returns the nodes that make the values.
+
+        An input of a loop's body comes from outside the loop, and from the iteration before.
+        """
         if self.origins:
             values = [origin for value in values for origin in self.origins.get(value, (value,))]
         return [producer for value in values if (producer := value.producer())]
@@ -169,7 +172,7 @@ def reach(
 
 
 def nearby(starts: list[ir.Node], neighbours: Callable[[ir.Node], list[ir.Node]], steps: int) -> list[ir.Node]:
-    """Does the same within a few steps, for a walk that must not run down a residual stream."""
+    """Returns the nodes within a few steps of the starts, for a walk that must not run down a residual stream."""
     for _ in range(steps):
         starts = list(dict.fromkeys([*starts, *(each for node in starts for each in neighbours(node))]))
     return starts

@@ -21,10 +21,10 @@ class Induction:
         self._links, self._precision = links, precision
         self._rounds = 0
         self.carried: dict[str, Bound] = {name: ZERO for _, name in links.pairs}
-        """By the input's name. They are a guess until `revise` finds nothing to change."""
+        """These are the bounds by the input's name. They are a guess until `revise` finds nothing to change."""
 
     def revise(self, found: Collection[Bounds]) -> set[str]:
-        """Given each graph's bounds under `carried`, widens those that did not hold. Returns their names."""
+        """Widens the bounds in `carried` that the graphs' own bounds exceed. Returns the names of those inputs."""
         changed = set()
         for output, name in self._links.pairs:
             axes, guess = _dynamic_axes(found, name), self.carried[name]
@@ -39,7 +39,7 @@ class Induction:
         return changed
 
     def _returned(self, found: Iterable[Bounds], output: str) -> Iterable[Bound]:
-        """By each branch apart, since an If merges all channels. An empty tensor holds no value."""
+        """Yields the output's bound in each branch apart, since an If merges all channels. An empty tensor has none."""
         for bounds in found:
             ends = [value for value in bounds.flow.model.graph.outputs if name_of(value) == output]
             for value in (each for end in ends for each in through_branches(end)):
@@ -49,7 +49,7 @@ class Induction:
 
 
 def _dynamic_axes(found: Iterable[Bounds], name: str) -> list[int] | None:
-    """Of the input of this name, counted from the last. A bound cannot tell their indices apart."""
+    """Returns the input's dynamic axes, counted from the last. A bound cannot tell their indices apart."""
     inputs = [(each.flow, value) for each in found for value in each.flow.model.graph.inputs if value.name == name]
     shapes = [flow.shapes.certain(value) or () for flow, value in inputs]
     if len(set(map(len, shapes))) != 1 or not shapes[0]:

@@ -22,7 +22,7 @@ _ATTENTION_MASK = 3  # the input of the operator Attention
 
 
 class _Line(NamedTuple):
-    """What a tensor holds where the input holds 0, and where it holds 1."""
+    """Holds a tensor's value where the input is 0, and where it is 1."""
 
     at_zero: float
     at_one: float

@@ -34,9 +34,9 @@ class Doubt(Record):
 
 class Proof(Record):
     tensors: int
-    """Those that are computed in 16 bits, or that its rounding could make NaN or infinite."""
+    """This counts the tensors that are computed in 16 bits, or that such rounding could make NaN or infinite."""
     proved: int
-    """Of those, how many cannot overflow unless an earlier one does."""
+    """This counts those of them that cannot overflow unless an earlier one does."""
     first: Doubt | None = None
     assumptions: list[str] = []
 
@@ -168,7 +168,7 @@ class Prover:
         return next((Doubt(tensor=name_of(node.outputs[0]), why=why) for node in nodes), None)
 
     def _contradiction(self, measured: Ranges) -> Doubt | None:
-        """An assumption that the samples break is false, and nothing that follows from it is proved."""
+        """Returns the first assumption that the samples break. Nothing that follows from it is proved."""
         broken = broken_assumptions(self.bounds, measured)
         return next((Doubt(tensor=name_of(value), why=why) for value, why in broken), None)
 

@@ -26,13 +26,13 @@ class Selected:
     pickers: frozenset[str]
     """The nodes that may change its rows' order and number. With none, each element is decided in its place."""
     is_rounded: bool
-    """Its whole numbers may be measurements, which can be one off."""
+    """The output's whole numbers may be measurements, which can be one off."""
     lists_coordinates: bool
-    """NonZero alone picks it, whose rows run along the last axis."""
+    """Only NonZero picks the output, so its rows run along the last axis."""
     is_ranked: bool
-    """TopK alone picks it, and sorts it."""
+    """Only TopK picks the output, and sorts it."""
     has_columns: bool
-    """False for TopK's own outputs, where each index on every other axis has a list of its own."""
+    """This is False for TopK's own outputs, where each index on every other axis has a list of its own."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Selection:
 
     outputs: dict[str, Selected]
     inputs: list[str]
-    """What the tail reads from the rest of the graph."""
+    """These are the tensors that the tail reads from the rest of the graph."""
     scores: dict[str, int | None]
     """The inputs that selectors decide on, each with the axis that it is ranked along, if any."""
     places: frozenset[str]
@@ -109,7 +109,7 @@ class _Flow:
             if not self.varying.isdisjoint(self.reads[node]):
                 self.varying.update(node.outputs)
         self.rounded = {value for value in graph.inputs if is_float(value) and value in self.varying}
-        """Floats that 16 bits would round, unlike those made of sizes, counts and masks."""
+        """These are the floats that 16 bits would round, unlike those made of sizes, counts and masks."""
         self.learned: set[ir.Value] = set()
         for node in nodes * (1 + (len(nodes) > len(graph))):  # a loop comes after its body, whose inputs it marks
             self._follow(node)

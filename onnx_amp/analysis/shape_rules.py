@@ -87,7 +87,10 @@ class ShapeRules:
         return shape
 
     def _content(self, value: ir.Value) -> Content:
-        """An input's default is not read, since other sizes or axes can be fed in its place."""
+        """Returns the elements of a short list.
+
+        An input's default is not read, since others can be fed in its place.
+        """
         if value in self._contents:
             return self._contents[value]
         shape = self.certain(value)
@@ -136,7 +139,7 @@ class ShapeRules:
         return [self._shape(node)[0 if view.channel_axis == -1 else 1], self._shape(node, 1)[view.weight_axes[1] % 2]]
 
     def _einsum(self, node: ir.Node) -> Content:
-        """An axis of size 1 is broadcast, which ONNX's inference does not allow for."""
+        """Broadcasts an axis of size 1, which ONNX's inference does not allow for."""
         shapes = [self._shape(node, index) for index in range(len(node.inputs))]
         if (letters := Product(node).letters(list(map(len, shapes)))) is None:
             raise UnknownError
@@ -194,7 +197,10 @@ class ShapeRules:
         return sizes
 
     def _concat(self, node: ir.Node) -> Content:
-        """ONNX Runtime does not check the other sizes of a part that is empty, such as a cache in the first step."""
+        """Trusts only the parts that cannot be empty.
+
+        ONNX Runtime does not check the other sizes of an empty one, such as a cache in the first step.
+        """
         shapes = [self._shape(node, index) for index in range(len(node.inputs))]
         if len(set(map(len, shapes))) > 1:
             raise UnknownError
@@ -285,7 +291,10 @@ class ShapeRules:
 
 
 def _as_slice(start: Size | None, end: Size | None, step: Size | None) -> slice | None:
-    """Going backwards, ONNX clamps a start before the first element to it, where Python takes nothing."""
+    """Returns a slice that goes forwards.
+
+    Going backwards, ONNX clamps a start before the first element to it, where Python takes nothing.
+    """
     if isinstance(start, int) and isinstance(end, int) and isinstance(step, int) and step > 0:
         return slice(start, end, step)
     return None

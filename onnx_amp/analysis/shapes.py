@@ -79,7 +79,10 @@ class ShapeAnalysis(ShapeRules):
             )
 
     def _loop(self, node: ir.Node, depth: int) -> _Found:
-        """The body takes a counter and a condition first, which runtimes give as a scalar or as a vector of one."""
+        """Returns the shapes of a Loop's results.
+
+        The body takes a counter and a condition first, which runtimes give as a scalar or as a vector of one.
+        """
         body = node.attributes["body"].as_graph()
         counters: _Found = [[] if _fixed_sizes(value) == [] else None for value in body.inputs[:2]]
         states = self._kept_states(body, counters, node.inputs[2:], [], body.outputs[1:], depth)

@@ -10,7 +10,10 @@ _SQUASHING_OPS = ops("Clip Erf Exp Gelu HardSigmoid Mish Pow Sigmoid Softmax Sof
 
 
 def unsquashed_outputs(model: ir.Model) -> set[str]:
-    """Those that nothing has squashed since the last layer. A small value in them is as exact as a large one."""
+    """Returns the outputs that nothing has squashed since the last layer.
+
+    Their small values are as exact as large ones.
+    """
     squashed: set[ir.Value] = set()
     for node in all_nodes(model.graph):
         op, read = op_of(node), values_read(node)

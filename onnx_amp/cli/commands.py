@@ -151,7 +151,7 @@ def convert_command(
 
 @contextmanager
 def _without_collector() -> Iterator[None]:
-    """With no samples, each graph is made once and stays alive, so a search for garbage would only take time."""
+    """Turns off garbage collection. With no samples, each graph is made once and stays alive."""
     from onnx_amp.graph.prepare import collector_paused
 
     with collector_paused():

@@ -31,7 +31,7 @@ class GroupedHelp(TyperCommand):
 
 
 def with_flags(*, required: tuple[str, ...] = (), **tables: type[Options]) -> Callable[[Command], Command]:
-    """Each keyword names a parameter of the command, which gets that class of options, checked.
+    """Gives a command a flag for each option of the `tables`. Each keyword names the parameter that gets those options.
 
     A `**flags` parameter gets the values as they are, for a function that must see its mistakes itself.
     """

@@ -18,7 +18,7 @@ HELP_FLAGS = ["-h", "--help"]
 @dataclass(frozen=True)
 class CommandLine:
     reports: dict[str, Path]
-    """By the name of each option."""
+    """These are the paths of the reports, by the name of each option."""
     out: Path | None
     others: list[str]
     """The remaining words. Any of them may name an input."""
@@ -47,14 +47,14 @@ class CommandLine:
             remove_earlier_reports(paths, inputs=self.others)
 
     def _is_left_to_run(self, report: Path) -> bool:
-        """`run` takes the reports in its own folder away together with the outputs that they describe."""
+        """Returns whether the report lies in `run`'s folder, where `run` removes it along with its outputs."""
         if self.others[:1] != ["run"]:
             return False
         return same_file(report.parent, self.out) if self.out else same_file(report.parent.parent, DEFAULT_ROOT)
 
 
 class RunCommand(GroupedHelp):
-    """`run` writes reports that no flag names, so a line that cannot be parsed must reach its folder too."""
+    """Reports a usage error in `run`'s folder too, since `run` writes reports there that no flag names."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words = list(args)  # The parser consumes the list.

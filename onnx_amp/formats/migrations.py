@@ -10,7 +10,7 @@ from typing import Any
 
 
 def migrate_plan(content: Any) -> Any:
-    """Version 1 named one `eight_bit` type for the whole plan. In version 2, each operand has its own scheme."""
+    """Gives each operand its own scheme. Version 1 named one `eight_bit` type for the whole plan."""
     if not isinstance(content, dict):
         return content
     plan = dict(content)
@@ -24,7 +24,9 @@ def migrate_plan(content: Any) -> Any:
 
 
 def _with_schemes(entry: Any, name: str | None) -> Any:
-    """An activation had one scale, and a layer's weights had one for each channel. An Add has no weights.
+    """Converts one node's entry.
+
+    In version 1, an activation had one scale, a layer's weights had one for each channel, and an Add had no weights.
 
     Equalising was a part of the quantisation, and was called smoothing.
     """
@@ -38,14 +40,14 @@ def _with_schemes(entry: Any, name: str | None) -> Any:
 
 
 def migrate_validation(content: Any) -> Any:
-    """A report of the first release told an emulated run only by the name of its runtime."""
+    """Adds `emulated`, which a report of the first release showed only in the name of its runtime."""
     if isinstance(content, dict) and "emulated" not in content:
         return content | {"emulated": str(content.get("runtime")).startswith("emulated")}
     return content
 
 
 def migrate_timing(content: Any) -> Any:
-    """A report of the first release named the GPU only inside `runtime`."""
+    """Adds `gpu`, which a report of the first release named only inside `runtime`."""
     if isinstance(content, dict) and "gpu" not in content:
         return content | {"gpu": str(content.get("runtime")).partition(" on ")[2]}
     return content

@@ -16,7 +16,7 @@ def batchnorms(model: ir.Model) -> list[ir.Node]:
 
 
 def fold_batchnorms(model: ir.Model) -> int:
-    """Folds, in place, each that is the only reader of an FP32 Conv, ConvTranspose or Gemm. Returns their number."""
+    """Folds each BatchNorm that is the only reader of an FP32 Conv, ConvTranspose or Gemm. Returns their number."""
     names, folded = Names(all_values(model.graph)), 0
     for norm in batchnorms(model):
         if layer := _layer_before(norm):
@@ -37,7 +37,7 @@ def _layer_before(norm: ir.Node) -> ir.Node | None:
 
 
 def _fold(layer: ir.Node, norm: ir.Node, names: Names) -> None:
-    """(w x + b - mean) * factor + shift is (w * factor) x + ((b - mean) * factor + shift)."""
+    """Rewrites (w x + b - mean) * factor + shift as (w * factor) x + ((b - mean) * factor + shift)."""
     replaced, graph = [*present_inputs(layer)[1:], *present_inputs(norm)[1:]], layer.graph
     assert isinstance(graph, ir.Graph)
     weights, *bias, gain, shift, mean, variance = (

@@ -27,7 +27,7 @@ def cast_flat(flat: NDArray[Any], source: ir.DataType, dtype: ir.DataType) -> ND
 
 @cache
 def _cast_session(source: ir.DataType, dtype: ir.DataType) -> Any:
-    """ONNX Runtime's Cast gives NumPy's bits, from 15 to 300 times as fast."""
+    """Returns a session of one Cast. ONNX Runtime gives NumPy's bits, from 15 to 300 times as fast."""
     import onnxruntime as ort
 
     model = onnx.parser.parse_model(

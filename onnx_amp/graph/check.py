@@ -14,7 +14,7 @@ _KNOCK_ON = re.compile(r"instead is null|is null$|expected to have (tensor )?typ
 
 
 def find_faults(model: onnx.ModelProto) -> set[str]:
-    """Empty exactly when `check_model(full_check=True)` passes. The messages name no node or opset."""
+    """Returns the faults that `check_model(full_check=True)` finds. The messages name no node or opset."""
     content = model.SerializeToString()
     try:
         onnx.checker.check_model(content, full_check=True)

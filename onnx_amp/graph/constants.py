@@ -25,7 +25,7 @@ class Extent(NamedTuple):
     size: int
     rms: float
     is_finite: bool = True
-    """False if there are other values too."""
+    """This is False if the constant also holds NaN or an infinity."""
 
     @property
     def extreme(self) -> float:
@@ -72,7 +72,7 @@ def constant_behind(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 
 def stored_in(value: ir.Value) -> ir.TensorProtocol | None:
-    """Returns the same, or the default of an input that has one."""
+    """Returns the value's content if it is fixed, or the default of an input that has one."""
     return value.const_value if value.is_initializer() else constant_of(value)
 
 

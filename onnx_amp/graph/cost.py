@@ -40,7 +40,7 @@ def _attention(node: ir.Node, shapes: StaticShapes) -> int:
 
 
 def _projected_attention(node: ir.Node, shapes: StaticShapes) -> int:
-    """ONNX Runtime's Attention also holds the layer that makes the queries, keys and values."""
+    """Counts ONNX Runtime's Attention, which also holds the layer that makes the queries, keys and values."""
     tokens, width = shapes[node.inputs[0]], shapes[node.inputs[1]][-1]
     return math.prod(tokens) * width + 2 * math.prod(tokens[:-1]) * tokens[-2] * width // 3
 
@@ -73,7 +73,10 @@ def counted_tensors(node: ir.Node) -> list[ir.Value]:
 
 
 def count_macs(prepared: Prepared, measured: Mapping[str, StaticShape] | None = None) -> dict[str, int]:
-    """Returns them by node name. Shapes come from `measured`, or else from inference at a nominal input size."""
+    """Returns the multiply-accumulates by node name.
+
+    Shapes come from `measured`, or else from inference at a nominal input size.
+    """
     every_node = all_nodes(prepared.model.graph)
     nodes = [node for node in every_node if op_of(node) in _RULES or (_is_opaque(node) and _weight_size(node))]
     values = dict.fromkeys(value for node in nodes for value in counted_tensors(node))

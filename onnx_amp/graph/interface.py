@@ -20,13 +20,13 @@ Dim = int | str | None
 class TensorSpec:
     name: str
     dtype: np.dtype[Any] | None
-    """None when undeclared. BF16 is `ml_dtypes.bfloat16`."""
+    """This is None if the type is not declared. BF16 is `ml_dtypes.bfloat16`."""
     shape: tuple[Dim, ...] | None
-    """None when even the rank is unknown."""
+    """This is None if even the rank is unknown."""
     has_default: bool = False
     """An initializer stands in when the input is not fed."""
     is_tensor: bool = True
-    """False for a sequence or an optional."""
+    """This is False for a sequence or an optional."""
     is_optional: bool = False
     """The graph itself asks whether it was fed."""
 

@@ -8,9 +8,9 @@ from onnx_amp.errors import InputError
 from onnx_amp.graph.walk import proto_subgraphs
 
 MAX_NODES = 1_000_000
-"""With local functions expanded."""
+"""This counts the nodes with local functions expanded."""
 MAX_NESTING = 30
-"""Subgraphs and function calls inside one another. Protobuf itself cannot parse much past this."""
+"""This counts subgraphs and function calls inside one another. Protobuf itself cannot parse much past it."""
 MAX_SPARSE_ELEMENTS = 500_000_000
 
 
@@ -19,7 +19,7 @@ def enforce_limits(model: onnx.ModelProto, label: str) -> None:
     expanded: dict[tuple[str, str, str], tuple[int, int]] = {}
 
     def measure(nodes: Iterable[onnx.NodeProto], depth: int) -> tuple[int, int]:
-        """How many nodes these expand to, and how many levels lie below them."""
+        """Returns how many nodes these expand to, and how many levels lie below them."""
         count = levels = 0
         for node in nodes:
             if depth > MAX_NESTING:

@@ -13,7 +13,7 @@ from onnx_amp.text import some
 LOGITS = "logits"
 CACHE_INPUTS = "past_key_values"
 CACHE = f"present*={CACHE_INPUTS}*"
-"""As Optimum names it."""
+"""This links a decoder's key-value cache, under the names that Optimum gives it."""
 
 _FLOATS = "bfloat16", "float16", "float32"
 _NEXT = re.compile(r"(?<![a-z])(new|next|out(put)?|updated|in(put)?|init(ial)?|prev(ious)?|last|final)(?![a-z])|[\W_]")
@@ -27,7 +27,10 @@ class Links:
 
     @classmethod
     def matching(cls, entries: Iterable[str], outputs: Collection[str], inputs: Collection[str]) -> Self:
-        """From OUTPUT=INPUT, where each * on the right stands for what the same * on the left matched."""
+        """Reads entries of the form OUTPUT=INPUT.
+
+        Each * on the right stands for what the same * on the left matched.
+        """
         pairs = []
         for source, _, target in (entry.partition("=") for entry in entries):
             pattern = re.compile("(.*)".join(map(re.escape, source.split("*"))), re.DOTALL)
@@ -37,13 +40,13 @@ class Links:
         return cls(tuple(dict.fromkeys(pair for pair in pairs if pair[1] in inputs)))
 
     def with_partners(self, names: Iterable[str]) -> set[str]:
-        """A tensor has one type at both ends."""
+        """Returns the names, and the other end of each link that has one, since both ends need the same type."""
         found = set(names)
         return found | {name for pair in self.pairs if not found.isdisjoint(pair) for name in pair}
 
 
 def state_links(entries: Sequence[str], outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> Links:
-    """From --state."""
+    """Returns the links that --state gives, after checking them against the model."""
     given, taken = ({spec.name: spec for spec in specs} for specs in (outputs, inputs))
     for entry in (entry for entry in entries if not Links.matching([entry], given, taken).pairs):
         source, _, target = entry.partition("=")
@@ -64,7 +67,7 @@ def state_links(entries: Sequence[str], outputs: Sequence[TensorSpec], inputs: S
 
 
 def states_by_name(outputs: Sequence[TensorSpec], inputs: Sequence[TensorSpec]) -> list[str]:
-    """What --state would be, if the names and shapes suggest any."""
+    """Returns the entries for --state that the names and shapes suggest, if any."""
     if Links.matching([CACHE], [spec.name for spec in outputs], [spec.name for spec in inputs]).pairs:
         return [CACHE]
     return [
@@ -83,13 +86,13 @@ def could_feed(output: TensorSpec, spec: TensorSpec) -> bool:
 
 
 def _is_named_alike(output: str, name: str) -> bool:
-    """state and stateN, h0 and hn, cache_in and cache_out."""
+    """Returns whether the names pair up, as state and stateN do, or h0 and hn, or cache_in and cache_out."""
     first, second = (_NEXT.sub("", each.casefold()) for each in (output, name))
     return bool(_STATE.search(second)) and (first == second or first.rstrip("n12") == second.rstrip("0"))
 
 
 def named_ends(patterns: str, specs: Sequence[TensorSpec]) -> set[str]:
-    """From --io."""
+    """Returns the floating-point inputs and outputs that the patterns of --io match."""
     floats = [spec.name for spec in specs if spec.is_tensor and spec.dtype is not None and spec.dtype.name in _FLOATS]
     found = set()
     for pattern in [patterns] if patterns in floats else filter(None, map(str.strip, patterns.split(","))):

@@ -46,7 +46,7 @@ class OpenedModel(Skeleton):
 
 
 def load(source: ModelSource) -> ir.Model:
-    """A model of the caller's own, whose large weights are read on demand. `source` is never changed."""
+    """Returns a copy of the model, whose large weights are read on demand. `source` is never changed."""
     return deserialise(open_model(source), describe(source))
 
 
@@ -61,7 +61,7 @@ def deserialise(skeleton: Skeleton, label: str) -> ir.Model:
 
 
 def model_files(path: StrPath) -> list[Path]:
-    """The model's file, then its external data files."""
+    """Returns the model's file, then its external data files."""
     return [Path(path), *sorted(open_model(path).data_files)]
 
 
@@ -216,7 +216,7 @@ def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _densify(model: onnx.ModelProto, label: str) -> None:
-    """onnx_ir has no sparse tensors, and runtimes expand them on loading anyway."""
+    """Expands sparse tensors. onnx_ir has none, and runtimes expand them on loading anyway."""
 
     def dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
         if math.prod(sparse.dims) > MAX_SPARSE_ELEMENTS:

@@ -37,7 +37,7 @@ def restore_map_types(model: onnx.ModelProto) -> None:
 
 
 def _declarations(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    """Only the operators of ai.onnx.ml take or give maps, so other models need not be looked through."""
+    """Returns the declarations that may hold a map. Only the operators of ai.onnx.ml take or give maps."""
     has_any = any(opset.domain == "ai.onnx.ml" for opset in model.opset_import)
     return [*model.graph.input, *model.graph.output, *model.graph.value_info] if has_any else []
 

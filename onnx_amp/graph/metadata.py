@@ -9,7 +9,7 @@ from typing import Self
 import onnx_ir as ir
 
 MODULE_KEY, CLASSES_KEY = "onnx_amp.module", "onnx_amp.classes"
-"""On a node: the path of the module that made it, and the classes of the modules around it."""
+"""These keys of a node give the path of the module that made it, and the classes of the modules around it."""
 _KEY = "onnx_amp.about"
 _FAMILY_KEY = "onnx_amp.families"
 _ULTRALYTICS_TASKS = {"detect": "object-detection"}
@@ -22,16 +22,16 @@ def class_name(kind: type) -> str:
 
 @dataclass
 class Families:
-    """What the nodes' own metadata cannot say of the modules' classes."""
+    """Holds what the nodes' own metadata cannot say of the modules' classes."""
 
     bases: dict[str, list[str]] = field(default_factory=dict)
-    """For each class, all those that it derives from."""
+    """This gives each class all those that it derives from."""
     uncalled: dict[str, str] = field(default_factory=dict)
-    """The class of each module, by path, whose weights are used by another module's code."""
+    """This gives the class of each module, by path, whose weights are used by another module's code."""
 
     @classmethod
     def of(cls, model: ir.Model) -> Self:
-        """Metadata that cannot be read says nothing."""
+        """Reads it from the model. Metadata that cannot be read counts as absent."""
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             stated = json.loads(model.metadata_props[_FAMILY_KEY])
             bases = {name: list(map(str, names)) for name, names in stated["bases"].items()}
@@ -45,15 +45,18 @@ class Families:
 @dataclass
 class About:
     task: str | None = None
-    """As the hub spells it."""
+    """This is the model's task, as the hub spells it."""
     classes: list[str] = field(default_factory=list)
-    """By index. For CTC they are the pieces of text, with a space between words and "" for a special token."""
+    """These are the labels by index.
+
+    For CTC they are pieces of text, with " " between words and "" for a special token.
+    """
     blank: int | None = None
-    """CTC's blank."""
+    """This is the index of CTC's blank token."""
 
     @classmethod
     def of(cls, model: ir.Model) -> Self:
-        """Metadata that cannot be read says nothing."""
+        """Reads it from the model. Metadata that cannot be read counts as absent."""
         stated = model.metadata_props
         with suppress(ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
             if _KEY in stated:

@@ -25,7 +25,7 @@ LONE = ""
 
 
 class Model(ABC):
-    """Each kind knows how it lies on disk, so its users only loop over its graphs."""
+    """A model's graphs and files. Each subclass knows how it lies on disk, so callers only loop over the graphs."""
 
     def __init__(self, source: ModelSource, graphs: Mapping[str, ModelSource]) -> None:
         self.source, self.graphs, self.label = source, graphs, describe(source)
@@ -46,7 +46,7 @@ class Model(ABC):
 
     @property
     def files(self) -> list[Path]:
-        """All of its files, external data included."""
+        """Returns all of its files, external data included."""
         return [*self._graph_files, *self.companions]
 
     @property
@@ -64,7 +64,7 @@ class Model(ABC):
 
     @cached_property
     def companions(self) -> list[Path]:
-        """The files that go with its graphs and are not their weights, such as a tokenizer's."""
+        """Returns the files that go with its graphs and are not their weights, such as a tokenizer's."""
         return []
 
     def settings(self) -> dict[str, Any] | None:
@@ -108,7 +108,7 @@ class LoneGraph(Model):
 
 
 class Folder(Model):
-    """Its graphs go by their paths in it, such as "encoder.onnx" or "onnx/model.onnx". `layout` finds them."""
+    """A folder of graphs, each named by its path in the folder, such as "encoder.onnx" or "onnx/model.onnx"."""
 
     path: Path
 

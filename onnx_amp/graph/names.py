@@ -25,7 +25,10 @@ class Names:
 
 
 def make_names_unique(model: ir.Model) -> bool:
-    """The first holder of a name keeps it, so the interface never changes. True if a value was renamed."""
+    """Renames repeated nodes and values, and returns whether any value was.
+
+    The first holder of a name keeps it, so the interface never changes.
+    """
     nodes = all_nodes(model.graph)
     values = all_values(model.graph, nodes)
     renamed_values = _rename_repeats(values, Names(values))

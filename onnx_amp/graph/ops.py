@@ -17,11 +17,11 @@ def op_of(node: ir.Node) -> str:
 
 
 LINEAR_OPS = ops("Conv ConvTranspose Einsum Gemm MatMul")
-"""Linear in each of two operands, plus an optional bias."""
+"""These are linear in each of two operands, plus an optional bias."""
 MATRIX_OPS = ops("Einsum Gemm MatMul")
 RECURRENT_OPS = ops("GRU LSTM RNN")
 MAC_OPS = LINEAR_OPS | RECURRENT_OPS | ops("Attention DeformConv")
-"""Where the multiply-accumulates are."""
+"""These hold a model's multiply-accumulates (MACs)."""
 FUSED_PRODUCTS = of_onnx_runtime(
     "Attention FusedMatMul GroupQueryAttention MatMulBnb4 MatMulNBits MultiHeadAttention NhwcConv TransposeMatMul"
 )

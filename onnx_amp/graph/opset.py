@@ -24,7 +24,7 @@ _VALUES_A_NODE = 16  # more than a node has, with all that upgrading it adds
 
 
 def opset_for_bf16(op_types: Iterable[str], current: int) -> int:
-    """The oldest opset, from `current` on, in which these operators take BF16 if they ever do."""
+    """Returns the oldest opset, from `current` on, in which these operators take BF16 if they ever do."""
     floor = max(current, FIRST_BF16_OPSET)
 
     def takes_bf16(op_type: str, opset: int) -> bool:
@@ -36,7 +36,7 @@ def opset_for_bf16(op_types: Iterable[str], current: int) -> int:
 
 
 def upgrade(prepared: Prepared, opset: int) -> Prepared:
-    """A copy at `opset`, checked. Whether it gives the same answers is for the caller to run."""
+    """Returns a copy at `opset` that passes ONNX's check. The caller must test that it gives the same answers."""
     source = prepared.model
     bare = source.clone()
     forget_inferred_types(bare)
@@ -65,7 +65,9 @@ def upgrade(prepared: Prepared, opset: int) -> Prepared:
 
 
 def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """ONNX's converter numbers the values that it adds graph by graph, so a subgraph's names can repeat an outer one's.
+    """Runs ONNX's converter.
+
+    It numbers the values that it adds graph by graph, so a subgraph's names can repeat an outer one's.
 
     Spare weights in the outer graph move its numbers past those of its subgraphs.
     """
@@ -90,7 +92,7 @@ def _add_spares(graph: onnx.GraphProto, numbers: Iterator[int]) -> int:
 
 
 def _restore_annotations(source: ir.Model, model: ir.Model) -> None:
-    """ONNX's converter drops metadata, and renames the dynamic dimensions of outputs."""
+    """Puts back the metadata that ONNX's converter drops, and the outputs' dynamic dimensions that it renames."""
     model.metadata_props.update(source.metadata_props)
     model.graph.metadata_props.update(source.graph.metadata_props)
     for every in all_nodes, all_values:

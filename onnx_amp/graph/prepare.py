@@ -47,7 +47,7 @@ class Prepared:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A graph is millions of linked objects that all stay alive, and Python's collector would scan them often."""
+    """Pauses Python's garbage collector, which would often scan a graph's millions of objects and free none."""
     was_on = gc.isenabled()
     gc.disable()
     try:

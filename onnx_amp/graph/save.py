@@ -22,12 +22,12 @@ _ALIGNMENT = 4096  # so that runtimes can map each weight
 
 
 def data_path(path: StrPath) -> Path:
-    """Where the external data of the model at `path` is written."""
+    """Returns where the external data of the model at `path` is written."""
     return Path(f"{Path(path)}.data")
 
 
 def with_data(path: StrPath | None) -> list[Path]:
-    """The files that saving a model at `path` may write."""
+    """Returns the files that saving a model at `path` may write."""
     return [] if path is None else [Path(path), data_path(path)]
 
 
@@ -41,7 +41,10 @@ def stage_model(publication: Publication, path: StrPath) -> Path:
 
 
 def save(model: ir.Model | Skeleton, path: StrPath, *, external: bool | None = None) -> int:
-    """Return the bytes written. Weights go to a data file if `external`, and always past 2 GB."""
+    """Writes the model, and returns its size in bytes.
+
+    Weights go to a data file if `external`, and always past 2 GB.
+    """
     size = 0
     with Publication() as publication:
         for file, parts in _contents(model, stage_model(publication, path), external).items():
@@ -53,7 +56,7 @@ def save(model: ir.Model | Skeleton, path: StrPath, *, external: bool | None = N
 
 @contextmanager
 def scratch_copy(model: ir.Model | Skeleton) -> Iterator[Path]:
-    """The model in a temporary folder, with external data: the form that runtimes load in least memory."""
+    """Writes the model to a temporary folder, with external data: the form that runtimes load in least memory."""
     with scratch_folder() as folder:
         path = folder / "model.onnx"
         for file, parts in _contents(model, path, external=True).items():
@@ -64,7 +67,7 @@ def scratch_copy(model: ir.Model | Skeleton) -> Iterator[Path]:
 
 @contextmanager
 def on_disk(source: ModelSource) -> Iterator[Path]:
-    """A path that native code can open, which one that is not UTF-8 is not."""
+    """Gives a path that native code can open. A model in memory is copied, as is one whose path is not UTF-8."""
     if isinstance(source, onnx.ModelProto | ir.Model) or not os.fspath(source).isprintable():
         with scratch_copy(open_model(source)) as path:
             yield path

@@ -49,7 +49,7 @@ def is_standard(node: ir.Node | onnx.NodeProto, opsets: Mapping[str, int]) -> bo
 
 
 def signature_of(node: ir.Node, opsets: Mapping[str, int]) -> Signature | None:
-    """None for an operator that neither ONNX nor ONNX Runtime defines, or a node that does not fit it."""
+    """Returns None for an operator that neither ONNX nor ONNX Runtime defines, or a node that does not fit it."""
     signature = lookup(node.domain, node.op_type, opsets.get(node.domain, 1))
     return signature if signature and (signature.inputs or not node.inputs) else None
 
@@ -85,7 +85,10 @@ def _contrib_schemas() -> dict[tuple[str, str], list[Any]]:
 
 
 def slots_for(node: ir.Node, dtype: ir.DataType, opsets: Mapping[str, int]) -> Slots | None:
-    """How the node runs in `dtype`; None if its schema forbids that. With no schema, all floats move."""
+    """Returns the tensors that change type if the node runs in `dtype`, or None if its schema forbids that.
+
+    With no schema, all floats change.
+    """
     floats = Slots(
         tuple(index for index, value in enumerate(node.inputs) if is_float(value)),
         tuple(index for index, value in enumerate(node.outputs) if is_float(value)),

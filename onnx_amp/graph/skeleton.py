@@ -19,7 +19,7 @@ PLACEHOLDER = "#weight-"
 class Skeleton:
     proto: onnx.ModelProto
     weights: dict[str, StreamedTensor] = field(default_factory=dict)
-    """By the placeholder location that stands for each in `proto`."""
+    """These are the large tensors, by the placeholder location that stands for each in `proto`."""
 
     @classmethod
     def of(cls, model: ir.Model) -> Self:
@@ -75,7 +75,7 @@ class Skeleton:
 
 
 def point_at(tensor: onnx.TensorProto, **entries: object) -> None:
-    """Make `tensor` refer to external data."""
+    """Makes `tensor` refer to external data."""
     tensor.data_location = onnx.TensorProto.EXTERNAL
     del tensor.external_data[:]
     for key, value in entries.items():

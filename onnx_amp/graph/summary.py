@@ -37,20 +37,20 @@ class Summary(Record):
     """The 16-bit type that the model mostly uses; FP32 when it has none."""
     ops: dict[str, OpCounts]
     casts: int
-    """Casts from one floating-point type to another."""
+    """This counts the Casts from one floating-point type to another."""
     macs: int
-    """Multiply-accumulates of one run; dynamic dimensions take sample or nominal sizes."""
+    """This counts the multiply-accumulates of one run. Dynamic dimensions take a sample's size or a nominal one."""
     low_macs: int
-    """Those in 16 bits or fewer."""
+    """This counts the multiply-accumulates in 16 bits or fewer."""
     eight_bit_macs: int = 0
     packed_macs: dict[int, int] = {}
-    """Those of the floating-point products that read packed weights, by the bits of each weight."""
+    """This counts the multiply-accumulates of floating-point products with packed weights, by the bits of a weight."""
     uncounted: list[str] = []
     """The op types whose work could only be estimated, or not counted at all."""
     fp32_accumulators: int = 0
-    """16-bit products that ask for one."""
+    """This counts the 16-bit products that ask for an FP32 accumulator."""
     weight_bytes: int
-    """Of floating-point constants, and of quantised weights."""
+    """This is the size of the floating-point constants and the quantised weights."""
     low_weight_bytes: int
     bytes_by_bits: dict[int, int] = {}
     """The weights' bytes, by the bits of each element. Scales count under their own type."""
@@ -114,7 +114,10 @@ def _commonest_low(values: list[ir.Value]) -> Precision:
 
 
 def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.TENSORRT) -> Summary:
-    """`model` has its types filled in, and `macs` is by node name."""
+    """Counts the nodes, work and weights in each format.
+
+    `model` has its types filled in, and `macs` is by node name.
+    """
     ops: defaultdict[str, Counter[str]] = defaultdict(Counter)
     casts = low_macs = eight_bit_macs = accumulators = 0
     nodes = all_nodes(model.graph)
@@ -159,7 +162,7 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
 
 
 def share_check(summary: Summary, min_share: float, scheme: Scheme | None) -> Check:
-    """A model that is FP32 by mistake is accurate, so no other check would catch it."""
+    """Checks --min-share. A model that is FP32 by mistake is accurate, so no other check would catch it."""
     bits, share = scheme.bits if scheme else 16, summary.share_in(scheme)
     what = f"read {bits}-bit weights" if scheme and scheme.is_for_weights else f"are {bits}-bit"
     detail = f"{percent(share)} of multiply-accumulates {what}, against at least {percent(min_share)}"

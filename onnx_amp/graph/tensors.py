@@ -18,7 +18,7 @@ from onnx_amp.errors import InputError
 T = TypeVar("T")
 Bytes = NDArray[np.uint8]
 Reader = Callable[[int, int], Bytes]
-"""Gives the bytes from a start to a stop offset."""
+"""A reader gives the bytes from a start to a stop offset."""
 
 STREAMED_BYTES = 4096
 """Smaller tensors stay in the graph, where shape inference can read them."""
@@ -74,7 +74,7 @@ def memory_reader(buffer: bytes, offset: int = 0) -> Reader:
 
 
 def streamed(tensor: ir.TensorProtocol) -> StreamedTensor:
-    """A new handle on the tensor's bytes. Renaming it leaves the original alone."""
+    """Returns a new handle on the tensor's bytes. Renaming it leaves the original alone."""
     if isinstance(tensor, StreamedTensor):
         return StreamedTensor(tensor.read, tensor)
     if isinstance(tensor, ir.ExternalTensor):
@@ -99,7 +99,7 @@ def _bytes_of(make: Callable[[], NDArray[Any]], dtype: ir.DataType) -> Bytes:
 
 
 def in_parallel(jobs: Iterable[Callable[[], T]]) -> Iterator[T]:
-    """Results in order, with only a few in flight. Reads and casts release the GIL."""
+    """Yields the jobs' results in order, with only a few in flight. Reads and casts release the GIL."""
     with ThreadPoolExecutor(_WORKERS) as pool:
         running: deque[Future[T]] = deque()
         for job in jobs:

@@ -16,14 +16,14 @@ _DECLARED = "onnx_amp.options.declared"
 
 
 def inferred(model: onnx.ModelProto, *, data_prop: bool = False) -> onnx.ModelProto:
-    """A copy with as many types and shapes as ONNX can find."""
+    """Returns a copy with as many types and shapes as ONNX can find."""
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return onnx.shape_inference.infer_shapes(model, data_prop=data_prop)
     return model
 
 
 def refresh_types(model: onnx.ModelProto, *, keeps_false_sizes: bool = False) -> tuple[onnx.ModelProto, set[str]]:
-    """Replace declarations by inference. Also returns the names of the values that had a declaration."""
+    """Returns a copy with inferred types in place of declared ones, and the names of the values that were declared."""
     opsets = {opset.domain: opset.version for opset in model.opset_import}
     declared: set[str] = set()
     for graph in proto_graphs(model):
@@ -83,7 +83,7 @@ def _sizes(info: onnx.ValueInfoProto) -> list[onnx.TensorShapeProto.Dimension]:
 
 
 def complete_types(model: ir.Model, declared: set[str]) -> None:
-    """Carry types past the operators that ONNX cannot see through, by the schemas' type variables."""
+    """Carries types past the operators that ONNX cannot see through, by the schemas' type variables."""
     nodes = all_nodes(model.graph)
     values = all_values(model.graph, nodes)
     for value in values:
@@ -97,7 +97,10 @@ def complete_types(model: ir.Model, declared: set[str]) -> None:
 
 
 def forget_inferred_types(model: ir.Model) -> None:
-    """Before saving: declare only the values that the source declared, and the results of custom operators."""
+    """Prepares for saving.
+
+    Only the values that the source declared, and the results of custom operators, keep types.
+    """
     for node in all_nodes(model.graph):
         if not node.domain and is_standard(node, model.opset_imports):
             for value in node.outputs:
@@ -106,7 +109,7 @@ def forget_inferred_types(model: ir.Model) -> None:
 
 
 def return_only(model: ir.Model, values: list[ir.Value]) -> None:
-    """Make these the model's outputs, ready to run. Their inferred shapes may be wrong, so they declare none."""
+    """Makes these the model's outputs, ready to run. Their inferred shapes may be wrong, so they declare none."""
     model.graph.outputs[:] = values
     for value in values:
         value.shape = value.shape if value.is_graph_input() else None

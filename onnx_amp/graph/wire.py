@@ -32,7 +32,7 @@ class Field(NamedTuple):
     number: int
     start: int
     body: int
-    """Where the content of a length-delimited field starts; `end` for the other kinds."""
+    """This is where the content of a length-delimited field starts. For the other kinds it equals `end`."""
     end: int
 
 
@@ -58,7 +58,7 @@ def fields(buffer: Buffer, start: int, end: int) -> Iterator[Field]:
 
 
 def delimited(number: int, parts: list[Part]) -> list[Part]:
-    """A length-delimited field that holds `parts`."""
+    """Returns a length-delimited field that holds `parts`."""
     return [_varint(number << 3 | _DELIMITED) + _varint(size_of(parts)), *parts]
 
 
@@ -69,7 +69,7 @@ def size_of(parts: list[Part]) -> int:
 def replace_tensors(
     model: Buffer, worth_entering: Callable[[int, int], bool], replace: Callable[[int, int], list[Part]]
 ) -> list[Part]:
-    """The model, with `replace(start, end)` for each tensor that lies in spans worth entering."""
+    """Returns the model, with `replace(start, end)` for each tensor that lies in spans worth entering."""
 
     def visit(message: str, start: int, end: int, depth: int) -> list[Part]:
         if message == "tensor":

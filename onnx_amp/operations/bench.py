@@ -37,7 +37,7 @@ def bench(
     warmup: float = BenchOptions.warmup.default,
     duration: float = BenchOptions.duration.default,
 ) -> Report:
-    """Time engines, or ONNX models after building them. Speed-ups are against the first.
+    """Times engines, or ONNX models after building them. Speed-ups are against the first.
 
     All get the same inputs: the first sample of `data`, or else made-up values of the given `shapes`, or
     of those that each profile of the first engine is tuned for. `warmup` and `duration` are seconds for each model.
@@ -75,7 +75,7 @@ def _shared_flavor(models: Sequence[ModelSource]) -> Flavor:
 
 
 def _cases(first: ModelSource) -> dict[str, ShapeRequest]:
-    """Each profile of an engine has its own kernels, so each is timed, at the shapes that it is tuned for."""
+    """Returns a case for each profile of an engine, at the shapes that it is tuned for. Each has its own kernels."""
     manifest = _manifest_of(first)
     if not (manifest and manifest.other_profiles):
         return {"": ShapeRequest()}
@@ -125,7 +125,10 @@ def _spec(port: Port) -> TensorSpec:
 
 
 def _made_up(runner: TensorRTRunner, request: ShapeRequest) -> Arrays:
-    """Floats get noise, since a GPU runs zeros cooler and faster. Ones suit token ids and masks alike."""
+    """Returns inputs to time.
+
+    Floats get noise, since a GPU runs zeros cooler and faster. Integers get ones, which suit token ids and masks alike.
+    """
     tuned = {name: limits.opt for name, limits in runner.profiles[0].items()}
     like_tuned = {port.name: _shaped(port, tuned[port.name]) for port in runner.inputs}
     [profile] = resolve_profiles(runner.declared_inputs, request, [like_tuned]).profiles

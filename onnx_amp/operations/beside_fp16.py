@@ -45,7 +45,10 @@ def beside_fp16(source: ModelSource, built: BuiltEngine) -> BesideFp16 | None:
 
 
 def doubts_about(built: BuiltEngine, found: BesideFp16 | None) -> Iterator[str]:
-    """Fewer bits make a kernel faster, but more kernels and more bytes can take all of that back."""
+    """Yields a warning if the engine may be slower than FP16's.
+
+    More kernels and bytes can undo what fewer bits gain.
+    """
     if not _may_be_slower(built):
         return
     kind, remedy = str(built.manifest.eight_bit).upper(), "Time both on your GPU, as the deploy pipeline does."

@@ -116,7 +116,10 @@ def default_output(model: Path) -> Path:
 
 
 def protect_build(model: Model, output: StrPath | None, *options: Options) -> None:
-    """A folder's engines may lie among its graphs, so there the last build's are not inputs."""
+    """Refuses outputs that would replace inputs.
+
+    A folder's earlier engines may lie among its graphs, and are no inputs.
+    """
     writes = [] if output is None else model.replaced_files(output, ENGINES_LEDGER, _engine_files(model, output))
     replaced = {real_path(final_path(path)) for path in writes}
     others = [file for file in model.companions if real_path(final_path(file)) not in replaced]
@@ -164,7 +167,7 @@ def _feeds(model: Model, data: "Data | None", most: int) -> Mapping[str, Iterabl
 def _graphs_of(
     source: Model, request: ShapeRequest, all_feeds: Callable[[], Mapping[str, Iterable[Arrays]]], plan: Plan | None
 ) -> dict[str, _Graph]:
-    """The samples are opened only if the shapes leave a range to them."""
+    """Returns what each engine is built from. The samples are opened only if the shapes leave a range to them."""
     models = source.load()
     requests = dict.fromkeys(models, request)
     if len(models) > 1:  # One graph's names are checked when TensorRT has parsed it, and knows its shape tensors.
@@ -184,7 +187,7 @@ def _graphs_of(
 def _build_each(
     graphs: Mapping[str, _Graph], flavor: Flavor, settings: Settings, report: Report
 ) -> dict[str, BuiltEngine]:
-    """A graph may fail to build only where the other form of the same decoder did build."""
+    """Builds the engines. A graph may fail to build only if the other form of the same decoder did build."""
     models = {name: graph.model for name, graph in graphs.items()}
     built, failed = {}, {}
     for name, graph in graphs.items():
@@ -208,7 +211,7 @@ def _build_each(
 
 
 def _on_ranges(ranges: Sequence[Resolved]) -> list[str]:
-    """A flag holds for every graph, so several graphs get one piece of advice."""
+    """Returns the warnings about narrow shape ranges. A flag holds for every graph, so a folder gets only one."""
     if not ranges[1:]:
         return ranges[0].remarks
     narrow = [profile for each in ranges for profile in each.narrow]
@@ -274,7 +277,7 @@ def _part_of(plan: Plan, graph: str, model: ir.Model) -> Plan:
 
 
 def _changed_types(model: ir.Model, manifest: Manifest) -> Iterator[str]:
-    """TensorRT changes these without a word, and a client that trusts the model would misread buffers."""
+    """Yields a warning for each input or output whose type TensorRT changed. A client would misread its buffer."""
     declared = {spec.name: spec.dtype for spec in (*input_specs(model), *output_specs(model))}
     for port in (*manifest.inputs, *manifest.outputs):
         if (dtype := declared.get(port.name)) is not None and dtype.name != port.dtype:

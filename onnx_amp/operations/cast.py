@@ -50,7 +50,7 @@ def cast(
     *,
     example_inputs: Any = None,
 ) -> onnx.ModelProto | ir.Model:
-    """A copy with every layer in "float16", "bfloat16" or "float32", bar the excluded ones.
+    """Returns a copy with every layer in "float16", "bfloat16" or "float32", except the excluded ones.
 
     `model` is an ONNX model, or a PyTorch module with its `example_inputs`, which is exported first. `dtype` may
     also be a framework's own, such as `torch.float16`.
@@ -103,7 +103,10 @@ def _precision_of(dtype: object) -> Precision:
 
 
 def _name_of(dtype: object) -> str:
-    """Frameworks spell a type as torch.float16, VarType.FP16, a NumPy class or dtype, or ONNX's number for it."""
+    """Returns the type's name.
+
+    Frameworks spell one as torch.float16, VarType.FP16, a NumPy class or dtype, or ONNX's number for it.
+    """
     if type(dtype) is int and dtype in set(ir.DataType):
         dtype = ir.DataType(dtype)
     name = getattr(dtype, "__name__", None) or getattr(dtype, "name", None) or dtype

@@ -75,7 +75,7 @@ class ConvertResult:
 
     @cached_property
     def model(self) -> onnx.ModelProto:
-        """The converted model with its weights. If it was written to a file, it is read on first use.
+        """Returns the converted model with its weights. If it was written to a file, it is read on first use.
 
         A folder has several, so this raises InputError for one.
         """
@@ -117,7 +117,7 @@ def convert(
     max_shapes: Shapes | None = None,
     profiles: str | Iterable[str] = (),
 ) -> ConvertResult:
-    """Convert a file, a folder, a ModelProto or an onnx_ir.Model, which is never changed. Keywords mirror the flags.
+    """Converts a file, a folder, a ModelProto or an onnx_ir.Model, which is never changed. Keywords mirror the flags.
 
     With `data`, the result is also validated, and repaired if it misses the budget. If it still misses,
     BudgetError carries the best result found, and neither `output` nor an earlier plan is replaced.
@@ -289,7 +289,11 @@ def _publish(
     output: StrPath | None,
     save_plan: Path | None,
 ) -> None:
-    """A conversion that failed writes no model. It saves its plan only where no earlier model or plan would suffer."""
+    """Writes the model and the plan.
+
+    A failed conversion writes no model, and saves its plan only if that replaces nothing and leaves it beside no
+    earlier model.
+    """
     with Publication() as publication:
         staged_model = None if output is None else stage_converted(publication, source, output)
         staged_plan = save_plan and publication.file(save_plan)

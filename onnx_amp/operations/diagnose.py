@@ -35,7 +35,7 @@ from onnx_amp.validation.stress import only_stress_fails
 def diagnose(
     reference: ModelSource, candidate: ModelSource, data: Data, *, max_drift: float | None = None, state: State = None
 ) -> Report:
-    """Trace the worst sample or step through both models, on the emulated runtime. The answer is `report.diagnosis`."""
+    """Traces the worst sample or step through both models, on the emulator. The answer is `report.diagnosis`."""
     options = DiagnoseOptions.among(locals())
     original, converted = Model.at(reference), LoneGraph(candidate)
     original.require_lone(
@@ -89,7 +89,7 @@ def _broken_stress(validation: Validation, stress: Sequence[Sample]) -> Sample |
 def add_diagnosis(
     report: Report, reference: ModelSource, candidate: ModelSource, data: Data, *, max_drift: float | None = None
 ) -> None:
-    """Trace the worst sample of a finished validation. It explains the verdict, and is no part of it."""
+    """Traces the worst sample of a finished validation. That explains the verdict, and is no part of it."""
     validation = report.prediction or report.validation
     if validation and not validation.steps and LONE in Model.at(reference).graphs:  # Steps have their own chart.
         try:

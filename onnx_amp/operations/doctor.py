@@ -117,6 +117,6 @@ def _running_on_cuda() -> Iterator[Observation]:
 
 
 def _from_reason(topic: str, reason: str | None, otherwise: str) -> Observation:
-    """A reason gives the cause, then a sentence with the remedy."""
+    """Makes a finding of `reason`, which gives the cause and then a sentence with the remedy."""
     cause, _, remedy = (reason or otherwise).partition(". ")
     return Observation(topic=topic, ok=reason is None, detail=cause, remedy=f"{remedy}." if remedy else None)

@@ -35,10 +35,13 @@ from onnx_amp.validation.export_check import check_export
 @dataclass(frozen=True)
 class ExportResult:
     model: ir.Model
-    """Of a whole generator, the graph that gives its first logits: model.onnx or decoder_model.onnx."""
+    """This is the graph.
+
+    For a whole generator, it is the one that gives the first logits: model.onnx or decoder_model.onnx.
+    """
     report: Report
     graphs: dict[str, ir.Model] = field(default_factory=dict)
-    """All of a whole generator's, by file name. Empty for any other export."""
+    """These are all of a whole generator's graphs, by file name. Any other export has none."""
 
 
 def export(
@@ -59,7 +62,7 @@ def export(
     weights: str | None = None,
     data: Data | None = None,
 ) -> ExportResult:
-    """Export an eval graph in FP32, check it against the framework, and write it to `output` if given.
+    """Exports an eval graph in FP32, checks it against the framework, and writes it to `output` if that is given.
 
     `source` is a `torch.nn.Module` (which is left as it was), an `ExportedProgram`, a recipe, `hf:REPO`,
     `timm:NAME`, `file.py:function`, a `.pt2` file, or a transformers or Paddle folder. `example_inputs` is
@@ -116,7 +119,10 @@ def export_files(source: StrPath, options: ExportOptions, output: StrPath | None
 def export_source(
     source: Source, label: str, options: ExportOptions, output: StrPath | None, samples: UserSamples | None = None
 ) -> tuple[ir.Model, Export]:
-    """With `options.whole`, `output` is a folder, and the model is as `ExportResult.model`."""
+    """Returns the exported graph, as `ExportResult.model` has it, and its record.
+
+    With `options.whole`, `output` is a folder.
+    """
     if options.whole and isinstance(source, TransformersSource):
         graphs, record = export_whole(source, label, options, output, samples)
         return first_with_logits(graphs), record
@@ -167,7 +173,7 @@ def _with_example(source: Source, example: Any) -> Source:
 
 
 def _own_weights(model: ir.Model) -> None:
-    """Exported weights are views of the module's, and would follow it if training went on."""
+    """Copies the weights, which are views of the module's and would follow it if training went on."""
     for value in model.graph.initializers.values():
         if value.const_value is not None:
             value.const_value = ir.Tensor(value.const_value.numpy().copy(), value.dtype, name=value.name)

@@ -29,10 +29,10 @@ _FIXED_AXES = (
 
 @dataclass
 class UserSamples:
-    """They can be opened only once there is a graph. They are opened once, so that every stage sees the same ones."""
+    """Opens the samples as soon as there is a graph, and only once, so that every stage sees the same ones."""
 
     data: Data | None
-    """None stands for the recipe's own."""
+    """None stands for the recipe's own samples."""
     recipe: RecipeInputs | None = None
     state: Sequence[str] = ()
     _opened: Samples | None = field(default=None, init=False)
@@ -56,7 +56,10 @@ class UserSamples:
             raise
 
     def check_whole(self, whole: CapturedWhole) -> Check:
-        """Prompts are opened for a folder, and the real one is not written before the check has passed."""
+        """Checks a generator on the prompts.
+
+        They need a folder, and the real one is written only after this has passed.
+        """
         with scratch_folder() as folder:
             for name, model in whole.models.items():
                 save(model, folder / name)

@@ -44,7 +44,10 @@ def refuse_strays(source: TransformersSource, folder: StrPath | None) -> None:
 
 
 def stage_whole(publication: Publication, folder: StrPath) -> Path:
-    """Where there is no ledger, an earlier export's weights go by their names, or they would pass for a setting."""
+    """Returns where to export.
+
+    With no ledger, an earlier export's weights are removed by name, or they would pass for a setting.
+    """
     has_ledger = os.path.isfile(Path(folder, GRAPHS_LEDGER))
     old_weights = [] if has_ledger else [data_path(Path(folder, graph)) for graph in GRAPHS]
     return publication.folder(folder, GRAPHS_LEDGER, replaces=old_weights)

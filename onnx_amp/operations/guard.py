@@ -23,7 +23,9 @@ def protect(
     writes: Sequence[StrPath] = (),
     reserved: Sequence[StrPath] = (),
 ) -> None:
-    """Call it before any work. The options say for themselves which files they read and write.
+    """Refuses, before any work, to write over an input or another output.
+
+    The options say which files they read and write.
 
     `reserved` are paths that the command may come to need, which no option may take. A staged path stands for
     the one that it will be published under.

@@ -83,7 +83,7 @@ def _interface(engine: Path) -> ir.Model:
 
 
 def _runner_for_onnx(asked: Runtime, *, is_generator: bool) -> type[Runner]:
-    """ONNX Runtime comes first here, since it takes any shape with no build."""
+    """Chooses the runtime for an ONNX model. ONNX Runtime comes first, since it takes any shape with no build."""
     runner = choose_runner(asked, target=Target.ONNXRUNTIME)
     runner = choose_runner(asked) if runner.is_emulated else runner
     if runner is TensorRTRunner and is_generator:

@@ -27,7 +27,10 @@ Prompt = str | NDArray[Any]
 
 
 class LoadedModel:
-    """Call it with arrays by keyword. It holds its memory until it is closed, or is no longer referred to."""
+    """A model to be called with arrays by keyword.
+
+    It holds its memory until it is closed, or is no longer referred to.
+    """
 
     def __init__(self, driver: Driver, runners: Mapping[str, Runner]) -> None:
         self._driver, self._inputs = driver, {spec.name: spec for spec in driver.inputs}

@@ -26,12 +26,12 @@ from onnx_amp.samples import BATCH_SIZE
 
 class PreprocessTable(UserModel):
     like: str | None = None
-    """A hub model or folder to take the preprocessing from, in place of the source's own."""
+    """This names a hub model or folder to take the preprocessing from, in place of the source's own."""
     image: ImageSteps | None = None
     image_size: ImageSize | None = None
-    """For a hub model's processor, in place of its own."""
+    """This replaces the size that a hub model's processor has."""
     max_length: PositiveInt | None = None
-    """Tokens kept of each text or pair. By default, as many as the model takes."""
+    """This many tokens are kept of each text or pair. The default is as many as the model takes."""
 
 
 class SamplesTable(UserModel):
@@ -45,7 +45,7 @@ class RecipeContent(UserModel):
     description: str = ""
     source: str
     depends_on: Annotated[list[str], BeforeValidator(PATTERNS.check)] = []
-    """Patterns for further files that the model comes from. No output may replace them."""
+    """These patterns name further files that the model comes from. No output may replace them."""
     export: Annotated[ExportOptions, reads_options(ExportOptions), WRITES_OPTIONS] = ExportOptions()
     preprocess: PreprocessTable = PreprocessTable.model_construct()
     samples: SamplesTable = SamplesTable.model_construct()
@@ -59,7 +59,7 @@ class RecipeFile:
     name: str
     content: RecipeContent
     path: Path | None = None
-    """None for a bare source, which stands for a recipe with every default."""
+    """This is None for a bare source, which stands for a recipe with every default."""
 
     @property
     def folder(self) -> Path:
@@ -68,7 +68,7 @@ class RecipeFile:
 
     @property
     def is_of_graphs(self) -> bool:
-        """Its export is a folder."""
+        """Returns whether the recipe's model is a folder of graphs."""
         return isinstance(self.source(), FolderSource) or self.content.export.whole
 
     @property

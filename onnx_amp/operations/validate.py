@@ -65,7 +65,9 @@ def validate(
     profiles: str | Iterable[str] = (),
     model: ModelSource | None = None,
 ) -> Report:
-    """A missed budget is no error: read `report.passed`. Keywords mirror the CLI's flags.
+    """Measures `candidate` against `reference`.
+
+    A missed budget is no error, so read `report.passed`. Keywords mirror the flags.
 
     When `candidate` is an engine, `model` is the ONNX model that it was built from. It gives the 16-bit share
     and the emulator's prediction.

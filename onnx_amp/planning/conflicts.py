@@ -22,7 +22,9 @@ def target_conflicts(flow: Dataflow, policy: Policy) -> Iterator[tuple[ir.Node, 
 
 
 def _starts_of_loops_in_branches(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
-    """TensorRT fails on a loop inside an If once the way from its state to a tensor from outside has a few nodes.
+    """Yields the first nodes of each loop inside an If.
+
+    TensorRT fails on such a loop if too many nodes lie between its state and a tensor from outside.
 
     A Cast counts as one. A way of more than two fails in FP32 too, so nothing is kept for it.
     """

@@ -26,7 +26,7 @@ _FUSED_IN_ANY_TYPE = BROADCASTING_OPS | RESHAPE_OPS | SAME_SHAPE_OPS
 def free_overflow_fixes(
     flow: Dataflow, decisions: dict[ir.Node, Decision], prover: Prover, spans: Spans, precision: Precision
 ) -> dict[ir.Node, Decision]:
-    """The decisions to change."""
+    """Returns the decisions that make the bounds fit at no cost in speed."""
     peak, limit = prover.bounds.peak, precision.largest / _ROOM
     low = [node for node in flow.nodes if decisions[node].is_low]
     bounded = [node for node in low if all(math.isfinite(peak(v)) for v in flow.outputs[node] + flow.inputs[node])]

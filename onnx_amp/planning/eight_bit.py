@@ -86,7 +86,7 @@ def _varying(flow: Dataflow) -> set[ir.Value]:
 
 
 def _why_no_kernel(layer: Layer, scheme: Scheme) -> str | None:
-    """A layer that the engine runs in 16 bits would have the error of 8, and none of their speed."""
+    """Returns why TensorRT would run the layer in 16 bits, which gives the error of 8 and none of their speed."""
     if layer.inputs < _FEWEST_CHANNELS:
         return f"with fewer than {_FEWEST_CHANNELS} input channels it is padded, and gains nothing"
     if layer.inputs % scheme.alignment or layer.outputs % scheme.alignment:

@@ -39,7 +39,9 @@ def _shared(layer: Layer) -> tuple[object, ...]:
 
 
 def _shifts(layers: Sequence[Layer], histograms: ChannelHistograms) -> tuple[int, ...]:
-    """A channel that is far larger or smaller than the rest hands half of that to its weights, as in SmoothQuant.
+    """Returns each channel's shift.
+
+    One that is far larger or smaller than the rest hands half of that to its weights, as in SmoothQuant.
 
     It must be so in both halves of the samples. A feature that few inputs have is loud or faint only by chance.
     """

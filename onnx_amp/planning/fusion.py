@@ -29,7 +29,7 @@ class _Mask(NamedTuple):
 def for_fusion(
     flow: Dataflow, blocks: Sequence[Attention], decisions: Mapping[ir.Node, Decision], precision: Precision
 ) -> Iterator[tuple[ir.Node, Decision]]:
-    """The decisions to change."""
+    """Yields the decisions that let TensorRT fuse, or at least build, each block with a NaN guard."""
 
     def is_free(node: ir.Node) -> bool:
         return decisions[node].rule not in _FIRM
@@ -49,7 +49,7 @@ def for_fusion(
 
 
 def is_idle(flow: Dataflow, block: Attention) -> bool:
-    """Whether the block's guard passes everything on: a Softmax of finite numbers has no NaN."""
+    """Returns whether the block's NaN guard can never fire. A Softmax of finite numbers has no NaN."""
     if [flow.op[node] for node in block.nan_guard] != ["IsNaN", "Where"]:
         return False
     test, choice = block.nan_guard
@@ -62,14 +62,14 @@ def is_idle(flow: Dataflow, block: Attention) -> bool:
 
 
 def _reads_low_scores(flow: Dataflow, block: Attention, decisions: Mapping[ir.Node, Decision]) -> bool:
-    """Whether the Softmax's input holds only 16-bit scores and infinities."""
+    """Returns whether the Softmax's input holds only 16-bit scores and infinities."""
     scores, mask = _masking(flow, block)
     last = scores.producer()
     return bool(last and decisions[last].is_low and not decisions[last].shifts and mask and not mask.peak)
 
 
 def _masking(flow: Dataflow, block: Attention) -> tuple[ir.Value, _Mask | None]:
-    """The scores before any mask, and all the masks together.
+    """Returns the scores before any mask, and all the masks together.
 
     That is None unless the scores are only scaled by constants, and then masked with values that come from constants.
     """

@@ -15,7 +15,7 @@ from onnx_amp.text import counted, number
 
 
 def hazards(plan: Plan, flow: Dataflow) -> list[str]:
-    """A warning for each kind that the plan has."""
+    """Returns a warning for each kind of hazard that the plan has."""
     overflowing: list[str] = []
     vanishing: list[str] = []
     narrowed: list[str] = []
@@ -42,7 +42,7 @@ def hazards(plan: Plan, flow: Dataflow) -> list[str]:
 
 
 def stale_plan_warnings(plan: Plan, flow: Dataflow, prover: Prover, ranges: Ranges | None) -> list[str]:
-    """A warning if a replayed plan lacks what these weights call for, as it may after retraining."""
+    """Returns a warning if a replayed plan lacks what these weights call for, as it may after retraining."""
     if plan.precision is Precision.FP32 or plan.weights_only:
         return []
     spans = Spans(flow, plan.precision, ranges)
@@ -66,7 +66,7 @@ def stale_plan_warnings(plan: Plan, flow: Dataflow, prover: Prover, ranges: Rang
 
 
 def _misfit_outputs(plan: Plan, flow: Dataflow) -> list[str]:
-    """Outputs that are constants past the limit, or that come from a node which is FP32 for its range."""
+    """Describes each narrowed output that is too large a constant, or comes from a node that is FP32 for its range."""
     narrowed = [value for value in flow.model.graph.outputs if is_float(value) and plan.narrows(value.name)]
     extreme = dict(extreme_constants(flow, plan.precision)) if narrowed else {}
     found = []

@@ -22,14 +22,14 @@ _BIASED_STEPS = 2
 
 
 class ChannelHistogram:
-    """Its size does not grow with the samples."""
+    """Counts an activation's magnitudes by channel, in memory that does not grow with the samples."""
 
     def __init__(self, channels: int) -> None:
         self.counts = np.zeros((channels, _BINS), np.float32)
         self.negatives = np.zeros_like(self.counts)
-        """How many of those were below zero."""
+        """This counts the values in each bin that were below zero."""
         self.peaks_of_halves = np.zeros((2, channels), np.float32)
-        """Images, or tokens, go to the two halves in turn."""
+        """This has each channel's peak in two halves of the data. Images, or tokens, go to the halves in turn."""
         self._sums, self._planes, self.rows = np.zeros(channels), 0, 0
 
     @property
@@ -56,7 +56,7 @@ class ChannelHistogram:
         return np.asarray((lost * (self.counts - 2 * self.negatives)).sum(1) * steps / max(self.rows, 1))
 
     def add(self, activation: NDArray[Any], axis: int) -> None:
-        """The activation has its channels along `axis`."""
+        """Counts one activation, which has its channels along `axis`."""
         channels, axis = len(self.peaks), axis % activation.ndim
         planes = activation.reshape(-1, channels, math.prod(activation.shape[axis + 1 :]))
         if not np.isfinite(planes.sum()):  # A missing value has no size to make room for.

@@ -16,7 +16,10 @@ Layer = str | type
 
 
 def nodes_of_layers(model: ir.Model, layers: Iterable[Layer]) -> set[ir.Node]:
-    """A layer's nodes are its own code and the readers of its weights. As in Paddle, its children's are not."""
+    """Returns the nodes of the layers' own code, and the readers of their weights.
+
+    As in Paddle, children do not count.
+    """
     classes = _classes_by_node(model)
     return {node for layer in layers for node in _nodes_of(layer, classes)}
 

@@ -51,14 +51,17 @@ def obstacle(node: ir.Node, model: ir.Model, precision: Precision, target: Targe
 
 
 def unpacks_weights(node: ir.Node) -> bool:
-    """Such a node may go low with the product that it feeds. A bias is left as it is."""
+    """Returns whether the node dequantises weights, and so may go low with their product. A bias does not count."""
     packed = Packed.of(node) if op_of(node) == "DequantizeLinear" else None
     return packed is not None and packed.stored.dtype is not ir.DataType.INT32
 
 
 @cache
 def _body_takes(op: str, opset: int, precision: Precision) -> bool:
-    """An operator with no inference of its own is checked through its function, whose constants may be FP32."""
+    """Returns whether the operator's function, if ONNX checks it through one, takes this type.
+
+    Its constants may be FP32.
+    """
     schema: Any = onnx.defs.get_schema(op, opset) if onnx.defs.has(op, opset) else None
     if schema is None or schema.has_type_and_shape_inference_function or not schema.has_function:
         return True

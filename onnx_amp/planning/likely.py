@@ -67,7 +67,7 @@ class _Sizes:
         norms = [*flow.of_type(NORMS - {"BatchNormalization"}), *self._quotients]
         self._before_a_norm = {node for node in reach(norms, flow.producers) if not ranges.covers(node)}
         self._measured: set[ir.Value] = set()
-        """Those in `found` that are no guess."""
+        """These sizes in `found` come from the samples, and are no guess."""
         for node in flow.nodes:
             if ranges.tensors and not ranges.covers(node):
                 self._take_measured_operands(node)
@@ -83,7 +83,7 @@ class _Sizes:
                     self._record(value, result)
 
     def _take_measured_operands(self, node: ir.Node) -> None:
-        """What a node that never ran would read from the rest of the graph may be large."""
+        """Records the large measured tensors that a node would read, although no sample ran it."""
         operands = (self._flow.origins.get(value, [value])[0] for value in self._flow.variables(node))
         for value in (each for each in operands if self._ranges.has(each) and each not in self.found):
             if (peak := self._ranges.peak(value) / _CREST) > _ORDINARY_FACTOR:
@@ -110,7 +110,10 @@ class _Sizes:
         )
 
     def _record(self, value: ir.Value, size: Likely) -> None:
-        """A modest divisor is usually there to make something large ordinary, so only what is faint counts as small."""
+        """Keeps a size that is not ordinary.
+
+        A modest divisor usually makes something large ordinary, so only a faint size counts as small.
+        """
         if self._ranges.has(value) and size.peak <= _CREST * self._ranges.peak(value):
             return  # The samples have shown as much.
         if (size.peak > _ORDINARY_FACTOR or 0 < size.peak < _FAINT) and value not in self._flow.constants:
@@ -205,7 +208,7 @@ def _is_ordinary(factor: float) -> bool:
 
 
 def _beyond_ordinary(factor: Likely) -> Likely:
-    """An ordinary factor gives its signs, and no more."""
+    """Returns the factor, or only its signs if it is of ordinary size."""
     return Likely(-float(factor.low < 0), float(factor.high > 0), 1.0) if _is_ordinary(factor.peak) else factor
 
 

@@ -7,7 +7,7 @@ from onnx_amp.graph.ops import CAST_OPS, EXACT_OPS, MAC_OPS, SOFTMAXES, op_of, o
 from onnx_amp.options.choices import Level
 
 ALLOW = MAC_OPS
-"""Go low: this is where 16 bits buy speed."""
+"""These go low, since this is where 16 bits buy speed."""
 
 NORMS = ops(
     "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization LpNormalization LRN "
@@ -24,7 +24,7 @@ DENY = {
     **dict.fromkeys(ops("Log Log1p LogCumSumExp ReduceLogSum ReduceLogSumExp Softplus"), "it needs the range of FP32"),
     **dict.fromkeys(ops("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"), "it is a loss"),
 }
-"""Stay FP32, and why."""
+"""These stay FP32, each for the reason given."""
 _DENY_AT_O2 = ops("BatchNormalization")
 
 FOLLOW = (EXACT_OPS | CAST_OPS) | ops(
@@ -33,7 +33,7 @@ FOLLOW = (EXACT_OPS | CAST_OPS) | ops(
     "PRelu Resize RotaryEmbedding Scatter ScatterElements ScatterND Selu Shrink Sigmoid Softsign Sqrt Sub Sum "
     "SwiGLU Swish Tanh TensorScatter ThresholdedRelu Upsample"
 )
-"""Take the precision of their neighbours, so that casts are few."""
+"""These take the precision of their neighbours, so that casts are few."""
 
 WIDE = SUMS | GROWTH | SCATTERS
 """The result may not fit 16 bits, so what reads it stays FP32 too."""

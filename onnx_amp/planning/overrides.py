@@ -22,11 +22,14 @@ _LISTS = "keep_nodes", "keep_ops", "lower_nodes", "lower_ops"
 class Override(NamedTuple):
     low: bool
     flag: str
-    """As the user would type it."""
+    """This is the override as the user would type it."""
 
 
 def resolve_overrides(nodes: list[ir.Node], policy: Policy) -> dict[ir.Node, Override]:
-    """An override by node makes an exception to one by op. Any other disagreement is an error."""
+    """Returns each named node's override.
+
+    One by node makes an exception to one by op; any other conflict is an error.
+    """
     by_op = _resolve(nodes, "ops", policy.keep_ops, policy.lower_ops, lambda node: {op_of(node), node.op_type})
     by_node = _resolve(nodes, "nodes", policy.keep_nodes, policy.lower_nodes, _node_names)
     in_force = {override for node, override in by_op.items() if by_node.get(node, override).low == override.low}
@@ -37,7 +40,7 @@ def resolve_overrides(nodes: list[ir.Node], policy: Policy) -> dict[ir.Node, Ove
 
 
 def policies_of_graphs(policy: Policy, graphs: list[list[ir.Node]]) -> list[Policy]:
-    """In a folder, an override need only match in one graph. Each graph gets those that match in it."""
+    """Gives each graph a policy with the overrides that match in it. In a folder, each need only match in one graph."""
     if len(graphs) == 1:
         return [policy]
     resolve_overrides([node for nodes in graphs for node in nodes], policy)

@@ -94,7 +94,7 @@ class Planner:
             self._decisions |= free_overflow_fixes(flow, self._decisions, self.prover, spans, self._low)
 
     def plan(self, keep: Collection[str] = (), accumulate: Collection[str] = ()) -> Plan:
-        """The search names the low nodes that it moves to FP32, and the products that it gives an FP32 accumulator."""
+        """Returns the plan, with the nodes in `keep` moved to FP32, and FP32 accumulators for those in `accumulate`."""
         decisions = dict(self._decisions)
         for node in (node for node in self.flow.nodes if node.name in keep):
             decisions[node] = Decision(self.flow.op[node], FP32, Rule.SEARCH, "the budget is missed with it in 16 bits")
@@ -122,7 +122,7 @@ class Planner:
         return self._decisions[node]
 
     def overrule(self, node: ir.Node, decision: Decision) -> None:
-        """It may move a node to FP32 or rescale it. The bounds do not allow for lowering one."""
+        """Moves a node to FP32 or rescales it. The bounds do not allow for lowering one."""
         self._decisions[node] = decision
 
     def _decide(self, node: ir.Node, precision: Precision | None, rule: Rule, reason: str) -> None:

@@ -32,7 +32,7 @@ class Propagation:
         self._decide(self._flow.nodes, Precision.FP32, f"{self._precision.name} here would only add casts")
 
     def _keep_activations_whole(self) -> None:
-        """An activation written out around an FP32 Pow, as GELU is with x**3, stays FP32 from end to end.
+        """Keeps all of an activation function in FP32 if it holds an FP32 Pow, as GELU does with x**3.
 
         TensorRT fuses it into its neighbours in either type, but not with casts in the middle.
         """
@@ -43,7 +43,7 @@ class Propagation:
                 self._decide(_function_of(flow, bases[0]), Precision.FP32, "it is in one activation with an FP32 Pow")
 
     def _keep_after_wide_results(self) -> None:
-        """After Exp, Pow or a sum, values stay FP32 until something bounds them."""
+        """Keeps the values after an Exp, a Pow or a sum in FP32, until something bounds them."""
         flow = self._flow
         wide: set[ir.Node] = set()
         for node in flow.nodes:
@@ -60,7 +60,7 @@ class Propagation:
                     wide.add(node)
 
     def _keep_residual_streams(self) -> None:
-        """A transformer's running sum is read only by FP32 norms and by its own next step.
+        """Keeps a transformer's running sum in FP32, where only FP32 norms and its own next step read it.
 
         Lowering it would save no cast, would round it once a layer, and it is what outgrows FP16 first.
         """
@@ -80,7 +80,7 @@ class Propagation:
                     self._decide(self._affine_after_fp32(producer), Precision.FP32, reason)
 
     def _affine_after_fp32(self, last: ir.Node) -> list[ir.Node]:
-        """The gain and bias of a decomposed norm that end in `last`. In BERT the stream runs through them."""
+        """Returns the gain and bias of a decomposed norm that end in `last`. In BERT the stream runs through them."""
         flow = self._flow
 
         def is_affine(node: ir.Node) -> bool:
@@ -91,7 +91,7 @@ class Propagation:
         return chain if any(source and source.rule is Rule.PATTERN for source in sources) else []
 
     def _lower_between_low_nodes(self) -> None:
-        """Arithmetic on activations goes low if it joins a low node and another lies ahead.
+        """Lowers arithmetic on activations if it joins a low node and another lies ahead.
 
         Raw inputs are of unknown size, and what follows the last layer is cast to FP32 anyway.
         """
@@ -106,7 +106,7 @@ class Propagation:
         self._decide(between, self._precision, "it lies between 16-bit nodes")
 
     def _lower_lossless_neighbours(self) -> None:
-        """A node that only moves or picks values gives the same result on either side of a cast."""
+        """Lowers nodes that only move or pick values, which give the same result on either side of a cast."""
         flow = self._flow
         undecided = [node for node in flow.nodes if node not in self._decisions]
         for node in (node for node in undecided if flow.op[node] in _LOSSLESS):
@@ -123,7 +123,7 @@ class Propagation:
         return node in self._decisions and self._decisions[node].is_low
 
     def _gives_low(self, node: ir.Node | None) -> bool:
-        """A rescaled node is low inside, but has FP32 on both sides."""
+        """Returns whether the node's result is 16-bit. A rescaled node is low only inside."""
         return node is not None and self._is_low(node) and not self._decisions[node].shifts
 
     def _decide(self, nodes: Iterable[ir.Node], precision: Precision, reason: str) -> None:
@@ -133,7 +133,7 @@ class Propagation:
 
 
 def _function_of(flow: Dataflow, base: ir.Value) -> list[ir.Node]:
-    """The elementwise nodes that compute from `base` alone, or gate such a result; none if it has one reader."""
+    """Returns the elementwise nodes that compute from `base` alone, or gate such a result; none if it has one reader."""
     inside = {base}
 
     def is_part(node: ir.Node) -> bool:

@@ -19,7 +19,10 @@ from onnx_amp.text import counted
 
 
 def adopt(plan: Plan, flow: Dataflow) -> tuple[Plan, list[str]]:
-    """The plan as it will be applied, and warnings. An error names an entry that cannot be."""
+    """Returns the plan as it will be applied, and any warnings.
+
+    It raises an error for an entry that cannot be applied.
+    """
     nodes = {name_of(node): node for node in flow.nodes}
     if unknown := [name for name in plan.nodes if name not in nodes]:
         raise InputError(f"The plan names a node that the model lacks: '{unknown[0]}'.{near_names(unknown[0], nodes)}")
@@ -64,7 +67,7 @@ def adopt(plan: Plan, flow: Dataflow) -> tuple[Plan, list[str]]:
 
 
 def _widen_what_the_target_lacks(decisions: dict[ir.Node, Decision], plan: Plan, flow: Dataflow) -> list[str]:
-    """A plan from an earlier release may lower an operator that the target is now known to lack."""
+    """Moves to FP32 each operator that the target lacks, which an older plan may have lowered. Returns a warning."""
     opset, widened = flow.model.opset_imports.get("", 1), []
     for node, decision in decisions.items():
         low = decision.precision if decision.is_low and not plan.weights_only and not node.domain else None

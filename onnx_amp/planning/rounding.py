@@ -52,7 +52,7 @@ def rounded_in_blocks(weights: Matrix, moments: Moments, scheme: Scheme) -> tupl
 
 
 def _nearest(exact: Matrix, scheme: Scheme) -> Matrix:
-    """An integer type has one more step below zero than above."""
+    """Rounds to the nearest step. An integer type has one more step below zero than above."""
     return np.rint(exact).clip(-scheme.largest - 1, scheme.largest)
 
 

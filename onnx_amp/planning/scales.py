@@ -26,7 +26,7 @@ _HOPELESS = 40.0  # With a peak of this many times the usual value, that value i
 
 
 class Technique(StrEnum):
-    """Each may make a model more accurate, or less. Only a run on other samples shows which."""
+    """A way to lessen the error of 8 bits. Each may also add to it, and only a run on other samples shows which."""
 
     TOKEN_SCALES = "a scale for each token"
     EQUALISING_MATRICES = "outlier channels moved into the weights"
@@ -85,11 +85,17 @@ class Scales:
         return any(shifts and np.quantile(shifts, _FAINT_SHARE) <= _FAINT for shifts in self._shifts.values())
 
     def _may_have_token_scales(self, layers: Sequence[Layer]) -> bool:
-        """A floating-point type's error is in its digits, whatever its scale."""
+        """Returns whether a scale for each token could help.
+
+        A floating-point type's error is in its digits, whatever its scale.
+        """
         return self._scheme.is_integer and all(layer.has_tokens for layer in layers)
 
     def _shifts_of(self, layer: Layer, techniques: Collection[Technique]) -> tuple[int, ...]:
-        """A channel that is faint on the samples may be loud on the next input, so raising it is a technique apart."""
+        """Returns the layer's equalising.
+
+        A channel that is faint on the samples may be loud on the next input, so raising it is a technique of its own.
+        """
         loud = Technique.EQUALISING_MATRICES if layer.channel_axis == -1 else Technique.EQUALISING_CONVOLUTIONS
         if Technique.RAISING_FAINT_CHANNELS in techniques:
             shifts = self._shifts[layer.node]
@@ -105,7 +111,10 @@ class Scales:
 def _largest_kept(
     histogram: ChannelHistogram, scheme: Scheme, readers: Sequence[Layer], shifts: Sequence[int], *, clips: bool
 ) -> float:
-    """Clipping a few large values gives all the others finer steps. An error counts as its readers magnify it."""
+    """Returns the largest magnitude that is not clipped.
+
+    Clipping a few large values gives all the others finer steps. An error counts as its readers magnify it.
+    """
     divisors = powers_of_two(shifts or [0] * len(histogram.peaks))
     peak = float((histogram.peaks / divisors).max())
     if not scheme.is_integer:

@@ -24,15 +24,15 @@ _WEIGHT_CREST = 8.0  # of a weight's peak over its typical element, outliers asi
 
 class Span(NamedTuple):
     most: float
-    """Must not overflow."""
+    """This size must not overflow."""
     typical: float
-    """A peak that it often has, which must stay well above the subnormal numbers. Zero if nothing is known."""
+    """This is a peak that the tensor often has, which must stay well above the subnormals. It is zero if not known."""
     problem: str | None = None
-    """Why it does not fit as it is."""
+    """This says why the tensor does not fit as it is."""
 
 
 class Spans:
-    """From the samples if there are any, and from the sizes that the weights make likely."""
+    """Gives each tensor's span, from the samples if there are any, and from the sizes that the weights make likely."""
 
     def __init__(self, flow: Dataflow, precision: Precision, ranges: Ranges | None) -> None:
         self._flow, self._precision, self._ranges = flow, precision, ranges or Ranges()
@@ -104,7 +104,7 @@ class Spans:
         return pair if are_allowed and sum(pair) in total and are_exact_shifts(pair) else None
 
     def _lifts_on_a_guess(self, node: ir.Node, shifts: tuple[int, int]) -> bool:
-        """An activation that seems faint may be ordinary, and would then overflow. Weights are known."""
+        """Returns whether the shifts enlarge an activation that only seems faint, and so might overflow."""
         operands = self._flow.inputs[node][:2]
         return min(shifts) < 0 and any(self.of(each).most < 1 for each in operands if each not in self._flow.constants)
 

@@ -70,7 +70,7 @@ def _onnxruntime_lacks(op: str, opset: int, precision: Precision) -> bool:
 
 
 def minds_a_cast(node: ir.Node, decision: Decision) -> bool:
-    """Whether harm comes of TensorRT's folding a Cast into this one of the GUARDED_OPS."""
+    """Returns whether it would do harm if TensorRT folded a Cast into this node, which is one of the GUARDED_OPS."""
     if node.op_type in LINEAR_OPS:
         return decision.is_protected
     # A branch fails over the layout that TensorRT picks for a convolution, if that reaches its result.

@@ -113,7 +113,7 @@ def _give_types(editor: Editor, plan: Plan, made: dict[ir.Value, ir.DataType], r
 
 
 def _drop_guards(nodes: list[ir.Node]) -> None:
-    """where(isnan(p), fill, p) becomes p."""
+    """Replaces where(isnan(p), fill, p) by p."""
     for node in reversed(nodes):
         *others, result = present_inputs(node)
         node.outputs[0].replace_all_uses_with(result)

@@ -36,7 +36,10 @@ def dequantised(source: ModelSource) -> ir.Model:
 
 
 def _read_unrounded(node: ir.Node, index: int, rounded: Rounded, factors: Factors) -> None:
-    """A scale for each token and an equalising Mul serve only the rounding, so they go with it."""
+    """Makes the node read its activation as it was.
+
+    Token scales and an equalising Mul serve only rounding, so go too.
+    """
     source, axis = rounded.equalised, Product(node).weight_axes[0]
     if source.dtype is not present_inputs(node)[index].dtype:
         return

@@ -19,7 +19,7 @@ class Editor:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self.nodes = all_nodes(model.graph)
-        """As they were when editing began."""
+        """These are the nodes that the model had when editing began."""
         self._node_names = Names(self.nodes)
         self._value_names = Names(all_values(model.graph, self.nodes))
 
@@ -82,7 +82,7 @@ class Editor:
         return self.initializer(ir.Tensor(np.array(number, dtype.numpy())), name, graph)
 
     def hand_over(self, old: ir.Value, new: ir.Value, suffix: str) -> None:
-        """`new` takes the name, the declaration and any place among the graph's outputs of `old`."""
+        """Gives `new` the name, the declaration and any place among the graph's outputs of `old`."""
         name = name_of(old)
         old.name = self._value_names.fresh(f"{name}_{suffix}")
         new.name, new.shape, new.doc_string = name, old.shape, old.doc_string

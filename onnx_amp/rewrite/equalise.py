@@ -66,7 +66,7 @@ def equalise(editor: Editor, layers: Mapping[ir.Node, Shifts]) -> Equalised:
 
 
 def divided(editor: Editor, value: ir.Value, divisors: Divisors) -> ir.Value:
-    """The activation is FP16 by now."""
+    """Returns the FP16 activation with each channel divided."""
     factors = ir.Tensor((1 / divisors.values).astype(np.float16))
     constant = editor.initializer(factors, f"{value.name}_smoothing", graph_of(value))
     return editor.derive("Mul", [value, constant], "smoothed", ir.DataType.FLOAT16)

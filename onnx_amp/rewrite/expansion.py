@@ -59,7 +59,10 @@ def _low_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def _is_defined_in_16_bits(node: ir.Node) -> bool:
-    """Attention's scores have the type of its queries, and these norms' statistics have their `stash_type`."""
+    """Returns whether ONNX's definition of the node has 16-bit steps.
+
+    Attention's scores have the type of its queries, and these norms' statistics have their `stash_type`.
+    """
     is_norm = op_of(node) in ("GroupNormalization", "RMSNormalization")
     return op_of(node) == "Attention" or (is_norm and node.attributes.get_int("stash_type") in LOW_DTYPES)
 
@@ -93,7 +96,9 @@ def _with_definitions(model: ir.Model, nodes: list[ir.Node]) -> ir.Model:
 
 
 def _round_terms_of(editor: Editor, node: ir.Node) -> None:
-    """total += term. Each term keeps only the digits that its total has room for, and a small one is lost whole.
+    """Rounds as total += term does.
+
+    Each term keeps only the digits that its total has room for, and a small one is lost whole.
 
     A scatter adds in no fixed order, so each of its terms meets the final total. That errs on the strict side.
     """
@@ -113,7 +118,10 @@ def _round_terms_of(editor: Editor, node: ir.Node) -> None:
 
 
 def _store_squares_of(editor: Editor, node: ir.Node) -> None:
-    """sqrt(sum(x * x)). TensorRT makes a layer of each step, so the sum must fit although its root is small."""
+    """Writes out sqrt(sum(x * x)).
+
+    TensorRT makes a layer of each step, so the sum must fit although its root is small.
+    """
     result = node.outputs[0]
     readers = result.uses()
     node.op_type = "ReduceSumSquare"

@@ -35,7 +35,7 @@ def write_out(editor: Editor, node: ir.Node, dtype: ir.DataType) -> None:
 
 
 def _store_statistics(editor: Editor, node: ir.Node, dtype: ir.DataType) -> None:
-    """The kernel stores the sum x, mean(x) and mean(x * x), and takes the variance as their difference."""
+    """Writes out a norm whose kernel stores the sum x, mean(x) and mean(x * x), and subtracts to get the variance."""
     place, gain, shift = _SUM_GAIN_AND_SHIFT[node.op_type]
     result, readers = node.outputs[0], node.outputs[0].uses()
     total, write = _output_at(editor, node, place, dtype), Writer(editor, node, is_after=True)
@@ -79,7 +79,7 @@ def _project_apart(editor: Editor, node: ir.Node, dtype: ir.DataType) -> None:
 
 
 def _store_scores(editor: Editor, node: ir.Node, dtype: ir.DataType) -> None:
-    """The plainest kernel stores q k' before its Softmax.
+    """Rounds the scores q k', which the plainest kernel stores before its Softmax.
 
     A copy of the node gives those scores. What rounding does to them is added to the node's own bias on the scores, so
     the runtime still does its masks, its rotation and its cache.

@@ -23,7 +23,7 @@ def guard(editor: Editor, node: ir.Node) -> list[ir.Node]:
 
 
 def _guard_operands(editor: Editor, node: ir.Node) -> list[ir.Value]:
-    """The Adds go before the node: after a convolution, one becomes its bias and guards nothing."""
+    """Guards the node's operands. An Add after a convolution would become its bias, and guard nothing."""
     count = {**dict.fromkeys(LINEAR_OPS, 2), **dict.fromkeys(RECURRENT_OPS, 1)}.get(node.op_type)
     guarded = []
     for index, operand in enumerate(node.inputs[:count]):

@@ -111,7 +111,7 @@ class _Writer:
         return self("Max", self("Ceil", self("Div", whole, divisor)), 1)
 
     def size(self, value: ir.Value, axis: int) -> Number:
-        """The declared shape of an output may be wrong."""
+        """Returns the size of an axis. An output's is read at run time, since its declared shape may be wrong."""
         if value.shape and not value.is_graph_output() and isinstance(size := value.shape[axis], int):
             return size
         shape = self.node("Shape", value, dtype=_INT64)
@@ -179,7 +179,10 @@ def _slices(
 def _masked_weights(
     outer: _Writer, inner: _Writer, index: ir.Value, image: ir.Value, weights: ir.Value
 ) -> tuple[Number, Number, list[ir.Value]]:
-    """Does the same for any convolution, at more cost. As on a GPU, all the channels of a tap precede the next."""
+    """Returns what `_slices` does, for any convolution and at more cost.
+
+    As on a GPU, all the channels of a tap precede the next.
+    """
     node = outer.product
     assert weights.shape is not None
     rows, columns, *taps = weights.shape.numpy()
@@ -195,7 +198,7 @@ def _masked_weights(
 
 
 def _with_bias(outer: _Writer, node: ir.Node, total: ir.Value) -> ir.Value:
-    """A kernel scales the sum and adds the bias afterwards."""
+    """Scales the sum and then adds the bias, as a kernel does."""
     _, weights, *biases = present_inputs(node)
     if (alpha := Product(node).alpha) != 1:
         total = outer.node("Mul", total, alpha)

@@ -62,7 +62,7 @@ def _rounded(
 
 
 def _token_peaks(editor: Editor, value: ir.Value) -> ir.Value:
-    """A matrix product is linear in each token, so (x / peak) w * peak is x w."""
+    """Returns each token's peak. A matrix product is linear in each token, so (x / peak) w * peak is x w."""
     graph = graph_of(value)
     last_axis = editor.initializer(ir.Tensor(np.array([-1], np.int64)), f"{value.name}_channels", graph)
     least = editor.scalar(LEAST_TOKEN_PEAK, f"{value.name}_least_peak", graph, _FP16)

@@ -48,7 +48,7 @@ def _centre_weights(editor: Editor, packed: Packed) -> None:
 
 
 def _centre_activation(editor: Editor, rounding: ir.Node) -> None:
-    """An unsigned byte around 128 is a signed one around 0."""
+    """Turns unsigned bytes around 128 into signed ones around 0, which hold the same numbers."""
     result = rounding.outputs[0]
     nodes = [rounding, *result.consumers()]
     is_pair = op_of(rounding) in QUANTIZERS and all(op_of(node) in DEQUANTIZERS for node in nodes[1:])
@@ -63,7 +63,7 @@ def _centre_activation(editor: Editor, rounding: ir.Node) -> None:
 
 
 def _cast_first(editor: Editor, image: ir.Value) -> None:
-    """TensorRT takes unsigned bytes only into a Cast. Nodes that just move them do the same to floats."""
+    """Casts a uint8 input before the nodes that only move it, since TensorRT takes unsigned bytes only into a Cast."""
 
     def moves(node: ir.Node) -> bool:
         is_nearest = op_of(node) == "Resize" and node.attributes.get_string("mode", "nearest") == "nearest"

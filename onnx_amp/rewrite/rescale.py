@@ -14,7 +14,7 @@ Scaled = dict[tuple[ir.Value, int], ir.Value]
 
 
 def rescale(editor: Editor, node: ir.Node, decision: Decision, scaled: Scaled) -> None:
-    """f(a, b) + c becomes (f(a / 2**i, b / 2**j) + c / 2**(i+j)) * 2**(i+j).
+    """Rewrites f(a, b) + c as (f(a / 2**i, b / 2**j) + c / 2**(i+j)) * 2**(i+j).
 
     Weights that will be packed are divided then.
     """

@@ -16,7 +16,7 @@ from onnx_amp.rewrite.editor import Editor, redirect
 
 
 def converted(tensor: ir.TensorProtocol, dtype: ir.DataType, factor: float = 1.0) -> ir.TensorProtocol:
-    """`tensor * factor`, rounded to nearest. A value out of range becomes infinite; nothing is clamped."""
+    """Returns `tensor * factor`, rounded to nearest. A value out of range becomes infinite; nothing is clamped."""
     source = tensor.dtype
 
     def convert(array: NDArray[Any]) -> NDArray[Any]:
@@ -65,7 +65,7 @@ def share_integer_constants(model: ir.Model) -> None:
 
 
 def replace_constant(value: ir.Value, tensor: ir.TensorProtocol) -> None:
-    """Store `tensor` where the value's content was: in an initializer, or in a Constant node."""
+    """Stores `tensor` where the value's content was: in an initializer, or in a Constant node."""
     if producer := value.producer():
         producer.attributes.clear()
         producer.attributes.add(ir.AttrTensor("value", tensor))

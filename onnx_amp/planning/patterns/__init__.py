@@ -29,6 +29,6 @@ _MATCHERS = (
 
 
 def sensitive_structures(flow: Dataflow) -> Iterator[tuple[ir.Node, str]]:
-    """Where two matchers find one node, the first gives the reason."""
+    """Yields each matched node with its reason. Where two matchers find one node, the first gives the reason."""
     for matcher in _MATCHERS:
         yield from matcher(flow)

@@ -34,7 +34,7 @@ def differences(flow: Dataflow, exact: set[ir.Node]) -> Iterator[tuple[ir.Node, 
 
 
 def _reads_rows(flow: Dataflow, node: ir.Node) -> bool:
-    """An embedding gives activations. A table with one number an entry is a schedule, such as a diffusion's."""
+    """Returns whether the node looks up embeddings. A table with one number an entry is a schedule, as in diffusion."""
     shape = flow.shapes.of(node.inputs[0]) if flow.is_embedding(node) else None
     return shape is not None and any(size != 1 for size in shape[1:])
 
@@ -65,7 +65,7 @@ def expanded_distances(flow: Dataflow) -> Iterator[tuple[ir.Node, list[ir.Node]]
 
 
 def _squared_lengths(flow: Dataflow) -> Iterator[tuple[ir.Node, list[ir.Value]]]:
-    """Each node that gives |a|**2, with its a."""
+    """Yields each node that gives |a|**2, with its a."""
     yield from ((node, flow.variables(node)) for node in flow.of_type(["ReduceSumSquare"]))
     for square in (node for node in flow.of_type(["Einsum", "Mul", "Pow"]) if is_square(flow, node)):
         lengths = [node for node in flow.producers(square) if flow.op[node] == "ReduceL2"]

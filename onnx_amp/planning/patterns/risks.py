@@ -30,7 +30,7 @@ _LARGEST_BIAS = 16.0
 class _Risk(NamedTuple):
     product: ir.Node
     way: list[ir.Node]
-    """From it to where its errors are magnified."""
+    """These nodes lead from the product to where its errors are magnified."""
     reason: str
 
 

@@ -69,7 +69,10 @@ def _carrying_on(flow: Dataflow, node: ir.Node) -> list[ir.Node]:
 
 
 def _keeps_a_state(flow: Dataflow, node: ir.Node, state: Sequence[ir.Value]) -> bool:
-    """A product does if it only adds to the state, scales each element, or has a matrix that barely shrinks it."""
+    """Returns whether the node carries the state on.
+
+    A product does if it only adds to the state, scales each element, or has a matrix that barely shrinks it.
+    """
     op = flow.op[node]
     if op == "Einsum":
         terms, result = Product(node).equation

@@ -56,7 +56,10 @@ def _has_no_weights(flow: Dataflow, node: ir.Node) -> bool:
 
 
 def _is_long(flow: Dataflow, node: ir.Node) -> bool:
-    """A raw input times an activation is no such sum: the input is an adjacency or an alignment, mostly zeros."""
+    """Returns whether the node is a long sum.
+
+    A raw input times an activation is none, since such an input is an adjacency or an alignment, and mostly zeros.
+    """
     operands = flow.inputs[node][:2]
     if len(operands) < 2 or not _has_no_weights(flow, node) or len({each in flow.learned for each in operands}) > 1:
         return False
