@@ -1,7 +1,8 @@
 """Numbers, counts and names, as every message and report spells them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 
 def number(value: float) -> str:
@@ -54,6 +55,11 @@ def commonest(counts: Mapping[str, int], shown: int = 8) -> str:
     listed = ", ".join(f"{count:,} {name}" for name, count in ordered[:shown])
     rest = sum(count for _, count in ordered[shown:])
     return f"{listed} and {rest:,} more" if rest else listed
+
+
+def names_matching(pattern: str, names: Collection[str]) -> list[str]:
+    """Returns the names that a glob matches. A name such as "x[0]" matches only itself, although it reads as a glob."""
+    return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
 
 
 def visible(text: str) -> str:

@@ -1,6 +1,5 @@
 """What the proof takes for granted about the inputs, as bounds and in words."""
 
-import fnmatch
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +16,7 @@ from onnx_amp.graph.ops import SHAPE_OPS, ops
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of
 from onnx_amp.options.values import parse_input_range
-from onnx_amp.text import number, some
+from onnx_amp.text import names_matching, number, some
 
 _GATHERS = ops("Gather GatherElements GatherND")
 
@@ -28,7 +27,7 @@ def ranges_of_inputs(graphs: Sequence[ir.Graph], entries: Sequence[str]) -> dict
     names = list(dict.fromkeys(map(name_of, inputs)))
     found: dict[ir.Value, tuple[float, float]] = {}
     for pattern, low, high in map(parse_input_range, entries):
-        if not (named := [pattern] if pattern in names else [n for n in names if fnmatch.fnmatchcase(n, pattern)]):
+        if not (named := names_matching(pattern, names)):
             hint = near_names(pattern, names) or f" Its inputs are {some(names, 8)}."
             raise InputError(f"--input-range: the model has no input '{pattern}'.{hint}")
         found |= {value: (low, high) for value in inputs if value.name in named}

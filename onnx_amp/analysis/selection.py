@@ -111,7 +111,8 @@ class _Flow:
         self.rounded = {value for value in graph.inputs if is_float(value) and value in self.varying}
         """These are the floats that 16 bits would round, unlike those made of sizes, counts and masks."""
         self.learned: set[ir.Value] = set()
-        for node in nodes * (1 + (len(nodes) > len(graph))):  # a loop comes after its body, whose inputs it marks
+        passes = 2 if len(nodes) > len(graph) else 1  # A loop comes after its body, whose inputs it marks.
+        for node in nodes * passes:
             self._follow(node)
 
     def _follow(self, node: ir.Node) -> None:
@@ -137,7 +138,7 @@ class _Flow:
         if op == "Equal":  # only as in x == MaxPool(x), which finds peaks
             operands = operands if any(_is_tying(value) for value in operands) else []
         elif op not in _THRESHOLD_OPS:
-            operands = [operands[op in ("Compress", "NonMaxSuppression")]]
+            operands = operands[1:2] if op in ("Compress", "NonMaxSuppression") else operands[:1]
         # A whole number that is made of a raw input is an index, and must be exact.
         moved = self.learned if op in _ROUNDING_OPS else self.rounded
         return [value for value in operands if value in moved]

@@ -71,6 +71,11 @@ class Scheme:
         return replace(self, granularity=granularity)
 
     @property
+    def lowest(self) -> float:
+        """Returns the most negative value. An integer type has one more step below zero than above."""
+        return -self.largest - 1 if self.is_integer else -self.largest
+
+    @property
     def is_for_weights(self) -> bool:
         """Returns whether only weights can have it. A plan that asks for such a scheme computes in FP16."""
         return self.granularity in (Granularity.CHANNEL, Granularity.BLOCK)
@@ -121,7 +126,7 @@ class Scheme:
         if self.granularity is Granularity.TOKEN:
             step = step * np.abs(activation).max(-1, keepdims=True, initial=LEAST_TOKEN_PEAK)
         steps: NDArray[Any] = activation / step
-        steps.clip(-self.largest - self.is_integer, self.largest, out=steps)
+        steps.clip(self.lowest, self.largest, out=steps)
         steps = steps.round(out=steps) if self.is_integer else steps.astype(self.dtype).astype("float32")
         steps *= step
         return steps

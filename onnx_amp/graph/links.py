@@ -8,7 +8,7 @@ from typing import Self
 
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.graph.interface import TensorSpec
-from onnx_amp.text import some
+from onnx_amp.text import names_matching, some
 
 LOGITS = "logits"
 CACHE_INPUTS = "past_key_values"
@@ -96,7 +96,7 @@ def named_ends(patterns: str, specs: Sequence[TensorSpec]) -> set[str]:
     floats = [spec.name for spec in specs if spec.is_tensor and spec.dtype is not None and spec.dtype.name in _FLOATS]
     found = set()
     for pattern in [patterns] if patterns in floats else filter(None, map(str.strip, patterns.split(","))):
-        if not (names := [pattern] if pattern in floats else [n for n in floats if fnmatch.fnmatchcase(n, pattern)]):
+        if not (names := names_matching(pattern, floats)):
             raise InputError(
                 f"--io: no floating-point input or output is named '{pattern}'."
                 f"{near_names(pattern, ['keep', 'low', *floats])} Give keep, low, or names such as {some(floats)}."

@@ -45,6 +45,10 @@ class Model(ABC):
         return {name: prepare(graph) for name, graph in self.graphs.items()}
 
     @property
+    def prepared_graphs(self) -> dict[str, ir.Model]:
+        return {name: each.model for name, each in self.prepared.items()}
+
+    @property
     def files(self) -> list[Path]:
         """Returns all of its files, external data included."""
         return [*self._graph_files, *self.companions]

@@ -131,7 +131,7 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
         scheme, precision = scheme_of_product(node), precision_of(node, target)
         ops[op][scheme.name if scheme else precision or "other"] += 1
         if scheme:
-            low_macs, eight_bit_macs = (total + macs.get(name_of(node), 0) for total in (low_macs, eight_bit_macs))
+            eight_bit_macs += macs.get(name_of(node), 0)
         elif op == "Cast":
             ends = {tensor_dtype(node.inputs[0]), tensor_dtype(node.outputs[0])}
             casts += len(ends & PRECISIONS.keys()) == 2
@@ -152,7 +152,7 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
         ops={op: OpCounts(**counts) for op, counts in sorted(ops.items())},
         casts=casts,
         macs=sum(macs.values()),
-        low_macs=low_macs,
+        low_macs=low_macs + eight_bit_macs,
         eight_bit_macs=eight_bit_macs,
         uncounted=sorted(set(uncounted(model))),
         fp32_accumulators=accumulators,

@@ -12,7 +12,7 @@ from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.signatures import is_standard, signature_of
 from onnx_amp.graph.walk import all_nodes, all_values, proto_graphs, subgraphs
 
-_DECLARED = "onnx_amp.options.declared"
+_DECLARED = "onnx_amp.declared"
 
 
 def inferred(model: onnx.ModelProto, *, data_prop: bool = False) -> onnx.ModelProto:

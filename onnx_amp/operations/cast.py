@@ -17,10 +17,10 @@ from onnx_amp.graph.summary import precision_of
 from onnx_amp.graph.walk import all_nodes, name_of
 from onnx_amp.operations.convert import convert
 from onnx_amp.options.choices import Level, Precision
-from onnx_amp.planning.layers import Layer, nodes_of_layers
+from onnx_amp.planning.layers import LayerKind, nodes_of_layers
 from onnx_amp.runtimes.devices import is_bfloat16_supported, is_float16_supported
 
-Layers = Layer | Sequence[Layer] | None
+LayerKinds = LayerKind | Sequence[LayerKind] | None
 _PRECISIONS = {
     **dict.fromkeys(["float16", "fp16", "half"], Precision.FP16),
     **dict.fromkeys(["bfloat16", "bf16"], Precision.BF16),
@@ -31,13 +31,13 @@ _BATCH_NORM = "BatchNormalization"
 
 @overload
 def cast(  # type: ignore[overload-overlap]
-    model: ir.Model, dtype: object = ..., excluded_layers: Layers = ..., device: str | None = ...
+    model: ir.Model, dtype: object = ..., excluded_layers: LayerKinds = ..., device: str | None = ...
 ) -> ir.Model: ...
 @overload
 def cast(
     model: object,
     dtype: object = ...,
-    excluded_layers: Layers = ...,
+    excluded_layers: LayerKinds = ...,
     device: str | None = ...,
     *,
     example_inputs: Any = ...,
@@ -45,7 +45,7 @@ def cast(
 def cast(
     model: Any,
     dtype: object = "float16",
-    excluded_layers: Layers = None,
+    excluded_layers: LayerKinds = None,
     device: str | None = None,
     *,
     example_inputs: Any = None,
@@ -123,7 +123,7 @@ def _as_onnx(model: Any, example_inputs: Any) -> Any:
     return model
 
 
-def _as_list(layers: object) -> list[Layer] | None:
+def _as_list(layers: object) -> list[LayerKind] | None:
     if layers is None:
         return None
     listed: list[Any] = list(layers) if isinstance(layers, list | tuple) else [layers]

@@ -128,7 +128,7 @@ def convert(
     protect_convert(source, output, options)
 
     with progress.task("Reading the model"):
-        driver = choose_driver(source, {name: each.model for name, each in source.prepared.items()}, options.state)
+        driver = choose_driver(source, source.prepared_graphs, options.state)
     report = Report(command="convert", model=source.label, files=model_entries(source=source))
     if source.variants:
         report.warnings.append(

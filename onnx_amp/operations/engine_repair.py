@@ -72,7 +72,7 @@ def repair_on_engines(failed: Report, earlier: Plan, samples: Samples, options: 
 def _searched(failed: Report, earlier: Plan, samples: Samples, options: ConvertOptions, store: EngineStore) -> Outcome:
     policy, _, budget = check_convert_options(options, has_samples=True)
     source = Model.at(failed.files["source"].path)
-    driver = choose_driver(source, {name: each.model for name, each in source.prepared.items()}, options.state)
+    driver = choose_driver(source, source.prepared_graphs, options.state)
     conversion = ContinuedConversion(driver, policy, None, options.input_range, samples)
     built = BuiltShapes(profiles={name: each.manifest.profiles for name, each in engines_of(failed).items()})
     settings = ReferenceSettings(built, options.task, options.max_new_tokens, calibrates=True, is_for_an_engine=True)

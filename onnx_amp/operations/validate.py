@@ -86,7 +86,7 @@ def validate(
     graph = model if engines else candidate
     if graph is None and options.min_share is not None:
         raise InputError("--min-share is read from an ONNX model: give the engine's with --model.")
-    models = {name: each.model for name, each in source.prepared.items()}
+    models = source.prepared_graphs
     driver = choose_driver(source, models, options.state)
     converted = None if graph is None else source.counterpart(graph)
     mixed = converted.prepared if converted else {}

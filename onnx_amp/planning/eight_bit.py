@@ -41,7 +41,9 @@ def quantisable(flow: Dataflow, plan: Plan, scheme: Scheme) -> tuple[list[Layer]
         if not (decision.op in MAC_OPS or is_table) or decision.precision is not Precision.FP16:
             continue
         layer = layer_or_table_of(node)
-        why = "it is inside a loop" if node in in_loops else None if is_table else why_no_layer(node)
+        why = None if is_table else why_no_layer(node)
+        if node in in_loops:
+            why = "it is inside a loop"
         if layer and not why and scheme.is_for_weights:
             why = _why_not_packed(layer, plan.target)
         elif not why and decision.shifts:

@@ -12,10 +12,10 @@ from onnx_amp.graph.ops import RESHAPE_OPS, op_of
 from onnx_amp.graph.walk import all_nodes
 from onnx_amp.planning.overrides import module_class
 
-Layer = str | type
+LayerKind = str | type
 
 
-def nodes_of_layers(model: ir.Model, layers: Iterable[Layer]) -> set[ir.Node]:
+def nodes_of_layers(model: ir.Model, layers: Iterable[LayerKind]) -> set[ir.Node]:
     """Returns the nodes of the layers' own code, and the readers of their weights.
 
     As in Paddle, children do not count.
@@ -24,7 +24,7 @@ def nodes_of_layers(model: ir.Model, layers: Iterable[Layer]) -> set[ir.Node]:
     return {node for layer in layers for node in _nodes_of(layer, classes)}
 
 
-def _nodes_of(layer: Layer, classes: dict[ir.Node, set[str]]) -> list[ir.Node]:
+def _nodes_of(layer: LayerKind, classes: dict[ir.Node, set[str]]) -> list[ir.Node]:
     if isinstance(layer, type):
         if not any(classes.values()):
             raise InputError(

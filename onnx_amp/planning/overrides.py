@@ -1,8 +1,6 @@
 """Finds the nodes that the user's overrides name."""
 
 import ast
-import fnmatch
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -15,6 +13,7 @@ from onnx_amp.graph.metadata import CLASSES_KEY, MODULE_KEY
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.walk import name_of
 from onnx_amp.options.declared import Policy
+from onnx_amp.text import names_matching
 
 _LISTS = "keep_nodes", "keep_ops", "lower_nodes", "lower_ops"
 
@@ -100,10 +99,7 @@ def _resolve(
         # Commas separate patterns, unless the whole entry is a name.
         for pattern in (p for e in entries for p in ([e] if e in named else map(str.strip, e.split(","))) if p):
             override = Override(verb == "lower", f"--{verb}-{kind} {pattern}")
-            matches = (
-                [pattern] if pattern in named else list(filter(re.compile(fnmatch.translate(pattern)).match, named))
-            )
-            if not matches:
+            if not (matches := names_matching(pattern, named)):
                 raise InputError(f"{override.flag} matches nothing in the model.{near_names(pattern, named)}")
             for node in (node for name in matches for node in named[name]):
                 if found.setdefault(node, override).low != override.low:

@@ -108,7 +108,8 @@ class Planner:
             weights_only=self._policy.computes_in_fp32,
             nodes={},
         )
-        decisions |= {} if plan.weights_only else dict(for_unpacking(self.flow, decisions))
+        if not plan.weights_only:
+            decisions |= dict(for_unpacking(self.flow, decisions))
         decisions |= dict(for_fusion(self.flow, self._guarded, decisions, self._low))
         add_guards(self.flow, decisions, plan)
         for node in self.flow.of_type(LINEAR_OPS):

@@ -52,8 +52,7 @@ def rounded_in_blocks(weights: Matrix, moments: Moments, scheme: Scheme) -> tupl
 
 
 def _nearest(exact: Matrix, scheme: Scheme) -> Matrix:
-    """Rounds to the nearest step. An integer type has one more step below zero than above."""
-    return np.rint(exact).clip(-scheme.largest - 1, scheme.largest)
+    return np.rint(exact).clip(scheme.lowest, scheme.largest)
 
 
 def _best_scales(weights: Matrix, loudness: Matrix, scheme: Scheme) -> NDArray[Any]:
@@ -61,7 +60,7 @@ def _best_scales(weights: Matrix, loudness: Matrix, scheme: Scheme) -> NDArray[A
     count = max(_ELEMENTS_IN_CACHE // weights.shape[1], 1)
     for start in range(0, len(weights), count):
         blocks = weights[start : start + count].reshape(-1, weights.shape[1] // size, size)
-        peaks = np.maximum(blocks.max(2), -blocks.min(2) * scheme.largest / (scheme.largest + 1))
+        peaks = np.maximum(blocks.max(2), blocks.min(2) * scheme.largest / scheme.lowest)
         scales = scheme.scale_for(_CLIPPINGS[:, None, None] * peaks)
         errors = np.empty(scales.shape, np.float32)
         for index, each in enumerate(scales.astype(np.float32)):

@@ -33,7 +33,7 @@ from onnx_amp.graph.walk import (
 )
 from onnx_amp.options.choices import Target
 from onnx_amp.rewrite.accumulators import widen_accumulator
-from onnx_amp.rewrite.editor import Editor, redirect, replace_output
+from onnx_amp.rewrite.editor import Editor, Use, redirect, replace_output
 from onnx_amp.rewrite.equalise import equalise
 from onnx_amp.rewrite.guards import guard
 from onnx_amp.rewrite.pack import Blocks, Packer
@@ -43,7 +43,6 @@ from onnx_amp.rewrite.rescale import Scaled, rescale
 from onnx_amp.rewrite.weights import converted, replace_constant
 
 _WORTH_COPYING = 1024  # elements. A larger constant that is needed in two types is stored once and cast.
-Use = tuple[ir.Node, int]
 
 
 def apply_plan(model: ir.Model, plan: Plan, blocks: Blocks | None = None) -> None:

@@ -12,6 +12,8 @@ from onnx_amp.graph.names import Names
 from onnx_amp.graph.walk import all_nodes, all_values, graph_of, name_of
 
 Operand = ir.Value | NDArray[Any] | np.generic
+Use = tuple[ir.Node, int]
+"""A use is a node, and the index of one of its inputs."""
 _FIRST_OPSET_WITH_AXES_AS_INPUTS = 18
 
 
@@ -93,7 +95,7 @@ class Editor:
             old.shape = None  # an output's declared shape is often wrong, and must not spread
         replace_output(old, new)
 
-    def interpose(self, old: ir.Value, new: ir.Value, readers: Iterable[tuple[ir.Node, int]], suffix: str) -> None:
+    def interpose(self, old: ir.Value, new: ir.Value, readers: Iterable[Use], suffix: str) -> None:
         """Puts `new`, which is computed from `old`, in its place for `readers` and in name."""
         redirect(readers, new)
         self.hand_over(old, new, suffix)
@@ -127,7 +129,7 @@ class Writer:
         return self(op, value, np.array([axis])) if is_input else self(op, value, axes=[axis])
 
 
-def redirect(readers: Iterable[tuple[ir.Node, int]], new: ir.Value) -> None:
+def redirect(readers: Iterable[Use], new: ir.Value) -> None:
     for reader, index in readers:
         reader.replace_input_with(index, new)
 

@@ -17,12 +17,11 @@ from onnx_amp.graph.constants import constant_behind, copy_of
 from onnx_amp.graph.eight_bit import layer_of, powers_of_two
 from onnx_amp.graph.products import Product
 from onnx_amp.graph.walk import graph_of, present_inputs, remove_unused_copies
-from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.editor import Editor, Use
 from onnx_amp.rewrite.weights import replace_constant
 
 Shifts = tuple[int, ...]
-Operand = tuple[ir.Node, int]
-Factors = dict[Operand, NDArray[np.float32]]
+Factors = dict[Use, NDArray[np.float32]]
 
 
 class Divisors(NamedTuple):
@@ -93,7 +92,7 @@ def _times(tensor: ir.TensorProtocol, factors: NDArray[np.float32]) -> ir.Tensor
     return ir.Tensor((tensor.numpy() * factors).astype(tensor.dtype.numpy(), copy=False))
 
 
-def _fold(editor: Editor, region: Region, divisors: Divisors) -> Iterator[tuple[Operand, NDArray[np.float32]]]:
+def _fold(editor: Editor, region: Region, divisors: Divisors) -> Iterator[tuple[Use, NDArray[np.float32]]]:
     """Yields the factors for the constants around the region, and scales back what its pools give."""
     values, taps = powers_of_two(divisors.shifts), [1] * divisors.later_axes
     for writer in region.writers:

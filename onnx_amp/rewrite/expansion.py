@@ -3,6 +3,7 @@
 Other operators need none of this. Their kernels keep a sum or a statistic in FP32, and round only the result.
 """
 
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,19 +33,19 @@ def expanded(model: ir.Model) -> ir.Model:
     if defined := [node for node in nodes if _is_defined_in_16_bits(node)]:
         model = _with_definitions(model, defined)
         nodes = _low_nodes(model)
-    editor = None
+    editor = cache(partial(Editor, model))  # Most models have no such operator, and need none.
     for node in nodes:
         op = op_of(node)
         if op == "CumSum" or reduction_of(node) == "add":
-            _round_terms_of(editor := editor or Editor(model), node)
+            _round_terms_of(editor(), node)
         elif op == "ReduceL2":
-            _store_squares_of(editor := editor or Editor(model), node)
+            _store_squares_of(editor(), node)
         elif op in RECURRENT_OPS and not is_unmeasurable(node, model.opset_imports[""]):
-            _unroll(editor := editor or Editor(model), node)
+            _unroll(editor(), node)
         elif (packed := Packed.of(node)) and not any(map(scheme_of_product, node.successors())):
-            unpack(editor := editor or Editor(model), packed)  # That is only quicker than doing so in every run.
+            unpack(editor(), packed)  # That is only quicker than doing so in every run.
         elif op in WRITTEN_OUT and not is_unmeasurable(node, model.opset_imports.setdefault("", 18)):
-            write_out(editor := editor or Editor(model), node, _dtype(node))
+            write_out(editor(), node, _dtype(node))
     return model
 
 
