@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -88,23 +88,29 @@ def count_macs(prepared: Prepared, measured: Mapping[str, StaticShape] | None = 
         shapes = _nominal_shapes(prepared.typed) | shapes
     by_value: StaticShapes = {value: shapes[name_of(value)] for value in values if value.name in shapes}
     known = {node: _macs(node, by_value) for node in nodes}
-    # Where there is no rule or no shape, a weight is taken to be used as often as the typical other weight is.
-    sizes = {node: _weight_size(node) or _second_operand_size(node, shapes) for node in nodes}
-    uses = [macs // sizes[node] for node, macs in known.items() if macs and sizes[node]]
-    typical = int(statistics.median(uses)) if uses else _NOMINAL_SIZE
-    counts = {name_of(node): sizes[node] * typical if macs is None else macs for node, macs in known.items()}
+    estimates = _estimates(known, shapes) if None in known.values() else {}
+    counts = {name_of(node): estimates[node] if macs is None else macs for node, macs in known.items()}
     for loop in (node for node in every_node if op_of(node) in ("Loop", "Scan")):
         steps = _steps(loop) or 1
         counts |= {name: counts[name] * steps for name in map(name_of, nodes_inside(loop)) if name in counts}
     return counts
 
 
-def uncounted(model: ir.Model) -> Iterator[str]:
+def _estimates(known: Mapping[ir.Node, int | None], shapes: Mapping[str, StaticShape]) -> dict[ir.Node, int]:
+    """Returns each node's work if its weights were used as often as those of the typical node that was counted."""
+    sizes = {node: _weight_size(node) or _second_operand_size(node, shapes) for node in known}
+    uses = [macs // sizes[node] for node, macs in known.items() if macs and sizes[node]]
+    typical = int(statistics.median(uses)) if uses else _NOMINAL_SIZE
+    return {node: size * typical for node, size in sizes.items()}
+
+
+def uncounted(nodes: Iterable[ir.Node]) -> Iterator[str]:
     """Yields the op type of each node whose work `count_macs` can only guess at, or misses."""
-    for node in all_nodes(model.graph):
-        runs_unknown_times = op_of(node) == "If" or (op_of(node) in ("Loop", "Scan") and _steps(node) is None)
+    for node in nodes:
+        op = op_of(node)
+        runs_unknown_times = op == "If" or (op in ("Loop", "Scan") and _steps(node) is None)
         if _is_opaque(node) or (runs_unknown_times and any(op_of(inner) in _RULES for inner in nodes_inside(node))):
-            yield op_of(node)
+            yield op
 
 
 def _macs(node: ir.Node, shapes: StaticShapes) -> int | None:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_amp.graph.maps import from_proto, restore_map_types
 from onnx_amp.graph.tensors import STREAMED_BYTES, StreamedTensor, streamed
-from onnx_amp.graph.walk import all_graphs
+from onnx_amp.graph.walk import subgraphs
 
 PLACEHOLDER = "#weight-"
 """An external location that starts with '#' is one that ONNX's checker does not look for on disk."""
@@ -89,13 +89,18 @@ def make_embedded(tensor: onnx.TensorProto) -> None:
 
 def _map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
     for root in model.graph, *(function.graph for function in model.functions.values()):
-        for graph in all_graphs(root):
-            for value in graph.initializers.values():
-                if value.const_value is not None:
-                    value.const_value = change(value.const_value)
-            for node in graph:
-                for name, attribute in list(node.attributes.items()):
-                    if attribute.type is ir.AttributeType.TENSOR and not attribute.is_ref():
-                        tensor = attribute.value  # as_tensor() checks a protocol, which takes longer than all the rest
-                        if (changed := change(tensor)) is not tensor:
-                            node.attributes[name] = ir.AttrTensor(name, changed, attribute.doc_string)
+        _map_tensors_of(root, change)
+
+
+def _map_tensors_of(graph: ir.Graph, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
+    for value in graph.initializers.values():
+        if value.const_value is not None:
+            value.const_value = change(value.const_value)
+    for node in (node for node in graph if node.attributes):
+        for name, attribute in list(node.attributes.items()):
+            if attribute.type is ir.AttributeType.TENSOR and not attribute.is_ref():
+                tensor = attribute.value  # as_tensor() checks a protocol, which takes longer than all the rest.
+                if (changed := change(tensor)) is not tensor:
+                    node.attributes[name] = ir.AttrTensor(name, changed, attribute.doc_string)
+        for inner in subgraphs(node):
+            _map_tensors_of(inner, change)

@@ -154,7 +154,7 @@ def summarize(model: ir.Model, macs: Mapping[str, int], target: Target = Target.
         macs=sum(macs.values()),
         low_macs=low_macs + eight_bit_macs,
         eight_bit_macs=eight_bit_macs,
-        uncounted=sorted(set(uncounted(model))),
+        uncounted=sorted(set(uncounted(nodes))),
         fp32_accumulators=accumulators,
         weight_bytes=bytes_by_bits.total(),
         low_weight_bytes=sum(size for bits, size in bytes_by_bits.items() if bits <= 16),

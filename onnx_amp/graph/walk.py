@@ -49,7 +49,7 @@ def all_values(graph: ir.Graph, nodes: Iterable[ir.Node] | None = None) -> list[
     """
     values: dict[object, list[ir.Value]] = {graph: []}
     for node in all_nodes(graph) if nodes is None else nodes:
-        values.setdefault(node.graph, []).extend([value for value in node.outputs if value.name])
+        values.setdefault(node.graph, []).extend(node.outputs)
         if node.attributes:
             values.update((inner, []) for inner in subgraphs(node) if inner not in values)
     return [
@@ -59,7 +59,7 @@ def all_values(graph: ir.Graph, nodes: Iterable[ir.Node] | None = None) -> list[
         for value in (
             *each.inputs,
             *(v for v in each.initializers.values() if not v.is_graph_input()),
-            *results,
+            *(v for v in results if v.name),
         )
     ]
 

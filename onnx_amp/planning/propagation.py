@@ -133,7 +133,7 @@ class Propagation:
 
 
 def _function_of(flow: Dataflow, base: ir.Value) -> list[ir.Node]:
-    """Returns the elementwise nodes that compute from `base` alone, or gate such a result; none if it has one reader."""
+    """Returns the elementwise nodes that compute from `base` alone, or gate them; none if it has one reader."""
     inside = {base}
 
     def is_part(node: ir.Node) -> bool:

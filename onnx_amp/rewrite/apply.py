@@ -47,7 +47,8 @@ _WORTH_COPYING = 1024  # elements. A larger constant that is needed in two types
 
 def apply_plan(model: ir.Model, plan: Plan, blocks: Blocks | None = None) -> None:
     """Rewrites a prepared model in place. The plan is taken to be legal for it."""
-    _drop_guards([node for node in all_nodes(model.graph) if plan.nodes[name_of(node)].dropped])
+    if any(decision.dropped for decision in plan.nodes.values()):
+        _drop_guards([node for node in all_nodes(model.graph) if plan.nodes[name_of(node)].dropped])
     editor = Editor(model)
     decisions = {node: plan.nodes[name_of(node)] for node in editor.nodes}
     quantised = {node: decision.quantisation for node, decision in decisions.items() if decision.quantisation}
