@@ -13,7 +13,7 @@ Nodes = frozenset[str]
 Borders = Mapping[tuple[str, str], float]
 """Each pair of nodes costs this much more if only one of the two is kept."""
 
-_NO_BORDERS: Borders = MappingProxyType({})
+NO_BORDERS: Borders = MappingProxyType({})
 # A node that makes new borders still counts for this share of its cost, as a block must start somewhere.
 _LEAST_GAIN = 0.25
 _DEAREST = 250  # No node may take more than this many times as large a share of the room as it has of the cost.
@@ -29,7 +29,7 @@ def cost_of(costs: Mapping[str, float], borders: Borders, kept: Nodes) -> float:
     return math.fsum(costs[name] for name in kept) + math.fsum(crossed)
 
 
-def cheapest(costs: Mapping[str, float], errors: Errors, room: float, borders: Borders = _NO_BORDERS) -> Nodes:
+def cheapest(costs: Mapping[str, float], errors: Errors, room: float, borders: Borders = NO_BORDERS) -> Nodes:
     """Returns the nodes to keep, so that at most `room` is predicted, or as near to that as can be.
 
     It starts with all of them kept, and lowers the one that adds the least error for its gain, while any still fits.
@@ -80,14 +80,6 @@ def _not_worth_their_borders(
         shore = math.fsum(cost for name in island for other, cost in across[name].items() if other in kept)
         if math.fsum(costs[name] for name in island) < shore:
             yield set(island)
-
-
-def by_leader(errors: Errors, leaders: Mapping[str, str]) -> Errors:
-    """Returns the errors with each node under the name of the choice that it is a part of."""
-    joined: Errors = defaultdict(float)
-    for nodes, error in errors.items():
-        joined[tuple(dict.fromkeys(leaders.get(name, name) for name in nodes))] += error
-    return dict(joined)
 
 
 def worst_of(first: Errors, second: Errors) -> Errors:

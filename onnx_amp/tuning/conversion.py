@@ -137,15 +137,13 @@ class Conversion:
             policies = dict(zip(self.graphs, policies_of_graphs(self._policy, nodes), strict=True))
             warnings: dict[str, list[str]] = {}
             for name, given in self._until_bounds_hold(self.models):
-                replayed = self._replayed
-                warnings[name] = (
-                    self._adopt(name, replayed, given)
-                    if replayed
-                    else self._plan(name, policies[name], io_names, given)
-                )
+                if self._replayed:
+                    warnings[name] = self._adopt(name, self._replayed, given)
+                else:
+                    warnings[name] = self._plan(name, policies[name], io_names, given)
         for name, graph in self.graphs.items():
             graph.prepared.warnings += [each for each in warnings[name] if each not in graph.prepared.warnings]
-        for twins in self.twins if self._planners else ():
+        for twins in self._twins if self._planners else ():
             self._treat_alike(twins)
 
     def bound_packed_weights(self, plan: Plan) -> None:
@@ -207,7 +205,7 @@ class Conversion:
         return {n: replace(g.prepared, model=copies[n], label=qualified(n, label)) for n, g in self.graphs.items()}
 
     @cached_property
-    def twins(self) -> list[list[tuple[str, ir.Node]]]:
+    def _twins(self) -> list[list[tuple[str, ir.Node]]]:
         """Groups the products that hold the same weights, as a folder's decoders do, each with its graph's name."""
         by_weights = defaultdict(list)
         for name, graph in self.graphs.items() if LONE not in self.graphs else ():
@@ -216,6 +214,11 @@ class Conversion:
                 if extent and extent.size >= _SMALLEST_SHARED_WEIGHT:
                     by_weights[extent.size, extent.low, extent.high].append((name, node))
         return [twins for twins in by_weights.values() if twins[1:]]
+
+    @cached_property
+    def first_twins(self) -> dict[ir.Node, ir.Node]:
+        """Maps each product that has twins to the first product of its group."""
+        return {node: twins[0][1] for twins in self._twins for _, node in twins}
 
     def _plan(self, name: str, policy: Policy, io_names: set[str], given: InputAssumptions) -> list[str]:
         graph = self.graphs[name]

@@ -18,6 +18,7 @@ from onnx_amp.text import qualified
 from onnx_amp.tuning.calibration import measure
 from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.gradients import STEPS
+from onnx_amp.tuning.groups import WeightGroups
 from onnx_amp.tuning.held_out import split_for_scales
 from onnx_amp.validation.reference import ReferenceOutputs
 
@@ -45,6 +46,12 @@ def layers_that_ran(
         reasons |= {qualified(name, node): why for node, why in own_reasons.items()}
     cleared = {name: replace(each, quantisation=None, equalising=()) for name, each in plan.nodes.items()}
     return found, _left_out(plan.model_copy(update={"nodes": cleared}), reasons, scheme)
+
+
+def quantisers_in(plan: Plan) -> dict[str, Quantiser]:
+    """Returns how the plan quantises each node that it quantises at all."""
+    nodes = plan.nodes.items()
+    return {name: Quantiser(each.quantisation, each.equalising) for name, each in nodes if each.quantisation}
 
 
 def _left_out(plan: Plan, reasons: Mapping[str, str], scheme: Scheme) -> Plan:
@@ -77,9 +84,15 @@ class Layers:
             }
         names = (qualified(graph, name_of(layer.node)) for graph, own in ran.items() for layer in own)
         self._fp16 = _left_out(self._fp16, {name: _NOT_RUN for name in names if name not in self._layers}, scheme)
-        self.leaders = self._leaders(conversion)
-        """This has each layer that the search may keep in 16 bits."""
-        self.costs = self._costs()
+        movable = {
+            name: conversion.first_twins.get(layer.node, layer.source)
+            for name, layer in self._layers.items()
+            if self._fp16.nodes[name].rule is not Rule.OVERRIDE
+        }
+        self.groups = WeightGroups(movable)
+        """The layers that the search may keep in 16 bits."""
+        total = sum(self._macs.values()) or 1
+        self.costs = self.groups.summed_costs({name: self._macs[name] / total + _LEAST_COST for name in movable})
         self.borders = self._borders()
 
     def quantisers(self, techniques: Collection[Technique], towards_stress: float = 0.0) -> dict[str, Quantisers]:
@@ -108,7 +121,7 @@ class Layers:
 
     def plan(self, quantisers: Mapping[str, Quantiser], kept: Collection[str]) -> Plan:
         """`kept` names the choices that stay in 16 bits."""
-        left = {name: None for name, leader in self.leaders.items() if leader in kept}
+        left = dict.fromkeys(self.groups.members_of(kept))
         parts = {
             name: with_eight_bits(self._fp16.part(name), graph.flow, within(name, quantisers), within(name, left))
             for name, graph in self._graphs.items()
@@ -123,30 +136,15 @@ class Layers:
                 groups[layer.activation].append(name)
         return list(map(tuple, groups.values()))
 
-    def is_blind(self, unpredicted: Collection[str], choice: str) -> bool:
-        members = (name for name, leader in self.leaders.items() if leader == choice)
-        return any(name in unpredicted or name in self._before_steps for name in members)
-
-    def _leaders(self, conversion: Conversion) -> dict[str, str]:
-        twins = {node: group[0][1] for group in conversion.twins for _, node in group}
-        firsts: dict[object, str] = {}
-        return {
-            name: firsts.setdefault(twins.get(layer.node, layer.source), name)
-            for name, layer in self._layers.items()
-            if self._fp16.nodes[name].rule is not Rule.OVERRIDE
-        }
-
-    def _costs(self) -> dict[str, float]:
-        total, costs = sum(self._macs.values()) or 1, defaultdict[str, float](float)
-        for name, leader in self.leaders.items():
-            costs[leader] += self._macs[name] / total + _LEAST_COST
-        return dict(costs)
+    def is_blind(self, unpredicted: set[str], choice: str) -> bool:
+        return self.groups.has_any(choice, unpredicted) or self.groups.has_any(choice, self._before_steps)
 
     def _borders(self) -> dict[tuple[str, str], float]:
-        borders, each = {}, _BORDER * sum(self.costs.values()) / max(len(self.costs), 1)
+        cost = _BORDER * sum(self.costs.values()) / max(len(self.costs), 1)
+        borders = {}
         for name, graph in self._graphs.items():
             for pair in neighbours(graph.flow, within(name, self._layers).values()):
-                first, second = (self.leaders.get(qualified(name, node)) for node in pair)
+                first, second = (self.groups.leaders.get(qualified(name, node)) for node in pair)
                 if first and second and first != second and (second, first) not in borders:
-                    borders[first, second] = each
+                    borders[first, second] = cost
         return borders

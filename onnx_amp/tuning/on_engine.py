@@ -4,24 +4,22 @@ It steps up from the plan that the emulator passed. The prediction still chooses
 engine has shows as a surprise, which the search then narrows down by halves.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_amp.formats.plan import Plan, Rule
-from onnx_amp.formats.scheme import Scheme
 from onnx_amp.metrics import Validation
 from onnx_amp.options.choices import Precision
-from onnx_amp.planning.eight_bit import Quantiser
 from onnx_amp.rewrite.widen import widened_copy
-from onnx_amp.tuning.choice import Nodes, by_leader
+from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion, within
-from onnx_amp.tuning.layers import Layers
-from onnx_amp.tuning.predictor import Predictor
+from onnx_amp.tuning.layers import Layers, quantisers_in
 from onnx_amp.tuning.repair import Repair
-from onnx_amp.tuning.scorers import Errors, Quantised
-from onnx_amp.tuning.search import Effort, OutOfTimeError, Search
-from onnx_amp.tuning.trials import SearchSettings, TimeLimit, Trials
+from onnx_amp.tuning.scorers import Errors, Quantised, Scorer
+from onnx_amp.tuning.search import Effort, OutOfTimeError
+from onnx_amp.tuning.step_down import StepDown
+from onnx_amp.tuning.trials import SearchSettings, TimeLimit
 from onnx_amp.tuning.weights import WeightSearch
 from onnx_amp.validation.engine_judge import EngineJudge, EngineStore
 
@@ -86,44 +84,46 @@ def search_on_engines(
         return Outcome(plan, validation)
     if earlier.scheme.is_for_weights:  # A plan does not hold their rounding, so that search starts again.
         return Outcome(*WeightSearch(conversion, judge, plan, earlier.scheme, limit).run(validation.drift, _EFFORT)[:2])
-    search = _FewerEightBits(conversion, judge, earlier, plan, earlier.scheme)
-    return search.run(None if is_repaired else missed, validation.drift, limit)
+    search = _FewerEightBits(conversion, judge, earlier, plan, limit)
+    return search.run(None if is_repaired else missed, validation.drift)
 
 
-class _FewerEightBits:
+class _FewerEightBits(StepDown):
     """Moves layers from 8 bits to 16. The others keep the scales that they had."""
 
-    def __init__(self, conversion: Conversion, judge: EngineJudge, earlier: Plan, fp16: Plan, scheme: Scheme) -> None:
-        self._conversion, self._judge = conversion, judge
-        self._layers = layers = Layers(conversion, judge.reference, fp16, scheme)
+    def __init__(
+        self, conversion: Conversion, judge: EngineJudge, earlier: Plan, fp16: Plan, limit: BuildLimit
+    ) -> None:
+        assert earlier.scheme is not None
+        super().__init__(conversion, judge, limit)
+        self._layers = layers = Layers(conversion, judge.reference, fp16, earlier.scheme)
         self._quantisers = {
-            name: Quantiser(each.quantisation, each.equalising)
-            for name, each in earlier.nodes.items()
-            if fp16.nodes[name].is_low and each.quantisation and each.quantisation.weights
+            name: each
+            for name, each in quantisers_in(earlier).items()
+            if fp16.nodes[name].is_low and each.quantisation.weights
         }
-        self._left = {name: earlier.nodes[name] for name in layers.leaders if name not in self._quantisers}
+        self._left = {name: earlier.nodes[name] for name in layers.groups.leaders if name not in self._quantisers}
         """The earlier search has left these layers in 16 bits already."""
+        stress = [each.name for each in self._reference.stress]
+        self._settings = SearchSettings(range(len(self._reference.samples)), [], stress, layers.held_out)
 
-    def run(self, missed: Validation | None, floor: float, limit: BuildLimit) -> Outcome:
+    def run(self, missed: Validation | None, floor: float) -> Outcome:
         """`floor` is the drift with no layer in 8 bits. Without `missed`, the earlier layers are tried first."""
-        layers, reference = self._layers, self._judge.reference
-        trials = Trials(self._conversion, self._judge, limit, is_quantised=True)
-        predictor = Predictor(self._conversion, reference, lambda graph: [Quantised(within(graph, self._quantisers))])
-        everything, stress = range(len(reference.samples)), [each.name for each in reference.stress]
-        settings = SearchSettings(everything, [], stress, layers.held_out)
-
-        def explain(kept: Nodes, failed: Validation) -> Iterator[Errors]:
-            predictor.predict_on(predictor.telling_input(failed, everything))
-            yield {(): floor**2} | by_leader(predictor.errors(0), layers.leaders)
-
-        first = missed or trials.trial(self._plan(()), settings)
-        costs = {name: cost for name, cost in layers.costs.items() if name in self._quantisers}
-        borders = {pair: cost for pair, cost in layers.borders.items() if costs.keys() >= set(pair)}
-        unit = self._judge.budget.drift_for(has_a_task=first.is_judged_by_task)
-        search = Search(costs, unit, explain, lambda name: layers.is_blind(predictor.blind, name), _EFFORT, borders)
-        found = trials.search("layers to keep in 16 bits", search, self._plan, settings, {Nodes(): first})
-        plan = self._plan(found.kept if found.is_met else costs)
+        first = missed or self._trials.trial(self._plan(()), self._settings)
+        costs = {name: cost for name, cost in self._layers.costs.items() if name in self._quantisers}
+        borders = {pair: cost for pair, cost in self._layers.borders.items() if costs.keys() >= set(pair)}
+        kept, _ = self._run_search(self._new_search(costs, first, floor, _EFFORT, borders), {Nodes(): first})
+        plan = self._plan(kept)
         return Outcome(plan, self._judge(self._conversion.render(plan)))
+
+    def _scorers(self, graph: str) -> list[Scorer]:
+        return [Quantised(within(graph, self._quantisers))]
+
+    def _errors(self) -> Errors:
+        return self._layers.groups.summed_errors(self._predictor.errors(0))
+
+    def _is_blind(self, choice: str) -> bool:
+        return self._layers.is_blind(self._predictor.blind, choice)
 
     def _plan(self, kept: Collection[str]) -> Plan:
         plan = self._layers.plan(self._quantisers, kept)

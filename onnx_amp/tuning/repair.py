@@ -15,16 +15,17 @@ from onnx_amp.metrics import Validation
 from onnx_amp.options.choices import IO, Precision
 from onnx_amp.planning.planner import runs_low
 from onnx_amp.text import qualified
-from onnx_amp.tuning.choice import Nodes, by_leader, cheapest, predicted, worst_of
+from onnx_amp.tuning.choice import Nodes, cheapest, predicted, worst_of
 from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.faults import steps_before_counts
 from onnx_amp.tuning.findings import SearchSummary
+from onnx_amp.tuning.groups import WeightGroups
 from onnx_amp.tuning.predictor import Predictor, Which
 from onnx_amp.tuning.scorers import Accumulators, Errors, Rounding, Scorer
 from onnx_amp.tuning.search import Effort, Found, Search
-from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSettings, TimeLimit, Trials
+from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSettings, TimeLimit, Trials, largest_inputs
 from onnx_amp.validation.judge import Judge, drifting_samples, only_low_sums_fail
-from onnx_amp.validation.stress import LargestInput, failed_stress, only_stress_fails
+from onnx_amp.validation.stress import failed_stress, only_stress_fails
 
 _NODES, _ACCUMULATORS = range(2)  # These are the places of the two scorers.
 _ELEMENTWISE_COST = 0.02  # All the other nodes cost this much in FP32, where all the multiply-accumulates cost 1.
@@ -49,14 +50,13 @@ class Repair:
         total = sum(macs.values()) or 1
         own_costs = {name: macs.get(name, 0) / total + _ELEMENTWISE_COST / len(names) for name in self._first.nodes}
         self._accumulator_costs = {name: own_costs[name] for name in conversion.open_accumulators(self._first)}
-        twins = {names[node]: names[each[0][1]] for each in conversion.twins for _, node in each}
-        self._leaders: dict[str, str] = {}
-        self._members: dict[str, list[str]] = {}
-        for node, name in names.items():
-            if runs_low(node, decision := self._first.nodes[name]) and decision.rule is not Rule.OVERRIDE:
-                self._leaders[name] = twins.get(name, name)
-                self._members.setdefault(self._leaders[name], []).append(name)
-        costs = {leader: sum(own_costs[name] for name in members) for leader, members in self._members.items()}
+        movable = {
+            name: conversion.first_twins.get(node, node)
+            for node, name in names.items()
+            if runs_low(node, self._first.nodes[name]) and self._first.nodes[name].rule is not Rule.OVERRIDE
+        }
+        self._groups = WeightGroups(movable)
+        costs = self._groups.summed_costs(own_costs)
         self._search = Search(
             costs, judge.budget.max_drift, self._explain, self._is_blind, effort or self._trials.effort
         )
@@ -65,8 +65,8 @@ class Repair:
     def run(self, missed: Validation) -> tuple[Plan, Validation, SearchSummary]:
         """Returns the best plan and its validation, on samples that the search never saw if there are enough."""
         everything = list(range(len(self._reference.samples)))
-        hard = [each.name for each in self._reference.stress if isinstance(each, LargestInput)]
-        hard = hard if only_low_sums_fail(missed) else []  # That check does not say which input it failed on.
+        # The check of FP16 accumulators does not say which input it failed on.
+        hard = largest_inputs(self._judge) if only_low_sums_fail(missed) else []
         worst = drifting_samples(missed, self._reference.samples)[0]
         searched = everything
         if only_stress_fails(missed):
@@ -84,14 +84,13 @@ class Repair:
                 accumulated = self._to_accumulate(kept, accumulated, validation)
             if not rounds_left:
                 accumulated = Nodes(self._open_accumulators(kept))
-            plan = self._conversion.plan(self._nodes_of(kept), accumulated)
+            plan = self._conversion.plan(self._groups.members_of(kept), accumulated)
             validation = self._trials.validate(plan, self._settings)
             if validation.passed or self._limit.is_reached or not is_met:
                 break
             if not only_stress_fails(validation):  # The held-out samples have had their say, and now steer too.
                 searched = everything
-        moved = [name for name, leader in self._leaders.items() if leader in kept]
-        return plan, validation, self._trials.summary(moved, self._settings)
+        return plan, validation, self._trials.summary(self._groups.members_of(kept), self._settings)
 
     def _lacks_accumulators(self, validation: Validation, kept: Nodes, accumulated: Nodes) -> bool:
         return only_low_sums_fail(validation) and not accumulated.issuperset(self._open_accumulators(kept))
@@ -121,7 +120,7 @@ class Repair:
             yield {(): failed.drift**2} | self._accumulator_errors(kept)
 
         search = Search(costs, self._judge.budget.max_drift, explain, effort=_EFFORT_ON_ACCUMULATORS)
-        plan = partial(self._conversion.plan, self._nodes_of(kept))
+        plan = partial(self._conversion.plan, self._groups.members_of(kept))
         found = self._trials.search("products to sum in FP32", search, plan, self._settings, {start: failed})
         return found.kept if found.is_met or self._limit.is_reached else Nodes(costs)
 
@@ -145,7 +144,7 @@ class Repair:
                 is_broken = False
         elif not is_broken:
             self._predict_on(which)
-        scores = by_leader(self._predictor.errors(_NODES), self._leaders)
+        scores = self._groups.summed_errors(self._predictor.errors(_NODES))
         if not is_broken:
             yield worst_of(scores, self._faults)
         self._limit.require_time()
@@ -156,7 +155,7 @@ class Repair:
 
     def _blame(self, faults: Iterable[Errors], kept: Nodes, drift: float) -> None:
         """Turns each node's share in a fault into an error. An output that is wholly wrong leaves nothing to trade."""
-        for shares in (by_leader(each, self._leaders) for each in faults):
+        for shares in map(self._groups.summed_errors, faults):
             total = predicted(shares, kept)
             if drift >= _WHOLLY_WRONG or total == math.inf:  # An infinite share is an overflow, and is the whole cause.
                 needed = cheapest(self._search.costs, shares, total * _SAFE_FROM_FAULTS**2)
@@ -171,8 +170,7 @@ class Repair:
         self._predictor.predict_on(which)
 
     def _is_blind(self, name: str) -> bool:
-        """Twins are so if one of them is."""
-        return not self._predictor.blind.isdisjoint(self._members.get(name, [name]))
+        return self._groups.has_any(name, self._predictor.blind)
 
     def _scorers(self, graph: str) -> list[Scorer]:
         return [
@@ -181,13 +179,11 @@ class Repair:
         ]
 
     def _best_case(self, kept: Nodes) -> Plan:
-        return self._conversion.plan(self._nodes_of(kept), self._accumulator_costs)
+        return self._conversion.plan(self._groups.members_of(kept), self._accumulator_costs)
 
     def _open_accumulators(self, kept: Nodes) -> dict[str, float]:
-        return {name: cost for name, cost in self._accumulator_costs.items() if self._leaders.get(name) not in kept}
-
-    def _nodes_of(self, kept: Nodes) -> set[str]:
-        return {name for name, leader in self._leaders.items() if leader in kept}
+        costs = self._accumulator_costs
+        return {name: cost for name, cost in costs.items() if self._groups.leaders.get(name) not in kept}
 
     def _is_the_reference(self, plan: Plan) -> bool:
         """Returns whether the plan is all FP32, and so needs no trial.

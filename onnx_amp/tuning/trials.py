@@ -20,6 +20,7 @@ from onnx_amp.tuning.findings import SearchSummary
 from onnx_amp.tuning.search import Effort, Found, OutOfTimeError, Search
 from onnx_amp.validation.judge import Judge, only_low_sums_fail
 from onnx_amp.validation.reference import CandidateOutputs
+from onnx_amp.validation.stress import LargestInput
 
 FEWEST_TO_SPLIT = 4
 MOST_SEARCHED = 8
@@ -79,9 +80,8 @@ class Trials:
         """Returns the first few samples, for a comparison that need not be fine. A few steps say little of a stream."""
         if not self._judge.reference.has_separate_samples:
             return samples
-        return samples[
-            : max((count for count in range(1, MOST_SEARCHED + 1) if self._work(count) <= _WORK_ON_A_GLANCE), default=1)
-        ]
+        counts = [count for count in range(1, MOST_SEARCHED + 1) if self._work(count) <= _WORK_ON_A_GLANCE]
+        return samples[: max(counts, default=1)]
 
     def _work(self, runs: int) -> float:
         graphs = self._conversion.graphs.values()
@@ -174,6 +174,11 @@ class Trials:
                 return self._last[1]
         self._last = plan, CandidateOutputs()
         return self._last[1]
+
+
+def largest_inputs(judge: Judge) -> list[str]:
+    """Returns the names of the stress inputs that have the largest shapes. They are held to the budget itself."""
+    return [each.name for each in judge.reference.stress if isinstance(each, LargestInput)]
 
 
 def _at_best(plan: Plan) -> dict[str, Decision]:

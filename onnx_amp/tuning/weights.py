@@ -1,8 +1,7 @@
 """From an FP16 plan that is within budget, the weights in as few bytes as it allows. Activations stay FP16."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 
@@ -20,35 +19,37 @@ from onnx_amp.tuning.blocks import round_in_blocks
 from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.findings import Quantising
+from onnx_amp.tuning.groups import WeightGroups
 from onnx_amp.tuning.held_out import split_for_scales
 from onnx_amp.tuning.layers import layers_that_ran
-from onnx_amp.tuning.predictor import Predictor
 from onnx_amp.tuning.scorers import Errors, OtherWeights, Scorer
-from onnx_amp.tuning.search import Effort, Search
-from onnx_amp.tuning.trials import MOST_SEARCHED, SearchSettings, TimeLimit, Trials
+from onnx_amp.tuning.search import Effort
+from onnx_amp.tuning.step_down import StepDown
+from onnx_amp.tuning.trials import MOST_SEARCHED, SearchSettings, TimeLimit, largest_inputs
 from onnx_amp.validation.judge import Judge
-from onnx_amp.validation.stress import LargestInput, failed_stress, only_stress_fails
+from onnx_amp.validation.stress import failed_stress, only_stress_fails
 
 _MOST_ROUNDS = 3  # Each ends with the whole verdict.
 
 
-class WeightSearch:
+class WeightSearch(StepDown):
     """Each width of a tensor of weights is one choice: keeping it denies the tensor that width.
 
     Half of the samples guide the rounding in blocks. Only the others show its true error, so the search runs on those.
     """
 
+    _sought = "weights that need more bits"
+
     def __init__(self, conversion: Conversion, judge: Judge, plan: Plan, scheme: Scheme, limit: TimeLimit) -> None:
         """Rounds the weights. If the `plan` is a replayed one, only the layers that it has quantised are taken."""
-        self._conversion, self._reference, self._scheme, self._limit = conversion, judge.reference, scheme, limit
-        self._judge, self._trials = judge, Trials(conversion, judge, limit, is_quantised=True)
-        self._predictor = Predictor(conversion, judge.reference, self._scorers, by_tokens=True)
+        super().__init__(conversion, judge, limit, by_tokens=True)
+        self._scheme = scheme
         found, self._fp16 = layers_that_ran(conversion, self._reference, plan, scheme)
         self._layers = {qualified(graph, name_of(each.node)): each for graph, own in found.items() for each in own}
-        firsts: dict[object, str] = {}
-        self._leaders = {name: firsts.setdefault(_identity(layer), name) for name, layer in self._layers.items()}
+        self._groups = WeightGroups({name: _identity(layer) for name, layer in self._layers.items()})
+        self._leaders = self._groups.leaders
         self._fixed = {leader for name, leader in self._leaders.items() if plan.nodes[name].rule is Rule.OVERRIDE}
-        self._settings = SearchSettings(range(len(self._reference.samples)), [], [])
+        self._verdict_settings = SearchSettings(range(len(self._reference.samples)), [], [])
         self._widths = {name: widths_of(layer, scheme) for name, layer in self._layers.items()}
         """A layer that holds a copy of a table has only the table's widths, so that the two are stored once."""
         tables = {self._leaders[name]: self._widths[name] for name, layer in self._layers.items() if layer.is_table}
@@ -63,45 +64,41 @@ class WeightSearch:
         }
         in_blocks = {graph: list(within(graph, blocked).values()) for graph in found}
         if nodes := {each.node for own in in_blocks.values() for each in own}:
-            self._settings = SearchSettings(*split_for_scales(self._reference, nodes, scheme.bits), [])
-            conversion.blocks = round_in_blocks(self._reference, in_blocks, self._leaders, self._settings.samples, plan)
+            self._verdict_settings = SearchSettings(*split_for_scales(self._reference, nodes, scheme.bits), [])
+            conversion.blocks = round_in_blocks(
+                self._reference, in_blocks, self._leaders, self._verdict_settings.samples, plan
+            )
 
     def run(self, floor: float, effort: Effort | None = None) -> tuple[Plan, Validation, Quantising]:
         """`floor` is the drift of the FP16 plan."""
-        hard = [each.name for each in self._reference.stress if isinstance(each, LargestInput)]
-        unseen = self._settings.held_out or self._settings.samples
-        searched, costs = SearchSettings(unseen[:MOST_SEARCHED], [], hard), self._costs()
-
-        def explain(kept: Nodes, failed: Validation) -> Iterator[Errors]:
-            self._limit.require_time()
-            self._predictor.predict_on(self._predictor.telling_input(failed, searched.samples))
-            yield {(): floor**2} | self._errors()
-
-        kept, result = Nodes(), self._trials.trial(self._plan(Nodes()), searched)
-        unit = self._judge.budget.drift_for(has_a_task=result.is_judged_by_task)
-        search = Search(costs, unit, explain, self._is_blind, effort or self._trials.effort)
+        hard, costs = largest_inputs(self._judge), self._costs()
+        unseen = self._verdict_settings.held_out or self._verdict_settings.samples
+        self._settings = SearchSettings(unseen[:MOST_SEARCHED], [], hard)
+        kept, result = Nodes(), self._trials.trial(self._plan(Nodes()), self._settings)
+        search = self._new_search(costs, result, floor, effort or self._trials.effort)
         # The next width usually passes. With a run on either side of the budget, the search aims between them.
         wider = Nodes(costs).intersection(_choice(leader, self._scheme) for leader in self._leaders.values())
         for rounds_left in reversed(range(_MOST_ROUNDS)):
             known = {kept: result}
             if not result.passed and wider not in (kept, Nodes(costs)):
-                known = {wider: self._trials.trial(self._plan(wider), searched)} | known
-            found = self._trials.search("weights that need more bits", search, self._plan, searched, known)
-            kept = found.kept if found.is_met else Nodes(costs)
-            plan, result = self._trials.validate_quantised(self._plan(kept), self._settings)
-            if result.passed or not (rounds_left and found.is_met):
+                known = {wider: self._trials.trial(self._plan(wider), self._settings)} | known
+            kept, is_met = self._run_search(search, known)
+            plan, result = self._trials.validate_quantised(self._plan(kept), self._verdict_settings)
+            if result.passed or not (rounds_left and is_met):
                 break
             hard += [each.name for each in failed_stress(result)]
             if not only_stress_fails(result):
-                searched = SearchSettings(range(len(self._reference.samples)), [], hard, self._settings.held_out)
+                everything = range(len(self._reference.samples))
+                self._settings = SearchSettings(everything, [], hard, self._verdict_settings.held_out)
         for safer in kept | wider, Nodes(costs):
             if not result.passed and kept != safer:
-                kept, (plan, result) = safer, self._trials.validate_quantised(self._plan(safer), self._settings)
+                kept = safer
+                plan, result = self._trials.validate_quantised(self._plan(kept), self._verdict_settings)
         left = [name for name in self._layers if not plan.nodes[name].quantisation]
-        return plan, result, Quantising(techniques=[], search=self._trials.summary(left, self._settings))
+        return plan, result, Quantising(techniques=[], search=self._trials.summary(left, self._verdict_settings))
 
     def replayed(self, plan: Plan) -> tuple[Plan, Validation]:
-        return plan, self._trials.validate(plan, self._settings)
+        return plan, self._trials.validate(plan, self._verdict_settings)
 
     def _plan(self, kept: Nodes) -> Plan:
         nodes = dict(self._fp16.nodes)
@@ -128,18 +125,17 @@ class WeightSearch:
 
     def _errors(self) -> Errors:
         """A width's error is there until it and all narrower ones are denied, so each adds to the next wider one's."""
-        found: Counter[tuple[str, ...]] = Counter()
+        found: Errors = defaultdict(float)
         by_width = {each: self._predictor.errors(place) for place, each in enumerate(self._scheme.widths)}
         for name, widths in self._widths.items():
             errors = [*(by_width[each].get((name,), 0.0) for each in widths), 0.0]
             for place in range(len(widths)):
                 choices = tuple(_choice(self._leaders[name], each) for each in widths[: place + 1])
-                found[choices] += max(errors[place] - errors[place + 1], 0.0)  # type: ignore[assignment]
+                found[choices] += max(errors[place] - errors[place + 1], 0.0)
         return dict(found)
 
     def _is_blind(self, choice: str) -> bool:
-        leader = choice.rpartition(" in ")[0]
-        return any(self._leaders.get(name) == leader for name in self._predictor.blind)
+        return self._groups.has_any(choice.rpartition(" in ")[0], self._predictor.blind)
 
     def _scorers(self, graph: str) -> list[Scorer]:
         layers, decisions = within(graph, self._layers), self._fp16.part(graph).nodes
