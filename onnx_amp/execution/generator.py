@@ -193,7 +193,9 @@ class Generator(Driver):
 
     def _listed(self, key: str) -> list[int]:
         value = self.settings.get(key)
-        return [] if value is None else list(value) if isinstance(value, list) else [value]
+        if value is None:
+            return []
+        return list(value) if isinstance(value, list) else [value]
 
 
 def _feed(spec: TensorSpec, known: Arrays, graph: str) -> NDArray[Any]:
@@ -237,7 +239,8 @@ def find_generator(model: Model, graphs: Mapping[str, ir.Model]) -> Generator | 
         return None
 
     encoders = [name for name in graphs if name not in decoders]
-    plain, later = [name for name in decoders if name not in cached], [n for n in cached if _BRANCH not in taken[n]]
+    plain = [name for name in decoders if name not in cached]
+    later = [name for name in cached if _BRANCH not in taken[name]]
     routes = [Route(name, name) for name in cached if name not in later]
     routes += [Route(plain[0], (later or plain)[0])] if plain else [Route(name, name) for name in later[:1]]
     unused = set(decoders) - {name for route in routes for name in route}

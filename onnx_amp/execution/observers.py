@@ -21,6 +21,7 @@ from onnx_amp.runtimes.runner import Arrays
 class Observer(Protocol):
     def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
         """Returns the tensors that it needs to see. It may add nodes that reduce large ones inside the graph."""
+        return []
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         """Takes in one run."""
@@ -58,7 +59,7 @@ def observe(source: ir.Model, observers: Iterable[Observer], inputs: Iterable[Ar
             probes.show(feeds, runner.infer(feeds))
 
 
-class TensorObserver:
+class TensorObserver(Observer):
     """Hands whole FP32 tensors, with their run's feeds, to statistics that NumPy computes, such as histograms.
 
     A tensor may lie inside an If. It is then handed over only in the runs that take its branch.
@@ -89,7 +90,7 @@ def _outside(value: ir.Value, choices: Mapping[ir.Graph, ir.Node], editor: Edito
     return value
 
 
-class ShapeObserver:
+class ShapeObserver(Observer):
     """Keeps the shapes of some tensors of the main graph in the largest run, which no order of the runs changes."""
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -97,21 +98,19 @@ class ShapeObserver:
         self.shapes: dict[str, tuple[int, ...]] = {}
 
     def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
-        return [editor.derive("Shape", [value], "shape", ir.DataType.INT64) for value in _named(model, self._names)]
+        values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+        return [editor.derive("Shape", [values[name]], "shape", ir.DataType.INT64) for name in self._names]
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         shapes = {name: tuple(shape.tolist()) for name, shape in zip(self._names, tensors, strict=True)}
         self.shapes = max(self.shapes, shapes, key=lambda each: (sum(map(math.prod, each.values())), *each.values()))
 
 
-class FeedObserver:
+class FeedObserver(Observer):
     """Keeps a stand-in for the feeds of each shape that the graph is given."""
 
     def __init__(self) -> None:
         self.by_shape: dict[object, Arrays] = {}
-
-    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
-        return []
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         shapes = tuple((name, getattr(feed, "shape", None)) for name, feed in feeds.items())
@@ -119,20 +118,17 @@ class FeedObserver:
             self.by_shape[shapes] = {name: shape_only(feed) for name, feed in feeds.items()}
 
 
-class FirstAndLastFeeds:
+class FirstAndLastFeeds(Observer):
     """Keeps the feeds of a graph's first run and of its last."""
 
     def __init__(self) -> None:
         self.feeds: list[Arrays] = []
 
-    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
-        return []
-
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         self.feeds[1:] = [feeds]
 
 
-class DrawObserver:
+class DrawObserver(Observer):
     """Hands over the random numbers that the main graph drew in each run, by the names of their tensors."""
 
     def __init__(self, add: Callable[[Arrays], None]) -> None:
@@ -145,8 +141,3 @@ class DrawObserver:
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         self._add(dict(zip(self._names, tensors, strict=True)))
-
-
-def _named(model: ir.Model, names: Iterable[str]) -> list[ir.Value]:
-    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-    return [values[name] for name in names]

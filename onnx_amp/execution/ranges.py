@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from onnx_amp.execution.observers import Observer
 from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.dtypes import FLOAT, is_float, tensor_dtype
 from onnx_amp.graph.ops import RESHAPE_OPS, op_of
@@ -22,7 +23,7 @@ from onnx_amp.runtimes.runner import Arrays
 _IDLE_OPS = RESHAPE_OPS | {"Constant"}  # Exporters write an If of these for a squeeze.
 
 
-class RangeObserver:
+class RangeObserver(Observer):
     def __init__(self, watched: Collection[str] | None = None) -> None:
         """`watched` names the tensors whose ranges are wanted, and by default all are."""
         self._watched = watched
@@ -64,9 +65,8 @@ class RangeObserver:
             is_wanted = self._watched is None or value.name in self._watched
             if is_wanted and value.name and tensor_dtype(value) is FLOAT and constant_of(value) is None:
                 high = self._editor.derive("ReduceMax", [value], "max", keepdims=0)
-                depth = self._editor.derive(
-                    "Neg", [self._editor.derive("ReduceMin", [value], "min", keepdims=0)], "neg"
-                )
+                low = self._editor.derive("ReduceMin", [value], "min", keepdims=0)
+                depth = self._editor.derive("Neg", [low], "neg")
                 names.append(value.name)
                 parts.extend(self._append(graph, "Reshape", [each, flat]) for each in (high, depth))
 

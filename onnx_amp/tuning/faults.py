@@ -53,7 +53,7 @@ class Faults:
             if (overflowed := _newly_broken(exact[index], operands[index])) is not None:
                 self.broken[node, index], operands[index] = overflowed.astype(np.float32), exact[index]
         self._rounded = {value: each for value, each in self._rounded.items() if value in tape.alive}
-        if all(mine is theirs for mine, theirs in zip(operands, exact, strict=True)):
+        if all(each is original for each, original in zip(operands, exact, strict=True)):
             results = {value: tape.alive[value] for value in node.outputs}
         else:
             try:

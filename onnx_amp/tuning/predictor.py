@@ -23,7 +23,7 @@ from onnx_amp.text import qualified
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.faults import steps_before_integers
 from onnx_amp.tuning.scorers import Errors, Rounding, Scorer, mean_of
-from onnx_amp.tuning.sensitivity import USUAL_WORK, Prediction, Sensitivity
+from onnx_amp.tuning.sensitivity import USUAL_WORK, Sensitivity
 from onnx_amp.tuning.storage import Storage
 from onnx_amp.validation.judge import drifting_rows
 from onnx_amp.validation.reference import ReferenceOutputs
@@ -54,7 +54,7 @@ class Predictor:
         """`scorers` makes new ones for the graph of that name. With `by_tokens`, a generator goes by its KL."""
         self._graphs, self._reference, self._scorers = conversion.graphs, reference, scorers
         self._most_work, self._by_tokens = most_work, by_tokens and isinstance(reference.driver, Generator)
-        self._predictions: dict[Which, Prediction] = {}
+        self._predictions: dict[Which, list[Errors]] = {}
         self.blind = {
             qualified(name, name_of(node))
             for name, graph in self._graphs.items()
@@ -68,7 +68,7 @@ class Predictor:
 
     def errors(self, scorer: int) -> Errors:
         """Returns one scorer's mean over all the inputs so far."""
-        return mean_of([each.errors[scorer] for each in self._predictions.values()])
+        return mean_of([each[scorer] for each in self._predictions.values()])
 
     def telling_input(self, failed: Validation, among: Sequence[int]) -> Which:
         """Returns the input that shows why a run failed. Of several samples that do, the smallest is the quickest."""
@@ -94,7 +94,7 @@ class Predictor:
                 found = self._sensitivities[graph].predict(runs, work, partial(self._scorers, graph), which.row)
                 parts.append([_named(graph, errors) for errors in found.errors])
                 self.blind.update(qualified(graph, name) for name in found.blind if not self._predictions)
-        self._predictions[which] = Prediction([dict(ChainMap(*each)) for each in zip(*parts, strict=True)])
+        self._predictions[which] = [dict(ChainMap(*each)) for each in zip(*parts, strict=True)]
 
     def behind_steps(self, which: Which, first: Plan, find: Callable[[ir.Graph], list[ir.Node]]) -> Iterator[Errors]:
         """Yields how much each low node of the `first` plan moves the steps that `find` lists, in no unit."""
@@ -108,23 +108,19 @@ class Predictor:
         if _changed_a_size(failed):
             yield from self.behind_steps(which, first, steps_before_integers)
             return
+        is_broken = failed.smooth_drift == math.inf
         for graph, runs in self._reference.runs_on(which.source).items():
-            scorer, is_broken = partial(Rounding, self.storage(graph, first)), failed.smooth_drift == math.inf
+            sensitivity, scorer = self._sensitivities[graph], partial(Rounding, self.storage(graph, first))
             with progress.task("Tracing the fault"):
-                found = list(
-                    self._sensitivities[graph].behind_faults(
-                        runs, self.storage(graph, plan), scorer, is_broken=is_broken
-                    )
-                )
+                found = list(sensitivity.behind_faults(runs, self.storage(graph, plan), scorer, is_broken=is_broken))
             yield from (_named(graph, each) for each in found)
 
     @cached_property
     def _sensitivities(self) -> Mapping[str, Sensitivity]:
         linked = {output for output, _ in self._reference.driver.links.pairs}
-        models = {name: runnable(graph.lean) for name, graph in self._graphs.items()}
         return {
-            name: Sensitivity(model, linked, self._most_work, by_tokens=self._by_tokens)
-            for name, model in models.items()
+            name: Sensitivity(runnable(graph.lean), linked, self._most_work, by_tokens=self._by_tokens)
+            for name, graph in self._graphs.items()
         }
 
     def _work(self, graph: str, feeds: Arrays) -> float:

@@ -148,9 +148,8 @@ class Repair:
         if not is_broken:
             yield worst_of(scores, self._faults)
         self._limit.require_time()
-        self._blame(
-            self._predictor.behind_faults(which, self._first, self._best_case(kept), failed), kept, failed.smooth_drift
-        )
+        faults = self._predictor.behind_faults(which, self._first, self._best_case(kept), failed)
+        self._blame(faults, kept, failed.smooth_drift)
         yield worst_of(scores, self._faults)
 
     def _blame(self, faults: Iterable[Errors], kept: Nodes, drift: float) -> None:

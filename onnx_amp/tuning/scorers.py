@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,22 +43,23 @@ def mean_of(predictions: Sequence[Errors]) -> Errors:
     return dict(mean)
 
 
+@dataclass
 class Scorer(ABC):
     """Takes in one backward pass over one graph."""
 
-    def __init__(self) -> None:
-        self.errors: Errors = defaultdict(float)
+    errors: Errors = field(default_factory=lambda: defaultdict(float), init=False)
 
     @abstractmethod
     def add(self, visit: Visit, backward: Backward) -> None: ...
 
 
+@dataclass
 class Rounding(Scorer):
     """Scores 16 bits. A tensor is rounded once, by the node that makes it or by any low node that gets its values."""
 
-    def __init__(self, storage: Storage) -> None:
-        super().__init__()
-        self._storage = storage
+    storage: Storage
+
+    def __post_init__(self) -> None:
         self._readers: defaultdict[ir.Value, dict[str, None]] = defaultdict(dict)
         """These low nodes get a tensor's values, whether straight from it or after nodes that only move them."""
         self._reads: defaultdict[ir.Value, list[tuple[tuple[str, ...], float]]] = defaultdict(list)
@@ -71,17 +73,17 @@ class Rounding(Scorer):
             self._score_result(visit, index, gradients, is_returned=node.outputs[index] in backward.of_outputs)
 
         def rounding(index: int) -> dict[str, None]:
-            return ({name_of(node): None} if self._storage.rounds_input(node, index) else {}) | later
+            return ({name_of(node): None} if self.storage.rounds_input(node, index) else {}) | later
 
         for index, gradients in visit.of_inputs.items():
             value, readers = visit.values[index], rounding(index)
             assert value is not None
             self._readers[value] |= readers
-            self._score_read(value, call.inputs[index], gradients, tuple(readers), self._storage.shift(node, index))
+            self._score_read(value, call.inputs[index], gradients, tuple(readers), self.storage.shift(node, index))
         constants = [i for i, value in enumerate(visit.values) if value and backward.is_constant(value) and rounding(i)]
         constants = [index for index in constants if is_real(call.inputs[index])]
         if constants and 0 in visit.of_results and (visit.of_inputs or call.op not in _KEEPING_VALUES):
-            rounded = {i: self._storage.rounded(call.inputs[i], self._storage.shift(node, i)) for i in constants}
+            rounded = {i: self.storage.rounded(call.inputs[i], self.storage.shift(node, i)) for i in constants}
             if not all(np.array_equal(each, call.inputs[index]) for index, each in rounded.items()):
                 error = _error_of_weights(call, call.rerun(rounded), visit.of_results[0], constants[0])
                 self.errors[tuple(rounding(constants[0]))] += error
@@ -91,10 +93,10 @@ class Rounding(Scorer):
     ) -> None:
         """The read of a tensor that was only moved is scored where the tensor was made."""
         producer = value.producer()
-        is_made_low = producer is not None and self._storage.rounds_result(value)
-        if isinstance(content, list) or self._storage.is_moved(value) or not (readers or is_made_low):
+        is_made_low = producer is not None and self.storage.rounds_result(value)
+        if isinstance(content, list) or self.storage.is_moved(value) or not (readers or is_made_low):
             return
-        error = self._noise(content, gradients, self._storage.shift_of_result(value) or shift)
+        error = self._noise(content, gradients, self.storage.shift_of_result(value) or shift)
         if is_made_low:
             self._reads[value].append((readers, error))
         else:
@@ -103,12 +105,12 @@ class Rounding(Scorer):
     def _score_result(self, visit: Visit, index: int, gradients: Gradients, *, is_returned: bool) -> None:
         """The errors that one rounding causes along several reads may cancel, so they are scaled to their joint one."""
         value, content = visit.call.node.outputs[index], visit.call.outputs[index]
-        if isinstance(content, list) or self._storage.is_moved(value) or not self._storage.rounds_result(value):
+        if isinstance(content, list) or self.storage.is_moved(value) or not self.storage.rounds_result(value):
             return
         reads, owner = self._reads.pop(value, []), name_of(visit.call.node)
         apart = sum(error for _, error in reads)
         is_one_read = len(reads) == 1 and not is_returned
-        joint = apart if is_one_read else self._noise(content, gradients, self._storage.shift_of_result(value))
+        joint = apart if is_one_read else self._noise(content, gradients, self.storage.shift_of_result(value))
         scale = joint / apart if joint < apart < np.inf else 1.0
         for readers, error in reads:
             self.errors[owner, *readers] += scale * error
@@ -121,21 +123,20 @@ class Rounding(Scorer):
         with np.errstate(all="ignore"):
             for start in range(0, flat.size, _AT_ONCE):
                 part = slice(start, start + _AT_ONCE)
-                error = self._storage.rounded(flat[part], shift) - flat[part]
+                error = self.storage.rounded(flat[part], shift) - flat[part]
                 total += sum(_sum_of_squares(error * each[part]) for each in flat_gradients)
         return total / len(gradients)
 
 
+@dataclass
 class Accumulators(Scorer):
     """Scores the FP16 accumulator of each named product, which rounds a running sum as it goes from 0 to the result."""
 
-    def __init__(self, products: Collection[str]) -> None:
-        super().__init__()
-        self._products = products
+    products: Collection[str]
 
     def add(self, visit: Visit, backward: Backward) -> None:
         call, node = visit.call, visit.call.node
-        if node.name not in self._products or 0 not in visit.of_results:
+        if node.name not in self.products or 0 not in visit.of_results:
             return
         tensors = zip((*visit.values, *node.outputs), (*call.inputs, *call.outputs), strict=True)
         steps = Product(node).work({value: np.shape(each) for value, each in tensors}) / call.y.size / TERMS_A_STEP
@@ -145,16 +146,15 @@ class Accumulators(Scorer):
         self.errors[name_of(node),] += _FP16_VARIANCE * steps * float(np.mean(sums))
 
 
+@dataclass
 class Quantised(Scorer):
     """Scores layers by running each with its operands quantised."""
 
-    def __init__(self, quantisers: Mapping[str, Quantiser]) -> None:
-        super().__init__()
-        self._quantisers = quantisers
+    quantisers: Mapping[str, Quantiser]
 
     def add(self, visit: Visit, backward: Backward) -> None:
         call, node = visit.call, visit.call.node
-        if (quantiser := self._quantisers.get(name_of(node))) is None or 0 not in visit.of_results:
+        if (quantiser := self.quantisers.get(name_of(node))) is None or 0 not in visit.of_results:
             return
         quantisation = quantiser.quantisation
         if layer := layer_of(node):
@@ -162,7 +162,7 @@ class Quantised(Scorer):
         else:
             residual = present_inputs(node)[quantisation.operand]
             readers = self._layers_among(residual.consumers())
-            divisors = Divisors(self._quantisers[name_of(readers[0])].equalising or (0,), call.y.ndim - 2).values
+            divisors = Divisors(self.quantisers[name_of(readers[0])].equalising or (0,), call.y.ndim - 2).values
             rounded = _as_quantised(call.inputs[quantisation.operand] / divisors, quantisation) * divisors
             result, owners = call.rerun({quantisation.operand: rounded}), self._owners_of(node, readers)
         error = _error_of_operands(call, result, visit.of_results[0])
@@ -179,20 +179,19 @@ class Quantised(Scorer):
         return [each[0] for each in (readers, later) if len(each) == 1]
 
     def _layers_among(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
-        return [node for node in nodes if node.name in self._quantisers and layer_of(node)]
+        return [node for node in nodes if node.name in self.quantisers and layer_of(node)]
 
 
+@dataclass
 class OtherWeights(Scorer):
     """Scores layers by running each with the weights that its function gives, by their place among its inputs."""
 
-    def __init__(self, weights: Mapping[str, Callable[[], dict[int, Any]]]) -> None:
-        super().__init__()
-        self._weights = weights
+    weights: Mapping[str, Callable[[], dict[int, Any]]]
 
     def add(self, visit: Visit, backward: Backward) -> None:
         call, name = visit.call, name_of(visit.call.node)
-        if name in self._weights and 0 in visit.of_results:
-            self.errors[name,] += _error_of_weights(call, call.rerun(self._weights[name]()), visit.of_results[0], 1)
+        if name in self.weights and 0 in visit.of_results:
+            self.errors[name,] += _error_of_weights(call, call.rerun(self.weights[name]()), visit.of_results[0], 1)
 
 
 def _as_quantised(activation: NDArray[Any], quantisation: Quantisation) -> NDArray[Any]:

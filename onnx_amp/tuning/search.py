@@ -146,9 +146,8 @@ class Search:
         result = self._results[kept]
         if result.excess <= 1:  # The worst of many parts may be near its limit by chance.
             by_drift = result.drift / self.max_drift if self.max_drift else 0.0
-            return (
-                math.sqrt(result.excess * by_drift) if result.excess / 2 < by_drift < result.excess else result.excess
-            )
+            is_near = result.excess / 2 < by_drift < result.excess
+            return math.sqrt(result.excess * by_drift) if is_near else result.excess
         by_drift = result.smooth_drift / self._unit  # One changed answer puts a run far over at once.
         if result.is_judged_by_task and result.smooth_drift < math.inf:  # A task may pass at many times that drift.
             return min(result.excess, _FAR_OVER_A_TASK)
@@ -179,7 +178,7 @@ class Search:
         if not nodes or self._fails(self._everything):
             return
         groups = {tuple(nodes): self._error_of(nodes) if self._trials_left > 0 else math.inf}
-        while self._trials_left > 0 and (divisible := list(filter(lambda g: self._is_divisible(g, groups[g]), groups))):
+        while self._trials_left > 0 and (divisible := [g for g in groups if self._is_divisible(g, groups[g])]):
             group = max(divisible, key=self._work)
             error, spent = groups.pop(group), list(accumulate(self.costs[name] for name in group))
             middle = min(bisect.bisect_left(spent, spent[-1] / 2) + 1, len(group) - 1)

@@ -1,8 +1,8 @@
 """Predicts what each node adds to the drift. A prediction ranks well and sizes badly, so only a run gives a verdict."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.links import LOGITS
+from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.walk import all_nodes, name_of, nodes_inside
 from onnx_amp.metrics.tasks.generation import MEAN_KL
 from onnx_amp.options.choices import Precision
@@ -18,10 +19,10 @@ from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.kernels import KernelError, Kernels
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.tuning.backward import Backward, Seeds
-from onnx_amp.tuning.faults import Faults, operands_of, steps_before_labels
+from onnx_amp.tuning.faults import Faults, Operands, operands_of, steps_before_labels
 from onnx_amp.tuning.scorers import Errors, Scorer, mean_of
 from onnx_amp.tuning.storage import Shifts, Storage
-from onnx_amp.tuning.tape import Tape, has_a_body
+from onnx_amp.tuning.tape import Tape
 
 # Work is counted in multiply-accumulates, and not in seconds, so that every machine makes the same prediction.
 _WORK_AT_ONCE, USUAL_WORK = 18e9, 12e9
@@ -33,7 +34,7 @@ _DRIFT_BESIDE_KL = 0.1
 class Prediction:
     errors: list[Errors]
     """Each scorer has its own."""
-    blind: set[str] = field(default_factory=set)
+    blind: set[str]
     """The prediction says too little about these nodes. They did not run, or lie in or before one that has no rule."""
 
 
@@ -71,13 +72,13 @@ class Sensitivity:
             for feeds, _ in slices:
                 tape = Tape(self._graph, self._kernels, feeds)
                 ran.update(step.node for step in tape.record())
-                errors, unseen = self._scored(tape, self._seeds, probes, scorers())
-                found.append(errors)
-                blind.update(unseen)
+                scoring = scorers()
+                blind.update(self._score(tape, self._seeds, probes, scoring))
+                found.append([each.errors for each in scoring])
         except KernelError:
             ran.clear()
         blind.update(node for node in all_nodes(self._graph) if node not in ran and node.inputs)
-        means = [mean_of([each[scorer] for each in found]) for scorer in range(len(scorers()))]
+        means = [mean_of([each[place] for each in found]) for place in range(len(scorers()))]
         return Prediction(means, set(map(name_of, blind)))
 
     def behind_faults(
@@ -94,7 +95,7 @@ class Sensitivity:
                 for step in tape.record():
                     faults.follow(step)
                 if operands := faults.broken if is_broken else faults.flipped:
-                    yield self._scored(tape, Seeds(operands=operands), 1, [scorer()])[0][0]
+                    yield self._errors_at(tape, operands, scorer())
 
     def behind_steps(
         self, runs: Sequence[Arrays], find: Callable[[ir.Graph], list[ir.Node]], scorer: Callable[[], Scorer]
@@ -108,17 +109,20 @@ class Sensitivity:
                     ahead.discard(step.node)
                     if not ahead:
                         break
-                yield self._scored(tape, Seeds(operands=operands), 1, [scorer()])[0][0]
+                yield self._errors_at(tape, operands, scorer())
 
-    def _scored(
-        self, tape: Tape, seeds: Seeds, probes: int, scorers: Sequence[Scorer]
-    ) -> tuple[list[Errors], Iterable[ir.Node]]:
+    def _errors_at(self, tape: Tape, operands: Operands, scorer: Scorer) -> Errors:
+        self._score(tape, Seeds(operands=operands), 1, [scorer])
+        return scorer.errors
+
+    def _score(self, tape: Tape, seeds: Seeds, probes: int, scorers: Sequence[Scorer]) -> list[ir.Node]:
         backward = Backward(tape, seeds, probes, self._is_constant)
         for visit in backward:
             for scorer in scorers:
                 scorer.add(visit, backward)
-        bodies = (inner for node in backward.blind if has_a_body(node) for inner in nodes_inside(node))
-        return [scorer.errors for scorer in scorers], [*backward.blind, *bodies]
+        # The tape sees inside the branch of an If, but not inside the body of a Loop or a Scan.
+        bodies = (inner for node in backward.blind if op_of(node) != "If" for inner in nodes_inside(node))
+        return [*backward.blind, *bodies]
 
     def _is_constant(self, value: ir.Value) -> bool:
         return value in self._constants or value.is_initializer()

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnx_amp.graph.constants import stored_in
 from onnx_amp.graph.ops import RANDOM_OPS, op_of
-from onnx_amp.graph.walk import name_of, subgraphs
+from onnx_amp.graph.walk import name_of
 from onnx_amp.runtimes.kernels import Content, Kernels, reads
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.stored import Spool, StoredArray
@@ -126,11 +126,6 @@ class Tape:
             ended = (value for value in (*whole.inputs, *whole.node.outputs) if last_readers[value] is whole.node)
             for value in *inner, *(each for each in ended if each and _ends_in(graph, each)):
                 self.alive.pop(value, None)
-
-
-def has_a_body(node: ir.Node) -> bool:
-    """Returns whether the node runs nodes of its own that a tape does not see, as a Loop does."""
-    return op_of(node) != "If" and any(True for _ in subgraphs(node))
 
 
 def _ends_in(graph: ir.Graph, value: ir.Value) -> bool:

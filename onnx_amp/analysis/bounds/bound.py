@@ -259,11 +259,8 @@ def rounded(bound: Bound, precision: Precision, row_length: float = math.inf) ->
     if ball and ball.offset is ZERO and ball.order == 1:
         # A subnormal number at most doubles when it is rounded, however many of them there are.
         most = float(ball.gain.max())
-        ball = ball._replace(
-            gain=np.asarray(
-                most * (1 + share) + min(most, (LONGEST_ROW if math.isinf(row_length) else row_length) * smallest)
-            )
-        )
+        elements = LONGEST_ROW if math.isinf(row_length) else row_length
+        ball = ball._replace(gain=np.asarray(most * (1 + share) + min(most, elements * smallest)))
     elif ball:
         offset = add(ball.offset, within(share * ball.offset.magnitude + smallest))
         ball = ball._replace(gain=ball.gain * (1 + share), offset=offset)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 
 import numpy as np
@@ -149,39 +149,24 @@ def _gated(call: Call) -> Bound:
 def _leaky(call: Call) -> Bound:
     x = call.operand(0)
     slope = call.operand(1).box if call.op == "PRelu" else exactly(call.setting("alpha", 0.01))
-    return _roughly(call, add(_above(x, 0), multiply(_below(x, 0), slope)))
+    return _roughly(call, add(_larger(x, ZERO), multiply(_smaller(x, ZERO), slope)))
 
 
 def _exponential_unit(call: Call) -> Bound:
-    is_scaled = call.op == "Selu"
-    alpha, gamma = (
-        call.setting("alpha", 1.6733 if is_scaled else 1.0),
-        call.setting("gamma", 1.0508 if is_scaled else 1.0),
-    )
+    alpha = call.setting("alpha", 1.6733 if call.op == "Selu" else 1.0)
+    gamma = call.setting("gamma", 1.0508 if call.op == "Selu" else 1.0)
     if alpha <= 0 or gamma <= 0:
         return UNKNOWN
-    return _roughly(
-        call, between(-alpha * gamma, gamma * np.maximum(call.operand(0).high, 0) + _approximation(call).peak)
-    )
+    highest = gamma * np.maximum(call.operand(0).high, 0) + _approximation(call).peak
+    return _roughly(call, between(-alpha * gamma, highest))
 
 
-def _above(bound: Bound, floor: Floats | float) -> Bound:
-    return between(np.maximum(bound.low, floor), np.maximum(bound.high, floor))
+def _picked(choose: np.ufunc, first: Bound, second: Bound) -> Bound:
+    result = between(choose(first.low, second.low), choose(first.high, second.high))
+    return replace(result, is_rounded=first.is_rounded and second.is_rounded)
 
 
-def _below(bound: Bound, ceiling: Floats | float) -> Bound:
-    return between(np.minimum(bound.low, ceiling), np.minimum(bound.high, ceiling))
-
-
-def _picking(choose: np.ufunc) -> Callable[[Bound, Bound], Bound]:
-    def pick(first: Bound, second: Bound) -> Bound:
-        result = between(choose(first.low, second.low), choose(first.high, second.high))
-        return replace(result, is_rounded=first.is_rounded and second.is_rounded)
-
-    return pick
-
-
-_larger, _smaller = _picking(np.maximum), _picking(np.minimum)
+_larger, _smaller = partial(_picked, np.maximum), partial(_picked, np.minimum)
 
 
 def _clip(call: Call) -> Bound:
@@ -248,7 +233,7 @@ RULES: dict[str, BoundRule] = {
     **dict.fromkeys(ops("Acos Asin"), _arc),
     **dict.fromkeys(ops("Cast CastLike"), _cast),
     **dict.fromkeys(ops("Celu Elu Selu"), _exponential_unit),
-    **dict.fromkeys(ops("Cos Sin"), lambda call: add(within(1), _approximation(call))),
+    **dict.fromkeys(ops("Cos Sin Softsign"), lambda call: add(within(1), _approximation(call))),
     **dict.fromkeys(ops("Gelu HardSwish Mish Swish com.microsoft.Gelu"), _gated),
     **dict.fromkeys(ops("LeakyRelu PRelu"), _leaky),
     **dict.fromkeys(ops("Mean Sum"), _sum),
@@ -280,7 +265,6 @@ RULES: dict[str, BoundRule] = {
     "Sigmoid": _rising(lambda x: (1 + np.tanh(x / 2)) / 2),
     "Sign": lambda call: within(1),
     "Softplus": _softplus,
-    "Softsign": lambda call: add(within(1), _approximation(call)),
     "Sqrt": _sqrt,
     "Sub": lambda call: add(call.broadcast(0), negate(call.broadcast(1))),
     "Tanh": _rising(np.tanh),

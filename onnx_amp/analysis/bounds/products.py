@@ -94,9 +94,8 @@ def _by_weights(call: Call, x: Bound, weights: Weights, *, rows_are_inputs: bool
     terms, total = channels // groups * taps, float(np.abs(vectors).sum(axis=(1, 2)).max())
     # A language model's largest layer is its last. That is not read, if its largest weight shows that it fits.
     if not call.node.outputs[0].uses() and ball and groups == 1:
-        coarse = np.asarray(
-            (weights.peak + lost) * (np.abs(vectors[0, :2]).sum() + math.sqrt(terms) * np.linalg.norm(vectors[0, 2]))
-        )
+        sum_of_inputs = np.abs(vectors[0, :2]).sum() + math.sqrt(terms) * np.linalg.norm(vectors[0, 2])
+        coarse = np.asarray((weights.peak + lost) * sum_of_inputs)
         if coarse < call.precision.largest / 4:
             return _Sum(within(coarse), coarse, terms)
     head = _head_size(call, shape[rows_are_inputs]) if ball and call.op in ("Gemm", "MatMul") else None
@@ -118,12 +117,8 @@ def _head_size(call: Call, channels: int) -> int | None:
         nodes = [each for node in nodes for each in flow.consumers(node) if flow.op[each] in _BEFORE_THE_HEADS]
         for node in (node for node in nodes if flow.op[node] == "Reshape"):
             old, new = (flow.shapes.certain(value) or (0,) for value in (node.inputs[0], node.outputs[0]))
-            if (
-                isinstance(size := new[-1], int)
-                and size != old[-1]
-                and 1 < size <= _WIDEST_HEAD
-                and not channels % size
-            ):
+            size = new[-1]
+            if isinstance(size, int) and size != old[-1] and 1 < size <= _WIDEST_HEAD and not channels % size:
                 return size
     return None
 
@@ -140,9 +135,7 @@ def _contracted(call: Call, first: str, second: str, result: str) -> _Sum | None
     arrays = [
         with_rank(bound.magnitude + extra, len(letters)) for (bound, letters), extra in zip(operands, lost, strict=True)
     ]
-    spanned = {
-        letter for array, letters in zip(arrays, (first, second), strict=True) for letter in _varying(array, letters)
-    }
+    spanned = {*_varying(arrays[0], first), *_varying(arrays[1], second)}
     equation = f"{first},{second}->{result}"
     repeats = math.prod(at_most(sizes[letter]) for letter in summed if letter not in spanned)
     magnitude = np.einsum(equation, *arrays) * repeats

@@ -160,9 +160,7 @@ def _grown(state: Bound, returned: Bound, is_guessing: bool) -> Bound:
     """`state` itself, if it holds what the body returned."""
     if state.holds(returned):
         return state
-    if not is_guessing:
-        return UNKNOWN
-    return widened(hull(state, returned), 4)
+    return widened(hull(state, returned), 4) if is_guessing else UNKNOWN
 
 
 def _integers_that_matter(flow: Dataflow) -> set[ir.Node]:

@@ -111,8 +111,10 @@ def _gemm_of(call: Call, first: NDArray[Any], second: NDArray[Any], **turns: int
 
 def _window(call: Call) -> dict[str, Any]:
     ones = [1] * (call.x.ndim - 2)
-    return {name: list(call.setting(name, ones)) for name in ("strides", "dilations")} | {
-        "group": Product(call.node).groups
+    return {
+        "strides": list(call.setting("strides", ones)),
+        "dilations": list(call.setting("dilations", ones)),
+        "group": Product(call.node).groups,
     }
 
 
