@@ -85,11 +85,11 @@ class Generator(Driver):
         for index in range(len(fixed) + most):
             logits = self._run(session, route.later if index else route.first, known, is_first=not index)
             step = index - len(fixed)
-            self._rule_out(logits, fixed[index] if step < 0 else None, is_first=step == 0)
+            self._mask_logits(logits, fixed[index] if step < 0 else None, is_first=step == 0)
             tokens = logits.argmax(1) if given is None or step < 0 else given[:, step]
             if step >= 0:
                 yield Step(logits, tokens, is_running)
-                is_running = is_running & ~np.isin(tokens, self._listed("eos_token_id"))
+                is_running = is_running & ~np.isin(tokens, self._setting_as_list("eos_token_id"))
             if not is_running.any():
                 return
             known["input_ids"] = np.hstack([known["input_ids"], tokens[:, None]])
@@ -119,7 +119,7 @@ class Generator(Driver):
         encoded = session.run(self.encoder, {name: feed for name, feed in prompt.items() if name != DECODER_PROMPT})
         known = {name: encoded[output] for output, name in self.links.pairs if output in encoded}
         rows, length = known["encoder_hidden_states"].shape[:2]
-        if not (start := self._listed("decoder_start_token_id") or self._listed("bos_token_id")):
+        if not (start := self._setting_as_list("decoder_start_token_id") or self._setting_as_list("bos_token_id")):
             raise InputError(
                 "The folder's config.json has no decoder_start_token_id, so decoding cannot start. "
                 "Add it there, from the model's own config or generation_config.json."
@@ -165,7 +165,7 @@ class Generator(Driver):
             forced = {1: language, 2: task or transcribe} | (forced if language is None and task is None else {})
         if (plain := self.settings.get("no_timestamps_token_id")) is not None and plain not in forced.values():
             forced[len(forced) + 1] = plain
-        forced = forced or dict(enumerate(self._listed("forced_bos_token_id"), 1))
+        forced = forced or dict(enumerate(self._setting_as_list("forced_bos_token_id"), 1))
         places = [languages if forced[place] is None else [forced[place]] for place in sorted(forced)]
         return [choices for choices in places if choices]
 
@@ -184,14 +184,16 @@ class Generator(Driver):
             )
         return tokens[name]
 
-    def _rule_out(self, logits: NDArray[Any], choices: list[int] | None, *, is_first: bool) -> None:
+    def _mask_logits(self, logits: NDArray[Any], choices: list[int] | None, *, is_first: bool) -> None:
         if choices is not None:
             logits[:, ~np.isin(np.arange(logits.shape[1]), choices)] = -np.inf
             return
-        suppressed = self._listed("suppress_tokens") + (self._listed("begin_suppress_tokens") if is_first else [])
+        suppressed = self._setting_as_list("suppress_tokens") + (
+            self._setting_as_list("begin_suppress_tokens") if is_first else []
+        )
         logits[:, [token for token in suppressed if token < logits.shape[1]]] = -np.inf
 
-    def _listed(self, key: str) -> list[int]:
+    def _setting_as_list(self, key: str) -> list[int]:
         value = self.settings.get(key)
         if value is None:
             return []

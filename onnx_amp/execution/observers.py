@@ -71,22 +71,22 @@ class TensorObserver(Observer):
 
     def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
         values = ir.convenience.create_value_mapping(model.graph)
-        choices = {branch: node for node in editor.nodes for branch in subgraphs(node)}
-        return [_outside(values[name], choices, editor) for name in self._names]
+        owners = {branch: node for node in editor.nodes for branch in subgraphs(node)}
+        return [_hoisted_out_of_branches(values[name], owners, editor) for name in self._names]
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         self._add(feeds, {name: each for name, each in zip(self._names, tensors, strict=True) if each.size})
 
 
-def _outside(value: ir.Value, choices: Mapping[ir.Graph, ir.Node], editor: Editor) -> ir.Value:
+def _hoisted_out_of_branches(value: ir.Value, owners: Mapping[ir.Graph, ir.Node], editor: Editor) -> ir.Value:
     """Returns the value as one more result of each If around it. The other branch gives an empty tensor."""
-    while choice := choices.get(graph_of(value)):
-        for branch in subgraphs(choice):
+    while owner := owners.get(graph_of(value)):
+        for branch in subgraphs(owner):
             is_own = branch is value.graph
             given = value if is_own else editor.initializer(ir.Tensor(np.zeros(0, np.float32)), "nothing", branch)
             branch.append(copy := editor.node("Identity", [given], "probe", FLOAT))
             branch.outputs.append(copy.outputs[0])
-        value = editor.add_output(choice, "probe")
+        value = editor.add_output(owner, "probe")
     return value
 
 

@@ -49,7 +49,7 @@ class RangeObserver(Observer):
 
     def ranges(self) -> dict[str, TensorRange]:
         pairs = zip(self._names, self._maxima.reshape(-1, 2).tolist(), strict=True)
-        tensors = {name: TensorRange(-depth, high) for name, (high, depth) in pairs if -depth <= high}
+        tensors = {name: TensorRange(-negated_low, high) for name, (high, negated_low) in pairs if -negated_low <= high}
         tensors = {name: found for name, found in tensors.items() if name not in self._branches}
         for name, source in self._same_values:
             if source in tensors:
@@ -66,9 +66,9 @@ class RangeObserver(Observer):
             if is_wanted and value.name and tensor_dtype(value) is FLOAT and constant_of(value) is None:
                 high = self._editor.derive("ReduceMax", [value], "max", keepdims=0)
                 low = self._editor.derive("ReduceMin", [value], "min", keepdims=0)
-                depth = self._editor.derive("Neg", [low], "neg")
+                negated_low = self._editor.derive("Neg", [low], "neg")
                 names.append(value.name)
-                parts.extend(self._append(graph, "Reshape", [each, flat]) for each in (high, depth))
+                parts.extend(self._append(graph, "Reshape", [each, flat]) for each in (high, negated_low))
 
         nodes, flat = list(graph), self._constant(graph, np.array([-1]))
         for value in graph.inputs:
@@ -84,15 +84,15 @@ class RangeObserver(Observer):
                 parts.append(vector)
             for value in results:
                 watch(value)
-        return names, self._append(graph, "Concat", [self._nothing(graph, 0), *parts], axis=0)
+        return names, self._append(graph, "Concat", [self._no_ranges(graph, 0), *parts], axis=0)
 
     def _probe_branches(self, node: ir.Node) -> tuple[list[str], ir.Value]:
         first, second = (node.attributes[name].as_graph() for name in ("then_branch", "else_branch"))
         first_names, first_vector = self._probe_branch(first, f"the 'then' branch of '{node.name}'")
         second_names, second_vector = self._probe_branch(second, f"the 'else' branch of '{node.name}'")
         padded = {
-            first: [first_vector, self._nothing(first, 2 * len(second_names))],
-            second: [self._nothing(second, 2 * len(first_names)), second_vector],
+            first: [first_vector, self._no_ranges(first, 2 * len(second_names))],
+            second: [self._no_ranges(second, 2 * len(first_names)), second_vector],
         }
         for branch, halves in padded.items():
             branch.outputs.append(self._append(branch, "Concat", halves, axis=0))
@@ -112,7 +112,7 @@ class RangeObserver(Observer):
         body = node.attributes["body"].as_graph()
         names, vector = self._probe_branch(body, f"the body of '{node.name}'")
         if not names:
-            return names, self._nothing(graph, 0)
+            return names, self._no_ranges(graph, 0)
         size = 2 * len(names)
         vector.shape = ir.Shape([size])
         body.outputs.append(vector)  # A scan output gets a row for each iteration.
@@ -124,7 +124,7 @@ class RangeObserver(Observer):
             "Reshape",
             [self._editor.add_output(node, "ranges"), self._constant(graph, np.array([-1, size]))],
         )
-        rows = self._append(graph, "Concat", [rows, self._nothing(graph, 1, size)], axis=0)  # It may never run.
+        rows = self._append(graph, "Concat", [rows, self._no_ranges(graph, 1, size)], axis=0)  # It may never run.
         if self._opset < 18:
             return names, self._append(graph, "ReduceMax", [rows], axes=[0], keepdims=0)
         return names, self._append(graph, "ReduceMax", [rows, self._constant(graph, np.array([0]))], keepdims=0)
@@ -137,5 +137,5 @@ class RangeObserver(Observer):
     def _constant(self, graph: ir.Graph, array: NDArray[Any]) -> ir.Value:
         return self._editor.initializer(ir.Tensor(array), "probe_constant", graph)
 
-    def _nothing(self, graph: ir.Graph, *shape: int) -> ir.Value:
+    def _no_ranges(self, graph: ir.Graph, *shape: int) -> ir.Value:
         return self._constant(graph, np.full(shape, -np.inf, np.float32))

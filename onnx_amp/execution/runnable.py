@@ -31,7 +31,7 @@ class Cut:
     @classmethod
     def of(cls, model: ir.Model) -> Self | None:
         """Returns None for a prepared graph that runs whole."""
-        if not (stops := _stops(model)):
+        if not (stops := _unrunnable_nodes(model)):
             return None
         lost, fed = _downstream(model, stops), _downstream(model, [], model.graph.inputs)
         ends = [*model.graph.outputs, *(value for node in lost for value in reads(node) if value and value.producer())]
@@ -51,7 +51,7 @@ class Cut:
     def of_a_copy(self, source: ir.Model) -> ir.Model:
         """Returns the part that runs, of the graph or of a conversion of it."""
         model = source.clone()
-        lost = _downstream(model, _stops(model))
+        lost = _downstream(model, _unrunnable_nodes(model))
         values = {value.name: value for node in model.graph if node not in lost for value in node.outputs}
         if missing := [name for name in self.outputs if name not in values]:
             raise InputError(
@@ -72,7 +72,7 @@ def runnable(model: ir.Model, like: ir.Model | None = None) -> ir.Model:
     return cut.of_a_copy(model) if (cut := Cut.of(like or model)) else model
 
 
-def _stops(model: ir.Model) -> list[ir.Node]:
+def _unrunnable_nodes(model: ir.Model) -> list[ir.Node]:
     def runs(node: ir.Node) -> bool:
         return op_of(node) != _RELABELLING and (is_standard(node, model.opset_imports) or has_kernel(node, model))
 

@@ -16,10 +16,10 @@ from onnx_amp.graph.ops import RANDOM_OPS, SHAPE_OPS, op_of, ops
 from onnx_amp.metrics.distance import compared, squares
 from onnx_amp.metrics.parts import PART_SLACK, quietest_part
 from onnx_amp.runtimes.kernels import KernelError
-from onnx_amp.tuning.gradients import STEPS, Call, Gradient, gradient_of, is_real
-from onnx_amp.tuning.tape import Step, Tape, Tensors
+from onnx_amp.tuning.gradients import STEPS, Gradient, RecordedCall, gradient_of, is_differentiable
+from onnx_amp.tuning.tape import Contents, Tape, TapeStep
 
-Operand = tuple[ir.Node, int]
+InputSlot = tuple[ir.Node, int]
 Gradients = list[Gradient]
 """There is one for each probe, which is one draw of the signs."""
 
@@ -33,14 +33,14 @@ class Seeds(NamedTuple):
 
     outputs: Mapping[ir.Value, float] = {}
     """An output's squared drift counts this many times."""
-    operands: Mapping[Operand, NDArray[Any] | None] = {}
+    operands: Mapping[InputSlot, NDArray[Any] | None] = {}
     """These are the weights of an operand's elements. None counts its drift, as that of an output."""
     logits: Mapping[ir.Value, float] = {}
     """The mean KL divergence at the last few positions of such an output counts this many times too."""
 
 
 class Visit(NamedTuple):
-    call: Call
+    call: RecordedCall
     values: Sequence[ir.Value | None]
     """These hold the call's inputs."""
     of_results: Mapping[int, Gradients]
@@ -62,17 +62,17 @@ class Backward:
 
     def __iter__(self) -> Iterator[Visit]:
         for value, count in self._seeds.outputs.items():
-            if is_real(output := self._tape.alive.get(value)):
-                self.of_outputs[value] = self._pending[value] = self._signs(math.sqrt(count) * _weights_of(output))
+            if is_differentiable(output := self._tape.alive.get(value)):
+                self.of_outputs[value] = self._pending[value] = self._signs(math.sqrt(count) * _error_weights(output))
         for value, count in self._seeds.logits.items():
             by_kl = (math.sqrt(count) * each for each in self._signs_for_kl(self._tape.alive[value]))
             self._pending[value] = list(map(np.add, self._pending[value], by_kl))
         seeded = {node for node, _ in self._seeds.operands}
-        for step, tensors in self._tape.backwards(_leading_to(self._tape.steps, self._pending, seeded)):
+        for step, tensors in self._tape.backwards(_nodes_leading_to(self._tape.steps, self._pending, seeded)):
             if visit := self._visit(step, tensors, is_seeded=step.node in seeded):
                 yield visit
 
-    def _visit(self, step: Step, tensors: Tensors, *, is_seeded: bool) -> Visit | None:
+    def _visit(self, step: TapeStep, tensors: Contents, *, is_seeded: bool) -> Visit | None:
         node, tape = step.node, self._tape
         of_results = {
             index: self._pending.pop(value) for index, value in enumerate(node.outputs) if value in self._pending
@@ -82,14 +82,16 @@ class Backward:
             self.blind.add(node)
         if not (of_results or is_seeded or is_blind):
             return None
-        call = Call(node, tape.operands(step, tensors), [tensors[value] for value in node.outputs], tape.kernels)
+        call = RecordedCall(
+            node, tape.operands(step, tensors), [tensors[value] for value in node.outputs], tape.kernels
+        )
         of_inputs = {}
         for index, value in enumerate(step.inputs[:1] if op_of(node) == "CastLike" else step.inputs):
-            if value is None or not is_real(call.inputs[index]) or self.is_constant(value):
+            if value is None or not is_differentiable(call.inputs[index]) or self.is_constant(value):
                 continue
             if (node, index) in self._seeds.operands:
                 weights = self._seeds.operands[node, index]
-                found = self._signs(_weights_of(call.inputs[index]) if weights is None else weights)
+                found = self._signs(_error_weights(call.inputs[index]) if weights is None else weights)
             elif is_flat:
                 continue
             elif step.is_handover:
@@ -104,7 +106,9 @@ class Backward:
                 self._pending[value] = list(map(np.add, earlier, found)) if earlier else found
         return Visit(call, step.inputs, of_results, of_inputs)
 
-    def _through(self, call: Call, value: ir.Value, index: int, of_results: Mapping[int, Gradients]) -> Gradients:
+    def _through(
+        self, call: RecordedCall, value: ir.Value, index: int, of_results: Mapping[int, Gradients]
+    ) -> Gradients:
         found = []
         for probe in range(self._probes if of_results else 0):
             try:
@@ -136,7 +140,7 @@ class Backward:
             yield gradient
 
 
-def _weights_of(output: Any) -> NDArray[Any]:
+def _error_weights(output: Any) -> NDArray[Any]:
     """Returns how much an error counts in each element: against the whole output, or against a quiet part of it."""
     if isinstance(output, list):
         output = np.concatenate([each.ravel() for each in output])
@@ -147,7 +151,9 @@ def _weights_of(output: Any) -> NDArray[Any]:
     return weights if real.excluded is None else weights * ~real.excluded
 
 
-def _leading_to(steps: Sequence[Step], values: Collection[ir.Value], nodes: Collection[ir.Node]) -> set[ir.Node]:
+def _nodes_leading_to(
+    steps: Sequence[TapeStep], values: Collection[ir.Value], nodes: Collection[ir.Node]
+) -> set[ir.Node]:
     wanted: set[ir.Value | None] = set(values)
     found = set()
     for step in reversed(steps):

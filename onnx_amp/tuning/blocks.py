@@ -19,14 +19,14 @@ from onnx_amp.rewrite.pack import Codes
 from onnx_amp.runtimes.arrays import BFLOAT16
 from onnx_amp.samples.stored import Spool
 from onnx_amp.text import qualified
-from onnx_amp.tuning.calibration import measure
+from onnx_amp.tuning.calibration import measure_activations
 from onnx_amp.validation.reference import ReferenceOutputs
 
 _MOST_ROWS = 8192  # Each run gives its share of these, and each step of a generator is a run.
 _ROWS_AT_ONCE = 1024
 
 
-class Vectors:
+class SpooledVectors:
     """Keeps the vectors that a layer reads, on disk."""
 
     def __init__(self, spool: Spool, most_of_a_run: int, inputs: int) -> None:
@@ -60,8 +60,10 @@ def round_in_blocks(
 ) -> dict[str, Codes]:
     """`layers` go by graph. Those with one leader hold the same weights, which are rounded once for them all."""
     assert plan.scheme is not None
-    spool, groups = Spool(), dict[object, dict[str, tuple[Layer, Vectors]]]()
-    vectors = measure(reference, layers, samples, partial(Vectors, spool, max(_MOST_ROWS // len(samples), 1)))
+    spool, groups = Spool(), dict[object, dict[str, tuple[Layer, SpooledVectors]]]()
+    vectors = measure_activations(
+        reference, layers, samples, partial(SpooledVectors, spool, max(_MOST_ROWS // len(samples), 1))
+    )
     for graph, own in layers.items():
         for layer in own:
             name = qualified(graph, name_of(layer.node))
@@ -69,7 +71,7 @@ def round_in_blocks(
             group[name] = layer, vectors[graph][layer.reads]
 
     @lru_cache(1)  # The layers that read one tensor are mostly neighbours.
-    def moments_of(read: tuple[Vectors, ...], inputs: int) -> Moments:
+    def moments_of(read: tuple[SpooledVectors, ...], inputs: int) -> Moments:
         return Moments((batch for each in read for batch in each.batches()), inputs)
 
     found, rounded = dict[str, Codes](), Spool()

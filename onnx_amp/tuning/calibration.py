@@ -29,7 +29,7 @@ class Statistic(Protocol):
 T = TypeVar("T", bound=Statistic)
 
 
-def measure(
+def measure_activations(
     reference: ReferenceOutputs[Any],
     layers: Mapping[str, Sequence[Layer]],
     indices: Sequence[int],

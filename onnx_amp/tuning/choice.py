@@ -64,10 +64,10 @@ def cheapest(costs: Mapping[str, float], errors: Errors, room: float, borders: B
             paid = [nodes for nodes in caused[name] if unpaid.pop(nodes, 0)]
             for neighbour in kept.intersection(chain(*paid, across[name])):
                 heapq.heappush(waiting, ranked(neighbour))
-    return Nodes(kept).union(*_not_worth_their_borders(costs, across, kept))
+    return Nodes(kept).union(*_islands_not_worth_lowering(costs, across, kept))
 
 
-def _not_worth_their_borders(
+def _islands_not_worth_lowering(
     costs: Mapping[str, float], across: Mapping[str, Mapping[str, float]], kept: set[str]
 ) -> Iterator[set[str]]:
     """Yields each island of low nodes that gains less than the borders around it cost."""

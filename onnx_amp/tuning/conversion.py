@@ -46,7 +46,7 @@ _SMALLEST_SHARED_WEIGHT = 64  # elements
 
 
 @dataclass
-class Graph:
+class SourceGraph:
     prepared: Prepared
     fingerprint: str
     flow: Dataflow
@@ -74,7 +74,7 @@ class Conversion:
     ) -> None:
         self._driver, self._policy, self._replayed = driver, policy, replayed
         model = driver.model
-        self.graphs: dict[str, Graph] = {}
+        self.graphs: dict[str, SourceGraph] = {}
         has_samples, feeds = samples is not None, TrialFeeds(driver, samples)
         stores_scales = policy.scheme and not policy.scheme.is_for_weights
         self._weights = weights_fingerprint(each.model for each in model.prepared.values()) if stores_scales else None
@@ -106,7 +106,7 @@ class Conversion:
             source = retarget(prepared, policy, partial(feeds.of, name), replayed)
             with collector_paused():
                 flow = Dataflow(source.prepared.model, driver.links)
-            self.graphs[name] = Graph(source.prepared, structure, flow, source.mixed, source.opset)
+            self.graphs[name] = SourceGraph(source.prepared, structure, flow, source.mixed, source.opset)
         self._input_range = input_range
         ranges_of_inputs([model.graph for model in self.models.values()], input_range)  # It refuses a wrong name now.
         self._planners: dict[str, Planner] = {}

@@ -69,20 +69,20 @@ def _finding(
     if faint := _vanished_near(origin, precision):
         origin, kind = faint[0], "vanishes"
         cause = f"{origin.vanished:,} of its values are too small for {low} and become zero."
-        remedy = _keep(faint)
+        remedy = _flags_to_keep(faint)
     elif origin.broken and largest.peak > precision.largest:
         subject = "Its result" if largest is origin else f"Its input '{largest.value.name}'"
         kind, cause = "overflow", f"{subject} reaches {number(largest.peak)} in FP32, and {limit}."
         too_large = {each for each in traced if each.peak > precision.largest}
-        remedy = _keep(each for each in traced if each in too_large or not too_large.isdisjoint(each.inputs))
+        remedy = _flags_to_keep(each for each in traced if each in too_large or not too_large.isdisjoint(each.inputs))
     elif origin.broken:
-        kind, remedy = "overflow", _keep([origin, *origin.inputs])
+        kind, remedy = "overflow", _flags_to_keep([origin, *origin.inputs])
         if any(each.masked for each in origin.inputs):
             cause = f"A mask became -inf in {low}, so a fully masked row gives NaN."
         else:
             cause = f"{origin.broken:,} of its values are infinite or NaN: a constant of it may not fit, as {limit}."
     else:
-        kind, remedy = "accuracy", _keep([origin, *origin.inputs])
+        kind, remedy = "accuracy", _flags_to_keep([origin, *origin.inputs])
         inherited = max((each.drift for each in origin.inputs), default=0.0)
         if math.isinf(origin.drift):
             cause = f"Its shape changes, after a drift of {number(inherited)} in its inputs."
@@ -90,7 +90,7 @@ def _finding(
             cause = f"It magnifies rounding, from {number(inherited)} in its inputs to {number(origin.drift)}."
         else:
             cause = f"Rounding adds up over many nodes, and here reaches {number(origin.drift)}."
-            remedy = _keep(worst)
+            remedy = _flags_to_keep(worst)
     node = origin.node
     assert node is not None
     how = "rescale it" if kind == "overflow" and op_of(node) in LINEAR_OPS else "find what must stay FP32"
@@ -120,7 +120,7 @@ def _vanished_near(origin: TracedTensor, precision: Precision) -> list[TracedTen
     return path if len(path) > 1 else []
 
 
-def _keep(tensors: Iterable[TracedTensor]) -> str:
+def _flags_to_keep(tensors: Iterable[TracedTensor]) -> str:
     """Flags that keep their nodes: by name, or by op type where there are too many to name."""
     nodes = [node for each in tensors if (node := each.node)]
     flags = dict.fromkeys(f"--keep-nodes {shlex.quote(name_of(node))}" for node in nodes)

@@ -14,8 +14,8 @@ from onnx_amp.planning.scales import Quantisers, Technique
 from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.findings import Quantising
-from onnx_amp.tuning.layers import Layers, quantisers_in
-from onnx_amp.tuning.scorers import Errors, Quantised, Scorer
+from onnx_amp.tuning.layers import EightBitLayers, quantisers_in
+from onnx_amp.tuning.scorers import Errors, QuantisedLayers, Scorer
 from onnx_amp.tuning.search import OutOfTimeError
 from onnx_amp.tuning.sensitivity import USUAL_WORK
 from onnx_amp.tuning.step_down import StepDown
@@ -38,8 +38,8 @@ class EightBitSearch(StepDown):
     def __init__(self, conversion: Conversion, judge: Judge, fp16: Plan, scheme: Scheme, limit: TimeLimit) -> None:
         super().__init__(conversion, judge, limit, _WORK_PREDICTED)
         self._scheme = scheme
-        self._layers = Layers(conversion, judge.reference, fp16, scheme)
-        self._glanced = self._also_predicted = self._trials.affordable(self._layers.held_out)
+        self._layers = EightBitLayers(conversion, judge.reference, fp16, scheme)
+        self._glanced = self._also_predicted = self._trials.samples_for_a_glance(self._layers.held_out)
         """These samples choose the techniques. Only such others show which scales clip, so they are predicted too."""
         self._techniques: list[Technique] = []
         self._options = self._layers.quantisers(self._techniques)
@@ -48,9 +48,9 @@ class EightBitSearch(StepDown):
 
     def run(self, floor: float) -> tuple[Plan, Validation, Quantising]:
         """`floor` is the drift of the FP16 plan."""
-        layers, hard = self._layers, largest_inputs(self._judge)
+        layers, stress = self._layers, largest_inputs(self._judge)
         searched = layers.seen[:MOST_SEARCHED] if self._reference.has_separate_samples else layers.seen
-        self._settings = SearchSettings(searched, layers.held_out, hard)
+        self._settings = SearchSettings(searched, layers.held_out, stress)
         kept, result = Nodes(), self._choose_techniques()
         search = self._new_search(layers.costs, result, floor, self._trials.effort, layers.borders)
         if self._by_token:
@@ -63,9 +63,9 @@ class EightBitSearch(StepDown):
             plan, result = self._trials.validate_quantised(self._plan(kept), self._settings)
             if result.passed or not (rounds_left and is_met):
                 break
-            hard += [each.name for each in failed_stress(result)]
+            stress += [each.name for each in failed_stress(result)]
             if not only_stress_fails(result):  # The held-out samples now steer too, though they still set no scale.
-                everything = SearchSettings(range(len(self._reference.samples)), [], hard, layers.held_out)
+                everything = SearchSettings(range(len(self._reference.samples)), [], stress, layers.held_out)
                 self._settings = everything if self._settings.apart else everything._replace(samples=layers.held_out)
             result = self._with_better_scales(result, kept)
         if not result.passed and kept != Nodes(layers.costs):
@@ -82,7 +82,7 @@ class EightBitSearch(StepDown):
         return plan, self._trials.validate(plan, SearchSettings(self._layers.seen, self._layers.held_out, []))
 
     def _plan(self, kept: Collection[str] = ()) -> Plan:
-        return self._layers.plan(_picked(self._options, self._by_token), kept)
+        return self._layers.plan(_chosen_quantisers(self._options, self._by_token), kept)
 
     def _choose_techniques(self, by_token: Collection[str] | None = None) -> Validation:
         """Keeps each that lessens the drift with every layer quantised, and returns the best run's result.
@@ -92,18 +92,26 @@ class EightBitSearch(StepDown):
         layers, samples = self._layers, self._glanced
         if by_token or (by_token is None and layers.have_outliers):
             self._allow_token_scales(by_token)
-        least = self._trials.briefly(self._plan(), samples)
+        least = self._trials.quick_trial(self._plan(), samples)
         is_enough = least.passed and least.steady_drift <= self._scheme.default_drift
-        if by_token is None and not is_enough and self._allow_token_scales() and layers.matter(self._by_token):
-            least = self._trials.briefly(self._plan(), samples)
+        if (
+            by_token is None
+            and not is_enough
+            and self._allow_token_scales()
+            and layers.are_worth_a_trial(self._by_token)
+        ):
+            least = self._trials.quick_trial(self._plan(), samples)
         is_quick = self._trials.effort.releases > 0
         for technique in progress.track(list(Technique)[1:], "Choosing how to quantise"):
             if technique is Technique.RAISING_FAINT_CHANNELS and not (is_quick or layers.have_faint_channels):
                 continue
             options = layers.quantisers([*self._techniques, technique])
-            before, tried = _picked(self._options, self._by_token), _picked(options, self._by_token)
-            if layers.matter([name for name in tried if tried[name] != before[name]]):
-                result = self._trials.briefly(layers.plan(tried, ()), samples)
+            before, tried = (
+                _chosen_quantisers(self._options, self._by_token),
+                _chosen_quantisers(options, self._by_token),
+            )
+            if layers.are_worth_a_trial([name for name in tried if tried[name] != before[name]]):
+                result = self._trials.quick_trial(layers.plan(tried, ()), samples)
                 if result.steady_drift < _CLEAR_GAIN * least.steady_drift:
                     self._techniques, self._options, least = [*self._techniques, technique], options, result
         return least
@@ -122,7 +130,7 @@ class EightBitSearch(StepDown):
 
         A token scale costs one more kernel at most, and so far less than a layer in 16 bits does.
         """
-        if not (groups := self._layers.reading_alike(_may_have_token_scales(self._options))):
+        if not (groups := self._layers.grouped_by_activation(_may_have_token_scales(self._options))):
             return
         with suppress(OutOfTimeError):
             self._predict_on(last)
@@ -148,7 +156,7 @@ class EightBitSearch(StepDown):
             failed = self._trials.trial(plan, self._settings)
         for share in _TOWARDS_STRESS if only_stress_fails(failed) and not self._limit.is_reached else ():
             options = self._layers.quantisers(self._techniques, share)
-            roomier = self._layers.plan(_picked(options, self._by_token), kept)
+            roomier = self._layers.plan(_chosen_quantisers(options, self._by_token), kept)
             if roomier == plan or (result := self._trials.trial(roomier, self._settings)).excess >= failed.excess:
                 break
             self._options, plan, failed = options, roomier, result
@@ -165,12 +173,12 @@ class EightBitSearch(StepDown):
         return self._layers.is_blind(self._predictor.blind, choice)
 
     def _scorers(self, graph: str) -> list[Scorer]:
-        with_adds = quantisers_in(self._layers.plan(_picked(self._options, ()), ()))
+        with_adds = quantisers_in(self._layers.plan(_chosen_quantisers(self._options, ()), ()))
         by_token = {name: self._options[name].by_token for name in _may_have_token_scales(self._options)}
-        return [Quantised(within(graph, with_adds)), Quantised(within(graph, by_token))]
+        return [QuantisedLayers(within(graph, with_adds)), QuantisedLayers(within(graph, by_token))]
 
 
-def _picked(options: Mapping[str, Quantisers], by_token: Collection[str]) -> dict[str, Quantiser]:
+def _chosen_quantisers(options: Mapping[str, Quantisers], by_token: Collection[str]) -> dict[str, Quantiser]:
     return {name: each.by_token if name in by_token else each.fixed for name, each in options.items()}
 
 

@@ -16,12 +16,12 @@ from onnx_amp.graph.dtypes import is_float, tensor_dtype
 from onnx_amp.graph.ops import MAC_OPS, SHAPE_OPS, op_of, ops
 from onnx_amp.graph.walk import all_nodes, sources_of
 from onnx_amp.runtimes.kernels import Content, KernelError
-from onnx_amp.tuning.backward import Operand
-from onnx_amp.tuning.gradients import STEPS, is_real
+from onnx_amp.tuning.backward import InputSlot
+from onnx_amp.tuning.gradients import STEPS, is_differentiable
 from onnx_amp.tuning.storage import Storage
-from onnx_amp.tuning.tape import Step, Tape, Tensors
+from onnx_amp.tuning.tape import Contents, Tape, TapeStep
 
-Operands = dict[Operand, NDArray[Any] | None]
+WeightedOperands = dict[InputSlot, NDArray[Any] | None]
 
 _COUNTING = ops("Cast Ceil Floor Round")
 _SIZE_INPUTS = dict.fromkeys(ops("Expand Reshape Tile"), slice(1, 2)) | {
@@ -31,24 +31,24 @@ _SIZE_INPUTS = dict.fromkeys(ops("Expand Reshape Tile"), slice(1, 2)) | {
 }
 
 
-class Faults:
+class FaultTracer:
     """Follows a tape as it runs."""
 
     def __init__(self, tape: Tape, storage: Storage) -> None:
         self._tape, self._storage = tape, storage
-        self._rounded: Tensors = {}
-        self.broken: Operands = {}
+        self._rounded: Contents = {}
+        self.broken: WeightedOperands = {}
         """These operands overflowed, or gave a new NaN or infinity. The elements that did so have a weight."""
-        self.flipped: Operands = {}
+        self.flipped: WeightedOperands = {}
         """These operands crossed a step."""
 
-    def follow(self, step: Step) -> None:
+    def follow(self, step: TapeStep) -> None:
         node, tape, storage = step.node, self._tape, self._storage
         exact, operands = tape.operands(step, tape.alive), []
         for index, value in enumerate(step.inputs):
             operand: Content = self._rounded.get(value, exact[index]) if value else None
             is_rounded = value is not None and storage.rounds_result(value)
-            needs_rounding = storage.rounds_input(node, index) and is_real(operand) and not is_rounded
+            needs_rounding = storage.rounds_input(node, index) and is_differentiable(operand) and not is_rounded
             operands.append(storage.rounded(operand, storage.shift(node, index)) if needs_rounding else operand)
             if (overflowed := _newly_broken(exact[index], operands[index])) is not None:
                 self.broken[node, index], operands[index] = overflowed.astype(np.float32), exact[index]
@@ -66,7 +66,7 @@ class Faults:
             elif (broken := _newly_broken(tape.alive[value], result)) is not None:
                 self._blame(node, broken, exact, operands)
             else:
-                is_rounded = storage.rounds_result(value) and is_real(result)
+                is_rounded = storage.rounds_result(value) and is_differentiable(result)
                 self._rounded[value] = storage.rounded(result, storage.shift_of_result(value)) if is_rounded else result
 
     def _blame(self, node: ir.Node, broken: NDArray[np.bool_], exact: list[Content], rounded: list[Content]) -> None:
@@ -79,7 +79,7 @@ class Faults:
                 self.broken[node, index] = None
 
 
-def operands_of(nodes: Iterable[ir.Node]) -> Operands:
+def operands_of(nodes: Iterable[ir.Node]) -> WeightedOperands:
     return {(node, index): None for node in nodes for index, value in enumerate(node.inputs) if is_float(value)}
 
 
@@ -127,13 +127,13 @@ def _gives(node: ir.Node, is_of_the_kind: Callable[[ir.DataType], bool]) -> bool
 def _has_flipped(node: ir.Node, exact: Content, result: Content) -> bool:
     if result is exact or isinstance(exact, list):
         return result is None and exact is not None
-    is_smooth = is_real(exact) and op_of(node) not in STEPS
+    is_smooth = is_differentiable(exact) and op_of(node) not in STEPS
     return np.shape(exact) != np.shape(result) or result is None or not (is_smooth or np.array_equal(exact, result))
 
 
 def _newly_broken(exact: Content, result: Content) -> NDArray[np.bool_] | None:
     """A mask that becomes -inf does no harm by itself."""
-    if result is exact or isinstance(exact, list) or not is_real(exact) or result.max() < np.inf:
+    if result is exact or isinstance(exact, list) or not is_differentiable(exact) or result.max() < np.inf:
         return None
     broken = np.isfinite(exact) & ~(result < np.inf)
     return broken if broken.any() else None

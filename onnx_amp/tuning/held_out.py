@@ -55,12 +55,12 @@ def split_for_scales(
         return everything[: len(samples) // 2], everything[len(samples) // 2 :]
     firsts = [index for index in everything if reference.on_every_route(index)[0] == index]
     inputs = driver.inputs if driver.links.pairs else _inputs_read_by(layers, reference.graphs[driver.first])
-    halves = _every_other(samples.subset(firsts), [reference.items[index] for index in firsts], inputs, bits)
+    halves = _split_alternately(samples.subset(firsts), [reference.items[index] for index in firsts], inputs, bits)
     seen, held_out = ([each for index in half for each in reference.on_every_route(firsts[index])] for half in halves)
     return seen, held_out
 
 
-def _every_other(
+def _split_alternately(
     samples: Samples, answered: Sequence[int], inputs: Sequence[TensorSpec], bits: int
 ) -> tuple[list[int], list[int]]:
     """Returns every other sample, and those of the rest whose rows are new in these `inputs`.
@@ -71,7 +71,7 @@ def _every_other(
     seen = list(range(len(rows)))[::2]
     known = {key for index in seen for key in rows[index].keys}
     widths = {rows[index].floats.shape[1] for index in seen} - {0}
-    calibrating = {width: _Neighbours([rows[index].floats for index in seen], width) for width in widths}
+    calibrating = {width: _SeenRows([rows[index].floats for index in seen], width) for width in widths}
     held_out, fresh = [], 0
     for index in range(len(rows))[1::2]:
         keys, floats = rows[index]
@@ -128,7 +128,7 @@ def _arrays_of(sample: Sample) -> list[NDArray[Any]]:
     return [feed for feed in sample.feeds.values() if isinstance(feed, np.ndarray)]
 
 
-class _Neighbours:
+class _SeenRows:
     """The first rows of one width, with each column in its own scale."""
 
     def __init__(self, batches: Sequence[NDArray[Any]], width: int) -> None:

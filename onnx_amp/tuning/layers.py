@@ -15,7 +15,7 @@ from onnx_amp.planning.eight_bit import Quantiser, neighbours, quantisable, with
 from onnx_amp.planning.histogram import ChannelHistogram
 from onnx_amp.planning.scales import Quantisers, Scales, Technique
 from onnx_amp.text import qualified
-from onnx_amp.tuning.calibration import measure
+from onnx_amp.tuning.calibration import measure_activations
 from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.gradients import STEPS
 from onnx_amp.tuning.groups import WeightGroups
@@ -45,7 +45,7 @@ def layers_that_ran(
         own_reasons |= {name_of(each.node): _NOT_RUN for each in layers if each.node.outputs[0].name not in ran}
         reasons |= {qualified(name, node): why for node, why in own_reasons.items()}
     cleared = {name: replace(each, quantisation=None, equalising=()) for name, each in plan.nodes.items()}
-    return found, _left_out(plan.model_copy(update={"nodes": cleared}), reasons, scheme)
+    return found, _with_reasons(plan.model_copy(update={"nodes": cleared}), reasons, scheme)
 
 
 def quantisers_in(plan: Plan) -> dict[str, Quantiser]:
@@ -54,13 +54,13 @@ def quantisers_in(plan: Plan) -> dict[str, Quantiser]:
     return {name: Quantiser(each.quantisation, each.equalising) for name, each in nodes if each.quantisation}
 
 
-def _left_out(plan: Plan, reasons: Mapping[str, str], scheme: Scheme) -> Plan:
+def _with_reasons(plan: Plan, reasons: Mapping[str, str], scheme: Scheme) -> Plan:
     words = f"not in {scheme.bits} bits"
     changed = {name: replace(plan.nodes[name], reason=f"{words}: {why}") for name, why in reasons.items()}
     return plan.model_copy(update={"nodes": plan.nodes | changed})
 
 
-class Layers:
+class EightBitLayers:
     """They go by their qualified names. Those that hold the same weights are one choice, under the first one's name."""
 
     def __init__(self, conversion: Conversion, reference: ReferenceOutputs[Any], fp16: Plan, scheme: Scheme) -> None:
@@ -70,7 +70,7 @@ class Layers:
         ran, self._fp16 = layers_that_ran(conversion, reference, fp16, scheme)
         nodes = {each.node for own in ran.values() for each in own}
         self.seen, self.held_out = split_for_scales(reference, nodes, scheme.bits)
-        histograms = measure(reference, ran, self.seen, ChannelHistogram)
+        histograms = measure_activations(reference, ran, self.seen, ChannelHistogram)
         self._layers: dict[str, Layer] = {}
         self._scales, self._before_steps = {}, set[str]()
         for graph, own in ran.items():
@@ -83,7 +83,7 @@ class Layers:
                 qualified(graph, name_of(node)) for node in reach(flow.of_type(STEPS), flow.producers)
             }
         names = (qualified(graph, name_of(layer.node)) for graph, own in ran.items() for layer in own)
-        self._fp16 = _left_out(self._fp16, {name: _NOT_RUN for name in names if name not in self._layers}, scheme)
+        self._fp16 = _with_reasons(self._fp16, {name: _NOT_RUN for name in names if name not in self._layers}, scheme)
         movable = {
             name: conversion.first_twins.get(layer.node, layer.source)
             for name, layer in self._layers.items()
@@ -115,7 +115,7 @@ class Layers:
     def have_faint_channels(self) -> bool:
         return any(scales.has_faint_channels for scales in self._scales.values())
 
-    def matter(self, names: Collection[str]) -> bool:
+    def are_worth_a_trial(self, names: Collection[str]) -> bool:
         """Returns whether these layers do enough of the work for a change in them to be worth a trial."""
         return sum(self._macs[name] for name in names) > _WORTH_A_TRIAL * sum(self._macs[name] for name in self._layers)
 
@@ -128,7 +128,7 @@ class Layers:
         }
         return self._fp16.model_copy(update={"nodes": Plan.joined(parts).nodes})
 
-    def reading_alike(self, names: Collection[str]) -> list[tuple[str, ...]]:
+    def grouped_by_activation(self, names: Collection[str]) -> list[tuple[str, ...]]:
         """Groups these layers by their activation, which is quantised once for them all."""
         groups = defaultdict(list)
         for name, layer in self._layers.items():

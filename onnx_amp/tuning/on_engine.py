@@ -14,9 +14,9 @@ from onnx_amp.options.choices import Precision
 from onnx_amp.rewrite.widen import widened_copy
 from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion, within
-from onnx_amp.tuning.layers import Layers, quantisers_in
+from onnx_amp.tuning.layers import EightBitLayers, quantisers_in
 from onnx_amp.tuning.repair import Repair
-from onnx_amp.tuning.scorers import Errors, Quantised, Scorer
+from onnx_amp.tuning.scorers import Errors, QuantisedLayers, Scorer
 from onnx_amp.tuning.search import Effort, OutOfTimeError
 from onnx_amp.tuning.step_down import StepDown
 from onnx_amp.tuning.trials import SearchSettings, TimeLimit
@@ -96,7 +96,7 @@ class _FewerEightBits(StepDown):
     ) -> None:
         assert earlier.scheme is not None
         super().__init__(conversion, judge, limit)
-        self._layers = layers = Layers(conversion, judge.reference, fp16, earlier.scheme)
+        self._layers = layers = EightBitLayers(conversion, judge.reference, fp16, earlier.scheme)
         self._quantisers = {
             name: each
             for name, each in quantisers_in(earlier).items()
@@ -117,7 +117,7 @@ class _FewerEightBits(StepDown):
         return Outcome(plan, self._judge(self._conversion.render(plan)))
 
     def _scorers(self, graph: str) -> list[Scorer]:
-        return [Quantised(within(graph, self._quantisers))]
+        return [QuantisedLayers(within(graph, self._quantisers))]
 
     def _errors(self) -> Errors:
         return self._layers.groups.summed_errors(self._predictor.errors(0))

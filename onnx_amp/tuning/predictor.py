@@ -32,7 +32,7 @@ from onnx_amp.validation.stress import failed_stress
 _MOST_INPUTS = 3
 
 
-class Which(NamedTuple):
+class PredictionInput(NamedTuple):
     """Names an input to predict on."""
 
     source: int | str
@@ -54,7 +54,7 @@ class Predictor:
         """`scorers` makes new ones for the graph of that name. With `by_tokens`, a generator goes by its KL."""
         self._graphs, self._reference, self._scorers = conversion.graphs, reference, scorers
         self._most_work, self._by_tokens = most_work, by_tokens and isinstance(reference.driver, Generator)
-        self._predictions: dict[Which, list[Errors]] = {}
+        self._predictions: dict[PredictionInput, list[Errors]] = {}
         self.blind = {
             qualified(name, name_of(node))
             for name, graph in self._graphs.items()
@@ -70,21 +70,21 @@ class Predictor:
         """Returns one scorer's mean over all the inputs so far."""
         return mean_of([each[scorer] for each in self._predictions.values()])
 
-    def telling_input(self, failed: Validation, among: Sequence[int]) -> Which:
+    def worst_input(self, failed: Validation, among: Sequence[int]) -> PredictionInput:
         """Returns the input that shows why a run failed. Of several samples that do, the smallest is the quickest."""
         stress = failed_stress(failed)
         if stress and (failed.excess_on_samples <= 1 or not among):
-            return Which(stress[0].name)
+            return PredictionInput(stress[0].name)
         drifting = [each for each in drifting_rows(failed, self._reference.samples) if each[0] in among]
         sizes = {index: _size_of(self._reference.samples.loaders[index]().feeds) for index, _ in drifting}
-        return Which(*min(drifting, key=lambda each: sizes[each[0]], default=(among[0] if among else 0, 0)))
+        return PredictionInput(*min(drifting, key=lambda each: sizes[each[0]], default=(among[0] if among else 0, 0)))
 
     def storage(self, graph: str, plan: Plan) -> Storage:
         decisions = ((node, plan.nodes[qualified(graph, name_of(node))]) for node in self._graphs[graph].flow.nodes)
         low = {name_of(node): decision.shifts for node, decision in decisions if runs_low(node, decision)}
         return self._sensitivities[graph].storage(plan.precision, low)
 
-    def predict_on(self, which: Which) -> None:
+    def predict_on(self, which: PredictionInput) -> None:
         if which in self._predictions or len(self._predictions) >= _MOST_INPUTS:
             return
         parts = []
@@ -92,18 +92,23 @@ class Predictor:
             for graph, runs in self._reference.runs_on(which.source).items():
                 work = max((self._work(graph, feeds) for feeds in runs), default=0)
                 found = self._sensitivities[graph].predict(runs, work, partial(self._scorers, graph), which.row)
-                parts.append([_named(graph, errors) for errors in found.errors])
+                parts.append([_qualified_errors(graph, errors) for errors in found.errors])
                 self.blind.update(qualified(graph, name) for name in found.blind if not self._predictions)
         self._predictions[which] = [dict(ChainMap(*each)) for each in zip(*parts, strict=True)]
 
-    def behind_steps(self, which: Which, first: Plan, find: Callable[[ir.Graph], list[ir.Node]]) -> Iterator[Errors]:
+    def behind_steps(
+        self, which: PredictionInput, first: Plan, find: Callable[[ir.Graph], list[ir.Node]]
+    ) -> Iterator[Errors]:
         """Yields how much each low node of the `first` plan moves the steps that `find` lists, in no unit."""
         if any(find(graph.lean.graph) for graph in self._graphs.values()):
             for graph, runs in self._reference.runs_on(which.source).items():
                 scorer = partial(Rounding, self.storage(graph, first))
-                yield from (_named(graph, each) for each in self._sensitivities[graph].behind_steps(runs, find, scorer))
+                yield from (
+                    _qualified_errors(graph, each)
+                    for each in self._sensitivities[graph].behind_steps(runs, find, scorer)
+                )
 
-    def behind_faults(self, which: Which, first: Plan, plan: Plan, failed: Validation) -> Iterator[Errors]:
+    def behind_faults(self, which: PredictionInput, first: Plan, plan: Plan, failed: Validation) -> Iterator[Errors]:
         """Does the same for the faults that made `plan` fail."""
         if _changed_a_size(failed):
             yield from self.behind_steps(which, first, steps_before_integers)
@@ -113,7 +118,7 @@ class Predictor:
             sensitivity, scorer = self._sensitivities[graph], partial(Rounding, self.storage(graph, first))
             with progress.task("Tracing the fault"):
                 found = list(sensitivity.behind_faults(runs, self.storage(graph, plan), scorer, is_broken=is_broken))
-            yield from (_named(graph, each) for each in found)
+            yield from (_qualified_errors(graph, each) for each in found)
 
     @cached_property
     def _sensitivities(self) -> Mapping[str, Sensitivity]:
@@ -139,7 +144,7 @@ def _changed_a_size(failed: Validation) -> bool:
     return any(each.drift == math.inf and not each.broken for each in failed_stress(failed))
 
 
-def _named(graph: str, errors: Errors) -> Errors:
+def _qualified_errors(graph: str, errors: Errors) -> Errors:
     return {tuple(qualified(graph, name) for name in nodes): error for nodes, error in errors.items()}
 
 

@@ -20,9 +20,9 @@ from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.faults import steps_before_counts
 from onnx_amp.tuning.findings import SearchSummary
 from onnx_amp.tuning.groups import WeightGroups
-from onnx_amp.tuning.predictor import Predictor, Which
+from onnx_amp.tuning.predictor import PredictionInput, Predictor
 from onnx_amp.tuning.scorers import Accumulators, Errors, Rounding, Scorer
-from onnx_amp.tuning.search import Effort, Found, Search
+from onnx_amp.tuning.search import Effort, Search, SearchResult
 from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSettings, TimeLimit, Trials, largest_inputs
 from onnx_amp.validation.judge import Judge, drifting_samples, only_low_sums_fail
 from onnx_amp.validation.stress import failed_stress, only_stress_fails
@@ -66,7 +66,7 @@ class Repair:
         """Returns the best plan and its validation, on samples that the search never saw if there are enough."""
         everything = list(range(len(self._reference.samples)))
         # The check of FP16 accumulators does not say which input it failed on.
-        hard = largest_inputs(self._judge) if only_low_sums_fail(missed) else []
+        stress = largest_inputs(self._judge) if only_low_sums_fail(missed) else []
         worst = drifting_samples(missed, self._reference.samples)[0]
         searched = everything
         if only_stress_fails(missed):
@@ -75,13 +75,13 @@ class Repair:
             searched = sorted({worst, *everything[worst % 2 :: 2][: MOST_SEARCHED - 1]})
         kept, accumulated, validation, is_met = Nodes(), Nodes(), missed, True
         for rounds_left in reversed(range(_MOST_ROUNDS)):
-            hard += [each.name for each in (failed_stress(validation) if rounds_left else self._reference.stress)]
-            self._settings = SearchSettings(searched, [index for index in everything if index not in searched], hard)
+            stress += [each.name for each in (failed_stress(validation) if rounds_left else self._reference.stress)]
+            self._settings = SearchSettings(searched, [index for index in everything if index not in searched], stress)
             if not self._lacks_accumulators(validation, kept, accumulated):
-                kept, result, is_met = self._to_keep(kept, validation)
-                accumulated = self._likely_to_accumulate(kept, result) if is_met else Nodes()
+                kept, result, is_met = self._search_nodes(kept, validation)
+                accumulated = self._predict_accumulators(kept, result) if is_met else Nodes()
             elif rounds_left:
-                accumulated = self._to_accumulate(kept, accumulated, validation)
+                accumulated = self._search_accumulators(kept, accumulated, validation)
             if not rounds_left:
                 accumulated = Nodes(self._open_accumulators(kept))
             plan = self._conversion.plan(self._groups.members_of(kept), accumulated)
@@ -95,14 +95,14 @@ class Repair:
     def _lacks_accumulators(self, validation: Validation, kept: Nodes, accumulated: Nodes) -> bool:
         return only_low_sums_fail(validation) and not accumulated.issuperset(self._open_accumulators(kept))
 
-    def _to_keep(self, start: Nodes, failed: Validation) -> Found:
+    def _search_nodes(self, start: Nodes, failed: Validation) -> SearchResult:
         everything, known = Nodes(self._search.costs), {}
-        if self._is_the_reference(self._best_case(everything)):
+        if self._needs_no_trial(self._best_case(everything)):
             known[everything] = Validation(runtime="", data="", samples=0)
         known[start] = failed
         return self._trials.search("nodes to keep in FP32", self._search, self._best_case, self._settings, known)
 
-    def _likely_to_accumulate(self, kept: Nodes, result: Validation) -> Nodes:
+    def _predict_accumulators(self, kept: Nodes, result: Validation) -> Nodes:
         """Runs with FP16 accumulators are slow, so this leaves it to the verdict to confirm a cautious choice."""
         underrated = result.smooth_drift**2 / (predicted(self._search.errors, kept) or math.inf)
         room = (1 - result.excess**2) * self._judge.budget.max_drift**2 * _CAUTION / max(underrated, 1)
@@ -111,12 +111,12 @@ class Repair:
         saved = math.fsum(cost for name, cost in costs.items() if name not in chosen)
         return chosen if saved > _EFFORT_ON_ACCUMULATORS.least_gain * math.fsum(costs.values()) else Nodes(costs)
 
-    def _to_accumulate(self, kept: Nodes, start: Nodes, failed: Validation) -> Nodes:
+    def _search_accumulators(self, kept: Nodes, start: Nodes, failed: Validation) -> Nodes:
         """Returns the products that need an FP32 accumulator, which is all of them if no fewer will do."""
         costs = self._open_accumulators(kept)
 
         def explain(chosen: Nodes, result: Validation) -> Iterator[Errors]:
-            self._predict_on(self._predictor.telling_input(result, self._settings.samples))
+            self._predict_on(self._predictor.worst_input(result, self._settings.samples))
             yield {(): failed.drift**2} | self._accumulator_errors(kept)
 
         search = Search(costs, self._judge.budget.max_drift, explain, effort=_EFFORT_ON_ACCUMULATORS)
@@ -134,7 +134,7 @@ class Repair:
 
     def _explain(self, kept: Nodes, failed: Validation) -> Iterator[Errors]:
         """Scores the input that failed, and then traces it. No score accounts for a broken output."""
-        which = self._predictor.telling_input(failed, self._settings.samples)
+        which = self._predictor.worst_input(failed, self._settings.samples)
         is_broken = failed.smooth_drift == math.inf
         if not self._predictor.has_predicted:
             self._predict_on(which)
@@ -164,7 +164,7 @@ class Repair:
                     self._faults, {nodes: each / total * drift**2 for nodes, each in shares.items()}
                 )
 
-    def _predict_on(self, which: Which) -> None:
+    def _predict_on(self, which: PredictionInput) -> None:
         self._limit.require_time()
         self._predictor.predict_on(which)
 
@@ -184,7 +184,7 @@ class Repair:
         costs = self._accumulator_costs
         return {name: cost for name, cost in costs.items() if self._groups.leaders.get(name) not in kept}
 
-    def _is_the_reference(self, plan: Plan) -> bool:
+    def _needs_no_trial(self, plan: Plan) -> bool:
         """Returns whether the plan is all FP32, and so needs no trial.
 
         FP32 itself may miss a stated metric, though, and a GPU has other kernels.

@@ -48,7 +48,7 @@ class Retargeted:
     """The opset that it was moved to."""
 
 
-Feeds = Callable[[], Sequence[Arrays]]
+FeedSource = Callable[[], Sequence[Arrays]]
 
 
 class TrialFeeds:
@@ -90,7 +90,7 @@ def refuse_training_graph(model: ir.Model, label: str) -> None:
             )
 
 
-def retarget(prepared: Prepared, policy: Policy, feeds: Feeds, replayed: Plan | None) -> Retargeted:
+def retarget(prepared: Prepared, policy: Policy, feeds: FeedSource, replayed: Plan | None) -> Retargeted:
     """`prepared` is changed, and gains the warnings."""
     model, wanted = prepared.model, policy.precision.floats
     has = low_precision_of(model)
@@ -100,7 +100,7 @@ def retarget(prepared: Prepared, policy: Policy, feeds: Feeds, replayed: Plan | 
         if has is not Precision.FP32:
             prepared.warnings.append(f"The model is {has.name}, so it was widened to FP32 and planned afresh.")
             widen(model, keep_interface=True)
-        return _for_scheme(prepared, scheme, feeds)
+        return _prepare_for_scheme(prepared, scheme, feeds)
     if wanted is Precision.FP32:
         if has is Precision.FP32:
             prepared.warnings.append("The model has no 16-bit tensors, so there is nothing to widen.")
@@ -122,7 +122,7 @@ def retarget(prepared: Prepared, policy: Policy, feeds: Feeds, replayed: Plan | 
         widen(model, keep_interface=policy.io is not IO.LOW)
     opset = (replayed.opset or 0) if replayed else _opset_for(model, policy)
     if opset > model.opset_imports.get("", opset):
-        return _at_opset(prepared, wanted, feeds, opset)
+        return _move_to_opset(prepared, wanted, feeds, opset)
     return Retargeted(prepared)
 
 
@@ -133,7 +133,7 @@ def _computes_low(model: ir.Model) -> bool:
     return any(precision_of(node) in (Precision.FP16, Precision.BF16) for node in layers or nodes)
 
 
-def _for_scheme(prepared: Prepared, scheme: Scheme, feeds: Feeds) -> Retargeted:
+def _prepare_for_scheme(prepared: Prepared, scheme: Scheme, feeds: FeedSource) -> Retargeted:
     """A BatchNorm between two quantised layers would be a kernel of its own, so it is folded."""
     model, current = prepared.model, prepared.model.opset_imports.get("", scheme.least_opset)
     with progress.task(f"Preparing for {scheme.bits} bits"):
@@ -161,7 +161,7 @@ def _opset_for(model: ir.Model, policy: Policy) -> int:
     return max(least, opset_for_bf16(lowered, model.opset_imports.get("", 0)))
 
 
-def _at_opset(prepared: Prepared, wanted: Precision, feeds: Feeds, opset: int) -> Retargeted:
+def _move_to_opset(prepared: Prepared, wanted: Precision, feeds: FeedSource, opset: int) -> Retargeted:
     current, name = prepared.model.opset_imports[""], wanted.name
     try:
         with progress.task(f"Moving to opset {opset}"):
@@ -176,7 +176,7 @@ def _at_opset(prepared: Prepared, wanted: Precision, feeds: Feeds, opset: int) -
     return Retargeted(upgraded, opset=opset)
 
 
-def _compare_answers(before: ir.Model, after: ir.Model, feeds: Feeds, change: str) -> str:
+def _compare_answers(before: ir.Model, after: ir.Model, feeds: FeedSource, change: str) -> str:
     """ONNX's version converter can give a valid model that computes something else."""
     try:
         samples = [Sample(f"run {number}", each) for number, each in enumerate(feeds())]

@@ -21,7 +21,7 @@ from onnx_amp.planning.eight_bit import Quantiser
 from onnx_amp.rewrite.equalise import Divisors
 from onnx_amp.rewrite.low_sums import TERMS_A_STEP
 from onnx_amp.tuning.backward import Backward, Gradients, Visit
-from onnx_amp.tuning.gradients import Call, is_real, summed_to
+from onnx_amp.tuning.gradients import RecordedCall, is_differentiable, summed_to
 from onnx_amp.tuning.storage import Storage
 
 Errors = dict[tuple[str, ...], float]
@@ -81,7 +81,7 @@ class Rounding(Scorer):
             self._readers[value] |= readers
             self._score_read(value, call.inputs[index], gradients, tuple(readers), self.storage.shift(node, index))
         constants = [i for i, value in enumerate(visit.values) if value and backward.is_constant(value) and rounding(i)]
-        constants = [index for index in constants if is_real(call.inputs[index])]
+        constants = [index for index in constants if is_differentiable(call.inputs[index])]
         if constants and 0 in visit.of_results and (visit.of_inputs or call.op not in _KEEPING_VALUES):
             rounded = {i: self.storage.rounded(call.inputs[i], self.storage.shift(node, i)) for i in constants}
             if not all(np.array_equal(each, call.inputs[index]) for index, each in rounded.items()):
@@ -147,7 +147,7 @@ class Accumulators(Scorer):
 
 
 @dataclass
-class Quantised(Scorer):
+class QuantisedLayers(Scorer):
     """Scores layers by running each with its operands quantised."""
 
     quantisers: Mapping[str, Quantiser]
@@ -198,7 +198,7 @@ def _as_quantised(activation: NDArray[Any], quantisation: Quantisation) -> NDArr
     return quantisation.activation.rounded(activation, quantisation.scale) if quantisation.activation else activation
 
 
-def _layer_as_quantised(call: Call, layer: Layer, quantiser: Quantiser) -> NDArray[Any]:
+def _layer_as_quantised(call: RecordedCall, layer: Layer, quantiser: Quantiser) -> NDArray[Any]:
     (quantisation, shifts), activation = quantiser, call.inputs[0]
     if shifts:
         activation = activation / Divisors(shifts, len(layer.weights.shape) - 2).values
@@ -211,7 +211,7 @@ def _layer_as_quantised(call: Call, layer: Layer, quantiser: Quantiser) -> NDArr
     return result
 
 
-def _error_of_weights(call: Call, result: NDArray[Any], gradients: Gradients, constant: int) -> float:
+def _error_of_weights(call: RecordedCall, result: NDArray[Any], gradients: Gradients, constant: int) -> float:
     """A weight errs alike at every position, so the positions add up before they are squared."""
     shape = call.inputs[constant].shape if call.op in BROADCASTING_OPS else _channels_of(call)
     with np.errstate(all="ignore"):
@@ -219,7 +219,7 @@ def _error_of_weights(call: Call, result: NDArray[Any], gradients: Gradients, co
         return float(np.mean([_sum_of_squares(summed_to(_without_nans(change * each), shape)) for each in gradients]))
 
 
-def _error_of_operands(call: Call, result: NDArray[Any], gradients: Gradients) -> float:
+def _error_of_operands(call: RecordedCall, result: NDArray[Any], gradients: Gradients) -> float:
     """An activation's error also reaches all the channels of its position, so those too add up unsquared."""
     channels, errors = _channels_of(call), []
     with np.errstate(all="ignore"):
@@ -231,7 +231,7 @@ def _error_of_operands(call: Call, result: NDArray[Any], gradients: Gradients) -
     return float(np.mean(errors))
 
 
-def _channels_of(call: Call) -> tuple[int, ...]:
+def _channels_of(call: RecordedCall) -> tuple[int, ...]:
     """Returns the shape of one number for each channel of the result."""
     shape = call.y.shape
     has_channels_first = call.op in MAC_OPS - MATRIX_OPS or call.op in ("BatchNormalization", "InstanceNormalization")

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from onnx_amp.metrics import Validation
-from onnx_amp.tuning.aim import Run, room_for
+from onnx_amp.tuning.aim import SizedRun, predicted_error_for
 from onnx_amp.tuning.choice import Borders, Nodes, cheapest, cost_of, predicted, worst_of
 from onnx_amp.tuning.scorers import Errors
 
@@ -39,7 +39,7 @@ class Effort(NamedTuple):
     """It must also save this share of the best cost so far, if that keeps everything, and less as that keeps less."""
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     kept: Nodes
     result: Validation
     is_met: bool
@@ -63,13 +63,13 @@ class Search:
 
     def __post_init__(self) -> None:
         self._everything, self._measured = Nodes(self.costs), set[str]()
-        self._trials_left, self._least_gain = self.effort.trials, self.effort.least_gain * self._work(self.costs)
+        self._trials_left, self._least_gain = self.effort.trials, self.effort.least_gain * self._own_cost(self.costs)
         self.errors: Errors = {}
-        self._learnt: Errors = {}
+        self._errors_from_runs: Errors = {}
         """Runs have shown these errors to be at least this large."""
-        self._unit = self.max_drift if 0 < self.max_drift < math.inf else 1.0
+        self._drift_unit = self.max_drift if 0 < self.max_drift < math.inf else 1.0
 
-    def run(self, judge: Callable[[Nodes], Validation], known: Mapping[Nodes, Validation], aim: float) -> Found:
+    def run(self, judge: Callable[[Nodes], Validation], known: Mapping[Nodes, Validation], aim: float) -> SearchResult:
         """Returns the cheapest set that passed.
 
         It aims at a share of the budget, by the `known` results that ran on samples, and starts from the last of them.
@@ -77,21 +77,21 @@ class Search:
         """
         self._judge, self._aim, self._results = judge, aim, dict(known)
         *earlier, last = known
-        self._aimed, self._runs_left = [*(kept for kept in earlier if known[kept].samples), last], self.effort.runs
+        self._chosen, self._runs_left = [*(kept for kept in earlier if known[kept].samples), last], self.effort.runs
         try:
-            while self._runs_left and (kept := self._next(self._aimed[-1])) is not None:
+            while self._runs_left and (kept := self._next(self._chosen[-1])) is not None:
                 self._runs_left -= 1
                 self._result(kept)
-                self._aimed.append(kept)
+                self._chosen.append(kept)
             if not self._passing():
                 self._result(self._everything)
             if self._passing():
                 self._release()
         except OutOfTimeError:
-            if self._everything not in self._aimed:  # It was only a check, and is no answer until nothing else is.
+            if self._everything not in self._chosen:  # It was only a check, and is no answer until nothing else is.
                 self._results.pop(self._everything, None)
         best = self._best()
-        return Found(best, self._results[best], not self._fails(best))
+        return SearchResult(best, self._results[best], not self._fails(best))
 
     def _next(self, last: Nodes) -> Nodes | None:
         """Returns the set to run after this one, or None if no other promises a gain."""
@@ -105,9 +105,9 @@ class Search:
             self._measure([name for name in self.costs if name not in kept])
             kept = self._choice()
         best = min(map(self._cost, self._passing()), default=None)
-        least_cut = self.effort.least_cut * (best or 0) ** 2 / (self._work(self.costs) or 1)
+        least_cut = self.effort.least_cut * (best or 0) ** 2 / (self._own_cost(self.costs) or 1)
         gains = best is None or best - self._cost(kept) > max(self._least_gain, least_cut)
-        return kept if gains and kept not in self._aimed else None
+        return kept if gains and kept not in self._chosen else None
 
     def _is_a_surprise(self, kept: Nodes) -> bool:
         """A broken output counts as a drift of 1."""
@@ -117,7 +117,7 @@ class Search:
 
     def _account_for(self, kept: Nodes) -> None:
         for more in self.explain(kept, self._results[kept]):
-            self.errors = worst_of(more, self._learnt)
+            self.errors = worst_of(more, self._errors_from_runs)
             self._measure([name for name in self.costs if self.is_blind(name) and name not in self._measured])
             if not self._is_a_surprise(kept):
                 return
@@ -126,7 +126,7 @@ class Search:
 
     def _correct_by(self, failed: Nodes) -> None:
         """What a failed run lowered beyond the cheapest that passed has added all of the error between the two."""
-        passed = min((kept for kept in self._aimed if not self._fails(kept)), key=self._cost, default=None)
+        passed = min((kept for kept in self._chosen if not self._fails(kept)), key=self._cost, default=None)
         if passed is None:
             return
         before, after = (self._results[kept].steady_drift ** 2 for kept in (passed, failed))
@@ -138,8 +138,8 @@ class Search:
             self._learn({nodes: error * (after - before) / expected for nodes, error in new.items()})
 
     def _choice(self) -> Nodes:
-        runs = [Run(predicted(self.errors, kept), self._excess(kept)) for kept in self._aimed]
-        return cheapest(self.costs, self.errors, room_for(self._aim, runs, self.max_drift), self.borders)
+        runs = [SizedRun(predicted(self.errors, kept), self._excess(kept)) for kept in self._chosen]
+        return cheapest(self.costs, self.errors, predicted_error_for(self._aim, runs, self.max_drift), self.borders)
 
     def _excess(self, kept: Nodes) -> float:
         """Returns how far the run was from the limit, with the chance in the checks other than drift evened out."""
@@ -148,7 +148,7 @@ class Search:
             by_drift = result.drift / self.max_drift if self.max_drift else 0.0
             is_near = result.excess / 2 < by_drift < result.excess
             return math.sqrt(result.excess * by_drift) if is_near else result.excess
-        by_drift = result.smooth_drift / self._unit  # One changed answer puts a run far over at once.
+        by_drift = result.smooth_drift / self._drift_unit  # One changed answer puts a run far over at once.
         if result.is_judged_by_task and result.smooth_drift < math.inf:  # A task may pass at many times that drift.
             return min(result.excess, _FAR_OVER_A_TASK)
         return min(result.excess, by_drift if by_drift > 1 else _FAR_OVER)
@@ -156,7 +156,9 @@ class Search:
     def _release(self) -> None:
         """Where the prediction has left much of the budget unused, runs lower more: twice as many after a pass."""
         best = self._best()
-        added = {name: self._added_by(name, best) for name in self.costs if name in best and self._is_a_gain([name])}
+        added = {
+            name: self._error_of_lowering(name, best) for name in self.costs if name in best and self._is_a_gain([name])
+        }
         waiting = sorted((name for name in added if added[name] < math.inf), key=lambda n: added[n] / self.costs[n])
         count, misses = 1, 0
         for _ in range(self.effort.releases):
@@ -169,7 +171,7 @@ class Search:
             else:
                 waiting, misses = waiting[1:], misses + 1
 
-    def _added_by(self, name: str, kept: Nodes) -> float:
+    def _error_of_lowering(self, name: str, kept: Nodes) -> float:
         return math.fsum(error for nodes, error in self.errors.items() if name in nodes and kept.issuperset(nodes))
 
     def _measure(self, nodes: Sequence[str]) -> None:
@@ -177,31 +179,31 @@ class Search:
         self._measured.update(nodes)
         if not nodes or self._fails(self._everything):
             return
-        groups = {tuple(nodes): self._error_of(nodes) if self._trials_left > 0 else math.inf}
+        groups = {tuple(nodes): self._measure_group(nodes) if self._trials_left > 0 else math.inf}
         while self._trials_left > 0 and (divisible := [g for g in groups if self._is_divisible(g, groups[g])]):
-            group = max(divisible, key=self._work)
+            group = max(divisible, key=self._own_cost)
             error, spent = groups.pop(group), list(accumulate(self.costs[name] for name in group))
             middle = min(bisect.bisect_left(spent, spent[-1] / 2) + 1, len(group) - 1)
             first, second = group[:middle], group[middle:]
-            groups[second] = self._error_of(second)
-            groups[first] = error - groups[second] if groups[second] < error / 2 else self._error_of(first)
+            groups[second] = self._measure_group(second)
+            groups[first] = error - groups[second] if groups[second] < error / 2 else self._measure_group(first)
         self._learn({(name,): error / len(group) for group, error in groups.items() for name in group})
         if self._trials_left > 0:  # The runs so far went by a prediction that lacked this.
             self._runs_left = self.effort.runs
 
     def _learn(self, errors: Errors) -> None:
-        self._learnt, self.errors = worst_of(self._learnt, errors), worst_of(self.errors, errors)
+        self._errors_from_runs, self.errors = worst_of(self._errors_from_runs, errors), worst_of(self.errors, errors)
 
     def _is_divisible(self, group: Sequence[str], error: float) -> bool:
-        return len(group) > 1 and self._is_a_gain(group) and error > _HARMLESS * self._unit**2
+        return len(group) > 1 and self._is_a_gain(group) and error > _HARMLESS * self._drift_unit**2
 
     def _is_a_gain(self, nodes: Iterable[str]) -> bool:
-        return self._work(nodes) > self._least_gain
+        return self._own_cost(nodes) > self._least_gain
 
-    def _error_of(self, nodes: Sequence[str]) -> float:
+    def _measure_group(self, nodes: Sequence[str]) -> float:
         def squared(kept: Nodes) -> float:
             result = self._result(kept)
-            return min(max(result.excess * self._unit, result.smooth_drift), 1e100) ** 2
+            return min(max(result.excess * self._drift_unit, result.smooth_drift), 1e100) ** 2
 
         self._trials_left -= 1
         return max(squared(self._everything.difference(nodes)) - squared(self._everything), 0.0)
@@ -225,5 +227,5 @@ class Search:
     def _cost(self, kept: Nodes) -> float:
         return cost_of(self.costs, self.borders, kept)
 
-    def _work(self, nodes: Iterable[str]) -> float:
+    def _own_cost(self, nodes: Iterable[str]) -> float:
         return math.fsum(self.costs[name] for name in nodes)

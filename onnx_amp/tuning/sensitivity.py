@@ -19,9 +19,9 @@ from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.kernels import KernelError, Kernels
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.tuning.backward import Backward, Seeds
-from onnx_amp.tuning.faults import Faults, Operands, operands_of, steps_before_labels
+from onnx_amp.tuning.faults import FaultTracer, WeightedOperands, operands_of, steps_before_labels
 from onnx_amp.tuning.scorers import Errors, Scorer, mean_of
-from onnx_amp.tuning.storage import Shifts, Storage
+from onnx_amp.tuning.storage import Rescaling, Storage
 from onnx_amp.tuning.tape import Tape
 
 # Work is counted in multiply-accumulates, and not in seconds, so that every machine makes the same prediction.
@@ -58,7 +58,7 @@ class Sensitivity:
         logits = {value: 1 / MEAN_KL for value in counts if by_tokens and value.name == LOGITS}
         self._seeds = Seeds(counts, operands_of(steps_before_labels(self._graph)), logits)
 
-    def storage(self, precision: Precision, low: Mapping[str, Shifts]) -> Storage:
+    def storage(self, precision: Precision, low: Mapping[str, Rescaling]) -> Storage:
         return Storage(self._model, precision, low, self._is_constant)
 
     def predict(
@@ -90,7 +90,7 @@ class Sensitivity:
         """
         for feeds in runs:
             tape = Tape(self._graph, self._kernels, feeds)
-            faults = Faults(tape, storage)
+            faults = FaultTracer(tape, storage)
             with suppress(KernelError):
                 for step in tape.record():
                     faults.follow(step)
@@ -111,7 +111,7 @@ class Sensitivity:
                         break
                 yield self._errors_at(tape, operands, scorer())
 
-    def _errors_at(self, tape: Tape, operands: Operands, scorer: Scorer) -> Errors:
+    def _errors_at(self, tape: Tape, operands: WeightedOperands, scorer: Scorer) -> Errors:
         self._score(tape, Seeds(operands=operands), 1, [scorer])
         return scorer.errors
 

@@ -77,7 +77,7 @@ class StepDown(ABC):
         """Adds a prediction on the input that fared worst in this result."""
         self._limit.require_time()
         samples = [*self._also_predicted, *self._settings.samples]
-        self._predictor.predict_on(self._predictor.telling_input(result, samples))
+        self._predictor.predict_on(self._predictor.worst_input(result, samples))
 
     def _max_drift(self, result: Validation) -> float:
         """Returns the drift that corresponds to the limits by which this result was judged."""

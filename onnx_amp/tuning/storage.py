@@ -15,12 +15,16 @@ from onnx_amp.graph.signatures import Slots, slots_for
 from onnx_amp.graph.walk import name_of
 from onnx_amp.options.choices import Precision
 
-Shifts = tuple[int, int] | None
+Rescaling = tuple[int, int] | None
 
 
 class Storage:
     def __init__(
-        self, model: ir.Model, precision: Precision, low: Mapping[str, Shifts], is_constant: Callable[[ir.Value], bool]
+        self,
+        model: ir.Model,
+        precision: Precision,
+        low: Mapping[str, Rescaling],
+        is_constant: Callable[[ir.Value], bool],
     ) -> None:
         """`low` names the 16-bit nodes, each with the shifts that rescale it."""
         self._dtype, self._low, self._is_constant = DTYPES[precision], low, is_constant

@@ -14,12 +14,12 @@ from onnx_amp.runtimes.kernels import Content, Kernels, reads
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.stored import Spool, StoredArray
 
-Tensors = dict[ir.Value, Content]
+Contents = dict[ir.Value, Content]
 _LEAST_SEGMENT, _LEAST_WRITTEN = 128 << 20, 1 << 18  # bytes
 _DISK_TO_MEMORY = 8
 
 
-class Step(NamedTuple):
+class TapeStep(NamedTuple):
     """A node runs. An If is not run, but its branch is; its own step then only hands the branch's results on."""
 
     node: ir.Node
@@ -32,9 +32,9 @@ class Step(NamedTuple):
 
 @dataclass
 class _Segment:
-    checkpoint: Tensors
+    checkpoint: Contents
     """These tensors were alive when it began."""
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TapeStep] = field(default_factory=list)
 
 
 class Tape:
@@ -43,17 +43,17 @@ class Tape:
     def __init__(self, graph: ir.Graph, kernels: Kernels, feeds: Arrays) -> None:
         """`feeds` may also hold the results of the nodes that draw random numbers."""
         self.graph, self.kernels = graph, kernels
-        self.alive: Tensors = {value: _widened(feeds[name_of(value)]) for value in graph.inputs if value.name in feeds}
+        self.alive: Contents = {value: _widened(feeds[name_of(value)]) for value in graph.inputs if value.name in feeds}
         """These tensors have been computed, and are still to be read. A run that has ended leaves its outputs."""
         self._segments: list[_Segment] = []
         self._spool = Spool()
         self._draws = dict(feeds)
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[TapeStep]:
         return [step for segment in self._segments for step in segment.steps]
 
-    def record(self) -> Iterator[Step]:
+    def record(self) -> Iterator[TapeStep]:
         """Runs the graph, and keeps what `backwards` needs to run it again in segments.
 
         When a step is yielded, its inputs and its results are alive.
@@ -72,7 +72,7 @@ class Tape:
                 self._segments.append(_Segment(kept | new | large))
                 made, written = 0, written + _bytes_of(new[value] for value in large)
 
-    def backwards(self, needed: set[ir.Node]) -> Iterator[tuple[Step, Tensors]]:
+    def backwards(self, needed: set[ir.Node]) -> Iterator[tuple[TapeStep, Contents]]:
         """Yields the `needed` steps of the recorded run from the last to the first, each with its tensors."""
         for segment in reversed(self._segments):
             steps = list(segment.steps)
@@ -88,16 +88,16 @@ class Tape:
                 for value in step.node.outputs:
                     del tensors[value]
 
-    def operands(self, step: Step, tensors: Tensors) -> list[Content]:
+    def operands(self, step: TapeStep, tensors: Contents) -> list[Content]:
         return [self.content(value, tensors) for value in step.inputs]
 
-    def content(self, value: ir.Value | None, tensors: Tensors) -> Content:
+    def content(self, value: ir.Value | None, tensors: Contents) -> Content:
         if value is None or value in tensors:
             return tensors.get(value)  # type: ignore[arg-type]
         stored = stored_in(value)
         return None if stored is None else stored.numpy()
 
-    def results(self, step: Step, operands: list[Content]) -> Tensors:
+    def results(self, step: TapeStep, operands: list[Content]) -> Contents:
         """Runs a step. One that draws random numbers gives the same ones each time."""
         node = step.node
         if step.is_handover or op_of(node) == "Identity":
@@ -111,8 +111,8 @@ class Tape:
             results = self.kernels.run(node, operands)
         return dict(zip(node.outputs, results, strict=True))
 
-    def _run(self, graph: ir.Graph) -> Iterator[Step]:
-        steps = [Step(node, reads(node)) for node in graph if op_of(node) != "Constant"]
+    def _run(self, graph: ir.Graph) -> Iterator[TapeStep]:
+        steps = [TapeStep(node, reads(node)) for node in graph if op_of(node) != "Constant"]
         last_readers = {value: step.node for step in steps for value in (*step.inputs, *step.node.outputs)}
         for whole in steps:
             step, inner = whole, list[ir.Value]()
@@ -120,7 +120,10 @@ class Tape:
                 then, otherwise = (whole.node.attributes[name].as_graph() for name in ("then_branch", "else_branch"))
                 branch = then if self.content(whole.inputs[0], self.alive).item() else otherwise
                 yield from self._run(branch)
-                step, inner = Step(whole.node, list(branch.outputs)), [v for v in branch.outputs if v.graph is branch]
+                step, inner = (
+                    TapeStep(whole.node, list(branch.outputs)),
+                    [v for v in branch.outputs if v.graph is branch],
+                )
             self.alive |= self.results(step, self.operands(step, self.alive))
             yield step
             ended = (value for value in (*whole.inputs, *whole.node.outputs) if last_readers[value] is whole.node)

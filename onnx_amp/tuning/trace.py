@@ -76,7 +76,7 @@ def trace(reference: ir.Model, candidate: ir.Model, sample: Sample) -> list[Trac
         add_rounding(rounding)
         sizes = _element_counts(widened, values, sample)
         sizes = {name: sizes[name] for name in values if name in sizes}
-        reference_run, candidate_run = _PartedRun(widened, sizes, sample), _PartedRun(rounding, sizes, sample)
+        reference_run, candidate_run = _RunInParts(widened, sizes, sample), _RunInParts(rounding, sizes, sample)
         for names in _groups(sizes):
             expected, actual = reference_run.next(names), candidate_run.next(names)
             for name in names:
@@ -112,7 +112,7 @@ def _computed(model: ir.Model) -> Iterator[ir.Value]:
             yield value
 
 
-class _PartedRun:
+class _RunInParts:
     """One run of a model, which gives the named tensors a few at a time, and keeps those that later nodes read."""
 
     def __init__(self, model: ir.Model, names: Collection[str], sample: Sample) -> None:

@@ -17,7 +17,7 @@ from onnx_amp.text import number
 from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.findings import SearchSummary
-from onnx_amp.tuning.search import Effort, Found, OutOfTimeError, Search
+from onnx_amp.tuning.search import Effort, OutOfTimeError, Search, SearchResult
 from onnx_amp.validation.judge import Judge, only_low_sums_fail
 from onnx_amp.validation.reference import CandidateOutputs
 from onnx_amp.validation.stress import LargestInput
@@ -76,7 +76,7 @@ class Trials:
         releases = min(int(_WORK_ON_RELEASES / self._work(runs)), _MOST_RELEASES)
         return Effort(releases=releases) if releases else _WHEN_SLOW
 
-    def affordable(self, samples: Sequence[int]) -> Sequence[int]:
+    def samples_for_a_glance(self, samples: Sequence[int]) -> Sequence[int]:
         """Returns the first few samples, for a comparison that need not be fine. A few steps say little of a stream."""
         if not self._judge.reference.has_separate_samples:
             return samples
@@ -87,12 +87,12 @@ class Trials:
         graphs = self._conversion.graphs.values()
         return sum(runs * sum(graph.macs.values()) + _WORK_A_NODE * len(graph.flow.nodes) for graph in graphs)
 
-    def briefly(self, plan: Plan, samples: Sequence[int], stress: Sequence[str] = ()) -> Validation:
+    def quick_trial(self, plan: Plan, samples: Sequence[int], stress: Sequence[str] = ()) -> Validation:
         self._count += 1
         return self._run(plan, samples, stress)
 
     def trial(self, plan: Plan, settings: SearchSettings) -> Validation:
-        result = self.briefly(plan, settings.samples, settings.stress)
+        result = self.quick_trial(plan, settings.samples, settings.stress)
         return max(result, self._run(plan, settings.apart), key=lambda each: each.excess) if settings.apart else result
 
     def _run(self, plan: Plan, samples: Sequence[int], stress: Sequence[str] = ()) -> Validation:
@@ -112,7 +112,7 @@ class Trials:
         plan: Callable[[Nodes], Plan],
         settings: SearchSettings,
         known: Mapping[Nodes, Validation],
-    ) -> Found:
+    ) -> SearchResult:
         with progress.task(f"Searching for {sought}", search.effort.runs) as advance:
 
             def judge(kept: Nodes) -> Validation:
@@ -144,7 +144,7 @@ class Trials:
         """The trials leave out FP16 accumulators. If those tip it over, the FP16 products ask for FP32 ones."""
         settings = settings.for_the_verdict_on(plan)
         # The held-out samples are the likeliest to fail, and the verdict keeps their outputs.
-        if settings.held_out and not (unseen := self.briefly(plan, settings.held_out)).passed:
+        if settings.held_out and not (unseen := self.quick_trial(plan, settings.held_out)).passed:
             return plan, unseen
         validation = self.validate(plan, settings)
         decisions = {name: plan.nodes[name] for name in self._conversion.open_accumulators(plan)}
@@ -168,7 +168,7 @@ class Trials:
     def _outputs_of(self, plan: Plan) -> CandidateOutputs:
         """The verdict is mostly on the last plan that passed a trial, and need not run those samples again."""
         for earlier, outputs in self._last, self._last_passing:
-            if earlier and _at_best(earlier) == _at_best(plan):
+            if earlier and _with_best_case_sums(earlier) == _with_best_case_sums(plan):
                 # A copy shares the best case's outputs, and starts anew on those with FP16 accumulators.
                 self._last = plan, outputs if earlier == plan else replace(outputs)
                 return self._last[1]
@@ -181,7 +181,7 @@ def largest_inputs(judge: Judge) -> list[str]:
     return [each.name for each in judge.reference.stress if isinstance(each, LargestInput)]
 
 
-def _at_best(plan: Plan) -> dict[str, Decision]:
+def _with_best_case_sums(plan: Plan) -> dict[str, Decision]:
     """The emulator's best case sums in FP32 anyway. Only a Gemm, which then adds its bias apart, would differ."""
     return {
         name: replace(each, fp32_accumulator=False) if each.fp32_accumulator and each.op != "Gemm" else each

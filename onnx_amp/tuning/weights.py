@@ -46,7 +46,7 @@ class WeightSearch(StepDown):
         self._scheme = scheme
         found, self._fp16 = layers_that_ran(conversion, self._reference, plan, scheme)
         self._layers = {qualified(graph, name_of(each.node)): each for graph, own in found.items() for each in own}
-        self._groups = WeightGroups({name: _identity(layer) for name, layer in self._layers.items()})
+        self._groups = WeightGroups({name: _weights_digest(layer) for name, layer in self._layers.items()})
         self._leaders = self._groups.leaders
         self._fixed = {leader for name, leader in self._leaders.items() if plan.nodes[name].rule is Rule.OVERRIDE}
         self._verdict_settings = SearchSettings(range(len(self._reference.samples)), [], [])
@@ -71,9 +71,9 @@ class WeightSearch(StepDown):
 
     def run(self, floor: float, effort: Effort | None = None) -> tuple[Plan, Validation, Quantising]:
         """`floor` is the drift of the FP16 plan."""
-        hard, costs = largest_inputs(self._judge), self._costs()
+        stress, costs = largest_inputs(self._judge), self._costs()
         unseen = self._verdict_settings.held_out or self._verdict_settings.samples
-        self._settings = SearchSettings(unseen[:MOST_SEARCHED], [], hard)
+        self._settings = SearchSettings(unseen[:MOST_SEARCHED], [], stress)
         kept, result = Nodes(), self._trials.trial(self._plan(Nodes()), self._settings)
         search = self._new_search(costs, result, floor, effort or self._trials.effort)
         # The next width usually passes. With a run on either side of the budget, the search aims between them.
@@ -86,10 +86,10 @@ class WeightSearch(StepDown):
             plan, result = self._trials.validate_quantised(self._plan(kept), self._verdict_settings)
             if result.passed or not (rounds_left and is_met):
                 break
-            hard += [each.name for each in failed_stress(result)]
+            stress += [each.name for each in failed_stress(result)]
             if not only_stress_fails(result):
                 everything = range(len(self._reference.samples))
-                self._settings = SearchSettings(everything, [], hard, self._verdict_settings.held_out)
+                self._settings = SearchSettings(everything, [], stress, self._verdict_settings.held_out)
         for safer in kept | wider, Nodes(costs):
             if not result.passed and kept != safer:
                 kept = safer
@@ -157,7 +157,7 @@ class WeightSearch(StepDown):
         ]
 
 
-def _identity(layer: Layer) -> object:
+def _weights_digest(layer: Layer) -> object:
     """Layers hold the same weights, in any graph and any layout, only if every byte says so."""
     return layer.inputs, hashlib.sha256(np.ascontiguousarray(layer.equalised()).data).digest()
 

@@ -214,14 +214,14 @@ def test_a_miss_that_is_not_about_drift_does_not_end_in_all_fp32():
 
 def test_the_searches_of_one_conversion_share_one_time_limit(monkeypatch):
     """Here each trial takes a second, and the search for FP32 nodes uses the only one."""
-    now, briefly = [0.0], trials.Trials.briefly
+    now, quick_trial = [0.0], trials.Trials.quick_trial
 
     def slowly(*arguments):
         now[0] += 1
-        return briefly(*arguments)
+        return quick_trial(*arguments)
 
     monkeypatch.setattr(trials.time, "monotonic", lambda: now[0])
-    monkeypatch.setattr(trials.Trials, "briefly", slowly)
+    monkeypatch.setattr(trials.Trials, "quick_trial", slowly)
     with pytest.warns(OnnxAmpWarning, match="No matrix product or convolution is 8-bit"):
         report = onnx_amp.convert(amplified(), data=samples(6), precision="int8", max_drift=5e-3, time_limit=1).report
     assert report.search.trials == 1

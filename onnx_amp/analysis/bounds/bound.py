@@ -146,17 +146,17 @@ def exactly(value: ArrayLike) -> Bound:
     return between(value, value)
 
 
-def within(magnitude: ArrayLike) -> Bound:
+def plus_or_minus(magnitude: ArrayLike) -> Bound:
     return between(np.negative(magnitude), magnitude)
 
 
-UNKNOWN = replace(within(math.inf), is_rounded=True)
+UNKNOWN = replace(plus_or_minus(math.inf), is_rounded=True)
 ZERO = replace(exactly(0.0), is_rounded=True)
 FRACTION = replace(between(0.0, 1.0), is_rounded=True)
 
 
 def in_ball(axis: int, order: int, radius: float) -> Bound:
-    return replace(within(radius), ball=Ball(axis, order, np.asarray(radius, np.float64), ZERO))
+    return replace(plus_or_minus(radius), ball=Ball(axis, order, np.asarray(radius, np.float64), ZERO))
 
 
 def hull(*bounds: Bound) -> Bound:
@@ -235,7 +235,7 @@ def times(first: ArrayLike, second: ArrayLike) -> Floats:
     return np.where(np.isnan(result), 0.0, result)
 
 
-def through(bound: Bound, function: Callable[[Floats], Floats], *turns: float) -> Bound:
+def image_under(bound: Bound, function: Callable[[Floats], Floats], *turns: float) -> Bound:
     """Returns the bound after a function that only rises or only falls, apart from a turn at each of `turns`."""
     points = [bound.low, bound.high, *(np.clip(turn, bound.low, bound.high) for turn in turns)]
     values = [function(point) for point in points]
@@ -262,7 +262,7 @@ def rounded(bound: Bound, precision: Precision, row_length: float = math.inf) ->
         elements = LONGEST_ROW if math.isinf(row_length) else row_length
         ball = ball._replace(gain=np.asarray(most * (1 + share) + min(most, elements * smallest)))
     elif ball:
-        offset = add(ball.offset, within(share * ball.offset.magnitude + smallest))
+        offset = add(ball.offset, plus_or_minus(share * ball.offset.magnitude + smallest))
         ball = ball._replace(gain=ball.gain * (1 + share), offset=offset)
     finite = bound.finite and rounded(bound.finite, precision)
     # Whatever is subnormal may become zero, or the next number up. Past the largest FP32 number lies infinity.

@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_amp.analysis.bounds.bound import LONGEST_ROW, Bound, rounded
-from onnx_amp.analysis.bounds.known import Known
+from onnx_amp.analysis.bounds.known import KnownBounds
 from onnx_amp.analysis.sizes import Dynamic, Size, SymbolicShape, at_most
 from onnx_amp.graph.dtypes import is_float
 from onnx_amp.options.choices import Precision
@@ -16,7 +16,7 @@ from onnx_amp.options.choices import Precision
 class Call:
     """Gives the bounds of the operands, and takes note of what can go wrong on the way to the result."""
 
-    def __init__(self, node: ir.Node, known: Known) -> None:
+    def __init__(self, node: ir.Node, known: KnownBounds) -> None:
         self.node, self.known = node, known
         self.op = known.flow.op[node]
         self.precision = known.precision(node)

@@ -22,14 +22,14 @@ from onnx_amp.analysis.bounds.bound import (
     error_share,
     exactly,
     hull,
+    image_under,
     multiply,
     negate,
+    plus_or_minus,
     summing_error,
-    through,
-    within,
 )
 from onnx_amp.analysis.bounds.call import BoundRule, Call
-from onnx_amp.analysis.bounds.lengths import normalised
+from onnx_amp.analysis.bounds.lengths import normalised_bound
 from onnx_amp.analysis.sizes import at_most
 from onnx_amp.graph.constants import fill_of
 from onnx_amp.graph.dtypes import LOW_DTYPES, is_float, tensor_dtype
@@ -52,20 +52,20 @@ def _sum(call: Call) -> Bound:
     magnitude = reduce(np.add, (term.magnitude for term in terms))
     error = magnitude * summing_error(16 * len(terms), call.precision)
     call.sums_up_to(float(np.max(magnitude + error)))
-    total = add(reduce(add, terms), within(error))
+    total = add(reduce(add, terms), plus_or_minus(error))
     total = clipped(total, 0) if all(term.ends[0] >= 0 for term in terms) else total
     return multiply(total, exactly(1 / len(terms))) if call.op == "Mean" else total
 
 
 def _mul(call: Call) -> Bound:
     if call.value(0) is call.value(1):
-        return through(call.operand(0), np.square, 0)
-    return normalised(call) or multiply(*call.operands())
+        return image_under(call.operand(0), np.square, 0)
+    return normalised_bound(call) or multiply(*call.operands())
 
 
 def _div(call: Call) -> Bound:
     inverse = _inverse(call, call.operand(1))
-    return normalised(call) or multiply(call.broadcast(0), inverse)
+    return normalised_bound(call) or multiply(call.broadcast(0), inverse)
 
 
 def _inverse(call: Call, bound: Bound) -> Bound:
@@ -77,30 +77,30 @@ def _inverse(call: Call, bound: Bound) -> Bound:
 def _pow(call: Call) -> Bound:
     base, (least, most) = call.operand(0), call.known.of(call.value(1)).ends
     if least == most and least.is_integer() and abs(least) <= 256:  # which every type holds exactly
-        powers = through(base, lambda x: x ** abs(least), 0)
+        powers = image_under(base, lambda x: x ** abs(least), 0)
         result = powers if least >= 0 else _inverse(call, powers)
     else:
         least, most = call.operand(1).ends
         call.is_undefined = base.ends[0] < 0 or (base.ends[0] == 0 and least < 0)
         if call.is_undefined:
             return UNKNOWN
-        result = hull(through(base, lambda x: x**least), through(base, lambda x: x**most))
+        result = hull(image_under(base, lambda x: x**least), image_under(base, lambda x: x**most))
     call.is_undefined |= base.peak < math.inf and result.peak > Precision.FP32.largest
-    return _roughly(call, result)
+    return _with_exp_error(call, result)
 
 
 def _exp(call: Call) -> Bound:
-    result = _roughly(call, through(call.operand(0), np.exp))
+    result = _with_exp_error(call, image_under(call.operand(0), np.exp))
     call.is_undefined = result.peak > Precision.FP32.largest
     return result
 
 
 def _arc(call: Call) -> Bound:
     call.is_undefined = call.operand(0).peak > 1
-    return add(within(math.pi), _approximation(call))
+    return add(plus_or_minus(math.pi), _approximation_error(call))
 
 
-def _roughly(call: Call, bound: Bound) -> Bound:
+def _with_exp_error(call: Call, bound: Bound) -> Bound:
     """A kernel's exponential errs in proportion to its exponent."""
     share = 16 * error_share(call.precision)
     return multiply(bound, between(1 - share, 1 + share))
@@ -108,48 +108,48 @@ def _roughly(call: Call, bound: Bound) -> Bound:
 
 def _sqrt(call: Call) -> Bound:
     call.is_undefined = call.operand(0).ends[0] < 0
-    return through(call.operand(0), lambda x: np.sqrt(np.maximum(x, 0)))
+    return image_under(call.operand(0), lambda x: np.sqrt(np.maximum(x, 0)))
 
 
 def _log(call: Call) -> Bound:
     call.is_undefined = call.operand(0).ends[0] <= 0
-    return add(through(call.operand(0), lambda x: np.log(np.maximum(x, 0))), _approximation(call))
+    return add(image_under(call.operand(0), lambda x: np.log(np.maximum(x, 0))), _approximation_error(call))
 
 
-def _approximation(call: Call) -> Bound:
-    return within(max(error_share(call.precision), _FP32_APPROXIMATION))
+def _approximation_error(call: Call) -> Bound:
+    return plus_or_minus(max(error_share(call.precision), _FP32_APPROXIMATION))
 
 
 def _rising(function: Callable[[Floats], Floats]) -> BoundRule:
     """Returns the rule for a rising function that kernels approximate."""
-    return lambda call: add(through(call.operand(0), function), _approximation(call))
+    return lambda call: add(image_under(call.operand(0), function), _approximation_error(call))
 
 
 def _softplus(call: Call) -> Bound:
     """A kernel may compute log(1 + exp(x)) as it is written."""
-    call.sums_up_to(1 + _roughly(call, through(call.operand(0), np.exp)).peak)
-    return add(through(call.operand(0), lambda x: np.logaddexp(x, 0)), _approximation(call))
+    call.sums_up_to(1 + _with_exp_error(call, image_under(call.operand(0), np.exp)).peak)
+    return add(image_under(call.operand(0), lambda x: np.logaddexp(x, 0)), _approximation_error(call))
 
 
 def _erf(call: Call) -> Bound:
     """NumPy has no erf. It lies between tanh(x) and tanh(2x)."""
-    both = hull(through(call.operand(0), np.tanh), through(call.operand(0), lambda x: np.tanh(2 * x)))
-    return add(both, _approximation(call))
+    both = hull(image_under(call.operand(0), np.tanh), image_under(call.operand(0), lambda x: np.tanh(2 * x)))
+    return add(both, _approximation_error(call))
 
 
 def _gated(call: Call) -> Bound:
     """Bounds x * gate(x). A gate's error is multiplied by x, however far below zero that is."""
-    x, error = call.operand(0), _approximation(call).peak
+    x, error = call.operand(0), _approximation_error(call).peak
     if call.setting("alpha", 1.0) != 1:
         return multiply(x.box, between(-error, 1 + error))
     exact = between(np.where(x.low < 0, _DEEPEST_DIP, 0), np.maximum(x.high, 0))
-    return add(exact, within(x.magnitude * error))
+    return add(exact, plus_or_minus(x.magnitude * error))
 
 
 def _leaky(call: Call) -> Bound:
     x = call.operand(0)
     slope = call.operand(1).box if call.op == "PRelu" else exactly(call.setting("alpha", 0.01))
-    return _roughly(call, add(_larger(x, ZERO), multiply(_smaller(x, ZERO), slope)))
+    return _with_exp_error(call, add(_larger(x, ZERO), multiply(_smaller(x, ZERO), slope)))
 
 
 def _exponential_unit(call: Call) -> Bound:
@@ -157,8 +157,8 @@ def _exponential_unit(call: Call) -> Bound:
     gamma = call.setting("gamma", 1.0508 if call.op == "Selu" else 1.0)
     if alpha <= 0 or gamma <= 0:
         return UNKNOWN
-    highest = gamma * np.maximum(call.operand(0).high, 0) + _approximation(call).peak
-    return _roughly(call, between(-alpha * gamma, highest))
+    highest = gamma * np.maximum(call.operand(0).high, 0) + _approximation_error(call).peak
+    return _with_exp_error(call, between(-alpha * gamma, highest))
 
 
 def _picked(choose: np.ufunc, first: Bound, second: Bound) -> Bound:
@@ -207,7 +207,7 @@ def _dequantise(call: Call) -> Bound:
     codes, zero = call.operand(0).merged(), call.operand(2, ZERO).merged()
     steps = add(codes, negate(zero))
     call.sums_up_to(steps.peak)  # they take the scale's type before they are multiplied by it
-    return _roughly(call, multiply(steps, call.operand(1).merged()))
+    return _with_exp_error(call, multiply(steps, call.operand(1).merged()))
 
 
 def _shape(call: Call) -> Bound:
@@ -220,34 +220,36 @@ def _shape(call: Call) -> Bound:
 
 def _range(call: Call) -> Bound:
     ends = hull(call.operand(0), call.operand(1)).merged()
-    return add(ends, within(ends.peak)) if is_float(call.node.outputs[0]) else ends  # floats are summed step by step
+    return (
+        add(ends, plus_or_minus(ends.peak)) if is_float(call.node.outputs[0]) else ends
+    )  # floats are summed step by step
 
 
 def _rotary(call: Call) -> Bound:
     """Each element becomes a sum of two: one times a cosine, the other times a sine."""
     rotated = call.operand(0).peak * (call.operand(1).peak + call.operand(2).peak)
-    return _roughly(call, within(max(rotated, call.operand(0).peak)))
+    return _with_exp_error(call, plus_or_minus(max(rotated, call.operand(0).peak)))
 
 
 RULES: dict[str, BoundRule] = {
     **dict.fromkeys(ops("Acos Asin"), _arc),
     **dict.fromkeys(ops("Cast CastLike"), _cast),
     **dict.fromkeys(ops("Celu Elu Selu"), _exponential_unit),
-    **dict.fromkeys(ops("Cos Sin Softsign"), lambda call: add(within(1), _approximation(call))),
+    **dict.fromkeys(ops("Cos Sin Softsign"), lambda call: add(plus_or_minus(1), _approximation_error(call))),
     **dict.fromkeys(ops("Gelu HardSwish Mish Swish com.microsoft.Gelu"), _gated),
     **dict.fromkeys(ops("LeakyRelu PRelu"), _leaky),
     **dict.fromkeys(ops("Mean Sum"), _sum),
-    "Abs": lambda call: through(call.operand(0), np.abs, 0),
+    "Abs": lambda call: image_under(call.operand(0), np.abs, 0),
     "Add": _add,
     "Atan": _rising(np.arctan),
-    "Ceil": lambda call: through(call.operand(0), np.ceil),
+    "Ceil": lambda call: image_under(call.operand(0), np.ceil),
     "Clip": _clip,
     "ConstantOfShape": lambda call: exactly(fill_of(call.node).numpy().astype(np.float64).item()),
     "DequantizeLinear": _dequantise,
     "Div": _div,
     "Erf": _erf,
     "Exp": _exp,
-    "Floor": lambda call: through(call.operand(0), np.floor),
+    "Floor": lambda call: image_under(call.operand(0), np.floor),
     "HardSigmoid": lambda call: FRACTION,
     "Hardmax": lambda call: FRACTION,
     "Log": _log,
@@ -260,10 +262,10 @@ RULES: dict[str, BoundRule] = {
     "Reciprocal": lambda call: _inverse(call, call.operand(0)),
     "Relu": lambda call: _NOT_NEGATIVE if (x := call.operand(0)) is UNKNOWN else _larger(x, ZERO),
     "RotaryEmbedding": _rotary,
-    "Round": lambda call: through(call.operand(0), np.rint),
+    "Round": lambda call: image_under(call.operand(0), np.rint),
     "Shape": _shape,
     "Sigmoid": _rising(lambda x: (1 + np.tanh(x / 2)) / 2),
-    "Sign": lambda call: within(1),
+    "Sign": lambda call: plus_or_minus(1),
     "Softplus": _softplus,
     "Sqrt": _sqrt,
     "Sub": lambda call: add(call.broadcast(0), negate(call.broadcast(1))),

@@ -16,7 +16,7 @@ from onnx_amp.analysis.bounds.bound import (
     between,
     compact,
     exactly,
-    within,
+    plus_or_minus,
 )
 from onnx_amp.analysis.dataflow import Dataflow
 from onnx_amp.analysis.sizes import Size
@@ -27,7 +27,7 @@ from onnx_amp.options.choices import Precision
 _LARGEST_READ = 4 * MOST_ELEMENTS  # of a larger constant, only the ends are taken
 
 
-class Known:
+class KnownBounds:
     def __init__(
         self, flow: Dataflow, precision: Callable[[ir.Node], Precision], fed: Mapping[ir.Value, Bound]
     ) -> None:
@@ -43,7 +43,7 @@ class Known:
 
     def of(self, value: ir.Value) -> Bound:
         if (bound := self.found.get(value)) is None:
-            bound = self.found[value] = self.fed.get(value) or self._given(value)
+            bound = self.found[value] = self.fed.get(value) or self._bound_of_constant_or_type(value)
         return bound
 
     def stored(self, value: ir.Value) -> ir.TensorProtocol | None:
@@ -58,20 +58,20 @@ class Known:
     def extent(self, value: ir.Value, tensor: ir.TensorProtocol) -> Extent:
         return self.flow.constants.get(value) or measure([tensor])[0]
 
-    def _given(self, value: ir.Value) -> Bound:
+    def _bound_of_constant_or_type(self, value: ir.Value) -> Bound:
         tensor, dtype = self.stored(value), tensor_dtype(value)
         if tensor is None and dtype in LOW_DTYPES and dtype and value in self.flow.model.graph.inputs:
-            return replace(within(PRECISIONS[dtype].largest), is_rounded=True)
+            return replace(plus_or_minus(PRECISIONS[dtype].largest), is_rounded=True)
         if tensor is not None and not tensor.size:
             return ZERO
         if tensor is None or dtype is None or not (dtype.is_integer() or is_wide_float(value)):
-            return whole_type(dtype)
+            return range_of_type(dtype)
         if tensor.size <= _LARGEST_READ:
             numbers = tensor.numpy().astype(np.float64)
             bound, is_mask = compact(exactly(numbers)), np.isneginf(numbers)
             return replace(bound, finite=compact(exactly(np.where(is_mask, 0, numbers)))) if is_mask.any() else bound
         if dtype.is_integer():
-            return whole_type(dtype)
+            return range_of_type(dtype)
         extent = self.extent(value, tensor)
         return between(extent.low, extent.high) if extent.is_finite else UNKNOWN
 
@@ -81,7 +81,7 @@ def is_wide_float(value: ir.Value) -> bool:
 
 
 @cache
-def whole_type(dtype: ir.DataType | None) -> Bound:
+def range_of_type(dtype: ir.DataType | None) -> Bound:
     if dtype is ir.DataType.BOOL:
         return FRACTION
     return between(float(dtype.min), float(dtype.max)) if dtype and dtype.is_integer() else UNKNOWN

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnx_amp.analysis.bounds.bound import Bound, add, clipped, in_ball, summing_error, within
+from onnx_amp.analysis.bounds.bound import Bound, add, clipped, in_ball, plus_or_minus, summing_error
 from onnx_amp.analysis.bounds.call import Call
-from onnx_amp.analysis.bounds.known import Known
+from onnx_amp.analysis.bounds.known import KnownBounds
 from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.ops import CAST_OPS
 from onnx_amp.graph.walk import copied_from
@@ -42,12 +42,12 @@ class _Length(NamedTuple):
         return self._replace(factor=self.factor * (least if self.power > 0 else most) ** (1 / self.power))
 
 
-def normalised(call: Call) -> Bound | None:
+def normalised_bound(call: Call) -> Bound | None:
     """Returns the bound of a Div or a Mul that divides a tensor by its own length, or None if it does not."""
     if call.precision is not Precision.FP32 or len(call.known.flow.variables(call.node)) < 2:
         return None
     for top, bottom, power in [(0, 1, 1)] if call.op == "Div" else [(0, 1, -1), (1, 0, -1)]:
-        search = _Search(call.known)
+        search = _LengthSearch(call.known)
         search.x = search.uncast(call.value(top))
         length = search.length_in(call.value(bottom), _LONGEST_CHAIN)
         low, high = call.operand(bottom).ends
@@ -62,17 +62,17 @@ def _quotient(call: Call, top: int, length: _Length, floor_if_rounded: float | N
     error = _ERROR_OF_THE_STEPS + (2 * Precision.BF16.step if floor_if_rounded else 0)
     radius = (1 + error) / length.factor
     whole = [axis for axis in length.axes if call.size(top, axis) and call.size(top, axis) == call.result_size(axis)]
-    bound = in_ball(max(whole), length.order, radius) if whole else within(radius)
+    bound = in_ball(max(whole), length.order, radius) if whole else plus_or_minus(radius)
     if floor_if_rounded:
-        bound = add(bound, within(2 * Precision.FP16.smallest_normal / floor_if_rounded))
+        bound = add(bound, plus_or_minus(2 * Precision.FP16.smallest_normal / floor_if_rounded))
     return clipped(bound, 0) if call.operand(top).ends[0] >= 0 else bound
 
 
 @dataclass
-class _Search:
+class _LengthSearch:
     """Goes back from the divisor to x."""
 
-    known: Known
+    known: KnownBounds
     x: ir.Value | None = None
     passed_a_rounding: bool = False
 

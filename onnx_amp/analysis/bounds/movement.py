@@ -30,8 +30,8 @@ def _reshape(call: Call) -> Bound:
         return x.merged()
     if old == new:
         return x
-    before = _shared(old, new)
-    after = _shared(old[before:][::-1], new[before:][::-1])
+    before = _common_prefix_length(old, new)
+    after = _common_prefix_length(old[before:][::-1], new[before:][::-1])
 
     def move(array: Floats, how: Any) -> Floats:
         if array.size == 1:
@@ -53,7 +53,7 @@ def _reshape(call: Call) -> Bound:
     return x.rearranged(move, axis)
 
 
-def _shared(old: SymbolicShape, new: SymbolicShape) -> int:
+def _common_prefix_length(old: SymbolicShape, new: SymbolicShape) -> int:
     """Returns how many sizes they start with in common."""
     return next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
 

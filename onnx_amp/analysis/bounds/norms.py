@@ -17,13 +17,13 @@ from onnx_amp.analysis.bounds.bound import (
     clipped,
     error_share,
     exactly,
+    image_under,
     in_ball,
     multiply,
     negate,
+    plus_or_minus,
     rounded,
     summing_error,
-    through,
-    within,
 )
 from onnx_amp.analysis.bounds.call import BoundRule, Call
 from onnx_amp.graph.composite import FIRST_GROUP_NORM_WITH_STASH
@@ -43,7 +43,7 @@ def _standardised(call: Call, count: float, axis: int | None = None) -> Bound:
         return UNKNOWN
     if math.isinf(radius := math.sqrt(count) * _KERNEL_ERROR):
         return UNKNOWN
-    return in_ball(axis, 2, radius) if axis else within(radius)
+    return in_ball(axis, 2, radius) if axis else plus_or_minus(radius)
 
 
 def _affine(call: Call, x: Bound, gain: Bound, bias: Bound) -> Bound:
@@ -88,9 +88,9 @@ def _batch_norm(call: Call) -> Bound:
     call.is_undefined = variance.ends[0] <= 0
     if x is UNKNOWN or call.is_undefined:
         return UNKNOWN
-    gain = rounded(multiply(gain, through(variance, lambda v: v**-0.5)), call.precision)
+    gain = rounded(multiply(gain, image_under(variance, lambda v: v**-0.5)), call.precision)
     shift = multiply(mean, gain)
-    error = within((shift.magnitude + bias.magnitude) * 2 * error_share(call.precision))
+    error = plus_or_minus((shift.magnitude + bias.magnitude) * 2 * error_share(call.precision))
     call.sums_up_to(max(gain.peak, shift.peak + bias.peak, x.peak + mean.peak))
     return _affine(call, x, gain, add(add(bias, negate(shift)), error))
 

@@ -25,13 +25,13 @@ from onnx_amp.analysis.bounds.bound import (
     exactly,
     hull,
     multiply,
+    plus_or_minus,
     summing_error,
     times,
     with_rank,
-    within,
 )
 from onnx_amp.analysis.bounds.call import BoundRule, Call
-from onnx_amp.analysis.bounds.weights import Weights, stored_weights, weighted_sums
+from onnx_amp.analysis.bounds.weights import StoredWeights, stored_weights, weighted_sums
 from onnx_amp.analysis.sizes import Size, at_most
 from onnx_amp.graph.ops import RECURRENT_OPS, ops
 from onnx_amp.graph.products import Product
@@ -66,7 +66,7 @@ def holds_probabilities(bound: Bound) -> bool:
     return bound.ball is not None and bound.ball.order == 1
 
 
-def _finished(call: Call, total: _Sum | None, bias: Bound = ZERO, alpha: float = 1.0) -> Bound:
+def _product_bound(call: Call, total: _Sum | None, bias: Bound = ZERO, alpha: float = 1.0) -> Bound:
     """Bounds `alpha * total + bias`, with the errors of its operands and of its accumulator."""
     if total is None or bias is UNKNOWN:
         call.sums_up_to(math.inf)
@@ -76,10 +76,10 @@ def _finished(call: Call, total: _Sum | None, bias: Bound = ZERO, alpha: float =
     error = magnitude * share + _underflow(call, float(magnitude.max()))
     call.sums_up_to(float((magnitude + error).max()))
     scaled = total.bound if alpha == 1 else multiply(total.bound, exactly(alpha))
-    return add(scaled, add(bias, within(error)))
+    return add(scaled, add(bias, plus_or_minus(error)))
 
 
-def _by_weights(call: Call, x: Bound, weights: Weights, *, rows_are_inputs: bool, groups: int = 1) -> _Sum | None:
+def _by_weights(call: Call, x: Bound, weights: StoredWeights, *, rows_are_inputs: bool, groups: int = 1) -> _Sum | None:
     """`x` has an entry for each channel, or one for all. A convolution reads each channel at several taps."""
     if not x.peak <= Precision.FP32.largest:
         return None
@@ -97,14 +97,14 @@ def _by_weights(call: Call, x: Bound, weights: Weights, *, rows_are_inputs: bool
         sum_of_inputs = np.abs(vectors[0, :2]).sum() + math.sqrt(terms) * np.linalg.norm(vectors[0, 2])
         coarse = np.asarray((weights.peak + lost) * sum_of_inputs)
         if coarse < call.precision.largest / 4:
-            return _Sum(within(coarse), coarse, terms)
+            return _Sum(plus_or_minus(coarse), coarse, terms)
     head = _head_size(call, shape[rows_are_inputs]) if ball and call.op in ("Gemm", "MatMul") else None
     sums = weighted_sums(weights, vectors, rows_are_inputs=rows_are_inputs, head=head)
     magnitude = sums.offset + sums.radius + sums.length
     error = magnitude * _OWN_ERROR + lost * total
     offset = between(sums.centre - sums.radius - error, sums.centre + sums.radius + error)
     heads = Ball(-1, 2, sums.head_gains.repeat(head), offset, head) if head and sums.head_gains is not None else None
-    return _Sum(replace(add(offset, within(sums.length)), ball=heads), magnitude + error, terms)
+    return _Sum(replace(add(offset, plus_or_minus(sums.length)), ball=heads), magnitude + error, terms)
 
 
 def _head_size(call: Call, channels: int) -> int | None:
@@ -149,7 +149,7 @@ def _contracted(call: Call, first: str, second: str, result: str) -> _Sum | None
             magnitude = np.fmin(magnitude, np.einsum(equation, *lengths))
     magnitude = np.fmin(magnitude, np.inf)
     is_positive = all(bound.ends[0] >= 0 for bound, _ in operands)
-    return _Sum(between(0, magnitude) if is_positive else within(magnitude), magnitude, terms)
+    return _Sum(between(0, magnitude) if is_positive else plus_or_minus(magnitude), magnitude, terms)
 
 
 def _common_size(call: Call, letter: str, *operands: str) -> Size | None:
@@ -184,23 +184,25 @@ def _row_length(bound: Bound, axis: int, order: float, size: float, lost: float)
 def _matmul(call: Call) -> Bound:
     x = call.operand(0)
     if math.isinf(x.peak):
-        return _finished(call, None)
+        return _product_bound(call, None)
     if (weights := stored_weights(call.known, Product(call.node))) and len(weights.tensor.shape) == 2:
-        return _finished(call, _by_weights(call, x.by_channel(-1), weights, rows_are_inputs=not weights.is_transposed))
+        return _product_bound(
+            call, _by_weights(call, x.by_channel(-1), weights, rows_are_inputs=not weights.is_transposed)
+        )
     ranks = [len(call.shape(index) or ()) for index in (0, 1)]
     if not all(ranks) or max(ranks) > 20:
-        return _finished(call, None)
+        return _product_bound(call, None)
     batch = ascii_letters[3 : 1 + max(ranks)]
     first, second = (
         batch[len(batch) + 2 - rank :] + own if rank > 1 else "c" for rank, own in zip(ranks, ("ac", "cb"), strict=True)
     )
-    return _finished(call, _contracted(call, first, second, batch + "a" * (ranks[0] > 1) + "b" * (ranks[1] > 1)))
+    return _product_bound(call, _contracted(call, first, second, batch + "a" * (ranks[0] > 1) + "b" * (ranks[1] > 1)))
 
 
 def _gemm(call: Call) -> Bound:
     x, product = call.operand(0), Product(call.node)
     if math.isinf(x.peak):
-        return _finished(call, None)
+        return _product_bound(call, None)
     [(across, down)] = product.summed_axes
     if weights := stored_weights(call.known, product):
         rows_are_inputs = (down == -2) != weights.is_transposed
@@ -208,15 +210,15 @@ def _gemm(call: Call) -> Bound:
     else:
         total = _contracted(call, "ac" if across == -1 else "ca", "cb" if down == -2 else "bc", "ab")
     bias = multiply(call.operand(2, ZERO).box, exactly(product.beta))
-    return _finished(call, total, bias, product.alpha)
+    return _product_bound(call, total, bias, product.alpha)
 
 
 def _einsum(call: Call) -> Bound:
     ranks = [len(shape) for index in range(len(call.node.inputs)) if (shape := call.shape(index)) is not None]
     if len(ranks) != 2 or (letters := Product(call.node).letters(ranks)) is None:
-        return _finished(call, None)
+        return _product_bound(call, None)
     if any(len(set(term)) < len(term) for term in letters):  # a diagonal
-        return _finished(call, None)
+        return _product_bound(call, None)
     first, second, result = letters
     for index, (own, other) in enumerate([(first, second), (second, first)]):
         # A kernel may sum an operand first, along the axes that the other lacks or is broadcast along.
@@ -228,13 +230,13 @@ def _einsum(call: Call) -> Bound:
         if alone:
             count = math.prod(at_most(call.size(index, axis)) for axis in alone)
             call.sums_up_to(call.operand(index).peak * count * (1 + summing_error(count, call.precision)))
-    return _finished(call, _contracted(call, first, second, result))
+    return _product_bound(call, _contracted(call, first, second, result))
 
 
 def _convolution(call: Call) -> Bound:
     x, kernel = call.operand(0), call.shape(1)
     if math.isinf(x.peak) or kernel is None:
-        return _finished(call, None)
+        return _product_bound(call, None)
     space, groups = len(kernel) - 2, Product(call.node).groups
     x, weights = x.by_channel(-1 - space), stored_weights(call.known, Product(call.node))
     if call.op == "ConvTranspose" or call.is_padded:
@@ -246,8 +248,8 @@ def _convolution(call: Call) -> Bound:
     else:
         terms = math.prod(map(at_most, (*kernel[2:], kernel[call.op == "Conv"])))
         first, second = (peak + _underflow(call, peak) for peak in (x.peak, call.operand(1).peak))
-        total = _Sum(within(first * second * terms), np.fmin(first * second * terms, np.inf), terms)
-    return _finished(call, total, call.operand(2, ZERO).box).along_channels(space)
+        total = _Sum(plus_or_minus(first * second * terms), np.fmin(first * second * terms, np.inf), terms)
+    return _product_bound(call, total, call.operand(2, ZERO).box).along_channels(space)
 
 
 def _over_taps(total: _Sum | None, kernel: Sequence[int], groups: int) -> _Sum | None:
@@ -265,7 +267,7 @@ def _over_taps(total: _Sum | None, kernel: Sequence[int], groups: int) -> _Sum |
 def _attention(call: Call) -> Bound:
     """The result is a mean of the values. A past or a mask in 16 bits is not looked into."""
     if any(map(call.has, (4, 5))):
-        return _finished(call, None)
+        return _product_bound(call, None)
     queries, keys, values = (call.operand(index) for index in range(3))
     # A kernel may scale the queries, the keys or their product, and may divide that by a cap before the Tanh.
     gain = max(abs(call.setting("scale", 1.0)), 1) / min(abs(call.setting("softcap", 0.0)) or 1, 1)
@@ -275,7 +277,7 @@ def _attention(call: Call) -> Bound:
     if call.precision is Precision.FP16:  # its Softmax sums up to 1 for each key
         call.sums_up_to(call.row_length([-2], LONGEST_FP16_ROW, 1))
     mean = np.asarray(2 * (1 + error_share(call.precision)) * values.peak)
-    return _finished(call, _Sum(within(mean), mean, at_most(call.size(2, -2))))
+    return _product_bound(call, _Sum(plus_or_minus(mean), mean, at_most(call.size(2, -2))))
 
 
 def _recurrent(call: Call) -> list[Bound]:
@@ -283,7 +285,7 @@ def _recurrent(call: Call) -> list[Bound]:
     call.sums_up_to(math.inf)
     if call.setting("activations") is not None:
         return [UNKNOWN]
-    state = within(2 * max(1.0, call.operand(5, ZERO).peak))
+    state = plus_or_minus(2 * max(1.0, call.operand(5, ZERO).peak))
     return [state, state] if call.op != "GRU" or call.precision is Precision.FP32 else [UNKNOWN]
 
 

@@ -16,11 +16,11 @@ from onnx_amp.analysis.bounds.bound import (
     clipped,
     exactly,
     hull,
+    image_under,
     multiply,
+    plus_or_minus,
     rounded,
     summing_error,
-    through,
-    within,
 )
 from onnx_amp.analysis.bounds.call import BoundRule, Call
 from onnx_amp.graph.ops import ops
@@ -39,7 +39,7 @@ def _mean(call: Call, terms: Bound, count: float) -> Bound:
     """A 16-bit kernel may hold the sum before it divides, and round it after every term."""
     error = summing_error(count if call.precision is Precision.FP32 else 16 * count, call.precision)
     call.sums_up_to(terms.peak * (1 + error) * count if terms.peak else 0.0)
-    mean = add(terms.box, within(terms.magnitude * error))
+    mean = add(terms.box, plus_or_minus(terms.magnitude * error))
     return clipped(mean, 0) if terms.ends[0] >= 0 else mean
 
 
@@ -49,7 +49,7 @@ def _reduce(call: Call) -> Bound:
     if call.op in ("ReduceL1", "ReduceL2", "ReduceSumSquare"):
         if not axes and call.setting("noop_with_empty_axes", 0):  # some runtimes then return the operand as it is
             return UNKNOWN
-        x = rounded(through(x, np.abs if call.op == "ReduceL1" else np.square, 0), call.precision)
+        x = rounded(image_under(x, np.abs if call.op == "ReduceL1" else np.square, 0), call.precision)
     if call.op == "ReduceMean":
         x = _mean(call, x, count)
     elif call.op in ("ReduceMax", "ReduceMin"):
@@ -57,11 +57,11 @@ def _reduce(call: Call) -> Bound:
             return UNKNOWN
     else:
         x = _total(call, x, count)
-    x = through(x, np.sqrt) if call.op == "ReduceL2" else x
-    return x if axes is None or call.setting("keepdims", 1) else _without(x, axes)
+    x = image_under(x, np.sqrt) if call.op == "ReduceL2" else x
+    return x if axes is None or call.setting("keepdims", 1) else _squeezed(x, axes)
 
 
-def _without(x: Bound, axes: Sequence[int]) -> Bound:
+def _squeezed(x: Bound, axes: Sequence[int]) -> Bound:
     def squeeze(array: Floats, how: Any) -> Floats:
         return array.squeeze(tuple(axis for axis in axes if -axis <= array.ndim))
 
@@ -74,7 +74,7 @@ def _cumulative_sum(call: Call) -> Bound:
     return hull(_total(call, call.operand(0).box.merged(axes), call.elements(axes)), ZERO)
 
 
-def _space(call: Call) -> list[int] | None:
+def _spatial_axes(call: Call) -> list[int] | None:
     """Returns the axes of an image after its channels."""
     shape = call.shape()
     return None if shape is None else list(range(2 - len(shape), 0))
@@ -84,13 +84,13 @@ def _max_pool(call: Call) -> Bound:
     """A dilated window may lie wholly in the padding."""
     passes_the_edge = call.is_padded or call.setting("ceil_mode", 0)
     may_see_nothing = passes_the_edge and any(step > 1 for step in call.setting("dilations", ()))
-    return UNKNOWN if may_see_nothing else call.operand(0).box.merged(_space(call))
+    return UNKNOWN if may_see_nothing else call.operand(0).box.merged(_spatial_axes(call))
 
 
 def _average_pool(call: Call) -> Bound:
-    x = call.operand(0).box.merged(_space(call))
+    x = call.operand(0).box.merged(_spatial_axes(call))
     if call.op == "GlobalAveragePool":
-        return _mean(call, x, call.elements(_space(call)))
+        return _mean(call, x, call.elements(_spatial_axes(call)))
     return _mean(call, hull(x, ZERO), math.prod(call.setting("kernel_shape")))
 
 
@@ -104,19 +104,19 @@ def _resize(call: Call) -> Bound:
     if call.setting("mode") == "cubic":
         if not rank or not -1 <= call.setting("cubic_coeff_a", -0.75) <= 0:
             return UNKNOWN
-        x = within(x.peak * _CUBIC_OVERSHOOT**rank)
+        x = plus_or_minus(x.peak * _CUBIC_OVERSHOOT**rank)
     return _interpolated(call, x)
 
 
 def _grid_sample(call: Call) -> Bound:
-    x = hull(call.operand(0).box.merged(_space(call)), ZERO)
+    x = hull(call.operand(0).box.merged(_spatial_axes(call)), ZERO)
     # The grid is turned into positions in pixels, in the node's own type.
-    call.sums_up_to((call.operand(1).peak + 1) * max(call.elements([axis]) for axis in _space(call) or [-1]))
+    call.sums_up_to((call.operand(1).peak + 1) * max(call.elements([axis]) for axis in _spatial_axes(call) or [-1]))
     return UNKNOWN if "cubic" in call.setting("mode", "") else _interpolated(call, x)
 
 
 def _interpolated(call: Call, x: Bound) -> Bound:
-    return add(x, within(x.magnitude * summing_error(256, call.precision)))
+    return add(x, plus_or_minus(x.magnitude * summing_error(256, call.precision)))
 
 
 RULES: dict[str, BoundRule] = {

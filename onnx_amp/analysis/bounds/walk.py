@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_amp.analysis.bounds import elementwise, movement, norms, products, reductions
 from onnx_amp.analysis.bounds.bound import UNKNOWN, Bound, between, compact, hull, rounded, widened
 from onnx_amp.analysis.bounds.call import Call
-from onnx_amp.analysis.bounds.known import Known, is_wide_float, whole_type
+from onnx_amp.analysis.bounds.known import KnownBounds, is_wide_float, range_of_type
 from onnx_amp.analysis.dataflow import Dataflow, reach
 from onnx_amp.analysis.sizes import at_most
 from onnx_amp.graph.dtypes import is_float, tensor_dtype
@@ -30,7 +30,7 @@ _GUESSES_AT_A_STATE = 2
 _DEEPEST_GUESSING = 2  # each loop around a loop multiplies the passes over its body
 
 
-class Bounds(Known):
+class Bounds(KnownBounds):
     """The bound of every tensor, for any input within `fed`, as long as no 16-bit tensor before it has overflowed.
 
     `precision` is the lowest that each node may compute in. The bounds still hold if more of them are FP32.
@@ -43,7 +43,7 @@ class Bounds(Known):
         self.sums: dict[ir.Node, float] = {}
         """The largest partial sum inside each node that a rule was applied to."""
         self._undefined: set[ir.Node] = set()
-        self._counting = _integers_that_matter(flow)
+        self._needed_integers = _integers_that_matter(flow)
         with np.errstate(all="ignore"):
             self._run(flow.model.graph, 0)
 
@@ -73,7 +73,7 @@ class Bounds(Known):
             op = self.flow.op[node]
             if op in ("If", "Loop", "Scan"):
                 self._record(node, self._branches(node, depth) if op == "If" else self._loop(node, depth))
-            elif op in _RULES and (any(map(is_wide_float, node.outputs)) or node in self._counting):
+            elif op in _RULES and (any(map(is_wide_float, node.outputs)) or node in self._needed_integers):
                 self._apply(node)
 
     def _apply(self, node: ir.Node) -> None:
@@ -108,13 +108,13 @@ class Bounds(Known):
     def _as_stored(self, node: ir.Node, value: ir.Value, bound: Bound) -> Bound:
         dtype = tensor_dtype(value)
         if bound is UNKNOWN or dtype is None:
-            return whole_type(dtype)
+            return range_of_type(dtype)
         if is_float(value) or dtype is ir.DataType.DOUBLE:
             shape = self.flow.shapes.certain(value) if bound.ball else None
             row = at_most(shape[bound.ball.axis] if shape and bound.ball else None)
             return compact(rounded(bound, self.precision(node), row))
-        if not dtype.is_integer() or not whole_type(dtype).holds(bound):  # it may have wrapped around
-            return whole_type(dtype)
+        if not dtype.is_integer() or not range_of_type(dtype).holds(bound):  # it may have wrapped around
+            return range_of_type(dtype)
         # Division and casts cut off the fraction, and a double holds large integers only to a share of their size.
         slack = np.floor(bound.magnitude * _INTEGER_ERROR)
         low = np.floor(bound.low) - np.where(bound.low == 0, 0, slack)
@@ -142,7 +142,7 @@ class Bounds(Known):
             states = [UNKNOWN] * len(states)
         while True:
             for value, bound in zip(body.inputs[skipped:], (*states, *rows), strict=True):
-                self.found[value] = whole_type(tensor_dtype(value)) if bound is UNKNOWN else _unrounded(bound)
+                self.found[value] = range_of_type(tensor_dtype(value)) if bound is UNKNOWN else _unrounded(bound)
             self._run(body, depth + 1)
             returned = [self.of(value).merged() for value in body.outputs[unused:]]
             grown = [_grown(state, again, guesses > 0) for state, again in zip(states, returned, strict=False)]

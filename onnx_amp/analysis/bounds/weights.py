@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp.analysis.bounds.bound import Floats
-from onnx_amp.analysis.bounds.known import Known
+from onnx_amp.analysis.bounds.known import KnownBounds
 from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.products import Product
 from onnx_amp.graph.tensors import StreamedTensor
@@ -20,7 +20,7 @@ _GRAM_ERROR = 1.02
 _SAFE_IN_FP32 = 1e-8, 1e8  # weights whose squares neither vanish nor overflow
 
 
-class Weights(NamedTuple):
+class StoredWeights(NamedTuple):
     """A stored tensor, seen as a matrix with a row for each index of its first axis."""
 
     tensor: ir.TensorProtocol
@@ -29,7 +29,7 @@ class Weights(NamedTuple):
     """The node reads it through a Transpose."""
 
 
-class Sums(NamedTuple):
+class WeightedSums(NamedTuple):
     """For each output j, over the inputs i."""
 
     centre: Floats
@@ -48,17 +48,19 @@ _Part = tuple[Floats, Floats | None]
 """The four sums over some of the weights, and each head's Gram matrix."""
 
 
-def stored_weights(known: Known, product: Product) -> Weights | None:
+def stored_weights(known: KnownBounds, product: Product) -> StoredWeights | None:
     """Returns the product's second operand, if that is an exact copy of finite floats that the model stores."""
     value, is_transposed = product.weight_source(lambda source: len(known.flow.shapes.certain(source) or ()) == 2)
     tensor = known.stored(value)
     if tensor is None or not is_float(value) or len(tensor.shape) < 2 or not tensor.size:
         return None
     extent = known.extent(value, tensor)
-    return Weights(tensor, extent.peak, is_transposed) if extent.is_finite else None
+    return StoredWeights(tensor, extent.peak, is_transposed) if extent.is_finite else None
 
 
-def weighted_sums(weights: Weights, vectors: Floats, *, rows_are_inputs: bool, head: int | None = None) -> Sums:
+def weighted_sums(
+    weights: StoredWeights, vectors: Floats, *, rows_are_inputs: bool, head: int | None = None
+) -> WeightedSums:
     """`vectors` is [groups, 3, inputs]: the centre, radius and gain. Only rows that are outputs come in groups."""
     dtype = np.float32 if _SAFE_IN_FP32[0] < weights.peak < _SAFE_IN_FP32[1] else np.float64
     scale = float(np.abs(vectors).max()) or 1.0
@@ -77,7 +79,7 @@ def weighted_sums(weights: Weights, vectors: Floats, *, rows_are_inputs: bool, h
     found = map(sum_block, range(0, rows, step))
     sums, grams = reduce(_added, found) if rows_are_inputs else _side_by_side(list(found))
     gains = None if grams is None else _spectral_norms(grams) * scale
-    return Sums(sums[0] * scale, sums[1] * scale, sums[2] * scale, np.sqrt(sums[3]) * scale, gains)
+    return WeightedSums(sums[0] * scale, sums[1] * scale, sums[2] * scale, np.sqrt(sums[3]) * scale, gains)
 
 
 def _sum(factors: NDArray[Any], block: NDArray[Any], head: int | None) -> _Part:

@@ -4,7 +4,7 @@ A rule that returns None does not cover the node's settings. The tests check eve
 """
 
 from onnx_amp.tuning.gradients import elementwise, movement, products, reductions, signals  # noqa: F401
-from onnx_amp.tuning.gradients.call import Call, Gradient, gradient_of, is_real, summed_to
+from onnx_amp.tuning.gradients.call import Gradient, RecordedCall, gradient_of, is_differentiable, summed_to
 from onnx_amp.tuning.gradients.elementwise import STEPS
 
-__all__ = ["STEPS", "Call", "Gradient", "gradient_of", "is_real", "summed_to"]
+__all__ = ["STEPS", "Gradient", "RecordedCall", "gradient_of", "is_differentiable", "summed_to"]

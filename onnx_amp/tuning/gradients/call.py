@@ -17,7 +17,7 @@ Gradient = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     """One run of a node, with the tensors that it read and gave."""
 
     node: ir.Node
@@ -57,29 +57,29 @@ class Call:
         return self.kernels.run(self.node, inputs)[self.result]
 
 
-Rule = Callable[[Call, int, Gradient], Gradient | None]
+GradientRule = Callable[[RecordedCall, int, Gradient], Gradient | None]
 """It takes the place of an input and the gradient of the result, and returns the gradient of that input."""
-RULES: dict[str, Rule] = {}
-_OF_EVERY_RESULT: set[str] = set()
+RULES: dict[str, GradientRule] = {}
+_COVERING_EVERY_RESULT: set[str] = set()
 
 
-def rule(names: str | Iterable[str], *, of_every_result: bool = False) -> Callable[[Rule], Rule]:
+def rule(names: str | Iterable[str], *, of_every_result: bool = False) -> Callable[[GradientRule], GradientRule]:
     """Registers a rule. Most cover only an operator's first result."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: GradientRule) -> GradientRule:
         covered = ops(names) if isinstance(names, str) else set(names)
         RULES.update(dict.fromkeys(covered, function))
-        _OF_EVERY_RESULT.update(covered if of_every_result else ())
+        _COVERING_EVERY_RESULT.update(covered if of_every_result else ())
         return function
 
     return register
 
 
-def gradient_of(call: Call, index: int, gradients: Mapping[int, Gradient]) -> Gradient | None:
+def gradient_of(call: RecordedCall, index: int, gradients: Mapping[int, Gradient]) -> Gradient | None:
     """Returns an input's gradient from those of the results, or None if no rule covers the node."""
     total = None
     for result, gradient in gradients.items():
-        is_covered = call.op in (_OF_EVERY_RESULT if result else RULES)
+        is_covered = call.op in (_COVERING_EVERY_RESULT if result else RULES)
         with np.errstate(all="ignore"):
             part = RULES[call.op](replace(call, result=result), index, gradient) if is_covered else None
             if part is None:
@@ -92,10 +92,10 @@ def gradient_of(call: Call, index: int, gradients: Mapping[int, Gradient]) -> Gr
     return total
 
 
-def is_real(content: Content) -> bool:
+def is_differentiable(content: Content) -> bool:
     """Returns whether it is a tensor or a sequence that holds FP32 or FP64 numbers, and so has a gradient."""
     if isinstance(content, list):
-        return any(map(is_real, content))
+        return any(map(is_differentiable, content))
     return isinstance(content, np.ndarray) and content.dtype in (np.float32, np.float64) and content.size > 0
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.graph.ops import ops
-from onnx_amp.tuning.gradients.call import Call, Gradient, rule, summed_to
+from onnx_amp.tuning.gradients.call import Gradient, RecordedCall, rule, summed_to
 
 STEPS = ops("Ceil Floor Hardmax Round Sign")
 """They are flat between their jumps, as is any operator that gives whole numbers or booleans."""
@@ -33,7 +33,7 @@ _NUDGE = 2.0**-7
 
 
 @rule(_SLOPES)
-def _by_its_slope(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _by_its_slope(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     if index:  # It is a bound of a Clip.
         return summed_to(gradient * (call.y == call.inputs[index]), call.inputs[index].shape)
     return np.asarray(gradient * _SLOPES[call.op](call.x, call.y))
@@ -43,7 +43,7 @@ def _by_its_slope(call: Call, index: int, gradient: Gradient) -> Gradient:
     "Acos Acosh Asin Asinh Atanh Celu Cosh Elu Gelu HardSigmoid HardSwish Mish Selu Sinh Softplus Softsign Swish Tan "
     "com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.QuickGelu"
 )
-def _by_a_difference(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _by_a_difference(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     """These bend over distances of about 1, so a central difference of the operator itself gives their slope."""
     x = call.inputs[index]
     slope = call.rerun({index: x + _NUDGE}) - call.rerun({index: x - _NUDGE})
@@ -52,7 +52,7 @@ def _by_a_difference(call: Call, index: int, gradient: Gradient) -> Gradient:
 
 
 @rule("LeakyRelu PRelu")
-def _leaky(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _leaky(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     if index:
         return summed_to(gradient * np.minimum(call.x, 0), call.inputs[1].shape)
     leak = call.inputs[1] if call.op == "PRelu" else np.float32(call.setting("alpha", 0.01))
@@ -60,7 +60,7 @@ def _leaky(call: Call, index: int, gradient: Gradient) -> Gradient:
 
 
 @rule("Add Sum Sub Mean Mod")
-def _add(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _add(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     if call.op == "Mean":
         gradient = gradient / len(call.inputs)
     elif index and call.op == "Mod":
@@ -71,27 +71,27 @@ def _add(call: Call, index: int, gradient: Gradient) -> Gradient:
 
 
 @rule("Mul")
-def _multiply(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _multiply(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     return summed_to(gradient * call.inputs[1 - index], call.inputs[index].shape)
 
 
 @rule("Div")
-def _divide(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _divide(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     return summed_to((-gradient * call.y if index else gradient) / call.inputs[1], call.inputs[index].shape)
 
 
 @rule("Pow")
-def _power(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _power(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     exponent = call.inputs[1].astype(call.x.dtype)
     slope = call.y * np.log(call.x) if index else exponent * call.rerun({1: np.asarray(exponent - 1)})
     return summed_to(gradient * slope, call.inputs[index].shape)
 
 
 @rule("Max Min")
-def _extreme(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _extreme(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     return summed_to(gradient * (call.y == call.inputs[index]), call.inputs[index].shape)
 
 
 @rule("Where")
-def _where(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _where(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     return summed_to(gradient * (call.x if index == 1 else ~call.x), call.inputs[index].shape)

@@ -7,27 +7,27 @@ from numpy.typing import NDArray
 
 from onnx_amp.graph.composite import SCATTERS, reduction_of
 from onnx_amp.runtimes.kernels import Content
-from onnx_amp.tuning.gradients.call import Call, Gradient, is_real, rule, scattered, summed_to
+from onnx_amp.tuning.gradients.call import Gradient, RecordedCall, is_differentiable, rule, scattered, summed_to
 
 
 @rule("Cast CastLike Dropout Flatten Identity Reshape Squeeze Unsqueeze")
-def _reshape(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _reshape(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     return gradient if isinstance(call.x, list) else gradient.reshape(call.x.shape)
 
 
 @rule("Transpose")
-def _transpose(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _transpose(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     order = call.setting("perm", range(gradient.ndim)[::-1])
     return np.ascontiguousarray(gradient.transpose(np.argsort(order)))
 
 
 @rule("Expand")
-def _expand(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _expand(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     return summed_to(gradient, call.x.shape)
 
 
 @rule("Concat")
-def _concat(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _concat(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     axis = call.setting("axis")
     start = sum(each.shape[axis] for each in call.inputs[:index])
     return gradient.take(range(start, start + call.inputs[index].shape[axis]), axis)
@@ -38,19 +38,21 @@ def _concat(call: Call, index: int, gradient: Gradient) -> Gradient:
     "SequenceAt SequenceConstruct SequenceErase SequenceInsert Slice SpaceToDepth Split SplitToSequence Tile Trilu",
     of_every_result=True,
 )
-def _by_moving_places(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _by_moving_places(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     """The operator itself moves each element's place, counted from 1. A 0 stands for what comes from elsewhere."""
     if call.op == "Pad" and call.setting("value"):
         return None
     source = call.inputs[index]
-    zeros = {other: _like(each, np.zeros(_size(each))) for other, each in enumerate(call.inputs) if _is_float(each)}
-    places = _flat(call.rerun(zeros | {index: _like(source, np.arange(1.0, _size(source) + 1))}))
+    zeros = {
+        other: _shaped_like(each, np.zeros(_size(each))) for other, each in enumerate(call.inputs) if _is_float(each)
+    }
+    places = _flat(call.rerun(zeros | {index: _shaped_like(source, np.arange(1.0, _size(source) + 1))}))
     found = scattered(gradient, places.astype(np.intp), [_size(source) + 1])[1:]
     return found if isinstance(source, list) else found.reshape(source.shape)
 
 
 @rule(SCATTERS)
-def _scatter(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _scatter(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     if reduction_of(call.node) == "none":
         return _by_moving_places(call, index, gradient)
     if reduction_of(call.node) != "add":
@@ -63,21 +65,21 @@ def _scatter(call: Call, index: int, gradient: Gradient) -> Gradient | None:
 
 
 @rule("TopK")
-def _top_k(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _top_k(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     found = np.zeros(call.x.shape, np.float32)
     np.put_along_axis(found, call.kernels.run(call.node, call.inputs, results=2)[1], gradient, call.setting("axis", -1))
     return found
 
 
 @rule("MaxPool")
-def _max_pool(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _max_pool(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     if call.setting("storage_order"):
         return None
     return scattered(gradient, call.kernels.run(call.node, call.inputs, results=2)[1], call.x.shape)
 
 
 def _is_float(content: Content) -> bool:
-    return is_real(content) or (isinstance(content, np.ndarray) and content.dtype.kind == "f")
+    return is_differentiable(content) or (isinstance(content, np.ndarray) and content.dtype.kind == "f")
 
 
 def _size(content: Content) -> int:
@@ -88,7 +90,7 @@ def _flat(content: Content) -> NDArray[Any]:
     return np.concatenate([each.ravel() for each in content]) if isinstance(content, list) else np.ravel(content)
 
 
-def _like(content: Content, flat: NDArray[Any]) -> Content:
+def _shaped_like(content: Content, flat: NDArray[Any]) -> Content:
     """Returns the numbers in the form of a tensor, or of a sequence."""
     if not isinstance(content, list):
         return flat.reshape(content.shape)

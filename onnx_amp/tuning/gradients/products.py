@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.graph.products import Product
-from onnx_amp.tuning.gradients.call import Call, Gradient, rule, summed_to
+from onnx_amp.tuning.gradients.call import Gradient, RecordedCall, rule, summed_to
 
 
 @rule("MatMul")
-def _matmul(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _matmul(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     first, second = call.inputs
     if second.ndim == 1:
         second, gradient = second[:, None], gradient[..., None]
@@ -26,7 +26,7 @@ def _matmul(call: Call, index: int, gradient: Gradient) -> Gradient:
 
 
 @rule("Gemm")
-def _gemm(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _gemm(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     product, turns_first, turns_second = Product(call.node), call.setting("transA", 0), call.setting("transB", 0)
     if index == 2:
         return summed_to(gradient * product.beta, call.inputs[2].shape)
@@ -38,7 +38,7 @@ def _gemm(call: Call, index: int, gradient: Gradient) -> Gradient:
 
 
 @rule("Einsum")
-def _einsum(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _einsum(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     letters = Product(call.node).letters([each.ndim for each in call.inputs])
     if letters is None or len(set(letters[index])) < len(letters[index]):  # A repeated letter takes a diagonal.
         return None
@@ -52,28 +52,28 @@ def _einsum(call: Call, index: int, gradient: Gradient) -> Gradient | None:
 
 
 @rule("Conv")
-def _conv(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _conv(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     if index:
         return None
     weights, window = call.inputs[1], _window(call)
     if set(window["strides"]) == {1} and window["group"] == 1:  # ONNX Runtime's Conv is the faster of the two.
         flipped = np.flip(weights.swapaxes(0, 1), tuple(range(2, weights.ndim)))
-        padded = call.kernels.compute("Conv", gradient, flipped, pads=(_reach(call) - 1).tolist() * 2, **window)
+        padded = call.kernels.compute("Conv", gradient, flipped, pads=(_window_span(call) - 1).tolist() * 2, **window)
     else:
         padded = call.kernels.compute("ConvTranspose", gradient, weights, **window)
-    return _shifted(padded, _front_pads(call, call.y, call.x), call.x.shape[2:])
+    return _cropped(padded, _front_pads(call, call.y, call.x), call.x.shape[2:])
 
 
 @rule("ConvTranspose")
-def _conv_transpose(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _conv_transpose(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     if index:
         return None
-    padded = _shifted(gradient, -_front_pads(call, call.x, call.y), _padded_sizes(call, call.x))
+    padded = _cropped(gradient, -_front_pads(call, call.x, call.y), _padded_sizes(call, call.x))
     return call.kernels.compute("Conv", padded, call.inputs[1], **_window(call))
 
 
 @rule("Attention")
-def _attention(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _attention(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     """Given the identity matrix for its values, the operator returns its probabilities, with any mask applied."""
     if any(call.input(place) is not None for place in (4, 5)) or call.setting("softcap"):
         return None
@@ -95,21 +95,21 @@ def _attention(call: Call, index: int, gradient: Gradient) -> Gradient | None:
 
 
 @rule("RotaryEmbedding")
-def _rotate(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _rotate(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     """The gradient turns the other way. Its tables count as constants."""
     return None if index else call.rerun({0: gradient, 2: -call.inputs[2]})
 
 
-def _matmul_of(call: Call, first: NDArray[Any], second: NDArray[Any]) -> Gradient:
+def _matmul_of(call: RecordedCall, first: NDArray[Any], second: NDArray[Any]) -> Gradient:
     return call.kernels.compute("MatMul", *(np.ascontiguousarray(x, np.float32) for x in (first, second)))
 
 
-def _gemm_of(call: Call, first: NDArray[Any], second: NDArray[Any], **turns: int) -> Gradient:
+def _gemm_of(call: RecordedCall, first: NDArray[Any], second: NDArray[Any], **turns: int) -> Gradient:
     operands = (np.asarray(each, np.float32) for each in (first, second, [0]))
     return call.kernels.compute("Gemm", *operands, **turns)
 
 
-def _window(call: Call) -> dict[str, Any]:
+def _window(call: RecordedCall) -> dict[str, Any]:
     ones = [1] * (call.x.ndim - 2)
     return {
         "strides": list(call.setting("strides", ones)),
@@ -118,17 +118,17 @@ def _window(call: Call) -> dict[str, Any]:
     }
 
 
-def _reach(call: Call) -> NDArray[Any]:
+def _window_span(call: RecordedCall) -> NDArray[Any]:
     """Returns how far the taps span along each axis."""
     return np.asarray(np.multiply(_window(call)["dilations"], np.subtract(call.inputs[1].shape[2:], 1)) + 1)
 
 
-def _padded_sizes(call: Call, coarse: NDArray[Any]) -> NDArray[Any]:
+def _padded_sizes(call: RecordedCall, coarse: NDArray[Any]) -> NDArray[Any]:
     """Returns the sizes that the windows cover together. The `coarse` tensor has one position for each window."""
-    return np.asarray(np.multiply(_window(call)["strides"], np.subtract(coarse.shape[2:], 1)) + _reach(call))
+    return np.asarray(np.multiply(_window(call)["strides"], np.subtract(coarse.shape[2:], 1)) + _window_span(call))
 
 
-def _front_pads(call: Call, coarse: NDArray[Any], fine: NDArray[Any]) -> NDArray[Any]:
+def _front_pads(call: RecordedCall, coarse: NDArray[Any], fine: NDArray[Any]) -> NDArray[Any]:
     axes, mode = fine.ndim - 2, call.setting("auto_pad", "NOTSET")
     if not mode.startswith("SAME") and call.setting("output_shape") is None:
         return np.array(call.setting("pads", [0] * axes)[:axes])
@@ -136,7 +136,7 @@ def _front_pads(call: Call, coarse: NDArray[Any], fine: NDArray[Any]) -> NDArray
     return np.asarray(total // 2 if mode == "SAME_UPPER" else total - total // 2)
 
 
-def _shifted(image: NDArray[Any], starts: NDArray[Any], sizes: Any) -> NDArray[Any]:
+def _cropped(image: NDArray[Any], starts: NDArray[Any], sizes: Any) -> NDArray[Any]:
     """Returns the part that begins at `starts`, with zeros wherever that lies outside the image."""
     before, after = (-starts).clip(0), (starts + sizes - image.shape[2:]).clip(0)
     if before.any() or after.any():

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.graph.composite import FIRST_GROUP_NORM_WITH_STASH
-from onnx_amp.tuning.gradients.call import Call, Gradient, along, rule, summed_to
+from onnx_amp.tuning.gradients.call import Gradient, RecordedCall, along, rule, summed_to
 
 _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
 _SLOPES: dict[str, Callable[[NDArray[Any], NDArray[Any]], Any]] = {
@@ -27,7 +27,7 @@ _SLOPES: dict[str, Callable[[NDArray[Any], NDArray[Any]], Any]] = {
 
 
 @rule(_SLOPES)
-def _reduce(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _reduce(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     x, given = call.x, call.input(1)
     axes = call.setting("axes", []) if given is None else given.tolist()
     if not axes and not call.setting("noop_with_empty_axes"):
@@ -37,13 +37,13 @@ def _reduce(call: Call, index: int, gradient: Gradient) -> Gradient:
 
 
 @rule("CumSum")
-def _running_sum(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _running_sum(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     exclusive, reverse = call.setting("exclusive", 0), 1 - call.setting("reverse", 0)
     return call.kernels.compute("CumSum", gradient, call.inputs[1], exclusive=exclusive, reverse=reverse)
 
 
 @rule("Softmax LogSoftmax")
-def _softmax(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _softmax(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     has_one_axis = call.opset >= _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS
     axes = call.setting("axis", -1) if has_one_axis else _axes_from(call.setting("axis", 1), call.x)
     if call.op == "LogSoftmax":
@@ -54,13 +54,13 @@ def _softmax(call: Call, index: int, gradient: Gradient) -> Gradient:
 
 
 @rule("BatchNormalization")
-def _batch_norm(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _batch_norm(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     gains = call.inputs[1] / np.sqrt(call.inputs[4] + call.setting("epsilon", 1e-5))
     return None if index else gradient * along(min(1, gradient.ndim - 1), gains, gradient.ndim)
 
 
 @rule("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
-def _layer_norm(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _layer_norm(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     if index == 2:
         return summed_to(gradient, call.inputs[2].shape)
     axes, is_centred = _axes_from(call.setting("axis", -1), call.x), call.op == "LayerNormalization"
@@ -69,7 +69,7 @@ def _layer_norm(call: Call, index: int, gradient: Gradient) -> Gradient:
 
 
 @rule("com.microsoft.SkipLayerNormalization com.microsoft.SkipSimplifiedLayerNormalization", of_every_result=True)
-def _skip_layer_norm(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _skip_layer_norm(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     """Its fourth result is the sum that it normalises."""
     if index > 1 or call.result not in (0, 3):
         return None
@@ -83,7 +83,7 @@ def _skip_layer_norm(call: Call, index: int, gradient: Gradient) -> Gradient | N
 
 
 @rule("InstanceNormalization GroupNormalization")
-def _group_norm(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _group_norm(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     x, scales = call.x, call.inputs[1]
     if index or (call.op == "GroupNormalization" and call.opset < FIRST_GROUP_NORM_WITH_STASH):
         return None
@@ -93,7 +93,7 @@ def _group_norm(call: Call, index: int, gradient: Gradient) -> Gradient | None:
 
 
 @rule("LpNormalization")
-def _unit_length(call: Call, index: int, gradient: Gradient) -> Gradient:
+def _unit_length(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     axis, order = call.setting("axis", -1), call.setting("p", 2)
     outwards = call.y if order == 2 else np.sign(call.x)
     length = np.linalg.norm(call.x, order, axis, keepdims=True)

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.tuning.gradients.call import Call, Gradient, along, rule, scattered
+from onnx_amp.tuning.gradients.call import Gradient, RecordedCall, along, rule, scattered
 
 _LONGEST_POOLED = 2048
 _GRID_NUDGE = 2.0**-6  # of a pixel
 
 
 @rule("Resize Upsample")
-def _resize(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _resize(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     """Resizing a ramp tells where along an axis each element comes from."""
     is_cropped = call.setting("coordinate_transformation_mode") == "tf_crop_and_resize"
     if index or is_cropped or call.setting("mode") == "cubic" or call.setting("antialias"):
@@ -35,7 +35,7 @@ def _resize(call: Call, index: int, gradient: Gradient) -> Gradient | None:
 
 
 @rule("AveragePool")
-def _average_pool(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _average_pool(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     """It averages along each axis in turn, and pooling the identity matrix gives the weights of one axis."""
     sizes = call.x.shape[2:]
     if max(sizes) > _LONGEST_POOLED:
@@ -49,7 +49,7 @@ def _average_pool(call: Call, index: int, gradient: Gradient) -> Gradient | None
 
 
 @rule("GridSample")
-def _grid_sample(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _grid_sample(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     image, grid = call.inputs
     sizes = np.array(image.shape[:1:-1], np.float32)
     if index:
@@ -73,7 +73,7 @@ def _grid_sample(call: Call, index: int, gradient: Gradient) -> Gradient | None:
 
 
 @rule("STFT")
-def _short_time_fourier(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _short_time_fourier(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     signal, window = call.x, call.input(2)
     if index or signal.shape[2:] not in ((), (1,)):
         return None
@@ -84,7 +84,7 @@ def _short_time_fourier(call: Call, index: int, gradient: Gradient) -> Gradient 
 
 
 @rule("LSTM", of_every_result=True)
-def _lstm(call: Call, index: int, gradient: Gradient) -> Gradient | None:
+def _lstm(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
     """This is backpropagation through time, for the usual activations and for sequences of full length."""
     x, lengths = call.x, call.input(4)
     is_unusual = {"clip", "input_forget", "layout"} & {name for name in call.node.attributes if call.setting(name)}
@@ -93,30 +93,37 @@ def _lstm(call: Call, index: int, gradient: Gradient) -> Gradient | None:
     if index not in (0, 5, 6) or is_unusual or not is_usual or is_cut or call.input(7) is not None:
         return None
     states = call.kernels.run(call.node, call.inputs, results=1)[0]
-    found = [_through_time(call, way, states[:, way], gradient) for way in range(states.shape[1])]
+    found = [_through_time(call, direction, states[:, direction], gradient) for direction in range(states.shape[1])]
     return np.asarray(sum(each[0] for each in found) if index == 0 else np.stack([each[index - 4] for each in found]))
 
 
-def _through_time(call: Call, way: int, states: NDArray[Any], gradient: Gradient) -> tuple[Gradient, ...]:
+def _through_time(call: RecordedCall, direction: int, states: NDArray[Any], gradient: Gradient) -> tuple[Gradient, ...]:
     """Returns the gradients of the inputs, the first hidden state and the first cell, for one direction."""
-    weights, recurrent, bias = call.inputs[1][way], call.inputs[2][way], call.input(3)
-    order = slice(None, None, -1 if way or call.setting("direction") == "reverse" else 1)
+    weights, recurrent, bias = call.inputs[1][direction], call.inputs[2][direction], call.input(3)
+    order = slice(None, None, -1 if direction or call.setting("direction") == "reverse" else 1)
     zeros = np.zeros_like(states[0])
-    hidden, cell = (zeros if call.input(place) is None else call.inputs[place][way] for place in (5, 6))
+    hidden, cell = (zeros if call.input(place) is None else call.inputs[place][direction] for place in (5, 6))
     sums = call.x[order] @ weights.T + np.concatenate([hidden[None], states[order][:-1]]) @ recurrent.T
-    *gated, proposed = np.split(sums if bias is None else sums + bias[way].reshape(2, -1).sum(0), 4, -1)
-    (admit, show, keep), proposed = (0.5 + 0.5 * np.tanh(each / 2) for each in gated), np.tanh(proposed)
+    *gated, candidate = np.split(sums if bias is None else sums + bias[direction].reshape(2, -1).sum(0), 4, -1)
+    (input_gate, output_gate, forget_gate), candidate = (
+        (0.5 + 0.5 * np.tanh(each / 2) for each in gated),
+        np.tanh(candidate),
+    )
     cells = [cell]
     for step in range(len(states)):
-        cells.append(keep[step] * cells[-1] + admit[step] * proposed[step])
-    shown = np.tanh(cells[1:])
-    slopes = proposed * admit * (1 - admit), shown * show * (1 - show), cells[:-1] * keep * (1 - keep)
-    gates = np.concatenate([*slopes, admit * (1 - proposed**2)], -1)
+        cells.append(forget_gate[step] * cells[-1] + input_gate[step] * candidate[step])
+    squashed = np.tanh(cells[1:])
+    slopes = (
+        candidate * input_gate * (1 - input_gate),
+        squashed * output_gate * (1 - output_gate),
+        cells[:-1] * forget_gate * (1 - forget_gate),
+    )
+    gates = np.concatenate([*slopes, input_gate * (1 - candidate**2)], -1)
 
-    of_hidden, of_cell = (gradient[way] if call.result == result else zeros for result in (1, 2))
+    of_hidden, of_cell = (gradient[direction] if call.result == result else zeros for result in (1, 2))
     for step in reversed(range(len(states))):
-        of_hidden = of_hidden + (gradient[:, way][order][step] if call.result == 0 else 0)
-        of_cell = of_cell + of_hidden * show[step] * (1 - shown[step] ** 2)
+        of_hidden = of_hidden + (gradient[:, direction][order][step] if call.result == 0 else 0)
+        of_cell = of_cell + of_hidden * output_gate[step] * (1 - squashed[step] ** 2)
         gates[step] *= np.concatenate([of_cell, of_hidden, of_cell, of_cell], -1)
-        of_hidden, of_cell = gates[step] @ recurrent, of_cell * keep[step]
+        of_hidden, of_cell = gates[step] @ recurrent, of_cell * forget_gate[step]
     return (gates @ weights)[order], of_hidden, of_cell
