@@ -17,16 +17,16 @@ class Driver:
     """Runs a model's only graph once. A subclass runs it, or several graphs, in another way."""
 
     links = Links()
-    """The outputs that it feeds to inputs."""
+    """The outputs that the driver feeds back to inputs."""
     owns_a_cache: ClassVar[bool] = False
-    """No caller sees the tensors that it feeds back, so they may take another type."""
+    """Whether the tensors that it feeds back are hidden from every caller, and so may take another type."""
 
     def __init__(self, model: Model, graphs: Mapping[str, ir.Model]) -> None:
         self.model = model
         self.specs = {name: input_specs(graph) for name, graph in graphs.items()}
         """The inputs of each graph."""
         self.first = self.last = next(iter(graphs))
-        """The graph that takes the caller's input, and the one that gives the results."""
+        """The names of the graph that takes the caller's input, and of the one that gives the results."""
 
     @property
     def inputs(self) -> list[TensorSpec]:

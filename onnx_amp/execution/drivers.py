@@ -13,7 +13,10 @@ from onnx_amp.graph.model import Model
 
 
 def choose_driver(model: Model, graphs: Mapping[str, ir.Model], state: Sequence[str] = ()) -> Driver:
-    """`graphs` are the model's, loaded or prepared, and `state` is as --state gives it."""
+    """Returns the driver that runs the model.
+
+    `graphs` are the model's graphs, either as loaded or as prepared, and `state` is the value of --state.
+    """
     generator = find_generator(model, graphs)
     if state and (generator or len(graphs) > 1):
         raise InputError(f"--state is for one graph. Those in {model.label} are connected by name, so leave it out.")

@@ -25,6 +25,7 @@ from onnx_amp.text import number
 EMULATED = "emulated 16-bit storage on the CPU"
 EMULATION_NOTE = "Emulation rounds every 16-bit tensor. It does not model what an engine fuses."
 
+# These operators cannot overflow unless their input has, so their results are not watched.
 _NEVER_GROWING = ops(
     "AveragePool Clip Cos Erf Gelu GlobalAveragePool HardSigmoid HardSwish LeakyRelu Mish ReduceMean Sigmoid Sin "
     "Softmax Softplus Softsign Sqrt Tanh"
@@ -34,12 +35,12 @@ _CARRIES_A_MASK = MOVEMENT_OPS | CAST_OPS | ops("Add Clip Div Max Min Mul Sub Su
 
 
 class Emulator(CpuRunner):
-    """Its products sum in FP32, which is the best that a kernel does."""
+    """Runs a mixed model with its products summed in FP32, which is the best that a kernel does."""
 
     is_emulated = True
 
     def __init__(self, prepared: Prepared) -> None:
-        """Uses up `prepared`."""
+        """The graph of `prepared` is changed, and cannot be used afterwards."""
         model = expanded(prepared.model)
         self._masks = _only_masking(model)
         by_peaks = set(filter(is_token_scaling, all_nodes(model.graph)))
@@ -75,7 +76,10 @@ class Emulator(CpuRunner):
 
 
 class _SummingInFp16(CpuRunner):
-    """FP16 accumulators are slow to emulate, so it does not also watch for an overflow."""
+    """Runs a mixed model with FP16 accumulators.
+
+    Those are slow to emulate, so it does not also watch for an overflow.
+    """
 
     is_emulated = True
 

@@ -19,7 +19,7 @@ from onnx_amp.text import counted, some
 
 _ENCODED = "last_hidden_state=encoder_hidden_states"
 DECODER_PROMPT = "tokens after the start"
-"""An entry that a prompt may have beside the encoder's inputs."""
+"""The key under which a prompt may give the decoder's first tokens, beside the encoder's inputs."""
 _BRANCH = "use_cache_branch"
 _CAUSAL = "ForCausalLM", "LMHeadModel"
 Tokens = NDArray[np.int64]
@@ -33,15 +33,17 @@ class Route(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One step of decoding, for all the rows of a batch."""
+
     logits: NDArray[Any]
-    """[batch, vocabulary], with -inf for the tokens that the settings suppress."""
+    """The scores as [batch, vocabulary], with -inf for the tokens that the settings suppress."""
     tokens: Tokens
     is_running: NDArray[np.bool_]
-    """False for the rows that ended at an earlier step."""
+    """Whether each row is still running, and has not ended at an earlier step."""
 
 
 class Generator(Driver):
-    """`steps` decodes from a prompt, and `run` returns only the logits of the first step."""
+    """Drives a text generator. `steps` decodes from a prompt, and `run` returns only the logits of the first step."""
 
     owns_a_cache = True
 
@@ -64,7 +66,7 @@ class Generator(Driver):
     def inputs(self) -> list[TensorSpec]:
         if self.encoder:
             return list(self.specs[self.encoder])
-        # The rest is made as it decodes, so a prompt may have any shape.
+        # The decoder's other inputs are made during decoding, so a prompt may have any shape.
         wanted = [spec for spec in self.specs[self.routes[0].first] if spec.name in ("attention_mask", "input_ids")]
         return [TensorSpec(s.name, s.dtype, ("batch", "length"), has_default=s.name != "input_ids") for s in wanted]
 
@@ -78,7 +80,10 @@ class Generator(Driver):
     def steps(
         self, session: Session, route: Route, prompt: Arrays, most: int, given: Tokens | None = None
     ) -> Iterator[Step]:
-        """Yields up to `most` steps, until every row has ended. `given`, of [batch, steps], forces the tokens."""
+        """Yields up to `most` steps, until every row has ended.
+
+        If `given` holds tokens as [batch, steps], those are fed back instead of the likeliest ones.
+        """
         known = self._start(session, prompt)
         rows, fixed = len(known["input_ids"]), self.fixed_tokens()
         is_running = np.ones(rows, bool)
@@ -108,6 +113,7 @@ class Generator(Driver):
         return [row[row >= 0].tolist() for row in np.stack(steps, 1)]
 
     def _start(self, session: Session, prompt: Arrays) -> Arrays:
+        """Returns the tensors that the decoder's first step is fed from. The encoder runs here, if there is one."""
         if self.encoder is None:
             ids = prompt["input_ids"]
             mask = prompt.get("attention_mask", np.ones_like(ids))
@@ -132,7 +138,10 @@ class Generator(Driver):
         }
 
     def _run(self, session: Session, graph: str, known: Arrays, *, is_first: bool) -> NDArray[Any]:
-        """Takes one step. `known` holds all the tokens so far, and gains the new cache."""
+        """Runs one step, and returns the logits of its last position.
+
+        `known` holds all the tokens so far, and gains the new cache.
+        """
         specs, mask = self.specs[graph], known["attention_mask"]
         new = slice(None) if is_first or not _takes_a_cache(specs) else slice(-1, None)
         made = {
@@ -154,7 +163,10 @@ class Generator(Driver):
         return np.array(results[LOGITS][:, -1], np.float32)
 
     def fixed_tokens(self) -> list[list[int]]:
-        """Returns the choices at each place before the text, where Whisper names a language, a task and a style."""
+        """Returns the tokens allowed at each position before the text.
+
+        Whisper names a language, a task and a style there.
+        """
         if self.encoder is None:
             return []
         forced = dict(self.settings.get("forced_decoder_ids") or ())
@@ -185,6 +197,7 @@ class Generator(Driver):
         return tokens[name]
 
     def _mask_logits(self, logits: NDArray[Any], choices: list[int] | None, *, is_first: bool) -> None:
+        """Sets the logits of forbidden tokens to -inf: all but the `choices`, or with none the suppressed ones."""
         if choices is not None:
             logits[:, ~np.isin(np.arange(logits.shape[1]), choices)] = -np.inf
             return
@@ -201,6 +214,7 @@ class Generator(Driver):
 
 
 def _feed(spec: TensorSpec, known: Arrays, graph: str) -> NDArray[Any]:
+    """Returns the known tensor for one input of a decoder, or zeros for a part of the cache that is not yet known."""
     if spec.name in known:
         feed = known[spec.name]
         return feed if feed.dtype.kind == "f" else feed.astype(spec.dtype, copy=False)
@@ -227,7 +241,7 @@ def _takes_a_cache(inputs: Sequence[TensorSpec]) -> bool:
 
 
 def find_generator(model: Model, graphs: Mapping[str, ir.Model]) -> Generator | None:
-    """Returns None if the graphs are something else."""
+    """Returns the driver for a folder whose graphs are a text generator's, or None if they are something else."""
     if (settings := model.settings()) is None:
         return None
     inputs = {name: input_specs(graph) for name, graph in graphs.items()}

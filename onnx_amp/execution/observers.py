@@ -19,12 +19,17 @@ from onnx_amp.runtimes.runner import Arrays
 
 
 class Observer(Protocol):
+    """Keeps one statistic of a graph's runs."""
+
     def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
-        """Returns the tensors that it needs to see. It may add nodes that reduce large ones inside the graph."""
+        """Returns the tensors that the observer needs to see, which by default are none.
+
+        It may add nodes that reduce large tensors inside the graph.
+        """
         return []
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
-        """Takes in one run."""
+        """Takes in one run: its feeds, and the tensors that `probe` asked for, in that order."""
 
 
 class Probes:
@@ -42,11 +47,12 @@ class Probes:
         self._added = set(map(name_of, added))
 
     def show(self, feeds: Arrays, results: Arrays) -> None:
+        """Hands each observer its tensors from the results of one run."""
         for observer, names in self._needed:
             observer.observe(feeds, [results[name] for name in names])
 
     def removed_from(self, results: Arrays) -> Arrays:
-        """Returns the graph's own results."""
+        """Returns the graph's own results, without those that were added for the observers."""
         return {name: result for name, result in results.items() if name not in self._added}
 
 
@@ -107,7 +113,7 @@ class ShapeObserver(Observer):
 
 
 class FeedObserver(Observer):
-    """Keeps a stand-in for the feeds of each shape that the graph is given."""
+    """Keeps one set of feeds for each combination of shapes that the graph is given, without their contents."""
 
     def __init__(self) -> None:
         self.by_shape: dict[object, Arrays] = {}

@@ -24,11 +24,15 @@ _IDLE_OPS = RESHAPE_OPS | {"Constant"}  # Exporters write an If of these for a s
 
 
 class RangeObserver(Observer):
+    """Measures the least and the greatest value of tensors over all runs, inside subgraphs too."""
+
     def __init__(self, watched: Collection[str] | None = None) -> None:
         """`watched` names the tensors whose ranges are wanted, and by default all are."""
         self._watched = watched
         self._branches: dict[str, str] = {}
+        """The description of each branch or loop body, by the name of its marker."""
         self._same_values: list[tuple[str, str]] = []
+        """Pairs of a reshaped tensor and its source. Only the source is measured."""
 
     def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
         self._editor, self._opset = editor, model.opset_imports.setdefault("", 18)
@@ -87,6 +91,7 @@ class RangeObserver(Observer):
         return names, self._append(graph, "Concat", [self._no_ranges(graph, 0), *parts], axis=0)
 
     def _probe_branches(self, node: ir.Node) -> tuple[list[str], ir.Value]:
+        """Does `_probe` for an If. Each branch returns the vector for both, with -inf in the other branch's half."""
         first, second = (node.attributes[name].as_graph() for name in ("then_branch", "else_branch"))
         first_names, first_vector = self._probe_branch(first, f"the 'then' branch of '{node.name}'")
         second_names, second_vector = self._probe_branch(second, f"the 'else' branch of '{node.name}'")
@@ -99,7 +104,11 @@ class RangeObserver(Observer):
         return first_names + second_names, self._editor.add_output(node, "ranges")
 
     def _probe_branch(self, branch: ir.Graph, words: str) -> tuple[list[str], ir.Value]:
-        """A marker stands among its tensors, whose numbers are 0 once the branch has run."""
+        """Does `_probe` for a subgraph, which `words` describe.
+
+        If the subgraph computes something, a marker joins its tensors. The marker's numbers are 0 once the subgraph has
+        run.
+        """
         computes = any(op_of(node) not in _IDLE_OPS and any(map(is_float, node.outputs)) for node in branch)
         names, vector = self._probe(branch)
         if not computes:
@@ -109,6 +118,7 @@ class RangeObserver(Observer):
         return [*names, marker], self._append(branch, "Concat", [vector, zeros], axis=0)
 
     def _probe_body(self, node: ir.Node, graph: ir.Graph) -> tuple[list[str], ir.Value]:
+        """Does `_probe` for a Loop or a Scan, and takes the maximum over its iterations."""
         body = node.attributes["body"].as_graph()
         names, vector = self._probe_branch(body, f"the body of '{node.name}'")
         if not names:
@@ -124,7 +134,7 @@ class RangeObserver(Observer):
             "Reshape",
             [self._editor.add_output(node, "ranges"), self._constant(graph, np.array([-1, size]))],
         )
-        rows = self._append(graph, "Concat", [rows, self._no_ranges(graph, 1, size)], axis=0)  # It may never run.
+        rows = self._append(graph, "Concat", [rows, self._no_ranges(graph, 1, size)], axis=0)  # The body may never run.
         if self._opset < 18:
             return names, self._append(graph, "ReduceMax", [rows], axes=[0], keepdims=0)
         return names, self._append(graph, "ReduceMax", [rows, self._constant(graph, np.array([0]))], keepdims=0)
@@ -138,4 +148,5 @@ class RangeObserver(Observer):
         return self._editor.initializer(ir.Tensor(array), "probe_constant", graph)
 
     def _no_ranges(self, graph: ir.Graph, *shape: int) -> ir.Value:
+        """Returns a constant of -inf, which any measured number replaces in a maximum."""
         return self._constant(graph, np.full(shape, -np.inf, np.float32))

@@ -23,14 +23,16 @@ _RELABELLING = "ai.onnx.ml.ZipMap"  # It only gives each score its class's name,
 
 @dataclass(frozen=True)
 class Cut:
+    """The place at which a graph stops running on the CPU."""
+
     outputs: Sequence[str]
-    """The part that runs returns these tensors."""
+    """The names of the tensors that the part before the cut returns."""
     unjudged: Sequence[Check]
-    """This says where the verdict stops, unless nothing is computed after the cut."""
+    """A check that says where the verdict stops. There is none if nothing is computed after the cut."""
 
     @classmethod
     def of(cls, model: ir.Model) -> Self | None:
-        """Returns None for a prepared graph that runs whole."""
+        """Returns the cut of a prepared graph, or None if the whole graph runs."""
         if not (stops := _unrunnable_nodes(model)):
             return None
         lost, fed = _downstream(model, stops), _downstream(model, [], model.graph.inputs)
@@ -49,7 +51,7 @@ class Cut:
         return cls(names, [Check.not_run(f"drift from {stops[0].op_type} on", detail)] if plugins else [])
 
     def of_a_copy(self, source: ir.Model) -> ir.Model:
-        """Returns the part that runs, of the graph or of a conversion of it."""
+        """Returns a copy of the part before the cut. `source` is the graph that was cut, or a conversion of it."""
         model = source.clone()
         lost = _downstream(model, _unrunnable_nodes(model))
         values = {value.name: value for node in model.graph if node not in lost for value in node.outputs}
@@ -68,7 +70,10 @@ class Cut:
 
 
 def runnable(model: ir.Model, like: ir.Model | None = None) -> ir.Model:
-    """Returns the graph itself if it runs whole. A conversion is cut `like` its source."""
+    """Returns the part of a graph that runs on the CPU, which is the graph itself if all of it does.
+
+    For a converted graph, `like` is its source, so that the two are cut at the same tensors.
+    """
     return cut.of_a_copy(model) if (cut := Cut.of(like or model)) else model
 
 

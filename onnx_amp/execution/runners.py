@@ -29,7 +29,10 @@ def choose_runner(asked: Runtime, *, require_gpu: bool = False, target: Target =
 
 
 def _gpu_runners() -> dict[Runtime, type[Runner]]:
-    """Returns them in the order that `auto` tries. They are imported late, since most conversions need neither."""
+    """Returns the GPU runtimes, in the order that `auto` tries.
+
+    They are imported late, since most conversions need neither.
+    """
     from onnx_amp.runtimes.cuda import CudaRunner
     from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
 

@@ -12,7 +12,7 @@ from onnx_amp.runtimes.runner import Arrays, Runner
 
 
 class Session:
-    """A context manager over a runner for each graph."""
+    """A context manager that opens a runner for each graph, and closes them all."""
 
     def __init__(self, runners: Mapping[str, Runner]) -> None:
         self._runners, first = runners, next(iter(runners.values()))
@@ -39,7 +39,10 @@ class Session:
 
 
 class ObservedSession(Session):
-    """Runs prepared FP32 graphs on the CPU, and shows each run to that graph's observers. It uses up the graphs."""
+    """Runs prepared FP32 graphs on the CPU, and shows each run to that graph's observers.
+
+    The graphs are changed, and cannot be used afterwards.
+    """
 
     def __init__(self, graphs: Mapping[str, ir.Model], observers: Mapping[str, Sequence[Observer]], label: str) -> None:
         self._probes = {name: Probes(model, observers[name]) for name, model in graphs.items()}
@@ -64,6 +67,7 @@ class ObservedSession(Session):
             self._is_holding_back, self._unshown = False, []
 
     def show_runs(self) -> None:
+        """Shows the observers the runs that they have not yet seen."""
         for graph, feeds, results in self._unshown:
             self._probes[graph].show(feeds, results)
         self._unshown = []

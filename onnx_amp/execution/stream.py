@@ -17,7 +17,10 @@ from onnx_amp.runtimes.runner import Arrays
 
 
 class Stream(Driver):
-    """`run` takes one step from the state that it is fed, and `steps` carries the state on."""
+    """Drives a graph with a state.
+
+    `run` takes one step from the state that it is fed, and `steps` carries the state on.
+    """
 
     def __init__(self, model: Model, graphs: Mapping[str, ir.Model], state: Sequence[str]) -> None:
         super().__init__(model, graphs)
@@ -26,7 +29,10 @@ class Stream(Driver):
 
     @property
     def inputs(self) -> list[TensorSpec]:
-        """The first step may hold the state to start from."""
+        """Returns the inputs that a caller feeds.
+
+        The state is optional: the first step may hold the one to start from.
+        """
         return [
             replace(spec, shape=None, has_default=True) if spec.name in self._states else spec
             for spec in self.specs[self.first]
@@ -72,7 +78,11 @@ class Stream(Driver):
 
 
 def _empty_shape(spec: TensorSpec, sizes: dict[Any, int], batch: int) -> list[int]:
-    """An axis that no other input has is the batch, if it is named so or not at all. Along any other, a cache grows."""
+    """Returns the shape of a state before the first step. `sizes` has the named axes of the other inputs.
+
+    An axis that no other input has is the batch, if it is named so or not at all. A cache grows along any other, so
+    that starts at 0.
+    """
     shape, has_batch = [], any(isinstance(dim, str) and dim in sizes for dim in spec.shape or ())
     for dim in spec.shape or ():
         if isinstance(dim, int) or dim in sizes:

@@ -24,11 +24,14 @@ from onnx_amp.tuning.trace import TracedTensor
 def parts_in_drift(
     reference: Prepared, traced: Sequence[TracedTensor], sample: Sample, precision: Precision
 ) -> dict[TracedTensor, float]:
-    """Returns shares of the squared drift, which add up to 1. A node that has several results counts at its first."""
+    """Returns each traced tensor's share of the outputs' squared drift. The shares add up to 1.
+
+    A node that has several results is counted at its first.
+    """
     producers = {value.name: node for node in reference.model.graph for value in node.outputs}
     layers = {node.name: node for node in reference.model.graph if layer_of(node)}
     mixed = next((each.node.graph for each in traced if each.node), None)
-    # With a scale for each token, a layer's result comes of a Mul, so the layer is found by its name.
+    # With a scale for each token, a Mul makes the layer's result, so the layer itself is found by its name.
     converted = {node.name: node for node in mixed or ()}
     owners: dict[str, TracedTensor] = {}
     quantisers = {}
@@ -51,6 +54,7 @@ def parts_in_drift(
 
 
 def _quantiser_of(layer: ir.Node) -> Quantiser | None:
+    """Reads from a converted graph how a layer is quantised. Returns None unless its activation has one known scale."""
     scheme, activation = scheme_of_product(layer), layer.inputs[0]
     rounded = rounding_behind(activation) if activation else None
     if not (scheme and rounded) or rounded.scale is None or rounded.scale.size != 1:

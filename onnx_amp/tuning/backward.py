@@ -20,32 +20,37 @@ from onnx_amp.tuning.gradients import STEPS, Gradient, RecordedCall, gradient_of
 from onnx_amp.tuning.tape import Contents, Tape, TapeStep
 
 InputSlot = tuple[ir.Node, int]
+"""One input of a node, as the node and the input's index."""
 Gradients = list[Gradient]
-"""There is one for each probe, which is one draw of the signs."""
+"""One tensor's gradient for each probe. A probe is one draw of the random signs."""
 
+# No gradient passes through these operators.
 _FLAT = STEPS | RANDOM_OPS | SHAPE_OPS | ops("ConstantOfShape EyeLike OneHot")
-_LAST_POSITIONS = 16
+_LAST_POSITIONS = 16  # The KL divergence is predicted at this many positions of a text.
 _QUIETEST = 1e-3  # A part that is a smaller share of its output is taken to be dead.
 
 
 class Seeds(NamedTuple):
-    """Says where the pass starts, and how much a change of each element counts there."""
+    """The tensors at which a backward pass starts, and how much a change of each one counts."""
 
     outputs: Mapping[ir.Value, float] = {}
-    """An output's squared drift counts this many times."""
+    """The weight of each output's squared drift."""
     operands: Mapping[InputSlot, NDArray[Any] | None] = {}
-    """These are the weights of an operand's elements. None counts its drift, as that of an output."""
+    """The weight of each element of some inner operands. With None, the operand's drift counts as an output's does."""
     logits: Mapping[ir.Value, float] = {}
-    """The mean KL divergence at the last few positions of such an output counts this many times too."""
+    """For outputs that hold logits, the weight of the mean KL divergence at their last few positions."""
 
 
 class Visit(NamedTuple):
+    """One node of a backward pass, with the gradients on both of its sides."""
+
     call: RecordedCall
     values: Sequence[ir.Value | None]
-    """These hold the call's inputs."""
+    """The graph's value for each of the call's inputs."""
     of_results: Mapping[int, Gradients]
+    """The gradients of the node's results, by their index."""
     of_inputs: Mapping[int, Gradients]
-    """Each is the part of a tensor's gradient that comes back through this node. Constants have none."""
+    """By index, the part of each input's gradient that comes back through this node. Constants have none."""
 
 
 class Backward:
@@ -55,10 +60,13 @@ class Backward:
         self._tape, self._seeds, self._probes, self.is_constant = tape, seeds, probes, is_constant
         self._random = np.random.default_rng(0)
         self._pending: dict[ir.Value, Gradients] = {}
+        """The gradients that have arrived at tensors whose producers are still to be visited."""
         self._incomplete: set[ir.Value] = set()
+        """The tensors whose gradients lack a part."""
         self.blind: set[ir.Node] = set()
-        """Something after these nodes has no rule, so their gradients lack a part."""
+        """The nodes whose gradients lack a part, because no rule covers them or a node after them."""
         self.of_outputs: dict[ir.Value, Gradients] = {}
+        """The random signs that each output was seeded with."""
 
     def __iter__(self) -> Iterator[Visit]:
         for value, count in self._seeds.outputs.items():
@@ -73,6 +81,10 @@ class Backward:
                 yield visit
 
     def _visit(self, step: TapeStep, tensors: Contents, *, is_seeded: bool) -> Visit | None:
+        """Passes the gradients of a step's results on to its inputs.
+
+        Returns None if the pass has not reached the step.
+        """
         node, tape = step.node, self._tape
         of_results = {
             index: self._pending.pop(value) for index, value in enumerate(node.outputs) if value in self._pending
@@ -109,6 +121,7 @@ class Backward:
     def _through(
         self, call: RecordedCall, value: ir.Value, index: int, of_results: Mapping[int, Gradients]
     ) -> Gradients:
+        """Returns the gradients of one input. If no rule covers it, it has none, and the node is marked as blind."""
         found = []
         for probe in range(self._probes if of_results else 0):
             try:
@@ -123,13 +136,15 @@ class Backward:
         return found
 
     def _signs(self, weights: NDArray[Any]) -> Gradients:
+        """Returns the weights with random signs, once for each probe."""
         draws = (self._random.integers(0, 2, weights.shape, np.int8) * 2 - 1 for _ in range(self._probes))
         return [np.asarray(weights * signs, np.float32) for signs in draws]
 
     def _signs_for_kl(self, logits: NDArray[Any]) -> Iterator[Gradient]:
-        """For a small change d, the KL divergence is half the variance of d under the softmax p.
+        """Yields a seed for each probe that predicts the KL divergence of the logits.
 
-        With signs s, g = sqrt(p) s - p sum(sqrt(p) s) gives (g . d)^2 that variance as its mean.
+        For a small change d, the KL divergence is half the variance of d under the softmax p. With signs s and g =
+        sqrt(p) s - p sum(sqrt(p) s), the mean of (g . d)^2 is that variance.
         """
         last = logits[:, -_LAST_POSITIONS:]  # A generator's padding comes first.
         chances = np.exp(last - last.max(-1, keepdims=True))
@@ -154,6 +169,7 @@ def _error_weights(output: Any) -> NDArray[Any]:
 def _nodes_leading_to(
     steps: Sequence[TapeStep], values: Collection[ir.Value], nodes: Collection[ir.Node]
 ) -> set[ir.Node]:
+    """Returns the `nodes`, and every node that they or the `values` are computed from."""
     wanted: set[ir.Value | None] = set(values)
     found = set()
     for step in reversed(steps):

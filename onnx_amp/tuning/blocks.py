@@ -1,6 +1,6 @@
-"""Rounds layers' weights in blocks, by what each reads on the samples.
+"""Rounds layers' weights in blocks, so as to spoil least what each layer computes on the samples.
 
-The vectors that they read go to disk in one run. After that, only one layer is in memory at a time.
+One run writes the vectors that the layers read to disk. After that, only one layer is in memory at a time.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ from onnx_amp.text import qualified
 from onnx_amp.tuning.calibration import measure_activations
 from onnx_amp.validation.reference import ReferenceOutputs
 
-_MOST_ROWS = 8192  # Each run gives its share of these, and each step of a generator is a run.
+_MOST_ROWS = 8192  # The samples share these rows equally. Each step of a generator takes a sample's share.
 _ROWS_AT_ONCE = 1024
 
 
@@ -30,6 +30,7 @@ class SpooledVectors:
     """Keeps the vectors that a layer reads, on disk."""
 
     def __init__(self, spool: Spool, most_of_a_run: int, inputs: int) -> None:
+        """Keeps at most `most_of_a_run` random vectors from each run. Each vector has `inputs` elements."""
         self._spool, self._most, self._inputs = spool, most_of_a_run, inputs
         self._parts: list[Any] = []
         self.rows = 0
@@ -58,7 +59,11 @@ def round_in_blocks(
     samples: Sequence[int],
     plan: Plan,
 ) -> dict[str, Codes]:
-    """`layers` go by graph. Those with one leader hold the same weights, which are rounded once for them all."""
+    """Returns the rounded weights of each layer, by its qualified name.
+
+    `layers` lists the layers of each graph. Layers with the same leader hold the same weights, which are rounded once
+    for them all.
+    """
     assert plan.scheme is not None
     spool, groups = Spool(), dict[object, dict[str, tuple[Layer, SpooledVectors]]]()
     vectors = measure_activations(

@@ -16,11 +16,14 @@ from onnx_amp.samples.padding import Positions, likely_real
 from onnx_amp.text import counted
 from onnx_amp.validation.reference import ReferenceOutputs
 
-_FEWEST_ROWS = 8  # of an activation, for its scale
+_FEWEST_ROWS = 8  # A scale needs at least this many vectors of its activation.
 
 
 class Statistic(Protocol):
+    """Something that is gathered from the vectors of one activation, such as a histogram."""
+
     rows: int
+    """The number of vectors that it has taken in."""
 
     def add(self, activation: NDArray[Any], axis: int) -> None:
         """Takes in vectors that lie along the axis."""
@@ -35,9 +38,10 @@ def measure_activations(
     indices: Sequence[int],
     statistic: Callable[[int], T],
 ) -> dict[str, dict[tuple[str, int], T]]:
-    """Returns a statistic, made for its number of inputs, of what each layer `reads`.
+    """Runs the samples at `indices`, and returns a statistic of each activation that a layer reads.
 
-    The `layers` and the result go by the name of their graph. It holds one run's activations at a time.
+    `layers` and the result are keyed by the graph's name, and each graph's statistics by `Layer.reads`. `statistic`
+    makes an empty one for a number of channels. Only one run's activations are in memory at a time.
     """
     found = {graph: {layer.reads: statistic(layer.inputs) for layer in own} for graph, own in layers.items()}
     if not any(found.values()):
@@ -63,7 +67,7 @@ def _add_run(statistics: Mapping[tuple[str, int], Statistic], feeds: Arrays, act
 
 
 def _add_real(statistic: Statistic, activation: NDArray[Any], axis: int, real: Positions | None) -> None:
-    """Leaves out the padding, where the activation has a vector for each position of the feeds."""
+    """Adds an activation to its statistic. Padding is left out, if it has a vector for each position of the feeds."""
     if real is None or real.all() or activation.size != real.size * activation.shape[axis]:
         statistic.add(activation, axis)
         return

@@ -1,4 +1,7 @@
-"""Chooses which nodes get more bits, given their costs and a prediction. It knows nothing of how that was made."""
+"""Chooses which nodes get more bits, from their costs and their predicted errors alone.
+
+A node is "kept" if it stays in the higher precision, and "low" otherwise.
+"""
 
 import heapq
 import math
@@ -11,7 +14,7 @@ from onnx_amp.tuning.scorers import Errors
 
 Nodes = frozenset[str]
 Borders = Mapping[tuple[str, str], float]
-"""Each pair of nodes costs this much more if only one of the two is kept."""
+"""The extra cost of each pair of neighbouring nodes, which is paid if only one of the two is kept."""
 
 NO_BORDERS: Borders = MappingProxyType({})
 # A node that makes new borders still counts for this share of its cost, as a block must start somewhere.
@@ -20,20 +23,21 @@ _DEAREST = 250  # No node may take more than this many times as large a share of
 
 
 def predicted(errors: Errors, kept: Nodes) -> float:
-    """Returns the squared drift that is left when these nodes have more bits."""
+    """Returns the predicted squared drift when only the `kept` nodes have more bits."""
     return math.fsum(error for nodes, error in errors.items() if not nodes or not kept.issuperset(nodes))
 
 
 def cost_of(costs: Mapping[str, float], borders: Borders, kept: Nodes) -> float:
+    """Returns the cost of the `kept` nodes, and of the borders between them and the low ones."""
     crossed = (cost for (first, second), cost in borders.items() if (first in kept) != (second in kept))
     return math.fsum(costs[name] for name in kept) + math.fsum(crossed)
 
 
 def cheapest(costs: Mapping[str, float], errors: Errors, room: float, borders: Borders = NO_BORDERS) -> Nodes:
-    """Returns the nodes to keep, so that at most `room` is predicted, or as near to that as can be.
+    """Returns the nodes to keep, so that the predicted squared drift is at most `room`, or as near to that as can be.
 
-    It starts with all of them kept, and lowers the one that adds the least error for its gain, while any still fits.
-    An error is paid once, and a border goes when both its nodes are low, so lowering a node draws its neighbours along.
+    It starts with all of them kept, and lowers the one that adds the least error for its gain, while any still fits. An
+    error is paid once, and a border goes when both its nodes are low, so lowering a node draws its neighbours along.
     """
     kept = set(costs)
     unpaid = {nodes: error for nodes, error in errors.items() if nodes and kept.issuperset(nodes)}
@@ -83,4 +87,5 @@ def _islands_not_worth_lowering(
 
 
 def worst_of(first: Errors, second: Errors) -> Errors:
+    """Merges two predictions. An error that both have takes the larger value."""
     return first | {nodes: max(error, first.get(nodes, 0.0)) for nodes, error in second.items()}

@@ -1,4 +1,4 @@
-"""The graphs of one model on their way to a plan, and from the plan to their 16-bit form."""
+"""Plans all the graphs of one model together, and makes converted copies of them from a plan."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -42,21 +42,26 @@ from onnx_amp.text import qualified
 from onnx_amp.tuning.retarget import TrialFeeds, refuse_training_graph, retarget
 
 T = TypeVar("T")
-_SMALLEST_SHARED_WEIGHT = 64  # elements
+_SMALLEST_SHARED_WEIGHT = 64  # Weights with fewer elements are not taken to be shared.
 
 
 @dataclass
 class SourceGraph:
+    """One graph of the model before it is converted, with what has been found out about it."""
+
     prepared: Prepared
     fingerprint: str
     flow: Dataflow
     mixed: Precision | None
+    """The graph's own 16-bit type, if it is mixed already and the planner must lower only what the user names."""
     opset: int | None
+    """The opset that the graph was moved to, if it was moved."""
     ranges: Ranges | None = None
+    """The ranges on the samples, which `Conversion.decide` sets."""
 
     @cached_property
     def lean(self) -> ir.Model:
-        """Returns the same graph in fewer nodes, for all that only runs it."""
+        """Returns a copy whose equal integer constants are shared. It has fewer nodes, and so is quicker to run."""
         model = self.prepared.model.clone()
         share_integer_constants(model)
         return model
@@ -67,7 +72,10 @@ class SourceGraph:
 
 
 class Conversion:
-    """Nodes go by their qualified names. `decide` must come before the other methods, and may come again."""
+    """Makes the plans for one model, and applies them to copies of its graphs.
+
+    Nodes go by their qualified names. `decide` must be called before the other methods, and may be called again.
+    """
 
     def __init__(
         self, driver: Driver, policy: Policy, replayed: Plan | None, input_range: list[str], samples: Samples | None
@@ -79,7 +87,7 @@ class Conversion:
         stores_scales = policy.scheme and not policy.scheme.is_for_weights
         self._weights = weights_fingerprint(each.model for each in model.prepared.values()) if stores_scales else None
         self.has_stale_scales = bool(replayed and replayed.weights not in (None, self._weights))
-        """A replayed plan's 8-bit scales were measured with other weights."""
+        """Whether a replayed plan's 8-bit scales were measured with other weights."""
         if self.has_stale_scales and not has_samples:
             raise InputError(
                 f"The plan's 8-bit scales were measured with other weights than {model.label}'s, and would clip. "
@@ -87,13 +95,14 @@ class Conversion:
             )
         packings = (each.packing for each in replayed.nodes.values()) if replayed else ()
         self.lacks_blocks = any(each and each.granularity is Granularity.BLOCK for each in packings)
-        """A replayed plan has weights in blocks, which are rounded by what the samples show."""
+        """Whether a replayed plan has weights in blocks, which must be rounded again on samples."""
         if self.lacks_blocks and not has_samples:
             raise InputError(
                 "The plan's 4-bit weights are rounded by what each layer reads, which a plan does not hold. "
                 "Give --data. The samples that made the plan give the same model."
             )
         self.blocks: Blocks = {}
+        """The weights that have been rounded in blocks, by their layer's name."""
         for name, prepared in model.prepared.items():
             refuse_training_graph(prepared.model, prepared.label)
             with collector_paused():
@@ -108,7 +117,8 @@ class Conversion:
                 flow = Dataflow(source.prepared.model, driver.links)
             self.graphs[name] = SourceGraph(source.prepared, structure, flow, source.mixed, source.opset)
         self._input_range = input_range
-        ranges_of_inputs([model.graph for model in self.models.values()], input_range)  # It refuses a wrong name now.
+        # This refuses a wrong name early.
+        ranges_of_inputs([model.graph for model in self.models.values()], input_range)
         self._planners: dict[str, Planner] = {}
         self._adopted: dict[str, Plan] = {}
         self.provers: dict[str, Prover] = {}
@@ -123,9 +133,14 @@ class Conversion:
 
     @property
     def can_search(self) -> bool:
+        """Returns whether the plan may be changed, which a replayed one may not."""
         return self._replayed is None
 
     def decide(self, ranges: Mapping[str, Ranges] | None) -> None:
+        """Plans each graph, or checks the replayed plan against it.
+
+        `ranges` are those measured on the samples, if any.
+        """
         for name, graph in self.graphs.items():
             graph.ranges = ranges[name] if ranges else None
         with (
@@ -157,7 +172,10 @@ class Conversion:
                 self.provers[name] = Prover(flows[name], plan.part(name), given)
 
     def _until_bounds_hold(self, models: Mapping[str, ir.Model]) -> Iterator[tuple[str, InputAssumptions]]:
-        """Yields each graph that needs a new prover, until what the graphs pass on is within what they assume."""
+        """Yields each graph that needs a new prover, with the assumptions to give it.
+
+        A graph comes again until the bounds of what the graphs pass to each other are within what they assume.
+        """
         induction, stale = Induction(self._driver.links, self._policy.precision.floats), list(self.graphs)
         input_ranges = ranges_of_inputs([model.graph for model in models.values()], self._input_range)
         while stale:
@@ -167,7 +185,7 @@ class Conversion:
             stale = [name for name, model in models.items() if changed & {v.name for v in model.graph.inputs}]
 
     def is_outgrown_by(self, wider: Mapping[str, Ranges]) -> bool:
-        """Returns whether a tensor is larger there than where the plan was decided, and too large for 16 bits."""
+        """Returns whether some tensor is too large for 16 bits in `wider`, and larger than the plan allowed for."""
         largest = self._policy.precision.floats.largest / HEADROOM
         return any(
             found.peak > largest and not (graph.ranges and graph.ranges.tensors.get(tensor) == found)
@@ -176,7 +194,7 @@ class Conversion:
         )
 
     def plan(self, keep: Collection[str] = (), accumulate: Collection[str] = ()) -> Plan:
-        """The search names the low nodes that it moves to FP32, and the products that it gives an FP32 accumulator."""
+        """Returns the plan, with the nodes in `keep` in FP32 and FP32 accumulators for those in `accumulate`."""
         parts = dict(self._adopted)
         for name, planner in self._planners.items():
             parts[name] = planner.plan(*(within(name, dict.fromkeys(each)) for each in (keep, accumulate)))
@@ -206,7 +224,10 @@ class Conversion:
 
     @cached_property
     def _twins(self) -> list[list[tuple[str, ir.Node]]]:
-        """Groups the products that hold the same weights, as a folder's decoders do, each with its graph's name."""
+        """Returns the groups of products that hold the same weights, as a folder's decoders do.
+
+        Each product comes with the name of its graph.
+        """
         by_weights = defaultdict(list)
         for name, graph in self.graphs.items() if LONE not in self.graphs else ():
             for node in graph.flow.of_type(LINEAR_OPS):
@@ -221,6 +242,7 @@ class Conversion:
         return {node: twins[0][1] for twins in self._twins for _, node in twins}
 
     def _plan(self, name: str, policy: Policy, io_names: set[str], given: InputAssumptions) -> list[str]:
+        """Makes the planner and the prover of one graph, and returns the planner's warnings."""
         graph = self.graphs[name]
         planner = self._planners[name] = Planner(
             graph.flow,
@@ -236,6 +258,7 @@ class Conversion:
         return planner.warnings
 
     def _adopt(self, name: str, replayed: Plan, given: InputAssumptions) -> list[str]:
+        """Takes one graph's part of a replayed plan, makes its prover, and returns the warnings about it."""
         graph = self.graphs[name]
         plan, warnings = adopt(replayed.part(name), graph.flow)
         self._adopted[name], self.provers[name] = plan, Prover(graph.flow, plan, given)
@@ -247,7 +270,10 @@ class Conversion:
         return warnings + stale_plan_warnings(plan, graph.flow, self.provers[name], graph.ranges)
 
     def _treat_alike(self, twins: list[tuple[str, ir.Node]]) -> None:
-        """If one is FP32, all are. Otherwise their weights all get the largest shift that any needs."""
+        """Gives twins the same stored weights.
+
+        If one of them is FP32, all are. Otherwise their weights all get the largest shift that any needs.
+        """
         decisions = [self._planners[name].decision(node) for name, node in twins]
         shift = max((each.shifts or (0, 0))[1] for each in decisions)
         is_kept = any(each.precision is Precision.FP32 for each in decisions)
@@ -261,7 +287,10 @@ class Conversion:
                 self._planners[name].overrule(node, replace(own, rule=Rule.RANGE, reason=reason, shifts=(first, shift)))
 
     def _io_names(self) -> set[str]:
-        """Returns those that --io names and their other ends, or by default a driver's own cache."""
+        """Returns the inputs and outputs that take the low precision.
+
+        They are those that --io names, with the ones that are linked to them. By default they are a driver's own cache.
+        """
         io, links = self._policy.io, self._driver.links
         if not isinstance(io, IO):
             specs = [spec for model in self.models.values() for spec in (*input_specs(model), *output_specs(model))]

@@ -13,14 +13,15 @@ from onnx_amp.tuning.findings import Diagnosis, Finding, NodeDrift, Overflow
 from onnx_amp.tuning.trace import TracedTensor
 
 _WORST_SHOWN = 10
-_MOST_NAMED = 20
+_MOST_NAMED = 20  # A remedy for more nodes than this names their op types instead.
 _DIVISIONS = ("Div", "Log", "Pow", "Reciprocal", "Mul")
-_DENOMINATOR_LENGTH = 6
+_DENOMINATOR_LENGTH = 6  # An underflow is looked for up to this many nodes before a division.
 
 
 def explain(
     traced: list[TracedTensor], parts: Mapping[TracedTensor, float], sample: str, precision: Precision, max_drift: float
 ) -> Diagnosis:
+    """Returns the diagnosis of a trace. `parts` has each tensor's predicted share of the drift, and may be empty."""
     depth = {
         each: NodeDrift(
             node=name_of(node),
@@ -64,6 +65,7 @@ def _first_fault(traced: list[TracedTensor], max_drift: float) -> TracedTensor |
 def _finding(
     origin: TracedTensor, traced: list[TracedTensor], worst: list[TracedTensor], precision: Precision
 ) -> Finding:
+    """Says what went wrong at the `origin` of a fault, and which flags would mend it."""
     low, limit = precision.name, f"{precision.name}'s largest value is {number(precision.largest)}"
     largest = max([origin, *origin.inputs], key=lambda each: each.peak)
     if faint := _vanished_near(origin, precision):
@@ -121,7 +123,7 @@ def _vanished_near(origin: TracedTensor, precision: Precision) -> list[TracedTen
 
 
 def _flags_to_keep(tensors: Iterable[TracedTensor]) -> str:
-    """Flags that keep their nodes: by name, or by op type where there are too many to name."""
+    """Returns the end of a remedy: the flags that keep the tensors' nodes in FP32, by name or else by op type."""
     nodes = [node for each in tensors if (node := each.node)]
     flags = dict.fromkeys(f"--keep-nodes {shlex.quote(name_of(node))}" for node in nodes)
     if len(flags) > _MOST_NAMED:

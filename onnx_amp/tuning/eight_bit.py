@@ -1,4 +1,4 @@
-"""The lowest step: from an FP16 plan that is within budget, as many multiply-accumulates in 8 bits as it allows."""
+"""Takes an FP16 plan that is within budget, and puts as many multiply-accumulates in 8 bits as the budget allows."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -23,31 +23,37 @@ from onnx_amp.tuning.trials import MOST_SEARCHED, SearchSettings, TimeLimit, lar
 from onnx_amp.validation.judge import Judge
 from onnx_amp.validation.stress import failed_stress, only_stress_fails
 
-_FIXED, _BY_TOKEN = range(2)  # These are the places of the two scorers.
+_FIXED, _BY_TOKEN = range(2)  # These are the indices of the two scorers.
 _WORK_PREDICTED = 3 * USUAL_WORK  # In 8 bits, one input differs from the next far more than in 16.
-_MOST_ROUNDS = 3  # Each ends with the whole verdict.
-_TOWARDS_STRESS = 1 / 3, 2 / 3, 1
+_MOST_ROUNDS = 3  # Each round ends with the whole verdict.
+_TOWARDS_STRESS = 1 / 3, 2 / 3, 1  # The scales go these shares of the way to the stress inputs' peaks, in turn.
 _CLEAR_GAIN = 0.97  # A technique must leave at most this share of the drift, since a smaller gain may be chance.
 _NEAR_MISS = 1.25  # Up to this excess, a plan failed by chance, and not for a wrong scale.
 _FOR_FIXED_SCALES = 0.1  # All the fixed scales that could be token scales may add this share to the squared drift.
 
 
 class EightBitSearch(StepDown):
-    """Half of the samples calibrate. The rest choose the techniques, and have the last word."""
+    """Chooses how to quantise the layers, and which of them stay in 16 bits.
+
+    Half of the samples set the scales. The other half choose the techniques, and give the final figures.
+    """
 
     def __init__(self, conversion: Conversion, judge: Judge, fp16: Plan, scheme: Scheme, limit: TimeLimit) -> None:
         super().__init__(conversion, judge, limit, _WORK_PREDICTED)
         self._scheme = scheme
         self._layers = EightBitLayers(conversion, judge.reference, fp16, scheme)
         self._glanced = self._also_predicted = self._trials.samples_for_a_glance(self._layers.held_out)
-        """These samples choose the techniques. Only such others show which scales clip, so they are predicted too."""
+        """The held-out samples that choose the techniques.
+
+        Only those show which scales clip, so they are predicted on too.
+        """
         self._techniques: list[Technique] = []
         self._options = self._layers.quantisers(self._techniques)
         self._by_token: Collection[str] = ()
-        """These layers have a scale for each token, if they can."""
+        """The layers that have a scale for each token, if they can."""
 
     def run(self, floor: float) -> tuple[Plan, Validation, Quantising]:
-        """`floor` is the drift of the FP16 plan."""
+        """Returns the best plan, its validation and a summary of the search. `floor` is the drift of the FP16 plan."""
         layers, stress = self._layers, largest_inputs(self._judge)
         searched = layers.seen[:MOST_SEARCHED] if self._reference.has_separate_samples else layers.seen
         self._settings = SearchSettings(searched, layers.held_out, stress)
@@ -85,9 +91,10 @@ class EightBitSearch(StepDown):
         return self._layers.plan(_chosen_quantisers(self._options, self._by_token), kept)
 
     def _choose_techniques(self, by_token: Collection[str] | None = None) -> Validation:
-        """Keeps each that lessens the drift with every layer quantised, and returns the best run's result.
+        """Adopts each technique that lessens the drift with every layer quantised, and returns the best trial's result.
 
-        Unless `by_token` names them, all layers have a scale for each token that can, if fixed scales drift too far.
+        `by_token` names the layers that get a scale for each token. Without it, all that can have one get one, if fixed
+        scales drift too far.
         """
         layers, samples = self._layers, self._glanced
         if by_token or (by_token is None and layers.have_outliers):
@@ -117,7 +124,10 @@ class EightBitSearch(StepDown):
         return least
 
     def _allow_token_scales(self, layers: Collection[str] | None = None) -> bool:
-        """Gives them to these layers, or to all that can have them. Returns whether that is news to any."""
+        """Gives token scales to these layers, or by default to all that can have them.
+
+        Returns whether any layer gained one. A second call does nothing.
+        """
         if Technique.TOKEN_SCALES in self._techniques:
             return False
         self._techniques.insert(0, Technique.TOKEN_SCALES)
@@ -148,7 +158,10 @@ class EightBitSearch(StepDown):
             }
 
     def _with_better_scales(self, failed: Validation, kept: Nodes) -> Validation:
-        """Tries the cures that keep every layer in 8 bits: more token scales, and room for the stress inputs' peaks."""
+        """Tries the cures that keep every layer in 8 bits, and returns the result with the scales that it settled on.
+
+        The cures are more token scales, and room in the fixed scales for the stress inputs' peaks.
+        """
         before = self._plan(kept)
         if self._allow_token_scales() or failed.excess > _NEAR_MISS:
             self._choose_token_scales(failed)
@@ -173,6 +186,7 @@ class EightBitSearch(StepDown):
         return self._layers.is_blind(self._predictor.blind, choice)
 
     def _scorers(self, graph: str) -> list[Scorer]:
+        """Returns one scorer for fixed scales, which also covers the quantised Adds, and one for token scales."""
         with_adds = quantisers_in(self._layers.plan(_chosen_quantisers(self._options, ()), ()))
         by_token = {name: self._options[name].by_token for name in _may_have_token_scales(self._options)}
         return [QuantisedLayers(within(graph, with_adds)), QuantisedLayers(within(graph, by_token))]

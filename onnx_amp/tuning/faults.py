@@ -1,7 +1,8 @@
-"""Finds what no gradient shows: a 0/0, or a step that rounding pushes a value over.
+"""Finds the errors that no gradient shows: a 0/0, an overflow, or a value that rounding pushes over a step.
 
-The graph runs twice in lockstep, once with the plan's rounding. Each fault is mended with the FP32 result, so one
-trace finds them all. A backward pass from the operands at fault then tells which nodes moved them.
+A step is a jump in an operator's result, as in a Floor or a comparison. The graph runs twice in lockstep, once with the
+plan's rounding. Each fault is mended with the FP32 result, so one trace finds them all. A backward pass from the
+operands at fault then tells which nodes moved them.
 """
 
 from collections.abc import Callable, Iterable
@@ -22,8 +23,10 @@ from onnx_amp.tuning.storage import Storage
 from onnx_amp.tuning.tape import Contents, Tape, TapeStep
 
 WeightedOperands = dict[InputSlot, NDArray[Any] | None]
+"""Operands from which a backward pass starts, in the form of `Seeds.operands`."""
 
 _COUNTING = ops("Cast Ceil Floor Round")
+# These inputs of each operator set a size or a count.
 _SIZE_INPUTS = dict.fromkeys(ops("Expand Reshape Tile"), slice(1, 2)) | {
     "ConstantOfShape": slice(1),
     "Loop": slice(1),
@@ -32,17 +35,18 @@ _SIZE_INPUTS = dict.fromkeys(ops("Expand Reshape Tile"), slice(1, 2)) | {
 
 
 class FaultTracer:
-    """Follows a tape as it runs."""
+    """Repeats each step of a tape with the plan's rounding, and notes the operands at which the two runs part."""
 
     def __init__(self, tape: Tape, storage: Storage) -> None:
         self._tape, self._storage = tape, storage
         self._rounded: Contents = {}
         self.broken: WeightedOperands = {}
-        """These operands overflowed, or gave a new NaN or infinity. The elements that did so have a weight."""
+        """The operands that overflowed, or gave a new NaN or infinity. Only the elements that did so have a weight."""
         self.flipped: WeightedOperands = {}
-        """These operands crossed a step."""
+        """The operands that rounding pushed over a step."""
 
     def follow(self, step: TapeStep) -> None:
+        """Repeats the step that the tape has just run."""
         node, tape, storage = step.node, self._tape, self._storage
         exact, operands = tape.operands(step, tape.alive), []
         for index, value in enumerate(step.inputs):
@@ -70,7 +74,10 @@ class FaultTracer:
                 self._rounded[value] = storage.rounded(result, storage.shift_of_result(value)) if is_rounded else result
 
     def _blame(self, node: ir.Node, broken: NDArray[np.bool_], exact: list[Content], rounded: list[Content]) -> None:
-        """An element counts by its relative change, which is whole where it vanished or changed its sign."""
+        """Notes the operands of a node whose result is `broken`.
+
+        An element counts by its relative change, which is about 1 where it vanished or changed its sign.
+        """
         for _, index in operands_of([node]):
             if np.shape(exact[index]) == broken.shape:
                 sizes = np.fmax(np.abs(exact[index]), np.abs(rounded[index]))
@@ -80,6 +87,7 @@ class FaultTracer:
 
 
 def operands_of(nodes: Iterable[ir.Node]) -> WeightedOperands:
+    """Returns the float operands of the nodes, each to be weighted by its own drift."""
     return {(node, index): None for node in nodes for index, value in enumerate(node.inputs) if is_float(value)}
 
 
@@ -125,6 +133,7 @@ def _gives(node: ir.Node, is_of_the_kind: Callable[[ir.DataType], bool]) -> bool
 
 
 def _has_flipped(node: ir.Node, exact: Content, result: Content) -> bool:
+    """Returns whether the result with rounding is missing, has another shape, or lies on the other side of a step."""
     if result is exact or isinstance(exact, list):
         return result is None and exact is not None
     is_smooth = is_differentiable(exact) and op_of(node) not in STEPS
@@ -132,7 +141,10 @@ def _has_flipped(node: ir.Node, exact: Content, result: Content) -> bool:
 
 
 def _newly_broken(exact: Content, result: Content) -> NDArray[np.bool_] | None:
-    """A mask that becomes -inf does no harm by itself."""
+    """Returns where the result has a new NaN or +inf, or None if nowhere.
+
+    A mask that becomes -inf does no harm by itself.
+    """
     if result is exact or isinstance(exact, list) or not is_differentiable(exact) or result.max() < np.inf:
         return None
     broken = np.isfinite(exact) & ~(result < np.inf)

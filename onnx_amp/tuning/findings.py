@@ -9,10 +9,12 @@ class TensorPeak(Record):
     tensor: str
     peak: float
     low: bool
-    """Stored in 16 bits by the converted model."""
+    """Whether the converted model stores the tensor in 16 bits."""
 
 
 class SearchSummary(Record):
+    """What one search did, and on how many samples."""
+
     trials: int
     seconds: float
     timed_out: bool
@@ -20,45 +22,58 @@ class SearchSummary(Record):
     """The nodes that the search moved up: to FP32, or from 8 bits to 16."""
     search_samples: int
     held_out_samples: int
-    """Samples that the search never saw, which the reported figures come from; 0 when there were too few."""
+    """The number of samples that the search never saw, which give the reported figures.
+
+    It is 0 if there were too few.
+    """
 
 
 class Quantising(Record):
+    """How a model was taken below 16 bits."""
+
     techniques: list[str]
-    """Those that lessened the drift, and were used."""
+    """The techniques that lessened the drift, and so were used."""
     search: SearchSummary
 
 
 class NodeDrift(Record):
+    """How far one node's result is from the FP32 model's."""
+
     node: str
     op: str
     tensor: str
     drift: float
-    """Relative L2 of the node's result against FP32."""
+    """The relative L2 error of the node's result against FP32."""
     added: float
-    """How much of that the node added to the drift of its inputs."""
+    """How much larger that drift is than the drift of the node's inputs."""
     part: float | None = None
-    """This is the node's predicted share in the squared drift of the outputs."""
+    """The node's predicted share of the outputs' squared drift."""
 
 
 class Finding(Record):
+    """The place where a converted model first goes wrong, with the cause and a remedy."""
+
     node: str
     op: str
     tensor: str
     kind: str
-    """overflow, vanishes or accuracy."""
+    """One of "overflow", "vanishes" and "accuracy"."""
     cause: str
     remedy: str
 
 
 class Overflow(Record):
+    """A 16-bit product whose result does not fit its type."""
+
     node: str
     op: str
     peak: float
-    """Of its result in the FP32 model."""
+    """The largest magnitude of its result in the FP32 model."""
 
 
 class Diagnosis(Record):
+    """What a comparison of the two models, tensor by tensor, showed on one sample."""
+
     runtime: str
     sample: str
     """The sample that was traced: the one with the worst drift."""
@@ -67,6 +82,9 @@ class Diagnosis(Record):
     overflows: list[Overflow] = []
     """The other 16-bit products whose results do not fit, largest first. An earlier fault can hide them."""
     worst: list[NodeDrift]
-    """These nodes have the largest parts in the drift, or add the most where none is predicted. The worst is first."""
+    """The nodes with the largest predicted shares of the drift, the worst first.
+
+    With no prediction, those that add most.
+    """
     depth: list[NodeDrift]
     """Every traced node, in graph order."""

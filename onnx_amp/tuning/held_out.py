@@ -1,4 +1,4 @@
-"""Splits the samples in two: those that set the scales of a quantised model, and other rows that judge them."""
+"""Splits the samples in two: those that set the scales of a quantised model, and different ones that judge them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -20,16 +20,20 @@ from onnx_amp.validation.reference import ReferenceOutputs
 
 _NEAR = 1e-3  # Rows that differ by less than this share of their spread round to the same 8 bits.
 _MOST_COPIES = 0.25  # A batch with a larger share of copies is not held out.
-_MOST_COMPARED = 2048  # rows
+_MOST_COMPARED = 2048  # Near copies are looked for among this many rows.
 
 
 class _Rows(NamedTuple):
+    """The rows of one sample, in two forms that show which rows are copies."""
+
     keys: list[str]
+    """A key for each row, which only an exact copy shares."""
     floats: NDArray[Any]
-    """Some of each row's float inputs. It has no columns if there are none."""
+    """A few of the numbers in each row, to find near copies by. It has no columns unless the inputs are all floats."""
 
 
 def refuse_noise(samples: Samples, bits: int) -> None:
+    """Raises InputError for samples that are too unlike real inputs to set scales."""
     if samples.weak:
         raise InputError(
             f"{bits}-bit scales cannot come from {samples.description}: they would not suit real inputs, and the "
@@ -63,9 +67,10 @@ def split_for_scales(
 def _split_alternately(
     samples: Samples, answered: Sequence[int], inputs: Sequence[TensorSpec], bits: int
 ) -> tuple[list[int], list[int]]:
-    """Returns every other sample, and those of the rest whose rows are new in these `inputs`.
+    """Returns the indices of every other sample, and of those among the rest whose rows are new in these `inputs`.
 
-    `answered` says for how many of each sample's rows the FP32 model has an answer.
+    `answered` says for how many of each sample's rows the FP32 model has an answer. If too few rows are new, it raises
+    InputError.
     """
     rows = [_rows_of(sample, inputs) for sample in samples]
     seen = list(range(len(rows)))[::2]
@@ -99,7 +104,7 @@ def _split_alternately(
 
 
 def _inputs_read_by(layers: Collection[ir.Node], model: ir.Model) -> list[TensorSpec]:
-    """An input that no layer depends on, such as a row's id, does not make the row a new one."""
+    """Returns the inputs that the layers depend on. Any other input, such as a row's id, does not make a row new."""
 
     def is_read(value: ir.Value) -> bool:
         ahead = reach(value.consumers(), ir.Node.successors)
@@ -109,7 +114,10 @@ def _inputs_read_by(layers: Collection[ir.Node], model: ir.Model) -> list[Tensor
 
 
 def _rows_of(given: Sample, inputs: Sequence[TensorSpec]) -> _Rows:
-    """A batch that the user made has no items, and its rows may still be copies of another batch's."""
+    """Splits a sample into its rows.
+
+    A batch that the user made lists no items, but is split too, since its rows may be copies of another batch's.
+    """
     sample = replace(given, feeds={spec.name: given.feeds[spec.name] for spec in inputs if spec.name in given.feeds})
     if sample.items:
         batched, count = batched_feeds(sample, inputs), len(sample.items)
@@ -129,7 +137,7 @@ def _arrays_of(sample: Sample) -> list[NDArray[Any]]:
 
 
 class _SeenRows:
-    """The first rows of one width, with each column in its own scale."""
+    """The first rows of one width that set the scales, with each column standardised."""
 
     def __init__(self, batches: Sequence[NDArray[Any]], width: int) -> None:
         rows = np.concatenate([batch for batch in batches if batch.shape[1] == width])[:_MOST_COMPARED]
@@ -139,7 +147,7 @@ class _SeenRows:
         self._squares = np.square(self._rows).sum(1)
 
     def are_near(self, given: NDArray[Any]) -> NDArray[np.bool_]:
-        """Returns for each row whether one of these is nearly the same."""
+        """Returns for each given row whether it is nearly the same as a seen one."""
         rows = (given - self._middle) / self._spread
         least = np.square(rows).sum(1) + (self._squares - 2 * rows @ self._rows.T).min(1)
         return np.asarray(least <= _NEAR**2 * rows.shape[1])

@@ -22,9 +22,9 @@ from onnx_amp.tuning.groups import WeightGroups
 from onnx_amp.tuning.held_out import split_for_scales
 from onnx_amp.validation.reference import ReferenceOutputs
 
-_LEAST_COST = 1e-4  # of a layer, where all the multiply-accumulates cost 1
-_WORTH_A_TRIAL = 0.01
-_MOST_GROWTH = 8.0
+_LEAST_COST = 1e-4  # Every layer costs at least this much, where all the multiply-accumulates cost 1.
+_WORTH_A_TRIAL = 0.01  # A change is tried only if it touches this share of the layers' work.
+_MOST_GROWTH = 8.0  # Room for the stress inputs makes a scale at most this many times as large.
 _BORDER = 0.25  # A border between 8 and 16 bits costs this share of what the average layer gains.
 _NOT_RUN = "no sample that sets the scales ran it"
 
@@ -32,9 +32,9 @@ _NOT_RUN = "no sample that sets the scales ran it"
 def layers_that_ran(
     conversion: Conversion, reference: ReferenceOutputs[Any], plan: Plan, scheme: Scheme
 ) -> tuple[dict[str, list[Layer]], Plan]:
-    """Returns each graph's layers that can step down, and the FP16 plan with the reason for each other product.
+    """Returns each graph's layers that can step down, and the FP16 plan with the reason why each other product cannot.
 
-    Of a replayed plan, only the layers that it has quantised are taken.
+    A layer must have run on some sample. Of a replayed plan, only the layers that it has quantised are taken.
     """
     found, reasons = {}, dict[str, str]()
     for name, graph in conversion.graphs.items():
@@ -55,16 +55,20 @@ def quantisers_in(plan: Plan) -> dict[str, Quantiser]:
 
 
 def _with_reasons(plan: Plan, reasons: Mapping[str, str], scheme: Scheme) -> Plan:
+    """Returns the plan with the reason why each of these nodes does not take the scheme."""
     words = f"not in {scheme.bits} bits"
     changed = {name: replace(plan.nodes[name], reason=f"{words}: {why}") for name, why in reasons.items()}
     return plan.model_copy(update={"nodes": plan.nodes | changed})
 
 
 class EightBitLayers:
-    """They go by their qualified names. Those that hold the same weights are one choice, under the first one's name."""
+    """The calibrated layers of a conversion, by their qualified names.
+
+    Layers that hold the same weights are one choice for the search, which goes by the first one's name.
+    """
 
     def __init__(self, conversion: Conversion, reference: ReferenceOutputs[Any], fp16: Plan, scheme: Scheme) -> None:
-        """Calibrates them. If `fp16` is a replayed plan, only the layers that it has quantised are taken."""
+        """Calibrates the layers. If `fp16` is a replayed plan, only the layers that it has quantised are taken."""
         self._graphs, self._reference = conversion.graphs, reference
         self._macs = conversion.macs
         ran, self._fp16 = layers_that_ran(conversion, reference, fp16, scheme)
@@ -96,7 +100,10 @@ class EightBitLayers:
         self.borders = self._borders()
 
     def quantisers(self, techniques: Collection[Technique], towards_stress: float = 0.0) -> dict[str, Quantisers]:
-        """The fixed scales go this share of the way from the samples' peaks to those of the stress inputs."""
+        """Returns the ways to quantise each layer with these techniques.
+
+        The fixed scales go the share `towards_stress` of the way from the samples' peaks to those of the stress inputs.
+        """
         found: dict[str, Quantisers] = {}
         for graph, scales in self._scales.items():
             usual, stressed = self._reference.ranges[graph].tensors, self._reference.stress_ranges[graph].tensors
@@ -120,7 +127,7 @@ class EightBitLayers:
         return sum(self._macs[name] for name in names) > _WORTH_A_TRIAL * sum(self._macs[name] for name in self._layers)
 
     def plan(self, quantisers: Mapping[str, Quantiser], kept: Collection[str]) -> Plan:
-        """`kept` names the choices that stay in 16 bits."""
+        """Returns the FP16 plan with the `quantisers` applied, except to the `kept` choices, which stay in 16 bits."""
         left = dict.fromkeys(self.groups.members_of(kept))
         parts = {
             name: with_eight_bits(self._fp16.part(name), graph.flow, within(name, quantisers), within(name, left))
@@ -137,6 +144,7 @@ class EightBitLayers:
         return list(map(tuple, groups.values()))
 
     def is_blind(self, unpredicted: set[str], choice: str) -> bool:
+        """Returns whether a layer of the choice is `unpredicted`, or lies before a step that stops gradients."""
         return self.groups.has_any(choice, unpredicted) or self.groups.has_any(choice, self._before_steps)
 
     def _borders(self) -> dict[tuple[str, str], float]:

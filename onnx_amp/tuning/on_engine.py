@@ -28,13 +28,17 @@ _EFFORT = Effort(runs=3, trials=6, least_gain=0.02)
 
 
 class Outcome(NamedTuple):
+    """The plan that a search on engines ended with, and the verdict on it."""
+
     plan: Plan
     validation: Validation
     is_tensorrts_fault: bool = False
-    """The FP32 engine misses the budget too, and the validation is that engine's."""
+    """Whether the FP32 engine misses the budget too. The validation is then that engine's."""
 
 
 class BuildLimit(TimeLimit):
+    """A time limit that also ends the search after `MOST_BUILDS` builds."""
+
     def __init__(self, seconds: float | None, store: EngineStore) -> None:
         super().__init__(seconds)
         self._store = store
@@ -47,10 +51,10 @@ class BuildLimit(TimeLimit):
 
 
 class ContinuedConversion(Conversion):
-    """Each of its plans keeps the steps up that an earlier search took."""
+    """A conversion whose plans all keep the FP32 nodes and accumulators that an earlier search chose."""
 
     def continue_from(self, earlier: Plan, judge: EngineJudge) -> None:
-        """Takes the place of `decide`."""
+        """Plans the graphs as they were for the `earlier` plan. Call this instead of `decide`."""
         self._kept = moved_up(earlier, Precision.FP32)
         self._accumulated = {name for name, each in earlier.nodes.items() if each.fp32_accumulator}
         self.decide(judge.reference.ranges)
@@ -70,7 +74,10 @@ def moved_up(plan: Plan, precision: Precision) -> list[str]:
 def search_on_engines(
     conversion: ContinuedConversion, judge: EngineJudge, earlier: Plan, missed: Validation, limit: BuildLimit
 ) -> Outcome:
-    """`missed` is the verdict on the engines of the `earlier` plan."""
+    """Searches for a plan whose engines meet the budget. `missed` is the verdict on the engines of the `earlier` plan.
+
+    The 16-bit plan is mended first, if it fails by itself. Only then do quantised layers get more bits.
+    """
     conversion.continue_from(earlier, judge)
     is_quantised = any(each.quantisation for each in earlier.nodes.values())
     plan = conversion.plan()
@@ -103,12 +110,15 @@ class _FewerEightBits(StepDown):
             if fp16.nodes[name].is_low and each.quantisation.weights
         }
         self._left = {name: earlier.nodes[name] for name in layers.groups.leaders if name not in self._quantisers}
-        """The earlier search has left these layers in 16 bits already."""
+        """The decisions for the layers that the earlier search has left in 16 bits already."""
         stress = [each.name for each in self._reference.stress]
         self._settings = SearchSettings(range(len(self._reference.samples)), [], stress, layers.held_out)
 
     def run(self, missed: Validation | None, floor: float) -> Outcome:
-        """`floor` is the drift with no layer in 8 bits. Without `missed`, the earlier layers are tried first."""
+        """Returns the best plan with its verdict. `floor` is the drift with no layer in 8 bits.
+
+        `missed` is the verdict with all the earlier layers in 8 bits. If it is None, a trial finds that out first.
+        """
         first = missed or self._trials.trial(self._plan(()), self._settings)
         costs = {name: cost for name, cost in self._layers.costs.items() if name in self._quantisers}
         borders = {pair: cost for pair, cost in self._layers.borders.items() if costs.keys() >= set(pair)}

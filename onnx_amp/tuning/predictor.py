@@ -36,12 +36,14 @@ class PredictionInput(NamedTuple):
     """Names an input to predict on."""
 
     source: int | str
-    """This is the index of a sample, or the name of a stress input."""
+    """The index of a sample, or the name of a stress input."""
     row: int = 0
-    """Where only some rows of a batch are taken, this is the first."""
+    """The first row to take, where only some rows of a batch are taken."""
 
 
 class Predictor:
+    """Gathers the predictions on up to `_MOST_INPUTS` inputs, and gives their mean."""
+
     def __init__(
         self,
         conversion: Conversion,
@@ -51,7 +53,10 @@ class Predictor:
         *,
         by_tokens: bool = False,
     ) -> None:
-        """`scorers` makes new ones for the graph of that name. With `by_tokens`, a generator goes by its KL."""
+        """`scorers` makes new scorers for the graph of that name, and `most_work` limits the work on each input.
+
+        With `by_tokens`, a generator is scored by its KL divergence more than by its drift.
+        """
         self._graphs, self._reference, self._scorers = conversion.graphs, reference, scorers
         self._most_work, self._by_tokens = most_work, by_tokens and isinstance(reference.driver, Generator)
         self._predictions: dict[PredictionInput, list[Errors]] = {}
@@ -60,18 +65,24 @@ class Predictor:
             for name, graph in self._graphs.items()
             for node in _updating_the_state(graph.flow)
         }
-        """The prediction says too little about these nodes. The first one adds to them."""
+        """The nodes about which the prediction says too little.
+
+        The first prediction adds those that it could not score.
+        """
 
     @property
     def has_predicted(self) -> bool:
         return bool(self._predictions)
 
     def errors(self, scorer: int) -> Errors:
-        """Returns one scorer's mean over all the inputs so far."""
+        """Returns the mean errors over all the inputs so far, by the scorer at this index."""
         return mean_of([each[scorer] for each in self._predictions.values()])
 
     def worst_input(self, failed: Validation, among: Sequence[int]) -> PredictionInput:
-        """Returns the input that shows why a run failed. Of several samples that do, the smallest is the quickest."""
+        """Returns the stress input, or the sample `among` these, that best shows why a run failed.
+
+        Of several samples that show it, the smallest is taken, since it is the quickest to predict on.
+        """
         stress = failed_stress(failed)
         if stress and (failed.excess_on_samples <= 1 or not among):
             return PredictionInput(stress[0].name)
@@ -80,11 +91,13 @@ class Predictor:
         return PredictionInput(*min(drifting, key=lambda each: sizes[each[0]], default=(among[0] if among else 0, 0)))
 
     def storage(self, graph: str, plan: Plan) -> Storage:
+        """Returns which tensors of one graph the plan rounds."""
         decisions = ((node, plan.nodes[qualified(graph, name_of(node))]) for node in self._graphs[graph].flow.nodes)
         low = {name_of(node): decision.shifts for node, decision in decisions if runs_low(node, decision)}
         return self._sensitivities[graph].storage(plan.precision, low)
 
     def predict_on(self, which: PredictionInput) -> None:
+        """Adds a prediction on this input, unless it has been predicted on or there are enough already."""
         if which in self._predictions or len(self._predictions) >= _MOST_INPUTS:
             return
         parts = []
@@ -99,7 +112,10 @@ class Predictor:
     def behind_steps(
         self, which: PredictionInput, first: Plan, find: Callable[[ir.Graph], list[ir.Node]]
     ) -> Iterator[Errors]:
-        """Yields how much each low node of the `first` plan moves the steps that `find` lists, in no unit."""
+        """Yields how much each low node of the `first` plan moves the steps that `find` lists.
+
+        Only the ratios mean anything.
+        """
         if any(find(graph.lean.graph) for graph in self._graphs.values()):
             for graph, runs in self._reference.runs_on(which.source).items():
                 scorer = partial(Rounding, self.storage(graph, first))
@@ -109,7 +125,10 @@ class Predictor:
                 )
 
     def behind_faults(self, which: PredictionInput, first: Plan, plan: Plan, failed: Validation) -> Iterator[Errors]:
-        """Does the same for the faults that made `plan` fail."""
+        """Yields how much each low node of the `first` plan moves the operands at which `plan` failed.
+
+        Only the ratios mean anything.
+        """
         if _changed_a_size(failed):
             yield from self.behind_steps(which, first, steps_before_integers)
             return
@@ -129,7 +148,7 @@ class Predictor:
         }
 
     def _work(self, graph: str, feeds: Arrays) -> float:
-        """The multiply-accumulates were counted on the largest sample."""
+        """Estimates the multiply-accumulates of one run, by scaling those that were counted on the largest sample."""
         largest = max(map(_size_of, self._reference.feeds[graph]), default=0)
         given = {
             value.name: feeds[value.name] for value in self._graphs[graph].lean.graph.inputs if value.name in feeds
@@ -138,7 +157,7 @@ class Predictor:
 
 
 def _changed_a_size(failed: Validation) -> bool:
-    """An infinite drift has only that cause, or a new NaN or infinity."""
+    """Returns whether an output changed its shape. Only that, or a new NaN or infinity, makes a drift infinite."""
     if failed.drift == math.inf:
         return not any(each.new_nans or each.new_infinities for each in failed.outputs)
     return any(each.drift == math.inf and not each.broken for each in failed_stress(failed))
@@ -153,7 +172,10 @@ def _size_of(feeds: Arrays) -> int:
 
 
 def _updating_the_state(flow: Dataflow) -> list[ir.Node]:
-    """A backward pass covers one step, and cannot see how errors add up in a state over many."""
+    """Returns the nodes that compute a stream's next state from its last.
+
+    A backward pass covers one step, and so cannot see how their errors add up over many.
+    """
     states = [state for state in flow.fed_back if not is_cache(flow, state)]
     ahead = set(reach([node for state in states for node in flow.readers[state]], flow.consumers))
     behind = reach(flow.producers_of([flow.fed_back[state] for state in states]), flow.producers)

@@ -27,17 +27,20 @@ from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSetting
 from onnx_amp.validation.judge import Judge, drifting_samples, only_low_sums_fail
 from onnx_amp.validation.stress import failed_stress, only_stress_fails
 
-_NODES, _ACCUMULATORS = range(2)  # These are the places of the two scorers.
+_NODES, _ACCUMULATORS = range(2)  # These are the indices of the two scorers.
 _ELEMENTWISE_COST = 0.02  # All the other nodes cost this much in FP32, where all the multiply-accumulates cost 1.
-_MOST_ROUNDS = 4  # Each ends with the whole verdict. The last one leaves nothing to chance.
-_WHOLLY_WRONG = 0.5  # This is a drift.
+_MOST_ROUNDS = 4  # Each round ends with the whole verdict. The last runs every stress input, and sums all in FP32.
+_WHOLLY_WRONG = 0.5  # An output with this much drift is wholly wrong.
 _SAFE_FROM_FAULTS = 0.01  # An operand that broke an output may then move by this share of what it did.
 _CAUTION = 0.25  # FP16 accumulators get this share of the squared drift that is left.
 _EFFORT_ON_ACCUMULATORS = Effort(runs=3, trials=0, least_gain=0.3)  # One FP32 accumulator too many costs little.
 
 
 class Repair:
-    """Products that hold the same weights are one choice, which goes by the first one's name."""
+    """The search for the nodes that need FP32, and for the products that need an FP32 accumulator.
+
+    Products that hold the same weights are one choice, which goes by the first one's name.
+    """
 
     def __init__(self, conversion: Conversion, judge: Judge, limit: TimeLimit, effort: Effort | None = None) -> None:
         self._conversion, self._judge, self._reference = conversion, judge, judge.reference
@@ -61,6 +64,7 @@ class Repair:
             costs, judge.budget.max_drift, self._explain, self._is_blind, effort or self._trials.effort
         )
         self._faults: Errors = {}
+        """The errors that were found by tracing faults, which no gradient shows."""
 
     def run(self, missed: Validation) -> tuple[Plan, Validation, SearchSummary]:
         """Returns the best plan and its validation, on samples that the search never saw if there are enough."""
@@ -88,14 +92,16 @@ class Repair:
             validation = self._trials.validate(plan, self._settings)
             if validation.passed or self._limit.is_reached or not is_met:
                 break
-            if not only_stress_fails(validation):  # The held-out samples have had their say, and now steer too.
+            if not only_stress_fails(validation):  # The held-out samples failed, so they join the search.
                 searched = everything
         return plan, validation, self._trials.summary(self._groups.members_of(kept), self._settings)
 
     def _lacks_accumulators(self, validation: Validation, kept: Nodes, accumulated: Nodes) -> bool:
+        """Returns whether only FP16 accumulators failed, and some product could still be given an FP32 one."""
         return only_low_sums_fail(validation) and not accumulated.issuperset(self._open_accumulators(kept))
 
     def _search_nodes(self, start: Nodes, failed: Validation) -> SearchResult:
+        """Searches for the nodes that need FP32, starting from a set that `failed`."""
         everything, known = Nodes(self._search.costs), {}
         if self._needs_no_trial(self._best_case(everything)):
             known[everything] = Validation(runtime="", data="", samples=0)
@@ -103,7 +109,11 @@ class Repair:
         return self._trials.search("nodes to keep in FP32", self._search, self._best_case, self._settings, known)
 
     def _predict_accumulators(self, kept: Nodes, result: Validation) -> Nodes:
-        """Runs with FP16 accumulators are slow, so this leaves it to the verdict to confirm a cautious choice."""
+        """Returns the products that probably need an FP32 accumulator, without a trial.
+
+        Runs with FP16 accumulators are slow, so it makes a cautious choice and leaves it to the verdict to confirm
+        that.
+        """
         underrated = result.smooth_drift**2 / (predicted(self._search.errors, kept) or math.inf)
         room = (1 - result.excess**2) * self._judge.budget.max_drift**2 * _CAUTION / max(underrated, 1)
         costs = self._open_accumulators(kept)
@@ -125,7 +135,10 @@ class Repair:
         return found.kept if found.is_met or self._limit.is_reached else Nodes(costs)
 
     def _accumulator_errors(self, kept: Nodes) -> Errors:
-        """One that cannot be predicted is not worth a trial."""
+        """Returns the error of each open FP16 accumulator.
+
+        One that cannot be predicted is not worth a trial, so it gets an infinite error.
+        """
         errors = self._predictor.errors(_ACCUMULATORS)
         return {
             (name,): math.inf if self._is_blind(name) else errors.get((name,), 0.0)
@@ -133,7 +146,10 @@ class Repair:
         }
 
     def _explain(self, kept: Nodes, failed: Validation) -> Iterator[Errors]:
-        """Scores the input that failed, and then traces it. No score accounts for a broken output."""
+        """Yields a prediction on the input that failed, and then one that also has the faults traced on that input.
+
+        Gradients cannot account for a broken output, so for that it yields only the second.
+        """
         which = self._predictor.worst_input(failed, self._settings.samples)
         is_broken = failed.smooth_drift == math.inf
         if not self._predictor.has_predicted:
@@ -153,7 +169,10 @@ class Repair:
         yield worst_of(scores, self._faults)
 
     def _blame(self, faults: Iterable[Errors], kept: Nodes, drift: float) -> None:
-        """Turns each node's share in a fault into an error. An output that is wholly wrong leaves nothing to trade."""
+        """Turns each node's share in a fault into an error, and adds that to the known faults.
+
+        An output that is wholly wrong leaves nothing to trade, so the nodes that cause it get an infinite error.
+        """
         for shares in map(self._groups.summed_errors, faults):
             total = predicted(shares, kept)
             if drift >= _WHOLLY_WRONG or total == math.inf:  # An infinite share is an overflow, and is the whole cause.
@@ -178,16 +197,18 @@ class Repair:
         ]
 
     def _best_case(self, kept: Nodes) -> Plan:
+        """Returns the plan with the `kept` choices in FP32, and every FP32 accumulator that the search may give."""
         return self._conversion.plan(self._groups.members_of(kept), self._accumulator_costs)
 
     def _open_accumulators(self, kept: Nodes) -> dict[str, float]:
+        """Returns the cost of an FP32 accumulator, for each product that may have one and is not kept in FP32."""
         costs = self._accumulator_costs
         return {name: cost for name, cost in costs.items() if self._groups.leaders.get(name) not in kept}
 
     def _needs_no_trial(self, plan: Plan) -> bool:
-        """Returns whether the plan is all FP32, and so needs no trial.
+        """Returns whether the plan is all FP32, and so is sure to pass.
 
-        FP32 itself may miss a stated metric, though, and a GPU has other kernels.
+        That is not sure under a stated metric, which FP32 itself may miss, or on a GPU, which has other kernels.
         """
         rounds = plan.io is IO.LOW or plan.io_names or any(decision.is_low for decision in plan.nodes.values())
         is_mixed = any(low_precision_of(model) is not Precision.FP32 for model in self._conversion.models.values())

@@ -36,19 +36,22 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample, Samples, open_samples
 from onnx_amp.text import counted, number
 
-_UPGRADE_DRIFT = 1e-4  # room for kernels that sum in another order, and for nothing else
+_UPGRADE_DRIFT = 1e-4  # This leaves room for kernels that sum in another order, and for nothing else.
 
 
 @dataclass
 class Retargeted:
+    """A graph that is ready to be planned for the target precision."""
+
     prepared: Prepared
     mixed: Precision | None = None
     """The source's own 16-bit type, when the planner must add to it only what the user names."""
     opset: int | None = None
-    """The opset that it was moved to."""
+    """The opset that the graph was moved to, if it was moved."""
 
 
 FeedSource = Callable[[], Sequence[Arrays]]
+"""Returns the inputs on which a changed graph is checked. It is called only if the graph does change."""
 
 
 class TrialFeeds:
@@ -65,7 +68,7 @@ class TrialFeeds:
 
     @cached_property
     def _as_driven(self) -> dict[str, FirstAndLastFeeds]:
-        """A decoder or a stream is fed what the driver makes of a sample."""
+        """Returns what each graph is fed when the driver runs the first sample, as a decoder or a stream needs."""
         assert self._samples is not None
         model = self._driver.model
         graphs = {name: runnable(widened_copy(each.model)) for name, each in model.prepared.items()}
@@ -91,7 +94,10 @@ def refuse_training_graph(model: ir.Model, label: str) -> None:
 
 
 def retarget(prepared: Prepared, policy: Policy, feeds: FeedSource, replayed: Plan | None) -> Retargeted:
-    """`prepared` is changed, and gains the warnings."""
+    """Returns the graph in the form that the policy's precision is planned from.
+
+    It may change `prepared` in place, and adds its warnings there.
+    """
     model, wanted = prepared.model, policy.precision.floats
     has = low_precision_of(model)
     if scheme := policy.scheme:
@@ -127,14 +133,20 @@ def retarget(prepared: Prepared, policy: Policy, feeds: FeedSource, replayed: Pl
 
 
 def _computes_low(model: ir.Model) -> bool:
-    """Stored weights and a Cast down and back are 16-bit too, but do not make a model a converted one."""
+    """Returns whether the model computes in 16 bits.
+
+    Weights that are only stored in 16 bits, or a Cast down and back, do not make it a converted model.
+    """
     nodes = [node for node in all_nodes(model.graph) if op_of(node) not in CAST_OPS | {"Constant"}]
     layers = [node for node in nodes if op_of(node) in MAC_OPS | FUSED_PRODUCTS]
     return any(precision_of(node) in (Precision.FP16, Precision.BF16) for node in layers or nodes)
 
 
 def _prepare_for_scheme(prepared: Prepared, scheme: Scheme, feeds: FeedSource) -> Retargeted:
-    """A BatchNorm between two quantised layers would be a kernel of its own, so it is folded."""
+    """Moves the model to the opset that the scheme needs, and folds its BatchNorms if activations are quantised.
+
+    A BatchNorm between two quantised layers would be a kernel of its own.
+    """
     model, current = prepared.model, prepared.model.opset_imports.get("", scheme.least_opset)
     with progress.task(f"Preparing for {scheme.bits} bits"):
         changed, changes = prepared.copy(), []
@@ -162,6 +174,7 @@ def _opset_for(model: ir.Model, policy: Policy) -> int:
 
 
 def _move_to_opset(prepared: Prepared, wanted: Precision, feeds: FeedSource, opset: int) -> Retargeted:
+    """Upgrades the model. If that fails, it stays at its own opset with a warning, unless that has no BF16 at all."""
     current, name = prepared.model.opset_imports[""], wanted.name
     try:
         with progress.task(f"Moving to opset {opset}"):
@@ -177,7 +190,10 @@ def _move_to_opset(prepared: Prepared, wanted: Precision, feeds: FeedSource, ops
 
 
 def _compare_answers(before: ir.Model, after: ir.Model, feeds: FeedSource, change: str) -> str:
-    """ONNX's version converter can give a valid model that computes something else."""
+    """Checks that a change has kept the model's answers, and returns a sentence that says what was checked.
+
+    ONNX's version converter can give a valid model that computes something else. That raises InputError.
+    """
     try:
         samples = [Sample(f"run {number}", each) for number, each in enumerate(feeds())]
         with CpuRunner(emulate(runnable(before))) as runner:

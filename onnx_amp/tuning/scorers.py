@@ -1,4 +1,4 @@
-"""For each way of storing a node, what it adds to the squared drift: 16 bits, an FP16 accumulator, or a Scheme."""
+"""Turns gradients into what each node adds to the squared drift. There is one scorer for each way of storing a node."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -25,17 +25,20 @@ from onnx_amp.tuning.gradients import RecordedCall, is_differentiable, summed_to
 from onnx_amp.tuning.storage import Storage
 
 Errors = dict[tuple[str, ...], float]
-"""Each squared error goes by the nodes that cause it, and is gone only once all of them have more bits.
+"""Parts of the squared drift, each keyed by the nodes that cause it.
 
-The first of them is the one that a diagnosis names. An error that names no node is always there.
+A part is gone only once all of those have more bits.
+
+The first node of a key is the one that a diagnosis names. A part whose key is empty is always there.
 """
 
 _KEEPING_VALUES = EXACT_OPS | CAST_OPS | {"If"}
-_AT_ONCE = 1 << 16  # These elements stay in the cache between the steps of a computation.
+_AT_ONCE = 1 << 16  # This many elements stay in the CPU's cache between the steps of a computation.
 _FP16_VARIANCE = 4.4e-8  # This is the mean squared relative error of rounding to FP16.
 
 
 def mean_of(predictions: Sequence[Errors]) -> Errors:
+    """Returns the mean of several predictions. An error that one of them lacks counts as 0 there."""
     mean: Errors = defaultdict(float)
     for errors in predictions:
         for nodes, error in errors.items():
@@ -45,25 +48,29 @@ def mean_of(predictions: Sequence[Errors]) -> Errors:
 
 @dataclass
 class Scorer(ABC):
-    """Takes in one backward pass over one graph."""
+    """Gathers errors from one backward pass over one graph."""
 
     errors: Errors = field(default_factory=lambda: defaultdict(float), init=False)
 
     @abstractmethod
-    def add(self, visit: Visit, backward: Backward) -> None: ...
+    def add(self, visit: Visit, backward: Backward) -> None:
+        """Adds the errors of the visited node."""
 
 
 @dataclass
 class Rounding(Scorer):
-    """Scores 16 bits. A tensor is rounded once, by the node that makes it or by any low node that gets its values."""
+    """Scores rounding to 16 bits.
+
+    A tensor is rounded once, by the node that makes it or by any low node that gets its values.
+    """
 
     storage: Storage
 
     def __post_init__(self) -> None:
         self._readers: defaultdict[ir.Value, dict[str, None]] = defaultdict(dict)
-        """These low nodes get a tensor's values, whether straight from it or after nodes that only move them."""
+        """The low nodes that get each tensor's values, either directly or after nodes that only move them."""
         self._reads: defaultdict[ir.Value, list[tuple[tuple[str, ...], float]]] = defaultdict(list)
-        """Each read of a tensor has its low nodes, and the error that comes of rounding what it reads."""
+        """For each read of a tensor: the low nodes that get it, and the error of rounding it along that path."""
 
     def add(self, visit: Visit, backward: Backward) -> None:
         call, node = visit.call, visit.call.node
@@ -91,7 +98,10 @@ class Rounding(Scorer):
     def _score_read(
         self, value: ir.Value, content: Any, gradients: Gradients, readers: tuple[str, ...], shift: int
     ) -> None:
-        """The read of a tensor that was only moved is scored where the tensor was made."""
+        """Scores the rounding of one input of a node.
+
+        A tensor that was only moved is scored where it was made instead.
+        """
         producer = value.producer()
         is_made_low = producer is not None and self.storage.rounds_result(value)
         if isinstance(content, list) or self.storage.is_moved(value) or not (readers or is_made_low):
@@ -103,7 +113,11 @@ class Rounding(Scorer):
             self.errors[readers] += error
 
     def _score_result(self, visit: Visit, index: int, gradients: Gradients, *, is_returned: bool) -> None:
-        """The errors that one rounding causes along several reads may cancel, so they are scaled to their joint one."""
+        """Scores the rounding of one result of a node.
+
+        The errors that one rounding causes along several reads may cancel, so they are scaled to add up to their joint
+        error.
+        """
         value, content = visit.call.node.outputs[index], visit.call.outputs[index]
         if isinstance(content, list) or self.storage.is_moved(value) or not self.storage.rounds_result(value):
             return
@@ -118,7 +132,10 @@ class Rounding(Scorer):
             self.errors[owner,] += joint - apart
 
     def _noise(self, tensor: NDArray[Any], gradients: Gradients, shift: int) -> float:
-        """Each element's error is independent. An overflow is an infinite one, unless nothing depends on it."""
+        """Returns the squared drift from rounding a tensor, if the errors of its elements are independent.
+
+        An overflow is an infinite error, unless no output depends on that element.
+        """
         flat, flat_gradients, total = tensor.ravel(), [each.ravel() for each in gradients], 0.0
         with np.errstate(all="ignore"):
             for start in range(0, flat.size, _AT_ONCE):
@@ -170,9 +187,11 @@ class QuantisedLayers(Scorer):
             self.errors[name_of(owner),] += error
 
     def _owners_of(self, add: ir.Node, readers: list[ir.Node]) -> list[ir.Node]:
-        """Returns the one of the `readers` of the Add's residual input, and the one layer that reads its result.
+        """Returns the layers to which the error of a quantised Add is charged.
 
-        The Add reads 8 bits only while both do. So keeping either one saves its error, which counts for each.
+        They are the reader of its residual input among `readers`, and the layer that reads its result, each if it is
+        the only one. The Add reads 8 bits only while both do. So keeping either one saves its error, which counts for
+        each.
         """
         after = reach([add], ir.Node.successors, lambda node: op_of(node) == "Relu")
         later = self._layers_among([each for node in after for each in node.successors()])
@@ -184,9 +203,10 @@ class QuantisedLayers(Scorer):
 
 @dataclass
 class OtherWeights(Scorer):
-    """Scores layers by running each with the weights that its function gives, by their place among its inputs."""
+    """Scores layers by running each with other weights."""
 
     weights: Mapping[str, Callable[[], dict[int, Any]]]
+    """For each layer's name, a function that returns the new weights by their index among the node's inputs."""
 
     def add(self, visit: Visit, backward: Backward) -> None:
         call, name = visit.call, name_of(visit.call.node)
@@ -212,7 +232,10 @@ def _layer_as_quantised(call: RecordedCall, layer: Layer, quantiser: Quantiser) 
 
 
 def _error_of_weights(call: RecordedCall, result: NDArray[Any], gradients: Gradients, constant: int) -> float:
-    """A weight errs alike at every position, so the positions add up before they are squared."""
+    """Returns the squared drift from a change of the input at index `constant`, which gave this `result`.
+
+    A weight errs alike at every position, so the positions add up before they are squared.
+    """
     shape = call.inputs[constant].shape if call.op in BROADCASTING_OPS else _channels_of(call)
     with np.errstate(all="ignore"):
         change = result - call.y
@@ -220,7 +243,11 @@ def _error_of_weights(call: RecordedCall, result: NDArray[Any], gradients: Gradi
 
 
 def _error_of_operands(call: RecordedCall, result: NDArray[Any], gradients: Gradients) -> float:
-    """An activation's error also reaches all the channels of its position, so those too add up unsquared."""
+    """Returns the squared drift from a change of both the weights and the activation, which gave this `result`.
+
+    A weight's error adds up over the positions. An activation's reaches all the channels of its position, so those too
+    add up before they are squared.
+    """
     channels, errors = _channels_of(call), []
     with np.errstate(all="ignore"):
         change = result - call.y
@@ -239,7 +266,10 @@ def _channels_of(call: RecordedCall) -> tuple[int, ...]:
 
 
 def _without_nans(tensor: NDArray[Any]) -> NDArray[Any]:
-    """A NaN is an infinite change that nothing depends on, or a value that the FP32 model does not have either."""
+    """Replaces each NaN by 0.
+
+    A NaN is an infinite change that nothing depends on, or a value that the FP32 model does not have either.
+    """
     return np.where(np.isnan(tensor), 0, tensor) if np.isnan(tensor.sum()) else tensor
 
 

@@ -16,10 +16,11 @@ from onnx_amp.tuning.aim import SizedRun, predicted_error_for
 from onnx_amp.tuning.choice import Borders, Nodes, cheapest, cost_of, predicted, worst_of
 from onnx_amp.tuning.scorers import Errors
 
-_MUCH_UNUSED, _FAR_OVER, _FAR_OVER_A_TASK = 0.8, 4.0, 2.5  # These are excesses.
-_MOST_MISSES = 3
+_MUCH_UNUSED = 0.8  # Below this excess, a plan leaves much of the budget unused.
+_FAR_OVER, _FAR_OVER_A_TASK = 4.0, 2.5  # These excesses stand in for that of a miss whose drift does not size it.
+_MOST_MISSES = 3  # Releasing ends after this many single nodes have failed.
 _SURPRISE = 8.0  # On other samples, a drift is up to this many times its prediction.
-_HARMLESS = 0.1  # of the budget's square
+_HARMLESS = 0.1  # A group that adds less than this share of the budget's square is not split further.
 
 
 class OutOfTimeError(Exception):
@@ -27,37 +28,46 @@ class OutOfTimeError(Exception):
 
 
 class Effort(NamedTuple):
+    """Limits the number of runs that a search makes."""
+
     runs: int = 6
-    """Each round runs at most this many of the prediction's choices."""
+    """The most runs of the prediction's choices in each round."""
     trials: int = 32
-    """This many more runs in all may measure what the prediction cannot."""
+    """The most runs, over all rounds, that measure what the prediction cannot."""
     releases: int = 0
-    """Each round may then lower more nodes than the prediction allows, in this many runs."""
+    """The most runs at the end of each round that lower more nodes than the prediction allows."""
     least_gain: float = 0.0025
-    """A run must promise to save this share of the cost of keeping everything."""
+    """The share of the cost of keeping everything that a run must promise to save."""
     least_cut: float = 0.0
-    """It must also save this share of the best cost so far, if that keeps everything, and less as that keeps less."""
+    """The share of the best cost so far that a run must also save. It shrinks in step with what the best set keeps."""
 
 
 class SearchResult(NamedTuple):
+    """The best set of nodes that a search found, with the result of running it."""
+
     kept: Nodes
     result: Validation
     is_met: bool
-    """The set passed. Otherwise it came closest."""
+    """Whether the set passed. If it did not, it is the one that came closest."""
 
 
 Explain = Callable[[Nodes, Validation], Iterable[Errors]]
-"""Yields ever better predictions, given a run that failed. It is asked for more until that run is no surprise."""
+"""Takes a set that failed and its result, and yields ever better predictions.
+
+The search asks for more until the failure is no surprise.
+"""
 
 
 @dataclass
 class Search:
+    """Finds the cheapest set of nodes to keep in the higher precision. It knows them only by name, cost and error."""
+
     costs: Mapping[str, float]
-    """This has each node that may be kept, in graph order."""
+    """The cost of each node that may be kept, in graph order."""
     max_drift: float
     explain: Explain
     is_blind: Callable[[str], bool] = lambda name: False
-    """This says whether the prediction so far has failed to score a node, which is then measured by trials."""
+    """Returns whether the prediction so far has failed to score a node, which is then measured by trials."""
     effort: Effort = field(default_factory=Effort)
     borders: Borders = field(default_factory=dict)
 
@@ -66,14 +76,15 @@ class Search:
         self._trials_left, self._least_gain = self.effort.trials, self.effort.least_gain * self._own_cost(self.costs)
         self.errors: Errors = {}
         self._errors_from_runs: Errors = {}
-        """Runs have shown these errors to be at least this large."""
+        """The least that runs have shown some errors to be. They hold for any later prediction too."""
         self._drift_unit = self.max_drift if 0 < self.max_drift < math.inf else 1.0
 
     def run(self, judge: Callable[[Nodes], Validation], known: Mapping[Nodes, Validation], aim: float) -> SearchResult:
-        """Returns the cheapest set that passed.
+        """Returns the cheapest set that passed, or else the one that came closest.
 
-        It aims at a share of the budget, by the `known` results that ran on samples, and starts from the last of them.
-        It may run again with another judge, and keeps what it learnt.
+        `judge` runs a set, and `aim` is the share of the budget to aim at. The search starts from the last of the
+        `known` results, and also aims by the others that ran on samples. It may be run again with another judge, and
+        keeps what it learnt.
         """
         self._judge, self._aim, self._results = judge, aim, dict(known)
         *earlier, last = known
@@ -88,7 +99,7 @@ class Search:
             if self._passing():
                 self._release()
         except OutOfTimeError:
-            if self._everything not in self._chosen:  # It was only a check, and is no answer until nothing else is.
+            if self._everything not in self._chosen:  # Keeping everything was run only as a check, so it is no answer.
                 self._results.pop(self._everything, None)
         best = self._best()
         return SearchResult(best, self._results[best], not self._fails(best))
@@ -110,12 +121,16 @@ class Search:
         return kept if gains and kept not in self._chosen else None
 
     def _is_a_surprise(self, kept: Nodes) -> bool:
-        """A broken output counts as a drift of 1."""
+        """Returns whether a set's drift is far more than was predicted. A broken output counts as a drift of 1."""
         result, expected = self._results[kept], predicted(self.errors, kept)
         drift = min(result.smooth_drift, 1.0)
         return drift**2 > (1.01 if result.smooth_drift > 1 else _SURPRISE**2) * expected
 
     def _account_for(self, kept: Nodes) -> None:
+        """Improves the prediction until it accounts for a set's failure.
+
+        Trials measure what it still cannot explain.
+        """
         for more in self.explain(kept, self._results[kept]):
             self.errors = worst_of(more, self._errors_from_runs)
             self._measure([name for name in self.costs if self.is_blind(name) and name not in self._measured])
@@ -125,7 +140,10 @@ class Search:
             self._measure([name for name in self.costs if name not in kept and name not in self._measured])
 
     def _correct_by(self, failed: Nodes) -> None:
-        """What a failed run lowered beyond the cheapest that passed has added all of the error between the two."""
+        """Raises the predicted errors of the nodes that a failed set lowered beyond the cheapest set that passed.
+
+        Those nodes have added all of the error between the two runs.
+        """
         passed = min((kept for kept in self._chosen if not self._fails(kept)), key=self._cost, default=None)
         if passed is None:
             return
@@ -138,6 +156,7 @@ class Search:
             self._learn({nodes: error * (after - before) / expected for nodes, error in new.items()})
 
     def _choice(self) -> Nodes:
+        """Returns the cheapest set whose predicted error, corrected by the runs so far, meets the aim."""
         runs = [SizedRun(predicted(self.errors, kept), self._excess(kept)) for kept in self._chosen]
         return cheapest(self.costs, self.errors, predicted_error_for(self._aim, runs, self.max_drift), self.borders)
 
@@ -154,7 +173,10 @@ class Search:
         return min(result.excess, by_drift if by_drift > 1 else _FAR_OVER)
 
     def _release(self) -> None:
-        """Where the prediction has left much of the budget unused, runs lower more: twice as many after a pass."""
+        """Lowers more nodes than the prediction allows, while much of the budget is unused.
+
+        Each run lowers twice as many after a pass, and one after a miss.
+        """
         best = self._best()
         added = {
             name: self._error_of_lowering(name, best) for name in self.costs if name in best and self._is_a_gain([name])
@@ -172,10 +194,14 @@ class Search:
                 waiting, misses = waiting[1:], misses + 1
 
     def _error_of_lowering(self, name: str, kept: Nodes) -> float:
+        """Returns the predicted error that lowering one of the `kept` nodes would add."""
         return math.fsum(error for nodes, error in self.errors.items() if name in nodes and kept.issuperset(nodes))
 
     def _measure(self, nodes: Sequence[str]) -> None:
-        """Lowers these nodes alone, and halves the costliest group that does harm while there are trials left."""
+        """Learns the errors of these nodes by trials, in which all other nodes are kept.
+
+        It starts with them as one group, and halves the costliest group that does harm while there are trials left.
+        """
         self._measured.update(nodes)
         if not nodes or self._fails(self._everything):
             return
@@ -201,6 +227,8 @@ class Search:
         return self._own_cost(nodes) > self._least_gain
 
     def _measure_group(self, nodes: Sequence[str]) -> float:
+        """Spends a trial to return the squared drift that lowering only these nodes adds."""
+
         def squared(kept: Nodes) -> float:
             result = self._result(kept)
             return min(max(result.excess * self._drift_unit, result.smooth_drift), 1e100) ** 2
@@ -228,4 +256,5 @@ class Search:
         return cost_of(self.costs, self.borders, kept)
 
     def _own_cost(self, nodes: Iterable[str]) -> float:
+        """Returns the cost of the nodes themselves, without any borders."""
         return math.fsum(self.costs[name] for name in nodes)

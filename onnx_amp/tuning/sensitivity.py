@@ -27,19 +27,22 @@ from onnx_amp.tuning.tape import Tape
 # Work is counted in multiply-accumulates, and not in seconds, so that every machine makes the same prediction.
 _WORK_AT_ONCE, USUAL_WORK = 18e9, 12e9
 _MOST_SLICES, _MOST_PROBES = 8, 4
-_DRIFT_BESIDE_KL = 0.1
+_DRIFT_BESIDE_KL = 0.1  # A generator's drift has this weight beside its KL divergence.
 
 
 @dataclass
 class Prediction:
     errors: list[Errors]
-    """Each scorer has its own."""
+    """The errors that each scorer found, in the scorers' order."""
     blind: set[str]
-    """The prediction says too little about these nodes. They did not run, or lie in or before one that has no rule."""
+    """The nodes about which the prediction says too little.
+
+    They did not run, or lie in or before one that has no rule.
+    """
 
 
 class Sensitivity:
-    """Predicts for one graph. Nodes go by their own names."""
+    """Makes the predictions for one graph. Nodes go by their own names, not by qualified ones."""
 
     def __init__(
         self, source: ir.Model, linked: Collection[str] = (), most_work: float = USUAL_WORK, *, by_tokens: bool = False
@@ -59,12 +62,16 @@ class Sensitivity:
         self._seeds = Seeds(counts, operands_of(steps_before_labels(self._graph)), logits)
 
     def storage(self, precision: Precision, low: Mapping[str, Rescaling]) -> Storage:
+        """Returns which tensors are rounded if the `low` nodes take the precision, each with its shifts."""
         return Storage(self._model, precision, low, self._is_constant)
 
     def predict(
         self, runs: Sequence[Arrays], work: float, scorers: Callable[[], Sequence[Scorer]], row: int = 0
     ) -> Prediction:
-        """Averages over the `runs`, each of which takes about this much `work`. A large batch is cut from `row` on."""
+        """Returns the mean prediction over the `runs`, each of which takes about `work` multiply-accumulates.
+
+        `scorers` makes new scorers for each pass. Of a large batch, only some rows from `row` on are taken.
+        """
         found, blind, ran = [], set[ir.Node](), set[ir.Node]()
         slices = [each for feeds in runs for each in self._slices(feeds, work, row)]
         probes = min(max(int(self._most_work / max(sum(share for _, share in slices) * work, 1)), 1), _MOST_PROBES)
@@ -84,9 +91,10 @@ class Sensitivity:
     def behind_faults(
         self, runs: Sequence[Arrays], storage: Storage, scorer: Callable[[], Scorer], *, is_broken: bool
     ) -> Iterator[Errors]:
-        """Yields how much each node moves the operands at fault, in no unit. `storage` is that of the failed run.
+        """Yields, for each run, how much each node moves the operands at fault. Only the ratios mean anything.
 
-        Where the outputs are not broken, the faults are the steps that were crossed.
+        `storage` is that of the plan that failed. If its outputs are not broken, the faults are the steps that were
+        crossed.
         """
         for feeds in runs:
             tape = Tape(self._graph, self._kernels, feeds)
@@ -100,7 +108,10 @@ class Sensitivity:
     def behind_steps(
         self, runs: Sequence[Arrays], find: Callable[[ir.Graph], list[ir.Node]], scorer: Callable[[], Scorer]
     ) -> Iterator[Errors]:
-        """Does the same for steps that are found from the graph alone, whether or not this input crosses them."""
+        """Yields, for each run, how much each node moves the operands of the steps that `find` lists.
+
+        Those steps are found from the graph alone, whether or not this input crosses them.
+        """
         operands = operands_of(find(self._graph))
         for feeds in runs if operands else ():
             tape, ahead = Tape(self._graph, self._kernels, feeds), {node for node, _ in operands}
@@ -116,6 +127,7 @@ class Sensitivity:
         return scorer.errors
 
     def _score(self, tape: Tape, seeds: Seeds, probes: int, scorers: Sequence[Scorer]) -> list[ir.Node]:
+        """Shows one backward pass to the scorers, and returns the nodes that it was blind to."""
         backward = Backward(tape, seeds, probes, self._is_constant)
         for visit in backward:
             for scorer in scorers:
@@ -128,7 +140,10 @@ class Sensitivity:
         return value in self._constants or value.is_initializer()
 
     def _slices(self, feeds: Arrays, work: float, row: int) -> list[tuple[Arrays, float]]:
-        """Returns some slices of a batch, each with its share of the work. Rows that are no batch stay together."""
+        """Returns some slices of a batch, each with its share of the work.
+
+        Feeds that are no batch are returned whole.
+        """
         axes = {spec.name: spec.shape[0] for spec in input_specs(self._model) if spec.shape and len(spec.shape) > 1}
         first = next((name for name, axis in axes.items() if name in feeds and not isinstance(axis, int)), None)
         at_once = min(_WORK_AT_ONCE, self._most_work)

@@ -16,9 +16,12 @@ from onnx_amp.graph.walk import name_of
 from onnx_amp.options.choices import Precision
 
 Rescaling = tuple[int, int] | None
+"""The powers of two by which a product's two operands are divided, as in `Decision.shifts`."""
 
 
 class Storage:
+    """Says where a plan rounds, and rounds an array as the plan would."""
+
     def __init__(
         self,
         model: ir.Model,
@@ -46,7 +49,10 @@ class Storage:
         return op_of(node) == "If" or (op_of(node) in EXACT_OPS | CAST_OPS and has_a_source)
 
     def shift(self, node: ir.Node, index: int) -> int:
-        """A bias is shifted as the result is."""
+        """Returns the power of two by which an input is divided before it is rounded.
+
+        A bias is shifted as the result is.
+        """
         shifts = self._low.get(name_of(node)) or (0, 0)
         return shifts[index] if index < len(shifts) else sum(shifts)
 
@@ -55,6 +61,7 @@ class Storage:
         return sum(self._low.get(name_of(producer)) or ()) if producer else 0
 
     def rounded(self, tensor: NDArray[Any], shift: int = 0) -> NDArray[Any]:
+        """Returns an FP32 tensor as it is after being divided by 2 ** shift, stored in 16 bits, and multiplied back."""
         if tensor.dtype != np.float32:
             return tensor
         return np.ldexp(self.rounded(np.ldexp(tensor, -shift)), shift) if shift else rounded_to(tensor, self._dtype)

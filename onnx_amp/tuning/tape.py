@@ -15,12 +15,16 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.stored import Spool, StoredArray
 
 Contents = dict[ir.Value, Content]
-_LEAST_SEGMENT, _LEAST_WRITTEN = 128 << 20, 1 << 18  # bytes
-_DISK_TO_MEMORY = 8
+_LEAST_SEGMENT = 128 << 20  # A segment makes at least this many bytes of tensors.
+_LEAST_WRITTEN = 1 << 18  # A tensor of fewer bytes stays in memory.
+_DISK_TO_MEMORY = 8  # The checkpoints on disk may be this many times as large as a segment.
 
 
 class TapeStep(NamedTuple):
-    """A node runs. An If is not run, but its branch is; its own step then only hands the branch's results on."""
+    """One run of a node.
+
+    An If is not run, but its branch is. The If's own step then only hands the branch's results on.
+    """
 
     node: ir.Node
     inputs: Sequence[ir.Value | None]
@@ -32,8 +36,10 @@ class TapeStep(NamedTuple):
 
 @dataclass
 class _Segment:
+    """A stretch of a run that can be computed again from its checkpoint."""
+
     checkpoint: Contents
-    """These tensors were alive when it began."""
+    """The tensors that were alive when the segment began."""
     steps: list[TapeStep] = field(default_factory=list)
 
 
@@ -44,7 +50,7 @@ class Tape:
         """`feeds` may also hold the results of the nodes that draw random numbers."""
         self.graph, self.kernels = graph, kernels
         self.alive: Contents = {value: _widened(feeds[name_of(value)]) for value in graph.inputs if value.name in feeds}
-        """These tensors have been computed, and are still to be read. A run that has ended leaves its outputs."""
+        """The tensors that have been computed, and are still to be read. After a whole run, these are the outputs."""
         self._segments: list[_Segment] = []
         self._spool = Spool()
         self._draws = dict(feeds)
@@ -92,6 +98,7 @@ class Tape:
         return [self.content(value, tensors) for value in step.inputs]
 
     def content(self, value: ir.Value | None, tensors: Contents) -> Content:
+        """Returns a value's content from among the `tensors`, or else from the model's constants."""
         if value is None or value in tensors:
             return tensors.get(value)  # type: ignore[arg-type]
         stored = stored_in(value)

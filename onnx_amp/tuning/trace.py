@@ -25,28 +25,32 @@ from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 
-_FARTHEST_INPUT = 4  # nodes to look back through, past Casts and scales, for a traced tensor
-_ELEMENTS_HELD = 2**26  # of each model's activations at once: 256 MiB in FP32
+_FARTHEST_INPUT = 4  # A traced input is looked for this many nodes back, past Casts and scales.
+_ELEMENTS_HELD = 2**26  # This many elements of each model's activations are held at once: 256 MiB in FP32.
 
 
 @dataclass(eq=False)
 class TracedTensor:
+    """How one tensor of the candidate differs from the reference's tensor of that name."""
+
     value: ir.Value
-    """In the candidate."""
+    """The tensor in the candidate's graph."""
     drift: float
-    """Relative L2; infinite after a new NaN or infinity or a changed shape."""
+    """The relative L2 error. It is infinite after a new NaN, a new infinity or a change of shape."""
     peak: float
     """The largest finite magnitude in the reference, masks aside."""
     broken: int
-    """Elements that are finite only in the reference."""
+    """The number of elements that are finite only in the reference."""
     vanished: int
-    """Elements that are zero only in the candidate."""
+    """The number of elements that are zero only in the candidate."""
     masked: bool
+    """Whether some of its elements are a mask's."""
     inputs: list["TracedTensor"]
+    """The nearest traced tensors that it is computed from."""
 
     @property
     def node(self) -> ir.Node | None:
-        """Returns the node that computed it, not a Cast that merely changed its type."""
+        """Returns the node that computed the tensor, looking past a Cast that merely changed its type."""
         node = self.value.producer()
         source = node.inputs[0] if node is not None and node.op_type == "Cast" else None
         untraced = source is not None and all(each.value is not source for each in self.inputs)
@@ -54,6 +58,7 @@ class TracedTensor:
 
     @property
     def added(self) -> float:
+        """Returns how much larger the tensor's drift is than that of its inputs."""
         inherited = max((each.drift for each in self.inputs), default=0.0)
         return max(self.drift - inherited, 0.0) if math.isfinite(inherited) else 0.0
 
@@ -93,6 +98,7 @@ def _element_counts(source: ir.Model, names: Collection[str], sample: Sample) ->
 
 
 def _groups(sizes: Mapping[str, int]) -> list[list[str]]:
+    """Splits the tensors, in order, into groups that each fit in memory."""
     groups: list[list[str]] = []
     held = 0
     for name, size in sizes.items():
@@ -105,6 +111,7 @@ def _groups(sizes: Mapping[str, int]) -> list[list[str]]:
 
 
 def _computed(model: ir.Model) -> Iterator[ir.Value]:
+    """Yields the main graph's variable tensors that can be compared: booleans, and numbers of 16 bits or more."""
     for value in *model.graph.inputs, *(value for node in model.graph for value in node.outputs):
         dtype = tensor_dtype(value)
         numeric = dtype is not None and dtype is not ir.DataType.STRING and dtype.bitwidth >= 16
@@ -116,13 +123,14 @@ class _RunInParts:
     """One run of a model, which gives the named tensors a few at a time, and keeps those that later nodes read."""
 
     def __init__(self, model: ir.Model, names: Collection[str], sample: Sample) -> None:
-        """It uses up `model`."""
+        """The `model` is changed, and cannot be used afterwards."""
         self._rest = model
         return_only(self._rest, [value for value in _computed(self._rest) if value.name in names])
         self._editor, self._feeds = Editor(self._rest), sample.feeds
         self._kept: dict[ir.Value, NDArray[Any]] = {}
 
     def next(self, names: Collection[str]) -> Arrays:
+        """Runs the part of the model that these tensors still need, and returns them."""
         part, wanted = self._rest.clone(), set(names)
         part.graph.outputs[:] = [value for value in part.graph.outputs if value.name in wanted]
         RemoveUnusedNodesPass()(part)
@@ -132,6 +140,7 @@ class _RunInParts:
         return results
 
     def _make_inputs_of(self, results: Arrays) -> None:
+        """Turns the results into inputs of the rest of the model, and removes the nodes that made them."""
         graph = self._rest.graph
         done = [value for value in graph.outputs if value.name in results and value.producer()]
         graph.outputs[:] = [value for value in graph.outputs if value.name not in results]

@@ -1,4 +1,7 @@
-"""From an FP16 plan that is within budget, the weights in as few bytes as it allows. Activations stay FP16."""
+"""Takes an FP16 plan that is within budget, and stores the weights in as few bytes as it allows.
+
+Activations stay FP16.
+"""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -29,13 +32,14 @@ from onnx_amp.tuning.trials import MOST_SEARCHED, SearchSettings, TimeLimit, lar
 from onnx_amp.validation.judge import Judge
 from onnx_amp.validation.stress import failed_stress, only_stress_fails
 
-_MOST_ROUNDS = 3  # Each ends with the whole verdict.
+_MOST_ROUNDS = 3  # Each round ends with the whole verdict.
 
 
 class WeightSearch(StepDown):
-    """Each width of a tensor of weights is one choice: keeping it denies the tensor that width.
+    """Chooses the width, or number of bits, of each layer's weights.
 
-    Half of the samples guide the rounding in blocks. Only the others show its true error, so the search runs on those.
+    Each width of a tensor of weights is one choice, and keeping that choice denies the tensor that width. Half of the
+    samples guide the rounding in blocks. Only the others show its true error, so the search runs on those.
     """
 
     _sought = "weights that need more bits"
@@ -49,9 +53,10 @@ class WeightSearch(StepDown):
         self._groups = WeightGroups({name: _weights_digest(layer) for name, layer in self._layers.items()})
         self._leaders = self._groups.leaders
         self._fixed = {leader for name, leader in self._leaders.items() if plan.nodes[name].rule is Rule.OVERRIDE}
+        """The leaders of the groups that an override holds, and that the search may not widen."""
         self._verdict_settings = SearchSettings(range(len(self._reference.samples)), [], [])
         self._widths = {name: widths_of(layer, scheme) for name, layer in self._layers.items()}
-        """A layer that holds a copy of a table has only the table's widths, so that the two are stored once."""
+        # A layer that holds a copy of a table has only the table's widths, so that the two are stored once.
         tables = {self._leaders[name]: self._widths[name] for name, layer in self._layers.items() if layer.is_table}
         self._widths |= {name: tables[leader] for name, leader in self._leaders.items() if leader in tables}
         packings = {
@@ -70,7 +75,7 @@ class WeightSearch(StepDown):
             )
 
     def run(self, floor: float, effort: Effort | None = None) -> tuple[Plan, Validation, Quantising]:
-        """`floor` is the drift of the FP16 plan."""
+        """Returns the best plan, its validation and a summary of the search. `floor` is the drift of the FP16 plan."""
         stress, costs = largest_inputs(self._judge), self._costs()
         unseen = self._verdict_settings.held_out or self._verdict_settings.samples
         self._settings = SearchSettings(unseen[:MOST_SEARCHED], [], stress)
@@ -98,6 +103,7 @@ class WeightSearch(StepDown):
         return plan, result, Quantising(techniques=[], search=self._trials.summary(left, self._verdict_settings))
 
     def replayed(self, plan: Plan) -> tuple[Plan, Validation]:
+        """Returns a replayed plan as it is, with the verdict on its newly rounded weights."""
         return plan, self._trials.validate(plan, self._verdict_settings)
 
     def _plan(self, kept: Nodes) -> Plan:
@@ -119,12 +125,16 @@ class WeightSearch(StepDown):
         sizes: Counter[str] = Counter()
         for name, layer in self._layers.items():
             for each in self._widths[name][::-1] if self._leaders[name] not in self._fixed else ():
-                sizes[_choice(self._leaders[name], each)] += layer.weights.size * each.bits  # The next has twice.
+                # The next width has twice as many bits.
+                sizes[_choice(self._leaders[name], each)] += layer.weights.size * each.bits
         total = 16 * sum(layer.weights.size for layer in self._layers.values())
         return {choice: size / total for choice, size in sizes.items()}
 
     def _errors(self) -> Errors:
-        """A width's error is there until it and all narrower ones are denied, so each adds to the next wider one's."""
+        """Returns what each width adds to the error of the next wider one.
+
+        That part is there until the width and all narrower ones are denied.
+        """
         found: Errors = defaultdict(float)
         by_width = {each: self._predictor.errors(place) for place, each in enumerate(self._scheme.widths)}
         for name, widths in self._widths.items():
@@ -158,9 +168,10 @@ class WeightSearch(StepDown):
 
 
 def _weights_digest(layer: Layer) -> object:
-    """Layers hold the same weights, in any graph and any layout, only if every byte says so."""
+    """Returns a key that two layers share only if their weights are the same in every byte, in whatever layout."""
     return layer.inputs, hashlib.sha256(np.ascontiguousarray(layer.equalised()).data).digest()
 
 
 def _choice(leader: str, scheme: Scheme) -> str:
+    """Returns the search's name for one width of one group's weights."""
     return f"{leader} in {scheme.name}"

@@ -1,4 +1,4 @@
-"""What is known of each tensor for every input, from the weights alone. There is one short rule an operator."""
+"""Finds a bound on each tensor that holds for every input, from the weights alone. Each operator has one short rule."""
 
 from onnx_amp.analysis.bounds.walk import Bounds
 

@@ -1,4 +1,4 @@
-"""What is known of a tensor for every input, and the arithmetic on it."""
+"""The bound of a tensor, which holds for every input, and the arithmetic on bounds."""
 
 import math
 from collections.abc import Callable, Collection
@@ -13,58 +13,63 @@ from onnx_amp.options.choices import Precision
 
 Floats = NDArray[np.float64]
 Rearrange = Callable[[Floats, Any], Floats]
-"""Moves an array's elements. Where several become one, it merges them with the ufunc that it is given."""
+"""A function that moves an array's elements.
+
+Where several become one, it merges them with the ufunc that it is given.
+"""
 
 MOST_ELEMENTS = 1 << 14
-"""Of an array in a bound, unless they all lie along one axis."""
+"""The most elements that an array in a bound may have, unless they all lie along one axis."""
 LARGEST_SIZE = 2.0**62
+"""The bound on a size about which nothing is known."""
 LONGEST_ROW = 2**20
-"""Assumed of a dynamic axis that a Softmax or a norm runs along. Beyond it, FP32 sums lose terms."""
+"""The assumed limit on a dynamic axis that a Softmax or a norm runs along. Beyond it, FP32 sums lose terms."""
 LONGEST_FP16_ROW = 2**15
-"""Assumed of one that an FP16 Softmax runs along, whose sum may be as large as the row is long."""
-_FP32_STEPS = 8  # kernels are not correctly rounded
+"""The assumed limit on a dynamic axis under an FP16 Softmax, whose sum may be as large as the row is long."""
+_FP32_STEPS = 8  # Kernels are not correctly rounded, so an FP32 result may be this many steps off.
 _NEARLY_INFINITE = 3e38
 
 
 class Ball(NamedTuple):
-    """Each row along `axis` is `offset + gain * z`, for some z whose length is at most 1.
+    """Says that each row along `axis` is `offset + gain * z`, for some vector z whose length is at most 1.
 
     That says far more than intervals can: the channels cannot all be large at once.
     """
 
     axis: int
-    """Counted from the last, which is -1."""
+    """The axis of the rows, counted from the last, which is -1."""
     order: int
-    """Of the length: 2 after a norm, and 1 for probabilities."""
+    """The order of the norm that measures z's length: 2 after a normalisation, and 1 for probabilities."""
     gain: Floats
     offset: "Bound"
     head: int | None = None
-    """If given, it holds of each run of this many elements in a row, and not of the row."""
+    """The size of an attention head, if the ball holds for each run of that many elements and not for the whole row."""
 
     @property
     def row_gain(self) -> Floats:
-        """Returns the largest in each row."""
+        """Returns the largest gain in each row."""
         return np.asarray(self.gain.max(self.axis, keepdims=True)) if -self.axis <= self.gain.ndim else self.gain
 
 
 @dataclass(frozen=True)
 class Bound:
-    """Every element lies from `low` to `high`. An infinite end is one that is not known.
+    """Says that every element of a tensor lies from `low` to `high`. An infinite end is one that is not known.
 
-    The two arrays have one shape, which broadcasts to the tensor's. So they have an entry for each channel, or for
-    each head and channel, and only one along an axis that they do not tell apart.
+    The two arrays have one shape, which broadcasts to the tensor's. So they have an entry for each channel, or for each
+    head and channel, and only one along an axis that they do not tell apart.
     """
 
     low: Floats
     high: Floats
     ball: Ball | None = None
     finite: "Bound | None" = None
-    """Where a constant has put -inf in the tensor, as a mask does: the bound of its other elements."""
+    """If a constant has put -inf in the tensor, as a mask does, this is the bound of the other elements."""
     is_rounded: bool = False
-    """It has room for rounding to 16 bits already."""
+    """Whether the bound has room for rounding to 16 bits already."""
 
     @cached_property
     def magnitude(self) -> Floats:
+        """Returns the largest absolute value that each entry allows."""
         return np.asarray(np.maximum(-self.low, self.high))
 
     @cached_property
@@ -73,19 +78,24 @@ class Bound:
 
     @property
     def ends(self) -> tuple[float, float]:
+        """Returns the least and the greatest value that any element may have."""
         return float(self.low.min()), float(self.high.max())
 
     @property
     def box(self) -> "Bound":
-        """Returns the intervals alone."""
+        """Returns the bound without its ball, and so with its intervals alone."""
         return self if self.ball is None else replace(self, ball=None)
 
     def rearranged(self, move: Rearrange, ball_axis: int | None = None) -> "Bound":
-        """The ball goes along only if its rows stay whole, and then lie along `ball_axis`."""
+        """Returns the bound of the tensor after its elements have been moved.
+
+        If the ball's rows stay whole, `ball_axis` is the axis along which they then lie. Without it, the ball is
+        dropped.
+        """
         if self is UNKNOWN or self is ZERO:
             return self
         ball = self.ball
-        if self.low.ndim == 0 and ball is None and self.finite is None:  # it tells nothing apart
+        if self.low.ndim == 0 and ball is None and self.finite is None:  # One interval covers all elements.
             return self
         if ball and ball_axis:
             ball = ball._replace(axis=ball_axis, gain=move(ball.gain, np.maximum), offset=ball.offset.rearranged(move))
@@ -93,7 +103,10 @@ class Bound:
         return Bound(low, high, ball if ball_axis else None, is_rounded=self.is_rounded)
 
     def merged(self, axes: Collection[int] | None = None) -> "Bound":
-        """Stops telling elements apart along these axes, which count from the last, or by default along all."""
+        """Returns a bound that does not tell elements apart along these axes, or by default along any.
+
+        The axes count from the last.
+        """
 
         def merge(array: Floats, how: Any) -> Floats:
             if axes is None:
@@ -105,7 +118,10 @@ class Bound:
         return self.rearranged(merge, self.ball.axis if self.ball and keeps_rows else None)
 
     def by_channel(self, axis: int) -> "Bound":
-        """Its arrays become vectors, with an entry for each index along `axis`, or one for all."""
+        """Returns the bound with vectors for its arrays.
+
+        They have an entry for each index along `axis`, or one for all.
+        """
 
         def flatten(array: Floats, how: Any) -> Floats:
             if -axis > array.ndim:
@@ -121,6 +137,7 @@ class Bound:
         return self.rearranged(lambda array, how: array.reshape(-1, *[1] * space))
 
     def holds(self, other: "Bound") -> bool:
+        """Returns whether every tensor within the `other` bound is sure to be within this one."""
         outer, inner = self.ball, other.ball
         if outer and not (
             inner and are_alike(outer, inner) and (inner.gain <= outer.gain).all() and outer.offset.holds(inner.offset)
@@ -135,7 +152,7 @@ def with_rank(array: Floats, rank: int) -> Floats:
 
 
 def between(low: ArrayLike, high: ArrayLike) -> Bound:
-    """NaN, as infinity minus infinity gives, is an end that is not known."""
+    """Returns the bound with these ends. A NaN, such as infinity minus infinity gives, is an end that is not known."""
     lows, highs = np.fmax(low, -np.inf, dtype=np.float64), np.fmin(high, np.inf, dtype=np.float64)
     if lows.shape != highs.shape:
         lows, highs = np.broadcast_arrays(lows, highs)
@@ -156,11 +173,12 @@ FRACTION = replace(between(0.0, 1.0), is_rounded=True)
 
 
 def in_ball(axis: int, order: int, radius: float) -> Bound:
+    """Returns the bound of a tensor whose rows along `axis` are at most `radius` long, in the norm of this order."""
     return replace(plus_or_minus(radius), ball=Ball(axis, order, np.asarray(radius, np.float64), ZERO))
 
 
 def hull(*bounds: Bound) -> Bound:
-    """Holds each of them."""
+    """Returns the narrowest intervals that hold each of the bounds."""
     if any(bound is UNKNOWN for bound in bounds):
         return UNKNOWN
     low, high = reduce(np.minimum, (b.low for b in bounds)), reduce(np.maximum, (b.high for b in bounds))
@@ -168,7 +186,11 @@ def hull(*bounds: Bound) -> Bound:
 
 
 def stacked(axis: int | None, *bounds: Bound) -> Bound:
-    """Holds each of them, where each whole row comes from one. They lie side by side along `axis`, or take turns."""
+    """Returns a bound for a tensor that is put together from others, which keeps their balls where it can.
+
+    The parts lie side by side along `axis`, or with None take turns. A ball is kept only if each row comes whole from
+    one part.
+    """
     whole, balls = hull(*bounds), [bound.ball for bound in bounds if bound.ball]
     zeros = [bound for bound in bounds if bound is ZERO]
     if not balls or len(balls) + len(zeros) < len(bounds) or not are_alike(*balls) or balls[0].axis == axis:
@@ -178,7 +200,7 @@ def stacked(axis: int | None, *bounds: Bound) -> Bound:
 
 
 def widened(bound: Bound, factor: float) -> Bound:
-    """Widens the bound away from zero, which it then holds too."""
+    """Returns the bound widened away from zero by a factor. It then holds zero too."""
     if bound is UNKNOWN:
         return bound
     ball = bound.ball and bound.ball._replace(gain=bound.ball.gain * factor, offset=widened(bound.ball.offset, factor))
@@ -186,7 +208,7 @@ def widened(bound: Bound, factor: float) -> Bound:
 
 
 def clipped(bound: Bound, low: ArrayLike = -math.inf, high: ArrayLike = math.inf) -> Bound:
-    """Narrows the bound by what is known in another way."""
+    """Returns the bound narrowed to limits that are known in another way."""
     narrower = between(np.maximum(bound.low, low), np.minimum(bound.high, high))
     return replace(bound, low=narrower.low, high=narrower.high)
 
@@ -205,7 +227,7 @@ def add(first: Bound, second: Bound) -> Bound:
 
 
 def are_alike(*balls: Ball) -> bool:
-    """Returns whether they speak of the same rows, and of the same length."""
+    """Returns whether the balls are about the same whole rows, and use the same norm."""
     return len({(ball.axis, ball.order) for ball in balls}) == 1 and not any(ball.head for ball in balls)
 
 
@@ -230,7 +252,7 @@ def multiply(first: Bound, second: Bound) -> Bound:
 
 
 def times(first: ArrayLike, second: ArrayLike) -> Floats:
-    """Zero times a number that is not known is zero."""
+    """Multiplies two arrays of ends. Zero times an end that is not known is zero, and not NaN."""
     result = np.multiply(first, second, dtype=np.float64)
     return np.where(np.isnan(result), 0.0, result)
 
@@ -248,9 +270,10 @@ def error_share(precision: Precision) -> float:
 
 
 def rounded(bound: Bound, precision: Precision, row_length: float = math.inf) -> Bound:
-    """Adds room for one operator's error. That never changes a sign, and may turn what is subnormal into zero.
+    """Returns the bound with room for one operator's rounding error.
 
-    `row_length` is that of the ball's rows.
+    Rounding never changes a sign, and may turn a subnormal number into zero. `row_length` is the number of elements in
+    each of the ball's rows.
     """
     if bound.is_rounded:
         return bound

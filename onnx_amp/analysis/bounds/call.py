@@ -14,17 +14,21 @@ from onnx_amp.options.choices import Precision
 
 
 class Call:
-    """Gives the bounds of the operands, and takes note of what can go wrong on the way to the result."""
+    """Gives a rule the bounds and sizes of a node's operands, and takes note of what can go wrong inside the node.
+
+    Operands go by their index. Only sizes that are certain are given, and the others are None.
+    """
 
     def __init__(self, node: ir.Node, known: KnownBounds) -> None:
         self.node, self.known = node, known
         self.op = known.flow.op[node]
         self.precision = known.precision(node)
         self.largest_sum = 0.0
-        """This is the largest of the partial sums that the node makes."""
+        """The largest magnitude of any partial sum that the node makes."""
         self.is_undefined = False
-        """The node may divide by zero, or take the logarithm of zero or the root of a negative number."""
+        """Whether the node may divide by zero, or take the logarithm of zero or the root of a negative number."""
         self.of_finite_elements = False
+        """Whether the operands' bounds are to leave out the -inf of a mask."""
 
     def has(self, index: int) -> bool:
         return index < len(self.node.inputs) and self.node.inputs[index] is not None
@@ -35,7 +39,10 @@ class Call:
         return value
 
     def operand(self, index: int, default: Bound | None = None) -> Bound:
-        """Returns the bound as the node reads it, which is rounded if the node is 16-bit."""
+        """Returns an operand's bound as the node reads it, which is rounded if the node is 16-bit.
+
+        `default` stands for an optional operand that is left out.
+        """
         if default is not None and not self.has(index):
             return default
         bound = self.known.of(self.value(index))
@@ -46,7 +53,10 @@ class Call:
         return rounded(bound, self.precision, at_most(bound.ball and self.size(index, bound.ball.axis)))
 
     def broadcast(self, index: int) -> Bound:
-        """Returns the bound of an operand that may be broadcast. Broadcasting a row increases its norm."""
+        """Returns the bound of an operand that may be broadcast.
+
+        Broadcasting a row increases its norm, so the ball is dropped unless its rows are sure to keep their size.
+        """
         bound = self.operand(index)
         if bound.ball is None:
             return bound
@@ -74,6 +84,7 @@ class Call:
         return self.from_last(self.setting("axis", default))
 
     def from_last(self, axis: int) -> int | None:
+        """Returns an axis of the first operand as a negative number, or None if its rank does not allow that."""
         if axis < 0:
             return axis
         shape = self.shape()
@@ -85,12 +96,15 @@ class Call:
         return None if axes is None or shape is None else [axis - len(shape) for axis in axes]
 
     def elements(self, axes: Sequence[int] | None, index: int = 0) -> float:
-        """Returns the most that an operand can have along these axes together."""
+        """Returns the most elements that an operand can have along these axes together. It is infinite if not known."""
         sizes = [math.inf] if axes is None else [at_most(self.size(index, axis)) for axis in axes]
         return math.prod(sizes) if all(sizes) else 0
 
     def row_length(self, axes: Sequence[int] | None, longest: int = LONGEST_ROW, index: int = 0) -> float:
-        """Returns the same for axes that are assumed to be neither empty nor endless. The report says so."""
+        """Returns the most elements along these axes, which is assumed to be `longest` if it is not known.
+
+        Dynamic sizes are then assumed to lie from 1 to `longest`. That is noted, so that the report can say so.
+        """
         if math.isfinite(count := self.elements(axes, index)):
             return count
         sizes = [self.size(index, axis) for axis in axes or ()]
@@ -101,6 +115,7 @@ class Call:
         return self.known.flow.shapes.integers(self.node, index, attribute)
 
     def setting(self, name: str, default: Any = None) -> Any:
+        """Returns the value of one of the node's attributes."""
         attribute = self.node.attributes.get(name)
         return default if attribute is None else attribute.value
 
@@ -110,11 +125,12 @@ class Call:
         return any(self.setting("pads", ())) or "SAME" in self.setting("auto_pad", "")
 
     def sums_up_to(self, peak: float) -> None:
+        """Notes that a value inside the node, such as a partial sum, may be this large."""
         self.largest_sum = math.inf if math.isnan(peak) else max(self.largest_sum, peak)
 
 
 BoundRule = Callable[[Call], Bound | list[Bound]]
-"""A rule gives the bound of the first result, or of each, before that is rounded. The others are unknown."""
+"""A rule returns the bound of the first result, or of each result, before rounding. Any other results are unknown."""
 
 
 def _size(shape: SymbolicShape | None, axis: int) -> Size | None:

@@ -37,8 +37,8 @@ from onnx_amp.graph.ops import CAST_OPS, ops
 from onnx_amp.graph.walk import copied_from
 from onnx_amp.options.choices import Precision
 
-_DEEPEST_DIP = -0.38  # of x * gate(x). HardSwish has -0.375.
-_FP32_APPROXIMATION = 1e-5
+_DEEPEST_DIP = -0.38  # No x * gate(x) goes below this. HardSwish goes furthest, to -0.375.
+_FP32_APPROXIMATION = 1e-5  # An FP32 kernel for Tanh or the like may be this far off.
 _NOT_NEGATIVE = replace(between(0, math.inf), is_rounded=True)
 
 
@@ -69,6 +69,7 @@ def _div(call: Call) -> Bound:
 
 
 def _inverse(call: Call, bound: Bound) -> Bound:
+    """Returns the bound of 1 / x, and notes whether x may be zero."""
     holds_zero = (bound.low <= 0) & (bound.high >= 0)
     call.is_undefined |= bool(holds_zero.any())
     return between(np.where(holds_zero, -np.inf, 1 / bound.high), np.where(holds_zero, np.inf, 1 / bound.low))
@@ -76,7 +77,7 @@ def _inverse(call: Call, bound: Bound) -> Bound:
 
 def _pow(call: Call) -> Bound:
     base, (least, most) = call.operand(0), call.known.of(call.value(1)).ends
-    if least == most and least.is_integer() and abs(least) <= 256:  # which every type holds exactly
+    if least == most and least.is_integer() and abs(least) <= 256:  # Every type holds such an exponent exactly.
         powers = image_under(base, lambda x: x ** abs(least), 0)
         result = powers if least >= 0 else _inverse(call, powers)
     else:
@@ -101,7 +102,7 @@ def _arc(call: Call) -> Bound:
 
 
 def _with_exp_error(call: Call, bound: Bound) -> Bound:
-    """A kernel's exponential errs in proportion to its exponent."""
+    """Widens a bound by a relative error, since a kernel's exponential errs in proportion to its exponent."""
     share = 16 * error_share(call.precision)
     return multiply(bound, between(1 - share, 1 + share))
 
@@ -117,6 +118,7 @@ def _log(call: Call) -> Bound:
 
 
 def _approximation_error(call: Call) -> Bound:
+    """Returns the bound of the absolute error in a function that kernels approximate."""
     return plus_or_minus(max(error_share(call.precision), _FP32_APPROXIMATION))
 
 
@@ -126,13 +128,13 @@ def _rising(function: Callable[[Floats], Floats]) -> BoundRule:
 
 
 def _softplus(call: Call) -> Bound:
-    """A kernel may compute log(1 + exp(x)) as it is written."""
+    """Bounds Softplus. A kernel may compute log(1 + exp(x)) as it is written, so the exponential must fit too."""
     call.sums_up_to(1 + _with_exp_error(call, image_under(call.operand(0), np.exp)).peak)
     return add(image_under(call.operand(0), lambda x: np.logaddexp(x, 0)), _approximation_error(call))
 
 
 def _erf(call: Call) -> Bound:
-    """NumPy has no erf. It lies between tanh(x) and tanh(2x)."""
+    """Bounds erf, which NumPy lacks, by tanh(x) and tanh(2x). It always lies between the two."""
     both = hull(image_under(call.operand(0), np.tanh), image_under(call.operand(0), lambda x: np.tanh(2 * x)))
     return add(both, _approximation_error(call))
 
@@ -162,6 +164,7 @@ def _exponential_unit(call: Call) -> Bound:
 
 
 def _picked(choose: np.ufunc, first: Bound, second: Bound) -> Bound:
+    """Returns the bound of the elementwise maximum or minimum of two tensors."""
     result = between(choose(first.low, second.low), choose(first.high, second.high))
     return replace(result, is_rounded=first.is_rounded and second.is_rounded)
 
@@ -200,13 +203,14 @@ def _cast(call: Call) -> Bound:
     if not (is_float(call.node.outputs[0]) or result is ir.DataType.DOUBLE):
         return UNKNOWN
     x = call.operand(0)
-    return replace(x, is_rounded=False) if result in LOW_DTYPES and x is not UNKNOWN else x  # to another 16-bit type
+    # A cast from one 16-bit type to the other rounds again.
+    return replace(x, is_rounded=False) if result in LOW_DTYPES and x is not UNKNOWN else x
 
 
 def _dequantise(call: Call) -> Bound:
     codes, zero = call.operand(0).merged(), call.operand(2, ZERO).merged()
     steps = add(codes, negate(zero))
-    call.sums_up_to(steps.peak)  # they take the scale's type before they are multiplied by it
+    call.sums_up_to(steps.peak)  # The steps take the scale's type before they are multiplied by it.
     return _with_exp_error(call, multiply(steps, call.operand(1).merged()))
 
 
@@ -222,11 +226,11 @@ def _range(call: Call) -> Bound:
     ends = hull(call.operand(0), call.operand(1)).merged()
     return (
         add(ends, plus_or_minus(ends.peak)) if is_float(call.node.outputs[0]) else ends
-    )  # floats are summed step by step
+    )  # A range of floats is summed step by step, so its errors add up.
 
 
 def _rotary(call: Call) -> Bound:
-    """Each element becomes a sum of two: one times a cosine, the other times a sine."""
+    """Bounds RotaryEmbedding, where each element becomes a sum of two: one times a cosine, the other times a sine."""
     rotated = call.operand(0).peak * (call.operand(1).peak + call.operand(2).peak)
     return _with_exp_error(call, plus_or_minus(max(rotated, call.operand(0).peak)))
 

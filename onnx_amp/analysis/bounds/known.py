@@ -24,22 +24,25 @@ from onnx_amp.graph.constants import Extent, constant_of, measure
 from onnx_amp.graph.dtypes import LOW_DTYPES, PRECISIONS, is_float, tensor_dtype
 from onnx_amp.options.choices import Precision
 
-_LARGEST_READ = 4 * MOST_ELEMENTS  # of a larger constant, only the ends are taken
+_LARGEST_READ = 4 * MOST_ELEMENTS  # A larger constant is bounded only by its least and greatest values.
 
 
 class KnownBounds:
+    """The bounds that the rules read, with the assumptions that reading them has made."""
+
     def __init__(
         self, flow: Dataflow, precision: Callable[[ir.Node], Precision], fed: Mapping[ir.Value, Bound]
     ) -> None:
         self.flow = flow
         self.precision = precision
         self.found: dict[ir.Value, Bound] = {}
-        """Of what was computed, and of the inputs and constants that a rule read."""
+        """The bounds of the computed tensors, and of the inputs and constants that a rule has read."""
         self.fed = fed
+        """The bounds that were given for the graph's inputs."""
         self.defaults_read: set[ir.Value] = set()
         """The inputs that were taken to keep their defaults."""
         self.row_limits: dict[int, set[Size]] = {}
-        """The dynamic sizes that were taken to lie from 1 to each of these numbers."""
+        """For each limit, the dynamic sizes that were assumed to lie from 1 to that limit."""
 
     def of(self, value: ir.Value) -> Bound:
         if (bound := self.found.get(value)) is None:
@@ -47,7 +50,10 @@ class KnownBounds:
         return bound
 
     def stored(self, value: ir.Value) -> ir.TensorProtocol | None:
-        """An input's default counts, unless a range was given for it."""
+        """Returns the value's content, if it is a constant.
+
+        An input's default counts, unless a range was given for it.
+        """
         if value.is_graph_input() and value.is_initializer():
             if value in self.fed or value.graph is not self.flow.model.graph:
                 return None
@@ -77,11 +83,13 @@ class KnownBounds:
 
 
 def is_wide_float(value: ir.Value) -> bool:
+    """Returns whether the value is a float or a double."""
     return is_float(value) or value.dtype is ir.DataType.DOUBLE
 
 
 @cache
 def range_of_type(dtype: ir.DataType | None) -> Bound:
+    """Returns the bound that an integer or boolean type gives by itself. Any other type gives none."""
     if dtype is ir.DataType.BOOL:
         return FRACTION
     return between(float(dtype.min), float(dtype.max)) if dtype and dtype.is_integer() else UNKNOWN

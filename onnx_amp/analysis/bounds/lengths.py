@@ -19,7 +19,7 @@ from onnx_amp.graph.walk import copied_from
 from onnx_amp.options.choices import Precision
 
 _LONGEST_CHAIN = 10
-_SHORTEST_LENGTH = 1e-15  # FP32 itself loses the squares of anything shorter
+_SHORTEST_LENGTH = 1e-15  # FP32 itself loses the squares of anything shorter.
 _ERROR_OF_THE_STEPS = 1e-3
 _POWERS = {"Reciprocal": -1.0, "Sqrt": 0.5}
 _ORDERS_AND_POWERS = {"ReduceL1": (1, 1.0), "ReduceL2": (2, 1.0), "ReduceSumSquare": (2, 2.0)}
@@ -29,10 +29,10 @@ class _Length(NamedTuple):
     """Says of a tensor t that it is never negative, and that `t ** (1 / power) >= factor * length(x)`."""
 
     order: int
-    """Of the length: 1 or 2."""
+    """The order of the norm that measures the length: 1 or 2."""
     power: float
     axes: tuple[int, ...] = ()
-    """That the length is taken over, counted from the last."""
+    """The axes that the length is taken over, counted from the last."""
     factor: float = 1.0
 
     def times(self, least: float, most: float) -> "_Length | None":
@@ -58,7 +58,11 @@ def normalised_bound(call: Call) -> Bound | None:
 
 
 def _quotient(call: Call, top: int, length: _Length, floor_if_rounded: float | None) -> Bound:
-    """If a Cast has rounded x on one side of the line only, the two differ by that."""
+    """Returns the bound of the operand at index `top`, divided by its own length.
+
+    If a Cast has rounded x in only the dividend or only the divisor, the two differ by that rounding.
+    `floor_if_rounded` is then the least that the divisor can be.
+    """
     error = _ERROR_OF_THE_STEPS + (2 * Precision.BF16.step if floor_if_rounded else 0)
     radius = (1 + error) / length.factor
     whole = [axis for axis in length.axes if call.size(top, axis) and call.size(top, axis) == call.result_size(axis)]
@@ -70,19 +74,21 @@ def _quotient(call: Call, top: int, length: _Length, floor_if_rounded: float | N
 
 @dataclass
 class _LengthSearch:
-    """Goes back from the divisor to x."""
+    """Walks back from a divisor to x, to show that the divisor is at least a multiple of x's length."""
 
     known: KnownBounds
     x: ir.Value | None = None
     passed_a_rounding: bool = False
 
     def uncast(self, value: ir.Value) -> ir.Value:
+        """Returns the value behind any Casts between floats, and notes whether one of them rounds."""
         *copies, source = copied_from(value, CAST_OPS | {"Identity"}, _is_between_floats)
         casts = filter(None, (copy.producer() for copy in copies))
         self.passed_a_rounding |= any(self.known.precision(cast) is not Precision.FP32 for cast in casts)
         return source
 
     def length_in(self, value: ir.Value, steps: int) -> _Length | None:
+        """Returns how the value bounds the length of x, or None if that cannot be shown within this many steps."""
         if self.uncast(value) is self.x:
             return _Length(1, 1.0) if self.known.of(value).ends[0] >= 0 else None
         node = value.producer()
@@ -94,6 +100,7 @@ class _LengthSearch:
         return self._later_step(call, steps - 1)
 
     def _first_step(self, call: Call) -> _Length | None:
+        """Returns what holds for the result of a node that reads x itself."""
         if call.op == "Abs":
             return _Length(1, 1.0)
         if _exponent(call) == 2 or (call.op == "Mul" and self.uncast(call.value(1)) is self.x):
@@ -104,6 +111,8 @@ class _LengthSearch:
         return None
 
     def _later_step(self, call: Call, steps: int) -> _Length | None:
+        """Returns what holds for a node's result, given what holds for one of its operands."""
+
         def length(index: int) -> _Length | None:
             return self.length_in(call.value(index), steps)
 
@@ -135,6 +144,7 @@ def _is_between_floats(cast: ir.Node) -> bool:
 
 
 def _exponent(call: Call) -> float | None:
+    """Returns the power to which the node raises its first operand, if it is one that a norm uses."""
     if call.op != "Pow":
         return _POWERS.get(call.op)
     least, most = call.known.of(call.value(1)).ends
@@ -142,6 +152,7 @@ def _exponent(call: Call) -> float | None:
 
 
 def _summed(call: Call, terms: _Length) -> _Length | None:
+    """Returns what holds for a sum or a mean of the terms, with room for the error of summing them."""
     axes = call.reduced_axes()
     if not axes or not call.setting("keepdims", 1):
         return None

@@ -54,7 +54,7 @@ def _reshape(call: Call) -> Bound:
 
 
 def _common_prefix_length(old: SymbolicShape, new: SymbolicShape) -> int:
-    """Returns how many sizes they start with in common."""
+    """Returns how many sizes the two shapes have in common at their start."""
     return next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))
 
 
@@ -105,7 +105,10 @@ def _transpose(call: Call) -> Bound:
 
 
 def _taken(x: Bound, axis: int, part: slice | None) -> Bound:
-    """Part of a row is no longer than the row."""
+    """Returns the bound of a slice along one axis, or with None of any elements along it.
+
+    A slice keeps the ball, since a part of a row is no longer than the row.
+    """
     if part is None:
         return x.merged([axis])
 
@@ -200,7 +203,10 @@ def _dropout(call: Call) -> Bound:
 
 
 def _top_k(call: Call) -> list[Bound]:
-    """It sorts each column apart, so a row of its result may hold the largest elements of many rows."""
+    """Bounds TopK's values and indices.
+
+    It sorts each column apart, so a row of its result may hold the largest elements of many rows, and has no ball.
+    """
     x, axis = call.operand(0).box, call.axis(-1)
     return [x.merged([axis] if axis else None), between(0, call.elements([axis] if axis else None))]
 

@@ -31,13 +31,16 @@ from onnx_amp.graph.dtypes import FLOAT
 from onnx_amp.graph.ops import ops
 from onnx_amp.options.choices import Precision
 
-_KERNEL_ERROR = 1.02  # of a statistic that a kernel sums in FP32
-_SMALLEST_EPSILON = 1e-30  # FP32 itself loses squares not far below it
+_KERNEL_ERROR = 1.02  # This factor covers the error of a statistic that a kernel sums in FP32.
+_SMALLEST_EPSILON = 1e-30  # FP32 itself loses squares that are not far below this.
 _FIRST_SOFTMAX_ON_ONE_AXIS = 13
 
 
 def _standardised(call: Call, count: float, axis: int | None = None) -> Bound:
-    """Bounds `count` elements whose mean square is at most 1. With `axis`, a row along that is among them."""
+    """Bounds `count` elements whose mean square is at most 1.
+
+    If they include whole rows, `axis` is those rows' axis.
+    """
     if call.setting("stash_type", FLOAT) != FLOAT or call.setting("epsilon", 1e-5) < _SMALLEST_EPSILON:
         call.is_undefined = True
         return UNKNOWN
@@ -61,7 +64,7 @@ def _layer_norm(call: Call) -> Bound:
 
 
 def _by_channel(call: Call, index: int) -> Bound:
-    """Returns a vector with an entry for each channel of an image, laid along that axis."""
+    """Returns the bound of an operand that has an entry for each channel of an image, laid along the channel axis."""
     shape, vector = call.shape(), call.operand(index).box
     if shape is None or len(call.shape(index) or ()) != 1 or len(shape) < 2 or call.size(index, 0) != shape[1]:
         return vector.merged()
@@ -79,7 +82,7 @@ def _group_norm(call: Call) -> Bound:
 
 
 def _batch_norm(call: Call) -> Bound:
-    """Kernels fold it into one gain and one offset, whose errors do not cancel."""
+    """Bounds BatchNormalization. Kernels fold it into one gain and one offset, whose errors do not cancel."""
     x = call.operand(0)
     if call.setting("training_mode", 0) or len(call.node.outputs) > 1:
         return UNKNOWN
@@ -100,15 +103,16 @@ def _opset(call: Call) -> int:
 
 
 def _softmax_axes(call: Call) -> list[int] | None:
-    """In older opsets a row is the axis that is named and all after it."""
+    """Returns the axes of a Softmax's row. In older opsets, those are the axis that is named and all after it."""
     if _opset(call) >= _FIRST_SOFTMAX_ON_ONE_AXIS:
         return [axis] if (axis := call.axis(-1)) else None
     return list(range(axis, 0)) if (axis := call.axis(1)) else None
 
 
 def _softmax_row(call: Call) -> float:
+    """Returns the most elements in a Softmax's row, and notes how large their sum may be."""
     count = call.row_length(_softmax_axes(call), LONGEST_FP16_ROW if call.precision is Precision.FP16 else LONGEST_ROW)
-    call.sums_up_to(count * _KERNEL_ERROR)  # each exponential adds at most 1
+    call.sums_up_to(count * _KERNEL_ERROR)  # Each exponential adds at most 1.
     return count
 
 

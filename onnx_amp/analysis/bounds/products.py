@@ -40,7 +40,7 @@ from onnx_amp.options.choices import Precision
 _BEFORE_THE_HEADS = ops("Add Cast Div Mul Reshape Slice Split")
 _STEPS_TO_THE_HEADS = 4
 _WIDEST_HEAD = 256
-_OWN_ERROR = 1e-3  # of the sums over the weights, which are made in FP32
+_OWN_ERROR = 1e-3  # This share covers the error of the sums over the weights, which are made in FP32.
 
 
 class _Sum(NamedTuple):
@@ -48,8 +48,9 @@ class _Sum(NamedTuple):
 
     bound: Bound
     magnitude: Floats
-    """Of all its terms together."""
+    """The most that the absolute values of its terms add up to."""
     terms: float
+    """The most terms that it has."""
 
 
 def _underflow(call: Call, peak: float) -> float:
@@ -62,12 +63,18 @@ def _underflow(call: Call, peak: float) -> float:
 
 
 def holds_probabilities(bound: Bound) -> bool:
-    """Probabilities have no room for rescaling, which they never need. It would double their sum."""
+    """Returns whether the bound is that of a Softmax's result.
+
+    Such a bound has no room for rescaling. Probabilities never need that, and the room would double their sum.
+    """
     return bound.ball is not None and bound.ball.order == 1
 
 
 def _product_bound(call: Call, total: _Sum | None, bias: Bound = ZERO, alpha: float = 1.0) -> Bound:
-    """Bounds `alpha * total + bias`, with the errors of its operands and of its accumulator."""
+    """Bounds `alpha * total + bias`, with the errors of its operands and of its accumulator.
+
+    None is an unbounded total.
+    """
     if total is None or bias is UNKNOWN:
         call.sums_up_to(math.inf)
         return UNKNOWN
@@ -80,7 +87,10 @@ def _product_bound(call: Call, total: _Sum | None, bias: Bound = ZERO, alpha: fl
 
 
 def _by_weights(call: Call, x: Bound, weights: StoredWeights, *, rows_are_inputs: bool, groups: int = 1) -> _Sum | None:
-    """`x` has an entry for each channel, or one for all. A convolution reads each channel at several taps."""
+    """Bounds the product of `x` and stored weights, or returns None if `x` has no bound.
+
+    `x` has an entry for each channel, or one for all. A convolution reads each channel at several taps.
+    """
     if not x.peak <= Precision.FP32.largest:
         return None
     shape = weights.tensor.shape.numpy()
@@ -141,7 +151,7 @@ def _contracted(call: Call, first: str, second: str, result: str) -> _Sum | None
     magnitude = np.einsum(equation, *arrays) * repeats
     if len(summed) == 1 and sizes[summed[0]] is not None and summed[0] in first and summed[0] in second:
         axes = [letters.index(summed[0]) - len(letters) for _, letters in operands]
-        for orders in (1, math.inf), (math.inf, 1), (2, 2):  # Hölder's inequality
+        for orders in (1, math.inf), (math.inf, 1), (2, 2):  # Each pair gives a bound, by Hölder's inequality.
             lengths = [
                 with_rank(_row_length(bound, axis, order, terms, extra), len(letters))
                 for (bound, letters), axis, order, extra in zip(operands, axes, orders, lost, strict=True)
@@ -153,7 +163,10 @@ def _contracted(call: Call, first: str, second: str, result: str) -> _Sum | None
 
 
 def _common_size(call: Call, letter: str, *operands: str) -> Size | None:
-    """Returns None if they may differ, as an Einsum allows when one is 1."""
+    """Returns the size of a letter's axis in the operands.
+
+    It is None if their sizes may differ, as an Einsum allows when one is 1.
+    """
     sizes = [
         call.size(n, letters.index(letter) - len(letters)) for n, letters in enumerate(operands) if letter in letters
     ]
@@ -168,7 +181,10 @@ def _varying(array: Floats, letters: str) -> list[str]:
 
 
 def _row_length(bound: Bound, axis: int, order: float, size: float, lost: float) -> Floats:
-    """Returns the most that a row along `axis` can have, if each element may gain `lost` but never more than double."""
+    """Returns the largest norm of a row of `size` elements along `axis`.
+
+    Each element may gain `lost` by underflow, but never more than doubles.
+    """
 
     def of_box(magnitude: Floats) -> Floats:
         if -axis <= magnitude.ndim and magnitude.shape[axis] > 1:
@@ -217,7 +233,7 @@ def _einsum(call: Call) -> Bound:
     ranks = [len(shape) for index in range(len(call.node.inputs)) if (shape := call.shape(index)) is not None]
     if len(ranks) != 2 or (letters := Product(call.node).letters(ranks)) is None:
         return _product_bound(call, None)
-    if any(len(set(term)) < len(term) for term in letters):  # a diagonal
+    if any(len(set(term)) < len(term) for term in letters):  # A repeated letter takes a diagonal.
         return _product_bound(call, None)
     first, second, result = letters
     for index, (own, other) in enumerate([(first, second), (second, first)]):
@@ -253,7 +269,10 @@ def _convolution(call: Call) -> Bound:
 
 
 def _over_taps(total: _Sum | None, kernel: Sequence[int], groups: int) -> _Sum | None:
-    """A ConvTranspose sums some of the taps, and some of the rows: those of its group."""
+    """Turns the sums for each tap of a ConvTranspose into sums for each output channel.
+
+    Each of its results sums only some of the taps, and only the rows of its own group.
+    """
     if total is None:
         return None
 
@@ -265,7 +284,7 @@ def _over_taps(total: _Sum | None, kernel: Sequence[int], groups: int) -> _Sum |
 
 
 def _attention(call: Call) -> Bound:
-    """The result is a mean of the values. A past or a mask in 16 bits is not looked into."""
+    """Bounds Attention, whose result is a weighted mean of its values. With a past, it has no bound."""
     if any(map(call.has, (4, 5))):
         return _product_bound(call, None)
     queries, keys, values = (call.operand(index) for index in range(3))
@@ -274,14 +293,17 @@ def _attention(call: Call) -> Bound:
     scores = float(times(queries.peak * keys.peak, call.elements([-1])))
     mask = call.operand(3, ZERO)
     call.sums_up_to(2 * gain * max(scores, queries.peak, keys.peak) + (mask.finite or mask).peak)
-    if call.precision is Precision.FP16:  # its Softmax sums up to 1 for each key
+    if call.precision is Precision.FP16:  # Its Softmax adds up to 1 for each key.
         call.sums_up_to(call.row_length([-2], LONGEST_FP16_ROW, 1))
     mean = np.asarray(2 * (1 + error_share(call.precision)) * values.peak)
     return _product_bound(call, _Sum(plus_or_minus(mean), mean, at_most(call.size(2, -2))))
 
 
 def _recurrent(call: Call) -> list[Bound]:
-    """Tanh and Sigmoid bound the hidden state. The sums inside are not bounded."""
+    """Bounds the hidden state of a recurrent operator, which Tanh and Sigmoid limit.
+
+    The sums inside are not bounded.
+    """
     call.sums_up_to(math.inf)
     if call.setting("activations") is not None:
         return [UNKNOWN]

@@ -26,17 +26,20 @@ from onnx_amp.analysis.bounds.call import BoundRule, Call
 from onnx_amp.graph.ops import ops
 from onnx_amp.options.choices import Precision
 
-_CUBIC_OVERSHOOT = 2.0  # along each axis. The usual kernel has 1.375.
+_CUBIC_OVERSHOOT = 2.0  # A cubic kernel may overshoot by this factor along each axis. The usual one has 1.375.
 
 
 def _total(call: Call, terms: Bound, count: float) -> Bound:
-    """Returns the sum of `count` terms, or of any number if that is infinite."""
+    """Bounds a sum of `count` terms, or of any number of them if `count` is infinite."""
     total = multiply(_mean(call, terms, count), between(0 if math.isinf(count) else count, count))
     return clipped(total, 0) if terms.ends[0] >= 0 else total
 
 
 def _mean(call: Call, terms: Bound, count: float) -> Bound:
-    """A 16-bit kernel may hold the sum before it divides, and round it after every term."""
+    """Bounds a mean of `count` terms.
+
+    A 16-bit kernel may hold the sum before it divides, and round it after every term.
+    """
     error = summing_error(count if call.precision is Precision.FP32 else 16 * count, call.precision)
     call.sums_up_to(terms.peak * (1 + error) * count if terms.peak else 0.0)
     mean = add(terms.box, plus_or_minus(terms.magnitude * error))
@@ -47,13 +50,13 @@ def _reduce(call: Call) -> Bound:
     axes = call.reduced_axes()
     x, count = call.operand(0).box.merged(axes), call.elements(axes)
     if call.op in ("ReduceL1", "ReduceL2", "ReduceSumSquare"):
-        if not axes and call.setting("noop_with_empty_axes", 0):  # some runtimes then return the operand as it is
+        if not axes and call.setting("noop_with_empty_axes", 0):  # Some runtimes then return the operand as it is.
             return UNKNOWN
         x = rounded(image_under(x, np.abs if call.op == "ReduceL1" else np.square, 0), call.precision)
     if call.op == "ReduceMean":
         x = _mean(call, x, count)
     elif call.op in ("ReduceMax", "ReduceMin"):
-        if x is UNKNOWN or not call.row_length(axes):  # of no elements, it is infinite
+        if x is UNKNOWN or not call.row_length(axes):  # The extreme of no elements is infinite.
             return UNKNOWN
     else:
         x = _total(call, x, count)
@@ -81,7 +84,7 @@ def _spatial_axes(call: Call) -> list[int] | None:
 
 
 def _max_pool(call: Call) -> Bound:
-    """A dilated window may lie wholly in the padding."""
+    """Bounds a maximum over windows. There is no bound if a dilated window may lie wholly in the padding."""
     passes_the_edge = call.is_padded or call.setting("ceil_mode", 0)
     may_see_nothing = passes_the_edge and any(step > 1 for step in call.setting("dilations", ()))
     return UNKNOWN if may_see_nothing else call.operand(0).box.merged(_spatial_axes(call))
@@ -95,7 +98,7 @@ def _average_pool(call: Call) -> Bound:
 
 
 def _resize(call: Call) -> Bound:
-    """The result is a mean of neighbours, in which a cubic kernel has some weights below zero."""
+    """Bounds a weighted mean of neighbours, in which a cubic kernel has some weights below zero."""
     rank = len(call.shape() or ())
     # Even an axis that keeps its size may be shifted, so no channels are kept apart.
     x = hull(call.operand(0).merged(), exactly(call.setting("extrapolation_value", 0.0)))

@@ -24,10 +24,10 @@ _DEFINED_EVERYWHERE = ops(
     "Constant EyeLike If Loop NonMaxSuppression Optional OptionalGetElement RoiAlign Scan ConcatFromSequence "
     "SequenceAt SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SplitToSequence"
 )
-"""They have no rule, but make no NaN or infinity of finite numbers."""
+"""The operators that have no rule, but make no NaN or infinity out of finite numbers."""
 _INTEGER_ERROR = 2.0**-50
 _GUESSES_AT_A_STATE = 2
-_DEEPEST_GUESSING = 2  # each loop around a loop multiplies the passes over its body
+_DEEPEST_GUESSING = 2  # Each loop around a loop multiplies the passes over its body.
 
 
 class Bounds(KnownBounds):
@@ -48,7 +48,7 @@ class Bounds(KnownBounds):
             self._run(flow.model.graph, 0)
 
     def peak(self, value: ir.Value) -> float:
-        """The largest magnitude of its finite elements."""
+        """Returns the largest magnitude that the value's finite elements may have."""
         extent = None if value in self.found else self.flow.constants.get(value)
         if extent and extent.is_finite and self.stored(value) is not None:
             return extent.peak
@@ -56,14 +56,14 @@ class Bounds(KnownBounds):
         return np.inf if bound is UNKNOWN else (bound.finite or bound).peak
 
     def may_be_undefined(self, node: ir.Node) -> bool:
-        """Whether a small change to its operands might turn a finite result into NaN or infinity."""
+        """Returns whether a small change to the node's operands might turn a finite result into NaN or infinity."""
         if node in self.sums:
             return node in self._undefined
         makes_floats = any(is_wide_float(value) or (value.name and value.type is None) for value in node.outputs)
         return makes_floats and self.flow.op[node] not in _DEFINED_EVERYWHERE
 
     def allows_for(self, value: ir.Value, shift: int, precision: Precision) -> bool:
-        """Whether the bounds have room for what a product loses if it divides this tensor by 2 ** shift."""
+        """Returns whether the bounds have room for what a product loses if it divides this tensor by 2 ** shift."""
         if value in self.found and products.holds_probabilities(self.found[value]):
             return False
         return not 0 < self.peak(value) < precision.faintest_peak * 2.0**shift
@@ -85,16 +85,17 @@ class Bounds(KnownBounds):
             call.of_finite_elements = True
             results = [replace(whole, finite=part) for whole, part in zip(results, self._results(call), strict=True)]
         dtype = tensor_dtype(node.outputs[0])
-        if dtype and dtype.is_integer() and call.largest_sum > dtype.max:  # it may wrap around before it is divided
+        if dtype and dtype.is_integer() and call.largest_sum > dtype.max:  # A sum may wrap around before it is divided.
             results = [UNKNOWN] * len(results)
         self.sums[node] = call.largest_sum
         (self._undefined.add if call.is_undefined else self._undefined.discard)(node)
         self._record(node, results)
 
     def _results(self, call: Call) -> list[Bound]:
+        """Applies the node's rule, and returns a bound for each of its results."""
         try:
             found = _RULES[call.op](call)
-        except (ValueError, IndexError, TypeError):  # shapes or attributes that contradict each other
+        except (ValueError, IndexError, TypeError):  # The node's shapes or attributes contradict each other.
             call.sums_up_to(np.inf)
             call.is_undefined = True
             found = UNKNOWN
@@ -106,6 +107,7 @@ class Bounds(KnownBounds):
             self.found[value] = self._as_stored(node, value, bound)
 
     def _as_stored(self, node: ir.Node, value: ir.Value, bound: Bound) -> Bound:
+        """Returns the bound of a result once it is stored in its type, which rounds it or may wrap it around."""
         dtype = tensor_dtype(value)
         if bound is UNKNOWN or dtype is None:
             return range_of_type(dtype)
@@ -113,7 +115,7 @@ class Bounds(KnownBounds):
             shape = self.flow.shapes.certain(value) if bound.ball else None
             row = at_most(shape[bound.ball.axis] if shape and bound.ball else None)
             return compact(rounded(bound, self.precision(node), row))
-        if not dtype.is_integer() or not range_of_type(dtype).holds(bound):  # it may have wrapped around
+        if not dtype.is_integer() or not range_of_type(dtype).holds(bound):  # It may have wrapped around.
             return range_of_type(dtype)
         # Division and casts cut off the fraction, and a double holds large integers only to a share of their size.
         slack = np.floor(bound.magnitude * _INTEGER_ERROR)
@@ -129,9 +131,12 @@ class Bounds(KnownBounds):
         return [hull(first.merged(), second.merged()) for first, second in zip(*returned, strict=True)]
 
     def _loop(self, node: ir.Node, depth: int) -> list[Bound]:
-        """By induction: if the body returns each state within the bound that it got it in, it always does."""
+        """Returns the bounds of a Loop's or a Scan's results.
+
+        They hold by induction: if the body returns each state within the bound that it got it in, it always does.
+        """
         body, scanned = node.attributes["body"].as_graph(), node.attributes.get_int("num_scan_inputs", 0)
-        if scanned and len(node.inputs) != len(body.inputs):  # Scan at opset 8
+        if scanned and len(node.inputs) != len(body.inputs):  # A Scan has one more input at opset 8.
             return [UNKNOWN] * len(node.outputs)
         # A Loop's body takes a counter and a condition first, and returns a condition first.
         skipped, unused = (0, 0) if scanned else (2, 1)
@@ -152,19 +157,22 @@ class Bounds(KnownBounds):
 
 
 def _unrounded(bound: Bound) -> Bound:
-    """A state that came in rounded may come back from an FP32 node."""
+    """Marks a bound as not rounded, since a state that came in rounded may come back from an FP32 node."""
     return bound if bound is UNKNOWN else replace(bound, is_rounded=False)
 
 
 def _grown(state: Bound, returned: Bound, is_guessing: bool) -> Bound:
-    """`state` itself, if it holds what the body returned."""
+    """Returns the next bound to try for a state, which is `state` itself if that holds what the body returned."""
     if state.holds(returned):
         return state
     return widened(hull(state, returned), 4) if is_guessing else UNKNOWN
 
 
 def _integers_that_matter(flow: Dataflow) -> set[ir.Node]:
-    """Most integers are sizes and indices, which no float's value depends on."""
+    """Returns the nodes that compute integers on which a float's value depends.
+
+    Most integers are only sizes and indices.
+    """
 
     def makers(node: ir.Node) -> list[ir.Node]:
         values = [] if flow.op[node] == "Shape" else present_inputs(node)

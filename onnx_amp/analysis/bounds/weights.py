@@ -14,10 +14,10 @@ from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.products import Product
 from onnx_amp.graph.tensors import StreamedTensor
 
-_BLOCK_ELEMENTS = 1 << 18  # stays in cache while it is used three times
+_BLOCK_ELEMENTS = 1 << 18  # A block of this size stays in the CPU's cache while it is used three times.
 _SQUARINGS = 3
 _GRAM_ERROR = 1.02
-_SAFE_IN_FP32 = 1e-8, 1e8  # weights whose squares neither vanish nor overflow
+_SAFE_IN_FP32 = 1e-8, 1e8  # The squares of weights between these neither vanish nor overflow.
 
 
 class StoredWeights(NamedTuple):
@@ -26,20 +26,20 @@ class StoredWeights(NamedTuple):
     tensor: ir.TensorProtocol
     peak: float
     is_transposed: bool
-    """The node reads it through a Transpose."""
+    """Whether the node reads the tensor through a Transpose."""
 
 
 class WeightedSums(NamedTuple):
-    """For each output j, over the inputs i."""
+    """Sums over the inputs i of a layer with weights W. Each has an entry for each output j."""
 
     centre: Floats
-    """Of centre[i] * W[i, j]."""
+    """The sum of centre[i] * W[i, j]."""
     offset: Floats
-    """Of |centre[i] * W[i, j]|."""
+    """The sum of |centre[i] * W[i, j]|."""
     radius: Floats
-    """Of radius[i] * |W[i, j]|."""
+    """The sum of radius[i] * |W[i, j]|."""
     length: Floats
-    """The root of that of (gain[i] * W[i, j]) ** 2."""
+    """The root of the sum of (gain[i] * W[i, j]) ** 2."""
     head_gains: Floats | None
     """For each head's run of outputs, the most that `gain * W` can lengthen a vector: its spectral norm."""
 
@@ -61,7 +61,11 @@ def stored_weights(known: KnownBounds, product: Product) -> StoredWeights | None
 def weighted_sums(
     weights: StoredWeights, vectors: Floats, *, rows_are_inputs: bool, head: int | None = None
 ) -> WeightedSums:
-    """`vectors` is [groups, 3, inputs]: the centre, radius and gain. Only rows that are outputs come in groups."""
+    """Returns the sums over the weights, and with `head` the gain of each head of that many outputs.
+
+    `vectors` is [groups, 3, inputs], and holds the input's centre, radius and gain. There may be several groups only if
+    the rows of the weights are outputs.
+    """
     dtype = np.float32 if _SAFE_IN_FP32[0] < weights.peak < _SAFE_IN_FP32[1] else np.float64
     scale = float(np.abs(vectors).max()) or 1.0
     centre, radius, gain = np.moveaxis(vectors / scale, 1, 0)
@@ -83,7 +87,7 @@ def weighted_sums(
 
 
 def _sum(factors: NDArray[Any], block: NDArray[Any], head: int | None) -> _Part:
-    """`block` is [inputs, outputs]."""
+    """Returns the sums over one block of the weights, which is laid out as [inputs, outputs]."""
     sums, grams = np.zeros((4, block.shape[1])), None
     magnitudes = np.abs(block)
     if factors[0].any():
@@ -98,7 +102,7 @@ def _sum(factors: NDArray[Any], block: NDArray[Any], head: int | None) -> _Part:
 
 
 def _sum_in_groups(factors: NDArray[Any], block: NDArray[Any]) -> Floats:
-    """Each row has factors of its own."""
+    """Returns the sums over a block of a grouped convolution's weights, where each row has factors of its own."""
     terms = factors * np.stack([block, np.abs(block), np.abs(block), block], 1)
     terms[:, 3] **= 2
     return np.asarray(terms.sum(-1, dtype=np.float64).T)
@@ -114,7 +118,10 @@ def _side_by_side(parts: list[_Part]) -> _Part:
 
 
 def _spectral_norms(grams: Floats) -> Floats:
-    """No eigenvalue is above the Frobenius norm, which each squaring brings closer to the largest."""
+    """Returns an upper bound on the spectral norm of each matrix, given its Gram matrix.
+
+    No eigenvalue is above the Frobenius norm, which each squaring brings closer to the largest one.
+    """
     sizes = np.maximum(np.linalg.norm(grams, axis=(1, 2)), 1e-300)
     power = (grams / sizes[:, None, None]).astype(np.float32)
     for _ in range(_SQUARINGS):

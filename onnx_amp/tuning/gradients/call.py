@@ -13,7 +13,7 @@ from onnx_amp.graph.ops import op_of, ops
 from onnx_amp.runtimes.kernels import Content, Kernels
 
 Gradient = NDArray[Any]
-"""It has the shape of its tensor. That of a sequence is one flat array, of all its tensors in order."""
+"""A gradient has the shape of its tensor. A sequence's is one flat array, with all its tensors in order."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class RecordedCall:
     outputs: Sequence[Content]
     kernels: Kernels
     result: int = 0
-    """The gradient that a rule gets is that of this output."""
+    """The index of the output whose gradient a rule is given."""
 
     @property
     def op(self) -> str:
@@ -37,17 +37,20 @@ class RecordedCall:
 
     @property
     def x(self) -> NDArray[Any]:
+        """Returns the first input."""
         return cast(NDArray[Any], self.inputs[0])
 
     @property
     def y(self) -> NDArray[Any]:
+        """Returns the output whose gradient a rule is given."""
         return cast(NDArray[Any], self.outputs[self.result])
 
     def input(self, index: int) -> Content:
-        """Returns None for an optional input that is left out."""
+        """Returns an input, or None for an optional one that is left out."""
         return self.inputs[index] if index < len(self.node.inputs) else None
 
     def setting(self, name: str, default: Any = None) -> Any:
+        """Returns the value of one of the node's attributes."""
         attribute = self.node.attributes.get(name)
         return default if attribute is None else attribute.value
 
@@ -58,13 +61,13 @@ class RecordedCall:
 
 
 GradientRule = Callable[[RecordedCall, int, Gradient], Gradient | None]
-"""It takes the place of an input and the gradient of the result, and returns the gradient of that input."""
+"""Takes the call, the index of an input and the gradient of the result, and returns the gradient of that input."""
 RULES: dict[str, GradientRule] = {}
 _COVERING_EVERY_RESULT: set[str] = set()
 
 
 def rule(names: str | Iterable[str], *, of_every_result: bool = False) -> Callable[[GradientRule], GradientRule]:
-    """Registers a rule. Most cover only an operator's first result."""
+    """Registers a rule for these operators. It covers only their first result, unless `of_every_result` is set."""
 
     def register(function: GradientRule) -> GradientRule:
         covered = ops(names) if isinstance(names, str) else set(names)
@@ -93,7 +96,7 @@ def gradient_of(call: RecordedCall, index: int, gradients: Mapping[int, Gradient
 
 
 def is_differentiable(content: Content) -> bool:
-    """Returns whether it is a tensor or a sequence that holds FP32 or FP64 numbers, and so has a gradient."""
+    """Returns whether the content is a tensor or a sequence that holds FP32 or FP64 numbers, and so has a gradient."""
     if isinstance(content, list):
         return any(map(is_differentiable, content))
     return isinstance(content, np.ndarray) and content.dtype in (np.float32, np.float64) and content.size > 0
@@ -107,7 +110,7 @@ def summed_to(gradient: Gradient, shape: Sequence[int]) -> Gradient:
 
 
 def scattered(gradient: Gradient, places: NDArray[Any], shape: Sequence[int]) -> Gradient:
-    """Adds each element of the gradient into a tensor of this shape, at its flat place there."""
+    """Adds each element of the gradient into a new tensor of this shape, at its flat index in `places`."""
     return np.bincount(places.ravel(), gradient.ravel(), math.prod(shape)).astype(np.float32).reshape(shape)
 
 

@@ -11,8 +11,9 @@ from onnx_amp.graph.ops import ops
 from onnx_amp.tuning.gradients.call import Gradient, RecordedCall, rule, summed_to
 
 STEPS = ops("Ceil Floor Hardmax Round Sign")
-"""They are flat between their jumps, as is any operator that gives whole numbers or booleans."""
+"""The operators that are flat between their jumps, as is any that gives whole numbers or booleans."""
 
+# Each function takes the operator's input and its result.
 _SLOPES: dict[str, Callable[[NDArray[Any], NDArray[Any]], Any]] = {
     "Abs": lambda x, y: np.sign(x),
     "Atan": lambda x, y: 1 / (1 + x * x),
@@ -34,7 +35,7 @@ _NUDGE = 2.0**-7
 
 @rule(_SLOPES)
 def _by_its_slope(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
-    if index:  # It is a bound of a Clip.
+    if index:  # This input is one of a Clip's bounds.
         return summed_to(gradient * (call.y == call.inputs[index]), call.inputs[index].shape)
     return np.asarray(gradient * _SLOPES[call.op](call.x, call.y))
 
@@ -44,7 +45,7 @@ def _by_its_slope(call: RecordedCall, index: int, gradient: Gradient) -> Gradien
     "com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.QuickGelu"
 )
 def _by_a_difference(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
-    """These bend over distances of about 1, so a central difference of the operator itself gives their slope."""
+    """Takes the slope from a central difference of the operator itself. These all bend over distances of about 1."""
     x = call.inputs[index]
     slope = call.rerun({index: x + _NUDGE}) - call.rerun({index: x - _NUDGE})
     slope *= gradient

@@ -39,7 +39,10 @@ def _concat(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
     of_every_result=True,
 )
 def _by_moving_places(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
-    """The operator itself moves each element's place, counted from 1. A 0 stands for what comes from elsewhere."""
+    """Runs the operator on each element's flat index, to find where the elements of its result came from.
+
+    The indices count from 1, so that a 0 stands for an element that came from another input.
+    """
     if call.op == "Pad" and call.setting("value"):
         return None
     source = call.inputs[index]
@@ -91,7 +94,7 @@ def _flat(content: Content) -> NDArray[Any]:
 
 
 def _shaped_like(content: Content, flat: NDArray[Any]) -> Content:
-    """Returns the numbers in the form of a tensor, or of a sequence."""
+    """Returns the `flat` numbers in the form of the content, which is a tensor or a sequence."""
     if not isinstance(content, list):
         return flat.reshape(content.shape)
     parts = np.split(flat, np.cumsum([each.size for each in content])[:-1])

@@ -74,7 +74,10 @@ def _conv_transpose(call: RecordedCall, index: int, gradient: Gradient) -> Gradi
 
 @rule("Attention")
 def _attention(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
-    """Given the identity matrix for its values, the operator returns its probabilities, with any mask applied."""
+    """Covers Attention without a past or a soft cap.
+
+    Given the identity matrix for its values, the operator returns its probabilities, with any mask applied.
+    """
     if any(call.input(place) is not None for place in (4, 5)) or call.setting("softcap"):
         return None
     heads, shared = call.setting("q_num_heads"), call.setting("kv_num_heads")
@@ -96,7 +99,7 @@ def _attention(call: RecordedCall, index: int, gradient: Gradient) -> Gradient |
 
 @rule("RotaryEmbedding")
 def _rotate(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
-    """The gradient turns the other way. Its tables count as constants."""
+    """Rotates the gradient the other way. The tables of sines and cosines count as constants."""
     return None if index else call.rerun({0: gradient, 2: -call.inputs[2]})
 
 
@@ -110,6 +113,7 @@ def _gemm_of(call: RecordedCall, first: NDArray[Any], second: NDArray[Any], **tu
 
 
 def _window(call: RecordedCall) -> dict[str, Any]:
+    """Returns the attributes that a convolution shares with its transpose."""
     ones = [1] * (call.x.ndim - 2)
     return {
         "strides": list(call.setting("strides", ones)),
@@ -119,7 +123,7 @@ def _window(call: RecordedCall) -> dict[str, Any]:
 
 
 def _window_span(call: RecordedCall) -> NDArray[Any]:
-    """Returns how far the taps span along each axis."""
+    """Returns how many positions the kernel spans along each axis, with its dilation."""
     return np.asarray(np.multiply(_window(call)["dilations"], np.subtract(call.inputs[1].shape[2:], 1)) + 1)
 
 
@@ -129,6 +133,7 @@ def _padded_sizes(call: RecordedCall, coarse: NDArray[Any]) -> NDArray[Any]:
 
 
 def _front_pads(call: RecordedCall, coarse: NDArray[Any], fine: NDArray[Any]) -> NDArray[Any]:
+    """Returns the padding at the start of each axis of the `fine` tensor, over which the windows slide."""
     axes, mode = fine.ndim - 2, call.setting("auto_pad", "NOTSET")
     if not mode.startswith("SAME") and call.setting("output_shape") is None:
         return np.array(call.setting("pads", [0] * axes)[:axes])
@@ -137,7 +142,7 @@ def _front_pads(call: RecordedCall, coarse: NDArray[Any], fine: NDArray[Any]) ->
 
 
 def _cropped(image: NDArray[Any], starts: NDArray[Any], sizes: Any) -> NDArray[Any]:
-    """Returns the part that begins at `starts`, with zeros wherever that lies outside the image."""
+    """Returns the part of these `sizes` that begins at `starts`, with zeros wherever that lies outside the image."""
     before, after = (-starts).clip(0), (starts + sizes - image.shape[2:]).clip(0)
     if before.any() or after.any():
         image = np.pad(image, [(0, 0), (0, 0), *zip(before, after, strict=True)])
@@ -146,10 +151,11 @@ def _cropped(image: NDArray[Any], starts: NDArray[Any], sizes: Any) -> NDArray[A
 
 
 def _by_head(tensor: NDArray[Any], heads: int | None) -> NDArray[Any]:
-    """Returns it as [batch, heads, positions, features]."""
+    """Returns the tensor as [batch, heads, positions, features]."""
     return tensor if tensor.ndim == 4 or not heads else tensor.reshape(*tensor.shape[:2], heads, -1).swapaxes(1, 2)
 
 
 def _as_laid_out(by_head: NDArray[Any], rank: int) -> NDArray[Any]:
+    """Undoes `_by_head`, for an operator whose inputs have this rank."""
     joined = by_head if rank == 4 else by_head.swapaxes(1, 2).reshape(len(by_head), by_head.shape[2], -1)
     return np.ascontiguousarray(joined)

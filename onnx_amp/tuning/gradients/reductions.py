@@ -10,6 +10,7 @@ from onnx_amp.graph.composite import FIRST_GROUP_NORM_WITH_STASH
 from onnx_amp.tuning.gradients.call import Gradient, RecordedCall, along, rule, summed_to
 
 _FIRST_OPSET_WITH_ONE_SOFTMAX_AXIS = 13
+# Each function takes the operator's input and its result.
 _SLOPES: dict[str, Callable[[NDArray[Any], NDArray[Any]], Any]] = {
     "GlobalAveragePool": lambda x, y: y.size / x.size,
     "GlobalMaxPool": lambda x, y: x == y,
@@ -70,7 +71,7 @@ def _layer_norm(call: RecordedCall, index: int, gradient: Gradient) -> Gradient:
 
 @rule("com.microsoft.SkipLayerNormalization com.microsoft.SkipSimplifiedLayerNormalization", of_every_result=True)
 def _skip_layer_norm(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
-    """Its fourth result is the sum that it normalises."""
+    """Covers the first result, and the fourth, which is the sum that the operator normalises."""
     if index > 1 or call.result not in (0, 3):
         return None
     if call.result == 0:

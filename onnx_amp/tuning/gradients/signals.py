@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from onnx_amp.tuning.gradients.call import Gradient, RecordedCall, along, rule, scattered
 
 _LONGEST_POOLED = 2048
-_GRID_NUDGE = 2.0**-6  # of a pixel
+_GRID_NUDGE = 2.0**-6  # The grid's slope is measured by moving it about this share of a pixel.
 
 
 @rule("Resize Upsample")
 def _resize(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
-    """Resizing a ramp tells where along an axis each element comes from."""
+    """Undoes the resizing one axis at a time. Resizing a ramp tells where along that axis each element comes from."""
     is_cropped = call.setting("coordinate_transformation_mode") == "tf_crop_and_resize"
     if index or is_cropped or call.setting("mode") == "cubic" or call.setting("antialias"):
         return None
@@ -36,7 +36,7 @@ def _resize(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | No
 
 @rule("AveragePool")
 def _average_pool(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
-    """It averages along each axis in turn, and pooling the identity matrix gives the weights of one axis."""
+    """Undoes the averaging one axis at a time. Pooling the identity matrix gives the weights of that axis."""
     sizes = call.x.shape[2:]
     if max(sizes) > _LONGEST_POOLED:
         return None
@@ -85,7 +85,7 @@ def _short_time_fourier(call: RecordedCall, index: int, gradient: Gradient) -> G
 
 @rule("LSTM", of_every_result=True)
 def _lstm(call: RecordedCall, index: int, gradient: Gradient) -> Gradient | None:
-    """This is backpropagation through time, for the usual activations and for sequences of full length."""
+    """Backpropagates through time. It covers the usual activations, and sequences of full length."""
     x, lengths = call.x, call.input(4)
     is_unusual = {"clip", "input_forget", "layout"} & {name for name in call.node.attributes if call.setting(name)}
     is_usual = list(call.setting("activations", [])) in ([], *(["Sigmoid", "Tanh", "Tanh"] * n for n in (1, 2)))
