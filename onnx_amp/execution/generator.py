@@ -19,7 +19,7 @@ from onnx_amp.text import counted, some
 
 _ENCODED = "last_hidden_state=encoder_hidden_states"
 DECODER_PROMPT = "tokens after the start"
-"""An entry that a prompt may have beside the encoder's inputs."""
+"""The key under which a prompt may give the decoder's first tokens, beside the encoder's inputs."""
 _BRANCH = "use_cache_branch"
 _CAUSAL = "ForCausalLM", "LMHeadModel"
 Tokens = NDArray[np.int64]
@@ -33,15 +33,17 @@ class Route(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One step of decoding, for all the rows of a batch."""
+
     logits: NDArray[Any]
-    """[batch, vocabulary], with -inf for the tokens that the settings suppress."""
+    """The scores as [batch, vocabulary], with -inf for the tokens that the settings suppress."""
     tokens: Tokens
     is_running: NDArray[np.bool_]
-    """False for the rows that ended at an earlier step."""
+    """Whether each row is still running, and has not ended at an earlier step."""
 
 
 class Generator(Driver):
-    """`steps` decodes from a prompt, and `run` returns only the logits of the first step."""
+    """Drives a text generator. `steps` decodes from a prompt, and `run` returns only the logits of the first step."""
 
     owns_a_cache = True
 
@@ -64,7 +66,7 @@ class Generator(Driver):
     def inputs(self) -> list[TensorSpec]:
         if self.encoder:
             return list(self.specs[self.encoder])
-        # The rest is made as it decodes, so a prompt may have any shape.
+        # The decoder's other inputs are made during decoding, so a prompt may have any shape.
         wanted = [spec for spec in self.specs[self.routes[0].first] if spec.name in ("attention_mask", "input_ids")]
         return [TensorSpec(s.name, s.dtype, ("batch", "length"), has_default=s.name != "input_ids") for s in wanted]
 
@@ -78,18 +80,21 @@ class Generator(Driver):
     def steps(
         self, session: Session, route: Route, prompt: Arrays, most: int, given: Tokens | None = None
     ) -> Iterator[Step]:
-        """Yields up to `most` steps, until every row has ended. `given`, of [batch, steps], forces the tokens."""
+        """Yields up to `most` steps, until every row has ended.
+
+        If `given` holds tokens as [batch, steps], those are fed back instead of the likeliest ones.
+        """
         known = self._start(session, prompt)
         rows, fixed = len(known["input_ids"]), self.fixed_tokens()
         is_running = np.ones(rows, bool)
         for index in range(len(fixed) + most):
             logits = self._run(session, route.later if index else route.first, known, is_first=not index)
             step = index - len(fixed)
-            self._rule_out(logits, fixed[index] if step < 0 else None, is_first=step == 0)
+            self._mask_logits(logits, fixed[index] if step < 0 else None, is_first=step == 0)
             tokens = logits.argmax(1) if given is None or step < 0 else given[:, step]
             if step >= 0:
                 yield Step(logits, tokens, is_running)
-                is_running = is_running & ~np.isin(tokens, self._listed("eos_token_id"))
+                is_running = is_running & ~np.isin(tokens, self._setting_as_list("eos_token_id"))
             if not is_running.any():
                 return
             known["input_ids"] = np.hstack([known["input_ids"], tokens[:, None]])
@@ -108,6 +113,7 @@ class Generator(Driver):
         return [row[row >= 0].tolist() for row in np.stack(steps, 1)]
 
     def _start(self, session: Session, prompt: Arrays) -> Arrays:
+        """Returns the tensors that the decoder's first step is fed from. The encoder runs here, if there is one."""
         if self.encoder is None:
             ids = prompt["input_ids"]
             mask = prompt.get("attention_mask", np.ones_like(ids))
@@ -119,7 +125,7 @@ class Generator(Driver):
         encoded = session.run(self.encoder, {name: feed for name, feed in prompt.items() if name != DECODER_PROMPT})
         known = {name: encoded[output] for output, name in self.links.pairs if output in encoded}
         rows, length = known["encoder_hidden_states"].shape[:2]
-        if not (start := self._listed("decoder_start_token_id") or self._listed("bos_token_id")):
+        if not (start := self._setting_as_list("decoder_start_token_id") or self._setting_as_list("bos_token_id")):
             raise InputError(
                 "The folder's config.json has no decoder_start_token_id, so decoding cannot start. "
                 "Add it there, from the model's own config or generation_config.json."
@@ -132,7 +138,10 @@ class Generator(Driver):
         }
 
     def _run(self, session: Session, graph: str, known: Arrays, *, is_first: bool) -> NDArray[Any]:
-        """Takes one step. `known` holds all the tokens so far, and gains the new cache."""
+        """Runs one step, and returns the logits of its last position.
+
+        `known` holds all the tokens so far, and gains the new cache.
+        """
         specs, mask = self.specs[graph], known["attention_mask"]
         new = slice(None) if is_first or not _takes_a_cache(specs) else slice(-1, None)
         made = {
@@ -154,7 +163,10 @@ class Generator(Driver):
         return np.array(results[LOGITS][:, -1], np.float32)
 
     def fixed_tokens(self) -> list[list[int]]:
-        """Returns the choices at each place before the text, where Whisper names a language, a task and a style."""
+        """Returns the tokens allowed at each position before the text.
+
+        Whisper names a language, a task and a style there.
+        """
         if self.encoder is None:
             return []
         forced = dict(self.settings.get("forced_decoder_ids") or ())
@@ -165,7 +177,7 @@ class Generator(Driver):
             forced = {1: language, 2: task or transcribe} | (forced if language is None and task is None else {})
         if (plain := self.settings.get("no_timestamps_token_id")) is not None and plain not in forced.values():
             forced[len(forced) + 1] = plain
-        forced = forced or dict(enumerate(self._listed("forced_bos_token_id"), 1))
+        forced = forced or dict(enumerate(self._setting_as_list("forced_bos_token_id"), 1))
         places = [languages if forced[place] is None else [forced[place]] for place in sorted(forced)]
         return [choices for choices in places if choices]
 
@@ -184,19 +196,25 @@ class Generator(Driver):
             )
         return tokens[name]
 
-    def _rule_out(self, logits: NDArray[Any], choices: list[int] | None, *, is_first: bool) -> None:
+    def _mask_logits(self, logits: NDArray[Any], choices: list[int] | None, *, is_first: bool) -> None:
+        """Sets the logits of forbidden tokens to -inf: all but the `choices`, or with none the suppressed ones."""
         if choices is not None:
             logits[:, ~np.isin(np.arange(logits.shape[1]), choices)] = -np.inf
             return
-        suppressed = self._listed("suppress_tokens") + (self._listed("begin_suppress_tokens") if is_first else [])
+        suppressed = self._setting_as_list("suppress_tokens") + (
+            self._setting_as_list("begin_suppress_tokens") if is_first else []
+        )
         logits[:, [token for token in suppressed if token < logits.shape[1]]] = -np.inf
 
-    def _listed(self, key: str) -> list[int]:
+    def _setting_as_list(self, key: str) -> list[int]:
         value = self.settings.get(key)
-        return [] if value is None else list(value) if isinstance(value, list) else [value]
+        if value is None:
+            return []
+        return list(value) if isinstance(value, list) else [value]
 
 
 def _feed(spec: TensorSpec, known: Arrays, graph: str) -> NDArray[Any]:
+    """Returns the known tensor for one input of a decoder, or zeros for a part of the cache that is not yet known."""
     if spec.name in known:
         feed = known[spec.name]
         return feed if feed.dtype.kind == "f" else feed.astype(spec.dtype, copy=False)
@@ -223,7 +241,7 @@ def _takes_a_cache(inputs: Sequence[TensorSpec]) -> bool:
 
 
 def find_generator(model: Model, graphs: Mapping[str, ir.Model]) -> Generator | None:
-    """Returns None if the graphs are something else."""
+    """Returns the driver for a folder whose graphs are a text generator's, or None if they are something else."""
     if (settings := model.settings()) is None:
         return None
     inputs = {name: input_specs(graph) for name, graph in graphs.items()}
@@ -237,7 +255,8 @@ def find_generator(model: Model, graphs: Mapping[str, ir.Model]) -> Generator | 
         return None
 
     encoders = [name for name in graphs if name not in decoders]
-    plain, later = [name for name in decoders if name not in cached], [n for n in cached if _BRANCH not in taken[n]]
+    plain = [name for name in decoders if name not in cached]
+    later = [name for name in cached if _BRANCH not in taken[name]]
     routes = [Route(name, name) for name in cached if name not in later]
     routes += [Route(plain[0], (later or plain)[0])] if plain else [Route(name, name) for name in later[:1]]
     unused = set(decoders) - {name for route in routes for name in route}

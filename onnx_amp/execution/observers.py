@@ -19,11 +19,17 @@ from onnx_amp.runtimes.runner import Arrays
 
 
 class Observer(Protocol):
+    """Keeps one statistic of a graph's runs."""
+
     def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
-        """Returns the tensors that it needs to see. It may add nodes that reduce large ones inside the graph."""
+        """Returns the tensors that the observer needs to see, which by default are none.
+
+        It may add nodes that reduce large tensors inside the graph.
+        """
+        return []
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
-        """Takes in one run."""
+        """Takes in one run: its feeds, and the tensors that `probe` asked for, in that order."""
 
 
 class Probes:
@@ -41,11 +47,12 @@ class Probes:
         self._added = set(map(name_of, added))
 
     def show(self, feeds: Arrays, results: Arrays) -> None:
+        """Hands each observer its tensors from the results of one run."""
         for observer, names in self._needed:
             observer.observe(feeds, [results[name] for name in names])
 
     def removed_from(self, results: Arrays) -> Arrays:
-        """Returns the graph's own results."""
+        """Returns the graph's own results, without those that were added for the observers."""
         return {name: result for name, result in results.items() if name not in self._added}
 
 
@@ -58,7 +65,7 @@ def observe(source: ir.Model, observers: Iterable[Observer], inputs: Iterable[Ar
             probes.show(feeds, runner.infer(feeds))
 
 
-class TensorObserver:
+class TensorObserver(Observer):
     """Hands whole FP32 tensors, with their run's feeds, to statistics that NumPy computes, such as histograms.
 
     A tensor may lie inside an If. It is then handed over only in the runs that take its branch.
@@ -70,26 +77,26 @@ class TensorObserver:
 
     def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
         values = ir.convenience.create_value_mapping(model.graph)
-        choices = {branch: node for node in editor.nodes for branch in subgraphs(node)}
-        return [_outside(values[name], choices, editor) for name in self._names]
+        owners = {branch: node for node in editor.nodes for branch in subgraphs(node)}
+        return [_hoisted_out_of_branches(values[name], owners, editor) for name in self._names]
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         self._add(feeds, {name: each for name, each in zip(self._names, tensors, strict=True) if each.size})
 
 
-def _outside(value: ir.Value, choices: Mapping[ir.Graph, ir.Node], editor: Editor) -> ir.Value:
+def _hoisted_out_of_branches(value: ir.Value, owners: Mapping[ir.Graph, ir.Node], editor: Editor) -> ir.Value:
     """Returns the value as one more result of each If around it. The other branch gives an empty tensor."""
-    while choice := choices.get(graph_of(value)):
-        for branch in subgraphs(choice):
+    while owner := owners.get(graph_of(value)):
+        for branch in subgraphs(owner):
             is_own = branch is value.graph
             given = value if is_own else editor.initializer(ir.Tensor(np.zeros(0, np.float32)), "nothing", branch)
             branch.append(copy := editor.node("Identity", [given], "probe", FLOAT))
             branch.outputs.append(copy.outputs[0])
-        value = editor.add_output(choice, "probe")
+        value = editor.add_output(owner, "probe")
     return value
 
 
-class ShapeObserver:
+class ShapeObserver(Observer):
     """Keeps the shapes of some tensors of the main graph in the largest run, which no order of the runs changes."""
 
     def __init__(self, names: Iterable[str]) -> None:
@@ -97,21 +104,19 @@ class ShapeObserver:
         self.shapes: dict[str, tuple[int, ...]] = {}
 
     def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
-        return [editor.derive("Shape", [value], "shape", ir.DataType.INT64) for value in _named(model, self._names)]
+        values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+        return [editor.derive("Shape", [values[name]], "shape", ir.DataType.INT64) for name in self._names]
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         shapes = {name: tuple(shape.tolist()) for name, shape in zip(self._names, tensors, strict=True)}
         self.shapes = max(self.shapes, shapes, key=lambda each: (sum(map(math.prod, each.values())), *each.values()))
 
 
-class FeedObserver:
-    """Keeps a stand-in for the feeds of each shape that the graph is given."""
+class FeedObserver(Observer):
+    """Keeps one set of feeds for each combination of shapes that the graph is given, without their contents."""
 
     def __init__(self) -> None:
         self.by_shape: dict[object, Arrays] = {}
-
-    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
-        return []
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         shapes = tuple((name, getattr(feed, "shape", None)) for name, feed in feeds.items())
@@ -119,20 +124,17 @@ class FeedObserver:
             self.by_shape[shapes] = {name: shape_only(feed) for name, feed in feeds.items()}
 
 
-class FirstAndLastFeeds:
+class FirstAndLastFeeds(Observer):
     """Keeps the feeds of a graph's first run and of its last."""
 
     def __init__(self) -> None:
         self.feeds: list[Arrays] = []
 
-    def probe(self, model: ir.Model, editor: Editor) -> list[ir.Value]:
-        return []
-
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         self.feeds[1:] = [feeds]
 
 
-class DrawObserver:
+class DrawObserver(Observer):
     """Hands over the random numbers that the main graph drew in each run, by the names of their tensors."""
 
     def __init__(self, add: Callable[[Arrays], None]) -> None:
@@ -145,8 +147,3 @@ class DrawObserver:
 
     def observe(self, feeds: Arrays, tensors: Sequence[NDArray[Any]]) -> None:
         self._add(dict(zip(self._names, tensors, strict=True)))
-
-
-def _named(model: ir.Model, names: Iterable[str]) -> list[ir.Value]:
-    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-    return [values[name] for name in names]

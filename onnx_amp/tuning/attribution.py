@@ -16,7 +16,7 @@ from onnx_amp.graph.walk import name_of
 from onnx_amp.options.choices import Precision
 from onnx_amp.planning.eight_bit import Quantiser
 from onnx_amp.samples import Sample
-from onnx_amp.tuning.scorers import Quantised, Rounding
+from onnx_amp.tuning.scorers import QuantisedLayers, Rounding
 from onnx_amp.tuning.sensitivity import Sensitivity
 from onnx_amp.tuning.trace import TracedTensor
 
@@ -24,11 +24,14 @@ from onnx_amp.tuning.trace import TracedTensor
 def parts_in_drift(
     reference: Prepared, traced: Sequence[TracedTensor], sample: Sample, precision: Precision
 ) -> dict[TracedTensor, float]:
-    """Returns shares of the squared drift, which add up to 1. A node that has several results counts at its first."""
+    """Returns each traced tensor's share of the outputs' squared drift. The shares add up to 1.
+
+    A node that has several results is counted at its first.
+    """
     producers = {value.name: node for node in reference.model.graph for value in node.outputs}
     layers = {node.name: node for node in reference.model.graph if layer_of(node)}
     mixed = next((each.node.graph for each in traced if each.node), None)
-    # With a scale for each token, a layer's result comes of a Mul, so the layer is found by its name.
+    # With a scale for each token, a Mul makes the layer's result, so the layer itself is found by its name.
     converted = {node.name: node for node in mixed or ()}
     owners: dict[str, TracedTensor] = {}
     quantisers = {}
@@ -41,7 +44,7 @@ def parts_in_drift(
     with progress.task("Predicting what each node adds to the drift"):
         sensitivity, work = Sensitivity(reference.model), sum(count_macs(reference).values())
         storage = sensitivity.storage(precision, dict.fromkeys(name for name, each in owners.items() if each.is_low))
-        prediction = sensitivity.predict([sample.feeds], work, lambda: [Rounding(storage), Quantised(quantisers)])
+        prediction = sensitivity.predict([sample.feeds], work, lambda: [Rounding(storage), QuantisedLayers(quantisers)])
     parts: defaultdict[TracedTensor, float] = defaultdict(float)
     for nodes, error in (each for errors in prediction.errors for each in errors.items()):
         if nodes and nodes[0] in owners:
@@ -51,6 +54,7 @@ def parts_in_drift(
 
 
 def _quantiser_of(layer: ir.Node) -> Quantiser | None:
+    """Reads from a converted graph how a layer is quantised. Returns None unless its activation has one known scale."""
     scheme, activation = scheme_of_product(layer), layer.inputs[0]
     rounded = rounding_behind(activation) if activation else None
     if not (scheme and rounded) or rounded.scale is None or rounded.scale.size != 1:

@@ -1,7 +1,8 @@
-"""Finds what no gradient shows: a 0/0, or a step that rounding pushes a value over.
+"""Finds the errors that no gradient shows: a 0/0, an overflow, or a value that rounding pushes over a step.
 
-The graph runs twice in lockstep, once with the plan's rounding. Each fault is mended with the FP32 result, so one
-trace finds them all. A backward pass from the operands at fault then tells which nodes moved them.
+A step is a jump in an operator's result, as in a Floor or a comparison. The graph runs twice in lockstep, once with the
+plan's rounding. Each fault is mended with the FP32 result, so one trace finds them all. A backward pass from the
+operands at fault then tells which nodes moved them.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,14 +17,16 @@ from onnx_amp.graph.dtypes import is_float, tensor_dtype
 from onnx_amp.graph.ops import MAC_OPS, SHAPE_OPS, op_of, ops
 from onnx_amp.graph.walk import all_nodes, sources_of
 from onnx_amp.runtimes.kernels import Content, KernelError
-from onnx_amp.tuning.backward import Operand
-from onnx_amp.tuning.gradients import STEPS, is_real
+from onnx_amp.tuning.backward import InputSlot
+from onnx_amp.tuning.gradients import STEPS, is_differentiable
 from onnx_amp.tuning.storage import Storage
-from onnx_amp.tuning.tape import Step, Tape, Tensors
+from onnx_amp.tuning.tape import Contents, Tape, TapeStep
 
-Operands = dict[Operand, NDArray[Any] | None]
+WeightedOperands = dict[InputSlot, NDArray[Any] | None]
+"""Operands from which a backward pass starts, in the form of `Seeds.operands`."""
 
 _COUNTING = ops("Cast Ceil Floor Round")
+# These inputs of each operator set a size or a count.
 _SIZE_INPUTS = dict.fromkeys(ops("Expand Reshape Tile"), slice(1, 2)) | {
     "ConstantOfShape": slice(1),
     "Loop": slice(1),
@@ -31,29 +34,30 @@ _SIZE_INPUTS = dict.fromkeys(ops("Expand Reshape Tile"), slice(1, 2)) | {
 }
 
 
-class Faults:
-    """Follows a tape as it runs."""
+class FaultTracer:
+    """Repeats each step of a tape with the plan's rounding, and notes the operands at which the two runs part."""
 
     def __init__(self, tape: Tape, storage: Storage) -> None:
         self._tape, self._storage = tape, storage
-        self._rounded: Tensors = {}
-        self.broken: Operands = {}
-        """These operands overflowed, or gave a new NaN or infinity. The elements that did so have a weight."""
-        self.flipped: Operands = {}
-        """These operands crossed a step."""
+        self._rounded: Contents = {}
+        self.broken: WeightedOperands = {}
+        """The operands that overflowed, or gave a new NaN or infinity. Only the elements that did so have a weight."""
+        self.flipped: WeightedOperands = {}
+        """The operands that rounding pushed over a step."""
 
-    def follow(self, step: Step) -> None:
+    def follow(self, step: TapeStep) -> None:
+        """Repeats the step that the tape has just run."""
         node, tape, storage = step.node, self._tape, self._storage
         exact, operands = tape.operands(step, tape.alive), []
         for index, value in enumerate(step.inputs):
             operand: Content = self._rounded.get(value, exact[index]) if value else None
             is_rounded = value is not None and storage.rounds_result(value)
-            needs_rounding = storage.rounds_input(node, index) and is_real(operand) and not is_rounded
+            needs_rounding = storage.rounds_input(node, index) and is_differentiable(operand) and not is_rounded
             operands.append(storage.rounded(operand, storage.shift(node, index)) if needs_rounding else operand)
             if (overflowed := _newly_broken(exact[index], operands[index])) is not None:
                 self.broken[node, index], operands[index] = overflowed.astype(np.float32), exact[index]
         self._rounded = {value: each for value, each in self._rounded.items() if value in tape.alive}
-        if all(mine is theirs for mine, theirs in zip(operands, exact, strict=True)):
+        if all(each is original for each, original in zip(operands, exact, strict=True)):
             results = {value: tape.alive[value] for value in node.outputs}
         else:
             try:
@@ -66,11 +70,14 @@ class Faults:
             elif (broken := _newly_broken(tape.alive[value], result)) is not None:
                 self._blame(node, broken, exact, operands)
             else:
-                is_rounded = storage.rounds_result(value) and is_real(result)
+                is_rounded = storage.rounds_result(value) and is_differentiable(result)
                 self._rounded[value] = storage.rounded(result, storage.shift_of_result(value)) if is_rounded else result
 
     def _blame(self, node: ir.Node, broken: NDArray[np.bool_], exact: list[Content], rounded: list[Content]) -> None:
-        """An element counts by its relative change, which is whole where it vanished or changed its sign."""
+        """Notes the operands of a node whose result is `broken`.
+
+        An element counts by its relative change, which is about 1 where it vanished or changed its sign.
+        """
         for _, index in operands_of([node]):
             if np.shape(exact[index]) == broken.shape:
                 sizes = np.fmax(np.abs(exact[index]), np.abs(rounded[index]))
@@ -79,7 +86,8 @@ class Faults:
                 self.broken[node, index] = None
 
 
-def operands_of(nodes: Iterable[ir.Node]) -> Operands:
+def operands_of(nodes: Iterable[ir.Node]) -> WeightedOperands:
+    """Returns the float operands of the nodes, each to be weighted by its own drift."""
     return {(node, index): None for node in nodes for index, value in enumerate(node.inputs) if is_float(value)}
 
 
@@ -125,15 +133,19 @@ def _gives(node: ir.Node, is_of_the_kind: Callable[[ir.DataType], bool]) -> bool
 
 
 def _has_flipped(node: ir.Node, exact: Content, result: Content) -> bool:
+    """Returns whether the result with rounding is missing, has another shape, or lies on the other side of a step."""
     if result is exact or isinstance(exact, list):
         return result is None and exact is not None
-    is_smooth = is_real(exact) and op_of(node) not in STEPS
+    is_smooth = is_differentiable(exact) and op_of(node) not in STEPS
     return np.shape(exact) != np.shape(result) or result is None or not (is_smooth or np.array_equal(exact, result))
 
 
 def _newly_broken(exact: Content, result: Content) -> NDArray[np.bool_] | None:
-    """A mask that becomes -inf does no harm by itself."""
-    if result is exact or isinstance(exact, list) or not is_real(exact) or result.max() < np.inf:
+    """Returns where the result has a new NaN or +inf, or None if nowhere.
+
+    A mask that becomes -inf does no harm by itself.
+    """
+    if result is exact or isinstance(exact, list) or not is_differentiable(exact) or result.max() < np.inf:
         return None
     broken = np.isfinite(exact) & ~(result < np.inf)
     return broken if broken.any() else None

@@ -4,24 +4,22 @@ It steps up from the plan that the emulator passed. The prediction still chooses
 engine has shows as a surprise, which the search then narrows down by halves.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_amp.formats.plan import Plan, Rule
-from onnx_amp.formats.scheme import Scheme
 from onnx_amp.metrics import Validation
 from onnx_amp.options.choices import Precision
-from onnx_amp.planning.eight_bit import Quantiser
 from onnx_amp.rewrite.widen import widened_copy
-from onnx_amp.tuning.choice import Nodes, by_leader
+from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion, within
-from onnx_amp.tuning.layers import Layers
-from onnx_amp.tuning.predictor import Predictor
+from onnx_amp.tuning.layers import EightBitLayers, quantisers_in
 from onnx_amp.tuning.repair import Repair
-from onnx_amp.tuning.scorers import Errors, Quantised
-from onnx_amp.tuning.search import Effort, OutOfTimeError, Search
-from onnx_amp.tuning.trials import SearchSettings, TimeLimit, Trials
+from onnx_amp.tuning.scorers import Errors, QuantisedLayers, Scorer
+from onnx_amp.tuning.search import Effort, OutOfTimeError
+from onnx_amp.tuning.step_down import StepDown
+from onnx_amp.tuning.trials import SearchSettings, TimeLimit
 from onnx_amp.tuning.weights import WeightSearch
 from onnx_amp.validation.engine_judge import EngineJudge, EngineStore
 
@@ -30,13 +28,17 @@ _EFFORT = Effort(runs=3, trials=6, least_gain=0.02)
 
 
 class Outcome(NamedTuple):
+    """The plan that a search on engines ended with, and the verdict on it."""
+
     plan: Plan
     validation: Validation
     is_tensorrts_fault: bool = False
-    """The FP32 engine misses the budget too, and the validation is that engine's."""
+    """Whether the FP32 engine misses the budget too. The validation is then that engine's."""
 
 
 class BuildLimit(TimeLimit):
+    """A time limit that also ends the search after `MOST_BUILDS` builds."""
+
     def __init__(self, seconds: float | None, store: EngineStore) -> None:
         super().__init__(seconds)
         self._store = store
@@ -49,10 +51,10 @@ class BuildLimit(TimeLimit):
 
 
 class ContinuedConversion(Conversion):
-    """Each of its plans keeps the steps up that an earlier search took."""
+    """A conversion whose plans all keep the FP32 nodes and accumulators that an earlier search chose."""
 
     def continue_from(self, earlier: Plan, judge: EngineJudge) -> None:
-        """Takes the place of `decide`."""
+        """Plans the graphs as they were for the `earlier` plan. Call this instead of `decide`."""
         self._kept = moved_up(earlier, Precision.FP32)
         self._accumulated = {name for name, each in earlier.nodes.items() if each.fp32_accumulator}
         self.decide(judge.reference.ranges)
@@ -72,7 +74,10 @@ def moved_up(plan: Plan, precision: Precision) -> list[str]:
 def search_on_engines(
     conversion: ContinuedConversion, judge: EngineJudge, earlier: Plan, missed: Validation, limit: BuildLimit
 ) -> Outcome:
-    """`missed` is the verdict on the engines of the `earlier` plan."""
+    """Searches for a plan whose engines meet the budget. `missed` is the verdict on the engines of the `earlier` plan.
+
+    The 16-bit plan is mended first, if it fails by itself. Only then do quantised layers get more bits.
+    """
     conversion.continue_from(earlier, judge)
     is_quantised = any(each.quantisation for each in earlier.nodes.values())
     plan = conversion.plan()
@@ -86,44 +91,49 @@ def search_on_engines(
         return Outcome(plan, validation)
     if earlier.scheme.is_for_weights:  # A plan does not hold their rounding, so that search starts again.
         return Outcome(*WeightSearch(conversion, judge, plan, earlier.scheme, limit).run(validation.drift, _EFFORT)[:2])
-    search = _FewerEightBits(conversion, judge, earlier, plan, earlier.scheme)
-    return search.run(None if is_repaired else missed, validation.drift, limit)
+    search = _FewerEightBits(conversion, judge, earlier, plan, limit)
+    return search.run(None if is_repaired else missed, validation.drift)
 
 
-class _FewerEightBits:
+class _FewerEightBits(StepDown):
     """Moves layers from 8 bits to 16. The others keep the scales that they had."""
 
-    def __init__(self, conversion: Conversion, judge: EngineJudge, earlier: Plan, fp16: Plan, scheme: Scheme) -> None:
-        self._conversion, self._judge = conversion, judge
-        self._layers = layers = Layers(conversion, judge.reference, fp16, scheme)
+    def __init__(
+        self, conversion: Conversion, judge: EngineJudge, earlier: Plan, fp16: Plan, limit: BuildLimit
+    ) -> None:
+        assert earlier.scheme is not None
+        super().__init__(conversion, judge, limit)
+        self._layers = layers = EightBitLayers(conversion, judge.reference, fp16, earlier.scheme)
         self._quantisers = {
-            name: Quantiser(each.quantisation, each.equalising)
-            for name, each in earlier.nodes.items()
-            if fp16.nodes[name].is_low and each.quantisation and each.quantisation.weights
+            name: each
+            for name, each in quantisers_in(earlier).items()
+            if fp16.nodes[name].is_low and each.quantisation.weights
         }
-        self._left = {name: earlier.nodes[name] for name in layers.leaders if name not in self._quantisers}
-        """The earlier search has left these layers in 16 bits already."""
+        self._left = {name: earlier.nodes[name] for name in layers.groups.leaders if name not in self._quantisers}
+        """The decisions for the layers that the earlier search has left in 16 bits already."""
+        stress = [each.name for each in self._reference.stress]
+        self._settings = SearchSettings(range(len(self._reference.samples)), [], stress, layers.held_out)
 
-    def run(self, missed: Validation | None, floor: float, limit: BuildLimit) -> Outcome:
-        """`floor` is the drift with no layer in 8 bits. Without `missed`, the earlier layers are tried first."""
-        layers, reference = self._layers, self._judge.reference
-        trials = Trials(self._conversion, self._judge, limit, is_quantised=True)
-        predictor = Predictor(self._conversion, reference, lambda graph: [Quantised(within(graph, self._quantisers))])
-        everything, stress = range(len(reference.samples)), [each.name for each in reference.stress]
-        settings = SearchSettings(everything, [], stress, layers.held_out)
+    def run(self, missed: Validation | None, floor: float) -> Outcome:
+        """Returns the best plan with its verdict. `floor` is the drift with no layer in 8 bits.
 
-        def explain(kept: Nodes, failed: Validation) -> Iterator[Errors]:
-            predictor.predict_on(predictor.telling_input(failed, everything))
-            yield {(): floor**2} | by_leader(predictor.errors(0), layers.leaders)
-
-        first = missed or trials.trial(self._plan(()), settings)
-        costs = {name: cost for name, cost in layers.costs.items() if name in self._quantisers}
-        borders = {pair: cost for pair, cost in layers.borders.items() if costs.keys() >= set(pair)}
-        unit = self._judge.budget.drift_for(has_a_task=first.is_judged_by_task)
-        search = Search(costs, unit, explain, lambda name: layers.is_blind(predictor.blind, name), _EFFORT, borders)
-        found = trials.search("layers to keep in 16 bits", search, self._plan, settings, {Nodes(): first})
-        plan = self._plan(found.kept if found.is_met else costs)
+        `missed` is the verdict with all the earlier layers in 8 bits. If it is None, a trial finds that out first.
+        """
+        first = missed or self._trials.trial(self._plan(()), self._settings)
+        costs = {name: cost for name, cost in self._layers.costs.items() if name in self._quantisers}
+        borders = {pair: cost for pair, cost in self._layers.borders.items() if costs.keys() >= set(pair)}
+        kept, _ = self._run_search(self._new_search(costs, first, floor, _EFFORT, borders), {Nodes(): first})
+        plan = self._plan(kept)
         return Outcome(plan, self._judge(self._conversion.render(plan)))
+
+    def _scorers(self, graph: str) -> list[Scorer]:
+        return [QuantisedLayers(within(graph, self._quantisers))]
+
+    def _errors(self) -> Errors:
+        return self._layers.groups.summed_errors(self._predictor.errors(0))
+
+    def _is_blind(self, choice: str) -> bool:
+        return self._layers.is_blind(self._predictor.blind, choice)
 
     def _plan(self, kept: Collection[str]) -> Plan:
         plan = self._layers.plan(self._quantisers, kept)

@@ -15,28 +15,32 @@ from onnx_amp.metrics import Validation
 from onnx_amp.options.choices import IO, Precision
 from onnx_amp.planning.planner import runs_low
 from onnx_amp.text import qualified
-from onnx_amp.tuning.choice import Nodes, by_leader, cheapest, predicted, worst_of
+from onnx_amp.tuning.choice import Nodes, cheapest, predicted, worst_of
 from onnx_amp.tuning.conversion import Conversion, within
 from onnx_amp.tuning.faults import steps_before_counts
 from onnx_amp.tuning.findings import SearchSummary
-from onnx_amp.tuning.predictor import Predictor, Which
+from onnx_amp.tuning.groups import WeightGroups
+from onnx_amp.tuning.predictor import PredictionInput, Predictor
 from onnx_amp.tuning.scorers import Accumulators, Errors, Rounding, Scorer
-from onnx_amp.tuning.search import Effort, Found, Search
-from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSettings, TimeLimit, Trials
+from onnx_amp.tuning.search import Effort, Search, SearchResult
+from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSettings, TimeLimit, Trials, largest_inputs
 from onnx_amp.validation.judge import Judge, drifting_samples, only_low_sums_fail
-from onnx_amp.validation.stress import LargestInput, failed_stress, only_stress_fails
+from onnx_amp.validation.stress import failed_stress, only_stress_fails
 
-_NODES, _ACCUMULATORS = range(2)  # These are the places of the two scorers.
+_NODES, _ACCUMULATORS = range(2)  # These are the indices of the two scorers.
 _ELEMENTWISE_COST = 0.02  # All the other nodes cost this much in FP32, where all the multiply-accumulates cost 1.
-_MOST_ROUNDS = 4  # Each ends with the whole verdict. The last one leaves nothing to chance.
-_WHOLLY_WRONG = 0.5  # This is a drift.
+_MOST_ROUNDS = 4  # Each round ends with the whole verdict. The last runs every stress input, and sums all in FP32.
+_WHOLLY_WRONG = 0.5  # An output with this much drift is wholly wrong.
 _SAFE_FROM_FAULTS = 0.01  # An operand that broke an output may then move by this share of what it did.
 _CAUTION = 0.25  # FP16 accumulators get this share of the squared drift that is left.
 _EFFORT_ON_ACCUMULATORS = Effort(runs=3, trials=0, least_gain=0.3)  # One FP32 accumulator too many costs little.
 
 
 class Repair:
-    """Products that hold the same weights are one choice, which goes by the first one's name."""
+    """The search for the nodes that need FP32, and for the products that need an FP32 accumulator.
+
+    Products that hold the same weights are one choice, which goes by the first one's name.
+    """
 
     def __init__(self, conversion: Conversion, judge: Judge, limit: TimeLimit, effort: Effort | None = None) -> None:
         self._conversion, self._judge, self._reference = conversion, judge, judge.reference
@@ -49,24 +53,24 @@ class Repair:
         total = sum(macs.values()) or 1
         own_costs = {name: macs.get(name, 0) / total + _ELEMENTWISE_COST / len(names) for name in self._first.nodes}
         self._accumulator_costs = {name: own_costs[name] for name in conversion.open_accumulators(self._first)}
-        twins = {names[node]: names[each[0][1]] for each in conversion.twins for _, node in each}
-        self._leaders: dict[str, str] = {}
-        self._members: dict[str, list[str]] = {}
-        for node, name in names.items():
-            if runs_low(node, decision := self._first.nodes[name]) and decision.rule is not Rule.OVERRIDE:
-                self._leaders[name] = twins.get(name, name)
-                self._members.setdefault(self._leaders[name], []).append(name)
-        costs = {leader: sum(own_costs[name] for name in members) for leader, members in self._members.items()}
+        movable = {
+            name: conversion.first_twins.get(node, node)
+            for node, name in names.items()
+            if runs_low(node, self._first.nodes[name]) and self._first.nodes[name].rule is not Rule.OVERRIDE
+        }
+        self._groups = WeightGroups(movable)
+        costs = self._groups.summed_costs(own_costs)
         self._search = Search(
             costs, judge.budget.max_drift, self._explain, self._is_blind, effort or self._trials.effort
         )
         self._faults: Errors = {}
+        """The errors that were found by tracing faults, which no gradient shows."""
 
     def run(self, missed: Validation) -> tuple[Plan, Validation, SearchSummary]:
         """Returns the best plan and its validation, on samples that the search never saw if there are enough."""
         everything = list(range(len(self._reference.samples)))
-        hard = [each.name for each in self._reference.stress if isinstance(each, LargestInput)]
-        hard = hard if only_low_sums_fail(missed) else []  # That check does not say which input it failed on.
+        # The check of FP16 accumulators does not say which input it failed on.
+        stress = largest_inputs(self._judge) if only_low_sums_fail(missed) else []
         worst = drifting_samples(missed, self._reference.samples)[0]
         searched = everything
         if only_stress_fails(missed):
@@ -75,36 +79,41 @@ class Repair:
             searched = sorted({worst, *everything[worst % 2 :: 2][: MOST_SEARCHED - 1]})
         kept, accumulated, validation, is_met = Nodes(), Nodes(), missed, True
         for rounds_left in reversed(range(_MOST_ROUNDS)):
-            hard += [each.name for each in (failed_stress(validation) if rounds_left else self._reference.stress)]
-            self._settings = SearchSettings(searched, [index for index in everything if index not in searched], hard)
+            stress += [each.name for each in (failed_stress(validation) if rounds_left else self._reference.stress)]
+            self._settings = SearchSettings(searched, [index for index in everything if index not in searched], stress)
             if not self._lacks_accumulators(validation, kept, accumulated):
-                kept, result, is_met = self._to_keep(kept, validation)
-                accumulated = self._likely_to_accumulate(kept, result) if is_met else Nodes()
+                kept, result, is_met = self._search_nodes(kept, validation)
+                accumulated = self._predict_accumulators(kept, result) if is_met else Nodes()
             elif rounds_left:
-                accumulated = self._to_accumulate(kept, accumulated, validation)
+                accumulated = self._search_accumulators(kept, accumulated, validation)
             if not rounds_left:
                 accumulated = Nodes(self._open_accumulators(kept))
-            plan = self._conversion.plan(self._nodes_of(kept), accumulated)
+            plan = self._conversion.plan(self._groups.members_of(kept), accumulated)
             validation = self._trials.validate(plan, self._settings)
             if validation.passed or self._limit.is_reached or not is_met:
                 break
-            if not only_stress_fails(validation):  # The held-out samples have had their say, and now steer too.
+            if not only_stress_fails(validation):  # The held-out samples failed, so they join the search.
                 searched = everything
-        moved = [name for name, leader in self._leaders.items() if leader in kept]
-        return plan, validation, self._trials.summary(moved, self._settings)
+        return plan, validation, self._trials.summary(self._groups.members_of(kept), self._settings)
 
     def _lacks_accumulators(self, validation: Validation, kept: Nodes, accumulated: Nodes) -> bool:
+        """Returns whether only FP16 accumulators failed, and some product could still be given an FP32 one."""
         return only_low_sums_fail(validation) and not accumulated.issuperset(self._open_accumulators(kept))
 
-    def _to_keep(self, start: Nodes, failed: Validation) -> Found:
+    def _search_nodes(self, start: Nodes, failed: Validation) -> SearchResult:
+        """Searches for the nodes that need FP32, starting from a set that `failed`."""
         everything, known = Nodes(self._search.costs), {}
-        if self._is_the_reference(self._best_case(everything)):
+        if self._needs_no_trial(self._best_case(everything)):
             known[everything] = Validation(runtime="", data="", samples=0)
         known[start] = failed
         return self._trials.search("nodes to keep in FP32", self._search, self._best_case, self._settings, known)
 
-    def _likely_to_accumulate(self, kept: Nodes, result: Validation) -> Nodes:
-        """Runs with FP16 accumulators are slow, so this leaves it to the verdict to confirm a cautious choice."""
+    def _predict_accumulators(self, kept: Nodes, result: Validation) -> Nodes:
+        """Returns the products that probably need an FP32 accumulator, without a trial.
+
+        Runs with FP16 accumulators are slow, so it makes a cautious choice and leaves it to the verdict to confirm
+        that.
+        """
         underrated = result.smooth_drift**2 / (predicted(self._search.errors, kept) or math.inf)
         room = (1 - result.excess**2) * self._judge.budget.max_drift**2 * _CAUTION / max(underrated, 1)
         costs = self._open_accumulators(kept)
@@ -112,21 +121,24 @@ class Repair:
         saved = math.fsum(cost for name, cost in costs.items() if name not in chosen)
         return chosen if saved > _EFFORT_ON_ACCUMULATORS.least_gain * math.fsum(costs.values()) else Nodes(costs)
 
-    def _to_accumulate(self, kept: Nodes, start: Nodes, failed: Validation) -> Nodes:
+    def _search_accumulators(self, kept: Nodes, start: Nodes, failed: Validation) -> Nodes:
         """Returns the products that need an FP32 accumulator, which is all of them if no fewer will do."""
         costs = self._open_accumulators(kept)
 
         def explain(chosen: Nodes, result: Validation) -> Iterator[Errors]:
-            self._predict_on(self._predictor.telling_input(result, self._settings.samples))
+            self._predict_on(self._predictor.worst_input(result, self._settings.samples))
             yield {(): failed.drift**2} | self._accumulator_errors(kept)
 
         search = Search(costs, self._judge.budget.max_drift, explain, effort=_EFFORT_ON_ACCUMULATORS)
-        plan = partial(self._conversion.plan, self._nodes_of(kept))
+        plan = partial(self._conversion.plan, self._groups.members_of(kept))
         found = self._trials.search("products to sum in FP32", search, plan, self._settings, {start: failed})
         return found.kept if found.is_met or self._limit.is_reached else Nodes(costs)
 
     def _accumulator_errors(self, kept: Nodes) -> Errors:
-        """One that cannot be predicted is not worth a trial."""
+        """Returns the error of each open FP16 accumulator.
+
+        One that cannot be predicted is not worth a trial, so it gets an infinite error.
+        """
         errors = self._predictor.errors(_ACCUMULATORS)
         return {
             (name,): math.inf if self._is_blind(name) else errors.get((name,), 0.0)
@@ -134,8 +146,11 @@ class Repair:
         }
 
     def _explain(self, kept: Nodes, failed: Validation) -> Iterator[Errors]:
-        """Scores the input that failed, and then traces it. No score accounts for a broken output."""
-        which = self._predictor.telling_input(failed, self._settings.samples)
+        """Yields a prediction on the input that failed, and then one that also has the faults traced on that input.
+
+        Gradients cannot account for a broken output, so for that it yields only the second.
+        """
+        which = self._predictor.worst_input(failed, self._settings.samples)
         is_broken = failed.smooth_drift == math.inf
         if not self._predictor.has_predicted:
             self._predict_on(which)
@@ -145,18 +160,20 @@ class Repair:
                 is_broken = False
         elif not is_broken:
             self._predict_on(which)
-        scores = by_leader(self._predictor.errors(_NODES), self._leaders)
+        scores = self._groups.summed_errors(self._predictor.errors(_NODES))
         if not is_broken:
             yield worst_of(scores, self._faults)
         self._limit.require_time()
-        self._blame(
-            self._predictor.behind_faults(which, self._first, self._best_case(kept), failed), kept, failed.smooth_drift
-        )
+        faults = self._predictor.behind_faults(which, self._first, self._best_case(kept), failed)
+        self._blame(faults, kept, failed.smooth_drift)
         yield worst_of(scores, self._faults)
 
     def _blame(self, faults: Iterable[Errors], kept: Nodes, drift: float) -> None:
-        """Turns each node's share in a fault into an error. An output that is wholly wrong leaves nothing to trade."""
-        for shares in (by_leader(each, self._leaders) for each in faults):
+        """Turns each node's share in a fault into an error, and adds that to the known faults.
+
+        An output that is wholly wrong leaves nothing to trade, so the nodes that cause it get an infinite error.
+        """
+        for shares in map(self._groups.summed_errors, faults):
             total = predicted(shares, kept)
             if drift >= _WHOLLY_WRONG or total == math.inf:  # An infinite share is an overflow, and is the whole cause.
                 needed = cheapest(self._search.costs, shares, total * _SAFE_FROM_FAULTS**2)
@@ -166,13 +183,12 @@ class Repair:
                     self._faults, {nodes: each / total * drift**2 for nodes, each in shares.items()}
                 )
 
-    def _predict_on(self, which: Which) -> None:
+    def _predict_on(self, which: PredictionInput) -> None:
         self._limit.require_time()
         self._predictor.predict_on(which)
 
     def _is_blind(self, name: str) -> bool:
-        """Twins are so if one of them is."""
-        return not self._predictor.blind.isdisjoint(self._members.get(name, [name]))
+        return self._groups.has_any(name, self._predictor.blind)
 
     def _scorers(self, graph: str) -> list[Scorer]:
         return [
@@ -181,18 +197,18 @@ class Repair:
         ]
 
     def _best_case(self, kept: Nodes) -> Plan:
-        return self._conversion.plan(self._nodes_of(kept), self._accumulator_costs)
+        """Returns the plan with the `kept` choices in FP32, and every FP32 accumulator that the search may give."""
+        return self._conversion.plan(self._groups.members_of(kept), self._accumulator_costs)
 
     def _open_accumulators(self, kept: Nodes) -> dict[str, float]:
-        return {name: cost for name, cost in self._accumulator_costs.items() if self._leaders.get(name) not in kept}
+        """Returns the cost of an FP32 accumulator, for each product that may have one and is not kept in FP32."""
+        costs = self._accumulator_costs
+        return {name: cost for name, cost in costs.items() if self._groups.leaders.get(name) not in kept}
 
-    def _nodes_of(self, kept: Nodes) -> set[str]:
-        return {name for name, leader in self._leaders.items() if leader in kept}
+    def _needs_no_trial(self, plan: Plan) -> bool:
+        """Returns whether the plan is all FP32, and so is sure to pass.
 
-    def _is_the_reference(self, plan: Plan) -> bool:
-        """Returns whether the plan is all FP32, and so needs no trial.
-
-        FP32 itself may miss a stated metric, though, and a GPU has other kernels.
+        That is not sure under a stated metric, which FP32 itself may miss, or on a GPU, which has other kernels.
         """
         rounds = plan.io is IO.LOW or plan.io_names or any(decision.is_low for decision in plan.nodes.values())
         is_mixed = any(low_precision_of(model) is not Precision.FP32 for model in self._conversion.models.values())

@@ -36,19 +36,22 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample, Samples, open_samples
 from onnx_amp.text import counted, number
 
-_UPGRADE_DRIFT = 1e-4  # room for kernels that sum in another order, and for nothing else
+_UPGRADE_DRIFT = 1e-4  # This leaves room for kernels that sum in another order, and for nothing else.
 
 
 @dataclass
 class Retargeted:
+    """A graph that is ready to be planned for the target precision."""
+
     prepared: Prepared
     mixed: Precision | None = None
     """The source's own 16-bit type, when the planner must add to it only what the user names."""
     opset: int | None = None
-    """The opset that it was moved to."""
+    """The opset that the graph was moved to, if it was moved."""
 
 
-Feeds = Callable[[], Sequence[Arrays]]
+FeedSource = Callable[[], Sequence[Arrays]]
+"""Returns the inputs on which a changed graph is checked. It is called only if the graph does change."""
 
 
 class TrialFeeds:
@@ -65,7 +68,7 @@ class TrialFeeds:
 
     @cached_property
     def _as_driven(self) -> dict[str, FirstAndLastFeeds]:
-        """A decoder or a stream is fed what the driver makes of a sample."""
+        """Returns what each graph is fed when the driver runs the first sample, as a decoder or a stream needs."""
         assert self._samples is not None
         model = self._driver.model
         graphs = {name: runnable(widened_copy(each.model)) for name, each in model.prepared.items()}
@@ -90,8 +93,11 @@ def refuse_training_graph(model: ir.Model, label: str) -> None:
             )
 
 
-def retarget(prepared: Prepared, policy: Policy, feeds: Feeds, replayed: Plan | None) -> Retargeted:
-    """`prepared` is changed, and gains the warnings."""
+def retarget(prepared: Prepared, policy: Policy, feeds: FeedSource, replayed: Plan | None) -> Retargeted:
+    """Returns the graph in the form that the policy's precision is planned from.
+
+    It may change `prepared` in place, and adds its warnings there.
+    """
     model, wanted = prepared.model, policy.precision.floats
     has = low_precision_of(model)
     if scheme := policy.scheme:
@@ -100,7 +106,7 @@ def retarget(prepared: Prepared, policy: Policy, feeds: Feeds, replayed: Plan | 
         if has is not Precision.FP32:
             prepared.warnings.append(f"The model is {has.name}, so it was widened to FP32 and planned afresh.")
             widen(model, keep_interface=True)
-        return _for_scheme(prepared, scheme, feeds)
+        return _prepare_for_scheme(prepared, scheme, feeds)
     if wanted is Precision.FP32:
         if has is Precision.FP32:
             prepared.warnings.append("The model has no 16-bit tensors, so there is nothing to widen.")
@@ -122,19 +128,25 @@ def retarget(prepared: Prepared, policy: Policy, feeds: Feeds, replayed: Plan | 
         widen(model, keep_interface=policy.io is not IO.LOW)
     opset = (replayed.opset or 0) if replayed else _opset_for(model, policy)
     if opset > model.opset_imports.get("", opset):
-        return _at_opset(prepared, wanted, feeds, opset)
+        return _move_to_opset(prepared, wanted, feeds, opset)
     return Retargeted(prepared)
 
 
 def _computes_low(model: ir.Model) -> bool:
-    """Stored weights and a Cast down and back are 16-bit too, but do not make a model a converted one."""
+    """Returns whether the model computes in 16 bits.
+
+    Weights that are only stored in 16 bits, or a Cast down and back, do not make it a converted model.
+    """
     nodes = [node for node in all_nodes(model.graph) if op_of(node) not in CAST_OPS | {"Constant"}]
     layers = [node for node in nodes if op_of(node) in MAC_OPS | FUSED_PRODUCTS]
     return any(precision_of(node) in (Precision.FP16, Precision.BF16) for node in layers or nodes)
 
 
-def _for_scheme(prepared: Prepared, scheme: Scheme, feeds: Feeds) -> Retargeted:
-    """A BatchNorm between two quantised layers would be a kernel of its own, so it is folded."""
+def _prepare_for_scheme(prepared: Prepared, scheme: Scheme, feeds: FeedSource) -> Retargeted:
+    """Moves the model to the opset that the scheme needs, and folds its BatchNorms if activations are quantised.
+
+    A BatchNorm between two quantised layers would be a kernel of its own.
+    """
     model, current = prepared.model, prepared.model.opset_imports.get("", scheme.least_opset)
     with progress.task(f"Preparing for {scheme.bits} bits"):
         changed, changes = prepared.copy(), []
@@ -161,7 +173,8 @@ def _opset_for(model: ir.Model, policy: Policy) -> int:
     return max(least, opset_for_bf16(lowered, model.opset_imports.get("", 0)))
 
 
-def _at_opset(prepared: Prepared, wanted: Precision, feeds: Feeds, opset: int) -> Retargeted:
+def _move_to_opset(prepared: Prepared, wanted: Precision, feeds: FeedSource, opset: int) -> Retargeted:
+    """Upgrades the model. If that fails, it stays at its own opset with a warning, unless that has no BF16 at all."""
     current, name = prepared.model.opset_imports[""], wanted.name
     try:
         with progress.task(f"Moving to opset {opset}"):
@@ -176,8 +189,11 @@ def _at_opset(prepared: Prepared, wanted: Precision, feeds: Feeds, opset: int) -
     return Retargeted(upgraded, opset=opset)
 
 
-def _compare_answers(before: ir.Model, after: ir.Model, feeds: Feeds, change: str) -> str:
-    """ONNX's version converter can give a valid model that computes something else."""
+def _compare_answers(before: ir.Model, after: ir.Model, feeds: FeedSource, change: str) -> str:
+    """Checks that a change has kept the model's answers, and returns a sentence that says what was checked.
+
+    ONNX's version converter can give a valid model that computes something else. That raises InputError.
+    """
     try:
         samples = [Sample(f"run {number}", each) for number, each in enumerate(feeds())]
         with CpuRunner(emulate(runnable(before))) as runner:

@@ -9,37 +9,37 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp.analysis.bounds.bound import Floats
-from onnx_amp.analysis.bounds.known import Known
+from onnx_amp.analysis.bounds.known import KnownBounds
 from onnx_amp.graph.dtypes import is_float
 from onnx_amp.graph.products import Product
 from onnx_amp.graph.tensors import StreamedTensor
 
-_BLOCK_ELEMENTS = 1 << 18  # stays in cache while it is used three times
+_BLOCK_ELEMENTS = 1 << 18  # A block of this size stays in the CPU's cache while it is used three times.
 _SQUARINGS = 3
 _GRAM_ERROR = 1.02
-_SAFE_IN_FP32 = 1e-8, 1e8  # weights whose squares neither vanish nor overflow
+_SAFE_IN_FP32 = 1e-8, 1e8  # The squares of weights between these neither vanish nor overflow.
 
 
-class Weights(NamedTuple):
+class StoredWeights(NamedTuple):
     """A stored tensor, seen as a matrix with a row for each index of its first axis."""
 
     tensor: ir.TensorProtocol
     peak: float
     is_transposed: bool
-    """The node reads it through a Transpose."""
+    """Whether the node reads the tensor through a Transpose."""
 
 
-class Sums(NamedTuple):
-    """For each output j, over the inputs i."""
+class WeightedSums(NamedTuple):
+    """Sums over the inputs i of a layer with weights W. Each has an entry for each output j."""
 
     centre: Floats
-    """Of centre[i] * W[i, j]."""
+    """The sum of centre[i] * W[i, j]."""
     offset: Floats
-    """Of |centre[i] * W[i, j]|."""
+    """The sum of |centre[i] * W[i, j]|."""
     radius: Floats
-    """Of radius[i] * |W[i, j]|."""
+    """The sum of radius[i] * |W[i, j]|."""
     length: Floats
-    """The root of that of (gain[i] * W[i, j]) ** 2."""
+    """The root of the sum of (gain[i] * W[i, j]) ** 2."""
     head_gains: Floats | None
     """For each head's run of outputs, the most that `gain * W` can lengthen a vector: its spectral norm."""
 
@@ -48,18 +48,24 @@ _Part = tuple[Floats, Floats | None]
 """The four sums over some of the weights, and each head's Gram matrix."""
 
 
-def stored_weights(known: Known, product: Product) -> Weights | None:
+def stored_weights(known: KnownBounds, product: Product) -> StoredWeights | None:
     """Returns the product's second operand, if that is an exact copy of finite floats that the model stores."""
     value, is_transposed = product.weight_source(lambda source: len(known.flow.shapes.certain(source) or ()) == 2)
     tensor = known.stored(value)
     if tensor is None or not is_float(value) or len(tensor.shape) < 2 or not tensor.size:
         return None
     extent = known.extent(value, tensor)
-    return Weights(tensor, extent.peak, is_transposed) if extent.is_finite else None
+    return StoredWeights(tensor, extent.peak, is_transposed) if extent.is_finite else None
 
 
-def weighted_sums(weights: Weights, vectors: Floats, *, rows_are_inputs: bool, head: int | None = None) -> Sums:
-    """`vectors` is [groups, 3, inputs]: the centre, radius and gain. Only rows that are outputs come in groups."""
+def weighted_sums(
+    weights: StoredWeights, vectors: Floats, *, rows_are_inputs: bool, head: int | None = None
+) -> WeightedSums:
+    """Returns the sums over the weights, and with `head` the gain of each head of that many outputs.
+
+    `vectors` is [groups, 3, inputs], and holds the input's centre, radius and gain. There may be several groups only if
+    the rows of the weights are outputs.
+    """
     dtype = np.float32 if _SAFE_IN_FP32[0] < weights.peak < _SAFE_IN_FP32[1] else np.float64
     scale = float(np.abs(vectors).max()) or 1.0
     centre, radius, gain = np.moveaxis(vectors / scale, 1, 0)
@@ -77,11 +83,11 @@ def weighted_sums(weights: Weights, vectors: Floats, *, rows_are_inputs: bool, h
     found = map(sum_block, range(0, rows, step))
     sums, grams = reduce(_added, found) if rows_are_inputs else _side_by_side(list(found))
     gains = None if grams is None else _spectral_norms(grams) * scale
-    return Sums(sums[0] * scale, sums[1] * scale, sums[2] * scale, np.sqrt(sums[3]) * scale, gains)
+    return WeightedSums(sums[0] * scale, sums[1] * scale, sums[2] * scale, np.sqrt(sums[3]) * scale, gains)
 
 
 def _sum(factors: NDArray[Any], block: NDArray[Any], head: int | None) -> _Part:
-    """`block` is [inputs, outputs]."""
+    """Returns the sums over one block of the weights, which is laid out as [inputs, outputs]."""
     sums, grams = np.zeros((4, block.shape[1])), None
     magnitudes = np.abs(block)
     if factors[0].any():
@@ -96,7 +102,7 @@ def _sum(factors: NDArray[Any], block: NDArray[Any], head: int | None) -> _Part:
 
 
 def _sum_in_groups(factors: NDArray[Any], block: NDArray[Any]) -> Floats:
-    """Each row has factors of its own."""
+    """Returns the sums over a block of a grouped convolution's weights, where each row has factors of its own."""
     terms = factors * np.stack([block, np.abs(block), np.abs(block), block], 1)
     terms[:, 3] **= 2
     return np.asarray(terms.sum(-1, dtype=np.float64).T)
@@ -112,7 +118,10 @@ def _side_by_side(parts: list[_Part]) -> _Part:
 
 
 def _spectral_norms(grams: Floats) -> Floats:
-    """No eigenvalue is above the Frobenius norm, which each squaring brings closer to the largest."""
+    """Returns an upper bound on the spectral norm of each matrix, given its Gram matrix.
+
+    No eigenvalue is above the Frobenius norm, which each squaring brings closer to the largest one.
+    """
     sizes = np.maximum(np.linalg.norm(grams, axis=(1, 2)), 1e-300)
     power = (grams / sizes[:, None, None]).astype(np.float32)
     for _ in range(_SQUARINGS):
