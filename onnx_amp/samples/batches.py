@@ -14,7 +14,6 @@ from onnx_amp.samples.sample import Loader, Sample, Samples, Untested
 from onnx_amp.samples.stored import Value
 from onnx_amp.text import counted, some
 
-# A batch, or what exporters call an axis that the user did not name: s77, unk__12, p2o.DynamicDimension.0.
 _MOST_BATCHES = 64  # along an axis of frames or points, whose rows are many and small
 
 
@@ -32,6 +31,11 @@ class _Cut:
     @property
     def count(self) -> int:
         return -(-self.length // (self.rows or 1))
+
+    def slice_for(self, index: int) -> slice:
+        """Returns the part of the array that goes into the sample at `index`."""
+        step = self.rows or 1
+        return slice(index * step, (index + 1) * step)
 
 
 def array_samples(
@@ -102,7 +106,7 @@ def _cuts(
     if any(cut.count != lead.count for cut in cuts.values()):
         counts = some([f"'{spec.name}' {cut.count}" for spec, cut in cuts.items()])
         raise bundle.mismatch(f"the arrays hold different numbers of samples: {counts}.", inputs)
-    if lead.rows or all(len(spec.shape or ()) == 0 or (spec.shape or ())[0] == 1 for spec in cuts):
+    if lead.rows or all(not spec.shape or spec.shape[0] == 1 for spec in cuts):
         # A dynamic batch keeps step with a fixed one.
         follower = _Cut(lead.length, lead.rows or 1, lead.fixed)
         cuts |= {spec: follower for spec, length in free.items() if length == lead.length}
@@ -115,10 +119,10 @@ def _forced_cut(shape: tuple[int, ...], spec: TensorSpec) -> _Cut | None:
     if fits(shape[1:], spec.shape):
         return _Cut(shape[0], None)
     batch = spec.shape[0] if spec.shape else None
-    if isinstance(batch, int) and 0 < batch < shape[0] and fits(shape[1:], spec.shape[1:]):
-        # A longer vector is a wrong shape, unless the model takes a single number.
-        return _Cut(shape[0], batch, fixed=True) if len(shape) > 1 or batch == 1 else None
-    return None
+    if not (isinstance(batch, int) and 0 < batch < shape[0] and fits(shape[1:], spec.shape[1:])):
+        return None
+    # A longer vector is a wrong shape, unless the model takes a single number.
+    return _Cut(shape[0], batch, fixed=True) if len(shape) > 1 or batch == 1 else None
 
 
 def _may_be_cut(
@@ -163,10 +167,11 @@ def _load(origin: str, matched: Matched, cuts: dict[TensorSpec, _Cut], index: in
         return Sample(origin, feeds, labels)
     if lead.rows is None:
         return Sample(f"{origin}[{index}]", feeds, labels)
-    rows = range(lead.length)[index * lead.rows : (index + 1) * lead.rows]
+    rows = range(lead.length)[lead.slice_for(index)]
     items = tuple(f"{origin}[{row}]" for row in rows)
     part = items[0] if len(rows) == 1 else f"{origin}[{rows.start}:{rows.stop}]"
-    return Sample(origin if lead.count == 1 else part, feeds, labels, items, lead.rows - len(rows) if lead.fixed else 0)
+    padding = lead.rows - len(rows) if lead.fixed else 0
+    return Sample(origin if lead.count == 1 else part, feeds, labels, items, padding)
 
 
 def _load_rows(origin: str, matched: Matched, cuts: dict[TensorSpec, _Cut], rows: list[int]) -> Sample:
@@ -181,18 +186,13 @@ def _feed(value: Value, spec: TensorSpec, cut: _Cut | None, index: int, origin: 
         array = typed(value[...], spec, origin)
         # An optional is fed its tensor. A sequence was stacked into one array, with an axis more.
         return array if spec.shape is not None and array.ndim == len(spec.shape) else list(array)
-    array = value[...] if cut is None else value[_rows(cut, index)]
+    array = value[...] if cut is None else value[cut.slice_for(index)]
     if cut and cut.fixed and cut.rows:
         # Copies of its own rows fill a short batch, since they keep every range as it is.
         array = np.resize(array, (cut.rows, *array.shape[1:]))
     if spec.shape is not None and array.ndim != len(spec.shape):
         array = array[None] if array.ndim < len(spec.shape) else array[0, ...]
     return typed(array, spec, origin)
-
-
-def _rows(cut: _Cut, index: int) -> slice:
-    step = cut.rows or 1
-    return slice(index * step, (index + 1) * step)
 
 
 def _labels(labels: Value | None, lead: _Cut | None, index: int, origin: str) -> Any:
@@ -205,4 +205,4 @@ def _labels(labels: Value | None, lead: _Cut | None, index: int, origin: str) ->
             return None
         given = counted(labels.shape[0] if labels.shape else 1, "label")
         raise InputError(f"{origin} has {given} for {counted(lead.length, 'row')}.")
-    return as_labels(labels[_rows(lead, index)])
+    return as_labels(labels[lead.slice_for(index)])

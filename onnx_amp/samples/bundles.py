@@ -4,7 +4,7 @@ import base64
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,6 @@ from onnx_amp.samples.stored import Spool, Value, open_npy, open_npz, reading
 
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 _RESULT_KEYS = ("output", "outputs")
-_MOST_GENERATED = 10_000  # an endless generator must not fill the disk
 
 
 def from_npz(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) -> Iterator[Bundle]:
@@ -113,14 +112,6 @@ def from_objects(entries: Iterable[Any], inputs: Sequence[TensorSpec]) -> Iterat
     spool = None if isinstance(entries, list | tuple) else Spool()
     for index, entry in enumerate(entries):
         yield from_object(f"sample {index}", entry, inputs, spool)
-
-
-def bounded(entries: Iterable[Any], limit: int | None) -> Iterator[Any]:
-    """Yields the entries, and refuses a generator that seems to have no end."""
-    for index, entry in enumerate(entries):
-        if index == _MOST_GENERATED and limit is None and not isinstance(entries, Sized):
-            raise InputError(f"The data is still going after {index:,} samples. Make it end sooner.")
-        yield entry
 
 
 def from_object(name: str, entry: Any, inputs: Sequence[TensorSpec], spool: Spool | None = None) -> Bundle:

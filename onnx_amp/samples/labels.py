@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -19,36 +19,39 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d{1,2})?")
 def resolve(
     labels: Sequence[str], class_names: Sequence[str], origin: str, *, names_only: bool = False
 ) -> tuple[NDArray[Any], list[str]]:
-    """Returns class indices, or the labels themselves where they are not this model's classes, and then notes."""
+    """Returns class indices, or the labels themselves if they are not this model's classes, and notes on them.
+
+    With `names_only`, a label can only be the name of a class, and never its index.
+    """
     distinct = sorted(set(labels))
-    indices = class_indices(distinct, class_names)
-    notes: list[str] = []
-    if len(indices) == len(distinct):
-        pass
-    elif names_only:
-        return np.array(labels), notes
-    elif len(class_names) == 1:  # a reranker's relevance, or a regression's target
-        has_fractions = any(_NUMBER.fullmatch(label) and float(label.replace(",", ".")) % 1 for label in distinct)
-        if len(distinct) != 2 or has_fractions:  # One score can choose between two classes.
-            notes.append("Accuracy was not measured: the model gives one score, and has no classes.")
-        return np.array(labels), notes
-    elif 2 * sum(bool(_NUMBER.fullmatch(label)) for label in distinct) >= len(distinct):
-        indices = {label: _index(label, class_names, origin) for label in distinct}
-    elif len(indices) * 2 > len(distinct):
-        unknown = next(label for label in distinct if label not in indices)
+    indices, notes = class_indices(distinct, class_names), list[str]()
+    if len(indices) < len(distinct):
+        indices, notes = ({}, []) if names_only else _infer_indices(distinct, indices, class_names, origin)
+    return np.array([indices[label] for label in labels], np.int64) if indices else np.array(labels), notes
+
+
+def _infer_indices(
+    labels: Sequence[str], named: Collection[str], class_names: Sequence[str], origin: str
+) -> tuple[dict[str, int], list[str]]:
+    """Returns an index for each of the distinct `labels`, or for none, and notes. Only the `named` are class names."""
+    if len(class_names) == 1:  # The score is a reranker's relevance, or a regression's target.
+        has_fractions = any(_NUMBER.fullmatch(label) and float(label.replace(",", ".")) % 1 for label in labels)
+        if len(labels) == 2 and not has_fractions:  # One score can choose between two classes.
+            return {}, []
+        return {}, ["Accuracy was not measured: the model gives one score, and has no classes."]
+    if 2 * sum(bool(_NUMBER.fullmatch(label)) for label in labels) >= len(labels):
+        return {label: _index(label, class_names, origin) for label in labels}, []
+    if 2 * len(named) > len(labels):
+        unknown = next(label for label in labels if label not in named)
         raise InputError(
             f"{origin}: {unknown!r} is not the name of exactly one of the model's classes."
             f"{near_names(unknown, class_names)} A class index works too."
         )
-    elif len(distinct) == len(class_names) and not indices:
-        indices = {label: index for index, label in enumerate(distinct)}
-        meanings = [f"{label!r} is {name!r}" for label, name in zip(distinct, class_names, strict=True)]
-        notes.append(f"Labels were numbered in sorted order, as torchvision does: {some(meanings)}.")
-    else:
-        if class_names:
-            notes.append(f"Accuracy was not measured: the model has no classes named {some(distinct)}.")
-        return np.array(labels), notes
-    return np.array([indices[label] for label in labels], dtype=np.int64), notes
+    if len(labels) == len(class_names) and not named:
+        meanings = [f"{label!r} is {name!r}" for label, name in zip(labels, class_names, strict=True)]
+        note = f"Labels were numbered in sorted order, as torchvision does: {some(meanings)}."
+        return {label: index for index, label in enumerate(labels)}, [note]
+    return {}, [f"Accuracy was not measured: the model has no classes named {some(labels)}."] if class_names else []
 
 
 def class_indices(labels: Sequence[str], class_names: Sequence[str]) -> dict[str, int]:

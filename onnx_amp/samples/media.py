@@ -5,7 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -107,21 +107,17 @@ class _Reader:
 class _Notes(Sequence[str]):
     """Notes that are completed when they are first read, so that a cached run loads no tokenizer and no image."""
 
-    def __init__(self, known: Sequence[str], later: Callable[[], list[str]]) -> None:
-        self._known, self._later = known, later
-
-    @cached_property
-    def _all(self) -> list[str]:
-        return [*self._known, *self._later()]
+    def __init__(self, compute: Callable[[], list[str]]) -> None:
+        self._all = cache(compute)
 
     def __len__(self) -> int:
-        return len(self._all)
+        return len(self._all())
 
     def __getitem__(self, index: Any) -> Any:
-        return self._all[index]
+        return self._all()[index]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and self._all == list(other)
+        return isinstance(other, Sequence) and self._all() == list(other)
 
 
 def media_samples(
@@ -142,7 +138,8 @@ def media_samples(
     if preprocessor.modality != media.modality:
         raise InputError(f"{media.origin} holds {noun}s, and the model takes {_NOUNS[preprocessor.modality]}s.")
 
-    items, labels, notes = _classes_in_turn(media), None, list[str]()
+    items = _classes_in_turn(media)
+    labels, notes = None, list[str]()
     unlabelled = [item.name for item in items if item.label is None]
     if 0 < len(unlabelled) < len(items):
         notes.append(f"Labels were not used, as there is none for {some(unlabelled)}.")
@@ -169,7 +166,7 @@ def media_samples(
         [partial(load, items[span], None if labels is None else labels[span]) for span in spans],
         f"{media.origin} ({counted(len(items), f'labelled {noun}' if is_labelled else noun)})",
         media.weak,
-        _Notes([*media.notes, *notes], reader.notes),
+        _Notes(lambda: [*media.notes, *notes, *reader.notes()]),
         identity,
         annotated_with=media.annotated_with,
         preprocessor=preprocessor,

@@ -21,8 +21,7 @@ def possible_masks(feeds: Mapping[str, Any]) -> Iterator[tuple[str, Positions]]:
 
 def padding_mask(feeds: Mapping[str, Any]) -> tuple[str, Positions] | None:
     """Returns the mask that another input bears out, by holding one and the same filler wherever the mask has 0."""
-    at_one_end = ((name, real) for name, real in possible_masks(feeds) if _pads_one_end(real))
-    masks = [(name, real) for name, real in at_one_end if _has_filler(feeds, real)]
+    masks = [(name, real) for name, real in possible_masks(feeds) if _pads_one_end(real) and _has_filler(feeds, real)]
     return min(masks, key=lambda mask: mask[1].sum(), default=None)
 
 

@@ -32,7 +32,8 @@ class Distinct:
         for load in self._given.loaders:
             sample = load()
             batched = batched_feeds(sample, self._inputs)
-            keys, new = row_keys(sample, batched, len(sample.items)), []
+            keys = row_keys(sample, batched, len(sample.items))
+            new = []
             for row, key in enumerate(keys):
                 if key not in seen:
                     seen.add(key)
@@ -94,11 +95,11 @@ def _load_rows(load: Loader, batched: Sequence[str], rows: list[int]) -> Sample:
 def _with_rows(sample: Sample, batched: Sequence[str], rows: list[int]) -> Sample:
     """The batch keeps its size, since an engine may take no other. Copies of the rows fill it."""
     size = len(sample.items) + sample.padding
-    has_labels = sample.labels is not None and len(sample.labels) == len(sample.items)
+    labels = sample.labels
     return replace(
         sample,
         feeds=sample.feeds | {name: sample.feeds[name][np.resize(rows, size)] for name in batched},
-        labels=sample.labels[rows] if has_labels and sample.labels is not None else sample.labels,
+        labels=labels[rows] if labels is not None and len(labels) == len(sample.items) else labels,
         items=tuple(sample.items[row] for row in rows),
         padding=size - len(rows),
         truths=tuple(sample.truths[row] for row in rows if sample.truths),

@@ -3,6 +3,7 @@
 They depend on the samples' values alone, and not on their order, their names or their missing values.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,68 +38,60 @@ class Overdriven(Sample):
 
 
 class Stress:
-    """Stresses the token ids and the largest signals, one input at a time."""
+    """Watches the samples, and then makes stress inputs: for the token ids and the largest signals, one at a time."""
 
     def __init__(self, inputs: Sequence[TensorSpec], zero_points: ZeroPoints | None = None) -> None:
-        self._inputs, self._zero_points = inputs, zero_points
-        self._each: dict[str, _InputStress] = {}
+        self._specs = {spec.name: spec for spec in inputs if spec.is_tensor and not spec.has_default}
+        self._zero_points = zero_points or {}
+        self._by_input: dict[str, _InputStress] = {}
 
     def observe(self, sample: Sample, outputs: Arrays | None = None) -> None:
-        """`outputs` are the FP32 model's."""
-        names = {spec.name for spec in self._inputs if spec.is_tensor and not spec.has_default}
-        feeds = {name: feed for name, feed in sample.feeds.items() if name in names and feed.ndim and feed.size}
-        if not any(self._each):
-            self._each = {name: _InputStress(name, self._inputs, self._zero_points) for name in _to_stress(feeds)}
-        for each in self._each.values():
-            each.observe(sample, feeds, outputs or {})
+        """Takes note of a sample, and of the FP32 model's `outputs` on it."""
+        feeds = {name: feed for name, feed in sample.feeds.items() if name in self._specs and feed.ndim and feed.size}
+        if not any(self._by_input):  # The empty name does not count, so a later sample may yet offer an input.
+            self._by_input = {name: self._stress_for(name, feeds) for name in _to_stress(feeds)}
+        for name, stress in self._by_input.items():
+            stress.update_base(sample, feeds, outputs or {})
+            if name in feeds:
+                stress.observe(feeds)
 
     def inputs(self) -> Iterator[Attempts]:
-        for place, (name, each) in enumerate(self._each.items()):
-            for attempts in each.inputs():
+        """Yields the attempts at each stress input. Past the first stressed input, their names say which it is."""
+        for place, (name, stress) in enumerate(self._by_input.items()):
+            for attempts in stress.inputs() if name in stress.base else ():
                 yield [replace(one, name=f"{one.name} in '{name}'") for one in attempts] if place else attempts
 
     def at(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
         """Returns an ordinary input of these shapes, made by repeating what the samples hold."""
-        return next(iter(self._each.values())).at(shapes)
+        return resized(next(iter(self._by_input.values())).ordinary_feeds(shapes), shapes)
+
+    def _stress_for(self, name: str, feeds: Arrays) -> "_InputStress":
+        if name in feeds and feeds[name].dtype.kind == "i":
+            return _TokenStress(name, self._specs)
+        return _SignalStress(name, self._specs, self._zero_points.get(name, ()))
 
 
-class _InputStress:
-    def __init__(self, main: str, inputs: Sequence[TensorSpec], zero_points: ZeroPoints | None) -> None:
-        self._specs = {spec.name: spec for spec in inputs if spec.is_tensor and not spec.has_default}
-        self._zero_points = zero_points or {}
-        self._base: Arrays = {}
-        """The largest item, and among equals the one with the largest outputs. Each stress input changes it."""
+class _InputStress(ABC):
+    """Stresses the input named `main`, while the other inputs keep the values of one real item."""
+
+    def __init__(self, main: str, specs: Mapping[str, TensorSpec]) -> None:
+        self._main, self._specs = main, specs
+        self.base: Arrays = {}
+        """The feeds that each stress input starts from: the largest item, and of those the one with most output."""
         self._rank = (False, -1, 0.0)
-        self._main = main
-        self._ends: tuple[NDArray[Any], NDArray[Any]] | None = None
-        self._texts: list[list[int]] = []
-        self._tokens = Counter[int]()
-        self._padding = 0
 
-    def observe(self, sample: Sample, feeds: Arrays, outputs: Arrays) -> None:
-        self._consider(sample, feeds, outputs)
-        if self._main in feeds and feeds[self._main].dtype.kind == "i":
-            self._add_texts(feeds)
-        elif self._main in feeds:
-            self._widen_range(feeds[self._main])
+    @abstractmethod
+    def observe(self, feeds: Arrays) -> None:
+        """Takes note of the values that a sample has in the main input."""
 
-    def inputs(self) -> Iterator[Attempts]:
-        if self._main not in self._base:
-            return
-        if self._tokens:
-            yield from filter(None, self._of_text())
-        elif self._ends:
-            base = self._finite_base()
-            for name, signal in self._of_signal(base):
-                yield [(Overdriven if name == _CLIPPING else Sample)(name, base | {self._main: signal})]
+    @abstractmethod
+    def inputs(self) -> Iterator[Attempts]: ...
 
-    def at(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
-        if self._tokens and self._main in self._base and self._main in shapes:
-            length = shapes[self._main][1]
-            return resized(self._with_text("", self._text(), length, length).feeds, shapes)
-        return resized(self._finite_base(), shapes)
+    def ordinary_feeds(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+        """Returns feeds that can be repeated or cut to these shapes."""
+        return self._finite_base()
 
-    def _consider(self, sample: Sample, feeds: Arrays, outputs: Arrays) -> None:
+    def update_base(self, sample: Sample, feeds: Arrays, outputs: Arrays) -> None:
         """Takes a single row of the batch, where the model lets the batch shrink."""
         batched = batched_feeds(sample, list(self._specs.values()))
         can_shrink = batched and all(name in self._specs and self._is_free(name, 0) for name in batched)
@@ -108,19 +101,60 @@ class _InputStress:
         item = {name: sample.feeds[name][row : row + 1].copy() for name in batched if can_shrink}
         rank = bool(loudness[row] >= 0), sum(feed.size for feed in (feeds | item).values()), float(loudness[row])
         if rank > self._rank:
-            self._base, self._rank = sample.feeds | item, rank
+            self.base, self._rank = sample.feeds | item, rank
 
     def _is_free(self, name: str, axis: int) -> bool:
         shape = self._specs[name].shape
         return shape is None or not isinstance(shape[axis], int)
 
-    def _add_texts(self, feeds: Arrays) -> None:
+    def _finite_base(self) -> Arrays:
+        """Returns the base with medians in place of NaNs, which would spread to the outputs and hide the rest.
+
+        An infinity stays, since it may be a mask.
+        """
+        base = dict(self.base)
+        for name, feed in self.base.items():
+            if isinstance(feed, np.ndarray) and feed.dtype.kind == "f" and np.isnan(feed).any():
+                finite = feed[np.isfinite(feed)]
+                base[name] = np.where(np.isnan(feed), np.median(finite) if finite.size else 0, feed).astype(feed.dtype)
+        return base
+
+
+class _TokenStress(_InputStress):
+    """Makes a repeated token, a long text and heavy padding from the samples' token ids."""
+
+    def __init__(self, main: str, specs: Mapping[str, TensorSpec]) -> None:
+        super().__init__(main, specs)
+        self._texts: list[list[int]] = []
+        self._tokens = Counter[int]()
+        self._padding = 0
+
+    def observe(self, feeds: Arrays) -> None:
         tokens = feeds[self._main]
         real = self._mask_in(feeds)[1]
         texts = [row[is_real].tolist() for row, is_real in zip(tokens, real, strict=True) if is_real.any()]
         self._tokens.update(token for text in texts for token in text)
         self._texts = sorted([*self._texts, *texts], key=lambda text: (-len(text), text))[: _LENGTHS[0]]
         self._padding = int(tokens[~real][0]) if not real.all() else self._padding
+
+    def inputs(self) -> Iterator[Attempts]:
+        seen, text = self.base[self._main].shape[1], self._text()
+        longer = [length for length in _LENGTHS if length > seen and self._is_free(self._main, 1)]
+        # The commonest token may be one that only ever starts or ends a text, so the first is kept and the next taken.
+        commonest = max(self._tokens, key=lambda token: (token != text[0], self._tokens[token], -token))
+        lengths = [*(length for length in longer if length <= _REPEATED), seen]
+        repeated = np.array([text[0], *[commonest] * max(lengths)])
+        yield [self._with_text("one token repeated", repeated, length, length) for length in lengths]
+        if longer:
+            yield [self._with_text(f"a text of {length} tokens", text, length, length) for length in longer]
+        if self._mask_in(self.base)[0]:
+            yield [self._with_text("heavy padding", text, length, min(2, length)) for length in lengths]
+
+    def ordinary_feeds(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+        if self._main not in self.base or self._main not in shapes:
+            return self._finite_base()
+        length = shapes[self._main][1]
+        return self._with_text("", self._text(), length, length).feeds
 
     def _mask_in(self, feeds: Arrays) -> tuple[str, NDArray[np.bool_]]:
         """Returns the name of the tokens' attention mask, if they have one, and their real positions."""
@@ -132,22 +166,10 @@ class _InputStress:
     def _text(self) -> NDArray[Any]:
         return np.array([token for text in self._texts for token in text])
 
-    def _of_text(self) -> Iterator[Attempts]:
-        seen, text = self._base[self._main].shape[1], self._text()
-        longer = [length for length in _LENGTHS if length > seen and self._is_free(self._main, 1)]
-        # The commonest token may be one that only ever starts or ends a text, so the first is kept and the next taken.
-        commonest = max(self._tokens, key=lambda token: (token != text[0], self._tokens[token], -token))
-        lengths = [*(length for length in longer if length <= _REPEATED), seen]
-        repeated = np.array([text[0], *[commonest] * max(lengths)])
-        yield [self._with_text("one token repeated", repeated, length, length) for length in lengths]
-        yield [self._with_text(f"a text of {length} tokens", text, length, length) for length in longer]
-        if self._mask_in(self._base)[0]:
-            yield [self._with_text("heavy padding", text, length, min(2, length)) for length in lengths]
-
     def _with_text(self, name: str, text: NDArray[Any], length: int, real: int) -> Sample:
         feeds, is_real = self._finite_base(), np.arange(length) < real
         tokens, (mask, _) = feeds[self._main], self._mask_in(feeds)
-        for key, feed in self._base.items():
+        for key, feed in self.base.items():
             if key == self._main:
                 row = np.where(is_real, np.resize(text, length), self._padding)
             elif key == mask:
@@ -159,8 +181,18 @@ class _InputStress:
             feeds[key] = np.tile(row, (len(tokens), 1)).astype(feed.dtype)
         return Sample(name, feeds)
 
-    def _widen_range(self, signal: NDArray[Any]) -> None:
+
+class _SignalStress(_InputStress):
+    """Makes blank frames from images, and silence, clipping and a longer input from any other signal."""
+
+    def __init__(self, main: str, specs: Mapping[str, TensorSpec], zero_points: Sequence[NDArray[Any]]) -> None:
+        super().__init__(main, specs)
+        self._zero_points = zero_points
+        self._ends: tuple[NDArray[Any], NDArray[Any]] | None = None
+
+    def observe(self, feeds: Arrays) -> None:
         """Keeps a range for each channel of an image or feature of a table, since they have ranges of their own."""
+        signal = feeds[self._main]
         kept = channel_axis(signal)
         has_features = not self._is_free(self._main, -1) and 1 < signal.ndim < 4 and signal.shape[-1] <= _MOST_FEATURES
         if kept is None and has_features:
@@ -174,26 +206,27 @@ class _InputStress:
             before = self._ends or (low, high)
             self._ends = np.fmin(before[0], low), np.fmax(before[1], high)
 
+    def inputs(self) -> Iterator[Attempts]:
+        base = self._finite_base()
+        for name, signal in self._of_signal(base[self._main]):
+            kind = Overdriven if name == _CLIPPING else Sample
+            yield [kind(name, base | {self._main: signal})]
+
+    def _finite_base(self) -> Arrays:
+        """In the main input, infinities are replaced too, and each by the middle of its channel's range."""
+        base = super()._finite_base()
+        signal = self.base.get(self._main)
+        if signal is not None and (ends := self._range_of(signal)) and not np.isfinite(signal).all():
+            base[self._main] = np.where(np.isfinite(signal), signal, ends[0] / 2 + ends[1] / 2).astype(signal.dtype)
+        return base
+
     def _range_of(self, signal: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]] | None:
         """A channel that never had a finite value gets zero."""
         if self._ends is None or not _broadcasts_to(self._ends[0], signal):
             return None
         return np.nan_to_num(self._ends[0]), np.nan_to_num(self._ends[1])
 
-    def _finite_base(self) -> Arrays:
-        """A NaN would spread to the outputs, and hide the rest. An infinity stays in the other inputs, as a mask."""
-        base = dict(self._base)
-        for name, feed in self._base.items():
-            if isinstance(feed, np.ndarray) and feed.dtype.kind == "f":
-                ends = self._range_of(feed) if name == self._main else None
-                if (missing := ~np.isfinite(feed) if ends else np.isnan(feed)).any():
-                    known = feed[np.isfinite(feed)]
-                    usual = ends[0] / 2 + ends[1] / 2 if ends else np.median(known) if known.size else 0
-                    base[name] = np.where(missing, usual, feed).astype(feed.dtype)
-        return base
-
-    def _of_signal(self, base: Arrays) -> Iterator[tuple[str, NDArray[Any]]]:
-        signal = base[self._main]
+    def _of_signal(self, signal: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
         if not (ends := self._range_of(signal)):
             return
         low, high = ends
@@ -206,7 +239,7 @@ class _InputStress:
             yield "a white frame", filled(high)
             return
         yield "silence", filled(np.zeros(1))
-        points = [each for each in self._zero_points.get(self._main, ()) if _broadcasts_to(each, signal)]
+        points = [each for each in self._zero_points if _broadcasts_to(each, signal)]
         for count, point in enumerate(points, 1):
             yield f"an input that the graph's shift {count} takes to zero", filled(point)
         middle = (low.astype(np.float64) + high) / 2

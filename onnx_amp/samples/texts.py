@@ -1,32 +1,19 @@
 """Reads texts and pairs of texts, with their labels, from files and from Python objects."""
 
 import itertools
-import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.preprocess import Text
-from onnx_amp.samples.json_files import json_entries, json_lines
 from onnx_amp.samples.media import Item, Media, text_item
 from onnx_amp.samples.rows import (
-    DELIMITERS,
-    Row,
-    as_written,
-    cell_at,
     column_name,
     column_named,
-    read_lines,
-    require_single,
-    split_rows,
-    trimmed,
-    unquoted,
 )
-from onnx_amp.samples.tables import LABEL_HEADERS, is_no_label
-from onnx_amp.samples.truths import RELEVANCE_HEADERS, WORD_HEADERS, squad_rows, with_truths
+from onnx_amp.samples.tables import LABEL_HEADERS
+from onnx_amp.samples.truths import WORD_HEADERS, squad_rows, with_truths
 from onnx_amp.text import counted, some
 
 _SINGLES = ("text", "sentence", "prompt", "content", "review")
@@ -47,22 +34,7 @@ _NO_INPUT = re.compile(
     r"|completion|summary|translation|target)($|_)"
 )
 _SENTENCE = re.compile(r"[^\W\d]\S*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
-_WHICH_COLUMNS = "a column named 'text', or a pair such as 'text' and 'text_pair' or 'query' and 'passage'"
-
-
-def read_texts(path: Path, name: str, class_names: Sequence[str]) -> Media:
-    """Returns a text for each line, row or JSON entry. `name` is how reports call the file."""
-    match path.suffix.casefold():
-        case ".csv" | ".tsv":
-            return _from_table(path, name, class_names)
-        case ".jsonl":
-            numbered = json_lines(path, map(trimmed, read_lines(path)))
-            return from_records(((f"{name}:{line}", entry) for line, entry in numbered), str(path))
-        case ".json":
-            rows = (row for entry in json_entries(path) for row in rows_of(entry))
-            return from_records(((f"{name}[{index}]", row) for index, row in enumerate(rows)), str(path))
-    lines = enumerate(map(trimmed, read_lines(path)), start=1)
-    return Media(str(path), "text", [text_item(f"{name}:{line}", text) for line, text in lines if text])
+WHICH_COLUMNS = "a column named 'text', or a pair such as 'text' and 'text_pair' or 'query' and 'passage'"
 
 
 def is_text(entry: Any, input_names: Collection[str]) -> bool:
@@ -99,18 +71,18 @@ def from_records(objects: Iterable[tuple[str, Any]], origin: str) -> Media:
     items, used = [], set[str]()
     for name, record in records:
         if not (columns := text_columns(list(record))):
-            raise InputError(f"{origin}: {name} needs {_WHICH_COLUMNS}. It has {some(list(map(repr, record)), 6)}.")
+            raise InputError(f"{origin}: {name} needs {WHICH_COLUMNS}. It has {some(list(map(repr, record)), 6)}.")
         if lacking := [key for key in columns if not isinstance(record[key], str)]:
             raise InputError(f"{origin}: {name} has no string under {lacking[0]!r}.")
         label: Any = record.get(label_key or "")
         label = label.item() if hasattr(label, "item") else label  # a number of NumPy's or of PyTorch's
-        items.append(text_item(name, _text([record[key] for key in columns]), None if label is None else str(label)))
+        items.append(text_item(name, as_text([record[key] for key in columns]), None if label is None else str(label)))
         used.update(columns)
     others = {key: [record.get(key) for _, record in records] for key in keys if key not in used}
-    return _media(origin, items, others, label_key)
+    return text_media(origin, items, others, label_key)
 
 
-def _media(
+def text_media(
     origin: str,
     items: Sequence[Item],
     columns: Mapping[str, Sequence[Any]],
@@ -119,8 +91,8 @@ def _media(
 ) -> Media:
     """`columns` are those beside the texts, and `label` names the one that gave the items their labels."""
     truths = with_truths(items, columns)
-    unused = [(key, cells) for key, cells in columns.items() if key not in (label, *truths.columns)]
-    unfed = _account_for([(key.rstrip(), [str(cell or "") for cell in cells]) for key, cells in unused], items, origin)
+    unused = {key: cells for key, cells in columns.items() if key not in (label, *truths.columns)}
+    unfed = _unfed_notes(unused, items, origin)
     return Media(origin, "text", truths.items, notes=[*unfed, *notes], annotated_with=truths.kind)
 
 
@@ -128,8 +100,9 @@ def _record(entry: Any, where: str) -> Mapping[str, Any]:
     if isinstance(entry, Mapping):
         record = {str(key): value for key, value in entry.items()}
         words = next((record[key] for key in WORD_HEADERS if _is_column(record.get(key))), None)
-        has_only_words = words is not None and not text_columns(list(record)) and all(isinstance(w, str) for w in words)
-        return record | {"text": " ".join(words)} if words is not None and has_only_words else record
+        if words is not None and not text_columns(list(record)) and all(isinstance(word, str) for word in words):
+            record["text"] = " ".join(words)
+        return record
     values = list(entry) if isinstance(entry, list | tuple) else [entry]
     label = {"label": values.pop()} if len(values) > 1 and hasattr(values[-1], "__index__") else {}
     if len(values) not in (1, 2):
@@ -137,7 +110,7 @@ def _record(entry: Any, where: str) -> Mapping[str, Any]:
     return dict(zip(("text", "text_pair"), values, strict=False)) | label
 
 
-def _text(parts: Sequence[str]) -> Text:
+def as_text(parts: Sequence[str]) -> Text:
     return parts[0] if len(parts) == 1 else (parts[0], parts[1])
 
 
@@ -148,91 +121,25 @@ def text_columns(header: Sequence[Any]) -> list[Any]:
     return next(([by_name[name] for name in names] for names in choices if all(map(by_name.get, names))), [])
 
 
-def _account_for(others: Sequence[tuple[str, Sequence[str]]], items: Sequence[Item], origin: str) -> list[str]:
+def _unfed_notes(columns: Mapping[str, Sequence[Any]], items: Sequence[Item], origin: str) -> list[str]:
     """Returns a note on the columns that the model is not fed, and refuses one that may be the second of a pair."""
-    others = [(key, cells) for key, cells in others if any(cells)]
-    for key, cells in others if all(isinstance(item.load(), str) for item in items) else ():
-        has_sentences = 2 * sum(bool(_SENTENCE.search(cell)) for cell in cells) >= sum(map(bool, cells))
-        if column_name(key) in _TEXT_NAMES or (has_sentences and not _NO_INPUT.search(column_name(key))):
+    are_single_texts = all(isinstance(item.load(), str) for item in items)
+    names = []
+    for key, cells in columns.items():
+        name, filled = key.rstrip(), [str(cell) for cell in cells if cell]
+        if not any(filled):
+            continue
+        if are_single_texts and _may_be_an_input(name, filled):
             raise InputError(
-                f"{origin} has a second column of texts, {key!r}. If the model takes both, name them 'text' and "
+                f"{origin} has a second column of texts, {name!r}. If the model takes both, name them 'text' and "
                 "'text_pair'. If it does not, remove that column or name it 'notes'."
             )
-    names = some([repr(key) for key, _ in others], 6)
-    return [f"The model was not fed {counted(len(others), 'other column')} of {origin}: {names}."] if others else []
+        names.append(repr(name))
+    note = f"The model was not fed {counted(len(names), 'other column')} of {origin}: {some(names, 6)}."
+    return [note] if names else []
 
 
-def _from_table(table: Path, name: str, class_names: Sequence[str]) -> Media:
-    titles, header, body = _table(table)
-    require_single(table, body)
-    columns = [header.index(cell) for cell in text_columns(header)]
-    label_column = column_named(header, LABEL_HEADERS)
-    totals = [body.pop()] if _ends_with_total(body, column_named(header, (*LABEL_HEADERS, *RELEVANCE_HEADERS))) else []
-    items, used, blank = [], [], []
-    for row in (row for row in body if len(header) == 1 or row.cells != header):
-        where = f"{table}, line {row.line}"
-        if any(row.cells[len(header) :]):
-            raise InputError(f"{where} has more cells than the header. Put quotes around its text.")
-        cells = row.cells + [""] * (len(header) - len(row.cells))
-        if not any(cells[column] for column in columns):
-            blank.append(f"line {row.line}")
-            continue
-        if max(columns) >= len(row.cells):
-            raise InputError(f"{where} has no {header[max(columns)]!r}.")
-        label = None if label_column is None else unquoted(cells[label_column])
-        if label is not None and is_no_label(label, class_names):
-            raise InputError(f"{where} has no label.")
-        text = _text([as_written(cells[column], header[column]) for column in columns])
-        items.append(text_item(f"{name}:{row.line}", text, label))
-        used.append(cells)
-    keys = [key + " " * header[:place].count(key) for place, key in enumerate(header)]  # Two may have one name.
-    others = {key: [cells[place] for cells in used] for place, key in enumerate(keys) if place not in columns}
-    remarks = {
-        "Left out {} above the header of": [f"line {row.line}" for row in titles],
-        "Left out {} of totals in": [f"line {row.line}" for row in totals],
-        "Left out {} with no text in": blank,
-        "Read {} with line breaks inside quotes in": [f"line {row.line}" for row in body if row.last_line > row.line],
-    }
-    notes = [f"{what.format(counted(len(at), 'row'))} {table}: {some(at)}." for what, at in remarks.items() if at]
-    return _media(str(table), items, others, None if label_column is None else header[label_column], notes)
-
-
-def _ends_with_total(body: Sequence[Row], label_column: int | None) -> bool:
-    """A text may read "Total" too, so the row's label must be the sum of the others."""
-    if label_column is None or len(body) < 2 or column_name(body[-1].cells[0]) != "total":
-        return False
-    with suppress(ValueError):
-        *labels, total = (float(cell_at(row.cells, label_column).replace(",", ".")) for row in body)
-        return math.isclose(sum(labels), total)
-    return False
-
-
-def _table(table: Path) -> tuple[list[Row], list[str], list[Row]]:
-    """Returns the rows above the header, the header, and the rows below it."""
-    lines = read_lines(table)
-    readings = {delimiter: split_rows(lines, delimiter) for delimiter in DELIMITERS if delimiter != " "}
-    found = []
-    for rows in readings.values():
-        # The first will do, since a later text may itself read like a header: "Content, not form".
-        start = next((i for i, row in enumerate(rows) if len(row.cells) > 1 and text_columns(row.cells)), None)
-        if start is not None:
-            found.append((rows[:start], rows[start], rows[start + 1 :]))
-    rows = readings["\t" if table.suffix.casefold() == ".tsv" else ","]
-    is_title = any(
-        column_named(header.cells, LABEL_HEADERS) is not None or len(text_columns(header.cells)) > 1
-        for _, header, _ in found
-    )
-    start = next((i for i, row in enumerate(rows) if len(row.cells) == 1 and text_columns(row.cells)), None)
-    if start is not None and not is_title:
-        # With one column, a delimiter outside quotes is part of the text.
-        body = [
-            row
-            if len(row.cells) == 1
-            else row._replace(cells=[trimmed("\n".join(lines[row.line - 1 : row.last_line]))])
-            for row in rows[start + 1 :]
-        ]
-        found.append((rows[:start], rows[start], body))
-    if not found:
-        raise InputError(f"{table} needs a header with {_WHICH_COLUMNS}, and optionally one named 'label'.")
-    titles, header, body = min(found, key=lambda each: (each[1].line, -len(each[1].cells)))
-    return titles, header.cells, body
+def _may_be_an_input(header: str, cells: Sequence[str]) -> bool:
+    """Returns whether a column is named as a text is, or holds sentences under a name that does not explain them."""
+    has_sentences = 2 * sum(bool(_SENTENCE.search(cell)) for cell in cells) >= len(cells)
+    return column_name(header) in _TEXT_NAMES or (has_sentences and not _NO_INPUT.search(column_name(header)))

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import repeat
 from typing import Any, NamedTuple
 
 from onnx_amp.errors import InputError
@@ -54,16 +53,16 @@ def with_truths(items: Sequence[Item], columns: Mapping[str, Sequence[Any]]) -> 
         return "" if (place := column_named(filled, names)) is None else filled[place]
 
     texts = [item.load() for item in items]
-    are_pairs, words = not all(isinstance(text, str) for text in texts), named(WORD_HEADERS)
+    are_pairs = not all(isinstance(text, str) for text in texts)
+    words_key = named(WORD_HEADERS)
+    words = columns[words_key] if words_key else [None] * len(items)
     truths: Iterator[Any]
     if are_pairs and (key := named(_ANSWER_HEADERS)):
         kind, truths = "answers", map(_answers, columns[key])
     elif are_pairs and (key := named(RELEVANCE_HEADERS)):
         kind, truths = "grades", map(relevance, columns[key])
-    elif (
-        not are_pairs and (key := named(_TAG_HEADERS)) and _are_tags(key, columns[key], columns[words] if words else ())
-    ):
-        kind, truths = "tags", map(_tags, map(str, texts), columns[words] if words else repeat(None), columns[key])
+    elif not are_pairs and (key := named(_TAG_HEADERS)) and _are_tags(key, columns[key], words):
+        kind, truths = "tags", map(_tags, map(str, texts), words, columns[key])
     elif not are_pairs and (key := named(["entities"])) and _HAS_OFFSETS.search(str(columns[key])):
         kind, truths = "entities", map(_entities, map(str, texts), columns[key])
     else:
@@ -77,7 +76,7 @@ def with_truths(items: Sequence[Item], columns: Mapping[str, Sequence[Any]]) -> 
         except ValueError as error:
             raise InputError(f"{item.name}: cannot read {key!r}. {error}") from error
         found.append(replace(item, truth=truth, label=None if key == named(LABEL_HEADERS) else item.label))
-    return Truths(_with_all_answers(found) if kind == "answers" else found, kind, [key, *filter(None, [words])])
+    return Truths(_with_all_answers(found) if kind == "answers" else found, kind, [key, *filter(None, [words_key])])
 
 
 def squad_rows(entry: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -85,8 +84,10 @@ def squad_rows(entry: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
     with suppress(KeyError, TypeError):
         for paragraph in [paragraph for article in entry["data"] for paragraph in article["paragraphs"]]:
             for question in paragraph.get("qas", ()):
-                yield {key: question.get(key) for key in ("question", "answers")} | {
-                    "context": paragraph.get("context")
+                yield {
+                    "question": question.get("question"),
+                    "answers": question.get("answers"),
+                    "context": paragraph.get("context"),
                 }
 
 
@@ -149,7 +150,8 @@ def _tags(text: str, words: Any, cell: Any) -> Tags:
     for word, tag in zip(words, tags, strict=True):
         if (start := text.find(word, end)) < 0:
             raise ValueError(f"The word {word!r} is not in the text.")
-        stretches.append(Tagged(start, end := start + len(word), tag))
+        end = start + len(word)
+        stretches.append(Tagged(start, end, tag))
     return Tags(tuple(stretches), are_words=True)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.preprocess import Placement
-from onnx_amp.samples.annotations import find_annotations
+from onnx_amp.samples.media_files import find_annotations
 
 SIZE, HALVED = (200, 100), Placement(0.5, 0.5, 0, 25)
 PLACED = [[25, 35, 75, 65]]

@@ -11,7 +11,7 @@ from scipy.io import wavfile
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.preprocess import Placement
 from onnx_amp.samples import open_samples
-from onnx_amp.samples.annotations import find_annotations
+from onnx_amp.samples.media_files import find_annotations
 from tests.samples.inputs import SUMMARY, Summariser, feeds_of, spec
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
