@@ -41,9 +41,8 @@ def judge_baseline(judge: Judge) -> Baseline:
     try:
         summaries = []
         for name, source in sources.items():
-            if faults := new_faults(
-                find_faults(open_model(converted[name]).proto), find_faults(open_model(source).proto)
-            ):
+            after, before = (find_faults(open_model(model).proto) for model in (converted[name], source))
+            if faults := new_faults(after, before):
                 raise InputError(min(faults))
             prepared = prepare(converted[name])
             summaries.append(summarize(prepared.model, count_macs(prepared, reference.ranges[name].shapes)))

@@ -4,7 +4,6 @@ import math
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from functools import cache, partial
 from itertools import chain, islice, takewhile
 from typing import Any, Self
@@ -66,6 +65,10 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             spec.name for spec in output_specs(self._last) if spec.shape and not isinstance(spec.shape[-1], int)
         }
         self._own_drift = 0.0
+        """How far the FP32 model's outputs differ between two runs on one sample."""
+        self._tail: Tail | None = None
+        self._hidden: set[str] = set()
+        """The outputs that were added for the tail, which a candidate does not have."""
 
     def record(self) -> Self:
         super().record()
@@ -113,25 +116,18 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         for sample in self.samples.subset(indices):
             self.driver.run(session, sample.feeds)
 
-    def _own_observers(self, graph: str) -> Sequence[Observer]:
+    def _instrument(self, graph: str, model: ir.Model) -> Sequence[Observer]:
+        """Records random draws, and makes the last graph return the inputs of its tail too, if it has one."""
+        if graph == self.driver.last and (selection := find_selection(model)):
+            self._tail = self._while_judging = Tail(model, selection)
+            self._hidden = set(self._tail.witnesses.values())
         return [DrawObserver(lambda draws: self._draws.append(self._spool.keep_results(draws)))]
-
-    def _widened(self, graph: str) -> ir.Model:
-        """The last graph also returns the inputs of its tail, if it has one."""
-        model = super()._widened(graph)
-        if graph == self.driver.last:
-            selection = find_selection(model)
-            self._tail = Tail(model, selection) if selection else None
-            self._hidden = set(self._tail.witnesses.values()) if self._tail else set()
-            self._while_judging = self._tail or nullcontext()
-        return model
 
     def _run_samples(self, session: ObservedSession) -> None:
         batches = batch_if_independent(self.samples, self._trial(session), for_engine=self._settings.is_for_an_engine)
         distinct = Distinct(batches, self._inputs)
-        for sample in progress.track(
-            distinct, "Calibrating" if self._settings.calibrates else "Running the FP32 model"
-        ):
+        activity = "Calibrating" if self._settings.calibrates else "Running the FP32 model"
+        for sample in progress.track(distinct, activity):
             results = self.driver.run(session, sample.feeds)
             self._outputs.append(self._keep(results))
             visible = self._visible(results)
@@ -174,7 +170,8 @@ class SampleOutputs(ReferenceOutputs[Driver]):
 
     def _comparison(self, budget: Budget, *, brief: bool, is_varied: bool) -> Comparison:
         tasks: list[Task] = [Picks(self._tail)] if self._tail else []
-        tasks += filter(None, [self._reading.start(budget, brief=brief)] if self._reading else [])
+        if self._reading and (task := self._reading.start(budget, brief=brief)):
+            tasks.append(task)
         return Comparison(
             budget,
             tasks,
@@ -211,7 +208,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
 
     def _look_for_variety_inside(self) -> None:
         """Inputs and outputs that all lie near a large offset look alike. The last layer's operands have none."""
-        model, variety = super()._widened(self.driver.first), self._evidence.variety
+        model, variety = self._widened(self.driver.first), self._evidence.variety
         products = [node for node in all_nodes(model.graph) if op_of(node) in MAC_OPS]
         if any(node.graph is not model.graph for node in products):
             variety.is_varied = True  # A subgraph cannot be looked into, and only evidence may relax a check.

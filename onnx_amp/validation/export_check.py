@@ -1,7 +1,7 @@
 """Holds an exported graph to the framework's own outputs, on the example and on the user's samples."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onnx_amp import progress
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError
+from onnx_amp.execution.session import Session
 from onnx_amp.exporters.captured import (
     Captured,
     CapturedWhole,
@@ -57,8 +58,7 @@ def check_export(traced: Captured) -> list[Check]:
     dynamic = any(value.shape is None or value.shape.is_dynamic() for value in traced.model.graph.inputs)
     if len(checks) < 1 + dynamic:
         name = "export at a second shape" if checks else "export"
-        detail = "the framework accepted none of the shapes tried"
-        checks.append(Check.not_run(name, detail))
+        checks.append(Check.not_run(name, "the framework accepted none of the shapes tried"))
     return checks
 
 
@@ -68,12 +68,11 @@ def _check_probe(runner: Runner, probe: Probe, traced: Captured) -> Check:
     advice = _ON_THE_EXAMPLE if probe is traced.probes[0] else _AT_ANOTHER_SHAPE
     with Matcher(traced.model, runner, lambda: (Sample("", each.feeds) for each in traced.probes)) as matcher:
         _require_match(matcher, runner, traced.original, sample, probe.expected, "at", advice)
-    return _passed(f"export at {sample.name}", matcher.worst, traced.exporter, runner, matcher.excused)
+    return _passed(f"export at {sample.name}", matcher.worst, traced.exporter, runner.name, matcher.excused)
 
 
 def check_samples(model: ir.Model, original: Original, samples: Samples, state: Sequence[str] = ()) -> Check:
     """Runs both models on every sample, a batch at a time. With `state`, the samples are the steps of a stream."""
-
     inputs = input_specs(model)
     if any(value.dtype in LOW_DTYPES for value in all_values(model.graph)):
         model = emulate(model)  # the framework rounds where the model's own code casts, and ONNX Runtime may not
@@ -84,15 +83,15 @@ def check_samples(model: ir.Model, original: Original, samples: Samples, state: 
             feeds = next(steps) if steps else sample.feeds
             yield replace(sample, feeds={spec.name: feeds[spec.name] for spec in inputs})
 
-    items, draws = 0, any(op_of(node) in RANDOM_OPS for node in all_nodes(model.graph))
+    is_random = any(op_of(node) in RANDOM_OPS for node in all_nodes(model.graph))
+    items = 0
     with (
         CpuRunner(model) as runner,
         Matcher(model, runner, batches) as matcher,
         progress.task("Checking the export on the samples", len(samples)) as advance,
     ):
-        samples = batch_if_independent(
-            samples, None if draws else runner.infer
-        )  # in the batches that the verdict will use
+        # From here on, `batches` gives the same batches that the verdict will use.
+        samples = batch_if_independent(samples, None if is_random else runner.infer)
         for sample in batches():
             with _unless_made_up(samples, sample, original.name):
                 with working_folder_kept():
@@ -100,7 +99,7 @@ def check_samples(model: ir.Model, original: Original, samples: Samples, state: 
                 _require_match(matcher, runner, original, sample, expected, "on", _ON_A_SAMPLE)
                 items += count_items(sample, inputs)
             advance(1)
-    return _on_samples(items, matcher.worst, original.name, runner, matcher.excused)
+    return _on_samples(items, matcher.worst, original.name, runner.name, matcher.excused)
 
 
 def _require_match(
@@ -154,37 +153,35 @@ def check_generations(whole: CapturedWhole) -> list[Check]:
     """Returns one passed check for each generation, in which the graphs run on their own cache."""
     graphs, checks = whole.models, []
     exporter = next(iter(whole.graphs.values())).exporter
-    with progress.task("Checking the export"), _opened(graphs) as runners:
+    with progress.task("Checking the export"), _session(graphs) as session:
         for generation in whole.generations:
-            worst = _generation_distance(graphs, runners, generation, exporter, f"at {generation.sizes}")
+            worst = _generation_distance(graphs, session, generation, exporter, f"at {generation.sizes}")
             name = f"export over {counted(len(generation.turns), 'call')} at {generation.sizes}"
-            checks.append(_passed(name, worst, exporter, next(iter(runners.values()))))
+            checks.append(_passed(name, worst, exporter, session.name))
     return checks
 
 
 def check_prompts(graphs: Mapping[str, ir.Model], original: OriginalGenerator, prompts: Samples) -> Check:
     """Checks a generation from each of the user's prompts, a batch at a time."""
     inputs, items, worst = input_specs(next(iter(graphs.values()))), 0, 0.0
-    with _opened(graphs) as runners:
+    with _session(graphs) as session:
         for sample in progress.track(prompts, "Checking the export on the samples"):
             with _unless_made_up(prompts, sample, original.name):
                 distance = _generation_distance(
-                    graphs, runners, original.generation(sample.feeds), original.name, f"on {sample.name}"
+                    graphs, session, original.generation(sample.feeds), original.name, f"on {sample.name}"
                 )
                 worst = max(worst, distance)
                 items += count_items(sample, inputs)
-        return _on_samples(items, worst, original.name, next(iter(runners.values())))
+        return _on_samples(items, worst, original.name, session.name)
 
 
-@contextmanager
-def _opened(graphs: Mapping[str, ir.Model]) -> Iterator[dict[str, Runner]]:
-    with ExitStack() as stack:
-        yield {name: stack.enter_context(CpuRunner(model, label=name)) for name, model in graphs.items()}
+def _session(graphs: Mapping[str, ir.Model]) -> Session:
+    return Session({name: CpuRunner(model, label=name) for name, model in graphs.items()})
 
 
 def _generation_distance(
     graphs: Mapping[str, ir.Model],
-    runners: Mapping[str, Runner],
+    session: Session,
     generation: ExpectedGeneration,
     framework: str,
     where: str,
@@ -194,9 +191,7 @@ def _generation_distance(
     for index, turn in enumerate(generation.turns, 1):
         at, known = f"in call {index}, {where}", state | turn.feeds
         try:
-            outputs = runners[turn.graph].infer(
-                {spec.name: known[spec.name] for spec in input_specs(graphs[turn.graph])}
-            )
+            outputs = session.run(turn.graph, {spec.name: known[spec.name] for spec in input_specs(graphs[turn.graph])})
         except InputError as error:
             raise InputError(f"The exported {turn.graph} fails {at}. {_OF_A_GENERATOR} {error}") from error
         state |= {input_fed_by(name): array for name, array in outputs.items()}
@@ -218,14 +213,14 @@ def _shapes(feeds: Feeds) -> str:
 
 
 def _on_samples(
-    items: int, worst: float, framework: str, runner: Runner, excused: Mapping[str, str] | None = None
+    items: int, worst: float, framework: str, runtime: str, excused: Mapping[str, str] | None = None
 ) -> Check:
     if not items:
         return Check.not_run(f"{ON_SAMPLES}the samples", f"{framework} takes none of the synthetic inputs")
-    return _passed(f"{ON_SAMPLES}{counted(items, 'sample')}", worst, framework, runner, excused)
+    return _passed(f"{ON_SAMPLES}{counted(items, 'sample')}", worst, framework, runtime, excused)
 
 
-def _passed(name: str, worst: float, framework: str, runner: Runner, excused: Mapping[str, str] | None = None) -> Check:
-    detail = f"relative L2 {number(worst)} from {framework}, limit {number(TOLERANCE)}, on {runner.name}"
+def _passed(name: str, worst: float, framework: str, runtime: str, excused: Mapping[str, str] | None = None) -> Check:
+    detail = f"relative L2 {number(worst)} from {framework}, limit {number(TOLERANCE)}, on {runtime}"
     detail += "".join(f"; '{output}' differs further, within its {why}" for output, why in (excused or {}).items())
     return Check(name=name, status=Status.PASSED, detail=detail, value=worst, limit=TOLERANCE)

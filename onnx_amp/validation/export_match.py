@@ -19,12 +19,12 @@ from onnx_amp.graph.constants import constant_of
 from onnx_amp.graph.ops import RANDOM_OPS, op_of
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.types import forget_inferred_types
-from onnx_amp.graph.walk import all_nodes, graph_of, name_of, nodes_inside, present_inputs
+from onnx_amp.graph.walk import all_nodes, name_of, nodes_inside, present_inputs
 from onnx_amp.metrics import Budget, Comparison
 from onnx_amp.metrics.distance import compared, squares
 from onnx_amp.metrics.pair import as_tensor
 from onnx_amp.metrics.picks import Picks
-from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.editor import Editor, Writer
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays, Runner
 from onnx_amp.samples import Sample, Samples
@@ -234,25 +234,17 @@ def _moved(output: NDArray[Any], before: NDArray[Any], sample: Sample) -> NDArra
 
 def _reverse_tie_order(model: ir.Model) -> None:
     """Makes each TopK read its scores backwards, and count its indices from the end."""
-    editor, whole = Editor(model), ir.DataType.INT64
+    editor, int64 = Editor(model), ir.DataType.INT64
     for node in (node for node in editor.nodes if op_of(node) == "TopK"):
         scores, indices = present_inputs(node)[0], node.outputs[1]
-        minus_one, start, axis = (
-            editor.initializer(ir.Tensor(np.array([each], np.int64)), "setting", graph_of(indices))
-            for each in (-1, -(2**62), node.attributes.get_int("axis", -1))
-        )
-        backwards = editor.node(
-            "Slice", [scores, minus_one, start, axis, minus_one], "backwards", scores.dtype or whole
-        )
-        shape = editor.node("Shape", [scores], "shape", whole)
-        length = editor.node("Gather", [shape.outputs[0], axis], "length", whole)
-        last = editor.node("Add", [length.outputs[0], minus_one], "last", whole)
-        restored = editor.node("Sub", [last.outputs[0], indices], "restored", whole)
-        readers = [use for use in indices.uses() if use.node is not restored]
-        graph_of(indices).insert_before(node, [backwards, shape, length, last])
-        graph_of(indices).insert_after(node, restored)
-        node.replace_input_with(0, backwards.outputs[0])
-        editor.interpose(indices, restored.outputs[0], readers, "backwards")
+        before, after = Writer(editor, node), Writer(editor, node, is_after=True)
+        minus_one, start, axis = np.array([[-1], [-(2**62)], [node.attributes.get_int("axis", -1)]], np.int64)
+        backwards = before("Slice", scores, minus_one, start, axis, minus_one, dtype=scores.dtype or int64)
+        node.replace_input_with(0, backwards)
+        length = before("Gather", before("Shape", scores, dtype=int64), axis, dtype=int64)
+        last = before("Add", length, minus_one, dtype=int64)
+        readers = indices.uses()
+        editor.interpose(indices, after("Sub", last, indices, dtype=int64), readers, "backwards")
 
 
 def _draws(node: ir.Node) -> bool:

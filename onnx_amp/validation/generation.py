@@ -69,7 +69,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         routes, prompts = driver.routes, without_repeats(samples, driver.inputs)
         # A folder with two kinds of decoder has each prompt run by both.
         self._routes = [route for _ in prompts.loaders for route in routes]
-        named = [partial(_by, load, route if routes[1:] else None) for load in prompts.loaders for route in routes]
+        named = [partial(_by, load, route if len(routes) > 1 else None) for load in prompts.loaders for route in routes]
         super().__init__(driver, graphs, replace(prompts, loaders=named), settings)
         self._most = settings.max_new_tokens
         self._feeds_to_the_end = cache(partial(self.feeds_to_build_for, driver, prompts, self._most))
@@ -130,7 +130,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         ]
 
     def _stress_comparison(self, budget: Budget) -> Comparison:
-        return Comparison(budget, [self._task(True)], brief=True, unsquashed=[LOGITS])
+        return Comparison(budget, [self._task(brief=True)], brief=True, unsquashed=[LOGITS])
 
     def _at_largest_shapes(self, largest: Mapping[str, Largest]) -> Iterator[Iterator[Sample]]:
         """Yields the encoder's largest input, and a text that is as long as the decoder's engines take.
@@ -167,7 +167,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
         brief, known = shortcuts.brief, shortcuts.known
-        task, curve = self._task(brief), Curve(self._most)
+        task, curve = self._task(brief=brief), Curve(self._most)
         is_varied = self._evidence.variety.is_varied
         comparison = Comparison(budget, [task], brief=brief, is_varied=is_varied, unsquashed=[LOGITS])
         for index in progress.track(indices, f"Validating ({session.name})"):
@@ -215,14 +215,13 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
     def _run_free(self, session: Session, sample: Sample, text: _Text, task: Generation, kept: dict[str, Any]) -> None:
         names = item_names(sample, len(text.tokens))
         reference = candidate = [text.tokens[row, :length].tolist() for row, length in enumerate(text.lengths)]
-        if any(map(task.has_flipped, names)):
-            candidate = kept["free"] = kept.get("free") or self.driver.texts(
-                session, text.route, sample.feeds, self._most
-            )
+        if any(map(task.has_flipped, names)):  # With no flip, the candidate would write the same text.
+            kept["free"] = kept.get("free") or self.driver.texts(session, text.route, sample.feeds, self._most)
+            candidate = kept["free"]
         for row, name in enumerate(names):
             task.add_texts(sample, row, name, reference[row], candidate[row])
 
-    def _task(self, brief: bool) -> Generation:
+    def _task(self, *, brief: bool) -> Generation:
         how = f"greedy decoding of up to {counted(self._most, 'token')}, judged with FP32's tokens at each step"
         hints = TaskHints(About(), [LOGITS], None, told="as the folder's graphs show")
         return Generation(hints, self._spell, how, is_speech=self._is_speech, brief=brief)

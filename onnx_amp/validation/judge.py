@@ -4,6 +4,7 @@ A GPU's figure is the truth. The emulator gives two: `drift` is with FP32 accumu
 and the other is with FP16 accumulators in every product that does not ask for better.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -65,24 +66,36 @@ class Judge:
             known=known,
         )
         validation.warnings += doubts
-        if not products or not (validation.passed or brief):
-            return validation
-        # Only the stress inputs that are held to the budget itself are worth this slower run.
-        is_held = self.budget.stress_slack == 1
-        held = [each.name for each in self.reference.stress if is_held or isinstance(each, LargestInput)]
-        stress = [name for name in held if stress is None or name in stress]
-        with_low_sums = partial(self.reference.judge, stress=stress, known=(known or CandidateOutputs()).with_low_sums)
-        found = None
-        if not brief and (few := self._a_few(validation, indices)):
-            spare = {name: each.copy() for name, each in copies.items()}
-            found = with_low_sums(spare, _SUMMING_IN_FP16, self.budget, few, brief=True)
-        if found is None or found.excess_on_samples > _FAR_WITHIN:
-            found = with_low_sums(copies, _SUMMING_IN_FP16, self.budget, indices, brief=brief)
-        validation.low_sums = LowSums(products=products, drift=found.drift, items=found.items or found.samples)
-        validation.checks.append(_check(found, validation.low_sums))
-        validation.excess = max(validation.excess, found.excess)
-        validation.smooth_drift = max(validation.smooth_drift, found.smooth_drift)
+        if products and (validation.passed or brief):
+            found = self._with_low_sums(copies, validation, indices, stress, known or CandidateOutputs(), brief=brief)
+            validation.low_sums = LowSums(products=products, drift=found.drift, items=found.items or found.samples)
+            validation.checks.append(_check(found, validation.low_sums))
+            validation.excess = max(validation.excess, found.excess)
+            validation.smooth_drift = max(validation.smooth_drift, found.smooth_drift)
         return validation
+
+    def _with_low_sums(
+        self,
+        candidates: Mapping[str, Prepared],
+        with_fp32_sums: Validation,
+        indices: Sequence[int] | None,
+        stress: Sequence[str] | None,
+        known: CandidateOutputs,
+        *,
+        brief: bool,
+    ) -> Validation:
+        """Returns the verdict with FP16 accumulators. Emulating them is slow, so a few samples are tried first."""
+        # Only the stress inputs that are held to the budget itself are worth this slower run.
+        all_are_held = self.budget.stress_slack == 1
+        held = [each.name for each in self.reference.stress if all_are_held or isinstance(each, LargestInput)]
+        names = [name for name in held if stress is None or name in stress]
+        judge = partial(self.reference.judge, stress=names, known=known.with_low_sums)
+        if not brief and (few := self._a_few(with_fp32_sums, indices)):
+            copies = {name: each.copy() for name, each in candidates.items()}
+            found = judge(copies, _SUMMING_IN_FP16, self.budget, few, brief=True)
+            if found.excess_on_samples <= _FAR_WITHIN:
+                return found
+        return judge(candidates, _SUMMING_IN_FP16, self.budget, indices, brief=brief)
 
     def _a_few(self, best: Validation, indices: Sequence[int] | None) -> list[int]:
         """Returns the sample that drifts most, and then those with the longest sums and the largest values.
@@ -92,15 +105,20 @@ class Judge:
         indices = range(len(self.reference.samples)) if indices is None else indices
         if self.budget.limits or self.budget.stress_slack == 1 or not self.reference.has_separate_samples:
             return []
-        count = max(-(-_FEWEST_ITEMS * len(indices) // (best.items or len(indices) or 1)), 1)
+        count = max(math.ceil(_FEWEST_ITEMS * len(indices) / (best.items or len(indices) or 1)), 1)
         if count >= len(indices) or best.excess_on_samples > _FAR_WITHIN:
             return []
         worst = indices[drifting_samples(best, self.reference.samples.subset(indices))[0]]
         sizes = {index: self.reference.sizes[index] for index in indices}
-        longest, loudest = (max(sizes, key=lambda index: sizes[index][::step]) for step in (1, -1))
-        stand_out = [each for each, part in ((longest, 0), (loudest, 1)) if sizes[each][part] > 2 * sizes[worst][part]]
-        few = list(dict.fromkeys([worst, *stand_out, *sorted(sizes, key=sizes.__getitem__, reverse=True)]))
-        return sorted(few[: max(count, len({worst, *stand_out}))])
+        longest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
+        loudest = max(sizes, key=lambda index: (sizes[index].peak, sizes[index].elements))
+        needed = [worst]
+        if sizes[longest_first[0]].elements > 2 * sizes[worst].elements:
+            needed.append(longest_first[0])
+        if sizes[loudest].peak > 2 * sizes[worst].peak:
+            needed.append(loudest)
+        ranked = list(dict.fromkeys([*needed, *longest_first]))
+        return sorted(ranked[: max(count, len(set(needed)))])
 
 
 def _unmeasured(candidates: Iterable[Prepared]) -> list[str]:

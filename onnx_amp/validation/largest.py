@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -48,7 +48,7 @@ class BuiltShapes:
         if not profiles:
             # With no shapes asked for, samples that no engine could take are for `build` to refuse.
             is_asked = any((request.min, request.opt, request.max, *request.profiles))
-            with suppress(*([] if is_asked else [InputError])):
+            with nullcontext() if is_asked else suppress(InputError):
                 profiles = resolve_profiles(ports, request, seen).profiles
         return Largest(ports, profiles, seen, is_engine=graph in self.profiles)
 

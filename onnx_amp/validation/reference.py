@@ -119,11 +119,12 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
     def record(self) -> Self:
         """Runs the FP32 model on every sample, and on the stress inputs that it derives from them."""
         graphs = {name: self._widened(name) for name in self.graphs}
+        own = {name: self._instrument(name, graph) for name, graph in graphs.items()}
         ranges = {name: RangeObserver(None if self._settings.calibrates else ()) for name in graphs}
         shapes = {name: ShapeObserver(_counted_names(graph)) for name, graph in graphs.items()}
         feeds = {name: FeedObserver() for name in graphs}
         observers: dict[str, list[Observer]] = {
-            name: [ranges[name], shapes[name], feeds[name], *self._own_observers(name)] for name in graphs
+            name: [ranges[name], shapes[name], feeds[name], *own[name]] for name in graphs
         }
         with ObservedSession(graphs, observers, self.driver.model.label) as session:
             self._run_samples(session)
@@ -218,7 +219,8 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
     @abstractmethod
     def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None: ...
 
-    def _own_observers(self, graph: str) -> Sequence[Observer]:
+    def _instrument(self, graph: str, model: ir.Model) -> Sequence[Observer]:
+        """Lets a subclass add outputs to the copy of a graph that is recorded. Returns any observers of its own."""
         return ()
 
     def _cut(self, graph: str, candidate: Candidate) -> Candidate:
@@ -233,7 +235,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         return replace(prepared, model=self._cuts[graph].of_a_copy(prepared.model))
 
     def _observed_by(self, observers: Mapping[str, Sequence[Observer]]) -> ObservedSession:
-        graphs = {name: ReferenceOutputs._widened(self, name) for name in self.graphs}
+        graphs = {name: self._widened(name) for name in self.graphs}
         return ObservedSession(graphs, observers, self.driver.model.label)
 
     def _run_again(self, session: Session, indices: Sequence[int]) -> None:

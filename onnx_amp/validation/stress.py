@@ -51,10 +51,12 @@ def legal_inputs(
                 if key in legal or take(sample):  # An input that is derived twice runs once.
                     legal[key] = sample if isinstance(sample, LargestInput) else legal.get(key, sample)
                     break
-            refused += [sample.name] * isinstance(sample, LargestInput)
+            if isinstance(sample, LargestInput):
+                refused.append(sample.name)
         else:
-            reasons = (f"the FP32 model fails, or is not finite, on an input made for {name}" for name in refused[:1])
-            uncovered += [Check.not_run("largest shapes", reason) for reason in reasons]
+            if refused:
+                reason = f"the FP32 model fails, or is not finite, on an input made for {refused[0]}"
+                uncovered.append(Check.not_run("largest shapes", reason))
     return list(legal.values()), uncovered
 
 

@@ -17,10 +17,10 @@ from onnx_amp.analysis.selection import PICKING_OPS, Selection
 from onnx_amp.errors import InputError
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.types import forget_inferred_types
-from onnx_amp.graph.walk import graph_of, name_of
+from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics.distance import find_mask_values
 from onnx_amp.metrics.parts import quietest_part
-from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.editor import Editor, Writer
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
 
@@ -30,7 +30,9 @@ _AT_FULL_REACH = 8  # trials, which find most ties at once. The others find thos
 _SATURATED = 0.02  # of a probability: however alike they are, 16 bits round them this much of the budget
 _QUIET = 4.0  # times a part's mean size: the most that its rounding is a share of
 _POOL = 65537  # random numbers, used over and over. A prime, so that no axis keeps step with it.
-_LOOKED_AT = 4099
+_LOOKED_AT = 4099  # elements, from which a median is taken
+_FIXED_PICKING_AXES = {"NonMaxSuppression": 0, "NonZero": 1}
+_ROTATION = (1, 3), (0, 1), (3, 2**62)  # the slices of the picks, in their new order
 
 
 class Tail:
@@ -125,27 +127,15 @@ def _noise(shape: tuple[int, ...], random: np.random.Generator, at_full_reach: b
 
 
 def _rotate_picks(model: ir.Model) -> None:
+    """Makes each picking operator give its first pick after its second and third."""
     editor = Editor(model)
-    for node in editor.nodes:
-        if (op := op_of(node)) in PICKING_OPS:
-            axis = {"NonMaxSuppression": 0, "NonZero": 1}.get(op, node.attributes.get_int("axis", -(op == "TopK")))
-            for picks in filter(name_of, node.outputs):
-                readers = picks.uses()
-                parts = [_slice(editor, picks, axis, *span) for span in ((1, 3), (0, 1), (3, 2**62))]
-                # Each slice goes straight after the picker, so the first one made is now the last.
-                joined = editor.node("Concat", parts, f"{picks.name}_rotated", _dtype(picks), axis=axis)
-                graph_of(picks).insert_after(_producer(parts[0]), joined)
-                editor.interpose(picks, joined.outputs[0], readers, "picked")
-
-
-def _producer(value: ir.Value) -> ir.Node:
-    node = value.producer()
-    assert node is not None
-    return node
-
-
-def _slice(editor: Editor, value: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
-    if editor.model.opset_imports[""] < 10:
-        return editor.derive("Slice", [value], "part", _dtype(value), starts=[start], ends=[stop], axes=[axis])
-    settings = [editor.initializer(ir.Tensor(np.array([n])), "span", graph_of(value)) for n in (start, stop, axis)]
-    return editor.derive("Slice", [value, *settings], "part", _dtype(value))
+    for node in (node for node in editor.nodes if op_of(node) in PICKING_OPS):
+        write, op = Writer(editor, node, is_after=True), op_of(node)
+        axis = _FIXED_PICKING_AXES.get(op, node.attributes.get_int("axis", -1 if op == "TopK" else 0))
+        for picks in filter(name_of, node.outputs):
+            readers, dtype = picks.uses(), _dtype(picks)
+            if model.opset_imports[""] < 10:
+                parts = [write("Slice", picks, dtype=dtype, starts=[a], ends=[b], axes=[axis]) for a, b in _ROTATION]
+            else:
+                parts = [write("Slice", picks, *np.array([[a], [b], [axis]]), dtype=dtype) for a, b in _ROTATION]
+            editor.interpose(picks, write("Concat", *parts, dtype=dtype, axis=axis), readers, "picked")
