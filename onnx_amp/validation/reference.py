@@ -164,15 +164,12 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
             validation = Validation(runtime=session.name, data=self.samples.subset(indices).description, samples=0)
             if indices:
                 validation = self.compare(session, budget, indices, Shortcuts(brief, gives_up, known))
-
-            def replay(sample: Sample) -> list[Run]:
-                place = [each.name for each in self.stress].index(sample.name)
-                return self._replay_stress(session, sample, self._stress_outputs[place])
-
             stress_judge = StressJudge(
                 budget, self._stress_comparison, session.overflow, self._usual_sizes, self._is_repeatable
             )
-            stress_judge.judge(validation, hard if validation.passed or not gives_up else [], replay)
+            stress_judge.judge(
+                validation, hard if validation.passed or not gives_up else [], partial(self._replay, session)
+            )
         if known and validation.excess_on_samples == math.inf:  # Only a run shows an overflow inside the graph.
             known.by_sample.clear()
         validation.checks += [*self._uncovered, *(check for cut in self._cuts.values() for check in cut.unjudged)]
@@ -187,8 +184,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         observers = {name: [FirstAndLastFeeds()] for name in self.graphs}
         with self._observed_by(observers) as session:
             if isinstance(which, str):
-                place = [each.name for each in self.stress].index(which)
-                self._replay_stress(session, self.stress[place], self._stress_outputs[place])
+                self._replay(session, which)
             else:
                 self._run_again(session, self.on_every_route(which))
         return {name: observer.feeds for name, [observer] in observers.items()}
@@ -268,6 +264,11 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
                 session.show_runs()
                 self._stress_outputs.append(outputs)
         return outputs is not None
+
+    def _replay(self, session: Session, name: str) -> list[Run]:
+        """Runs the stress input of this name, and returns the results beside the FP32 model's."""
+        place = [each.name for each in self.stress].index(name)
+        return self._replay_stress(session, self.stress[place], self._stress_outputs[place])
 
     def _record_stress(self, session: Session, sample: Sample) -> Any:
         """Returns what `_replay_stress` needs of the FP32 model's outputs, or None if it has no answer."""

@@ -4,9 +4,10 @@ A new NaN, a new infinity or an overflow fails it. So does drift past their allo
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +58,15 @@ def legal_inputs(
             if refused:
                 reason = f"the FP32 model fails, or is not finite, on an input made for {refused[0]}"
                 uncovered.append(Check.not_run("largest shapes", reason))
-    return list(legal.values()), uncovered
+    return list(_with_unique_names(legal.values())), uncovered
+
+
+def _with_unique_names(samples: Iterable[Sample]) -> Iterator[Sample]:
+    """Numbers the repeats of a name. Stress inputs are looked up by name, and two profiles may spell alike."""
+    counts = Counter[str]()
+    for sample in samples:
+        counts[sample.name] += 1
+        yield sample if counts[sample.name] == 1 else replace(sample, name=f"{sample.name} ({counts[sample.name]})")
 
 
 def is_undefined(output: object) -> bool:
@@ -93,7 +102,7 @@ class StressJudge:
     is_repeatable: bool = True
     """A model that draws random numbers has no one right answer here, so its drift does not count."""
 
-    def judge(self, validation: Validation, inputs: Sequence[Sample], run: Callable[[Sample], Iterable[Run]]) -> None:
+    def judge(self, validation: Validation, inputs: Sequence[Sample], run: Callable[[str], list[Run]]) -> None:
         """Adds the stress inputs to a verdict on the samples, together with any overflow on those."""
         if (overflow := self.overflow()) and validation.drift < math.inf:
             detail = f"{overflow} ({validation.runtime})"
@@ -103,7 +112,7 @@ class StressJudge:
         refused = []
         for sample in progress.track(inputs, "Trying stress inputs") if inputs else ():
             try:
-                runs = list(run(sample))
+                runs = run(sample.name)
             except ShapeError:
                 refused.append(sample.name)
             except InputError as error:

@@ -100,6 +100,19 @@ def test_the_verdict_covers_the_largest_shapes(shapes):
     assert drift(run(result.model, longest)["y"], run(model, longest)["y"]) < 1e-2
 
 
+def test_two_profiles_whose_shapes_spell_alike_are_each_held_to_their_own_outputs():
+    text = """g (float[batch,A,16] a, float[batch,B,16] b, float[batch,C,16] c) => (float[batch,N,16] y) {
+        x = Concat<axis=1>(a, b, c) y = MatMul(x, w) }"""
+    model, data = with_names(parse(text, w=weight(16, 16))), {name: normal(8, 4, 16) for name in "abc"}
+    profiles = ["A=1:4:8,B=1:4:8,C=1:4:16", "A=1:4:8,B=1:4:16,C=1:4:16"]
+    report = onnx_amp.convert(model, data=data, profiles=profiles).report
+    assert report.passed
+    assert [result.name for result in report.validation.stress[-2:]] == [
+        "the largest shapes, 1x8x16, 1x16x16",
+        "the largest shapes, 1x8x16, 1x16x16 (2)",
+    ]
+
+
 def test_the_batch_grows_too_if_its_rows_meet():
     data = [{"x": abs(normal(4, 2, 16, seed=seed))} for seed in range(8)]
     report = onnx_amp.convert(pooling(axis=0), data=data, max_shapes="x:4096x2x16").report
