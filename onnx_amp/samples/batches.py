@@ -9,23 +9,23 @@ import numpy as np
 
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import Dim, TensorSpec, is_batched
-from onnx_amp.samples.feeds import LABEL_KEYS, Bundle, Matched, as_labels, match, typed
-from onnx_amp.samples.sample import Loader, Sample, Samples, Untested
-from onnx_amp.samples.stored import Value
+from onnx_amp.samples.feeds import LABEL_KEYS, Bundle, MatchedArrays, as_labels, cast_to_input, match_inputs
+from onnx_amp.samples.sample import Loader, Sample, Samples, TentativeBatches
+from onnx_amp.samples.stored import FeedValue
 from onnx_amp.text import counted, some
 
 _MOST_BATCHES = 64  # along an axis of frames or points, whose rows are many and small
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _Split:
     """How one array is spread over samples along its first axis."""
 
     length: int
     rows: int | None
     """Rows a sample; None for a stack, whose first axis is not the model's."""
-    fixed: bool = False
-    is_choice: bool = False
+    is_fixed: bool = False
+    is_optional: bool = False
     """The model would take the array whole too."""
 
     @property
@@ -52,24 +52,24 @@ def array_samples(
     untested, is_labelled = None, False
     notes: dict[str, None] = {}
     for bundle in bundles:
-        matched = match(bundle, inputs)
+        matched = match_inputs(bundle, inputs)
         is_labelled |= matched.labels is not None or any(key.casefold() in LABEL_KEYS for key in matched.ignored)
-        cuts = _cuts(bundle, matched, inputs, batch_size)
-        lead = next(iter(cuts.values()), _Cut(1, 1))
-        batches = [partial(_load, bundle.name, matched, cuts, index) for index in range(lead.count)]
+        splits = _choose_splits(bundle, matched, inputs, batch_size)
+        lead = next(iter(splits.values()), _Split(1, 1))
+        batches = [partial(_load, bundle.name, matched, splits, index) for index in range(lead.count)]
         loaders += batches
-        uncut += [partial(_load, bundle.name, matched, {}, 0)] if lead.is_choice else batches
-        if lead.is_choice and lead.count > 1 and untested is None:
+        uncut += [partial(_load, bundle.name, matched, {}, 0)] if lead.is_optional else batches
+        if lead.is_optional and lead.count > 1 and untested is None:
             rows = sorted({0, (lead.length + 1) // 2, lead.length - 1})
-            together, alone = (partial(_load_rows, bundle.name, matched, cuts, each) for each in (rows, rows[1:2]))
-            untested = Untested(together, alone, uncut, all(map(is_batched, cuts)))
-        notes |= dict.fromkeys(_remarks(matched, cuts))
+            together, alone = (partial(_load_rows, bundle.name, matched, splits, each) for each in (rows, rows[1:2]))
+            untested = TentativeBatches(together, alone, uncut, all(map(is_batched, splits)))
+        notes |= dict.fromkeys(_notes_on(matched, splits))
         if limit is not None and len(loaders) >= limit:
             break
     return Samples(loaders[:limit], origin, notes=list(notes), untested=untested, is_labelled=is_labelled)
 
 
-def fits(shape: Sequence[int], wanted: Sequence[Dim] | None) -> bool:
+def shape_fits(shape: Sequence[int], wanted: Sequence[Dim] | None) -> bool:
     if wanted is None:
         return True
     return len(shape) == len(wanted) and all(
@@ -77,91 +77,91 @@ def fits(shape: Sequence[int], wanted: Sequence[Dim] | None) -> bool:
     )
 
 
-def _cuts(
-    bundle: Bundle, matched: Matched, inputs: Sequence[TensorSpec], batch_size: int | None
-) -> dict[TensorSpec, _Cut]:
+def _choose_splits(
+    bundle: Bundle, matched: MatchedArrays, inputs: Sequence[TensorSpec], batch_size: int | None
+) -> dict[TensorSpec, _Split]:
     """Returns the arrays that are cut. Each of the others goes whole into every sample."""
-    cuts: dict[TensorSpec, _Cut] = {}
+    splits: dict[TensorSpec, _Split] = {}
     whole: dict[TensorSpec, tuple[int, ...]] = {}
     for spec, value in matched.values.items():
         if isinstance(value, list) or not spec.is_tensor:
             continue
-        if fits(value.shape, spec.shape):
+        if shape_fits(value.shape, spec.shape):
             whole[spec] = value.shape
-        elif cut := _forced_cut(value.shape, spec):
-            cuts[spec] = cut
-        elif not fits((1, *value.shape), spec.shape):
+        elif split := _forced_split(value.shape, spec):
+            splits[spec] = split
+        elif not shape_fits((1, *value.shape), spec.shape):
             raise bundle.mismatch(f"'{spec.name}' has the wrong shape.{_layout_hint(value.shape, spec)}", inputs)
 
-    free = {spec: shape[0] for spec, shape in whole.items() if spec.shape and not isinstance(spec.shape[0], int)}
-    if not cuts:
-        if not (batch_size and _may_be_cut(free, whole, inputs)):
+    dynamic = {spec: shape[0] for spec, shape in whole.items() if spec.shape and not isinstance(spec.shape[0], int)}
+    if not splits:
+        if not (batch_size and _may_be_split(dynamic, whole, inputs)):
             return {}
-        length = next(iter(free.values()))
-        rows = batch_size if all(map(is_batched, free)) else max(batch_size, length // _MOST_BATCHES)
-        return dict.fromkeys(free, _Cut(length, rows, is_choice=True))
-    lead = max(cuts.values(), key=lambda cut: cut.count)
+        length = next(iter(dynamic.values()))
+        rows = batch_size if all(map(is_batched, dynamic)) else max(batch_size, length // _MOST_BATCHES)
+        return dict.fromkeys(dynamic, _Split(length, rows, is_optional=True))
+    lead = max(splits.values(), key=lambda split: split.count)
     # A scalar that was saved as [1] is not a stack of one.
-    cuts = {spec: cut for spec, cut in cuts.items() if cut.count == lead.count or cut.length != 1}
-    if any(cut.count != lead.count for cut in cuts.values()):
-        counts = some([f"'{spec.name}' {cut.count}" for spec, cut in cuts.items()])
+    splits = {spec: split for spec, split in splits.items() if split.count == lead.count or split.length != 1}
+    if any(split.count != lead.count for split in splits.values()):
+        counts = some([f"'{spec.name}' {split.count}" for spec, split in splits.items()])
         raise bundle.mismatch(f"the arrays hold different numbers of samples: {counts}.", inputs)
-    if lead.rows or all(not spec.shape or spec.shape[0] == 1 for spec in cuts):
+    if lead.rows or all(not spec.shape or spec.shape[0] == 1 for spec in splits):
         # A dynamic batch keeps step with a fixed one.
-        follower = _Cut(lead.length, lead.rows or 1, lead.fixed)
-        cuts |= {spec: follower for spec, length in free.items() if length == lead.length}
-    return cuts
+        follower = _Split(lead.length, lead.rows or 1, lead.is_fixed)
+        splits |= {spec: follower for spec, length in dynamic.items() if length == lead.length}
+    return splits
 
 
-def _forced_cut(shape: tuple[int, ...], spec: TensorSpec) -> _Cut | None:
+def _forced_split(shape: tuple[int, ...], spec: TensorSpec) -> _Split | None:
     if not shape or spec.shape is None:
         return None
-    if fits(shape[1:], spec.shape):
-        return _Cut(shape[0], None)
+    if shape_fits(shape[1:], spec.shape):
+        return _Split(shape[0], None)
     batch = spec.shape[0] if spec.shape else None
-    if not (isinstance(batch, int) and 0 < batch < shape[0] and fits(shape[1:], spec.shape[1:])):
+    if not (isinstance(batch, int) and 0 < batch < shape[0] and shape_fits(shape[1:], spec.shape[1:])):
         return None
     # A longer vector is a wrong shape, unless the model takes a single number.
-    return _Cut(shape[0], batch, fixed=True) if len(shape) > 1 or batch == 1 else None
+    return _Split(shape[0], batch, is_fixed=True) if len(shape) > 1 or batch == 1 else None
 
 
-def _may_be_cut(
-    free: dict[TensorSpec, int], whole: dict[TensorSpec, tuple[int, ...]], inputs: Sequence[TensorSpec]
+def _may_be_split(
+    dynamic: dict[TensorSpec, int], whole: dict[TensorSpec, tuple[int, ...]], inputs: Sequence[TensorSpec]
 ) -> bool:
     """Returns whether the shapes allow separate items along the dynamic first axis. Only the model can confirm it."""
-    if len(set(free.values())) != 1 or 0 in free.values() or not all(spec.is_tensor for spec in inputs):
+    if len(set(dynamic.values())) != 1 or 0 in dynamic.values() or not all(spec.is_tensor for spec in inputs):
         return False
-    axes = {(spec.shape or ())[0] for spec in free} - {None}
+    axes = {(spec.shape or ())[0] for spec in dynamic} - {None}
     inner = {dim for spec in inputs for dim in (spec.shape or ())[1:] if isinstance(dim, str)}
     if axes & inner or any("batch" in dim.casefold() for dim in inner):
         return False
     if axes and all("batch" in str(axis).casefold() for axis in axes):
         return True
-    return any(len(whole[spec]) > 1 for spec in free)  # a lone vector is a signal
+    return any(len(whole[spec]) > 1 for spec in dynamic)  # a lone vector is a signal
 
 
 def _layout_hint(shape: tuple[int, ...], spec: TensorSpec) -> str:
     wanted = (spec.shape or ())[-3:]
-    if len(shape) >= 3 and fits((shape[-1], shape[-3], shape[-2]), wanted) and not fits(shape[-3:], wanted):
+    if len(shape) >= 3 and shape_fits((shape[-1], shape[-3], shape[-2]), wanted) and not shape_fits(shape[-3:], wanted):
         return " Its channels come last, and the model wants them before height and width."
     return ""
 
 
-def _remarks(matched: Matched, cuts: dict[TensorSpec, _Cut]) -> Iterable[str]:
+def _notes_on(matched: MatchedArrays, splits: dict[TensorSpec, _Split]) -> Iterable[str]:
     if matched.ignored:
         yield f"Ignored, as the model has no such input: {some(matched.ignored)}."
     for spec, value in matched.values.items():
         wants_floats = spec.dtype is not None and spec.dtype.kind == "f"
         if wants_floats and not isinstance(value, list) and value.dtype == "uint8":
             yield f"'{spec.name}' was given as uint8, and is fed as floats from 0 to 255 with no scaling."
-    for cut in cuts.values():
-        if cut.fixed and cut.rows and cut.length % cut.rows:
-            yield f"The model takes {counted(cut.rows, 'row')} at once: the last batch repeats some."
+    for split in splits.values():
+        if split.is_fixed and split.rows and split.length % split.rows:
+            yield f"The model takes {counted(split.rows, 'row')} at once: the last batch repeats some."
 
 
-def _load(origin: str, matched: Matched, cuts: dict[TensorSpec, _Cut], index: int) -> Sample:
-    feeds = {spec.name: _feed(value, spec, cuts.get(spec), index, origin) for spec, value in matched.values.items()}
-    lead = max(cuts.values(), key=lambda cut: cut.rows or 0, default=None)
+def _load(origin: str, matched: MatchedArrays, splits: dict[TensorSpec, _Split], index: int) -> Sample:
+    feeds = {spec.name: _feed(value, spec, splits.get(spec), index, origin) for spec, value in matched.values.items()}
+    lead = max(splits.values(), key=lambda split: split.rows or 0, default=None)
     labels = _labels(matched.labels, lead, index, origin)
     if lead is None:
         return Sample(origin, feeds, labels)
@@ -170,32 +170,32 @@ def _load(origin: str, matched: Matched, cuts: dict[TensorSpec, _Cut], index: in
     rows = range(lead.length)[lead.slice_for(index)]
     items = tuple(f"{origin}[{row}]" for row in rows)
     part = items[0] if len(rows) == 1 else f"{origin}[{rows.start}:{rows.stop}]"
-    padding = lead.rows - len(rows) if lead.fixed else 0
+    padding = lead.rows - len(rows) if lead.is_fixed else 0
     return Sample(origin if lead.count == 1 else part, feeds, labels, items, padding)
 
 
-def _load_rows(origin: str, matched: Matched, cuts: dict[TensorSpec, _Cut], rows: list[int]) -> Sample:
-    values = {spec: value[rows] if spec in cuts else value for spec, value in matched.values.items()}  # type: ignore[call-overload]
-    return _load(origin, Matched(values, None, []), {}, 0)
+def _load_rows(origin: str, matched: MatchedArrays, splits: dict[TensorSpec, _Split], rows: list[int]) -> Sample:
+    values = {spec: value[rows] if spec in splits else value for spec, value in matched.values.items()}  # type: ignore[call-overload]
+    return _load(origin, MatchedArrays(values, None, []), {}, 0)
 
 
-def _feed(value: Value, spec: TensorSpec, cut: _Cut | None, index: int, origin: str) -> Any:
+def _feed(value: FeedValue, spec: TensorSpec, split: _Split | None, index: int, origin: str) -> Any:
     if isinstance(value, list):
-        return [typed(element[...], spec, origin) for element in value]
+        return [cast_to_input(element[...], spec, origin) for element in value]
     if not spec.is_tensor:
-        array = typed(value[...], spec, origin)
+        array = cast_to_input(value[...], spec, origin)
         # An optional is fed its tensor. A sequence was stacked into one array, with an axis more.
         return array if spec.shape is not None and array.ndim == len(spec.shape) else list(array)
-    array = value[...] if cut is None else value[cut.slice_for(index)]
-    if cut and cut.fixed and cut.rows:
+    array = value[...] if split is None else value[split.slice_for(index)]
+    if split and split.is_fixed and split.rows:
         # Copies of its own rows fill a short batch, since they keep every range as it is.
-        array = np.resize(array, (cut.rows, *array.shape[1:]))
+        array = np.resize(array, (split.rows, *array.shape[1:]))
     if spec.shape is not None and array.ndim != len(spec.shape):
         array = array[None] if array.ndim < len(spec.shape) else array[0, ...]
-    return typed(array, spec, origin)
+    return cast_to_input(array, spec, origin)
 
 
-def _labels(labels: Value | None, lead: _Cut | None, index: int, origin: str) -> Any:
+def _labels(labels: FeedValue | None, lead: _Split | None, index: int, origin: str) -> Any:
     if labels is None or isinstance(labels, list):
         return None
     if lead is None or (not labels.shape and lead.length == 1):

@@ -12,7 +12,7 @@ from onnx_amp.errors import UnavailableError, import_extra
 from onnx_amp.exporters.preprocess import AUDIO_RATE
 from onnx_amp.files import sha256
 from onnx_amp.samples.images import DeepPicture, Picture, read_image
-from onnx_amp.samples.media import Item, Media, text_item
+from onnx_amp.samples.media import Media, MediaItem, text_item
 from onnx_amp.samples.sounds import Sound
 from onnx_amp.samples.speech import babble
 
@@ -21,7 +21,7 @@ _PHOTOS = (
     *("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg"),
     *("camera.png", "hubble_deep_field.jpg", "coins.png", "ihc.png"),
 )
-_DIGITS_A_CLASS = 16
+_DIGITS_PER_CLASS = 16
 _UTTERANCES = 4
 
 
@@ -35,7 +35,7 @@ def photos(limit: int | None) -> Media:
     for index in range(limit or 4 * len(files)):
         turn, file = index // len(files), files[index % len(files)]
         name = f"{file.name}, crop {turn}" if turn else file.name
-        items.append(Item(name, partial(_crop, file, index if turn else None), partial(sha256, file)))
+        items.append(MediaItem(name, partial(_crop, file, index if turn else None), partial(sha256, file)))
     return Media("built-in photos", "image", items)
 
 
@@ -49,9 +49,9 @@ def digits(limit: int | None) -> Media:
     """Returns the UCI handwritten digits (Alpaydin and Kaynak), 8 by 8 pixels, as scikit-learn ships them."""
     dataset = import_extra("sklearn.datasets", "export").load_digits()
     items = [
-        Item(f"digit {index}", partial(_enlarged, pixels), pixels.tobytes().hex, str(label))
+        MediaItem(f"digit {index}", partial(_enlarged_digit, pixels), pixels.tobytes().hex, str(label))
         for label in range(10)
-        for index in np.flatnonzero(dataset.target == label)[: None if limit else _DIGITS_A_CLASS]
+        for index in np.flatnonzero(dataset.target == label)[: None if limit else _DIGITS_PER_CLASS]
         for pixels in [dataset.images[index].astype(np.uint8)]
     ]
     return Media("built-in digits", "image", items, labels_are_names=True)
@@ -59,7 +59,7 @@ def digits(limit: int | None) -> Media:
 
 def speech(limit: int | None) -> Media:
     items = [
-        Item(f"utterance {seed + 1}", partial(_utterance, seed), partial(_speech_identity, seed))
+        MediaItem(f"utterance {seed + 1}", partial(_utterance, seed), partial(_speech_identity, seed))
         for seed in range(limit or _UTTERANCES)
     ]
     return Media("built-in synthetic speech", "audio", items, weak=True)
@@ -84,7 +84,7 @@ def _crop(file: Path, seed: int | None) -> Picture | DeepPicture:
     return Picture(image.crop((left, top, left + side, top + side)))
 
 
-def _enlarged(pixels: NDArray[np.uint8]) -> Picture:
+def _enlarged_digit(pixels: NDArray[np.uint8]) -> Picture:
     """Enlarges a digit, with a margin so that a preprocessor's centre crop takes none of the strokes."""
     pillow = import_extra("PIL.Image", "export")
     grey = (np.pad(pixels, 1) * (255 / 16)).astype(np.uint8)

@@ -16,9 +16,9 @@ from onnx import numpy_helper
 from onnx_amp.errors import InputError
 from onnx_amp.files import name_under
 from onnx_amp.graph.interface import TensorSpec
-from onnx_amp.samples.feeds import LABEL_KEYS, Bundle, as_array, required, unnamed
+from onnx_amp.samples.feeds import LABEL_KEYS, Bundle, as_array, positional_key, required_inputs
 from onnx_amp.samples.json_files import json_entries, json_lines
-from onnx_amp.samples.stored import Spool, Value, open_npy, open_npz, reading
+from onnx_amp.samples.stored import FeedValue, Spool, open_npy, open_npz, reading
 
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 _RESULT_KEYS = ("output", "outputs")
@@ -32,15 +32,15 @@ def from_npz(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) ->
 
 def from_npy(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) -> Iterator[Bundle]:
     """Files whose names differ only by an input's name, as 7_ids.npy and 7_mask.npy do, go together."""
-    needed = required(inputs)
+    needed = required_inputs(inputs)
     keys = sorted([*(spec.name for spec in inputs), *LABEL_KEYS], key=len, reverse=True)
-    patterns = {key: _as_word(key) for key in keys}
-    if any(patterns[spec.name].search(_plain(path.stem)) for spec in inputs for path in paths):
+    patterns = {key: _word_pattern(key) for key in keys}
+    if any(patterns[spec.name].search(_as_in_file_name(path.stem)) for spec in inputs for path in paths):
         # Beside input_0.npy, output_0.npy is no sample, although its shape may fit.
-        patterns |= {key: _as_word(key) for key in _RESULT_KEYS}
+        patterns |= {key: _word_pattern(key) for key in _RESULT_KEYS}
     groups: dict[tuple[Path, str], dict[str, Path]] = defaultdict(dict)
     for path in paths:
-        stem = _plain(path.stem)
+        stem = _as_in_file_name(path.stem)
         key = next((key for key, pattern in patterns.items() if pattern.search(stem)), None)
         if key and len(paths) > 1:
             group = path.parent, patterns[key].sub("", stem, count=1)
@@ -84,7 +84,7 @@ def _from_json_entry(name: str, entry: Any, path: Path, inputs: Sequence[TensorS
             f"{path} does not hold inputs. It needs a list of objects with an array for each name, "
             "as `polygraphy run --save-inputs` writes."
         )
-    values = {key: _decoded(value, f"'{key}' in {path}") for key, value in entry.items()}
+    values = {key: _decode_polygraphy(value, f"'{key}' in {path}") for key, value in entry.items()}
     return _bundle(name, values, inputs, spool)
 
 
@@ -94,7 +94,7 @@ def is_test_input(path: Path) -> bool:
 
 def from_test_data(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) -> Iterator[Bundle]:
     """Reads ONNX's test_data_set_N/input_N.pb. A tensor goes by a name that the model knows, else by position."""
-    spool, needed, known = Spool(), required(inputs), {spec.name for spec in inputs}
+    spool, needed, known = Spool(), required_inputs(inputs), {spec.name for spec in inputs}
     folders: dict[Path, list[Path]] = defaultdict(list)
     for path in paths:
         folders[path.parent].append(path)
@@ -120,12 +120,12 @@ def from_object(name: str, entry: Any, inputs: Sequence[TensorSpec], spool: Spoo
     arrays = entry if isinstance(entry, list | tuple) else [entry]
     if not all(hasattr(array, "shape") or isinstance(array, int | float) for array in arrays):
         raise InputError(f"{name} is a {type(entry).__name__}. A sample is a dict of arrays by input name.")
-    return _bundle(name, {unnamed(i): array for i, array in enumerate(arrays)}, inputs, spool)
+    return _bundle(name, {positional_key(i): array for i, array in enumerate(arrays)}, inputs, spool)
 
 
 def _bundle(name: str, entry: Mapping[Any, Any], inputs: Sequence[TensorSpec], spool: Spool | None) -> Bundle:
     specs = {spec.name: spec for spec in inputs}
-    values: dict[str, Value] = {}
+    values: dict[str, FeedValue] = {}
     for key, value in entry.items():
         origin = f"{name}: '{key}'"
         if key in specs and not specs[key].is_tensor and isinstance(value, list | tuple):
@@ -139,7 +139,7 @@ def _bundle(name: str, entry: Mapping[Any, Any], inputs: Sequence[TensorSpec], s
     return Bundle(name, {key: spool.keep(value) for key, value in values.items()} if spool else values)
 
 
-def _decoded(value: Any, origin: str) -> Any:
+def _decode_polygraphy(value: Any, origin: str) -> Any:
     """Polygraphy's own reader is not used, because it hands PyTorch tensors to an unpickler."""
     if not isinstance(value, dict):
         return value
@@ -162,10 +162,10 @@ def _read_proto(path: Path, *, is_tensor: bool) -> tuple[str, Any]:
         raise InputError(f"Cannot read {path} as an ONNX tensor: {error}") from error
 
 
-def _as_word(key: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![^\W_]){re.escape(_plain(key))}(?![^\W\d_])")
+def _word_pattern(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![^\W_]){re.escape(_as_in_file_name(key))}(?![^\W\d_])")
 
 
-def _plain(name: str) -> str:
+def _as_in_file_name(name: str) -> str:
     """Returns a name as it might appear in a file's, where / and : cannot."""
     return re.sub(r"\W", "_", name.casefold())

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.graph.interface import TensorSpec
-from onnx_amp.samples.stored import StoredArray, Value
+from onnx_amp.samples.stored import FeedValue, StoredArray
 from onnx_amp.text import some
 
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
-_LISTED = 12
+_MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -22,28 +22,28 @@ class Bundle:
     """Arrays that were stored together: one sample, one batch or a stack of samples."""
 
     name: str
-    values: Mapping[str, Value]
+    values: Mapping[str, FeedValue]
 
     def mismatch(self, problem: str, inputs: Sequence[TensorSpec]) -> InputError:
         wanted = [str(spec) for spec in inputs if not spec.has_default or spec.name in self.values]
         given = [f"{name}: {_describe(value)}" for name, value in self.values.items()]
         error = InputError(
             f"{self.name}: {problem}\n"
-            f"  The model wants  {some(wanted, _LISTED) or 'no inputs'}\n"
-            f"  The data has     {some(given, _LISTED) or 'no arrays'}"
+            f"  The model wants  {some(wanted, _MOST_LISTED) or 'no inputs'}\n"
+            f"  The data has     {some(given, _MOST_LISTED) or 'no arrays'}"
         )
         error.quoted = list(self.values.keys() - {spec.name for spec in inputs})
         return error
 
 
 @dataclass(frozen=True)
-class Matched:
-    values: dict[TensorSpec, Value]
-    labels: Value | None
+class MatchedArrays:
+    values: dict[TensorSpec, FeedValue]
+    labels: FeedValue | None
     ignored: list[str]
 
 
-def required(inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
+def required_inputs(inputs: Sequence[TensorSpec]) -> list[TensorSpec]:
     return [spec for spec in inputs if not (spec.has_default or spec.is_optional)]
 
 
@@ -60,30 +60,30 @@ def images_in(feeds: Mapping[str, Any]) -> NDArray[Any] | None:
     return None
 
 
-def unnamed(position: int) -> str:
+def positional_key(position: int) -> str:
     """Returns the key that `np.savez` gives to an array that is passed without a name."""
     return f"arr_{position}"
 
 
-def match(bundle: Bundle, inputs: Sequence[TensorSpec]) -> Matched:
-    left, needed = dict(bundle.values), required(inputs)
+def match_inputs(bundle: Bundle, inputs: Sequence[TensorSpec]) -> MatchedArrays:
+    left, needed = dict(bundle.values), required_inputs(inputs)
     values = {spec: left.pop(spec.name) for spec in inputs if spec.name in left}
     label_keys = [key for key in left if key.casefold() in LABEL_KEYS]
-    if not values and unnamed(0) in left:
-        values = {spec: left.pop(unnamed(i)) for i, spec in enumerate(needed) if unnamed(i) in left}
-        label_keys.append(unnamed(len(needed)))  # the (inputs, labels) pair of a data loader
+    if not values and positional_key(0) in left:
+        values = {spec: left.pop(positional_key(i)) for i, spec in enumerate(needed) if positional_key(i) in left}
+        label_keys.append(positional_key(len(needed)))  # the (inputs, labels) pair of a data loader
     if missing := [spec.name for spec in needed if spec not in values]:
         names = some([repr(name) for name in missing])
-        raise bundle.mismatch(f"no array for {names}.{_misspelt(missing, list(left))}", inputs)
+        raise bundle.mismatch(f"no array for {names}.{_misspelling_hint(missing, list(left))}", inputs)
     labels = next((left.pop(key) for key in label_keys if _are_labels(left.get(key))), None)
-    return Matched(values, labels, list(left))
+    return MatchedArrays(values, labels, list(left))
 
 
-def _misspelt(missing: list[str], spare: list[str]) -> str:
+def _misspelling_hint(missing: list[str], spare: list[str]) -> str:
     return next((f" It has {key!r}.{hint}" for key in spare if (hint := near_names(key, missing))), "")
 
 
-def _are_labels(value: Value | None) -> bool:
+def _are_labels(value: FeedValue | None) -> bool:
     if value is None or isinstance(value, list):
         return False
     is_per_token = len(value.shape) == 2 and value.dtype.kind in "iu"
@@ -121,7 +121,7 @@ def as_array(value: Any, origin: str) -> NDArray[Any]:
     return np.array(texts, dtype=str).reshape(array.shape)
 
 
-def typed(array: NDArray[Any], spec: TensorSpec, origin: str) -> NDArray[Any]:
+def cast_to_input(array: NDArray[Any], spec: TensorSpec, origin: str) -> NDArray[Any]:
     """Returns `array` in the input's type, provided that no more than precision is lost."""
     if array.dtype == np.dtype("V2") and array.dtype.type is np.void:  # how a .npy file stores BF16
         array = array.view(ml_dtypes.bfloat16)
@@ -143,7 +143,7 @@ def typed(array: NDArray[Any], spec: TensorSpec, origin: str) -> NDArray[Any]:
     return result
 
 
-def _describe(value: Value) -> str:
+def _describe(value: FeedValue) -> str:
     if isinstance(value, np.ndarray | StoredArray):
         return f"{value.dtype}{list(value.shape)}"
     return f"a sequence of {len(value)}"

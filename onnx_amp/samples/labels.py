@@ -16,7 +16,7 @@ from onnx_amp.text import some
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d{1,2})?")
 
 
-def resolve(
+def resolve_labels(
     labels: Sequence[str], class_names: Sequence[str], origin: str, *, names_only: bool = False
 ) -> tuple[NDArray[Any], list[str]]:
     """Returns class indices, or the labels themselves if they are not this model's classes, and notes on them.
@@ -40,7 +40,7 @@ def _infer_indices(
             return {}, []
         return {}, ["Accuracy was not measured: the model gives one score, and has no classes."]
     if 2 * sum(bool(_NUMBER.fullmatch(label)) for label in labels) >= len(labels):
-        return {label: _index(label, class_names, origin) for label in labels}, []
+        return {label: _parse_index(label, class_names, origin) for label in labels}, []
     if 2 * len(named) > len(labels):
         unknown = next(label for label in labels if label not in named)
         raise InputError(
@@ -56,11 +56,11 @@ def _infer_indices(
 
 def class_indices(labels: Sequence[str], class_names: Sequence[str]) -> dict[str, int]:
     """Returns the index for each label that names exactly one of the classes."""
-    known = _by_name(class_names)
+    known = _indices_by_name(class_names)
     return {label: known[_folded(label)] for label in labels if _folded(label) in known}
 
 
-def _index(label: str, class_names: Sequence[str], origin: str) -> int:
+def _parse_index(label: str, class_names: Sequence[str], origin: str) -> int:
     """A spreadsheet may write 4 as 4.0 or 4,00, and NumPy as 4.000000e+00."""
     number = Decimal(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None
     may_be_thousands = re.fullmatch(r"[1-9]\d*[.,]\d{3}", label)
@@ -71,7 +71,7 @@ def _index(label: str, class_names: Sequence[str], origin: str) -> int:
     return int(number)
 
 
-def _by_name(class_names: Sequence[str]) -> dict[str, int]:
+def _indices_by_name(class_names: Sequence[str]) -> dict[str, int]:
     """Returns the index for each name and synonym, as in "tench, Tinca tinca", unless two classes share it."""
     whole, synonyms = defaultdict[str, set[int]](set), defaultdict[str, set[int]](set)
     for index, name in enumerate(class_names):

@@ -19,7 +19,7 @@ from onnx_amp.text import counted, some
 _MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "segmentationclass")
 _IMAGE_FOLDERS = frozenset({"images", "image", "imgs", "img", "jpegimages"})
 _OPPOSITE_CLASS = re.compile(rf"(no|non|not|un|without)[ _-]?({'|'.join(_MASK_FOLDERS)})")  # as in "no_mask"
-_PROBED = 16  # files of a folder
+_MOST_PROBED = 16  # files of a folder
 _FEW_VALUES = 32
 _MOSTLY_FLAT = 0.8  # of the pixels equal their neighbour
 
@@ -85,7 +85,7 @@ def _pair_with_images(
 def _hold_labels(files: Sequence[Path]) -> bool:
     """Labels have few values or lie in flat regions, and a photo does neither. A blank file shows nothing."""
     has_regions = False
-    for file in files[:: len(files) // _PROBED + 1]:
+    for file in files[:: len(files) // _MOST_PROBED + 1]:
         values = _read_pixels(file)
         first = values[..., 0] if values.ndim == 3 else values
         is_flat = first.shape[1] > 1 and (first[:, 1:] == first[:, :-1]).mean() >= _MOSTLY_FLAT

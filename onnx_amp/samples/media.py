@@ -17,11 +17,11 @@ from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality, Preprocessor, Te
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.annotations import Annotation
-from onnx_amp.samples.batches import fits
-from onnx_amp.samples.feeds import Bundle, images_in, match, required, typed
+from onnx_amp.samples.batches import shape_fits
+from onnx_amp.samples.feeds import Bundle, cast_to_input, images_in, match_inputs, required_inputs
 from onnx_amp.samples.images import DeepPicture, Picture, white_level
 from onnx_amp.samples.keys import key_of
-from onnx_amp.samples.labels import resolve
+from onnx_amp.samples.labels import resolve_labels
 from onnx_amp.samples.sample import Sample, Samples
 from onnx_amp.samples.sounds import Sound
 from onnx_amp.text import counted, some
@@ -30,7 +30,7 @@ _NOUNS = {"image": "image", "text": "text", "audio": "sound"}
 
 
 @dataclass(frozen=True)
-class Item:
+class MediaItem:
     name: str
     load: Callable[[], Picture | DeepPicture | Sound | Text]
     identity: Callable[[], str]
@@ -48,15 +48,15 @@ class Item:
         return key_of(self.identity(), self.label, self.truth_identity)
 
 
-def text_item(name: str, text: Text, label: str | None = None) -> Item:
-    return Item(name, lambda: text, lambda: repr(text), label)
+def text_item(name: str, text: Text, label: str | None = None) -> MediaItem:
+    return MediaItem(name, lambda: text, lambda: repr(text), label)
 
 
 @dataclass(frozen=True)
 class Media:
     origin: str
     modality: Modality
-    items: Sequence[Item]
+    items: Sequence[MediaItem]
     weak: bool = False
     notes: Sequence[str] = ()
     labels_are_names: bool = False
@@ -65,15 +65,15 @@ class Media:
     annotation_files: Collection[Path] = ()
 
 
-class _Reader:
+class _ItemReader:
     """Loads items as the preprocessor takes them, and records each way in which the model gets less than the file."""
 
-    def __init__(self, items: Sequence[Item], preprocessor: Preprocessor) -> None:
+    def __init__(self, items: Sequence[MediaItem], preprocessor: Preprocessor) -> None:
         self._items, self._noun = items, _NOUNS[preprocessor.modality]
         self._hub = preprocessor if isinstance(preprocessor, HubPreprocessor) else None
         self._changes: dict[str, tuple[str, ...]] = {}
 
-    def read(self, item: Item) -> Any:
+    def read(self, item: MediaItem) -> Any:
         loaded = item.load()
         content: Any
         if isinstance(loaded, Sound):
@@ -104,7 +104,7 @@ class _Reader:
         return white_level(picture for item in self._items if isinstance(picture := item.load(), DeepPicture))
 
 
-class _Notes(Sequence[str]):
+class _LazyNotes(Sequence[str]):
     """Notes that are completed when they are first read, so that a cached run loads no tokenizer and no image."""
 
     def __init__(self, compute: Callable[[], list[str]]) -> None:
@@ -138,23 +138,25 @@ def media_samples(
     if preprocessor.modality != media.modality:
         raise InputError(f"{media.origin} holds {noun}s, and the model takes {_NOUNS[preprocessor.modality]}s.")
 
-    items = _classes_in_turn(media)
+    items = _interleave_classes(media)
     labels, notes = None, list[str]()
     unlabelled = [item.name for item in items if item.label is None]
     if 0 < len(unlabelled) < len(items):
         notes.append(f"Labels were not used, as there is none for {some(unlabelled)}.")
     elif items and not unlabelled:
         written = [str(item.label) for item in items]
-        labels, notes = resolve(written, preprocessor.class_names, media.origin, names_only=media.labels_are_names)
+        labels, notes = resolve_labels(
+            written, preprocessor.class_names, media.origin, names_only=media.labels_are_names
+        )
         labels = labels[:limit]
     items = items[:limit]
-    fixed = _fixed_batch(inputs)
-    rows = fixed or batch_size
+    fixed_batch = _fixed_batch_size(inputs)
+    rows = fixed_batch or batch_size
     spans = [slice(start, start + rows) for start in range(0, len(items), rows)]
     if isinstance(preprocessor, HubPreprocessor):
         preprocessor = preprocessor.for_inputs(inputs)
-    reader = _Reader(items, preprocessor)
-    load = partial(_load, inputs, preprocessor, reader, fixed)
+    reader = _ItemReader(items, preprocessor)
+    load = partial(_load_batch, inputs, preprocessor, reader, fixed_batch)
 
     def identity() -> str:
         content = [(item.name, item.identity(), item.label, item.truth_identity) for item in items]
@@ -166,7 +168,7 @@ def media_samples(
         [partial(load, items[span], None if labels is None else labels[span]) for span in spans],
         f"{media.origin} ({counted(len(items), f'labelled {noun}' if is_labelled else noun)})",
         media.weak,
-        _Notes(lambda: [*media.notes, *notes, *reader.notes()]),
+        _LazyNotes(lambda: [*media.notes, *notes, *reader.notes()]),
         identity,
         annotated_with=media.annotated_with,
         preprocessor=preprocessor,
@@ -175,7 +177,7 @@ def media_samples(
     )
 
 
-def _classes_in_turn(media: Media) -> list[Item]:
+def _interleave_classes(media: Media) -> list[MediaItem]:
     """Orders the items one of each class at a time, so that any part of the set covers the classes evenly.
 
     The passages of queries stay in their order, so that a part of the set has whole queries.
@@ -183,48 +185,50 @@ def _classes_in_turn(media: Media) -> list[Item]:
     texts = [item.load() for item in media.items if media.modality == "text"]
     if 0 < 2 * len({text[0] for text in texts if isinstance(text, tuple)}) <= len(texts):
         return list(media.items)
-    classes: dict[str | None, list[Item]] = defaultdict(list)
+    classes: dict[str | None, list[MediaItem]] = defaultdict(list)
     for item in media.items:
         classes[item.label].append(item)
     return [item for turn in itertools.zip_longest(*classes.values()) for item in turn if item]
 
 
-def _fixed_batch(inputs: Sequence[TensorSpec]) -> int | None:
-    first = next((spec.shape[0] for spec in required(inputs) if spec.shape), None)
+def _fixed_batch_size(inputs: Sequence[TensorSpec]) -> int | None:
+    first = next((spec.shape[0] for spec in required_inputs(inputs) if spec.shape), None)
     return first if isinstance(first, int) else None
 
 
-def _load(
+def _load_batch(
     inputs: Sequence[TensorSpec],
     preprocessor: Preprocessor,
-    reader: _Reader,
-    fixed: int | None,
-    items: Sequence[Item],
+    reader: _ItemReader,
+    fixed_batch: int | None,
+    items: Sequence[MediaItem],
     labels: NDArray[Any] | None,
 ) -> Sample:
     names = tuple(item.name for item in items)
     name = some(names, 1)
-    rows = fixed or len(items)
+    rows = fixed_batch or len(items)
     loaded = list(itertools.islice(itertools.cycle([reader.read(item) for item in items]), rows))
-    arrays = named_for(inputs, preprocessor(loaded))
+    arrays = by_input_name(inputs, preprocessor(loaded))
     bundle = Bundle(f"{name}, preprocessed", arrays)
     feeds = {}
-    for spec in match(bundle, inputs).values:
-        if not fits(arrays[spec.name].shape, spec.shape):
+    for spec in match_inputs(bundle, inputs).values:
+        if not shape_fits(arrays[spec.name].shape, spec.shape):
             raise bundle.mismatch(f"'{spec.name}' has the wrong shape.", inputs)
-        feeds[spec.name] = typed(arrays[spec.name], spec, bundle.name)
-    truths, keys = _truths(items, loaded, preprocessor, feeds), tuple(item.key for item in items)
+        feeds[spec.name] = cast_to_input(arrays[spec.name], spec, bundle.name)
+    truths, keys = _truths_of(items, loaded, preprocessor, feeds), tuple(item.key for item in items)
     located = map(preprocessor.locate, loaded[: len(items)]) if isinstance(preprocessor, HubPreprocessor) else []
     return Sample(name, feeds, labels, names, rows - len(items), truths, keys, tuple(filter(None, located)))
 
 
-def named_for(inputs: Sequence[TensorSpec], arrays: Arrays) -> Arrays:
+def by_input_name(inputs: Sequence[TensorSpec], arrays: Arrays) -> Arrays:
     """Returns a preprocessor's arrays by input name. A lone input may have any name."""
-    needed = required(inputs)
+    needed = required_inputs(inputs)
     return {needed[0].name: next(iter(arrays.values()))} if len(arrays) == len(needed) == 1 else arrays
 
 
-def _truths(items: Sequence[Item], loaded: list[Any], preprocessor: Preprocessor, feeds: Arrays) -> tuple[Any, ...]:
+def _truths_of(
+    items: Sequence[MediaItem], loaded: list[Any], preprocessor: Preprocessor, feeds: Arrays
+) -> tuple[Any, ...]:
     if any(item.truth is not None for item in items):
         return tuple(item.truth for item in items)
     annotations = [item.annotation for item in items if item.annotation]

@@ -10,13 +10,13 @@ from onnx_amp.samples.annotations import Annotations
 from onnx_amp.samples.coco import coco_files, find_coco_boxes
 from onnx_amp.samples.images import page_count, read_image
 from onnx_amp.samples.json_files import json_entries, json_lines
+from onnx_amp.samples.label_tables import TableLabels, read_labels
 from onnx_amp.samples.masks import find_masks
-from onnx_amp.samples.media import Item, Media, text_item
+from onnx_amp.samples.media import Media, MediaItem, text_item
 from onnx_amp.samples.rows import read_lines, trimmed
 from onnx_amp.samples.sounds import read_sound
-from onnx_amp.samples.tables import Labels, read_labels
 from onnx_amp.samples.text_tables import read_text_table
-from onnx_amp.samples.texts import from_records, rows_of
+from onnx_amp.samples.texts import from_records, text_rows
 from onnx_amp.samples.yolo import find_yolo_boxes, yolo_files
 from onnx_amp.text import counted, some
 
@@ -36,7 +36,9 @@ def read_media(
         return _from_text_files(root, files, class_names)
     if modality == "image" and not table and root.is_dir() and (annotations := find_annotations(root, files)):
         return _from_annotated_images(root, [file for file in files if file not in annotations.files], annotations)
-    labels, are_transcripts = read_labels(table, files, class_names) if table else Labels(_folder_labels(root, files))
+    labels, are_transcripts = (
+        read_labels(table, files, class_names) if table else TableLabels(_folder_labels(root, files))
+    )
     files, notes = _keep_labelled(files, labels or set(files), "file", "label")
     items = [item for file in files for item in _items_in(file, name_under(file, root), modality, labels.get(file))]
     kind = "transcripts" if are_transcripts else None
@@ -54,20 +56,20 @@ def annotation_files(root: Path, images: Sequence[Path]) -> list[Path]:
     return [*coco_files(root), *(file for image in images for file in yolo_files(image))]
 
 
-def _items_in(file: Path, name: str, modality: Modality, label: str | None) -> list[Item]:
+def _items_in(file: Path, name: str, modality: Modality, label: str | None) -> list[MediaItem]:
     """Each page of an image is a sample, unless the file has a label, which need not hold for every page."""
     identity = cache(partial(sha256, file))
     if modality == "audio":
-        return [Item(name, partial(read_sound, file), identity, label)]
+        return [MediaItem(name, partial(read_sound, file), identity, label)]
     if label is not None or (pages := page_count(file)) == 1:
-        return [Item(name, partial(read_image, file), identity, label)]
-    return [Item(f"{name}, page {page + 1}", partial(read_image, file, page), identity) for page in range(pages)]
+        return [MediaItem(name, partial(read_image, file), identity, label)]
+    return [MediaItem(f"{name}, page {page + 1}", partial(read_image, file, page), identity) for page in range(pages)]
 
 
 def _from_annotated_images(root: Path, images: Sequence[Path], annotations: Annotations) -> Media:
     images, notes = _keep_labelled(images, annotations.by_image, "image", annotations.kind)
     items = [
-        Item(
+        MediaItem(
             name_under(image, root),
             partial(read_image, image),
             partial(sha256, image),
@@ -97,7 +99,7 @@ def _keep_labelled(
 def _from_text_files(root: Path, files: Sequence[Path], class_names: Sequence[str]) -> Media:
     """Reads a text from each line, row or JSON object. In class folders, each .txt file is one text."""
     labels = _folder_labels(root, files)
-    items: list[Item] = []
+    items: list[MediaItem] = []
     notes: list[str] = []
     kind = None
     for file in files:
@@ -121,7 +123,7 @@ def _read_texts(path: Path, name: str, class_names: Sequence[str]) -> Media:
             numbered = json_lines(path, map(trimmed, read_lines(path)))
             return from_records(((f"{name}:{line}", entry) for line, entry in numbered), str(path))
         case ".json":
-            rows = (row for entry in json_entries(path) for row in rows_of(entry))
+            rows = (row for entry in json_entries(path) for row in text_rows(entry))
             return from_records(((f"{name}[{index}]", row) for index, row in enumerate(rows)), str(path))
     lines = enumerate(map(trimmed, read_lines(path)), start=1)
     return Media(str(path), "text", [text_item(f"{name}:{line}", text) for line, text in lines if text])

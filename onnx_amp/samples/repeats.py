@@ -15,7 +15,7 @@ from onnx_amp.samples.sample import Loader, Sample, Samples, feed_digest
 from onnx_amp.text import counted
 
 
-class Distinct:
+class DistinctSamples:
     """Iterating over it reads the samples once. `samples` then gives the same again, without the search."""
 
     def __init__(self, given: Samples, inputs: Sequence[TensorSpec]) -> None:
@@ -55,7 +55,7 @@ class Distinct:
 
 
 def without_repeats(samples: Samples, inputs: Sequence[TensorSpec]) -> Samples:
-    distinct = Distinct(samples, inputs)
+    distinct = DistinctSamples(samples, inputs)
     deque(distinct, maxlen=0)
     return distinct.samples
 

@@ -55,7 +55,7 @@ def split_rows(lines: Sequence[str], delimiter: str) -> list[Row]:
     return rows
 
 
-def require_single(table: Path, rows: Sequence[Row]) -> None:
+def require_clear_quotes(table: Path, rows: Sequence[Row]) -> None:
     """Refuses a table in which a quotation may have joined rows."""
     if row := next((row for row in rows if row.may_be_several), None):
         raise InputError(
@@ -87,7 +87,7 @@ def unquoted(cell: str) -> str:
     return cell
 
 
-def as_written(cell: str, header: str) -> str:
+def text_as_written(cell: str, header: str) -> str:
     """Returns a text with its own quotes. They are the file's if the column's header has them too."""
     return unquoted(cell) if cell.startswith('="') or unquoted(header) != header else cell
 

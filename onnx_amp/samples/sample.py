@@ -39,7 +39,7 @@ Loader = Callable[[], Sample]
 
 
 @dataclass(frozen=True)
-class Untested:
+class TentativeBatches:
     """Arrays were cut into batches along their first axis, which is right only if the model keeps rows apart."""
 
     together: Loader
@@ -63,7 +63,7 @@ class Samples:
     identity: Callable[[], str] | None = None
     """Stands for the content, where loading the samples would need a framework."""
     is_subset: bool = False
-    untested: Untested | None = None
+    untested: TentativeBatches | None = None
     annotated_with: str | None = None
     """What the user gave beside the items for a task to use, such as boxes, masks or transcripts."""
     preprocessor: Preprocessor | None = None

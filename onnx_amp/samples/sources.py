@@ -156,7 +156,7 @@ class _Opener:
         return any(spec.name in keys for spec in self._inputs) and not texts.text_columns(keys)
 
     def _open_texts(self, data: Iterable[Any], origin: str) -> Samples:
-        rows = (row for entry in data for row in texts.rows_of(entry))
+        rows = (row for entry in data for row in texts.text_rows(entry))
         records = ((f"text {index}", row) for index, row in enumerate(itertools.islice(rows, self._limit)))
         return self._media_samples(texts.from_records(records, origin))
 

@@ -45,7 +45,7 @@ class StoredArray:
             return np.array(flat.reshape(self.shape, order="F" if self.fortran_order else "C")[rows], order="C")
 
 
-Value = NDArray[Any] | StoredArray | list[Any]
+FeedValue = NDArray[Any] | StoredArray | list[Any]
 """A tensor, or for a sequence input a list of them."""
 
 
@@ -61,7 +61,7 @@ class Spool:
         weakref.finalize(self, file.close)
         return file
 
-    def keep(self, value: Value) -> Value:
+    def keep(self, value: FeedValue) -> FeedValue:
         if isinstance(value, list):
             return [self.keep(element) for element in value]
         if isinstance(value, StoredArray):
@@ -70,7 +70,7 @@ class Spool:
         return StoredArray("A spooled array", value.shape, value.dtype, False, lambda: (self._file, offset))
 
     def keep_results(self, results: Mapping[str, Any]) -> dict[str, Any]:
-        """Sequences, maps and strings are small, and stay in memory. `recalled` reads the others back."""
+        """Sequences, maps and strings are small, and stay in memory. `read_back` reads the others back."""
         return {
             name: self.keep(each) if isinstance(each, np.ndarray) and each.dtype != object else each
             for name, each in results.items()
@@ -91,18 +91,18 @@ class Spool:
         return offset
 
 
-def recalled(kept: Mapping[str, Any]) -> dict[str, Any]:
+def read_back(kept: Mapping[str, Any]) -> dict[str, Any]:
     """Reads back those that were spooled."""
     return {name: each[...] if isinstance(each, StoredArray) else each for name, each in kept.items()}
 
 
 def open_npy(path: Path) -> StoredArray:
     with reading(str(path)), path.open("rb") as file:
-        return _stored(file, str(path), path.stat().st_size, lambda start: (path, start))
+        return _read_header(file, str(path), path.stat().st_size, lambda start: (path, start))
 
 
-def open_npz(path: Path, spool: Spool) -> dict[str, Value]:
-    arrays: dict[str, Value] = {}
+def open_npz(path: Path, spool: Spool) -> dict[str, FeedValue]:
+    arrays: dict[str, FeedValue] = {}
     with reading(str(path)), zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             if not member.filename.endswith(".npy"):
@@ -111,7 +111,7 @@ def open_npz(path: Path, spool: Spool) -> dict[str, Value]:
             # A compressed member cannot be read from its middle, so it is unpacked once, when first needed.
             find = _find_in_place if member.compress_type == zipfile.ZIP_STORED else spool.unpack
             with archive.open(member) as file:
-                arrays[name] = _stored(file, f"'{name}' in {path}", member.file_size, partial(find, path, member))
+                arrays[name] = _read_header(file, f"'{name}' in {path}", member.file_size, partial(find, path, member))
     return arrays
 
 
@@ -122,7 +122,7 @@ def _find_in_place(path: Path, member: zipfile.ZipInfo, skip: int) -> Location:
         return path, file.tell() + sum(lengths) + skip
 
 
-def _stored(file: IO[bytes], origin: str, size: int, find: Callable[[int], Location]) -> StoredArray:
+def _read_header(file: IO[bytes], origin: str, size: int, find: Callable[[int], Location]) -> StoredArray:
     """Reads the header of an array in NumPy's format. `find` takes the header's length, and locates the elements."""
     read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, fortran_order, dtype = read(file)

@@ -20,11 +20,11 @@ from onnx_amp.samples.padding import is_binary, padding_mask, possible_masks
 from onnx_amp.samples.repeats import batched_feeds
 from onnx_amp.samples.sample import Sample
 
-_LENGTHS = 512, 256, 128, 64  # tokens. The model's own limit shows only when it is tried.
-_REPEATED = 128  # tokens
-_LONGER = 4  # times the longest signal
+_TEXT_LENGTHS = 512, 256, 128, 64  # tokens. The model's own limit shows only when it is tried.
+_LONGEST_REPETITION = 128  # tokens
+_TIMES_LONGER = 4  # times the longest signal
 _LONGEST_SIGNAL = 1 << 20  # elements
-_CLIPPING, _LOUDER = "clipping", 8
+_CLIPPING, _TIMES_LOUDER = "clipping", 8
 _MOST_INPUTS = 4
 _MOST_FEATURES = 1024  # a longer last axis is time
 
@@ -33,11 +33,11 @@ Attempts = list[Sample]
 
 
 @dataclass(frozen=True)
-class Overdriven(Sample):
+class OverdrivenSignal(Sample):
     """This signal is several times as loud as any sample, so that most of it is clipped."""
 
 
-class Stress:
+class StressMaker:
     """Watches the samples, and then makes stress inputs: for the token ids and the largest signals, one at a time."""
 
     def __init__(self, inputs: Sequence[TensorSpec], zero_points: ZeroPoints | None = None) -> None:
@@ -49,7 +49,7 @@ class Stress:
         """Takes note of a sample, and of the FP32 model's `outputs` on it."""
         feeds = {name: feed for name, feed in sample.feeds.items() if name in self._specs and feed.ndim and feed.size}
         if not any(self._by_input):  # The empty name does not count, so a later sample may yet offer an input.
-            self._by_input = {name: self._stress_for(name, feeds) for name in _to_stress(feeds)}
+            self._by_input = {name: self._stress_for(name, feeds) for name in _inputs_to_stress(feeds)}
         for name, stress in self._by_input.items():
             stress.update_base(sample, feeds, outputs or {})
             if name in feeds:
@@ -61,7 +61,7 @@ class Stress:
             for attempts in stress.inputs() if name in stress.base else ():
                 yield [replace(one, name=f"{one.name} in '{name}'") for one in attempts] if place else attempts
 
-    def at(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+    def ordinary_input(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
         """Returns an ordinary input of these shapes, made by repeating what the samples hold."""
         return resized(next(iter(self._by_input.values())).ordinary_feeds(shapes), shapes)
 
@@ -94,7 +94,7 @@ class _InputStress(ABC):
     def update_base(self, sample: Sample, feeds: Arrays, outputs: Arrays) -> None:
         """Takes a single row of the batch, where the model lets the batch shrink."""
         batched = batched_feeds(sample, list(self._specs.values()))
-        can_shrink = batched and all(name in self._specs and self._is_free(name, 0) for name in batched)
+        can_shrink = batched and all(name in self._specs and self._is_dynamic(name, 0) for name in batched)
         rows = len(sample.items) + sample.padding if can_shrink else 1
         loudness = np.nan_to_num(peaks_by_row(outputs, rows), nan=-1, posinf=0)
         row = int(loudness.argmax())
@@ -103,7 +103,7 @@ class _InputStress(ABC):
         if rank > self._rank:
             self.base, self._rank = sample.feeds | item, rank
 
-    def _is_free(self, name: str, axis: int) -> bool:
+    def _is_dynamic(self, name: str, axis: int) -> bool:
         shape = self._specs[name].shape
         return shape is None or not isinstance(shape[axis], int)
 
@@ -126,23 +126,23 @@ class _TokenStress(_InputStress):
     def __init__(self, main: str, specs: Mapping[str, TensorSpec]) -> None:
         super().__init__(main, specs)
         self._texts: list[list[int]] = []
-        self._tokens = Counter[int]()
-        self._padding = 0
+        self._token_counts = Counter[int]()
+        self._padding_token = 0
 
     def observe(self, feeds: Arrays) -> None:
         tokens = feeds[self._main]
         real = self._mask_in(feeds)[1]
         texts = [row[is_real].tolist() for row, is_real in zip(tokens, real, strict=True) if is_real.any()]
-        self._tokens.update(token for text in texts for token in text)
-        self._texts = sorted([*self._texts, *texts], key=lambda text: (-len(text), text))[: _LENGTHS[0]]
-        self._padding = int(tokens[~real][0]) if not real.all() else self._padding
+        self._token_counts.update(token for text in texts for token in text)
+        self._texts = sorted([*self._texts, *texts], key=lambda text: (-len(text), text))[: _TEXT_LENGTHS[0]]
+        self._padding_token = int(tokens[~real][0]) if not real.all() else self._padding_token
 
     def inputs(self) -> Iterator[Attempts]:
-        seen, text = self.base[self._main].shape[1], self._text()
-        longer = [length for length in _LENGTHS if length > seen and self._is_free(self._main, 1)]
+        seen, text = self.base[self._main].shape[1], self._joined_texts()
+        longer = [length for length in _TEXT_LENGTHS if length > seen and self._is_dynamic(self._main, 1)]
         # The commonest token may be one that only ever starts or ends a text, so the first is kept and the next taken.
-        commonest = max(self._tokens, key=lambda token: (token != text[0], self._tokens[token], -token))
-        lengths = [*(length for length in longer if length <= _REPEATED), seen]
+        commonest = max(self._token_counts, key=lambda token: (token != text[0], self._token_counts[token], -token))
+        lengths = [*(length for length in longer if length <= _LONGEST_REPETITION), seen]
         repeated = np.array([text[0], *[commonest] * max(lengths)])
         yield [self._with_text("one token repeated", repeated, length, length) for length in lengths]
         if longer:
@@ -154,7 +154,7 @@ class _TokenStress(_InputStress):
         if self._main not in self.base or self._main not in shapes:
             return self._finite_base()
         length = shapes[self._main][1]
-        return self._with_text("", self._text(), length, length).feeds
+        return self._with_text("", self._joined_texts(), length, length).feeds
 
     def _mask_in(self, feeds: Arrays) -> tuple[str, NDArray[np.bool_]]:
         """Returns the name of the tokens' attention mask, if they have one, and their real positions."""
@@ -163,7 +163,7 @@ class _TokenStress(_InputStress):
         masks = (mask for mask in (padding_mask(feeds), *fullest_first) if mask and mask[1].shape == shape)
         return next(masks, ("", np.ones(shape, bool)))
 
-    def _text(self) -> NDArray[Any]:
+    def _joined_texts(self) -> NDArray[Any]:
         return np.array([token for text in self._texts for token in text])
 
     def _with_text(self, name: str, text: NDArray[Any], length: int, real: int) -> Sample:
@@ -171,11 +171,11 @@ class _TokenStress(_InputStress):
         tokens, (mask, _) = feeds[self._main], self._mask_in(feeds)
         for key, feed in self.base.items():
             if key == self._main:
-                row = np.where(is_real, np.resize(text, length), self._padding)
+                row = np.where(is_real, np.resize(text, length), self._padding_token)
             elif key == mask:
                 row = is_real
             elif isinstance(feed, np.ndarray) and feed.shape == tokens.shape:  # Positions count on, and types stay.
-                row = feed[0].min() + np.arange(length) if _counts(feed) else np.full(length, feeds[key][0, 0])
+                row = feed[0].min() + np.arange(length) if _holds_positions(feed) else np.full(length, feeds[key][0, 0])
             else:
                 continue
             feeds[key] = np.tile(row, (len(tokens), 1)).astype(feed.dtype)
@@ -188,28 +188,30 @@ class _SignalStress(_InputStress):
     def __init__(self, main: str, specs: Mapping[str, TensorSpec], zero_points: Sequence[NDArray[Any]]) -> None:
         super().__init__(main, specs)
         self._zero_points = zero_points
-        self._ends: tuple[NDArray[Any], NDArray[Any]] | None = None
+        self._ranges: tuple[NDArray[Any], NDArray[Any]] | None = None
 
     def observe(self, feeds: Arrays) -> None:
         """Keeps a range for each channel of an image or feature of a table, since they have ranges of their own."""
         signal = feeds[self._main]
-        kept = channel_axis(signal)
-        has_features = not self._is_free(self._main, -1) and 1 < signal.ndim < 4 and signal.shape[-1] <= _MOST_FEATURES
-        if kept is None and has_features:
-            kept = signal.ndim - 1
-        axes = tuple(axis for axis in range(signal.ndim) if axis != kept)
+        range_axis = channel_axis(signal)
+        has_features = (
+            not self._is_dynamic(self._main, -1) and 1 < signal.ndim < 4 and signal.shape[-1] <= _MOST_FEATURES
+        )
+        if range_axis is None and has_features:
+            range_axis = signal.ndim - 1
+        axes = tuple(axis for axis in range(signal.ndim) if axis != range_axis)
         low, high = signal.min(axes, keepdims=True), signal.max(axes, keepdims=True)
         if not np.isfinite([low, high]).all():
             finite = np.where(np.isfinite(signal), signal, np.nan)
             low, high = (end.reduce(finite, axes, keepdims=True) for end in (np.fmin, np.fmax))
-        if self._ends is None or self._ends[0].shape == low.shape:
-            before = self._ends or (low, high)
-            self._ends = np.fmin(before[0], low), np.fmax(before[1], high)
+        if self._ranges is None or self._ranges[0].shape == low.shape:
+            before = self._ranges or (low, high)
+            self._ranges = np.fmin(before[0], low), np.fmax(before[1], high)
 
     def inputs(self) -> Iterator[Attempts]:
         base = self._finite_base()
-        for name, signal in self._of_signal(base[self._main]):
-            kind = Overdriven if name == _CLIPPING else Sample
+        for name, signal in self._variants_of(base[self._main]):
+            kind = OverdrivenSignal if name == _CLIPPING else Sample
             yield [kind(name, base | {self._main: signal})]
 
     def _finite_base(self) -> Arrays:
@@ -222,11 +224,11 @@ class _SignalStress(_InputStress):
 
     def _range_of(self, signal: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]] | None:
         """A channel that never had a finite value gets zero."""
-        if self._ends is None or not _broadcasts_to(self._ends[0], signal):
+        if self._ranges is None or not _broadcasts_to(self._ranges[0], signal):
             return None
-        return np.nan_to_num(self._ends[0]), np.nan_to_num(self._ends[1])
+        return np.nan_to_num(self._ranges[0]), np.nan_to_num(self._ranges[1])
 
-    def _of_signal(self, signal: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+    def _variants_of(self, signal: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
         if not (ends := self._range_of(signal)):
             return
         low, high = ends
@@ -243,10 +245,10 @@ class _SignalStress(_InputStress):
         for count, point in enumerate(points, 1):
             yield f"an input that the graph's shift {count} takes to zero", filled(point)
         middle = (low.astype(np.float64) + high) / 2
-        yield _CLIPPING, filled(middle + _LOUDER * (signal - middle))
-        axes = [axis for axis in range(min(1, signal.ndim - 1), signal.ndim) if self._is_free(self._main, axis)]
-        if len(axes) == 1 and signal.size * _LONGER <= _LONGEST_SIGNAL:
-            yield f"an input {_LONGER} times as long", np.concatenate([signal] * _LONGER, axes[0])
+        yield _CLIPPING, filled(middle + _TIMES_LOUDER * (signal - middle))
+        axes = [axis for axis in range(min(1, signal.ndim - 1), signal.ndim) if self._is_dynamic(self._main, axis)]
+        if len(axes) == 1 and signal.size * _TIMES_LONGER <= _LONGEST_SIGNAL:
+            yield f"an input {_TIMES_LONGER} times as long", np.concatenate([signal] * _TIMES_LONGER, axes[0])
 
 
 def peaks_by_row(outputs: Arrays, rows: int) -> NDArray[Any]:
@@ -281,22 +283,26 @@ def _broadcasts_to(values: NDArray[Any], signal: NDArray[Any]) -> bool:
     return values.ndim <= signal.ndim and all(size in (1, wanted) for size, wanted in sizes)
 
 
-def _to_stress(feeds: Arrays) -> list[str]:
+def _inputs_to_stress(feeds: Arrays) -> list[str]:
     """Returns the token ids and then the largest signals. With neither, an empty name still makes larger shapes."""
-    tokens = sorted((name for name in feeds if _may_be_tokens(feeds[name])), key=lambda name: _counts(feeds[name]))
-    signals = [name for name, f in feeds.items() if f.size > 1 and (f.dtype.kind == "f" or f.dtype == np.uint8)]
-    signals.sort(key=lambda name: (_is_mask(feeds[name]), -feeds[name].size))
-    if signals and all(_counts(feeds[name]) for name in tokens):
+    tokens = sorted(
+        (name for name in feeds if _may_be_tokens(feeds[name])), key=lambda name: _holds_positions(feeds[name])
+    )
+    signals = [
+        name for name, feed in feeds.items() if feed.size > 1 and (feed.dtype.kind == "f" or feed.dtype == np.uint8)
+    ]
+    signals.sort(key=lambda name: (_has_two_values(feeds[name]), -feeds[name].size))
+    if signals and all(_holds_positions(feeds[name]) for name in tokens):
         tokens = []
     first, *others = [*tokens[:1], *signals] or [""]
-    return [first, *(name for name in others if not _is_mask(feeds[name]))][:_MOST_INPUTS]
+    return [first, *(name for name in others if not _has_two_values(feeds[name]))][:_MOST_INPUTS]
 
 
 def _may_be_tokens(feed: NDArray[Any]) -> bool:
     return feed.dtype.kind == "i" and feed.ndim == 2 and feed.shape[1] > 1 and feed.min() >= 0 and feed.max() > 1
 
 
-def _counts(feed: NDArray[Any]) -> bool:
+def _holds_positions(feed: NDArray[Any]) -> bool:
     """Returns whether it holds positions: a row goes up by one, or stays or falls where the padding is."""
     if feed.dtype.kind != "i" or is_binary(feed):
         return False
@@ -304,6 +310,6 @@ def _counts(feed: NDArray[Any]) -> bool:
     return bool(steps.size and steps.max() == 1 and (steps < 0).sum(1).max() <= 1)
 
 
-def _is_mask(feed: NDArray[Any]) -> bool:
+def _has_two_values(feed: NDArray[Any]) -> bool:
     """Returns whether it holds no more than two values."""
     return bool(((feed == feed.min()) | (feed == feed.max())).all())

@@ -6,21 +6,21 @@ from contextlib import suppress
 from pathlib import Path
 
 from onnx_amp.errors import InputError
+from onnx_amp.samples.label_tables import LABEL_HEADERS, is_no_label
 from onnx_amp.samples.media import Media, text_item
 from onnx_amp.samples.rows import (
     DELIMITERS,
     Row,
-    as_written,
     cell_at,
     column_name,
     column_named,
     read_lines,
-    require_single,
+    require_clear_quotes,
     split_rows,
+    text_as_written,
     trimmed,
     unquoted,
 )
-from onnx_amp.samples.tables import LABEL_HEADERS, is_no_label
 from onnx_amp.samples.texts import WHICH_COLUMNS, as_text, text_columns, text_media
 from onnx_amp.samples.truths import RELEVANCE_HEADERS
 from onnx_amp.text import counted, some
@@ -28,7 +28,7 @@ from onnx_amp.text import counted, some
 
 def read_text_table(table: Path, name: str, class_names: Sequence[str]) -> Media:
     titles, header, body = _split_at_header(table)
-    require_single(table, body)
+    require_clear_quotes(table, body)
     columns = [header.index(cell) for cell in text_columns(header)]
     label_column = column_named(header, LABEL_HEADERS)
     totals = [body.pop()] if _ends_with_total(body, column_named(header, (*LABEL_HEADERS, *RELEVANCE_HEADERS))) else []
@@ -46,7 +46,7 @@ def read_text_table(table: Path, name: str, class_names: Sequence[str]) -> Media
         label = None if label_column is None else unquoted(cells[label_column])
         if label is not None and is_no_label(label, class_names):
             raise InputError(f"{where} has no label.")
-        text = as_text([as_written(cells[column], header[column]) for column in columns])
+        text = as_text([text_as_written(cells[column], header[column]) for column in columns])
         items.append(text_item(f"{name}:{row.line}", text, label))
         kept_rows.append(cells)
     keys = [key + " " * header[:place].count(key) for place, key in enumerate(header)]  # Two may have one name.

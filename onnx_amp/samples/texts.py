@@ -7,17 +7,17 @@ from typing import Any
 
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.preprocess import Text
-from onnx_amp.samples.media import Item, Media, text_item
+from onnx_amp.samples.label_tables import LABEL_HEADERS
+from onnx_amp.samples.media import Media, MediaItem, text_item
 from onnx_amp.samples.rows import (
     column_name,
     column_named,
 )
-from onnx_amp.samples.tables import LABEL_HEADERS
 from onnx_amp.samples.truths import WORD_HEADERS, squad_rows, with_truths
 from onnx_amp.text import counted, some
 
-_SINGLES = ("text", "sentence", "prompt", "content", "review")
-_PAIRS = (
+_SINGLE_HEADERS = ("text", "sentence", "prompt", "content", "review")
+_PAIR_HEADERS = (
     *(("text", "text_pair"), ("query", "passage"), ("question", "context"), ("premise", "hypothesis")),
     *(("question", "sentence"), ("question", "passage"), ("query", "document"), ("query", "doc"), ("query", "text")),
     *(("claim", "evidence"), ("1_string", "2_string")),
@@ -27,9 +27,9 @@ _PAIRS = (
         for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"), ("", "2"), ("", "_2"))
     ),
 )
-_TEXT_NAMES = {*_SINGLES, *itertools.chain(*_PAIRS)}
+_TEXT_HEADERS = {*_SINGLE_HEADERS, *itertools.chain(*_PAIR_HEADERS)}
 # These columns describe a text, or hold the answer that is expected for it.
-_NO_INPUT = re.compile(
+_NOT_AN_INPUT = re.compile(
     r"(^|_)(notes?|comments?|remarks?|source|url|path|file|filename|id|date|time|author|name|label|class|category"
     r"|completion|summary|translation|target)($|_)"
 )
@@ -45,7 +45,7 @@ def is_text(entry: Any, input_names: Collection[str]) -> bool:
     return isinstance(entry[0] if isinstance(entry, list | tuple) and entry else entry, str)
 
 
-def rows_of(entry: Any) -> list[Any]:
+def text_rows(entry: Any) -> list[Any]:
     """Returns the rows of a dict whose texts come as columns, or in SQuAD's layout. Anything else is one row."""
     if not isinstance(entry, Mapping):
         return [entry]
@@ -65,7 +65,7 @@ def _is_column(value: Any) -> bool:
 
 def from_records(objects: Iterable[tuple[str, Any]], origin: str) -> Media:
     """Each object comes with its name, and is a string, a tuple of one or two with maybe a class index, or a dict."""
-    records = [(name, _record(entry, f"{origin}: {name}")) for name, entry in objects]
+    records = [(name, _as_record(entry, f"{origin}: {name}")) for name, entry in objects]
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     label_key = None if (place := column_named(keys, LABEL_HEADERS)) is None else keys[place]
     items, used = [], set[str]()
@@ -84,7 +84,7 @@ def from_records(objects: Iterable[tuple[str, Any]], origin: str) -> Media:
 
 def text_media(
     origin: str,
-    items: Sequence[Item],
+    items: Sequence[MediaItem],
     columns: Mapping[str, Sequence[Any]],
     label: str | None,
     notes: Sequence[str] = (),
@@ -96,7 +96,7 @@ def text_media(
     return Media(origin, "text", truths.items, notes=[*unfed, *notes], annotated_with=truths.kind)
 
 
-def _record(entry: Any, where: str) -> Mapping[str, Any]:
+def _as_record(entry: Any, where: str) -> Mapping[str, Any]:
     if isinstance(entry, Mapping):
         record = {str(key): value for key, value in entry.items()}
         words = next((record[key] for key in WORD_HEADERS if _is_column(record.get(key))), None)
@@ -117,11 +117,11 @@ def as_text(parts: Sequence[str]) -> Text:
 def text_columns(header: Sequence[Any]) -> list[Any]:
     """Returns the two names of a pair, or the name of a lone text, or none."""
     by_name = {column_name(str(cell)): cell for cell in reversed(header)}
-    choices: list[Sequence[str]] = [*_PAIRS, *([name] for name in _SINGLES)]
+    choices: list[Sequence[str]] = [*_PAIR_HEADERS, *([name] for name in _SINGLE_HEADERS)]
     return next(([by_name[name] for name in names] for names in choices if all(map(by_name.get, names))), [])
 
 
-def _unfed_notes(columns: Mapping[str, Sequence[Any]], items: Sequence[Item], origin: str) -> list[str]:
+def _unfed_notes(columns: Mapping[str, Sequence[Any]], items: Sequence[MediaItem], origin: str) -> list[str]:
     """Returns a note on the columns that the model is not fed, and refuses one that may be the second of a pair."""
     are_single_texts = all(isinstance(item.load(), str) for item in items)
     names = []
@@ -142,4 +142,4 @@ def _unfed_notes(columns: Mapping[str, Sequence[Any]], items: Sequence[Item], or
 def _may_be_an_input(header: str, cells: Sequence[str]) -> bool:
     """Returns whether a column is named as a text is, or holds sentences under a name that does not explain them."""
     has_sentences = 2 * sum(bool(_SENTENCE.search(cell)) for cell in cells) >= len(cells)
-    return column_name(header) in _TEXT_NAMES or (has_sentences and not _NO_INPUT.search(column_name(header)))
+    return column_name(header) in _TEXT_HEADERS or (has_sentences and not _NOT_AN_INPUT.search(column_name(header)))

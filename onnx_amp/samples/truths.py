@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from onnx_amp.errors import InputError
-from onnx_amp.samples.media import Item
+from onnx_amp.samples.label_tables import LABEL_HEADERS
+from onnx_amp.samples.media import MediaItem
 from onnx_amp.samples.rows import column_named, unquoted
-from onnx_amp.samples.tables import LABEL_HEADERS
 from onnx_amp.text import counted
 
 WORD_HEADERS = ("tokens", "words")
@@ -38,35 +38,35 @@ class Tags(NamedTuple):
     """Each word has a stretch. Otherwise each entity has one, and its tag is the entity's type."""
 
 
-class Truths(NamedTuple):
-    items: Sequence[Item]
+class ItemsWithTruths(NamedTuple):
+    items: Sequence[MediaItem]
     kind: str | None = None
     columns: Sequence[str] = ()
     """The truths came from these."""
 
 
-def with_truths(items: Sequence[Item], columns: Mapping[str, Sequence[Any]]) -> Truths:
+def with_truths(items: Sequence[MediaItem], columns: Mapping[str, Sequence[Any]]) -> ItemsWithTruths:
     """Returns the items with their truths, if one of the `columns` beside the texts holds any."""
 
-    def named(names: Sequence[str]) -> str:
+    def first_filled(names: Sequence[str]) -> str:
         filled = [key for key, cells in columns.items() if any(cell is not None and str(cell) for cell in cells)]
         return "" if (place := column_named(filled, names)) is None else filled[place]
 
     texts = [item.load() for item in items]
     are_pairs = not all(isinstance(text, str) for text in texts)
-    words_key = named(WORD_HEADERS)
+    words_key = first_filled(WORD_HEADERS)
     words = columns[words_key] if words_key else [None] * len(items)
     truths: Iterator[Any]
-    if are_pairs and (key := named(_ANSWER_HEADERS)):
-        kind, truths = "answers", map(_answers, columns[key])
-    elif are_pairs and (key := named(RELEVANCE_HEADERS)):
+    if are_pairs and (key := first_filled(_ANSWER_HEADERS)):
+        kind, truths = "answers", map(_read_answers, columns[key])
+    elif are_pairs and (key := first_filled(RELEVANCE_HEADERS)):
         kind, truths = "grades", map(relevance, columns[key])
-    elif not are_pairs and (key := named(_TAG_HEADERS)) and _are_tags(key, columns[key], words):
-        kind, truths = "tags", map(_tags, map(str, texts), words, columns[key])
-    elif not are_pairs and (key := named(["entities"])) and _HAS_OFFSETS.search(str(columns[key])):
-        kind, truths = "entities", map(_entities, map(str, texts), columns[key])
+    elif not are_pairs and (key := first_filled(_TAG_HEADERS)) and _are_tags(key, columns[key], words):
+        kind, truths = "tags", map(_read_tags, map(str, texts), words, columns[key])
+    elif not are_pairs and (key := first_filled(["entities"])) and _HAS_OFFSETS.search(str(columns[key])):
+        kind, truths = "entities", map(_read_entities, map(str, texts), columns[key])
     else:
-        return Truths(items)
+        return ItemsWithTruths(items)
     found = []
     for item, cell in zip(items, columns[key], strict=True):
         try:
@@ -75,8 +75,10 @@ def with_truths(items: Sequence[Item], columns: Mapping[str, Sequence[Any]]) -> 
             truth = next(truths)
         except ValueError as error:
             raise InputError(f"{item.name}: cannot read {key!r}. {error}") from error
-        found.append(replace(item, truth=truth, label=None if key == named(LABEL_HEADERS) else item.label))
-    return Truths(_with_all_answers(found) if kind == "answers" else found, kind, [key, *filter(None, [words_key])])
+        found.append(replace(item, truth=truth, label=None if key == first_filled(LABEL_HEADERS) else item.label))
+    return ItemsWithTruths(
+        _with_all_answers(found) if kind == "answers" else found, kind, [key, *filter(None, [words_key])]
+    )
 
 
 def squad_rows(entry: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -100,7 +102,7 @@ def relevance(label: Any) -> float:
     raise ValueError(f"A relevance is a number, true or false, not {label!r}.")
 
 
-def _parsed(cell: Any) -> Any:
+def _parse_cell(cell: Any) -> Any:
     """Returns the list or the dict that a table's cell spells, as JSON or as Python does. Any other stays as it is."""
     if isinstance(cell, str) and cell.startswith(("[", "{")):
         for parse in json.loads, ast.literal_eval:
@@ -109,21 +111,21 @@ def _parsed(cell: Any) -> Any:
     return cell.tolist() if hasattr(cell, "tolist") else cell
 
 
-def _answers(cell: Any) -> tuple[str, ...]:
+def _read_answers(cell: Any) -> tuple[str, ...]:
     """Returns every right answer. A question that has none has the empty one."""
-    cell = _parsed(cell)
+    cell = _parse_cell(cell)
     if isinstance(cell, str) and re.match(r"""\{['"]|\[['"].*\]$""", cell):
         raise ValueError('Write several answers as a JSON list, such as ["Paris", "in Paris"].')
     if isinstance(cell, Mapping):
         if "text" not in cell:
             raise ValueError("An answer that is an object needs a text.")
-        return _answers(cell["text"])
+        return _read_answers(cell["text"])
     if isinstance(cell, list | tuple):
-        return tuple(answer for each in cell for answer in _answers(each)) or ("",)
+        return tuple(answer for each in cell for answer in _read_answers(each)) or ("",)
     return (str(cell),)
 
 
-def _with_all_answers(items: Sequence[Item]) -> list[Item]:
+def _with_all_answers(items: Sequence[MediaItem]) -> list[MediaItem]:
     """A table may repeat a question in a row for each of its answers, and a repeated input counts only once."""
     answers: dict[Any, tuple[str, ...]] = {}
     for item in items:
@@ -133,17 +135,17 @@ def _with_all_answers(items: Sequence[Item]) -> list[Item]:
 
 def _are_tags(key: str, cells: Sequence[Any], words: Sequence[Any]) -> bool:
     """Topics and classes have columns of the same names, so the cells must show that they tag words."""
-    are_lists = all(any(isinstance(_parsed(cell), list) for cell in column) for column in (cells, words))
+    are_lists = all(any(isinstance(_parse_cell(cell), list) for cell in column) for column in (cells, words))
     return are_lists or column_named([key], _TAG_HEADERS[:1]) == 0 or bool(_OPENS_AN_ENTITY.search(str(cells)))
 
 
-def _listed(cell: Any) -> list[str]:
-    return list(map(str, parsed)) if isinstance(parsed := _parsed(cell), list | tuple) else str(cell).split()
+def _as_list(cell: Any) -> list[str]:
+    return list(map(str, parsed)) if isinstance(parsed := _parse_cell(cell), list | tuple) else str(cell).split()
 
 
-def _tags(text: str, words: Any, cell: Any) -> Tags:
+def _read_tags(text: str, words: Any, cell: Any) -> Tags:
     """Without `words`, the words are what spaces set apart."""
-    words, tags = _listed(words) if isinstance(_parsed(words), list | tuple) else text.split(), _listed(cell)
+    words, tags = _as_list(words) if isinstance(_parse_cell(words), list | tuple) else text.split(), _as_list(cell)
     if len(words) != len(tags):
         raise ValueError(f"It has {counted(len(tags), 'tag')} for {counted(len(words), 'word')}.")
     stretches, end = [], 0
@@ -155,9 +157,9 @@ def _tags(text: str, words: Any, cell: Any) -> Tags:
     return Tags(tuple(stretches), are_words=True)
 
 
-def _entities(text: str, cell: Any) -> Tags:
+def _read_entities(text: str, cell: Any) -> Tags:
     stretches = []
-    for entity in _parsed(cell) or ():
+    for entity in _parse_cell(cell) or ():
         if isinstance(entity, Mapping):
             kind = next((entity[key] for key in ("label", "type", "entity_group") if key in entity), None)
             entity = entity.get("start"), entity.get("end"), kind

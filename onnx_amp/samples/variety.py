@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_MOVED = 0.25  # of an element's own size, from its least value to its greatest
-_MANY = 0.25  # of the elements that are not always zero
+_LEAST_MOVEMENT = 0.25  # of an element's own size, from its least value to its greatest
+_LEAST_SHARE_MOVED = 0.25  # of the elements that are not always zero
 _MOST_FOLLOWED = 4099  # elements of a row. It is a prime, so that no axis keeps step with them.
 
 
@@ -24,7 +24,7 @@ class Variety:
     def __init__(self, is_varied: bool = False) -> None:
         self.is_varied = is_varied
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._ends: dict[str, tuple[NDArray[Any], NDArray[Any]]] = {}
+        self._ranges: dict[str, tuple[NDArray[Any], NDArray[Any]]] = {}
 
     def add(self, tensors: Mapping[str, Any]) -> None:
         """Takes one run's tensors. The first axis of each holds its items, unless that is its only axis."""
@@ -36,11 +36,14 @@ class Variety:
         if self._shapes.setdefault(name, rows.shape[1:]) != rows.shape[1:]:
             return True
         if rows.dtype.kind != "f":
-            first, _ = self._ends.setdefault(name, (rows[0].copy(), rows[0]))
+            first, _ = self._ranges.setdefault(name, (rows[0].copy(), rows[0]))
             return bool((rows != first).any())
         rows = some_of_each(rows)
-        low, high = self._ends.get(name, (rows[0], rows[0]))
-        low, high = self._ends[name] = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
+        low, high = self._ranges.get(name, (rows[0], rows[0]))
+        low, high = self._ranges[name] = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
         with np.errstate(invalid="ignore", over="ignore"):
             sizes = np.maximum(-low, high)
-            return bool(np.count_nonzero(high - low > _MOVED * sizes) > _MANY * np.count_nonzero(sizes > 0))
+            return bool(
+                np.count_nonzero(high - low > _LEAST_MOVEMENT * sizes)
+                > _LEAST_SHARE_MOVED * np.count_nonzero(sizes > 0)
+            )

@@ -33,9 +33,9 @@ from onnx_amp.options.choices import Precision
 from onnx_amp.planning.patterns.states import likely_states
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample, Samples
-from onnx_amp.samples.repeats import Distinct
-from onnx_amp.samples.stored import recalled
-from onnx_amp.samples.stress import Stress
+from onnx_amp.samples.repeats import DistinctSamples
+from onnx_amp.samples.stored import read_back
+from onnx_amp.samples.stress import StressMaker
 from onnx_amp.samples.variety import Variety
 from onnx_amp.text import number
 from onnx_amp.validation.evidence import Evidence
@@ -53,18 +53,18 @@ class SampleOutputs(ReferenceOutputs[Driver]):
     ) -> None:
         super().__init__(driver, graphs, samples, settings)
         graphs = self.graphs
-        self._inputs, self._last = input_specs(graphs[driver.first]), graphs[driver.last]
+        self._inputs, self._last_graph = input_specs(graphs[driver.first]), graphs[driver.last]
         self._outputs: list[dict[str, Any]] = []
         self._draws: list[dict[str, Any]] = []
         self._evidence = Evidence(self._inputs)
         self.items, self.sizes = self._evidence.items, self._evidence.sizes
-        self._hard = Stress(self._inputs, zero_points(graphs[driver.first]))
+        self._stress_maker = StressMaker(self._inputs, zero_points(graphs[driver.first]))
         self._ops = {op_of(node) for graph in graphs.values() for node in all_nodes(graph.graph)}
-        self._unsquashed = unsquashed_outputs(self._last)
+        self._unsquashed = unsquashed_outputs(self._last_graph)
         self._open_ended = {
-            spec.name for spec in output_specs(self._last) if spec.shape and not isinstance(spec.shape[-1], int)
+            spec.name for spec in output_specs(self._last_graph) if spec.shape and not isinstance(spec.shape[-1], int)
         }
-        self._own_drift = 0.0
+        self._run_to_run_drift = 0.0
         """How far the FP32 model's outputs differ between two runs on one sample."""
         self._tail: Tail | None = None
         self._hidden: set[str] = set()
@@ -74,30 +74,32 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         super().record()
         if not self._evidence.variety.is_varied and sum(self._evidence.items) > 1:
             self._look_for_variety_inside()
-        about, preprocessor = About.of(self._last), self.samples.preprocessor
+        about, preprocessor = About.of(self._last_graph), self.samples.preprocessor
         if preprocessor and preprocessor.modality == "text":  # Other tools' exports name their tags only in the config.
             about.classes = about.classes or list(preprocessor.class_names)
         hints = TaskHints(about, self._unsquashed, self._tail)
-        self._reading = recognise(hints, self._settings.task, self._runs)
+        self._reading = recognise(hints, self._settings.task, self._recorded_runs)
         return self
 
-    def _runs(self) -> Iterator[tuple[Sample, Arrays]]:
-        return ((sample, self._visible(recalled(self._outputs[index]))) for index, sample in enumerate(self.samples))
+    def _recorded_runs(self) -> Iterator[tuple[Sample, Arrays]]:
+        return ((sample, self._visible(read_back(self._outputs[index]))) for index, sample in enumerate(self.samples))
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
         brief, gives_up, known = shortcuts
         comparison = self._comparison(budget, brief=brief, is_varied=self._evidence.variety.is_varied)
         stored = known.by_sample if known else {}
         unknown = set(indices) - stored.keys()
-        if self._own_drift:  # Random operators draw in sequence, so a sample gets the same numbers only in its turn.
+        if (
+            self._run_to_run_drift
+        ):  # Random operators draw in sequence, so a sample gets the same numbers only in its turn.
             unknown = set(range(max(unknown, default=-1) + 1))
         for index in progress.track(sorted({*indices, *unknown}), f"Validating ({session.name})"):
             sample = self.samples.loaders[index]()
-            results = self.driver.run(session, sample.feeds) if index in unknown else recalled(stored[index])
+            results = self.driver.run(session, sample.feeds) if index in unknown else read_back(stored[index])
             if known and index not in stored:
                 stored[index], known.session = known.spool.keep_results(results), session
             if index in indices:
-                comparison.add(sample, recalled(self._outputs[index]), results)
+                comparison.add(sample, read_back(self._outputs[index]), results)
             if gives_up and comparison.is_broken:
                 break
         return comparison.finish(session.name, self.samples.subset(indices))
@@ -110,7 +112,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             sample, place = self.samples.loaders[which](), which
         else:
             place, sample = next(each for each in enumerate(self.stress, len(self.samples)) if each[1].name == which)
-        return {self.driver.first: [sample.feeds | recalled(self._draws[place])]}
+        return {self.driver.first: [sample.feeds | read_back(self._draws[place])]}
 
     def _run_again(self, session: Session, indices: Sequence[int]) -> None:
         for sample in self.samples.subset(indices):
@@ -124,32 +126,34 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         return [DrawObserver(lambda draws: self._draws.append(self._spool.keep_results(draws)))]
 
     def _run_samples(self, session: ObservedSession) -> None:
-        batches = batch_if_independent(self.samples, self._trial(session), for_engine=self._settings.is_for_an_engine)
-        distinct = Distinct(batches, self._inputs)
+        batches = batch_if_independent(
+            self.samples, self._unobserved_infer(session), for_engine=self._settings.is_for_an_engine
+        )
+        distinct = DistinctSamples(batches, self._inputs)
         activity = "Calibrating" if self._settings.calibrates else "Running the FP32 model"
         for sample in progress.track(distinct, activity):
             results = self.driver.run(session, sample.feeds)
-            self._outputs.append(self._keep(results))
+            self._outputs.append(self._keep_outputs(results))
             visible = self._visible(results)
             # Where the outputs are only labels, the scores behind them show whether there was an answer.
             self._evidence.observe(sample, visible if any(map(typical_size, visible.values())) else results)
-            self._hard.observe(sample, visible)
+            self._stress_maker.observe(sample, visible)
         self.samples = distinct.samples
         if self._ops & {*RANDOM_OPS, "Dropout"}:
-            self._measure_own_drift(session)
+            self._measure_run_to_run_drift(session)
 
     def _stress_inputs(self, session: ObservedSession) -> Iterator[Iterable[Sample]]:
         @cache
         def keeps_rows_apart() -> bool:
-            trial = self._trial(session)
-            return trial is not None and has_independent_rows(trial, self.samples, self._inputs)
+            infer = self._unobserved_infer(session)
+            return infer is not None and has_independent_rows(infer, self.samples, self._inputs)
 
         if not self.samples.is_subset:
-            largest = self._largest(self.driver.first)
-            yield from self._hard.inputs()
-            yield from largest.inputs(self._hard.at, keeps_rows_apart)
+            largest = self._largest_shapes(self.driver.first)
+            yield from self._stress_maker.inputs()
+            yield from largest.inputs(self._stress_maker.ordinary_input, keeps_rows_apart)
 
-    def _trial(self, session: ObservedSession) -> Infer | None:
+    def _unobserved_infer(self, session: ObservedSession) -> Infer | None:
         """Returns a way to run the model unobserved, unless it draws random numbers.
 
         No two runs of such a model agree, and a trial would use up some of its draws.
@@ -182,7 +186,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             open_ended=self._open_ended,
         )
 
-    def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
+    def _add_notes_and_warnings(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
         validation.items = sum(self._evidence.items[index] for index in indices)
         validation.warnings[:0] = self._evidence.warnings(self._idle_branches)
         task, given = validation.task, self.samples.annotated_with
@@ -196,15 +200,17 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             validation.warnings.append(f"The samples' {given} were not used: {cause}.")
         if self._reading and not self._reading.has_findings:
             validation.warnings.append(f"As {self._reading.name}, {self._reading.lacks}")
-        if self._own_drift:
-            extent = "even in shape" if math.isinf(self._own_drift) else f"drift {number(self._own_drift)}"
+        if self._run_to_run_drift:
+            extent = (
+                "even in shape" if math.isinf(self._run_to_run_drift) else f"drift {number(self._run_to_run_drift)}"
+            )
             handling = "both drew the same random numbers" if validation.emulated else "the drift includes that"
             validation.notes.append(
                 f"The FP32 model's own outputs differ from run to run ({extent}); here {handling}. "
                 "Drift on the stress inputs was not judged."
             )
         if not brief:
-            validation.warnings += _unfed_state(self._last)
+            validation.warnings += _unfed_state_warnings(self._last_graph)
 
     def _look_for_variety_inside(self) -> None:
         """Inputs and outputs that all lie near a large offset look alike. The last layer's operands have none."""
@@ -219,29 +225,33 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         ]
         if features:
             unsure = takewhile(lambda _: not variety.is_varied, self.samples)
-            observe(model, [TensorObserver(features[-3:], partial(_add_to, variety))], (each.feeds for each in unsure))
+            observe(
+                model,
+                [TensorObserver(features[-3:], partial(_add_each_tensor, variety))],
+                (each.feeds for each in unsure),
+            )
 
-    def _measure_own_drift(self, session: ObservedSession) -> None:
+    def _measure_run_to_run_drift(self, session: ObservedSession) -> None:
         """An input may switch the noise off, so the first sample that shows any counts."""
         for index, sample in enumerate(islice(self.samples, None if self._ops & RANDOM_OPS else 1)):
             again = Comparison(Budget.parse(Precision.FP16), brief=True)
-            again.add(sample, recalled(self._outputs[index]), self._run_unobserved(session, sample.feeds))
+            again.add(sample, read_back(self._outputs[index]), self._run_unobserved(session, sample.feeds))
             repeat = again.finish(session.name, self.samples)
-            if own_drift := repeat.drift or repeat.excess:
-                self._own_drift = own_drift
+            if drift := repeat.drift or repeat.excess:
+                self._run_to_run_drift = drift
                 break
-        self._is_repeatable = not self._own_drift
+        self._is_deterministic = not self._run_to_run_drift
 
     def _visible(self, results: Arrays) -> Arrays:
         return {name: result for name, result in results.items() if name not in self._hidden}
 
 
-def _add_to(variety: Variety, feeds: Arrays, tensors: Arrays) -> None:
+def _add_each_tensor(variety: Variety, feeds: Arrays, tensors: Arrays) -> None:
     for name, tensor in tensors.items():
         variety.add({name: tensor})
 
 
-def _unfed_state(model: ir.Model) -> Iterator[str]:
+def _unfed_state_warnings(model: ir.Model) -> Iterator[str]:
     pairs = states_by_name(output_specs(model), input_specs(model))
     if not pairs and len(model.graph.inputs) > 1 and len(model.graph.outputs) > 1:
         outputs = {state.name: output.name for state, output in likely_states(Dataflow(model))}

@@ -33,10 +33,12 @@ class EngineStore:
         self._built.add(tuple(engines.values()))
         return engines
 
-    def _engine(self, like: Manifest, candidate: Candidate) -> Path:
+    def _engine(self, manifest: Manifest, candidate: Candidate) -> Path:
         with on_disk(source_of(candidate)) as path:
             if not (engine := self._folder / f"{source_hash(model_files(path))}.engine").exists():
-                built = build_engine(like.flavor, path, shapes=like.profiles, settings=like.settings, audited=False)
+                built = build_engine(
+                    manifest.flavor, path, shapes=manifest.profiles, settings=manifest.settings, audited=False
+                )
                 with using_temporary_space():
                     engine.write_bytes(built.serialized)
                 write_manifest(built.manifest, engine)

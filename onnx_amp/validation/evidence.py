@@ -15,7 +15,7 @@ from onnx_amp.text import counted, some
 THIN = 8  # items
 
 
-class Size(NamedTuple):
+class SampleSize(NamedTuple):
     """How much one sample asks of a sum."""
 
     elements: int
@@ -30,7 +30,7 @@ class Evidence:
         self.variety = Variety()
         self.items: list[int] = []
         """How many separate inputs each sample holds, without those that the FP32 model has no answer for."""
-        self.sizes: list[Size] = []
+        self.sizes: list[SampleSize] = []
         self._unanswered = 0
 
     def observe(self, sample: Sample, outputs: Arrays) -> None:
@@ -43,7 +43,7 @@ class Evidence:
         self._unanswered += unanswered
         self.items.append(count - unanswered)
         elements = sum(feed.size for feed in sample.feeds.values() if isinstance(feed, np.ndarray))
-        self.sizes.append(Size(elements, float(np.nan_to_num(peak, posinf=0).max(initial=0))))
+        self.sizes.append(SampleSize(elements, float(np.nan_to_num(peak, posinf=0).max(initial=0))))
 
     def warnings(self, idle_branches: Sequence[str]) -> Iterator[str]:
         if self._unanswered:
@@ -52,7 +52,7 @@ class Evidence:
             yield f"The evidence is thin: {counted(sum(self.items), 'sample')}. Give {THIN} or more from real traffic."
         elif not self.variety.is_varied:
             yield "The evidence is thin: the samples are all much the same input, so no variation was checked."
-        yield from untried(idle_branches)
+        yield from idle_branch_warnings(idle_branches)
 
 
 def count_items(sample: Sample, inputs: Sequence[TensorSpec]) -> int:
@@ -61,7 +61,7 @@ def count_items(sample: Sample, inputs: Sequence[TensorSpec]) -> int:
     return len(sample.items) or next((len(feed) for feed in feeds if isinstance(feed, np.ndarray)), 1)
 
 
-def untried(idle_branches: Sequence[str]) -> Iterator[str]:
+def idle_branch_warnings(idle_branches: Sequence[str]) -> Iterator[str]:
     if idle_branches:
         yield f"No sample ran {some(idle_branches)}, so nothing was measured there."
 

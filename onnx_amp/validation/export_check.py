@@ -36,17 +36,17 @@ from onnx_amp.runtimes.runner import Runner
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.text import counted, number, some
 from onnx_amp.validation.evidence import count_items
-from onnx_amp.validation.export_match import TOLERANCE, Matcher, distances, how_far
+from onnx_amp.validation.export_match import TOLERANCE, ExportMatcher, describe_difference, distances
 from onnx_amp.validation.independence import batch_if_independent
 from onnx_amp.validation.recording import step_feeds
 
-_ON_THE_EXAMPLE = "Something in `forward` varies between runs, or is not captured by the exporter."
-_AT_ANOTHER_SHAPE = (
+_EXAMPLE_ADVICE = "Something in `forward` varies between runs, or is not captured by the exporter."
+_SHAPE_ADVICE = (
     "The example's shape was frozen into the graph: look in `forward` for Python code that "
     "depends on a size, or keep the shapes fixed (--static)."
 )
-_ON_A_SAMPLE = "The graph holds only for inputs like the example, or an operator was exported wrongly."
-_OF_A_GENERATOR = "The model cannot be exported whole: its code depends on a size, or on state outside its cache."
+_SAMPLE_ADVICE = "The graph holds only for inputs like the example, or an operator was exported wrongly."
+_GENERATOR_ADVICE = "The model cannot be exported whole: its code depends on a size, or on state outside its cache."
 
 
 def check_export(traced: Captured) -> list[Check]:
@@ -64,11 +64,11 @@ def check_export(traced: Captured) -> list[Check]:
 
 def _check_probe(runner: Runner, probe: Probe, traced: Captured) -> Check:
     assert traced.original is not None
-    sample = Sample(_shapes(probe.feeds), probe.feeds)
-    advice = _ON_THE_EXAMPLE if probe is traced.probes[0] else _AT_ANOTHER_SHAPE
-    with Matcher(traced.model, runner, lambda: (Sample("", each.feeds) for each in traced.probes)) as matcher:
+    sample = Sample(_spell_shapes(probe.feeds), probe.feeds)
+    advice = _EXAMPLE_ADVICE if probe is traced.probes[0] else _SHAPE_ADVICE
+    with ExportMatcher(traced.model, runner, lambda: (Sample("", each.feeds) for each in traced.probes)) as matcher:
         _require_match(matcher, runner, traced.original, sample, probe.expected, "at", advice)
-    return _passed(f"export at {sample.name}", matcher.worst, traced.exporter, runner.name, matcher.excused)
+    return _passed_check(f"export at {sample.name}", matcher.worst, traced.exporter, runner.name, matcher.excused)
 
 
 def check_samples(model: ir.Model, original: Original, samples: Samples, state: Sequence[str] = ()) -> Check:
@@ -87,23 +87,23 @@ def check_samples(model: ir.Model, original: Original, samples: Samples, state: 
     items = 0
     with (
         CpuRunner(model) as runner,
-        Matcher(model, runner, batches) as matcher,
+        ExportMatcher(model, runner, batches) as matcher,
         progress.task("Checking the export on the samples", len(samples)) as advance,
     ):
         # From here on, `batches` gives the same batches that the verdict will use.
         samples = batch_if_independent(samples, None if is_random else runner.infer)
         for sample in batches():
-            with _unless_made_up(samples, sample, original.name):
+            with _skip_refused_synthetic(samples, sample, original.name):
                 with working_folder_kept():
                     expected = original.run(sample.feeds)
-                _require_match(matcher, runner, original, sample, expected, "on", _ON_A_SAMPLE)
+                _require_match(matcher, runner, original, sample, expected, "on", _SAMPLE_ADVICE)
                 items += count_items(sample, inputs)
             advance(1)
-    return _on_samples(items, matcher.worst, original.name, runner.name, matcher.excused)
+    return _samples_check(items, matcher.worst, original.name, runner.name, matcher.excused)
 
 
 def _require_match(
-    matcher: Matcher,
+    matcher: ExportMatcher,
     runner: Runner,
     original: Original,
     sample: Sample,
@@ -114,16 +114,16 @@ def _require_match(
     try:
         outputs = runner.infer(sample.feeds)
     except InputError as error:
-        why = _frozen(original, sample.feeds) or advice
+        why = _frozen_code_advice(original, sample.feeds) or advice
         raise InputError(f"The exported graph fails {preposition} {sample.name}. {why} {error}") from error
     if found := matcher.difference(sample, expected, outputs):
         raise InputError(
             f"The exported '{found.output}' differs from {original.name} {preposition} {found.item}, {found.how}. "
-            f"{_frozen(original, sample.feeds) or advice}"
+            f"{_frozen_code_advice(original, sample.feeds) or advice}"
         )
 
 
-def _frozen(original: Original, feeds: Feeds) -> str | None:
+def _frozen_code_advice(original: Original, feeds: Feeds) -> str | None:
     """Names the Python code that took another path than it did in the trace."""
     if not (lines := original.frozen_lines(feeds)):
         return None
@@ -137,15 +137,16 @@ def _frozen(original: Original, feeds: Feeds) -> str | None:
 
 
 @contextmanager
-def _unless_made_up(samples: Samples, sample: Sample, framework: str) -> Iterator[None]:
+def _skip_refused_synthetic(samples: Samples, sample: Sample, framework: str) -> Iterator[None]:
     """A real sample that the framework refuses is an error. A synthetic one need not be valid, and is left out."""
     try:
         yield
     except RefusedError as error:
         if not samples.weak:
             raise InputError(
-                f"The model itself does not take {sample.name}, at {_shapes(sample.feeds)}: in {framework} it fails "
-                f"with {error} Give samples that it takes. For smaller batches, set a recipe's samples.batch_size."
+                f"The model itself does not take {sample.name}, at {_spell_shapes(sample.feeds)}: "
+                f"in {framework} it fails with {error} "
+                "Give samples that it takes. For smaller batches, set a recipe's samples.batch_size."
             ) from error
 
 
@@ -157,7 +158,7 @@ def check_generations(whole: CapturedWhole) -> list[Check]:
         for generation in whole.generations:
             worst = _generation_distance(graphs, session, generation, exporter, f"at {generation.sizes}")
             name = f"export over {counted(len(generation.turns), 'call')} at {generation.sizes}"
-            checks.append(_passed(name, worst, exporter, session.name))
+            checks.append(_passed_check(name, worst, exporter, session.name))
     return checks
 
 
@@ -166,13 +167,13 @@ def check_prompts(graphs: Mapping[str, ir.Model], original: OriginalGenerator, p
     inputs, items, worst = input_specs(next(iter(graphs.values()))), 0, 0.0
     with _session(graphs) as session:
         for sample in progress.track(prompts, "Checking the export on the samples"):
-            with _unless_made_up(prompts, sample, original.name):
+            with _skip_refused_synthetic(prompts, sample, original.name):
                 distance = _generation_distance(
                     graphs, session, original.generation(sample.feeds), original.name, f"on {sample.name}"
                 )
                 worst = max(worst, distance)
                 items += count_items(sample, inputs)
-        return _on_samples(items, worst, original.name, session.name)
+        return _samples_check(items, worst, original.name, session.name)
 
 
 def _session(graphs: Mapping[str, ir.Model]) -> Session:
@@ -193,7 +194,7 @@ def _generation_distance(
         try:
             outputs = session.run(turn.graph, {spec.name: known[spec.name] for spec in input_specs(graphs[turn.graph])})
         except InputError as error:
-            raise InputError(f"The exported {turn.graph} fails {at}. {_OF_A_GENERATOR} {error}") from error
+            raise InputError(f"The exported {turn.graph} fails {at}. {_GENERATOR_ADVICE} {error}") from error
         state |= {input_fed_by(name): array for name, array in outputs.items()}
         expected, actual = turn.expected, outputs[turn.output]
         if turn.compared is not None and expected.shape == actual.shape:
@@ -202,25 +203,27 @@ def _generation_distance(
         if distance > TOLERANCE:
             raise InputError(
                 f"The exported '{turn.output}' of {turn.graph} differs from {framework} {at}, "
-                f"{how_far(expected, actual, distance)}. {_OF_A_GENERATOR}"
+                f"{describe_difference(expected, actual, distance)}. {_GENERATOR_ADVICE}"
             )
         worst = max(worst, distance)
     return worst
 
 
-def _shapes(feeds: Feeds) -> str:
+def _spell_shapes(feeds: Feeds) -> str:
     return ", ".join(dict.fromkeys(spell(array.shape) for array in feeds.values()))
 
 
-def _on_samples(
+def _samples_check(
     items: int, worst: float, framework: str, runtime: str, excused: Mapping[str, str] | None = None
 ) -> Check:
     if not items:
         return Check.not_run(f"{ON_SAMPLES}the samples", f"{framework} takes none of the synthetic inputs")
-    return _passed(f"{ON_SAMPLES}{counted(items, 'sample')}", worst, framework, runtime, excused)
+    return _passed_check(f"{ON_SAMPLES}{counted(items, 'sample')}", worst, framework, runtime, excused)
 
 
-def _passed(name: str, worst: float, framework: str, runtime: str, excused: Mapping[str, str] | None = None) -> Check:
+def _passed_check(
+    name: str, worst: float, framework: str, runtime: str, excused: Mapping[str, str] | None = None
+) -> Check:
     detail = f"relative L2 {number(worst)} from {framework}, limit {number(TOLERANCE)}, on {runtime}"
     detail += "".join(f"; '{output}' differs further, within its {why}" for output, why in (excused or {}).items())
     return Check(name=name, status=Status.PASSED, detail=detail, value=worst, limit=TOLERANCE)

@@ -80,7 +80,7 @@ def distances(reference: NDArray[Any], candidate: NDArray[Any], items: int = 1) 
     return Distances(np.sqrt(np.divide(errors, count)), np.sqrt(np.divide(sizes, count)))
 
 
-def how_far(reference: NDArray[Any], candidate: NDArray[Any], distance: float) -> str:
+def describe_difference(reference: NDArray[Any], candidate: NDArray[Any], distance: float) -> str:
     if reference.shape != candidate.shape:
         return f"in shape, {candidate.shape} against {reference.shape}"
     if reference.dtype.kind != "f":
@@ -88,7 +88,7 @@ def how_far(reference: NDArray[Any], candidate: NDArray[Any], distance: float) -
     return "in its NaNs or infinities" if math.isinf(distance) else f"by a relative L2 of {number(distance)}"
 
 
-class Matcher:
+class ExportMatcher:
     """A context manager. Outputs that are within the tolerance cost nothing more; only the others are looked into.
 
     A larger difference is excused where the graph itself shows that rounding, a tie or a random draw can make it.
@@ -98,7 +98,7 @@ class Matcher:
     def __init__(self, model: ir.Model, runner: Runner, samples: Callable[[], Iterable[Sample]]) -> None:
         """`samples` show how large the outputs usually are."""
         self._model, self._runner, self._samples = model, runner, samples
-        self._open = ExitStack()
+        self._resources = ExitStack()
         self._spreads: dict[str, float] = {}
         self.worst = 0.0
         """The largest distance that needed no excuse."""
@@ -109,7 +109,7 @@ class Matcher:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._open.close()
+        self._resources.close()
 
     def difference(self, sample: Sample, expected: Sequence[NDArray[Any]], outputs: Arrays) -> Difference | None:
         """`expected` are the framework's outputs, in the order of the graph's `outputs`."""
@@ -132,7 +132,7 @@ class Matcher:
                 self.excused[name] = excuse
                 continue
             item = sample.items[relative.argmax()] if len(relative) == len(sample.items) else sample.name
-            return Difference(name, item, how_far(reference, candidate, relative.max()))
+            return Difference(name, item, describe_difference(reference, candidate, relative.max()))
         return None
 
     def _excuse(
@@ -145,7 +145,7 @@ class Matcher:
         spread, allowed = np.zeros(len(errors)), _SPREADS if actual.dtype.kind == "f" else _DISCRETE_SPREADS
         for excuse, runner, feeds in self._equally_right_runs(sample):
             with suppress(InputError):
-                moved = _moved(runner.infer(feeds)[name], actual, sample)
+                moved = _errors_between(runner.infer(feeds)[name], actual, sample)
                 if len(moved) == len(spread):
                     spread = np.maximum(spread, np.where(np.isfinite(moved), moved, 0))
             if (errors <= allowed * spread).all():
@@ -163,7 +163,7 @@ class Matcher:
         for _ in range(_RANDOM_RUNS):
             if error <= _SPREADS * self._spreads.get(name, 0.0):
                 return True
-            moved = _moved(self._runner.infer(sample.feeds)[name], actual, sample)
+            moved = _errors_between(self._runner.infer(sample.feeds)[name], actual, sample)
             self._spreads[name] = max(self._spreads.get(name, 0.0), moved.max())
         return error <= _SPREADS * self._spreads[name]
 
@@ -186,9 +186,9 @@ class Matcher:
         probed = prepare(self._model).model
         if (selection := find_selection(probed)) is None:
             return None
-        tail = self._open.enter_context(Tail(probed, selection))
+        tail = self._resources.enter_context(Tail(probed, selection))
         forget_inferred_types(probed)
-        return tail, self._open.enter_context(CpuRunner(probed))
+        return tail, self._resources.enter_context(CpuRunner(probed))
 
     @cached_property
     def _other_tie_order(self) -> Runner | None:
@@ -198,7 +198,7 @@ class Matcher:
         model = prepare(self._model).model
         _reverse_tie_order(model)
         forget_inferred_types(model)
-        return self._open.enter_context(CpuRunner(model))
+        return self._resources.enter_context(CpuRunner(model))
 
     @cached_property
     def _least_sizes(self) -> dict[str, float]:
@@ -211,24 +211,24 @@ class Matcher:
                     sizes[name] += distances(tensor, tensor, len(sample.items)).sizes.tolist()
         unsquashed = unsquashed_outputs(self._model)
         return {
-            name: max(_LEAST_SIZE * _usual(found), 0.0 if name in unsquashed else _LEAST_SQUASHED)
+            name: max(_LEAST_SIZE * _usual_size(found), 0.0 if name in unsquashed else _LEAST_SQUASHED)
             for name, found in sizes.items()
         }
 
     @cached_property
     def _random_outputs(self) -> set[str]:
         graph = self._model.graph
-        draws = [node for node in graph if any(map(_draws, (node, *nodes_inside(node))))]
+        draws = [node for node in graph if any(map(_is_random, (node, *nodes_inside(node))))]
         reached = set(reach(draws, lambda node: node.successors()))
         return {name_of(value) for value in graph.outputs if value.producer() in reached}
 
 
-def _usual(sizes: list[float]) -> float:
+def _usual_size(sizes: list[float]) -> float:
     """An output that is mostly zeros has the size of its other items."""
     return float(np.median(sizes or [0.0]) or np.median([size for size in sizes if size] or [0.0]))
 
 
-def _moved(output: NDArray[Any], before: NDArray[Any], sample: Sample) -> NDArray[np.float64]:
+def _errors_between(output: NDArray[Any], before: NDArray[Any], sample: Sample) -> NDArray[np.float64]:
     return distances(before, as_tensor(output, sample)[0], len(sample.items)).errors
 
 
@@ -247,7 +247,7 @@ def _reverse_tie_order(model: ir.Model) -> None:
         editor.interpose(indices, after("Sub", last, indices, dtype=int64), readers, "backwards")
 
 
-def _draws(node: ir.Node) -> bool:
+def _is_random(node: ir.Node) -> bool:
     if op_of(node) != "Dropout":
         return op_of(node) in RANDOM_OPS
     is_training = constant_of(node.inputs[2]) if len(node.inputs) > 2 else None

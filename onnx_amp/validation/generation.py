@@ -31,22 +31,22 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Data, Sample, Samples
 from onnx_amp.samples.repeats import without_repeats
 from onnx_amp.samples.sample import Loader
-from onnx_amp.samples.stored import recalled
-from onnx_amp.samples.stress import Stress
+from onnx_amp.samples.stored import read_back
+from onnx_amp.samples.stress import StressMaker
 from onnx_amp.text import counted
 from onnx_amp.validation.evidence import Evidence
-from onnx_amp.validation.largest import Largest
+from onnx_amp.validation.largest import LargestShapes
 from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings, Shortcuts, own_preprocessor
-from onnx_amp.validation.stress import LargestInput, Run, is_undefined
+from onnx_amp.validation.stress import LargestInput, PairedRun, is_undefined
 
 _WINDOW = 8  # steps, whose logits are held at once
 _STRESS_STEPS = 4
 _TASKS = None, TaskName.SPEECH, TaskName.TEXT_GENERATION
-_OF_TEXTS = "cer", "strings-changed", "wer", "word-error"
+_TEXT_METRICS = "cer", "strings-changed", "wer", "word-error"
 
 
 @dataclass
-class _Text:
+class _Generated:
     """What the FP32 model generated from one prompt."""
 
     route: Route
@@ -69,13 +69,17 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         routes, prompts = driver.routes, without_repeats(samples, driver.inputs)
         # A folder with two kinds of decoder has each prompt run by both.
         self._routes = [route for _ in prompts.loaders for route in routes]
-        named = [partial(_by, load, route if len(routes) > 1 else None) for load in prompts.loaders for route in routes]
+        named = [
+            partial(_load_for_route, load, route if len(routes) > 1 else None)
+            for load in prompts.loaders
+            for route in routes
+        ]
         super().__init__(driver, graphs, replace(prompts, loaders=named), settings)
-        self._most = settings.max_new_tokens
-        self._feeds_to_the_end = cache(partial(self.feeds_to_build_for, driver, prompts, self._most))
+        self._max_new_tokens = settings.max_new_tokens
+        self._full_length_feeds = cache(partial(self.feeds_to_build_for, driver, prompts, self._max_new_tokens))
         self._evidence = Evidence(driver.inputs)
-        self._hard = Stress([replace(spec, has_default=False) for spec in driver.inputs])
-        self._texts: list[_Text] = []
+        self._stress_maker = StressMaker([replace(spec, has_default=False) for spec in driver.inputs])
+        self._texts: list[_Generated] = []
         self._is_speech = False
 
     @classmethod
@@ -86,60 +90,64 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         return replace(super().open_samples(driver, data, preprocessor, batch_size, limit), untested=None)
 
     @classmethod
-    def feeds_to_build_for(cls, driver: Generator, samples: Samples, most: int) -> Mapping[str, Iterable[Arrays]]:
+    def feeds_to_build_for(
+        cls, driver: Generator, samples: Samples, max_new_tokens: int
+    ) -> Mapping[str, Iterable[Arrays]]:
         """A text may end anywhere, so here none ends early."""
         endless = copy(driver)
         endless.settings = {**driver.settings, "eos_token_id": None}
         graphs = {name: prepared.model for name, prepared in driver.model.prepared.items()}
-        settings = ReferenceSettings(max_new_tokens=most)
+        settings = ReferenceSettings(max_new_tokens=max_new_tokens)
         return cls(endless, graphs, replace(samples, is_subset=True), settings).record().feeds
 
     def _feeds_of(self, graph: str, indices: Sequence[int], stress: Sequence[Sample]) -> Iterable[Arrays]:
         """A candidate may write on where FP32 has ended. Only a runtime that reads the feeds pays for finding them."""
-        yield from self._feeds_to_the_end()[graph]
+        yield from self._full_length_feeds()[graph]
 
     def _run_samples(self, session: ObservedSession) -> None:
         for index, sample in enumerate(progress.track(self.samples, "Generating with the FP32 model")):
-            self._texts.append(self._generate(session, self._routes[index], sample, self._most))
+            self._texts.append(self._generate(session, self._routes[index], sample, self._max_new_tokens))
             self._is_speech = any(feed.dtype.kind == "f" and feed.ndim < 4 for feed in sample.feeds.values())
             if self._routes[index] == self._routes[0]:
-                outputs = recalled(self._texts[-1].logits[0])
+                outputs = read_back(self._texts[-1].logits[0])
                 self._evidence.observe(sample, outputs)
-                self._hard.observe(sample, outputs)
+                self._stress_maker.observe(sample, outputs)
         self.items = [count for count in self._evidence.items for _ in self.driver.routes]
         self.sizes = [size for size in self._evidence.sizes for _ in self.driver.routes]
 
     def _stress_inputs(self, session: ObservedSession) -> Iterator[Iterable[Sample]]:
         if not self.samples.is_subset:
-            largest = {name: self._largest(name) for name in self.graphs}
-            yield from self._hard.inputs()
+            largest = {name: self._largest_shapes(name) for name in self.graphs}
+            yield from self._stress_maker.inputs()
             yield from self._at_largest_shapes(largest)
 
     def on_every_route(self, index: int) -> Sequence[int]:
         routes = len(self.driver.routes)
         return range(index - index % routes, index - index % routes + routes)
 
-    def _record_stress(self, session: Session, sample: Sample) -> list[_Text] | None:
+    def _record_stress(self, session: Session, sample: Sample) -> list[_Generated] | None:
         texts = [self._generate(session, route, sample, _STRESS_STEPS) for route in self.driver.routes]
-        is_legal = not any(is_undefined(recalled(kept)[LOGITS]) for each in texts for kept in each.logits)
+        is_legal = not any(is_undefined(read_back(kept)[LOGITS]) for each in texts for kept in each.logits)
         return texts if is_legal else None
 
-    def _replay_stress(self, session: Session, sample: Sample, recorded: list[_Text]) -> list[Run]:
+    def _replay_stress(self, session: Session, sample: Sample, recorded: list[_Generated]) -> list[PairedRun]:
         return [
-            run for text in recorded for run in self._beside_fp32(sample, text, self._forced(session, sample, text))
+            run
+            for text in recorded
+            for run in self._pair_with_fp32(sample, text, self._teacher_forced(session, sample, text))
         ]
 
     def _stress_comparison(self, budget: Budget) -> Comparison:
         return Comparison(budget, [self._task(brief=True)], brief=True, unsquashed=[LOGITS])
 
-    def _at_largest_shapes(self, largest: Mapping[str, Largest]) -> Iterator[Iterator[Sample]]:
+    def _at_largest_shapes(self, largest: Mapping[str, LargestShapes]) -> Iterator[Iterator[Sample]]:
         """Yields the encoder's largest input, and a text that is as long as the decoder's engines take.
 
         A decoder keeps the rows of a batch apart, or it could not generate for them, so one row will do.
         """
         encoder = self.driver.encoder
         if encoder:
-            yield from largest[encoder].inputs(self._hard.at, lambda: True)
+            yield from largest[encoder].inputs(self._stress_maker.ordinary_input, lambda: True)
         decoders = [each for name, each in largest.items() if name != encoder]
         length = max(each.longest(grows_with_the_text) for each in decoders)
         if length > (seen := max(each.longest_seen(grows_with_the_text) for each in decoders)):
@@ -150,79 +158,87 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         """Returns a prompt whose last step reaches that length. The decoder gets all the tokens before in one run."""
         start = max(length - _STRESS_STEPS - len(self.driver.fixed_tokens()), 1)
         if self.driver.encoder is None:
-            return self._hard.at({spec.name: [1, start] for spec in self.driver.inputs})
-        prompt = self._hard.at({})
+            return self._stress_maker.ordinary_input({spec.name: [1, start] for spec in self.driver.inputs})
+        prompt = self._stress_maker.ordinary_input({})
         generated = chain(self._texts, *self._stress_outputs)
         texts = [each.tokens[row, :end] for each in generated for row, end in enumerate(each.lengths)]
         rows = len(prompt[self.driver.inputs[0].name])
         return prompt | {DECODER_PROMPT: np.tile(np.resize(np.concatenate(texts), start - 1), (rows, 1))}
 
-    def _generate(self, session: Session, route: Route, sample: Sample, most: int) -> _Text:
+    def _generate(self, session: Session, route: Route, sample: Sample, max_new_tokens: int) -> _Generated:
         tokens, running, logits = [], [], []
-        for window in _windows(self.driver.steps(session, route, sample.feeds, most)):
+        for window in _windows(self.driver.steps(session, route, sample.feeds, max_new_tokens)):
             tokens += [step.tokens for step in window]
             running += [step.is_running for step in window]
             logits.append(self._spool.keep_results({LOGITS: np.stack([step.logits for step in window], 1)}))
-        return _Text(route, np.stack(tokens, 1), np.sum(running, 0).tolist(), logits)
+        return _Generated(route, np.stack(tokens, 1), np.sum(running, 0).tolist(), logits)
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
         brief, known = shortcuts.brief, shortcuts.known
-        task, curve = self._task(brief=brief), Curve(self._most)
+        task, curve = self._task(brief=brief), Curve(self._max_new_tokens)
         is_varied = self._evidence.variety.is_varied
         comparison = Comparison(budget, [task], brief=brief, is_varied=is_varied, unsquashed=[LOGITS])
         for index in progress.track(indices, f"Validating ({session.name})"):
             sample, text = self.samples.loaders[index](), self._texts[index]
             kept = known.by_sample.setdefault(index, {}) if known else {}
-            windows = self._forced(session, sample, text)
+            windows = self._teacher_forced(session, sample, text)
             if known:
                 kept["forced"] = kept.get("forced") or list(map(known.spool.keep, windows))
                 windows = (each[...] for each in kept["forced"])
-            for run in self._beside_fp32(sample, text, windows, None if brief else curve):
+            for run in self._pair_with_fp32(sample, text, windows, None if brief else curve):
                 comparison.add(*run)
-            if not brief or any(limit.metric.name in _OF_TEXTS for limit in budget.limits):
+            if not brief or any(limit.metric.name in _TEXT_METRICS for limit in budget.limits):
                 self._run_free(session, sample, text, task, kept)
         validation = comparison.finish(session.name, self.samples.subset(indices))
         validation.samples, validation.steps = len(indices), curve.points()
         return validation
 
-    def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
+    def _add_notes_and_warnings(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
         prompts = {index // len(self.driver.routes) for index in indices}
         validation.items = sum(self._evidence.items[index] for index in prompts)
         validation.warnings[:0] = self._evidence.warnings(())
 
-    def _forced(self, session: Session, sample: Sample, text: _Text) -> Iterator[NDArray[Any]]:
+    def _teacher_forced(self, session: Session, sample: Sample, text: _Generated) -> Iterator[NDArray[Any]]:
         """Gives the candidate FP32's tokens, and yields its logits a window of steps at a time."""
         steps = self.driver.steps(session, text.route, sample.feeds, text.tokens.shape[1], text.tokens)
         return (np.stack([step.logits for step in window], 1) for window in _windows(steps))
 
-    def _beside_fp32(
-        self, sample: Sample, text: _Text, windows: Iterable[NDArray[Any]], curve: Curve | None = None
-    ) -> Iterator[Run]:
+    def _pair_with_fp32(
+        self, sample: Sample, text: _Generated, windows: Iterable[NDArray[Any]], curve: Curve | None = None
+    ) -> Iterator[PairedRun]:
         """Yields both models' logits for each row and window."""
         names = item_names(sample, len(text.tokens))
         for start, kept, candidate in zip(count(0, _WINDOW), text.logits, windows, strict=False):
-            reference = recalled(kept)[LOGITS]
+            reference = read_back(kept)[LOGITS]
             for row, name in enumerate(names):
                 if (left := text.lengths[row] - start) > 0:
                     rows = slice(row, row + 1), slice(left)
                     tokens = text.tokens[row : row + 1, start:][:, : min(left, _WINDOW)]
-                    yield Run(Sample(name, {"tokens": tokens}), {LOGITS: reference[rows]}, {LOGITS: candidate[rows]})
+                    yield PairedRun(
+                        Sample(name, {"tokens": tokens}), {LOGITS: reference[rows]}, {LOGITS: candidate[rows]}
+                    )
             if curve:
                 for offset in range(candidate.shape[1]):
                     running = np.greater(text.lengths, start + offset), offset
                     curve.add(start + offset, {LOGITS: reference[running]}, {LOGITS: candidate[running]})
 
-    def _run_free(self, session: Session, sample: Sample, text: _Text, task: Generation, kept: dict[str, Any]) -> None:
+    def _run_free(
+        self, session: Session, sample: Sample, text: _Generated, task: Generation, kept: dict[str, Any]
+    ) -> None:
         names = item_names(sample, len(text.tokens))
         reference = candidate = [text.tokens[row, :length].tolist() for row, length in enumerate(text.lengths)]
         if any(map(task.has_flipped, names)):  # With no flip, the candidate would write the same text.
-            kept["free"] = kept.get("free") or self.driver.texts(session, text.route, sample.feeds, self._most)
+            kept["free"] = kept.get("free") or self.driver.texts(
+                session, text.route, sample.feeds, self._max_new_tokens
+            )
             candidate = kept["free"]
         for row, name in enumerate(names):
             task.add_texts(sample, row, name, reference[row], candidate[row])
 
     def _task(self, *, brief: bool) -> Generation:
-        how = f"greedy decoding of up to {counted(self._most, 'token')}, judged with FP32's tokens at each step"
+        how = (
+            f"greedy decoding of up to {counted(self._max_new_tokens, 'token')}, judged with FP32's tokens at each step"
+        )
         hints = TaskHints(About(), [LOGITS], None, told="as the folder's graphs show")
         return Generation(hints, self._spell, how, is_speech=self._is_speech, brief=brief)
 
@@ -250,7 +266,7 @@ def tokenizer_of(driver: Generator) -> HubPreprocessor | None:
     return HubPreprocessor(files, "text") if has_tokenizer(files) else None
 
 
-def _by(load: Loader, route: Route | None) -> Sample:
+def _load_for_route(load: Loader, route: Route | None) -> Sample:
     """Returns the sample, named for the decoder that runs it."""
     sample = load()
     if route is None:

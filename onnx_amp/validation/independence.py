@@ -21,10 +21,10 @@ from onnx_amp.samples.stress import resized
 
 Infer = Callable[[Arrays], Arrays]
 
-_SAME = 1e-4  # of the variation. FP32 kernels sum in another order at another batch size.
+_TOLERANCE = 1e-4  # of the variation. FP32 kernels sum in another order at another batch size.
 _FP32_NOISE = 1e-5  # of the size
 _SAMPLES_READ = 8
-_TIED = 1e-3  # of a discrete output
+_MOST_TIED = 1e-3  # of a discrete output
 
 
 def batch_if_independent(samples: Samples, infer: Infer | None, *, for_engine: bool = False) -> Samples:
@@ -33,15 +33,15 @@ def batch_if_independent(samples: Samples, infer: Infer | None, *, for_engine: b
     With no `infer` there is no telling. An engine is built for the shapes that it is fed, so for one, an axis
     with a name of its own stays whole: the user means it to be that long.
     """
-    if (cut := samples.untested) is None:
+    if (tentative := samples.untested) is None:
         return samples
-    if for_engine and not cut.is_named_batch:
-        return replace(samples, loaders=cut.uncut, untested=None)
-    if infer and rows_are_independent(infer, cut.together(), cut.alone()):
+    if for_engine and not tentative.is_named_batch:
+        return replace(samples, loaders=tentative.uncut, untested=None)
+    if infer and rows_are_independent(infer, tentative.together(), tentative.alone()):
         return replace(samples, untested=None)
     note = "Each array was fed whole, since the model's answer for a row depends on more than that row."
-    notes = [*samples.notes, note] if cut.is_named_batch else list(samples.notes)
-    return replace(samples, loaders=cut.uncut, untested=None, notes=notes)
+    notes = [*samples.notes, note] if tentative.is_named_batch else list(samples.notes)
+    return replace(samples, loaders=tentative.uncut, untested=None, notes=notes)
 
 
 def batch_if_independent_in(model: ModelSource, samples: Samples, *, for_engine: bool = False) -> Samples:
@@ -58,20 +58,20 @@ def batch_if_independent_in(model: ModelSource, samples: Samples, *, for_engine:
 def has_independent_rows(infer: Infer, samples: Samples, inputs: Sequence[TensorSpec]) -> bool:
     """Tests it on two different rows of the samples. Equal rows would hide a mean over the batch."""
     base = samples.loaders[0]()
-    free = [
+    dynamic = [
         spec.name for spec in inputs if spec.name in base.feeds and spec.shape and not isinstance(spec.shape[0], int)
     ]
-    shapes = {name: [1, *np.shape(base.feeds[name])[1:]] for name in free}
+    shapes = {name: [1, *np.shape(base.feeds[name])[1:]] for name in dynamic}
     rows = (
-        resized({name: sample.feeds[name].take([row], 0, mode="wrap") for name in free}, shapes)
+        resized({name: sample.feeds[name].take([row], 0, mode="wrap") for name in dynamic}, shapes)
         for sample in islice(samples, _SAMPLES_READ)
-        if all(len(sample.feeds.get(name, ())) for name in free)
-        for row in range(max((len(sample.feeds[name]) for name in free), default=0))
+        if all(len(sample.feeds.get(name, ())) for name in dynamic)
+        for row in range(max((len(sample.feeds[name]) for name in dynamic), default=0))
     )
     first = next(rows, {})
     for second in rows:
-        if any(first[name].tobytes() != second[name].tobytes() for name in free):
-            both = {name: np.concatenate([first[name], second[name]]) for name in free}
+        if any(first[name].tobytes() != second[name].tobytes() for name in dynamic):
+            both = {name: np.concatenate([first[name], second[name]]) for name in dynamic}
             return rows_are_independent(infer, Sample("", base.feeds | both), Sample("", base.feeds | second))
     return False
 
@@ -106,15 +106,15 @@ def _is_part_of(part: NDArray[Any], whole: NDArray[Any], rows: int) -> bool:
     known = np.sort(whole, axis=None)
     after = np.searchsorted(known, values).clip(0, len(known) - 1)
     nearest = np.minimum(np.abs(known[after] - values), np.abs(known[(after - 1).clip(0)] - values))
-    return bool(np.mean(nearest <= _SAME * np.abs(values)) > 0.9)
+    return bool(np.mean(nearest <= _TOLERANCE * np.abs(values)) > 0.9)
 
 
 def _is_same(alone: NDArray[Any], among_others: NDArray[Any]) -> bool:
     if not alone.size:
         return True
     if alone.dtype.kind != "f":
-        return bool(np.mean(alone != among_others) <= _TIED)
+        return bool(np.mean(alone != among_others) <= _MOST_TIED)
     both = compared(alone, among_others)
     reference = both.reference.astype(np.float64)
-    allowed = _SAME**2 * squares(reference - reference.mean()) + _FP32_NOISE**2 * squares(reference)
+    allowed = _TOLERANCE**2 * squares(reference - reference.mean()) + _FP32_NOISE**2 * squares(reference)
     return not both.is_broken and squares(both.candidate - reference) <= allowed

@@ -49,12 +49,12 @@ class Judge:
     ) -> Validation:
         """Judges the samples at `indices` and the stress inputs named, by default all. `Shortcuts` has the rest."""
         prepared = {name: each for name, each in candidates.items() if isinstance(each, Prepared)}
-        is_open = self.runner.is_emulated and self.may_sum_in_fp16
-        products = sum(len(low_sums(each.model)) for each in prepared.values()) if is_open else 0
+        tries_low_sums = self.runner.is_emulated and self.may_sum_in_fp16
+        products = sum(len(low_sums(each.model)) for each in prepared.values()) if tries_low_sums else 0
         copies = {name: each.copy() for name, each in prepared.items() if products}  # Emulating uses a graph up.
 
         known = known if self.runner.is_emulated else None  # Another build of an engine may pick other kernels.
-        doubts = _unmeasured(prepared.values()) if self.runner.is_emulated and not brief else []
+        doubts = _unmeasured_op_warnings(prepared.values()) if self.runner.is_emulated and not brief else []
         validation = self.reference.judge(
             candidates,
             self.runner.open,
@@ -69,7 +69,7 @@ class Judge:
         if products and (validation.passed or brief):
             found = self._with_low_sums(copies, validation, indices, stress, known or CandidateOutputs(), brief=brief)
             validation.low_sums = LowSums(products=products, drift=found.drift, items=found.items or found.samples)
-            validation.checks.append(_check(found, validation.low_sums))
+            validation.checks.append(_low_sums_check(found, validation.low_sums))
             validation.excess = max(validation.excess, found.excess)
             validation.smooth_drift = max(validation.smooth_drift, found.smooth_drift)
         return validation
@@ -90,14 +90,14 @@ class Judge:
         held = [each.name for each in self.reference.stress if all_are_held or isinstance(each, LargestInput)]
         names = [name for name in held if stress is None or name in stress]
         judge = partial(self.reference.judge, stress=names, known=known.with_low_sums)
-        if not brief and (few := self._a_few(with_fp32_sums, indices)):
+        if not brief and (few := self._representative_samples(with_fp32_sums, indices)):
             copies = {name: each.copy() for name, each in candidates.items()}
             found = judge(copies, _SUMMING_IN_FP16, self.budget, few, brief=True)
             if found.excess_on_samples <= _FAR_WITHIN:
                 return found
         return judge(candidates, _SUMMING_IN_FP16, self.budget, indices, brief=brief)
 
-    def _a_few(self, best: Validation, indices: Sequence[int] | None) -> list[int]:
+    def _representative_samples(self, with_fp32_sums: Validation, indices: Sequence[int] | None) -> list[int]:
         """Returns the sample that drifts most, and then those with the longest sums and the largest values.
 
         It returns none where a few cannot speak for all, as for a stated metric.
@@ -105,10 +105,10 @@ class Judge:
         indices = range(len(self.reference.samples)) if indices is None else indices
         if self.budget.limits or self.budget.stress_slack == 1 or not self.reference.has_separate_samples:
             return []
-        count = max(math.ceil(_FEWEST_ITEMS * len(indices) / (best.items or len(indices) or 1)), 1)
-        if count >= len(indices) or best.excess_on_samples > _FAR_WITHIN:
+        count = max(math.ceil(_FEWEST_ITEMS * len(indices) / (with_fp32_sums.items or len(indices) or 1)), 1)
+        if count >= len(indices) or with_fp32_sums.excess_on_samples > _FAR_WITHIN:
             return []
-        worst = indices[drifting_samples(best, self.reference.samples.subset(indices))[0]]
+        worst = indices[drifting_samples(with_fp32_sums, self.reference.samples.subset(indices))[0]]
         sizes = {index: self.reference.sizes[index] for index in indices}
         longest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
         loudest = max(sizes, key=lambda index: (sizes[index].peak, sizes[index].elements))
@@ -121,13 +121,13 @@ class Judge:
         return sorted(ranked[: max(count, len(set(needed)))])
 
 
-def _unmeasured(candidates: Iterable[Prepared]) -> list[str]:
+def _unmeasured_op_warnings(candidates: Iterable[Prepared]) -> list[str]:
     if ops := sorted({op for each in candidates for op in unmeasured(each.model)}):
         return [f"The emulator computes inside {some(ops)} in FP32, so only a GPU can show its 16-bit error."]
     return []
 
 
-def _check(found: Validation, sums: LowSums) -> Check:
+def _low_sums_check(found: Validation, sums: LowSums) -> Check:
     supposing = f"if TensorRT sums {counted(sums.products, 'product')} in FP16"
     if failed := [check for check in found.checks if check.status is Status.FAILED]:
         remedy = "convert's --accumulate asks for FP32 sums, which --target onnxruntime always has"

@@ -36,7 +36,7 @@ class BuiltShapes:
     def check_names(self, models: Iterable[ir.Model]) -> None:
         self.request.check_names([port for model in models for port in _ports(input_specs(model))])
 
-    def of(self, graph: str, inputs: Sequence[TensorSpec], seen: Sequence[Arrays]) -> "Largest":
+    def largest_of(self, graph: str, inputs: Sequence[TensorSpec], seen: Sequence[Arrays]) -> "LargestShapes":
         """`seen` has feeds of every shape that the samples gave the graph."""
         ports = _ports([spec for spec in inputs if not spec.has_default])
         request = self.request.for_inputs(ports)
@@ -50,10 +50,10 @@ class BuiltShapes:
             is_asked = any((request.min, request.opt, request.max, *request.profiles))
             with nullcontext() if is_asked else suppress(InputError):
                 profiles = resolve_profiles(ports, request, seen).profiles
-        return Largest(ports, profiles, seen, is_engine=graph in self.profiles)
+        return LargestShapes(ports, profiles, seen, is_engine=graph in self.profiles)
 
 
-class Largest:
+class LargestShapes:
     """The upper ends of one graph's profiles, beside the shapes of its samples."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Largest:
         names = {name for profile in profiles for name in profile}
         self._ports = {port.name: port for port in ports if port.name in names}
         self._profiles = [{name: profile[name] for name in self._ports} for profile in profiles]
-        self._seen = [{name: extent(port, feeds[name]) for name, port in self._ports.items()} for feeds in seen]
+        self._seen_shapes = [{name: extent(port, feeds[name]) for name, port in self._ports.items()} for feeds in seen]
 
     def longest(self, is_wanted: Callable[[str], bool]) -> int:
         """Returns the greatest size that a profile allows on a dynamic axis, the first aside, of the inputs wanted."""
@@ -71,7 +71,7 @@ class Largest:
 
     def longest_seen(self, is_wanted: Callable[[str], bool]) -> int:
         """Returns the same for the samples."""
-        return self._longest(self._seen, is_wanted)
+        return self._longest(self._seen_shapes, is_wanted)
 
     def _longest(self, shapes: Sequence[Shapes], is_wanted: Callable[[str], bool]) -> int:
         places = [place for name, port in self._ports.items() if is_wanted(name) for place in places_of(port)]
@@ -102,7 +102,7 @@ class Largest:
                 f"The verdict must cover '{huge[0]}' at {spell(shapes[huge[0]])}, which is past the limit of "
                 f"{_MOST_ELEMENTS:,} elements. Build for smaller shapes."
             )
-        most = {name: np.max([seen[name] for seen in self._seen], 0).tolist() for name in shapes}
+        largest_seen = {name: np.max([seen[name] for seen in self._seen_shapes], 0).tolist() for name in shapes}
         label = "the largest shapes"
         while True:
             values = {name: shape for name, shape in shapes.items() if self._ports[name].is_shape_tensor}
@@ -112,13 +112,17 @@ class Largest:
             if lengths := _grown_lengths(feeds, [*self._feeds, make({})], values):
                 yield LargestInput(name, feeds | lengths)
             yield LargestInput(name, feeds)
-            halved = {name: np.clip(most[name], np.floor_divide(s, 2), s).tolist() for name, s in shapes.items()}
+            halved = {
+                name: np.clip(largest_seen[name], np.floor_divide(s, 2), s).tolist() for name, s in shapes.items()
+            }
             if halved == shapes or self._is_seen(halved):
                 return
             shapes, label = halved, "the largest shapes that FP32 takes"
 
     def _is_seen(self, shapes: Shapes) -> bool:
-        return any(all(np.greater_equal(seen[name], shapes[name]).all() for name in shapes) for seen in self._seen)
+        return any(
+            all(np.greater_equal(seen[name], shapes[name]).all() for name in shapes) for seen in self._seen_shapes
+        )
 
 
 def _ports(inputs: Sequence[TensorSpec]) -> list[Port]:

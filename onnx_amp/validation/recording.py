@@ -34,7 +34,7 @@ def samples_for(
     limit: int | None = None,
 ) -> Samples:
     """By default, texts, sounds and images go through the model's own tokenizer or processor."""
-    return _kind_for(driver).open_samples(driver, data, preprocessor, batch_size, limit)
+    return _reference_class(driver).open_samples(driver, data, preprocessor, batch_size, limit)
 
 
 def record_reference(
@@ -42,12 +42,12 @@ def record_reference(
 ) -> ReferenceOutputs[Any]:
     """Runs `graphs`, which are the driver's and prepared, on the samples and at the largest shapes that are built."""
     settings.built.check_names(graphs.values())
-    return _kind_for(driver)(driver, graphs, samples, settings).record()
+    return _reference_class(driver)(driver, graphs, samples, settings).record()
 
 
 def feeds_by_graph(driver: Driver, data: Data, max_new_tokens: int) -> Mapping[str, Iterable[Arrays]]:
     """Returns feeds of every shape that each graph can meet on these samples."""
-    return _kind_for(driver).feeds_to_build_for(driver, samples_for(driver, data), max_new_tokens)
+    return _reference_class(driver).feeds_to_build_for(driver, samples_for(driver, data), max_new_tokens)
 
 
 def step_feeds(samples: Samples, source: ModelSource, state: Sequence[str]) -> Iterator[Arrays]:
@@ -58,5 +58,5 @@ def step_feeds(samples: Samples, source: ModelSource, state: Sequence[str]) -> I
         yield from (feeds for feeds, _ in stream.steps(session, (sample.feeds for sample in samples)))
 
 
-def _kind_for(driver: Driver) -> type[ReferenceOutputs[Any]]:
+def _reference_class(driver: Driver) -> type[ReferenceOutputs[Any]]:
     return _STEP_BY_STEP.get(type(driver), SampleOutputs)

@@ -33,11 +33,11 @@ from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.runner import Arrays, Candidate, Runner
 from onnx_amp.runtimes.tensorrt.manifest import is_engine
 from onnx_amp.samples import Data, Sample, Samples, open_samples
-from onnx_amp.samples.stored import Spool, recalled
-from onnx_amp.validation.evidence import Size
+from onnx_amp.samples.stored import Spool, read_back
+from onnx_amp.validation.evidence import SampleSize
 from onnx_amp.validation.independence import batch_if_independent_in
-from onnx_amp.validation.largest import BuiltShapes, Largest
-from onnx_amp.validation.stress import Run, StressJudge, is_undefined, legal_inputs, typical_size
+from onnx_amp.validation.largest import BuiltShapes, LargestShapes
+from onnx_amp.validation.stress import PairedRun, StressJudge, accepted_inputs, is_undefined, typical_size
 
 DriverT = TypeVar("DriverT", bound=Driver)
 OpenRunner = Callable[[Candidate, Iterable[Arrays]], Runner]
@@ -83,10 +83,10 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
 
     items: Sequence[int] = ()
     """How many separate inputs each sample holds that the FP32 model has an answer for."""
-    sizes: Sequence[Size] = ()
+    sizes: Sequence[SampleSize] = ()
     has_separate_samples = True
     """Some of the samples can be run without the others. Otherwise only a stretch of them can be judged."""
-    _is_repeatable = True
+    _is_deterministic = True
     _while_judging: AbstractContextManager[Any] = nullcontext()
 
     def __init__(
@@ -99,7 +99,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         """These are the parts of them that can run."""
         self._spool = Spool()
         self._stress_outputs: list[Any] = []
-        self._undefined: set[str] = set()
+        self._undefined_outputs: set[str] = set()
         """The outputs that hold a NaN or an infinity on the samples too, as a padded list does."""
         self._usual_sizes: dict[str, float] = {}
 
@@ -111,8 +111,10 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         return open_samples(data, driver.inputs, preprocessor=preprocessor, batch_size=batch_size, limit=limit)
 
     @classmethod
-    def feeds_to_build_for(cls, driver: DriverT, samples: Samples, most: int) -> Mapping[str, Iterable[Arrays]]:
-        """`most` limits the steps of a driver that takes several."""
+    def feeds_to_build_for(
+        cls, driver: DriverT, samples: Samples, max_new_tokens: int
+    ) -> Mapping[str, Iterable[Arrays]]:
+        """`max_new_tokens` limits the steps of a driver that takes several."""
         batches = batch_if_independent_in(driver.model.graphs[driver.first], samples, for_engine=True)
         return {driver.first: (sample.feeds for sample in batches)}
 
@@ -132,7 +134,9 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
             self.feeds = {name: list(each.by_shape.values()) for name, each in feeds.items()}
             """For each graph, feeds of every shape that the samples gave it."""
             self._idle_branches = [branch for each in ranges.values() for branch in each.idle_branches()]
-            self.stress, self._uncovered = legal_inputs(self._stress_inputs(session), partial(self._take, session))
+            self.stress, self._uncovered = accepted_inputs(
+                self._stress_inputs(session), partial(self._try_stress_input, session)
+            )
         self.stress_ranges = {name: Ranges(ranges[name].ranges(), self.ranges[name].shapes) for name in graphs}
         """They cover the stress inputs too."""
         return self
@@ -152,29 +156,29 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         """Runs the candidates on the samples at `indices` and on the stress inputs named, by default on all."""
         if indices is None:
             indices = range(len(self.samples))
-        hard = [each for each in self.stress if stress is None or each.name in stress]
-        if known and known.session and known.by_sample.keys() >= set(indices) and not hard:
+        stress_inputs = [each for each in self.stress if stress is None or each.name in stress]
+        if known and known.session and known.by_sample.keys() >= set(indices) and not stress_inputs:
             opened: AbstractContextManager[Session] = nullcontext(known.session)  # Nothing has to be loaded.
         else:
-            feeds = partial(self._feeds_of, indices=indices, stress=hard)
+            feeds = partial(self._feeds_of, indices=indices, stress=stress_inputs)
             opened = Session(
-                {name: open_runner(self._cut(name, each), feeds(name)) for name, each in candidates.items()}
+                {name: open_runner(self._runnable_part(name, each), feeds(name)) for name, each in candidates.items()}
             )
         with opened as session, self._while_judging:
             validation = Validation(runtime=session.name, data=self.samples.subset(indices).description, samples=0)
             if indices:
                 validation = self.compare(session, budget, indices, Shortcuts(brief, gives_up, known))
             stress_judge = StressJudge(
-                budget, self._stress_comparison, session.overflow, self._usual_sizes, self._is_repeatable
+                budget, self._stress_comparison, session.overflow, self._usual_sizes, self._is_deterministic
             )
             stress_judge.judge(
-                validation, hard if validation.passed or not gives_up else [], partial(self._replay, session)
+                validation, stress_inputs if validation.passed or not gives_up else [], partial(self._replay, session)
             )
         if known and validation.excess_on_samples == math.inf:  # Only a run shows an overflow inside the graph.
             known.by_sample.clear()
         validation.checks += [*self._uncovered, *(check for cut in self._cuts.values() for check in cut.unjudged)]
         validation.emulated = session.is_emulated
-        self._add_remarks(validation, indices, brief=brief)
+        self._add_notes_and_warnings(validation, indices, brief=brief)
         if session.is_emulated:
             validation.notes.append(EMULATION_NOTE)
         return validation
@@ -182,7 +186,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
     def runs_on(self, which: int | str) -> dict[str, list[Arrays]]:
         """Returns the first and the last feeds that each graph gets, for one sample or one named stress input."""
         observers = {name: [FirstAndLastFeeds()] for name in self.graphs}
-        with self._observed_by(observers) as session:
+        with self._observed_session(observers) as session:
             if isinstance(which, str):
                 self._replay(session, which)
             else:
@@ -191,7 +195,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
 
     def show(self, observers: Mapping[str, Sequence[Observer]], indices: Sequence[int]) -> None:
         """Runs the FP32 model on some of the samples again, for each graph's observers."""
-        with self._observed_by(observers) as session:
+        with self._observed_session(observers) as session:
             self._run_again(session, indices)
 
     def on_every_route(self, index: int) -> Sequence[int]:
@@ -213,13 +217,13 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
     def _stress_comparison(self, budget: Budget) -> Comparison: ...
 
     @abstractmethod
-    def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None: ...
+    def _add_notes_and_warnings(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None: ...
 
     def _instrument(self, graph: str, model: ir.Model) -> Sequence[Observer]:
         """Lets a subclass add outputs to the copy of a graph that is recorded. Returns any observers of its own."""
         return ()
 
-    def _cut(self, graph: str, candidate: Candidate) -> Candidate:
+    def _runnable_part(self, graph: str, candidate: Candidate) -> Candidate:
         if graph not in self._cuts:
             return candidate
         if not isinstance(candidate, Prepared) and is_engine(candidate):
@@ -230,7 +234,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         prepared = candidate if isinstance(candidate, Prepared) else prepare(candidate)
         return replace(prepared, model=self._cuts[graph].of_a_copy(prepared.model))
 
-    def _observed_by(self, observers: Mapping[str, Sequence[Observer]]) -> ObservedSession:
+    def _observed_session(self, observers: Mapping[str, Sequence[Observer]]) -> ObservedSession:
         graphs = {name: self._widened(name) for name in self.graphs}
         return ObservedSession(graphs, observers, self.driver.model.label)
 
@@ -243,29 +247,29 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         widen_under_the_same_names(copy)
         return copy
 
-    def _keep(self, results: Arrays) -> dict[str, Any]:
+    def _keep_outputs(self, results: Arrays) -> dict[str, Any]:
         """Stores the FP32 model's outputs on a sample, and notes what they are like."""
-        self._undefined.update(name for name, result in results.items() if is_undefined(result))
+        self._undefined_outputs.update(name for name, result in results.items() if is_undefined(result))
         for name, result in results.items():
             if size := typical_size(result):
                 self._usual_sizes[name] = min(size, self._usual_sizes.get(name, size))
         return self._spool.keep_results(results)
 
-    def _largest(self, graph: str) -> Largest:
-        return self._settings.built.of(graph, input_specs(self.graphs[graph]), self.feeds[graph])
+    def _largest_shapes(self, graph: str) -> LargestShapes:
+        return self._settings.built.largest_of(graph, input_specs(self.graphs[graph]), self.feeds[graph])
 
     def _feeds_of(self, graph: str, indices: Sequence[int], stress: Sequence[Sample]) -> Iterable[Arrays]:
         """Returns the feeds whose shapes a runtime compiles the graph for."""
         return self.feeds[graph]
 
-    def _take(self, session: ObservedSession, sample: Sample) -> bool:
+    def _try_stress_input(self, session: ObservedSession, sample: Sample) -> bool:
         with session.holding_back():
             if (outputs := self._record_stress(session, sample)) is not None:
                 session.show_runs()
                 self._stress_outputs.append(outputs)
         return outputs is not None
 
-    def _replay(self, session: Session, name: str) -> list[Run]:
+    def _replay(self, session: Session, name: str) -> list[PairedRun]:
         """Runs the stress input of this name, and returns the results beside the FP32 model's."""
         place = [each.name for each in self.stress].index(name)
         return self._replay_stress(session, self.stress[place], self._stress_outputs[place])
@@ -274,12 +278,14 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         """Returns what `_replay_stress` needs of the FP32 model's outputs, or None if it has no answer."""
         results = self.driver.run(session, sample.feeds)
         undefined = {name for name, result in results.items() if is_undefined(result)}
-        if undefined - self._undefined or (undefined and not any(np.isfinite(results[n]).any() for n in undefined)):
+        if undefined - self._undefined_outputs or (
+            undefined and not any(np.isfinite(results[n]).any() for n in undefined)
+        ):
             return None
         return self._spool.keep_results(results)
 
-    def _replay_stress(self, session: Session, sample: Sample, recorded: Any) -> list[Run]:
-        return [Run(sample, recalled(recorded), self.driver.run(session, sample.feeds))]
+    def _replay_stress(self, session: Session, sample: Sample, recorded: Any) -> list[PairedRun]:
+        return [PairedRun(sample, read_back(recorded), self.driver.run(session, sample.feeds))]
 
 
 def own_preprocessor(driver: Driver) -> Preprocessor | None:

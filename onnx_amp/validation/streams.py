@@ -23,10 +23,10 @@ from onnx_amp.metrics.steps import Curve
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Data, Sample, Samples, open_samples
-from onnx_amp.samples.stored import recalled
+from onnx_amp.samples.stored import read_back
 from onnx_amp.samples.stress import resized
 from onnx_amp.text import counted
-from onnx_amp.validation.evidence import untried
+from onnx_amp.validation.evidence import idle_branch_warnings
 from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings, Shortcuts
 
 _FEWEST_WINDOWS, _LONGEST_WINDOW = 64, 32
@@ -66,7 +66,7 @@ class StreamOutputs(ReferenceOutputs[Stream]):
         windows = self._windows(session, f"Validating ({session.name})", last + 1)
         for index, (window, results) in enumerate(windows):
             if (end := min((index + 1) * self._window, steps) - 1) >= first:
-                comparison.add(window, reference := recalled(self._outputs[index]), results)
+                comparison.add(window, reference := read_back(self._outputs[index]), results)
                 curve.add(end, reference, results)
         validation = comparison.finish(session.name, self.samples.subset(indices))
         validation.samples = validation.items = len(indices)
@@ -76,7 +76,7 @@ class StreamOutputs(ReferenceOutputs[Stream]):
 
     def _run_samples(self, session: ObservedSession) -> None:
         windows = self._windows(session, "Running the FP32 model", len(self.samples))
-        self._outputs = [self._keep(results) for _, results in windows]
+        self._outputs = [self._keep_outputs(results) for _, results in windows]
 
     def _run_again(self, session: Session, indices: Sequence[int]) -> None:
         steps = self.samples.subset(range(max(indices) + 1))
@@ -87,17 +87,17 @@ class StreamOutputs(ReferenceOutputs[Stream]):
 
     def _stress_inputs(self, session: ObservedSession) -> Iterable[Iterable[Sample]]:
         """A stream's only stress input is its last step, with its state, grown to the largest shapes."""
-        return self._largest(self.driver.first).inputs(partial(resized, self._last_feeds), lambda: False)
+        return self._largest_shapes(self.driver.first).inputs(partial(resized, self._last_feeds), lambda: False)
 
     def _stress_comparison(self, budget: Budget) -> Comparison:
         return Comparison(budget, brief=True, unsquashed=self._unsquashed)
 
-    def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
+    def _add_notes_and_warnings(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
         steps = counted(len(self.samples), "step")
         validation.notes.append(f"The samples ran as one stream of {steps}, each model on its own state.")
         if len(self.samples) < _SHORT_STREAM:
             validation.warnings.append(f"The evidence is thin: a stream of {steps}. Errors may add up in a longer one.")
-        validation.warnings += untried(self._idle_branches)
+        validation.warnings += idle_branch_warnings(self._idle_branches)
 
     def _windows(self, session: Session, description: str, count: int) -> Iterator[tuple[Sample, Arrays]]:
         """Yields the windows that hold the first `count` steps."""

@@ -21,13 +21,13 @@ from onnx_amp.metrics.result import StressResult
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.samples.repeats import row_keys
-from onnx_amp.samples.stress import Overdriven
+from onnx_amp.samples.stress import OverdrivenSignal
 from onnx_amp.samples.variety import some_of_each
 from onnx_amp.text import number, some
 
 _CHECK = "stress inputs"
 _ABOUT_ZERO = 2.0**-12  # This share of an output's usual size is less than FP16 rounds the usual outputs by.
-_FLOOR = 0.1
+_SIZE_FLOOR = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,22 +35,22 @@ class LargestInput(Sample):
     """An ordinary input at the largest shapes that an engine takes. It is held to the budget itself."""
 
 
-def legal_inputs(
-    inputs: Iterable[Iterable[Sample]], take: Callable[[Sample], bool]
+def accepted_inputs(
+    inputs: Iterable[Iterable[Sample]], try_input: Callable[[Sample], bool]
 ) -> tuple[list[Sample], list[Check]]:
     """Returns the first attempt at each input that the FP32 model takes, and a check for shapes that stay uncovered.
 
-    `take` runs that model, and keeps its outputs if they are finite. It returns whether they are.
+    `try_input` runs that model, and keeps its outputs if they are finite. It returns whether they are.
     """
-    legal: dict[str, Sample] = {}
+    accepted: dict[str, Sample] = {}
     uncovered = []
     for attempts in inputs:
         refused = []
         for sample in attempts:
             [key] = row_keys(sample, [], 0)
             with suppress(InputError):
-                if key in legal or take(sample):  # An input that is derived twice runs once.
-                    legal[key] = sample if isinstance(sample, LargestInput) else legal.get(key, sample)
+                if key in accepted or try_input(sample):  # An input that is derived twice runs once.
+                    accepted[key] = sample if isinstance(sample, LargestInput) else accepted.get(key, sample)
                     break
             if isinstance(sample, LargestInput):
                 refused.append(sample.name)
@@ -58,7 +58,7 @@ def legal_inputs(
             if refused:
                 reason = f"the FP32 model fails, or is not finite, on an input made for {refused[0]}"
                 uncovered.append(Check.not_run("largest shapes", reason))
-    return list(_with_unique_names(legal.values())), uncovered
+    return list(_with_unique_names(accepted.values())), uncovered
 
 
 def _with_unique_names(samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -83,7 +83,7 @@ def typical_size(output: object, *, in_full: bool = False) -> float:
     return math.sqrt(squares(real.reference) / max(real.elements, 1))
 
 
-class Run(NamedTuple):
+class PairedRun(NamedTuple):
     """What both models gave. A generator has one for each row of a stress input."""
 
     sample: Sample
@@ -99,10 +99,10 @@ class StressJudge:
     """Says what overflowed inside the candidate since it was last asked."""
     usual_sizes: Mapping[str, float]
     """The least `typical_size` of each output on the samples."""
-    is_repeatable: bool = True
+    is_deterministic: bool = True
     """A model that draws random numbers has no one right answer here, so its drift does not count."""
 
-    def judge(self, validation: Validation, inputs: Sequence[Sample], run: Callable[[str], list[Run]]) -> None:
+    def judge(self, validation: Validation, inputs: Sequence[Sample], run: Callable[[str], list[PairedRun]]) -> None:
         """Adds the stress inputs to a verdict on the samples, together with any overflow on those."""
         if (overflow := self.overflow()) and validation.drift < math.inf:
             detail = f"{overflow} ({validation.runtime})"
@@ -119,23 +119,23 @@ class StressJudge:
                 fault = f"FP32 runs it, and the candidate does not: {error}"
                 validation.stress.append(StressResult(name=sample.name, drift=math.inf, broken=True, fault=fault))
             else:
-                validation.stress.append(self._result(validation, sample, runs))
+                validation.stress.append(self._judge_input(validation, sample, runs))
         if refused:
             validation.notes.append(f"The candidate does not take the shapes of these stress inputs: {some(refused)}.")
         self._add_check(validation)
 
-    def _result(self, validation: Validation, sample: Sample, runs: Sequence[Run]) -> StressResult:
+    def _judge_input(self, validation: Validation, sample: Sample, runs: Sequence[PairedRun]) -> StressResult:
         if not isinstance(sample, LargestInput):
-            runs = [self._floored(run, validation) for run in runs]
-        found, is_broken = self._compared(runs, 1.0, validation.runtime)
+            runs = [self._with_error_floor(run, validation) for run in runs]
+        found, is_broken = self._compare(runs, 1.0, validation.runtime)
         miss, overflow = _worst_miss(found), self.overflow()
         if overflow or is_broken:
             return StressResult(name=sample.name, drift=found.drift, broken=True, miss=miss, fault=overflow or miss)
-        if not self.is_repeatable:
+        if not self.is_deterministic:
             return StressResult(name=sample.name, drift=math.nan, broken=False)
         slack = self._slack_for(sample)
         result = StressResult(name=sample.name, drift=found.drift, broken=False, miss=miss)
-        allowed = self._compared(runs, slack, validation.runtime)[0] if miss and slack > 1 else found
+        allowed = self._compare(runs, slack, validation.runtime)[0] if miss and slack > 1 else found
         result.fault = _worst_miss(allowed)
         if result.fault or slack == 1:
             validation.excess = max(validation.excess, allowed.excess)
@@ -149,9 +149,9 @@ class StressJudge:
     def _slack_for(self, sample: Sample) -> float:
         """A fixed scale saturates on a signal that is far louder than its samples, as the signal itself has."""
         slack = 1.0 if isinstance(sample, LargestInput) else self.budget.stress_slack
-        return 2 * slack if slack > 1 and self.budget.is_quantised and isinstance(sample, Overdriven) else slack
+        return 2 * slack if slack > 1 and self.budget.is_quantised and isinstance(sample, OverdrivenSignal) else slack
 
-    def _floored(self, run: Run, validation: Validation) -> Run:
+    def _with_error_floor(self, run: PairedRun, validation: Validation) -> PairedRun:
         """An edge filter gives only rounding noise on a flat frame, and no error is small beside that.
 
         So the error of an output that is about zero is scaled to what it would be beside a tenth of its usual size.
@@ -159,7 +159,7 @@ class StressJudge:
         candidate = dict(run.candidate)
         for name in sorted(self.usual_sizes.keys() & run.reference.keys() & candidate.keys()):
             reference, usual = run.reference[name], self.usual_sizes[name]
-            size, floor = typical_size(reference, in_full=True), _FLOOR * usual
+            size, floor = typical_size(reference, in_full=True), _SIZE_FLOOR * usual
             if size < _ABOUT_ZERO * usual and reference.shape == candidate[name].shape:
                 with np.errstate(all="ignore"):
                     error = (candidate[name] - reference) * ((size or 1) / floor)  # Against zeros, drift is absolute.
@@ -171,7 +171,7 @@ class StressJudge:
                     )
         return run._replace(candidate=candidate)
 
-    def _compared(self, runs: Sequence[Run], slack: float, runtime: str) -> tuple[Validation, bool]:
+    def _compare(self, runs: Sequence[PairedRun], slack: float, runtime: str) -> tuple[Validation, bool]:
         """Returns the verdict under `slack` times the budget, and whether an output has a new NaN or infinity."""
         comparison = self.comparison(self.budget.for_stress(slack))
         for run in runs:
@@ -189,7 +189,7 @@ class StressJudge:
             within = "within budget" if slack == 1 else f"within {number(slack)} times the budget"
             if slack > 1 and self.budget.is_quantised:
                 within = "within the wider budget for quantised models"
-            outcome = within if self.is_repeatable else "no new NaN or infinity"
+            outcome = within if self.is_deterministic else "no new NaN or infinity"
             names = some([result.name for result in validation.stress], 4)
             detail = f"{outcome} on {names} ({validation.runtime})"
             validation.checks.append(Check.judged(_CHECK, True, detail, None, None))

@@ -52,20 +52,22 @@ class Tail:
         self.witnesses = dict(zip(selection.inputs, map(name_of, copies), strict=True))
         """For each of the tail's inputs, the added output that holds it."""
         self._runners: dict[bool, CpuRunner] = {}
-        self._open = ExitStack()
+        self._resources = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._runners.clear()
-        self._open.close()
+        self._resources.close()
 
-    def trials(self, answers: Arrays, drift: float) -> Iterator[Arrays]:
+    def trials(self, reference: Arrays, drift: float) -> Iterator[Arrays]:
         """Yields the outputs under new noise each time. The same answers give the same trials."""
-        feeds, selection = self._feeds(answers), self.selection
-        reach = {name: _SCORE_NOISE * drift * _scale(feeds[name], axis) for name, axis in selection.scores.items()}
-        reach |= {name: _PLACE_NOISE * drift * _scale(feeds[name], None) for name in sorted(selection.places)}
+        feeds, selection = self._feeds(reference), self.selection
+        reach = {
+            name: _SCORE_NOISE * drift * _rounding_scale(feeds[name], axis) for name, axis in selection.scores.items()
+        }
+        reach |= {name: _PLACE_NOISE * drift * _rounding_scale(feeds[name], None) for name in sorted(selection.places)}
         random = np.random.default_rng(0)
         for trial in range(0, _TRIALS_WITH_LAYERS if selection.has_layers else _TRIALS, 2):
             noise = {name: size * _noise(size.shape, random, trial < _AT_FULL_REACH) for name, size in reach.items()}
@@ -74,15 +76,15 @@ class Tail:
                     moved = {name: np.asarray(sign(feeds[name], each)) for name, each in noise.items()}
                     yield self._runner(rotated=False).infer(feeds | moved)
 
-    def rotated(self, answers: Arrays) -> Arrays:
+    def rotated(self, reference: Arrays) -> Arrays:
         """Returns the outputs when every picker gives its first three picks in another order."""
         try:
-            return self._runner(rotated=True).infer(self._feeds(answers))
+            return self._runner(rotated=True).infer(self._feeds(reference))
         except InputError:
             return {}
 
-    def _feeds(self, answers: Arrays) -> Arrays:
-        return {name: answers[witness] for name, witness in self.witnesses.items()}
+    def _feeds(self, reference: Arrays) -> Arrays:
+        return {name: reference[witness] for name, witness in self.witnesses.items()}
 
     def _runner(self, *, rotated: bool) -> CpuRunner:
         if rotated not in self._runners:
@@ -90,7 +92,7 @@ class Tail:
             if rotated:
                 _rotate_picks(model)
             forget_inferred_types(model)
-            self._runners[rotated] = self._open.enter_context(CpuRunner(model, label="the model's tail"))
+            self._runners[rotated] = self._resources.enter_context(CpuRunner(model, label="the model's tail"))
         return self._runners[rotated]
 
 
@@ -99,7 +101,7 @@ def _dtype(value: ir.Value) -> ir.DataType:
     return value.dtype
 
 
-def _scale(tensor: NDArray[Any], axis: int | None) -> NDArray[np.float32]:
+def _rounding_scale(tensor: NDArray[Any], axis: int | None) -> NDArray[np.float32]:
     """Returns what each element's rounding is a share of: its distance from the usual value, or the usual distance.
 
     An offset that all the scores share does not count, since a choice must survive it.

@@ -8,7 +8,7 @@ from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load
 from onnx_amp.reports.headline import headline
 from onnx_amp.samples import Sample
-from onnx_amp.samples.stress import Stress
+from onnx_amp.samples.stress import StressMaker
 from tests.conversion import unscaled
 from tests.graphs import normal, parse, weight, with_names
 
@@ -99,7 +99,7 @@ def test_validate_counts_the_share_at_the_samples_shapes():
 
 def derived(signature, **feeds):
     name = next(iter(feeds))
-    stress = Stress(input_specs(load(parse(f"g ({signature}) => (int64[?] y) {{ y = Shape({name}) }}"))))
+    stress = StressMaker(input_specs(load(parse(f"g ({signature}) => (int64[?] y) {{ y = Shape({name}) }}"))))
     stress.observe(Sample("s", feeds, items=tuple("ab")))
     return {attempts[0].name: attempts[0].feeds for attempts in stress.inputs()}
 

@@ -12,12 +12,12 @@ from onnx_amp.samples.labels import class_indices
 from onnx_amp.samples.rows import (
     DELIMITERS,
     Row,
-    as_written,
     cell_at,
     column_named,
     read_lines,
-    require_single,
+    require_clear_quotes,
     split_rows,
+    text_as_written,
     unquoted,
 )
 
@@ -29,13 +29,13 @@ _TRANSCRIPT_HEADERS = ("transcript", "transcription", "text", "sentence")
 _NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null"}
 
 
-class Labels(NamedTuple):
+class TableLabels(NamedTuple):
     by_file: dict[Path, str]
     are_transcripts: bool = False
     """The header calls them so. They are then text, even where they are empty or read as numbers."""
 
 
-def read_labels(table: Path, files: Sequence[Path], class_names: Sequence[str]) -> Labels:
+def read_labels(table: Path, files: Sequence[Path], class_names: Sequence[str]) -> TableLabels:
     """Returns the label of each file that the table lists."""
     index, lines = _FileIndex(table.parent, files), read_lines(table)
     found = _file_column(lines, index)
@@ -49,14 +49,14 @@ def read_labels(table: Path, files: Sequence[Path], class_names: Sequence[str]) 
     start = next(i for i, row in enumerate(rows) if index.names_a_file(cell_at(row.cells, column)))
     header = _header(rows[:start])
     body = [row for row in rows[start:] if row.cells != header and not _is_remark(row.cells, column, index)]
-    require_single(table, body)
+    require_clear_quotes(table, body)
     label_column = _label_column(table, header, body, column)
     are_transcripts = label_column == column_named(header, _TRANSCRIPT_HEADERS)
 
     labels: dict[Path, str] = {}
     for row in body:
         name, cell = unquoted(cell_at(row.cells, column)), cell_at(row.cells, label_column)
-        label = as_written(cell, header[label_column]) if are_transcripts else unquoted(cell)
+        label = text_as_written(cell, header[label_column]) if are_transcripts else unquoted(cell)
         matches, where = index.find(name), f"{table}, line {row.line}"
         if len(matches) != 1:
             problem = "several files are" if matches else "no file in its folder is"
@@ -70,7 +70,7 @@ def read_labels(table: Path, files: Sequence[Path], class_names: Sequence[str]) 
                 f"{where}: {name} is labelled {label!r} here and {labels[matches[0]]!r} earlier. "
                 "Keep one of the two rows."
             )
-    return Labels(labels, are_transcripts)
+    return TableLabels(labels, are_transcripts)
 
 
 def is_no_label(label: str, class_names: Sequence[str]) -> bool:
