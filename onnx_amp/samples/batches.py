@@ -1,4 +1,4 @@
-"""Decides whether arrays are one sample, a stack of samples or rows to batch, and cuts them so."""
+"""Decides whether arrays are one sample, a stack of samples or rows to batch, and splits them accordingly."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from onnx_amp.samples.sample import Loader, Sample, Samples, TentativeBatches
 from onnx_amp.samples.stored import FeedValue
 from onnx_amp.text import counted, some
 
-_MOST_BATCHES = 64  # along an axis of frames or points, whose rows are many and small
+# An axis of frames or points has many small rows, so it is split into about this many batches at most.
+_MOST_BATCHES = 64
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,15 @@ class _Split:
 
     length: int
     rows: int | None
-    """Rows a sample; None for a stack, whose first axis is not the model's."""
+    """The rows in each sample. It is None for a stack of samples, whose first axis is not the model's."""
     is_fixed: bool = False
+    """The model takes exactly that many rows, so a short batch is filled up."""
     is_optional: bool = False
     """The model would take the array whole too."""
 
     @property
     def count(self) -> int:
+        """Returns the number of samples."""
         return -(-self.length // (self.rows or 1))
 
     def slice_for(self, index: int) -> slice:
@@ -46,7 +49,7 @@ def array_samples(
     batch_size: int | None,
     limit: int | None,
 ) -> Samples:
-    """With no `batch_size`, a batch that the model accepts is fed as it is."""
+    """Splits the bundles into samples. With no `batch_size`, a batch that the model accepts is fed as it is."""
     loaders: list[Loader] = []
     uncut: list[Loader] = []
     untested, is_labelled = None, False
@@ -70,6 +73,7 @@ def array_samples(
 
 
 def shape_fits(shape: Sequence[int], wanted: Sequence[Dim] | None) -> bool:
+    """Returns whether a shape is one that the declared shape allows."""
     if wanted is None:
         return True
     return len(shape) == len(wanted) and all(
@@ -80,7 +84,7 @@ def shape_fits(shape: Sequence[int], wanted: Sequence[Dim] | None) -> bool:
 def _choose_splits(
     bundle: Bundle, matched: MatchedArrays, inputs: Sequence[TensorSpec], batch_size: int | None
 ) -> dict[TensorSpec, _Split]:
-    """Returns the arrays that are cut. Each of the others goes whole into every sample."""
+    """Returns the split of each array that is split. Each of the others goes whole into every sample."""
     splits: dict[TensorSpec, _Split] = {}
     whole: dict[TensorSpec, tuple[int, ...]] = {}
     for spec, value in matched.values.items():
@@ -114,6 +118,7 @@ def _choose_splits(
 
 
 def _forced_split(shape: tuple[int, ...], spec: TensorSpec) -> _Split | None:
+    """Returns the split that makes an array fit: as a stack of samples, or in batches of the model's fixed size."""
     if not shape or spec.shape is None:
         return None
     if shape_fits(shape[1:], spec.shape):
@@ -137,7 +142,7 @@ def _may_be_split(
         return False
     if axes and all("batch" in str(axis).casefold() for axis in axes):
         return True
-    return any(len(whole[spec]) > 1 for spec in dynamic)  # a lone vector is a signal
+    return any(len(whole[spec]) > 1 for spec in dynamic)  # A lone vector is a signal, and not a batch.
 
 
 def _layout_hint(shape: tuple[int, ...], spec: TensorSpec) -> str:
@@ -160,6 +165,7 @@ def _notes_on(matched: MatchedArrays, splits: dict[TensorSpec, _Split]) -> Itera
 
 
 def _load(origin: str, matched: MatchedArrays, splits: dict[TensorSpec, _Split], index: int) -> Sample:
+    """Loads the sample at `index` among those of one bundle."""
     feeds = {spec.name: _feed(value, spec, splits.get(spec), index, origin) for spec, value in matched.values.items()}
     lead = max(splits.values(), key=lambda split: split.rows or 0, default=None)
     labels = _labels(matched.labels, lead, index, origin)
@@ -175,11 +181,13 @@ def _load(origin: str, matched: MatchedArrays, splits: dict[TensorSpec, _Split],
 
 
 def _load_rows(origin: str, matched: MatchedArrays, splits: dict[TensorSpec, _Split], rows: list[int]) -> Sample:
+    """Loads these rows of the split arrays as one sample."""
     values = {spec: value[rows] if spec in splits else value for spec, value in matched.values.items()}  # type: ignore[call-overload]
     return _load(origin, MatchedArrays(values, None, []), {}, 0)
 
 
 def _feed(value: FeedValue, spec: TensorSpec, split: _Split | None, index: int, origin: str) -> Any:
+    """Returns what one input is fed in the sample at `index`."""
     if isinstance(value, list):
         return [cast_to_input(element[...], spec, origin) for element in value]
     if not spec.is_tensor:
@@ -196,6 +204,7 @@ def _feed(value: FeedValue, spec: TensorSpec, split: _Split | None, index: int, 
 
 
 def _labels(labels: FeedValue | None, lead: _Split | None, index: int, origin: str) -> Any:
+    """Returns the labels of the sample at `index`, or None if it has none."""
     if labels is None or isinstance(labels, list):
         return None
     if lead is None or (not labels.shape and lead.length == 1):

@@ -16,7 +16,7 @@ from onnx_amp.samples.media import Media, MediaItem, text_item
 from onnx_amp.samples.sounds import Sound
 from onnx_amp.samples.speech import babble
 
-# Each is CC0 or in the public domain, says its docstring in skimage.data, and comes inside the wheel.
+# Each photo comes inside scikit-image's wheel, and its docstring there says that it is CC0 or in the public domain.
 _PHOTOS = (
     *("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg"),
     *("camera.png", "hubble_deep_field.jpg", "coins.png", "ihc.png"),
@@ -74,6 +74,7 @@ SETS: dict[str, Callable[[int | None], Media]] = {
 
 
 def _crop(file: Path, seed: int | None) -> Picture | DeepPicture:
+    """Returns a random square of the photo, or all of it if there is no seed."""
     picture = read_image(file)
     if seed is None or isinstance(picture, DeepPicture):
         return picture

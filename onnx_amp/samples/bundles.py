@@ -31,7 +31,10 @@ def from_npz(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) ->
 
 
 def from_npy(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) -> Iterator[Bundle]:
-    """Files whose names differ only by an input's name, as 7_ids.npy and 7_mask.npy do, go together."""
+    """Groups .npy files into samples.
+
+    Files whose names differ only by an input's name, as 7_ids.npy and 7_mask.npy do, go together.
+    """
     needed = required_inputs(inputs)
     keys = sorted([*(spec.name for spec in inputs), *LABEL_KEYS], key=len, reverse=True)
     patterns = {key: _word_pattern(key) for key in keys}
@@ -44,7 +47,8 @@ def from_npy(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpec]) ->
         key = next((key for key, pattern in patterns.items() if pattern.search(stem)), None)
         if key and len(paths) > 1:
             group = path.parent, patterns[key].sub("", stem, count=1)
-        elif path.parent.name in keys and path.parent != root and len(needed) > 1:  # a folder an input
+        elif path.parent.name in keys and path.parent != root and len(needed) > 1:
+            # Each input has a folder of its own.
             group, key = (path.parent.parent, path.stem), path.parent.name
         elif len(needed) == 1:
             # Of images.npy and labels.npy, the first is the input whatever it is called.
@@ -108,13 +112,17 @@ def from_test_data(paths: Sequence[Path], root: Path, inputs: Sequence[TensorSpe
 
 
 def from_objects(entries: Iterable[Any], inputs: Sequence[TensorSpec]) -> Iterator[Bundle]:
-    """Anything but a list is drawn once and kept on disk, so that both models see the same values."""
+    """Yields a bundle for each entry.
+
+    Anything but a list or a tuple is drawn once and kept on disk, so that both models see the same values.
+    """
     spool = None if isinstance(entries, list | tuple) else Spool()
     for index, entry in enumerate(entries):
         yield from_object(f"sample {index}", entry, inputs, spool)
 
 
 def from_object(name: str, entry: Any, inputs: Sequence[TensorSpec], spool: Spool | None = None) -> Bundle:
+    """Reads a dict of arrays by input name, a tuple of arrays in the inputs' order, or a lone array."""
     if isinstance(entry, Mapping):
         return _bundle(name, entry, inputs, spool)
     arrays = entry if isinstance(entry, list | tuple) else [entry]
@@ -134,13 +142,16 @@ def _bundle(name: str, entry: Mapping[Any, Any], inputs: Sequence[TensorSpec], s
             try:
                 values[str(key)] = as_array(value, origin)
             except InputError:
-                if key in specs:  # else it is a data loader's own bookkeeping
+                if key in specs:  # Any other key is a data loader's own bookkeeping.
                     raise
     return Bundle(name, {key: spool.keep(value) for key, value in values.items()} if spool else values)
 
 
 def _decode_polygraphy(value: Any, origin: str) -> Any:
-    """Polygraphy's own reader is not used, because it hands PyTorch tensors to an unpickler."""
+    """Decodes an array that Polygraphy saved, and returns any other value as it is.
+
+    Polygraphy's own reader is not used, because it hands PyTorch tensors to an unpickler.
+    """
     if not isinstance(value, dict):
         return value
     if not isinstance(value.get("array"), str):
@@ -163,9 +174,10 @@ def _read_proto(path: Path, *, is_tensor: bool) -> tuple[str, Any]:
 
 
 def _word_pattern(key: str) -> re.Pattern[str]:
+    """Returns a pattern that finds `key` as a word in a file's name. Digits may follow it, as in mask7."""
     return re.compile(rf"(?<![^\W_]){re.escape(_as_in_file_name(key))}(?![^\W\d_])")
 
 
 def _as_in_file_name(name: str) -> str:
-    """Returns a name as it might appear in a file's, where / and : cannot."""
+    """Returns a name as it might appear in a file's name, where / and : cannot."""
     return re.sub(r"\W", "_", name.casefold())

@@ -26,6 +26,7 @@ def coco_files(root: Path) -> list[Path]:
 
 
 def find_coco_boxes(root: Path, images: Sequence[Path]) -> Annotations | None:
+    """Returns the boxes of each image that a COCO file lists, or None if there is no such image."""
     by_name: dict[str, list[Path]] = defaultdict(list)
     for image in images:
         by_name[image.name].append(image)
@@ -52,7 +53,7 @@ def find_coco_boxes(root: Path, images: Sequence[Path]) -> Annotations | None:
 
 
 def _is_coco(file: Path) -> bool:
-    """Other JSON may lie among the images, such as a detector's own results."""
+    """Returns whether the file looks like COCO's. Other JSON, such as a detector's results, may lie among images."""
     text = read_text(file) if file.is_file() else ""
     return '"bbox"' in text and ('"annotations"' in text or '"images"' in text)
 
@@ -64,7 +65,7 @@ def _read_images(file: Path) -> list[tuple[str, TrueBoxes, PixelSize | None]]:
         categories = {int(category["id"]): str(category["name"]) for category in content["categories"]}
         by_image: dict[str, list[Any]] = {str(image["id"]): [] for image in content["images"]}
         for annotation in content["annotations"]:
-            by_image.get(str(annotation["image_id"]), []).append(annotation)  # a subset may list fewer images
+            by_image.get(str(annotation["image_id"]), []).append(annotation)  # A subset may list fewer images.
         if content["annotations"] and not any(by_image.values()):
             raise ValueError("no annotation's image_id is among the images")
         return [
@@ -107,7 +108,7 @@ def _place_boxes(
     placement: Placement,
     input_size: PixelSize,
 ) -> TrueBoxes:
-    """The images may have been scaled since they were labelled."""
+    """Returns the boxes as they lie in the model's input. The image may have been scaled since it was labelled."""
     width, height = stated_size or size
     if size != (width, height) and size == (height, width):
         raise InputError(

@@ -25,6 +25,7 @@ class Bundle:
     values: Mapping[str, FeedValue]
 
     def mismatch(self, problem: str, inputs: Sequence[TensorSpec]) -> InputError:
+        """Returns an error that lists what the model wants beside what the data has."""
         wanted = [str(spec) for spec in inputs if not spec.has_default or spec.name in self.values]
         given = [f"{name}: {_describe(value)}" for name, value in self.values.items()]
         error = InputError(
@@ -38,6 +39,8 @@ class Bundle:
 
 @dataclass(frozen=True)
 class MatchedArrays:
+    """A bundle's arrays, sorted into the model's inputs, the labels, and the names of the rest."""
+
     values: dict[TensorSpec, FeedValue]
     labels: FeedValue | None
     ignored: list[str]
@@ -66,12 +69,13 @@ def positional_key(position: int) -> str:
 
 
 def match_inputs(bundle: Bundle, inputs: Sequence[TensorSpec]) -> MatchedArrays:
+    """Assigns the bundle's arrays to the inputs by name, or by position if they have no names."""
     left, needed = dict(bundle.values), required_inputs(inputs)
     values = {spec: left.pop(spec.name) for spec in inputs if spec.name in left}
     label_keys = [key for key in left if key.casefold() in LABEL_KEYS]
     if not values and positional_key(0) in left:
         values = {spec: left.pop(positional_key(i)) for i, spec in enumerate(needed) if positional_key(i) in left}
-        label_keys.append(positional_key(len(needed)))  # the (inputs, labels) pair of a data loader
+        label_keys.append(positional_key(len(needed)))  # A data loader gives the labels after the inputs.
     if missing := [spec.name for spec in needed if spec not in values]:
         names = some([repr(name) for name in missing])
         raise bundle.mismatch(f"no array for {names}.{_misspelling_hint(missing, list(left))}", inputs)
@@ -91,10 +95,10 @@ def _are_labels(value: FeedValue | None) -> bool:
 
 
 def as_labels(labels: NDArray[Any]) -> NDArray[Any] | None:
-    """Class indices or class names; None for the targets of a regression."""
+    """Returns class indices or class names, or None for the targets of a regression."""
     if labels.dtype.kind == "U":
         return labels.reshape(-1)
-    if labels.ndim == 2 and labels.shape[1] != 1:  # There is one for each token.
+    if labels.ndim == 2 and labels.shape[1] != 1:  # There is a label for each token.
         return labels.astype(np.int64)
     with np.errstate(invalid="ignore"):
         indices = labels.astype(np.int64)
@@ -123,7 +127,7 @@ def as_array(value: Any, origin: str) -> NDArray[Any]:
 
 def cast_to_input(array: NDArray[Any], spec: TensorSpec, origin: str) -> NDArray[Any]:
     """Returns `array` in the input's type, provided that no more than precision is lost."""
-    if array.dtype == np.dtype("V2") and array.dtype.type is np.void:  # how a .npy file stores BF16
+    if array.dtype == np.dtype("V2") and array.dtype.type is np.void:  # A .npy file stores BF16 as raw bytes.
         array = array.view(ml_dtypes.bfloat16)
     if spec.dtype is None or array.dtype == spec.dtype:
         return array

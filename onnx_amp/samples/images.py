@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError, import_extra
 
-_INTEGER_WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))  # the depths that sensors have
+_INTEGER_WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))  # Sensors have these depths.
 _FLOAT_WHITES = (1, 255)
-_FEWEST_LEVELS = 16  # of 256. With fewer, the model would be judged on frames that are nearly blank.
+# An image that spans fewer of the 256 levels is nearly blank, and no fair test of the model.
+_FEWEST_LEVELS = 16
 _PAGED_SUFFIXES = (".tif", ".tiff", ".gif")
 _REMEDY = "Scale the images to 8 bits as your own code does, or save the model's inputs as an .npz file."
 
@@ -23,7 +24,7 @@ class Picture:
     image: Any
     """An RGB image of Pillow's."""
     changes: tuple[str, ...] = ()
-    """What reading did to it, for the report."""
+    """The ways in which reading changed the image, for the report."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class DeepPicture:
     """Pillow reads only the high byte of 16-bit colour, so white can only be 65,535."""
 
     def scaled(self, white: int) -> Picture:
+        """Returns the image in 8 bits, with the value `white` at 255."""
         levels = np.rint(self.values.astype(np.float64) * (255 / white)).astype(np.uint8)
         image = import_extra("PIL.Image", "export").fromarray(levels).convert("RGB")
         return Picture(image, (*self.changes, f"Scaled to 8 bits, with {white:,} taken as white"))
@@ -44,6 +46,7 @@ class DeepPicture:
 
 @contextmanager
 def opened_image(path: Path) -> Iterator[Any]:
+    """Opens an image with Pillow, and reports a file that it cannot read as bad input."""
     pillow = import_extra("PIL.Image", "export")
     try:
         with pillow.open(path) as stored:
@@ -58,7 +61,7 @@ def opened_image(path: Path) -> Iterator[Any]:
 
 
 def page_count(path: Path) -> int:
-    """Returns the pages of a TIFF or the frames of a GIF. A damaged file is refused later, if it is used."""
+    """Returns the number of a TIFF's pages or a GIF's frames. A damaged file is refused later, if it is used."""
     if path.suffix.casefold() in _PAGED_SUFFIXES:
         with suppress(InputError), opened_image(path) as stored:
             return int(getattr(stored, "n_frames", 1))
@@ -71,7 +74,8 @@ def read_image(path: Path, page: int | None = None) -> Picture | DeepPicture:
         changes: tuple[str, ...] = ()
         if page is not None:
             stored.seek(page)
-        elif getattr(stored, "is_animated", False) and stored.format != "MPO":  # a camera's JPEG holds its preview too
+        # An MPO is a camera's JPEG, whose other frame is only its preview.
+        elif getattr(stored, "is_animated", False) and stored.format != "MPO":
             changes = ("Only the first of several frames was used",)
         is_16_bit = any(f";16{order}" in str(tile[3]) for tile in stored.tile for order in "BLN")
         image = import_extra("PIL.ImageOps", "export").exif_transpose(stored)
@@ -84,12 +88,15 @@ def read_image(path: Path, page: int | None = None) -> Picture | DeepPicture:
 
 
 def _without_alpha(image: Any) -> tuple[Any, tuple[str, ...]]:
-    """Dropping the alpha channel would turn black strokes on a transparent ground into a black frame."""
+    """Returns the image in RGB, on a plain ground if it has transparent parts, and the change that this made.
+
+    Merely dropping the alpha channel would turn black strokes on a transparent ground into a black frame.
+    """
     if not ({"A", "a"} & set(image.getbands()) or "transparency" in image.info):
         return image.convert("RGB"), ()
     rgba = image.convert("RGBA")
     least, most = rgba.getchannel("A").getextrema()
-    if least == 255 or most == 0:  # some programs leave an unused alpha channel at zero
+    if least == 255 or most == 0:  # Some programs leave an unused alpha channel at zero.
         return rgba.convert("RGB"), ()
     pillow = import_extra("PIL.Image", "export")
     for ground in "white", "black":

@@ -11,6 +11,7 @@ _KEY_DIGITS = 12
 
 
 def key_of(*parts: object) -> str:
+    """Returns a short hash of the parts."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:_KEY_DIGITS]
 
 

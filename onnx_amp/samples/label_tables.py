@@ -32,7 +32,7 @@ _NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null"}
 class TableLabels(NamedTuple):
     by_file: dict[Path, str]
     are_transcripts: bool = False
-    """The header calls them so. They are then text, even where they are empty or read as numbers."""
+    """The header names the labels as transcripts. They are then text, even if they are empty or read as numbers."""
 
 
 def read_labels(table: Path, files: Sequence[Path], class_names: Sequence[str]) -> TableLabels:
@@ -74,7 +74,7 @@ def read_labels(table: Path, files: Sequence[Path], class_names: Sequence[str]) 
 
 
 def is_no_label(label: str, class_names: Sequence[str]) -> bool:
-    """Spreadsheets write "N/A" and the like for a missing value, but a model may have a class of that name."""
+    """Returns whether the label is a spreadsheet's missing value, such as "N/A", and not a class of that name."""
     return label.casefold() in _NO_LABEL and not (label and class_indices([label], class_names))
 
 
@@ -94,6 +94,7 @@ class _FileIndex:
                 self._by_tail[tail].append(file)
 
     def find(self, cell: str) -> list[Path]:
+        """Returns the files that a cell may name."""
         cell = unquoted(cell)
         if cell in self._exact:
             return [self._exact[cell]]
@@ -104,7 +105,7 @@ class _FileIndex:
         return next((self._by_path[tail] for tail in shorter if tail in self._by_path), [])
 
     def names_a_file(self, cell: str) -> bool:
-        """Returns True for a missing file too, whose row must not pass for a header."""
+        """Returns whether the cell names a file, even a missing one, whose row must not pass for a header."""
         return bool(self.find(cell)) or PurePosixPath(_folded(unquoted(cell))).suffix in self._suffixes
 
 
@@ -129,13 +130,14 @@ def _columns(rows: list[Row]) -> list[set[str]]:
 
 
 def _header(above: list[Row]) -> list[str]:
-    """A comment or a row of units may lie between the header and the first file."""
+    """Returns the header among the rows above the first file. A comment or a row of units may follow it."""
     names = (*LABEL_HEADERS, *_TRANSCRIPT_HEADERS)
     named = [row for row in above if len(row.cells) > 1 and column_named(row.cells, names) is not None]
     return (named or above)[-1].cells if above else []
 
 
 def _label_column(table: Path, header: list[str], body: list[Row], file_column: int) -> int:
+    """Returns the column that the header names as labels, or else the only one besides the files'."""
     named = column_named(header, (*LABEL_HEADERS, *_TRANSCRIPT_HEADERS))
     if named is not None and named != file_column:
         return named
@@ -161,4 +163,5 @@ def _folded(name: str) -> str:
 
 
 def _tails(path: PurePosixPath) -> list[str]:
+    """Returns every ending of the path, the longest first: a/b/c, b/c and c."""
     return ["/".join(path.parts[start:]) for start in range(len(path.parts))]

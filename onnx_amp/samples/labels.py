@@ -61,7 +61,7 @@ def class_indices(labels: Sequence[str], class_names: Sequence[str]) -> dict[str
 
 
 def _parse_index(label: str, class_names: Sequence[str], origin: str) -> int:
-    """A spreadsheet may write 4 as 4.0 or 4,00, and NumPy as 4.000000e+00."""
+    """Reads a class index. A spreadsheet may write 4 as 4.0 or 4,00, and NumPy as 4.000000e+00."""
     number = Decimal(label.replace(",", ".")) if _NUMBER.fullmatch(label) else None
     may_be_thousands = re.fullmatch(r"[1-9]\d*[.,]\d{3}", label)
     if number is None or may_be_thousands or number != int(number) or abs(number) >= 2**63:
@@ -82,5 +82,6 @@ def _indices_by_name(class_names: Sequence[str]) -> dict[str, int]:
 
 
 def _folded(name: str) -> str:
-    name = unicodedata.normalize("NFKC", name)  # macOS stores a folder's accents apart from their letters
+    """Returns a name in a form that ignores case and separators."""
+    name = unicodedata.normalize("NFKC", name)  # macOS stores a folder's accents apart from their letters.
     return name if _NUMBER.fullmatch(name) else re.sub(r"[\s_-]+", " ", name.casefold()).strip()

@@ -19,9 +19,10 @@ from onnx_amp.text import counted, some
 _MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "segmentationclass")
 _IMAGE_FOLDERS = frozenset({"images", "image", "imgs", "img", "jpegimages"})
 _OPPOSITE_CLASS = re.compile(rf"(no|non|not|un|without)[ _-]?({'|'.join(_MASK_FOLDERS)})")  # as in "no_mask"
-_MOST_PROBED = 16  # files of a folder
+_MOST_PROBED = 16  # files in each folder
 _FEW_VALUES = 32
-_MOSTLY_FLAT = 0.8  # of the pixels equal their neighbour
+# In a flat image, at least this share of the pixels equal their neighbour.
+_MOSTLY_FLAT = 0.8
 
 
 def find_masks(root: Path, files: Sequence[Path]) -> Annotations | None:
@@ -83,7 +84,10 @@ def _pair_with_images(
 
 
 def _hold_labels(files: Sequence[Path]) -> bool:
-    """Labels have few values or lie in flat regions, and a photo does neither. A blank file shows nothing."""
+    """Returns whether the files look like masks, which have few values or flat regions. A photo has neither.
+
+    A blank file is no evidence either way, so at least one file must have regions.
+    """
     has_regions = False
     for file in files[:: len(files) // _MOST_PROBED + 1]:
         values = _read_pixels(file)

@@ -1,4 +1,4 @@
-"""Images, texts and sounds, batched through a model's own preprocessing."""
+"""Makes batches of images, texts and sounds with a model's own preprocessing."""
 
 import itertools
 import shlex
@@ -31,13 +31,16 @@ _NOUNS = {"image": "image", "text": "text", "audio": "sound"}
 
 @dataclass(frozen=True)
 class MediaItem:
+    """One image, text or sound, which is loaded only when it is needed."""
+
     name: str
     load: Callable[[], Picture | DeepPicture | Sound | Text]
     identity: Callable[[], str]
+    """Returns a text that changes whenever the content does."""
     label: str | None = None
     annotation: Annotation | None = None
     truth: Any = None
-    """This is what a task should find in a text, such as the answers to a question."""
+    """What a task should find in a text, such as the answers to a question."""
 
     @property
     def truth_identity(self) -> Any:
@@ -54,14 +57,18 @@ def text_item(name: str, text: Text, label: str | None = None) -> MediaItem:
 
 @dataclass(frozen=True)
 class Media:
+    """A set of items of one modality, before any preprocessing."""
+
     origin: str
     modality: Modality
     items: Sequence[MediaItem]
     weak: bool = False
+    """The items are synthetic."""
     notes: Sequence[str] = ()
     labels_are_names: bool = False
     """The label "3" means a class of that name, and never the class at index 3."""
     annotated_with: str | None = None
+    """What the items come with for a task to use, such as "boxes" or "transcripts"."""
     annotation_files: Collection[Path] = ()
 
 
@@ -90,6 +97,7 @@ class _ItemReader:
         return content
 
     def notes(self) -> list[str]:
+        """Returns a note for each kind of change. It loads the items that have not been read yet."""
         names: dict[str, list[str]] = defaultdict(list)
         for item in self._items:
             if item.name not in self._changes:
@@ -105,7 +113,7 @@ class _ItemReader:
 
 
 class _LazyNotes(Sequence[str]):
-    """Notes that are completed when they are first read, so that a cached run loads no tokenizer and no image."""
+    """Notes that are computed when they are first read, so that a cached run loads no tokenizer and no image."""
 
     def __init__(self, compute: Callable[[], list[str]]) -> None:
         self._all = cache(compute)
@@ -128,6 +136,7 @@ def media_samples(
     batch_size: int,
     limit: int | None,
 ) -> Samples:
+    """Returns the items in batches, each of which is loaded and preprocessed on demand."""
     noun = _NOUNS[media.modality]
     if preprocessor is None:
         raise InputError(
@@ -204,6 +213,7 @@ def _load_batch(
     items: Sequence[MediaItem],
     labels: NDArray[Any] | None,
 ) -> Sample:
+    """Preprocesses the items as one sample. Copies of them fill a batch of fixed size."""
     names = tuple(item.name for item in items)
     name = some(names, 1)
     rows = fixed_batch or len(items)
@@ -229,6 +239,7 @@ def by_input_name(inputs: Sequence[TensorSpec], arrays: Arrays) -> Arrays:
 def _truths_of(
     items: Sequence[MediaItem], loaded: list[Any], preprocessor: Preprocessor, feeds: Arrays
 ) -> tuple[Any, ...]:
+    """Returns what a task should find in each item: a text's truth, an image's annotation, or else the label."""
     if any(item.truth is not None for item in items):
         return tuple(item.truth for item in items)
     annotations = [item.annotation for item in items if item.annotation]

@@ -57,7 +57,7 @@ def annotation_files(root: Path, images: Sequence[Path]) -> list[Path]:
 
 
 def _items_in(file: Path, name: str, modality: Modality, label: str | None) -> list[MediaItem]:
-    """Each page of an image is a sample, unless the file has a label, which need not hold for every page."""
+    """Returns an item for each page of an image. A labelled file is one item, as its label need not fit every page."""
     identity = cache(partial(sha256, file))
     if modality == "audio":
         return [MediaItem(name, partial(read_sound, file), identity, label)]
@@ -115,7 +115,7 @@ def _from_text_files(root: Path, files: Sequence[Path], class_names: Sequence[st
 
 
 def _read_texts(path: Path, name: str, class_names: Sequence[str]) -> Media:
-    """Returns a text for each line, row or JSON entry. `name` is how reports call the file."""
+    """Returns a text for each line, row or JSON entry. `name` is what reports call the file."""
     match path.suffix.casefold():
         case ".csv" | ".tsv":
             return read_text_table(path, name, class_names)
@@ -130,7 +130,10 @@ def _read_texts(path: Path, name: str, class_names: Sequence[str]) -> Media:
 
 
 def _folder_labels(root: Path, files: Sequence[Path]) -> dict[Path, str]:
-    """Class folders are those at the first level where the files part ways."""
+    """Returns each file's class folder, which lies at the first level where the files' paths differ.
+
+    A level of splits, such as train/ and val/, is passed over. There are no labels unless most files are in folders.
+    """
     folders = {file: file.relative_to(root).parts[:-1] for file in files}
     nested = {file: parts for file, parts in folders.items() if parts}
     if len(nested) * 2 <= len(files):

@@ -33,7 +33,7 @@ def random_samples(inputs: Sequence[TensorSpec], limit: int | None) -> Samples:
 
 
 def _guess_shapes(inputs: Sequence[TensorSpec]) -> dict[TensorSpec, list[int]]:
-    """Dynamic axes that share a name get one size."""
+    """Returns a likely shape for each input. Dynamic axes that share a name get one size."""
     named: dict[str, int] = {}
     # An input that is fixed at a batch of one decides for those that are free.
     batch = 1 if any(spec.shape and len(spec.shape) > 1 and spec.shape[0] == 1 for spec in inputs) else _BATCH

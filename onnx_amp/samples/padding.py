@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Positions = NDArray[np.bool_]
-"""[item, position], true where the position is real."""
+"""An array of [item, position] that is true where the position is real, and false where it is padding."""
 
 
 def possible_masks(feeds: Mapping[str, Any]) -> Iterator[tuple[str, Positions]]:
@@ -20,15 +20,16 @@ def possible_masks(feeds: Mapping[str, Any]) -> Iterator[tuple[str, Positions]]:
 
 
 def padding_mask(feeds: Mapping[str, Any]) -> tuple[str, Positions] | None:
-    """Returns the mask that another input bears out, by holding one and the same filler wherever the mask has 0."""
+    """Returns the name and the positions of a mask that another input confirms, by holding one filler at its 0s."""
     masks = [(name, real) for name, real in possible_masks(feeds) if _pads_one_end(real) and _has_filler(feeds, real)]
     return min(masks, key=lambda mask: mask[1].sum(), default=None)
 
 
 def likely_real(feeds: Mapping[str, Any]) -> Positions | None:
-    """Guesses where there is no mask, as with lengths: rows that end in runs of one filler, of several lengths.
+    """Returns the real positions, from a mask or else by a guess, as for a model that takes lengths.
 
-    A guess may choose a scale, which a run then judges. It may never relax a check.
+    The guess looks for rows that end in runs of one filler, of several lengths. It may choose a scale, which a run then
+    judges. It may never relax a check.
     """
     if found := padding_mask(feeds):
         return found[1]
@@ -51,12 +52,12 @@ def is_binary(feed: NDArray[Any]) -> bool:
 
 
 def _pads_one_end(real: Positions) -> bool:
-    """A one-hot input has its ones side by side too, but anywhere in the row."""
+    """Returns whether each row's ones reach an end. A one-hot input has its ones anywhere in the row."""
     return bool((real[:, 0] | real[:, -1] | ~real.any(1)).all())
 
 
 def _has_filler(feeds: Mapping[str, Any], real: Positions) -> bool:
-    """An input that holds one value everywhere bears no mask out."""
+    """Returns whether an input holds one value at all the padded positions. A constant input does not count."""
     for feed in feeds.values():
         is_beside = isinstance(feed, np.ndarray) and feed.shape[:2] == real.shape and feed.dtype.kind in "iuf"
         if is_beside and not is_binary(feed) and (feed != feed.flat[0]).any():

@@ -17,7 +17,8 @@ _STEPS_PER_UNIT = 1000
 def pixel_ranges(preprocessor: Preprocessor, inputs: Sequence[TensorSpec]) -> list[str]:
     """Returns ranges in the form of --input-range. Black and white give the ends, and padding gives zero.
 
-    That holds if each pixel is scaled alone. An image that is standardised as a whole would leave them with one spot.
+    That holds only if each pixel is scaled alone. A preprocessor that standardises the whole image takes a lone white
+    spot past those ends, and its input then gets no range.
     """
     black = np.zeros((_SIDE, _SIDE, 3), np.uint8)
     spotted = black.copy()
@@ -25,7 +26,7 @@ def pixel_ranges(preprocessor: Preprocessor, inputs: Sequence[TensorSpec]) -> li
     try:
         image = import_extra("PIL.Image", "export").fromarray
         *plain, spot = (by_input_name(inputs, preprocessor([image(each)])) for each in (black, black + 255, spotted))
-    except (InputError, UnavailableError):  # loading samples says so, if any are wanted
+    except (InputError, UnavailableError):  # Loading the samples reports this, if any are wanted.
         return []
     found = []
     for name in (spec.name for spec in inputs if spec.name in spot and spot[spec.name].dtype.kind == "f"):

@@ -16,7 +16,7 @@ from onnx_amp.text import counted
 
 
 class DistinctSamples:
-    """Iterating over it reads the samples once. `samples` then gives the same again, without the search."""
+    """Yields the samples without their repeated rows, in one pass. After it, `samples` gives the same again."""
 
     def __init__(self, given: Samples, inputs: Sequence[TensorSpec]) -> None:
         self._given, self._inputs = given, inputs
@@ -24,7 +24,7 @@ class DistinctSamples:
         self._repeats = 0
 
     def __len__(self) -> int:
-        """Counts the repeats too, so it is only good for showing progress."""
+        """Returns a count that includes the repeats, and so is only good for showing progress."""
         return len(self._given)
 
     def __iter__(self) -> Iterator[Sample]:
@@ -69,7 +69,7 @@ def batched_feeds(sample: Sample, inputs: Sequence[TensorSpec]) -> list[str]:
 
 
 def row_keys(sample: Sample, batched: Sequence[str], rows: int) -> list[str]:
-    """Returns a hash of each row, or one of the whole sample if nothing is `batched`."""
+    """Returns a hash of each of the first `rows` rows, or one hash of the whole sample if nothing is `batched`."""
     shared = "".join(feed_digest(sample.feeds[name]) for name in sorted(sample.feeds.keys() - batched))
     feeds = [sample.feeds[name] for name in sorted(batched)]
     _, real = padding_mask(sample.feeds) or ("", None)
@@ -93,7 +93,7 @@ def _load_rows(load: Loader, batched: Sequence[str], rows: list[int]) -> Sample:
 
 
 def _with_rows(sample: Sample, batched: Sequence[str], rows: list[int]) -> Sample:
-    """The batch keeps its size, since an engine may take no other. Copies of the rows fill it."""
+    """Returns the sample with only these rows. Copies keep the batch at its size, as an engine may take no other."""
     size = len(sample.items) + sample.padding
     labels = sample.labels
     return replace(

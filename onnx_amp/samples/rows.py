@@ -13,12 +13,12 @@ from onnx_amp.files import read_text
 
 DELIMITERS = ",;\t| "
 _BLANKS = " \t\n\u00a0\u3000\ufeff\u200b\x1a"
-_LONGEST_CELL = 2**31 - 1  # the csv module's own limit is 131,072 characters
+_LONGEST_CELL = 2**31 - 1  # The csv module's own limit is 131,072 characters.
 
 
 class Row(NamedTuple):
     line: int
-    """The row starts on this line."""
+    """The line on which the row starts, counted from 1."""
     cells: list[str]
     last_line: int
     may_be_several: bool = False
@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 
 def read_lines(path: Path) -> list[str]:
-    """Only a line feed ends a line: a text may hold any other separator."""
+    """Returns a file's lines. Only a line feed ends one, since a text may hold any other separator."""
     return read_text(path, exact=True).split("\n")
 
 
@@ -46,7 +46,7 @@ def split_rows(lines: Sequence[str], delimiter: str) -> list[Row]:
             cells, count = quoted or (_split(lines[start], delimiter), 1)
             is_doubtful = count > 1 and _are_rows(lines[start : start + count], delimiter, width)
             if quoted and delimiter == "\t" and any("\t" in cell for cell in cells):
-                if _are_rows(lines[start : start + count], delimiter, width):  # the tabs are just where cells end
+                if _are_rows(lines[start : start + count], delimiter, width):  # The tabs only separate cells.
                     cells, count = _split(lines[start], delimiter), 1
                 is_doubtful = count > 1
             if any(cells := [trimmed(cell) for cell in cells]):
@@ -71,6 +71,7 @@ def column_named(header: Sequence[str], names: Sequence[str]) -> int | None:
 
 
 def column_name(cell: str) -> str:
+    """Returns a header in lower case with underscores, so that "Class ID" reads as class_id."""
     return re.sub(r"\W+", "_", cell.casefold()).strip("_")
 
 
@@ -88,7 +89,7 @@ def unquoted(cell: str) -> str:
 
 
 def text_as_written(cell: str, header: str) -> str:
-    """Returns a text with its own quotes. They are the file's if the column's header has them too."""
+    """Returns a text with any quotes of its own. Quotes are removed if the column's header has them too."""
     return unquoted(cell) if cell.startswith('="') or unquoted(header) != header else cell
 
 
@@ -126,12 +127,17 @@ def _has_writers_quotes(lines: Sequence[str]) -> bool:
 
 
 def _usual_width(lines: Sequence[str], delimiter: str) -> int:
+    """Returns the commonest number of cells among the lines that have no quotes."""
     widths = Counter(line.count(delimiter) + 1 for line in lines if delimiter in line and '"' not in line)
     return max(widths, key=widths.__getitem__, default=1)
 
 
 def _are_rows(lines: Sequence[str], delimiter: str, width: int) -> bool:
-    """A comma in a sentence has a space after it, and one between cells seldom has."""
+    """Returns whether each line has `width` cells by itself.
+
+    A delimiter with a space after it does not count: a comma in a sentence has one, and a comma between cells seldom
+    has.
+    """
     if delimiter == "\t":
         return all(line.count("\t") == width - 1 for line in lines if line)
     between_cells = re.compile(rf"{re.escape(delimiter)}(?! )")

@@ -19,20 +19,20 @@ class Sample:
     name: str
     feeds: Arrays
     labels: NDArray[Any] | None = None
-    """One an item. Integers are the model's class indices; strings only say which items belong together.
+    """One label for each item. Integers are the model's class indices; strings only say which items belong together.
 
     Integers may also come as a row for each item, with one for each token.
     """
     items: tuple[str, ...] = ()
     """The names of the batch's rows, where rows are known to be separate items."""
     padding: int = 0
-    """Rows after `items` that only fill a fixed batch size."""
+    """The number of rows after the `items` that only fill a fixed batch size."""
     truths: tuple[Any, ...] = ()
-    """One an item: its transcript, answers, tags or grade, or its boxes or mask as they lie in the model's input."""
+    """Each item's transcript, answers, tags or grade, or its boxes or mask as they lie in the model's input."""
     keys: tuple[str, ...] = ()
-    """One an item, for images, texts and sounds: a hash of it and its label as they were given."""
+    """For images, texts and sounds, a hash of each item and its label as they were given."""
     tokens: tuple[Tokens, ...] = ()
-    """One an item, for texts whose tokenizer says where each token came from."""
+    """Where each text's tokens came from, if the tokenizer says."""
 
 
 Loader = Callable[[], Sample]
@@ -40,35 +40,41 @@ Loader = Callable[[], Sample]
 
 @dataclass(frozen=True)
 class TentativeBatches:
-    """Arrays were cut into batches along their first axis, which is right only if the model keeps rows apart."""
+    """What is needed to test, and to undo, the splitting of arrays into batches along their first axis.
+
+    The split is right only if the model keeps rows apart.
+    """
 
     together: Loader
-    """A few rows from all over one array."""
+    """Loads a few rows from all over one array."""
     alone: Loader
-    """The second of them, by itself."""
+    """Loads the second of those rows by itself."""
     uncut: Sequence[Loader]
+    """The samples as they would be with each array whole."""
     is_named_batch: bool
+    """The first axis is named as a batch is, or has no name of the user's."""
 
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Gives the same samples on every pass, and holds one in memory at a time."""
+    """A set of samples that is the same on every pass, and holds one in memory at a time."""
 
     loaders: Sequence[Loader]
     description: str
     weak: bool = False
-    """Synthetic inputs, which do not reach the ranges that real ones do."""
+    """The inputs are synthetic, and do not reach the ranges that real ones do."""
     notes: Sequence[str] = ()
     """What was assumed or left out while reading."""
     identity: Callable[[], str] | None = None
-    """Stands for the content, where loading the samples would need a framework."""
+    """Returns a text that stands for the content, where loading the samples would need a framework."""
     is_subset: bool = False
     untested: TentativeBatches | None = None
+    """This field is set until the model has shown whether the samples' arrays may be split into batches."""
     annotated_with: str | None = None
     """What the user gave beside the items for a task to use, such as boxes, masks or transcripts."""
     preprocessor: Preprocessor | None = None
     keys: Callable[[], list[str]] | None = None
-    """Gives the keys of every sample without preprocessing any."""
+    """Returns the keys of all the items without preprocessing any."""
     is_labelled: bool = False
     """The user gave labels of some kind, whether or not a metric can use them."""
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError, import_extra
 
-_CANCELLED = 0.1  # of the loudest channel's amplitude, times the number of channels
+# Channels cancel if their sum has less than this share of the loudest one's amplitude.
+_CANCELLED = 0.1
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Sound:
     """One channel, from -1 to 1."""
     rate: int
     changes: tuple[str, ...] = ()
-    """What reading did to it, for the report."""
+    """The ways in which reading changed the sound, for the report."""
 
     def at_rate(self, rate: int) -> "Sound":
         if rate == self.rate:
@@ -31,7 +32,7 @@ def read_sound(path: Path) -> Sound:
     wavfile = import_extra("scipy.io.wavfile", "export")
     try:
         rate, stored = wavfile.read(path)
-    except Exception as error:  # SciPy lets its parser's own errors through
+    except Exception as error:  # SciPy lets its parser's own errors through.
         raise InputError(f"Cannot read the sound {path}: {error}") from error
     if not stored.size or not rate:
         raise InputError(f"The sound {path} is empty.")

@@ -85,11 +85,13 @@ def sample_files(data: object) -> Iterator[Path]:
         yield from folder.with_suffix(".npz", ".npy", ".pb", *_MEDIA_SUFFIXES, *unless_arrays)
         if images := folder.with_suffix(*SUFFIXES["image"]):
             yield from annotation_files(path, images)
-    elif path.suffix.casefold() in TABLE_SUFFIXES:  # it may list the images or sounds beside it
+    elif path.suffix.casefold() in TABLE_SUFFIXES:  # A table may list the images or sounds beside it.
         yield from list_folder(path.parent).with_suffix(*SUFFIXES["image"], *SUFFIXES["audio"])
 
 
 class _Opener:
+    """Opens each kind of data for one model."""
+
     def __init__(
         self,
         inputs: Sequence[TensorSpec],
@@ -103,6 +105,7 @@ class _Opener:
         self._class_names = preprocessor.class_names if preprocessor else ()
 
     def open_named(self, data: StrPath) -> Samples:
+        """Opens a script, a file, a folder or a built-in set."""
         require_data(data)
         text = os.fspath(data)
         path = in_home(text)
@@ -119,6 +122,7 @@ class _Opener:
 
     @working_folder_kept()
     def open_object(self, data: Any, origin: str) -> Samples:
+        """Opens arrays or texts that are given in Python, or a function that returns them."""
         if callable(data) and not isinstance(data, Iterable):
             with user_code(origin):
                 data = data()
@@ -240,7 +244,7 @@ def _label_table(folder: Folder) -> Path | None:
 
 
 def _guarded(entries: Iterator[Any], origin: str) -> Iterator[Any]:
-    """Guards each draw, and not the work that is done between two draws."""
+    """Yields a user's entries. Only the drawing of each counts as the user's code, and not the work in between."""
     while True:
         with user_code(origin):
             drawn = list(itertools.islice(entries, 1))

@@ -22,25 +22,29 @@ from onnx_amp.errors import InputError
 from onnx_amp.files import using_temporary_space
 
 Location = tuple[Path | IO[bytes], int]
+"""A file, and an offset in it."""
 _CHUNK = 1 << 20
-_ZIP_ENTRY = struct.Struct("<26xHH")  # a local header, which ends with the lengths of what follows it
+# A zip entry's local header ends with the lengths of the name and the extra field that follow it.
+_ZIP_ENTRY = struct.Struct("<26xHH")
 
 
 @dataclass(frozen=True)
 class StoredArray:
+    """An array in a file. Indexing it reads those rows, and `[...]` reads it all."""
+
     origin: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     fortran_order: bool
     locate: Callable[[], Location]
-    """The file and the offset of the raw elements."""
+    """Returns the location of the raw elements."""
 
     def __getitem__(self, rows: Any) -> NDArray[Any]:
         if 0 in self.shape or not self.dtype.itemsize:
             return np.asarray(np.zeros(self.shape, self.dtype)[rows])
         with reading(self.origin):
             path, offset = self.locate()
-            # Mapped anew for each read, so that the pages of earlier rows are not kept resident.
+            # The file is mapped anew for each read, so that the pages of earlier rows are not kept resident.
             flat = np.memmap(path, self.dtype, "r", offset, (math.prod(self.shape),))
             return np.array(flat.reshape(self.shape, order="F" if self.fortran_order else "C")[rows], order="C")
 
@@ -62,6 +66,7 @@ class Spool:
         return file
 
     def keep(self, value: FeedValue) -> FeedValue:
+        """Writes an array, or each of a list of them, to the file, and returns what stands for it."""
         if isinstance(value, list):
             return [self.keep(element) for element in value]
         if isinstance(value, StoredArray):
@@ -70,13 +75,14 @@ class Spool:
         return StoredArray("A spooled array", value.shape, value.dtype, False, lambda: (self._file, offset))
 
     def keep_results(self, results: Mapping[str, Any]) -> dict[str, Any]:
-        """Sequences, maps and strings are small, and stay in memory. `read_back` reads the others back."""
+        """Keeps a run's arrays on disk for `read_back`. Sequences, maps and strings are small, and stay in memory."""
         return {
             name: self.keep(each) if isinstance(each, np.ndarray) and each.dtype != object else each
             for name, each in results.items()
         }
 
     def unpack(self, path: Path, member: zipfile.ZipInfo, skip: int) -> Location:
+        """Decompresses a member of an archive, and returns the location `skip` bytes into it."""
         with zipfile.ZipFile(path) as archive, archive.open(member) as source:
             offset = self._append(iter(partial(source.read, _CHUNK), b""))
         return self._file, offset + skip
@@ -86,13 +92,13 @@ class Spool:
             offset = self._file.seek(0, os.SEEK_END)
             for piece in pieces:
                 left = memoryview(piece)
-                while left:  # an unbuffered write may take only a part
+                while left:  # An unbuffered write may take only a part.
                     left = left[self._file.write(left) :]
         return offset
 
 
 def read_back(kept: Mapping[str, Any]) -> dict[str, Any]:
-    """Reads back those that were spooled."""
+    """Returns the results that `Spool.keep_results` kept, with their arrays in memory again."""
     return {name: each[...] if isinstance(each, StoredArray) else each for name, each in kept.items()}
 
 
@@ -116,6 +122,7 @@ def open_npz(path: Path, spool: Spool) -> dict[str, FeedValue]:
 
 
 def _find_in_place(path: Path, member: zipfile.ZipInfo, skip: int) -> Location:
+    """Returns the location `skip` bytes into a member that is not compressed."""
     with path.open("rb") as file:
         file.seek(member.header_offset)
         lengths = _ZIP_ENTRY.unpack(file.read(_ZIP_ENTRY.size))
@@ -138,6 +145,7 @@ def _read_header(file: IO[bytes], origin: str, size: int, find: Callable[[int], 
 
 @contextmanager
 def reading(origin: str) -> Iterator[None]:
+    """Reports a file that cannot be read, or is damaged, as bad input."""
     try:
         yield
     except InputError:

@@ -26,15 +26,15 @@ _TIMES_LONGER = 4  # times the longest signal
 _LONGEST_SIGNAL = 1 << 20  # elements
 _CLIPPING, _TIMES_LOUDER = "clipping", 8
 _MOST_INPUTS = 4
-_MOST_FEATURES = 1024  # a longer last axis is time
+_MOST_FEATURES = 1024  # A longer last axis is taken to be time.
 
 Attempts = list[Sample]
-"""One stress input at ever milder sizes. The first that the FP32 model accepts is the one."""
+"""Versions of one stress input, the hardest first. The first that the FP32 model accepts is used."""
 
 
 @dataclass(frozen=True)
 class OverdrivenSignal(Sample):
-    """This signal is several times as loud as any sample, so that most of it is clipped."""
+    """A signal that is several times as loud as any sample, so that most of it is clipped."""
 
 
 class StressMaker:
@@ -77,7 +77,7 @@ class _InputStress(ABC):
     def __init__(self, main: str, specs: Mapping[str, TensorSpec]) -> None:
         self._main, self._specs = main, specs
         self.base: Arrays = {}
-        """The feeds that each stress input starts from: the largest item, and of those the one with most output."""
+        """The feeds that each stress input starts from: the largest item, with ties going to the largest outputs."""
         self._rank = (False, -1, 0.0)
 
     @abstractmethod
@@ -92,7 +92,7 @@ class _InputStress(ABC):
         return self._finite_base()
 
     def update_base(self, sample: Sample, feeds: Arrays, outputs: Arrays) -> None:
-        """Takes a single row of the batch, where the model lets the batch shrink."""
+        """Makes the sample the base if it ranks higher. Only its loudest row is taken, if the batch may shrink."""
         batched = batched_feeds(sample, list(self._specs.values()))
         can_shrink = batched and all(name in self._specs and self._is_dynamic(name, 0) for name in batched)
         rows = len(sample.items) + sample.padding if can_shrink else 1
@@ -167,6 +167,7 @@ class _TokenStress(_InputStress):
         return np.array([token for text in self._texts for token in text])
 
     def _with_text(self, name: str, text: NDArray[Any], length: int, real: int) -> Sample:
+        """Returns the base with `length` positions in each row: `real` tokens of the text, and then padding."""
         feeds, is_real = self._finite_base(), np.arange(length) < real
         tokens, (mask, _) = feeds[self._main], self._mask_in(feeds)
         for key, feed in self.base.items():
@@ -191,7 +192,7 @@ class _SignalStress(_InputStress):
         self._ranges: tuple[NDArray[Any], NDArray[Any]] | None = None
 
     def observe(self, feeds: Arrays) -> None:
-        """Keeps a range for each channel of an image or feature of a table, since they have ranges of their own."""
+        """Widens the range. Each channel of an image, and each feature of a table, has a range of its own."""
         signal = feeds[self._main]
         range_axis = channel_axis(signal)
         has_features = (
@@ -215,7 +216,7 @@ class _SignalStress(_InputStress):
             yield [kind(name, base | {self._main: signal})]
 
     def _finite_base(self) -> Arrays:
-        """In the main input, infinities are replaced too, and each by the middle of its channel's range."""
+        """Returns the base, with the middle of the range in place of the main input's NaNs and infinities."""
         base = super()._finite_base()
         signal = self.base.get(self._main)
         if signal is not None and (ends := self._range_of(signal)) and not np.isfinite(signal).all():
@@ -223,12 +224,13 @@ class _SignalStress(_InputStress):
         return base
 
     def _range_of(self, signal: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]] | None:
-        """A channel that never had a finite value gets zero."""
+        """Returns the samples' range, if it suits the signal's shape. A channel that was never finite gets zero."""
         if self._ranges is None or not _broadcasts_to(self._ranges[0], signal):
             return None
         return np.nan_to_num(self._ranges[0]), np.nan_to_num(self._ranges[1])
 
     def _variants_of(self, signal: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+        """Yields the name and the values of each hard variant of the signal, all within the samples' range."""
         if not (ends := self._range_of(signal)):
             return
         low, high = ends
@@ -254,7 +256,7 @@ class _SignalStress(_InputStress):
 def peaks_by_row(outputs: Arrays, rows: int) -> NDArray[Any]:
     """Returns the largest magnitude in each row of the float outputs, and NaN for a row that holds nothing else.
 
-    Where no output has such rows, each counts for all of them.
+    If no output has that many rows, each output's peak counts for every row.
     """
     floats = [
         each for each in outputs.values() if isinstance(each, np.ndarray) and each.dtype.kind == "f" and each.size
@@ -284,7 +286,10 @@ def _broadcasts_to(values: NDArray[Any], signal: NDArray[Any]) -> bool:
 
 
 def _inputs_to_stress(feeds: Arrays) -> list[str]:
-    """Returns the token ids and then the largest signals. With neither, an empty name still makes larger shapes."""
+    """Returns the names of the token ids and then of the largest signals.
+
+    With neither, it returns the empty name. That input has no stress of its own, but its base can still be resized.
+    """
     tokens = sorted(
         (name for name in feeds if _may_be_tokens(feeds[name])), key=lambda name: _holds_positions(feeds[name])
     )
@@ -303,7 +308,7 @@ def _may_be_tokens(feed: NDArray[Any]) -> bool:
 
 
 def _holds_positions(feed: NDArray[Any]) -> bool:
-    """Returns whether it holds positions: a row goes up by one, or stays or falls where the padding is."""
+    """Returns whether the feed holds positions: a row goes up by one, or stays or falls where the padding is."""
     if feed.dtype.kind != "i" or is_binary(feed):
         return False
     steps = np.diff(feed)
@@ -311,5 +316,5 @@ def _holds_positions(feed: NDArray[Any]) -> bool:
 
 
 def _has_two_values(feed: NDArray[Any]) -> bool:
-    """Returns whether it holds no more than two values."""
+    """Returns whether the feed holds no more than two values, as a mask does."""
     return bool(((feed == feed.min()) | (feed == feed.max())).all())

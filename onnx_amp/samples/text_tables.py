@@ -27,6 +27,7 @@ from onnx_amp.text import counted, some
 
 
 def read_text_table(table: Path, name: str, class_names: Sequence[str]) -> Media:
+    """Returns a text or a pair for each row. `name` is what reports call the file."""
     titles, header, body = _split_at_header(table)
     require_clear_quotes(table, body)
     columns = [header.index(cell) for cell in text_columns(header)]
@@ -49,7 +50,7 @@ def read_text_table(table: Path, name: str, class_names: Sequence[str]) -> Media
         text = as_text([text_as_written(cells[column], header[column]) for column in columns])
         items.append(text_item(f"{name}:{row.line}", text, label))
         kept_rows.append(cells)
-    keys = [key + " " * header[:place].count(key) for place, key in enumerate(header)]  # Two may have one name.
+    keys = [key + " " * header[:place].count(key) for place, key in enumerate(header)]  # Spaces tell namesakes apart.
     others = {key: [cells[place] for cells in kept_rows] for place, key in enumerate(keys) if place not in columns}
     remarks = {
         "Left out {} above the header of": [f"line {row.line}" for row in titles],
@@ -62,7 +63,7 @@ def read_text_table(table: Path, name: str, class_names: Sequence[str]) -> Media
 
 
 def _ends_with_total(body: Sequence[Row], label_column: int | None) -> bool:
-    """A text may read "Total" too, so the row's label must be the sum of the others."""
+    """Returns whether the last row is a total. A text may read "Total" too, so its label must be the others' sum."""
     if label_column is None or len(body) < 2 or column_name(body[-1].cells[0]) != "total":
         return False
     with suppress(ValueError):
@@ -77,7 +78,7 @@ def _split_at_header(table: Path) -> tuple[list[Row], list[str], list[Row]]:
     rows_by_delimiter = {delimiter: split_rows(lines, delimiter) for delimiter in DELIMITERS if delimiter != " "}
     found = []
     for rows in rows_by_delimiter.values():
-        # The first will do, since a later text may itself read like a header: "Content, not form".
+        # The first such row is the header, since a later text may itself read like a header: "Content, not form".
         start = next((i for i, row in enumerate(rows) if len(row.cells) > 1 and text_columns(row.cells)), None)
         if start is not None:
             found.append((rows[:start], rows[start], rows[start + 1 :]))

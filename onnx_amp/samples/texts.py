@@ -1,4 +1,4 @@
-"""Reads texts and pairs of texts, with their labels, from files and from Python objects."""
+"""Reads texts and pairs of texts, with their labels, from records: JSON entries and Python objects."""
 
 import itertools
 import re
@@ -64,7 +64,10 @@ def _is_column(value: Any) -> bool:
 
 
 def from_records(objects: Iterable[tuple[str, Any]], origin: str) -> Media:
-    """Each object comes with its name, and is a string, a tuple of one or two with maybe a class index, or a dict."""
+    """Reads a text or a pair from each object, which comes with its name.
+
+    An object is a string, a dict, or a tuple of one or two strings that may end with a class index.
+    """
     records = [(name, _as_record(entry, f"{origin}: {name}")) for name, entry in objects]
     keys = list(dict.fromkeys(key for _, record in records for key in record))
     label_key = None if (place := column_named(keys, LABEL_HEADERS)) is None else keys[place]
@@ -75,7 +78,7 @@ def from_records(objects: Iterable[tuple[str, Any]], origin: str) -> Media:
         if lacking := [key for key in columns if not isinstance(record[key], str)]:
             raise InputError(f"{origin}: {name} has no string under {lacking[0]!r}.")
         label: Any = record.get(label_key or "")
-        label = label.item() if hasattr(label, "item") else label  # a number of NumPy's or of PyTorch's
+        label = label.item() if hasattr(label, "item") else label  # It may be NumPy's or PyTorch's number.
         items.append(text_item(name, as_text([record[key] for key in columns]), None if label is None else str(label)))
         used.update(columns)
     others = {key: [record.get(key) for _, record in records] for key in keys if key not in used}
@@ -89,7 +92,10 @@ def text_media(
     label: str | None,
     notes: Sequence[str] = (),
 ) -> Media:
-    """`columns` are those beside the texts, and `label` names the one that gave the items their labels."""
+    """Returns the items with any truths that the `columns` beside the texts hold, and a note on the unused columns.
+
+    `label` names the column that gave the items their labels.
+    """
     truths = with_truths(items, columns)
     unused = {key: cells for key, cells in columns.items() if key not in (label, *truths.columns)}
     unfed = _unfed_notes(unused, items, origin)
@@ -97,6 +103,7 @@ def text_media(
 
 
 def _as_record(entry: Any, where: str) -> Mapping[str, Any]:
+    """Returns an entry as a dict of its columns. A record that has only words gets a text made of them."""
     if isinstance(entry, Mapping):
         record = {str(key): value for key, value in entry.items()}
         words = next((record[key] for key in WORD_HEADERS if _is_column(record.get(key))), None)
@@ -115,7 +122,7 @@ def as_text(parts: Sequence[str]) -> Text:
 
 
 def text_columns(header: Sequence[Any]) -> list[Any]:
-    """Returns the two names of a pair, or the name of a lone text, or none."""
+    """Returns the headers of a pair of texts, or the header of a lone text, or an empty list."""
     by_name = {column_name(str(cell)): cell for cell in reversed(header)}
     choices: list[Sequence[str]] = [*_PAIR_HEADERS, *([name] for name in _SINGLE_HEADERS)]
     return next(([by_name[name] for name in names] for names in choices if all(map(by_name.get, names))), [])

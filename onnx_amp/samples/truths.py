@@ -25,7 +25,7 @@ _HAS_OFFSETS = re.compile(r"""['"]start['"]|[\[(]\d+, ?\d+""")
 
 
 class Tagged(NamedTuple):
-    """Gives a stretch of a text, by its characters, and its tag: a name, or the index of one of the model's classes."""
+    """A stretch of a text, by its characters, and its tag: a name, or the index of one of the model's classes."""
 
     start: int
     end: int
@@ -42,7 +42,7 @@ class ItemsWithTruths(NamedTuple):
     items: Sequence[MediaItem]
     kind: str | None = None
     columns: Sequence[str] = ()
-    """The truths came from these."""
+    """The columns that the truths came from."""
 
 
 def with_truths(items: Sequence[MediaItem], columns: Mapping[str, Sequence[Any]]) -> ItemsWithTruths:
@@ -126,7 +126,10 @@ def _read_answers(cell: Any) -> tuple[str, ...]:
 
 
 def _with_all_answers(items: Sequence[MediaItem]) -> list[MediaItem]:
-    """A table may repeat a question in a row for each of its answers, and a repeated input counts only once."""
+    """Gives each item the answers of all the rows with its question.
+
+    A table may repeat a question in a row for each of its answers, and a repeated input counts only once.
+    """
     answers: dict[Any, tuple[str, ...]] = {}
     for item in items:
         answers[item.load()] = (*answers.get(item.load(), ()), *item.truth)
@@ -134,7 +137,7 @@ def _with_all_answers(items: Sequence[MediaItem]) -> list[MediaItem]:
 
 
 def _are_tags(key: str, cells: Sequence[Any], words: Sequence[Any]) -> bool:
-    """Topics and classes have columns of the same names, so the cells must show that they tag words."""
+    """Returns whether the cells show that they tag words. Topics and classes have columns of the same names."""
     are_lists = all(any(isinstance(_parse_cell(cell), list) for cell in column) for column in (cells, words))
     return are_lists or column_named([key], _TAG_HEADERS[:1]) == 0 or bool(_OPENS_AN_ENTITY.search(str(cells)))
 
@@ -144,7 +147,7 @@ def _as_list(cell: Any) -> list[str]:
 
 
 def _read_tags(text: str, words: Any, cell: Any) -> Tags:
-    """Without `words`, the words are what spaces set apart."""
+    """Returns each word's stretch of the text with its tag. Without a list of `words`, the text is split at spaces."""
     words, tags = _as_list(words) if isinstance(_parse_cell(words), list | tuple) else text.split(), _as_list(cell)
     if len(words) != len(tags):
         raise ValueError(f"It has {counted(len(tags), 'tag')} for {counted(len(words), 'word')}.")

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_LEAST_MOVEMENT = 0.25  # of an element's own size, from its least value to its greatest
-_LEAST_SHARE_MOVED = 0.25  # of the elements that are not always zero
+# An element has moved if its range is more than this share of its own size.
+_LEAST_MOVEMENT = 0.25
+# The samples are varied if more than this share of the elements has moved, not counting those that are always zero.
+_LEAST_SHARE_MOVED = 0.25
 _MOST_FOLLOWED = 4099  # elements of a row. It is a prime, so that no axis keeps step with them.
 
 
@@ -19,7 +21,10 @@ def some_of_each(rows: NDArray[Any]) -> NDArray[Any]:
 
 
 class Variety:
-    """Each element is held against its own size, so that neither a large one nor a missing one speaks for the rest."""
+    """Follows the range of each element over the runs, until enough of them have moved.
+
+    Each element is held against its own size, so that neither a large one nor a missing one speaks for the rest.
+    """
 
     def __init__(self, is_varied: bool = False) -> None:
         self.is_varied = is_varied

@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 def yolo_files(image: Path) -> list[Path]:
-    """Returns the text files beside the image, or with labels/ in place of images/."""
+    """Returns the image's text files: beside it, or at the same path with labels/ in place of images/."""
     parts = list(image.absolute().with_suffix(".txt").parts)
     if "images" in parts:
         parts[len(parts) - 1 - parts[::-1].index("images")] = "labels"
@@ -25,7 +25,7 @@ def yolo_files(image: Path) -> list[Path]:
 
 
 def find_yolo_boxes(images: Sequence[Path]) -> Annotations | None:
-    """An image with no file has no objects."""
+    """Returns each image's boxes, or None if no text file holds a box. An image with no file has no objects."""
     files = {image: next(iter(yolo_files(image)), None) for image in images}
     present = {file for file in files.values() if file}
     # Text beside an image may be its caption, or its class alone.
@@ -39,10 +39,11 @@ def find_yolo_boxes(images: Sequence[Path]) -> Annotations | None:
 
 
 def _words_by_line(file: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yields the number and the words of each line that holds more than a comment."""
     for line, text in enumerate(read_text(file).splitlines(), start=1):
         text = text.partition("#")[0].replace("\ufeff", "").replace("\x1a", "")
         words = [word.strip(",") for word in text.replace(";", " ").split()]
-        if words:  # a comma inside one of several words is a decimal one
+        if words:  # Commas separate numbers only where nothing else does. Otherwise they are decimal commas.
             yield line, words[0].split(",") if len(words) == 1 else words
 
 
@@ -67,11 +68,12 @@ def _read_boxes(file: Path | None, size: PixelSize, placement: Placement, input_
 
 
 def _corners(numbers: list[float]) -> list[float] | None:
+    """Returns left, top, right and bottom from a centre and a size, or from an outline. Else it returns None."""
     if not all(-0.5 <= number <= 1.5 for number in numbers):
         return None
     if len(numbers) == 4 and min(numbers[2:]) >= 0:
         x, y, width, height = numbers
         return [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
-    if len(numbers) >= 6 and not len(numbers) % 2:  # an outline
+    if len(numbers) >= 6 and not len(numbers) % 2:  # These are the points of an outline.
         return [min(numbers[::2]), min(numbers[1::2]), max(numbers[::2]), max(numbers[1::2])]
     return None

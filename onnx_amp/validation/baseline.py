@@ -1,4 +1,4 @@
-"""onnxconverter-common's conversion of the same model, judged on the same samples."""
+"""Judges onnxconverter-common's conversion of the same model on the same samples."""
 
 import warnings
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from onnx_amp.validation.judge import Judge
 
 
 class Baseline(NamedTuple):
-    """Its fields are in the order of the report's."""
+    """The verdict on the baseline, or why there is none. The fields are in the order of the report's."""
 
     validation: Validation | None = None
     summary: Summary | None = None
@@ -24,14 +24,14 @@ class Baseline(NamedTuple):
 
 
 def judge_baseline(judge: Judge) -> Baseline:
-    """Whatever becomes of the baseline, it never changes the verdict."""
+    """Converts and judges the baseline. Its failure is recorded, and never changes the verdict on the candidate."""
     from onnxconverter_common.float16 import convert_float_to_float16
 
     reference = judge.reference
     sources = reference.driver.model.graphs
     try:
         with progress.task("Converting with onnxconverter-common"), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # one for each value that it clamps
+            warnings.simplefilter("ignore")  # It warns of each value that it clamps.
             converted = {
                 name: convert_float_to_float16(to_proto(load(source)), keep_io_types=True)
                 for name, source in sources.items()

@@ -48,6 +48,8 @@ _NO_ACCURACY = re.compile("Accuracy (of .* )?was not measured")
 
 
 class SampleOutputs(ReferenceOutputs[Driver]):
+    """Runs each sample once, and compares the outputs by their drift and by any task that is recognised."""
+
     def __init__(
         self, driver: Driver, graphs: Mapping[str, ir.Model], samples: Samples, settings: ReferenceSettings
     ) -> None:
@@ -105,7 +107,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         return comparison.finish(session.name, self.samples.subset(indices))
 
     def runs_on(self, which: int | str) -> dict[str, list[Arrays]]:
-        """A lone graph is fed the input itself, so nothing need run. Any random numbers that it drew come with it."""
+        """Returns a lone graph's feeds without a run: the input itself, and any random numbers that it drew."""
         if len(self.graphs) > 1:
             return super().runs_on(which)
         if isinstance(which, int):
@@ -213,7 +215,10 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             validation.warnings += _unfed_state_warnings(self._last_graph)
 
     def _look_for_variety_inside(self) -> None:
-        """Inputs and outputs that all lie near a large offset look alike. The last layer's operands have none."""
+        """Looks for variety in the last layer's operands and result.
+
+        Inputs and outputs that all lie near a large offset look alike, and those tensors have no such offset.
+        """
         model, variety = self._widened(self.driver.first), self._evidence.variety
         products = [node for node in all_nodes(model.graph) if op_of(node) in MAC_OPS]
         if any(node.graph is not model.graph for node in products):
@@ -232,7 +237,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             )
 
     def _measure_run_to_run_drift(self, session: ObservedSession) -> None:
-        """An input may switch the noise off, so the first sample that shows any counts."""
+        """Runs samples a second time, until one gives other outputs. An input may switch the noise off."""
         for index, sample in enumerate(islice(self.samples, None if self._ops & RANDOM_OPS else 1)):
             again = Comparison(Budget.parse(Precision.FP16), brief=True)
             again.add(sample, read_back(self._outputs[index]), self._run_unobserved(session, sample.feeds))
@@ -243,6 +248,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         self._is_deterministic = not self._run_to_run_drift
 
     def _visible(self, results: Arrays) -> Arrays:
+        """Returns the model's own outputs, without those that were added for the tail."""
         return {name: result for name, result in results.items() if name not in self._hidden}
 
 
@@ -252,6 +258,7 @@ def _add_each_tensor(variety: Variety, feeds: Arrays, tensors: Arrays) -> None:
 
 
 def _unfed_state_warnings(model: ir.Model) -> Iterator[str]:
+    """Warns of a model that seems to have state, which was not fed back to it."""
     pairs = states_by_name(output_specs(model), input_specs(model))
     if not pairs and len(model.graph.inputs) > 1 and len(model.graph.outputs) > 1:
         outputs = {state.name: output.name for state, output in likely_states(Dataflow(model))}

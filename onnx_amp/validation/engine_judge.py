@@ -17,7 +17,7 @@ from onnx_amp.validation.judge import Judge
 
 
 class EngineStore:
-    """Builds each graph with the profiles and settings of its manifest, and only once for each form of it."""
+    """Builds each graph with the profiles and settings of its manifest. The same graph is never built twice."""
 
     def __init__(self, manifests: Mapping[str, Manifest], folder: Path) -> None:
         self._manifests, self._folder = manifests, folder

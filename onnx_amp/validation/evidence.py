@@ -12,19 +12,21 @@ from onnx_amp.samples.stress import peaks_by_row
 from onnx_amp.samples.variety import Variety
 from onnx_amp.text import counted, some
 
-THIN = 8  # items
+THIN = 8  # The evidence is thin with fewer items than this.
 
 
 class SampleSize(NamedTuple):
-    """How much one sample asks of a sum."""
+    """The two sizes of a sample that strain an accumulator: how long its sums are, and how large."""
 
     elements: int
-    """Of its inputs."""
+    """The number of elements in its inputs."""
     peak: float
     """The largest magnitude in the FP32 model's outputs."""
 
 
 class Evidence:
+    """Counts the samples' items, and notes their sizes and whether they vary."""
+
     def __init__(self, inputs: Sequence[TensorSpec]) -> None:
         self._inputs = inputs
         self.variety = Variety()
@@ -34,7 +36,7 @@ class Evidence:
         self._unanswered = 0
 
     def observe(self, sample: Sample, outputs: Arrays) -> None:
-        """`outputs` are the FP32 model's."""
+        """Takes note of a sample, and of the FP32 model's `outputs` on it."""
         self.variety.add(sample.feeds)
         self.variety.add({f"output {name}": output for name, output in outputs.items()})
         count = count_items(sample, self._inputs)
@@ -67,14 +69,14 @@ def idle_branch_warnings(idle_branches: Sequence[str]) -> Iterator[str]:
 
 
 def may_hold_items(spec: TensorSpec) -> bool:
-    """Returns whether its first axis may be a batch."""
+    """Returns whether the input's first axis may be a batch."""
     if not spec.is_tensor or spec.shape is None or len(spec.shape) < 2:
         return False
     return is_batched(spec) or isinstance(spec.shape[0], int)
 
 
 def narrowings(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> Iterator[str]:
-    """Warns of each input that the candidate takes less of, which samples that fit both cannot show."""
+    """Warns of each input that accepts less in the candidate, which samples that fit both models cannot show."""
     taken = {spec.name: spec for spec in candidate}
     for spec in reference:
         other = taken.get(spec.name)

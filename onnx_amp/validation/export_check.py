@@ -75,7 +75,7 @@ def check_samples(model: ir.Model, original: Original, samples: Samples, state: 
     """Runs both models on every sample, a batch at a time. With `state`, the samples are the steps of a stream."""
     inputs = input_specs(model)
     if any(value.dtype in LOW_DTYPES for value in all_values(model.graph)):
-        model = emulate(model)  # the framework rounds where the model's own code casts, and ONNX Runtime may not
+        model = emulate(model)  # The framework rounds where the model's own code casts, and ONNX Runtime may not.
 
     def batches() -> Iterator[Sample]:
         steps = step_feeds(samples, model, state) if state else None
@@ -111,6 +111,7 @@ def _require_match(
     preposition: str,
     advice: str,
 ) -> None:
+    """Runs the graph on a sample, and raises an InputError with `advice` unless it gives the `expected` outputs."""
     try:
         outputs = runner.infer(sample.feeds)
     except InputError as error:
@@ -124,7 +125,7 @@ def _require_match(
 
 
 def _frozen_code_advice(original: Original, feeds: Feeds) -> str | None:
-    """Names the Python code that took another path than it did in the trace."""
+    """Names any Python code that takes another path on these feeds than it did in the trace."""
     if not (lines := original.frozen_lines(feeds)):
         return None
     first, *others = lines
@@ -138,7 +139,7 @@ def _frozen_code_advice(original: Original, feeds: Feeds) -> str | None:
 
 @contextmanager
 def _skip_refused_synthetic(samples: Samples, sample: Sample, framework: str) -> Iterator[None]:
-    """A real sample that the framework refuses is an error. A synthetic one need not be valid, and is left out."""
+    """Skips a synthetic sample that the framework refuses, as it need not be valid. A real one is an error."""
     try:
         yield
     except RefusedError as error:

@@ -34,19 +34,21 @@ from onnx_amp.validation.tail import Tail
 # Two FP32 runtimes differ by 1e-7 to 1e-4, through the order of their sums. A wrong graph is far off.
 TOLERANCE = 1e-3
 
-_LEAST_SIZE = 0.1  # of an output's usual size. A result that cancels to nearly 0 keeps the rounding of its terms.
-_LEAST_SQUASHED = 1e-3  # ONNX Runtime's Sigmoid and Tanh are good to 1e-6 or better, however small the result is
+# A result that cancels to nearly 0 keeps the rounding of its terms, so it is held to this share of the usual size.
+_LEAST_SIZE = 0.1
+_LEAST_SQUASHED = 1e-3  # ONNX Runtime's Sigmoid and Tanh are good to 1e-6 or better, however small the result is.
 _USUAL_BATCHES = 8
 _JITTER = 2.0**-20  # a few FP32 roundings
 _JITTERED_RUNS, _RANDOM_RUNS = 4, 32
-_SPREADS, _DISCRETE_SPREADS = 4.0, 1.5  # times the graph's own spread, that the framework may lie from it
+# The framework may lie this many times the graph's own spread from it: in floats, and in whole numbers.
+_SPREADS, _DISCRETE_SPREADS = 4.0, 1.5
 
 
 class Difference(NamedTuple):
     output: str
     item: str
     how: str
-    """Such as "by a relative L2 of 0.25"."""
+    """The end of a sentence that says how it differs, such as "by a relative L2 of 0.25"."""
 
 
 class Distances(NamedTuple):
@@ -56,13 +58,16 @@ class Distances(NamedTuple):
     sizes: NDArray[np.float64]
 
     def relative(self, least_size: float = 0.0) -> NDArray[np.float64]:
-        """An all-zero reference gives no scale, so its error is absolute."""
+        """Returns each error over its size. An all-zero reference gives no scale, so its error is absolute."""
         sizes = np.maximum(self.sizes, least_size)
         return self.errors / np.where(sizes > 0, sizes, 1)
 
 
 def distances(reference: NDArray[Any], candidate: NDArray[Any], items: int = 1) -> Distances:
-    """Whole numbers are equal or not, since a label is no nearer to its neighbour. NaNs must be in the same places."""
+    """Returns the distance of each item, or of the whole if the first axis does not hold the `items`.
+
+    Whole numbers are equal or not, since a label is no nearer to its neighbour. NaNs must be in the same places.
+    """
     items = items if items and reference.shape[:1] == (items,) else 1
     incomparable = Distances(np.full(items, math.inf), np.zeros(items))
     if reference.shape != candidate.shape:
@@ -89,14 +94,14 @@ def describe_difference(reference: NDArray[Any], candidate: NDArray[Any], distan
 
 
 class ExportMatcher:
-    """A context manager. Outputs that are within the tolerance cost nothing more; only the others are looked into.
+    """A context manager that compares outputs with the framework's, and looks into those past the tolerance.
 
-    A larger difference is excused where the graph itself shows that rounding, a tie or a random draw can make it.
-    That evidence never comes from the framework, where a nudge to the input could cross the very branch in question.
+    Such a difference is excused where the graph itself shows that rounding, a tie or a random draw can make it. That
+    evidence never comes from the framework, where a nudge to the input could cross the very branch in question.
     """
 
     def __init__(self, model: ir.Model, runner: Runner, samples: Callable[[], Iterable[Sample]]) -> None:
-        """`samples` show how large the outputs usually are."""
+        """The `samples` serve only to show how large the outputs usually are."""
         self._model, self._runner, self._samples = model, runner, samples
         self._resources = ExitStack()
         self._spreads: dict[str, float] = {}
@@ -112,7 +117,10 @@ class ExportMatcher:
         self._resources.close()
 
     def difference(self, sample: Sample, expected: Sequence[NDArray[Any]], outputs: Arrays) -> Difference | None:
-        """`expected` are the framework's outputs, in the order of the graph's `outputs`."""
+        """Returns the first difference that has no excuse, if there is one.
+
+        `expected` are the framework's outputs, in the order of the graph's `outputs`.
+        """
         if len(expected) != len(outputs):
             return Difference(next(iter(outputs)), sample.name, f"where that gives {len(expected)} tensors in all")
         by_name = dict(zip(outputs, expected, strict=True))
@@ -138,6 +146,7 @@ class ExportMatcher:
     def _excuse(
         self, name: str, sample: Sample, expected: Arrays, actual: NDArray[Any], errors: NDArray[np.float64]
     ) -> str | None:
+        """Returns what explains the items' `errors` in the output `name`, or None if nothing does."""
         if name in self._random_outputs:
             return "random draws" if self._is_within_draws(name, sample, actual, errors.max()) else None
         if self._is_tie(name, sample, expected):
@@ -153,13 +162,17 @@ class ExportMatcher:
         return None
 
     def _equally_right_runs(self, sample: Sample) -> Iterator[tuple[str, Runner, Arrays]]:
+        """Yields runs whose outputs are as right as the graph's own, each with the excuse that it would give."""
         if self._other_tie_order:
             yield "ties", self._other_tie_order, sample.feeds
         for feeds in _jittered(sample.feeds):
             yield "own sensitivity to FP32 rounding", self._runner, feeds
 
     def _is_within_draws(self, name: str, sample: Sample, actual: NDArray[Any], error: float) -> bool:
-        """The spread is pooled over all samples, since a rare draw may not come again in one."""
+        """Returns whether the graph's own runs differ about as much as the `error`.
+
+        The spread is pooled over all samples, since a rare draw may not come again in one.
+        """
         for _ in range(_RANDOM_RUNS):
             if error <= _SPREADS * self._spreads.get(name, 0.0):
                 return True
@@ -168,7 +181,7 @@ class ExportMatcher:
         return error <= _SPREADS * self._spreads[name]
 
     def _is_tie(self, name: str, sample: Sample, expected: Arrays) -> bool:
-        """What a graph picks or decides is judged as a conversion's is, with the framework as the candidate."""
+        """Returns whether the framework's picks and decisions would pass, if they were a converted model's."""
         if self._tail is None or name not in self._tail[0].selection.outputs:
             return False
         tail, runner = self._tail
@@ -192,7 +205,10 @@ class ExportMatcher:
 
     @cached_property
     def _other_tie_order(self) -> Runner | None:
-        """Among equal scores ONNX's TopK puts the first one first, while PyTorch promises no order."""
+        """Returns a runner whose TopKs break ties the other way, or None if the graph has no TopK.
+
+        Among equal scores ONNX's TopK puts the first one first, while PyTorch promises no order.
+        """
         if not any(op_of(node) == "TopK" for node in all_nodes(self._model.graph)):
             return None
         model = prepare(self._model).model
@@ -205,7 +221,7 @@ class ExportMatcher:
         """Returns each output's size below which its error is no longer relative to the item itself."""
         sizes: dict[str, list[float]] = {name_of(value): [] for value in self._model.graph.outputs}
         for sample in islice(self._samples(), _USUAL_BATCHES):
-            with suppress(InputError):  # that sample's own turn tells of it
+            with suppress(InputError):  # The failure is reported when that sample is checked.
                 for name, output in self._runner.infer(sample.feeds).items():
                     tensor = as_tensor(output, sample)[0]
                     sizes[name] += distances(tensor, tensor, len(sample.items)).sizes.tolist()
@@ -217,6 +233,7 @@ class ExportMatcher:
 
     @cached_property
     def _random_outputs(self) -> set[str]:
+        """Returns the names of the outputs that depend on a random draw."""
         graph = self._model.graph
         draws = [node for node in graph if any(map(_is_random, (node, *nodes_inside(node))))]
         reached = set(reach(draws, lambda node: node.successors()))
@@ -224,7 +241,7 @@ class ExportMatcher:
 
 
 def _usual_size(sizes: list[float]) -> float:
-    """An output that is mostly zeros has the size of its other items."""
+    """Returns the median size. For an output that is mostly zeros, that is the median of its other items."""
     return float(np.median(sizes or [0.0]) or np.median([size for size in sizes if size] or [0.0]))
 
 

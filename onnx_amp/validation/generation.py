@@ -39,7 +39,7 @@ from onnx_amp.validation.largest import LargestShapes
 from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings, Shortcuts, own_preprocessor
 from onnx_amp.validation.stress import LargestInput, PairedRun, is_undefined
 
-_WINDOW = 8  # steps, whose logits are held at once
+_WINDOW = 8  # The logits of this many steps are in memory at once.
 _STRESS_STEPS = 4
 _TASKS = None, TaskName.SPEECH, TaskName.TEXT_GENERATION
 _TEXT_METRICS = "cer", "strings-changed", "wer", "word-error"
@@ -51,13 +51,16 @@ class _Generated:
 
     route: Route
     tokens: Tokens
-    """[batch, steps]"""
+    """The tokens, as [batch, steps]."""
     lengths: list[int]
+    """The number of tokens in each row, up to its end."""
     logits: list[dict[str, Any]]
-    """They lie on disk, a window of steps at a time."""
+    """The logits of each window of steps, which are kept on disk."""
 
 
 class GenerationOutputs(ReferenceOutputs[Generator]):
+    """Has a sample for each prompt on each route through the decoders, and compares the logits of every step."""
+
     def __init__(
         self, driver: Generator, graphs: Mapping[str, ir.Model], samples: Samples, settings: ReferenceSettings
     ) -> None:
@@ -93,7 +96,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
     def feeds_to_build_for(
         cls, driver: Generator, samples: Samples, max_new_tokens: int
     ) -> Mapping[str, Iterable[Arrays]]:
-        """A text may end anywhere, so here none ends early."""
+        """Returns the feeds of generations that never end early, since a real text may end anywhere."""
         endless = copy(driver)
         endless.settings = {**driver.settings, "eos_token_id": None}
         graphs = {name: prepared.model for name, prepared in driver.model.prepared.items()}
@@ -101,7 +104,10 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         return cls(endless, graphs, replace(samples, is_subset=True), settings).record().feeds
 
     def _feeds_of(self, graph: str, indices: Sequence[int], stress: Sequence[Sample]) -> Iterable[Arrays]:
-        """A candidate may write on where FP32 has ended. Only a runtime that reads the feeds pays for finding them."""
+        """Yields the feeds of texts of full length, since a candidate may write on where FP32 has ended.
+
+        They are found lazily, so only a runtime that reads them pays for that.
+        """
         yield from self._full_length_feeds()[graph]
 
     def _run_samples(self, session: ObservedSession) -> None:
@@ -225,6 +231,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
     def _run_free(
         self, session: Session, sample: Sample, text: _Generated, task: Generation, kept: dict[str, Any]
     ) -> None:
+        """Gives the task both models' texts, with the candidate choosing its own tokens. `kept` caches them."""
         names = item_names(sample, len(text.tokens))
         reference = candidate = [text.tokens[row, :length].tolist() for row, length in enumerate(text.lengths)]
         if any(map(task.has_flipped, names)):  # With no flip, the candidate would write the same text.
@@ -267,7 +274,7 @@ def tokenizer_of(driver: Generator) -> HubPreprocessor | None:
 
 
 def _load_for_route(load: Loader, route: Route | None) -> Sample:
-    """Returns the sample, named for the decoder that runs it."""
+    """Returns the sample, named for the decoder that runs it if a `route` is given."""
     sample = load()
     if route is None:
         return sample

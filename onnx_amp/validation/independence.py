@@ -21,17 +21,18 @@ from onnx_amp.samples.stress import resized
 
 Infer = Callable[[Arrays], Arrays]
 
-_TOLERANCE = 1e-4  # of the variation. FP32 kernels sum in another order at another batch size.
-_FP32_NOISE = 1e-5  # of the size
+# FP32 kernels sum in another order at another batch size, so a row may move by these shares of its spread and size.
+_TOLERANCE = 1e-4
+_FP32_NOISE = 1e-5
 _SAMPLES_READ = 8
-_MOST_TIED = 1e-3  # of a discrete output
+_MOST_TIED = 1e-3  # Ties may change this share of a discrete output.
 
 
 def batch_if_independent(samples: Samples, infer: Infer | None, *, for_engine: bool = False) -> Samples:
     """Returns the samples in batches if the model gives a row the same answer alone as among others, else whole.
 
-    With no `infer` there is no telling. An engine is built for the shapes that it is fed, so for one, an axis
-    with a name of its own stays whole: the user means it to be that long.
+    With no `infer` to test that, they stay whole. An engine is built for the shapes that it is fed, so `for_engine`
+    also keeps an axis whole if the user named it: it is meant to be that long.
     """
     if (tentative := samples.untested) is None:
         return samples
@@ -51,12 +52,15 @@ def batch_if_independent_in(model: ModelSource, samples: Samples, *, for_engine:
     try:
         with CpuRunner(widened_copy(model)) as runner:
             return batch_if_independent(samples, runner.infer)
-    except InputError:  # only TensorRT can run it, as with a plugin, so the axis's name must do
+    except InputError:  # Only TensorRT can run the model, as with a plugin, so the axis's name must do.
         return replace(samples, untested=None)
 
 
 def has_independent_rows(infer: Infer, samples: Samples, inputs: Sequence[TensorSpec]) -> bool:
-    """Tests it on two different rows of the samples. Equal rows would hide a mean over the batch."""
+    """Returns whether the model keeps two different rows of the samples apart.
+
+    Equal rows would hide a mean over the batch, so it returns False if there are no others.
+    """
     base = samples.loaders[0]()
     dynamic = [
         spec.name for spec in inputs if spec.name in base.feeds and spec.shape and not isinstance(spec.shape[0], int)
@@ -77,7 +81,7 @@ def has_independent_rows(infer: Infer, samples: Samples, inputs: Sequence[Tensor
 
 
 def rows_are_independent(infer: Infer, together: Sample, alone: Sample) -> bool:
-    """`alone` is the second row of `together`."""
+    """Returns whether `alone`, the second row of `together`, gets the same outputs by itself as it does there."""
     rows = max(len(feed) for name, feed in together.feeds.items() if np.shape(feed) != np.shape(alone.feeds[name]))
     try:
         among_others, by_itself = infer(together.feeds), infer(alone.feeds)
@@ -90,6 +94,7 @@ def rows_are_independent(infer: Infer, together: Sample, alone: Sample) -> bool:
 
 
 def _is_part_of(part: NDArray[Any], whole: NDArray[Any], rows: int) -> bool:
+    """Returns whether `part`, the output for one row, is found in `whole`, the output for all the `rows`."""
     if part.size * rows == whole.size:
         # The rows may lie along any axis, as in a recurrent state, or be flattened.
         places = [np.take(whole, 1, axis) for axis, size in enumerate(whole.shape) if size == rows]

@@ -31,6 +31,8 @@ _FAR_WITHIN = 0.6  # Only under this share of the budget may a few samples speak
 
 @dataclass(frozen=True)
 class Judge:
+    """Gives the verdict on any number of candidates, against one reference, on one runtime and under one budget."""
+
     reference: ReferenceOutputs[Any]
     runner: type[Runner]
     budget: Budget
@@ -47,7 +49,10 @@ class Judge:
         gives_up: bool = False,
         known: CandidateOutputs | None = None,
     ) -> Validation:
-        """Judges the samples at `indices` and the stress inputs named, by default all. `Shortcuts` has the rest."""
+        """Judges the samples at `indices` and the stress inputs named, by default all of them.
+
+        `Shortcuts` explains the other keywords.
+        """
         prepared = {name: each for name, each in candidates.items() if isinstance(each, Prepared)}
         tries_low_sums = self.runner.is_emulated and self.may_sum_in_fp16
         products = sum(len(low_sums(each.model)) for each in prepared.values()) if tries_low_sums else 0
@@ -100,7 +105,7 @@ class Judge:
     def _representative_samples(self, with_fp32_sums: Validation, indices: Sequence[int] | None) -> list[int]:
         """Returns the sample that drifts most, and then those with the longest sums and the largest values.
 
-        It returns none where a few cannot speak for all, as for a stated metric.
+        The list is empty where a few cannot speak for all, as for a stated metric.
         """
         indices = range(len(self.reference.samples)) if indices is None else indices
         if self.budget.limits or self.budget.stress_slack == 1 or not self.reference.has_separate_samples:
@@ -154,4 +159,5 @@ def drifting_rows(validation: Validation, samples: Samples) -> list[tuple[int, i
 
 
 def drifting_samples(validation: Validation, samples: Samples) -> list[int]:
+    """Returns the indices of the samples that hold the `drifting_rows`, or else of the first sample."""
     return list(dict.fromkeys(index for index, _ in drifting_rows(validation, samples))) or [0]

@@ -21,14 +21,14 @@ from onnx_amp.text import some
 from onnx_amp.validation.stress import LargestInput
 
 Shapes = dict[str, Shape]
-"""By input name. An input whose values set a shape has those values here."""
+"""A shape for each input, by name. An input whose values set a shape has those values here."""
 
-_MOST_ELEMENTS = 1 << 28  # of one input
+_MOST_ELEMENTS = 1 << 28  # in one input
 
 
 @dataclass(frozen=True)
 class BuiltShapes:
-    """What the engines of a model take: as the user asks for it, or as their manifests have it by graph."""
+    """The shapes that a model's engines take: those that the user asks for, or each graph's profiles as built."""
 
     request: ShapeRequest = field(default_factory=ShapeRequest)
     profiles: Mapping[str, Sequence[Profile]] = field(default_factory=dict)
@@ -37,7 +37,7 @@ class BuiltShapes:
         self.request.check_names([port for model in models for port in _ports(input_specs(model))])
 
     def largest_of(self, graph: str, inputs: Sequence[TensorSpec], seen: Sequence[Arrays]) -> "LargestShapes":
-        """`seen` has feeds of every shape that the samples gave the graph."""
+        """Returns the largest shapes of one graph. `seen` has feeds of every shape that the samples gave it."""
         ports = _ports([spec for spec in inputs if not spec.has_default])
         request = self.request.for_inputs(ports)
         profiles = self.profiles.get(graph, ())
@@ -70,7 +70,7 @@ class LargestShapes:
         return self._longest([{name: each.max for name, each in p.items()} for p in self._profiles], is_wanted)
 
     def longest_seen(self, is_wanted: Callable[[str], bool]) -> int:
-        """Returns the same for the samples."""
+        """Returns the greatest size that the samples have on the axes that `longest` looks at."""
         return self._longest(self._seen_shapes, is_wanted)
 
     def _longest(self, shapes: Sequence[Shapes], is_wanted: Callable[[str], bool]) -> int:
@@ -97,6 +97,7 @@ class LargestShapes:
                 yield self._attempts(shapes, make)
 
     def _attempts(self, shapes: Shapes, make: Callable[[Shapes], Arrays]) -> Iterator[LargestInput]:
+        """Yields inputs at these shapes, and then at half of them each time, until the samples cover them."""
         if huge := [name for name, shape in shapes.items() if math.prod(shape) > _MOST_ELEMENTS]:
             raise InputError(
                 f"The verdict must cover '{huge[0]}' at {spell(shapes[huge[0]])}, which is past the limit of "
@@ -120,13 +121,14 @@ class LargestShapes:
             shapes, label = halved, "the largest shapes that FP32 takes"
 
     def _is_seen(self, shapes: Shapes) -> bool:
+        """Returns whether one sample is at least this large on every axis."""
         return any(
             all(np.greater_equal(seen[name], shapes[name]).all() for name in shapes) for seen in self._seen_shapes
         )
 
 
 def _ports(inputs: Sequence[TensorSpec]) -> list[Port]:
-    """Only TensorRT can tell which inputs set a shape, so all that may do so are marked."""
+    """Returns the inputs as ports. Only TensorRT can tell which set a shape, so all that may do so are marked."""
     ports = declared_inputs(inputs)
     for port in ports:
         port.is_shape_tensor = port.dtype.startswith("int") and len(port.shape) <= 1 and -1 not in port.shape

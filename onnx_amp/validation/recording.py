@@ -22,7 +22,7 @@ from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings
 from onnx_amp.validation.streams import StreamOutputs
 
 _STEP_BY_STEP: dict[type[Driver], type[ReferenceOutputs[Any]]] = {Stream: StreamOutputs, Generator: GenerationOutputs}
-"""Any other driver is judged by what its `run` returns for each sample."""
+"""The drivers that are judged step by step. Any other is judged by what its `run` returns for each sample."""
 
 
 def samples_for(
@@ -33,7 +33,7 @@ def samples_for(
     batch_size: int = BATCH_SIZE,
     limit: int | None = None,
 ) -> Samples:
-    """By default, texts, sounds and images go through the model's own tokenizer or processor."""
+    """Opens the data for a driver. By default, media go through the model's own tokenizer or processor."""
     return _reference_class(driver).open_samples(driver, data, preprocessor, batch_size, limit)
 
 

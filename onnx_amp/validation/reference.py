@@ -51,6 +51,7 @@ class ReferenceSettings:
     calibrates: bool = False
     """Every tensor's range is measured too."""
     is_for_an_engine: bool = False
+    """The candidate is an engine, which takes the samples only in the shapes that it was built for."""
 
 
 @dataclass
@@ -60,10 +61,11 @@ class CandidateOutputs:
     by_sample: dict[int, dict[str, Any]] = field(default_factory=dict)
     spool: Spool = field(default_factory=Spool)
     session: Session | None = None
-    """This gave them. It is closed by now."""
+    """The session that gave the outputs. It is closed, but still names its runtime."""
 
     @cached_property
     def with_low_sums(self) -> "CandidateOutputs":
+        """Returns the store for the same candidate's outputs with FP16 accumulators."""
         return CandidateOutputs()
 
 
@@ -73,13 +75,16 @@ class Shortcuts(NamedTuple):
     brief: bool = False
     """Only what the budget bounds has to be measured, which is all that a search needs."""
     gives_up: bool = False
-    """It may stop as soon as the candidate has failed, and the figures are then of what has run."""
+    """The comparison may stop as soon as the candidate has failed, and the figures are then of what has run."""
     known: CandidateOutputs | None = None
-    """These samples need not run again, and the others may be added to them."""
+    """The candidate's outputs from earlier runs. Those samples need not run again, and new outputs may be added."""
 
 
 class ReferenceOutputs(ABC, Generic[DriverT]):
-    """What is the same for every driver. A subclass says how the samples are run and compared."""
+    """Records the FP32 model's outputs, and judges candidates against them.
+
+    This class holds what is the same for every driver. A subclass says how the samples are run and compared.
+    """
 
     items: Sequence[int] = ()
     """How many separate inputs each sample holds that the FP32 model has an answer for."""
@@ -92,16 +97,18 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
     def __init__(
         self, driver: DriverT, graphs: Mapping[str, ir.Model], samples: Samples, settings: ReferenceSettings
     ) -> None:
-        """`graphs` are the driver's, prepared. They are not changed."""
+        """Takes the driver's prepared `graphs`, and never changes them. Nothing runs until `record` is called."""
         self.driver, self.samples, self._settings = driver, samples, settings
         self._cuts = {name: cut for name, graph in graphs.items() if (cut := Cut.of(graph))}
         self.graphs = {**graphs, **{name: cut.of_a_copy(graphs[name]) for name, cut in self._cuts.items()}}
-        """These are the parts of them that can run."""
+        """The part of each graph that can run on the CPU."""
         self._spool = Spool()
         self._stress_outputs: list[Any] = []
+        """What `_record_stress` returned for each of the stress inputs, in their order."""
         self._undefined_outputs: set[str] = set()
         """The outputs that hold a NaN or an infinity on the samples too, as a padded list does."""
         self._usual_sizes: dict[str, float] = {}
+        """The least `typical_size` of each output on the samples."""
 
     @classmethod
     def open_samples(
@@ -114,7 +121,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
     def feeds_to_build_for(
         cls, driver: DriverT, samples: Samples, max_new_tokens: int
     ) -> Mapping[str, Iterable[Arrays]]:
-        """`max_new_tokens` limits the steps of a driver that takes several."""
+        """Returns feeds of every shape that each graph can meet on the samples, for building its engine."""
         batches = batch_if_independent_in(driver.model.graphs[driver.first], samples, for_engine=True)
         return {driver.first: (sample.feeds for sample in batches)}
 
@@ -138,7 +145,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
                 self._stress_inputs(session), partial(self._try_stress_input, session)
             )
         self.stress_ranges = {name: Ranges(ranges[name].ranges(), self.ranges[name].shapes) for name in graphs}
-        """They cover the stress inputs too."""
+        """Each graph's ranges over the samples and the stress inputs together."""
         return self
 
     def judge(
@@ -207,23 +214,27 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         """Returns the verdict on some of the samples, without the stress inputs."""
 
     @abstractmethod
-    def _run_samples(self, session: ObservedSession) -> None: ...
+    def _run_samples(self, session: ObservedSession) -> None:
+        """Runs the FP32 model on every sample, and keeps what `compare` needs."""
 
     @abstractmethod
     def _stress_inputs(self, session: ObservedSession) -> Iterable[Iterable[Sample]]:
         """Yields the attempts at each stress input, of which the first that the FP32 model takes is used."""
 
     @abstractmethod
-    def _stress_comparison(self, budget: Budget) -> Comparison: ...
+    def _stress_comparison(self, budget: Budget) -> Comparison:
+        """Returns a new comparison for one stress input."""
 
     @abstractmethod
-    def _add_notes_and_warnings(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None: ...
+    def _add_notes_and_warnings(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
+        """Adds to a verdict what the user should know of the samples behind it."""
 
     def _instrument(self, graph: str, model: ir.Model) -> Sequence[Observer]:
         """Lets a subclass add outputs to the copy of a graph that is recorded. Returns any observers of its own."""
         return ()
 
     def _runnable_part(self, graph: str, candidate: Candidate) -> Candidate:
+        """Returns the candidate, cut where the FP32 graph is cut."""
         if graph not in self._cuts:
             return candidate
         if not isinstance(candidate, Prepared) and is_engine(candidate):
@@ -242,7 +253,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         self.compare(session, Budget(math.inf), indices, Shortcuts(brief=True))
 
     def _widened(self, graph: str) -> ir.Model:
-        """Returns a copy in FP32. Otherwise a broken 16-bit model would agree with itself."""
+        """Returns a copy of the graph in FP32. Without that, a broken 16-bit model would agree with itself."""
         copy = self.graphs[graph].clone()
         widen_under_the_same_names(copy)
         return copy
@@ -263,6 +274,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         return self.feeds[graph]
 
     def _try_stress_input(self, session: ObservedSession, sample: Sample) -> bool:
+        """Returns whether the FP32 model has an answer. Only then is it kept, and the run shown to the observers."""
         with session.holding_back():
             if (outputs := self._record_stress(session, sample)) is not None:
                 session.show_runs()

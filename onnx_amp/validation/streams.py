@@ -30,11 +30,11 @@ from onnx_amp.validation.evidence import idle_branch_warnings
 from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings, Shortcuts
 
 _FEWEST_WINDOWS, _LONGEST_WINDOW = 64, 32
-_SHORT_STREAM = 64  # steps
+_SHORT_STREAM = 64  # The evidence is thin with fewer steps than this.
 
 
 class StreamOutputs(ReferenceOutputs[Stream]):
-    """Steps are compared in windows, since one step's outputs are often too few to judge, and the steps are many."""
+    """Compares the steps in windows, since one step's outputs are often too few to judge, and the steps are many."""
 
     has_separate_samples = False
 
@@ -55,12 +55,12 @@ class StreamOutputs(ReferenceOutputs[Stream]):
     def open_samples(
         cls, driver: Stream, data: Data, preprocessor: Preprocessor | None, batch_size: int, limit: int | None
     ) -> Samples:
-        """Each sample is one step, and is fed as it is."""
+        """Opens the data with one step in each sample, which is fed as it is."""
         steps = replace(open_samples(data, driver.inputs, batch_size=1), untested=None)
         return steps if limit is None else steps.subset(range(len(steps))[:limit])
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
-        """The stream runs from its start, and the windows that end among the `indices` are compared."""
+        """Runs the stream from its start, and compares the windows that end among the `indices`."""
         steps, first, last = len(self.samples), min(indices), max(indices)
         comparison, curve = Comparison(budget, brief=shortcuts.brief, unsquashed=self._unsquashed), Curve(steps)
         windows = self._windows(session, f"Validating ({session.name})", last + 1)
@@ -86,7 +86,7 @@ class StreamOutputs(ReferenceOutputs[Stream]):
         return range(len(self.samples))
 
     def _stress_inputs(self, session: ObservedSession) -> Iterable[Iterable[Sample]]:
-        """A stream's only stress input is its last step, with its state, grown to the largest shapes."""
+        """Returns a stream's only stress input: its last step, with its state, grown to the largest shapes."""
         return self._largest_shapes(self.driver.first).inputs(partial(resized, self._last_feeds), lambda: False)
 
     def _stress_comparison(self, budget: Budget) -> Comparison:
@@ -123,7 +123,7 @@ class StreamOutputs(ReferenceOutputs[Stream]):
 
 
 def _joined(steps: list[NDArray[Any]]) -> NDArray[Any]:
-    """Returns a row for each step."""
+    """Returns the steps' outputs with a row for each step, or flat if their shapes differ."""
     if len({step.shape for step in steps}) > 1:
         return np.concatenate([step.ravel() for step in steps])
     return np.concatenate(steps) if steps[0].ndim > 1 and len(steps[0]) == 1 else np.stack(steps)

@@ -27,7 +27,7 @@ from onnx_amp.text import number, some
 
 _CHECK = "stress inputs"
 _ABOUT_ZERO = 2.0**-12  # This share of an output's usual size is less than FP16 rounds the usual outputs by.
-_SIZE_FLOOR = 0.1
+_SIZE_FLOOR = 0.1  # The error of such an output is held to this share of the usual size.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def accepted_inputs(
 ) -> tuple[list[Sample], list[Check]]:
     """Returns the first attempt at each input that the FP32 model takes, and a check for shapes that stay uncovered.
 
-    `try_input` runs that model, and keeps its outputs if they are finite. It returns whether they are.
+    `try_input` runs that model, keeps its outputs if they are finite, and returns whether they are.
     """
     accepted: dict[str, Sample] = {}
     uncovered = []
@@ -70,12 +70,12 @@ def _with_unique_names(samples: Iterable[Sample]) -> Iterator[Sample]:
 
 
 def is_undefined(output: object) -> bool:
-    """-inf is a mask, or the log of nothing."""
+    """Returns whether the output holds a NaN or +inf. A -inf is legal: it is a mask, or the log of zero."""
     return isinstance(output, np.ndarray) and output.dtype.kind == "f" and not output.max(initial=0) < np.inf
 
 
 def typical_size(output: object, *, in_full: bool = False) -> float:
-    """Returns the root mean square of a float output's real values, by default from some of them. Otherwise 0."""
+    """Returns the RMS of a float output's real values, by default from some of them. Any other output gives 0."""
     if not (isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size):
         return 0.0
     values = output if in_full else some_of_each(output[None])
@@ -84,7 +84,7 @@ def typical_size(output: object, *, in_full: bool = False) -> float:
 
 
 class PairedRun(NamedTuple):
-    """What both models gave. A generator has one for each row of a stress input."""
+    """What both models gave on one input. A generator has one for each row of a stress input."""
 
     sample: Sample
     reference: Arrays
@@ -93,10 +93,12 @@ class PairedRun(NamedTuple):
 
 @dataclass(frozen=True)
 class StressJudge:
+    """Runs a candidate on the stress inputs, and adds their results and their check to its verdict."""
+
     budget: Budget
     comparison: Callable[[Budget], Comparison]
     overflow: Callable[[], str | None]
-    """Says what overflowed inside the candidate since it was last asked."""
+    """Returns what overflowed inside the candidate since it was last asked."""
     usual_sizes: Mapping[str, float]
     """The least `typical_size` of each output on the samples."""
     is_deterministic: bool = True
@@ -147,14 +149,18 @@ class StressJudge:
         return result
 
     def _slack_for(self, sample: Sample) -> float:
-        """A fixed scale saturates on a signal that is far louder than its samples, as the signal itself has."""
+        """Returns how many times the budget an input may drift.
+
+        An overdriven signal gets twice the slack in a quantised model: a fixed scale saturates on it, as the signal
+        itself has.
+        """
         slack = 1.0 if isinstance(sample, LargestInput) else self.budget.stress_slack
         return 2 * slack if slack > 1 and self.budget.is_quantised and isinstance(sample, OverdrivenSignal) else slack
 
     def _with_error_floor(self, run: PairedRun, validation: Validation) -> PairedRun:
-        """An edge filter gives only rounding noise on a flat frame, and no error is small beside that.
+        """Returns the run with the error of each near-zero output rescaled, as if against a tenth of its usual size.
 
-        So the error of an output that is about zero is scaled to what it would be beside a tenth of its usual size.
+        An edge filter gives only rounding noise on a flat frame, and no error is small beside that.
         """
         candidate = dict(run.candidate)
         for name in sorted(self.usual_sizes.keys() & run.reference.keys() & candidate.keys()):
@@ -206,6 +212,7 @@ def only_stress_fails(validation: Validation) -> bool:
 
 
 def _worst_miss(found: Validation) -> str | None:
+    """Describes the worst of the failed checks, or returns None if none failed."""
     failed = [check for check in found.checks if check.status is Status.FAILED]
     worst = max(failed, key=lambda check: (check.value == math.inf, check.value == found.drift), default=None)
     return f"{worst.name}: {worst.detail}" if worst else None

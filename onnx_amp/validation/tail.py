@@ -26,20 +26,24 @@ from onnx_amp.runtimes.runner import Arrays
 
 _SCORE_NOISE, _PLACE_NOISE = 3.0, 1.0  # times the drift budget
 _TRIALS, _TRIALS_WITH_LAYERS = 64, 8
-_AT_FULL_REACH = 8  # trials, which find most ties at once. The others find those between several rivals.
-_SATURATED = 0.02  # of a probability: however alike they are, 16 bits round them this much of the budget
-_QUIET = 4.0  # times a part's mean size: the most that its rounding is a share of
-_POOL = 65537  # random numbers, used over and over. A prime, so that no axis keeps step with it.
+# This many trials move each score by its full reach, which finds most ties. The rest find ties among several rivals.
+_AT_FULL_REACH = 8
+# However alike probabilities are, 16 bits round them, so each has a scale of at least this share of itself.
+_SATURATED = 0.02
+# An element's scale is at most its own size, or this many times the mean size of the quietest part.
+_QUIET = 4.0
+# This many random numbers are used over and over. It is a prime, so that no axis keeps step with them.
+_POOL = 65537
 _LOOKED_AT = 4099  # elements, from which a median is taken
 _FIXED_PICKING_AXES = {"NonMaxSuppression": 0, "NonZero": 1}
 _ROTATION = (1, 3), (0, 1), (3, 2**62)  # the slices of the picks, in their new order
 
 
 class Tail:
-    """A context manager. Its graphs are loaded only if the two models disagree."""
+    """A context manager that reruns a graph's tail. The tail is loaded only if the two models disagree."""
 
     def __init__(self, model: ir.Model, selection: Selection) -> None:
-        """Also makes the tail's inputs outputs of `model`, so that the reference's answers hold them."""
+        """Extracts the tail, and makes its inputs outputs of `model`, so that the reference's outputs hold them."""
         self.selection = selection
         graph = ir.convenience.extract(model.graph, selection.inputs, list(selection.outputs))
         for value in *graph.inputs, *graph.outputs:
@@ -62,7 +66,7 @@ class Tail:
         self._resources.close()
 
     def trials(self, reference: Arrays, drift: float) -> Iterator[Arrays]:
-        """Yields the outputs under new noise each time. The same answers give the same trials."""
+        """Yields the outputs under new noise each time. The same `reference` outputs give the same trials."""
         feeds, selection = self._feeds(reference), self.selection
         reach = {
             name: _SCORE_NOISE * drift * _rounding_scale(feeds[name], axis) for name, axis in selection.scores.items()
@@ -72,7 +76,7 @@ class Tail:
         for trial in range(0, _TRIALS_WITH_LAYERS if selection.has_layers else _TRIALS, 2):
             noise = {name: size * _noise(size.shape, random, trial < _AT_FULL_REACH) for name, size in reach.items()}
             for sign in np.add, np.subtract:
-                with suppress(InputError):  # the model may not cope with another number of rows
+                with suppress(InputError):  # The model may not cope with another number of rows.
                     moved = {name: np.asarray(sign(feeds[name], each)) for name, each in noise.items()}
                     yield self._runner(rotated=False).infer(feeds | moved)
 
