@@ -65,6 +65,7 @@ def array_samples(
         if lead.is_optional and lead.count > 1 and untested is None:
             rows = sorted({0, (lead.length + 1) // 2, lead.length - 1})
             together, alone = (partial(_load_rows, bundle.name, matched, splits, each) for each in (rows, rows[1:2]))
+            # The list `uncut` is shared, so it takes in the later bundles too.
             untested = TentativeBatches(together, alone, uncut, all(map(is_batched, splits)))
         notes |= dict.fromkeys(_notes_on(matched, splits))
         if limit is not None and len(loaders) >= limit:

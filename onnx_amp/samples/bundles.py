@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from onnx_amp.errors import InputError
@@ -18,7 +19,7 @@ from onnx_amp.files import name_under
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.samples.feeds import LABEL_KEYS, Bundle, as_array, positional_key, required_inputs
 from onnx_amp.samples.json_files import json_entries, json_lines
-from onnx_amp.samples.stored import FeedValue, Spool, open_npy, open_npz, reading
+from onnx_amp.samples.stored import Spool, open_npy, open_npz, reading
 
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 _RESULT_KEYS = ("output", "outputs")
@@ -133,7 +134,7 @@ def from_object(name: str, entry: Any, inputs: Sequence[TensorSpec], spool: Spoo
 
 def _bundle(name: str, entry: Mapping[Any, Any], inputs: Sequence[TensorSpec], spool: Spool | None) -> Bundle:
     specs = {spec.name: spec for spec in inputs}
-    values: dict[str, FeedValue] = {}
+    values: dict[str, NDArray[Any] | list[Any]] = {}
     for key, value in entry.items():
         origin = f"{name}: '{key}'"
         if key in specs and not specs[key].is_tensor and isinstance(value, list | tuple):

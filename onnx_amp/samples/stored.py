@@ -65,12 +65,10 @@ class Spool:
         weakref.finalize(self, file.close)
         return file
 
-    def keep(self, value: FeedValue) -> FeedValue:
+    def keep(self, value: NDArray[Any] | list[Any]) -> FeedValue:
         """Writes an array, or each of a list of them, to the file, and returns what stands for it."""
         if isinstance(value, list):
             return [self.keep(element) for element in value]
-        if isinstance(value, StoredArray):
-            return value
         offset = self._append([np.ascontiguousarray(value).reshape(-1).view(np.uint8).data] if value.nbytes else [])
         return StoredArray("A spooled array", value.shape, value.dtype, False, lambda: (self._file, offset))
 

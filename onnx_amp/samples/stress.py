@@ -3,7 +3,6 @@
 They depend on the samples' values alone, and not on their order, their names or their missing values.
 """
 
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -43,7 +42,7 @@ class StressMaker:
     def __init__(self, inputs: Sequence[TensorSpec], zero_points: ZeroPoints | None = None) -> None:
         self._specs = {spec.name: spec for spec in inputs if spec.is_tensor and not spec.has_default}
         self._zero_points = zero_points or {}
-        self._by_input: dict[str, _InputStress] = {}
+        self._by_input: dict[str, _TokenStress | _SignalStress] = {}
 
     def observe(self, sample: Sample, outputs: Arrays | None = None) -> None:
         """Takes note of a sample, and of the FP32 model's `outputs` on it."""
@@ -65,13 +64,13 @@ class StressMaker:
         """Returns an ordinary input of these shapes, made by repeating what the samples hold."""
         return resized(next(iter(self._by_input.values())).ordinary_feeds(shapes), shapes)
 
-    def _stress_for(self, name: str, feeds: Arrays) -> "_InputStress":
+    def _stress_for(self, name: str, feeds: Arrays) -> "_TokenStress | _SignalStress":
         if name in feeds and feeds[name].dtype.kind == "i":
             return _TokenStress(name, self._specs)
         return _SignalStress(name, self._specs, self._zero_points.get(name, ()))
 
 
-class _InputStress(ABC):
+class _InputStress:
     """Stresses the input named `main`, while the other inputs keep the values of one real item."""
 
     def __init__(self, main: str, specs: Mapping[str, TensorSpec]) -> None:
@@ -79,13 +78,6 @@ class _InputStress(ABC):
         self.base: Arrays = {}
         """The feeds that each stress input starts from: the largest item, with ties going to the largest outputs."""
         self._rank = (False, -1, 0.0)
-
-    @abstractmethod
-    def observe(self, feeds: Arrays) -> None:
-        """Takes note of the values that a sample has in the main input."""
-
-    @abstractmethod
-    def inputs(self) -> Iterator[Attempts]: ...
 
     def ordinary_feeds(self, shapes: Mapping[str, Sequence[int]]) -> Arrays:
         """Returns feeds that can be repeated or cut to these shapes."""
@@ -130,6 +122,7 @@ class _TokenStress(_InputStress):
         self._padding_token = 0
 
     def observe(self, feeds: Arrays) -> None:
+        """Takes note of a sample's longest texts, its commonest tokens and its padding."""
         tokens = feeds[self._main]
         real = self._mask_in(feeds)[1]
         texts = [row[is_real].tolist() for row, is_real in zip(tokens, real, strict=True) if is_real.any()]
@@ -195,10 +188,8 @@ class _SignalStress(_InputStress):
         """Widens the range. Each channel of an image, and each feature of a table, has a range of its own."""
         signal = feeds[self._main]
         range_axis = channel_axis(signal)
-        has_features = (
-            not self._is_dynamic(self._main, -1) and 1 < signal.ndim < 4 and signal.shape[-1] <= _MOST_FEATURES
-        )
-        if range_axis is None and has_features:
+        may_be_table = 1 < signal.ndim < 4 and signal.shape[-1] <= _MOST_FEATURES
+        if may_be_table and not self._is_dynamic(self._main, -1):
             range_axis = signal.ndim - 1
         axes = tuple(axis for axis in range(signal.ndim) if axis != range_axis)
         low, high = signal.min(axes, keepdims=True), signal.max(axes, keepdims=True)
@@ -290,9 +281,8 @@ def _inputs_to_stress(feeds: Arrays) -> list[str]:
 
     With neither, it returns the empty name. That input has no stress of its own, but its base can still be resized.
     """
-    tokens = sorted(
-        (name for name in feeds if _may_be_tokens(feeds[name])), key=lambda name: _holds_positions(feeds[name])
-    )
+    tokens = [name for name, feed in feeds.items() if _may_be_tokens(feed)]
+    tokens.sort(key=lambda name: _holds_positions(feeds[name]))
     signals = [
         name for name, feed in feeds.items() if feed.size > 1 and (feed.dtype.kind == "f" or feed.dtype == np.uint8)
     ]

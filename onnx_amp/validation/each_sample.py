@@ -36,7 +36,6 @@ from onnx_amp.samples import Sample, Samples
 from onnx_amp.samples.repeats import DistinctSamples
 from onnx_amp.samples.stored import read_back
 from onnx_amp.samples.stress import StressMaker
-from onnx_amp.samples.variety import Variety
 from onnx_amp.text import number
 from onnx_amp.validation.evidence import Evidence
 from onnx_amp.validation.independence import Infer, batch_if_independent, has_independent_rows
@@ -230,11 +229,8 @@ class SampleOutputs(ReferenceOutputs[Driver]):
         ]
         if features:
             unsure = takewhile(lambda _: not variety.is_varied, self.samples)
-            observe(
-                model,
-                [TensorObserver(features[-3:], partial(_add_each_tensor, variety))],
-                (each.feeds for each in unsure),
-            )
+            observer = TensorObserver(features[-3:], lambda feeds, tensors: variety.add(tensors))
+            observe(model, [observer], (each.feeds for each in unsure))
 
     def _measure_run_to_run_drift(self, session: ObservedSession) -> None:
         """Runs samples a second time, until one gives other outputs. An input may switch the noise off."""
@@ -250,11 +246,6 @@ class SampleOutputs(ReferenceOutputs[Driver]):
     def _visible(self, results: Arrays) -> Arrays:
         """Returns the model's own outputs, without those that were added for the tail."""
         return {name: result for name, result in results.items() if name not in self._hidden}
-
-
-def _add_each_tensor(variety: Variety, feeds: Arrays, tensors: Arrays) -> None:
-    for name, tensor in tensors.items():
-        variety.add({name: tensor})
 
 
 def _unfed_state_warnings(model: ir.Model) -> Iterator[str]:

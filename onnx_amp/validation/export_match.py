@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -93,7 +93,7 @@ def describe_difference(reference: NDArray[Any], candidate: NDArray[Any], distan
     return "in its NaNs or infinities" if math.isinf(distance) else f"by a relative L2 of {number(distance)}"
 
 
-class ExportMatcher:
+class ExportMatcher(ExitStack):
     """A context manager that compares outputs with the framework's, and looks into those past the tolerance.
 
     Such a difference is excused where the graph itself shows that rounding, a tie or a random draw can make it. That
@@ -102,19 +102,13 @@ class ExportMatcher:
 
     def __init__(self, model: ir.Model, runner: Runner, samples: Callable[[], Iterable[Sample]]) -> None:
         """The `samples` serve only to show how large the outputs usually are."""
+        super().__init__()
         self._model, self._runner, self._samples = model, runner, samples
-        self._resources = ExitStack()
         self._spreads: dict[str, float] = {}
         self.worst = 0.0
         """The largest distance that needed no excuse."""
         self.excused: dict[str, str] = {}
         """For each output that needed an excuse, what it was."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._resources.close()
 
     def difference(self, sample: Sample, expected: Sequence[NDArray[Any]], outputs: Arrays) -> Difference | None:
         """Returns the first difference that has no excuse, if there is one.
@@ -199,9 +193,9 @@ class ExportMatcher:
         probed = prepare(self._model).model
         if (selection := find_selection(probed)) is None:
             return None
-        tail = self._resources.enter_context(Tail(probed, selection))
+        tail = self.enter_context(Tail(probed, selection))
         forget_inferred_types(probed)
-        return tail, self._resources.enter_context(CpuRunner(probed))
+        return tail, self.enter_context(CpuRunner(probed))
 
     @cached_property
     def _other_tie_order(self) -> Runner | None:
@@ -214,7 +208,7 @@ class ExportMatcher:
         model = prepare(self._model).model
         _reverse_tie_order(model)
         forget_inferred_types(model)
-        return self._resources.enter_context(CpuRunner(model))
+        return self.enter_context(CpuRunner(model))
 
     @cached_property
     def _least_sizes(self) -> dict[str, float]:

@@ -7,7 +7,7 @@ budget, and the tail is run again: whatever it then gives is an answer that a co
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -39,11 +39,12 @@ _FIXED_PICKING_AXES = {"NonMaxSuppression": 0, "NonZero": 1}
 _ROTATION = (1, 3), (0, 1), (3, 2**62)  # the slices of the picks, in their new order
 
 
-class Tail:
+class Tail(ExitStack):
     """A context manager that reruns a graph's tail. The tail is loaded only if the two models disagree."""
 
     def __init__(self, model: ir.Model, selection: Selection) -> None:
         """Extracts the tail, and makes its inputs outputs of `model`, so that the reference's outputs hold them."""
+        super().__init__()
         self.selection = selection
         graph = ir.convenience.extract(model.graph, selection.inputs, list(selection.outputs))
         for value in *graph.inputs, *graph.outputs:
@@ -56,14 +57,6 @@ class Tail:
         self.witnesses = dict(zip(selection.inputs, map(name_of, copies), strict=True))
         """For each of the tail's inputs, the added output that holds it."""
         self._runners: dict[bool, CpuRunner] = {}
-        self._resources = ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._runners.clear()
-        self._resources.close()
 
     def trials(self, reference: Arrays, drift: float) -> Iterator[Arrays]:
         """Yields the outputs under new noise each time. The same `reference` outputs give the same trials."""
@@ -96,7 +89,8 @@ class Tail:
             if rotated:
                 _rotate_picks(model)
             forget_inferred_types(model)
-            self._runners[rotated] = self._resources.enter_context(CpuRunner(model, label="the model's tail"))
+            self._runners[rotated] = self.enter_context(CpuRunner(model, label="the model's tail"))
+            self.callback(self._runners.pop, rotated)  # The tail may be entered again, for another candidate.
         return self._runners[rotated]
 
 
