@@ -15,8 +15,8 @@ from onnx_amp.samples.sample import Loader, Sample, Samples, feed_digest
 from onnx_amp.text import counted
 
 
-class Distinct:
-    """Iterating over it reads the samples once. `samples` then gives the same again, without the search."""
+class DistinctSamples:
+    """Yields the samples without their repeated rows, in one pass. After it, `samples` gives the same again."""
 
     def __init__(self, given: Samples, inputs: Sequence[TensorSpec]) -> None:
         self._given, self._inputs = given, inputs
@@ -24,7 +24,7 @@ class Distinct:
         self._repeats = 0
 
     def __len__(self) -> int:
-        """Counts the repeats too, so it is only good for showing progress."""
+        """Returns a count that includes the repeats, and so is only good for showing progress."""
         return len(self._given)
 
     def __iter__(self) -> Iterator[Sample]:
@@ -32,7 +32,8 @@ class Distinct:
         for load in self._given.loaders:
             sample = load()
             batched = batched_feeds(sample, self._inputs)
-            keys, new = row_keys(sample, batched, len(sample.items)), []
+            keys = row_keys(sample, batched, len(sample.items))
+            new = []
             for row, key in enumerate(keys):
                 if key not in seen:
                     seen.add(key)
@@ -54,7 +55,7 @@ class Distinct:
 
 
 def without_repeats(samples: Samples, inputs: Sequence[TensorSpec]) -> Samples:
-    distinct = Distinct(samples, inputs)
+    distinct = DistinctSamples(samples, inputs)
     deque(distinct, maxlen=0)
     return distinct.samples
 
@@ -68,7 +69,7 @@ def batched_feeds(sample: Sample, inputs: Sequence[TensorSpec]) -> list[str]:
 
 
 def row_keys(sample: Sample, batched: Sequence[str], rows: int) -> list[str]:
-    """Returns a hash of each row, or one of the whole sample if nothing is `batched`."""
+    """Returns a hash of each of the first `rows` rows, or one hash of the whole sample if nothing is `batched`."""
     shared = "".join(feed_digest(sample.feeds[name]) for name in sorted(sample.feeds.keys() - batched))
     feeds = [sample.feeds[name] for name in sorted(batched)]
     _, real = padding_mask(sample.feeds) or ("", None)
@@ -92,13 +93,13 @@ def _load_rows(load: Loader, batched: Sequence[str], rows: list[int]) -> Sample:
 
 
 def _with_rows(sample: Sample, batched: Sequence[str], rows: list[int]) -> Sample:
-    """The batch keeps its size, since an engine may take no other. Copies of the rows fill it."""
+    """Returns the sample with only these rows. Copies keep the batch at its size, as an engine may take no other."""
     size = len(sample.items) + sample.padding
-    has_labels = sample.labels is not None and len(sample.labels) == len(sample.items)
+    labels = sample.labels
     return replace(
         sample,
         feeds=sample.feeds | {name: sample.feeds[name][np.resize(rows, size)] for name in batched},
-        labels=sample.labels[rows] if has_labels and sample.labels is not None else sample.labels,
+        labels=labels[rows] if labels is not None and len(labels) == len(sample.items) else labels,
         items=tuple(sample.items[row] for row in rows),
         padding=size - len(rows),
         truths=tuple(sample.truths[row] for row in rows if sample.truths),

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_MOVED = 0.25  # of an element's own size, from its least value to its greatest
-_MANY = 0.25  # of the elements that are not always zero
+# An element has moved if its range is more than this share of its own size.
+_LEAST_MOVEMENT = 0.25
+# The samples are varied if more than this share of the elements has moved, not counting those that are always zero.
+_LEAST_SHARE_MOVED = 0.25
 _MOST_FOLLOWED = 4099  # elements of a row. It is a prime, so that no axis keeps step with them.
 
 
@@ -19,12 +21,15 @@ def some_of_each(rows: NDArray[Any]) -> NDArray[Any]:
 
 
 class Variety:
-    """Each element is held against its own size, so that neither a large one nor a missing one speaks for the rest."""
+    """Follows the range of each element over the runs, until enough of them have moved.
+
+    Each element is held against its own size, so that neither a large one nor a missing one speaks for the rest.
+    """
 
     def __init__(self, is_varied: bool = False) -> None:
         self.is_varied = is_varied
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._ends: dict[str, tuple[NDArray[Any], NDArray[Any]]] = {}
+        self._ranges: dict[str, tuple[NDArray[Any], NDArray[Any]]] = {}
 
     def add(self, tensors: Mapping[str, Any]) -> None:
         """Takes one run's tensors. The first axis of each holds its items, unless that is its only axis."""
@@ -36,11 +41,14 @@ class Variety:
         if self._shapes.setdefault(name, rows.shape[1:]) != rows.shape[1:]:
             return True
         if rows.dtype.kind != "f":
-            first, _ = self._ends.setdefault(name, (rows[0].copy(), rows[0]))
+            first, _ = self._ranges.setdefault(name, (rows[0].copy(), rows[0]))
             return bool((rows != first).any())
         rows = some_of_each(rows)
-        low, high = self._ends.get(name, (rows[0], rows[0]))
-        low, high = self._ends[name] = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
+        low, high = self._ranges.get(name, (rows[0], rows[0]))
+        low, high = self._ranges[name] = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
         with np.errstate(invalid="ignore", over="ignore"):
             sizes = np.maximum(-low, high)
-            return bool(np.count_nonzero(high - low > _MOVED * sizes) > _MANY * np.count_nonzero(sizes > 0))
+            return bool(
+                np.count_nonzero(high - low > _LEAST_MOVEMENT * sizes)
+                > _LEAST_SHARE_MOVED * np.count_nonzero(sizes > 0)
+            )

@@ -12,29 +12,31 @@ from onnx_amp.samples.stress import peaks_by_row
 from onnx_amp.samples.variety import Variety
 from onnx_amp.text import counted, some
 
-THIN = 8  # items
+THIN = 8  # The evidence is thin with fewer items than this.
 
 
-class Size(NamedTuple):
-    """How much one sample asks of a sum."""
+class SampleSize(NamedTuple):
+    """The two sizes of a sample that strain an accumulator: how long its sums are, and how large."""
 
     elements: int
-    """Of its inputs."""
+    """The number of elements in its inputs."""
     peak: float
     """The largest magnitude in the FP32 model's outputs."""
 
 
 class Evidence:
+    """Counts the samples' items, and notes their sizes and whether they vary."""
+
     def __init__(self, inputs: Sequence[TensorSpec]) -> None:
         self._inputs = inputs
         self.variety = Variety()
         self.items: list[int] = []
         """How many separate inputs each sample holds, without those that the FP32 model has no answer for."""
-        self.sizes: list[Size] = []
+        self.sizes: list[SampleSize] = []
         self._unanswered = 0
 
     def observe(self, sample: Sample, outputs: Arrays) -> None:
-        """`outputs` are the FP32 model's."""
+        """Takes note of a sample, and of the FP32 model's `outputs` on it."""
         self.variety.add(sample.feeds)
         self.variety.add({f"output {name}": output for name, output in outputs.items()})
         count = count_items(sample, self._inputs)
@@ -43,7 +45,7 @@ class Evidence:
         self._unanswered += unanswered
         self.items.append(count - unanswered)
         elements = sum(feed.size for feed in sample.feeds.values() if isinstance(feed, np.ndarray))
-        self.sizes.append(Size(elements, float(np.nan_to_num(peak, posinf=0).max(initial=0))))
+        self.sizes.append(SampleSize(elements, float(np.nan_to_num(peak, posinf=0).max(initial=0))))
 
     def warnings(self, idle_branches: Sequence[str]) -> Iterator[str]:
         if self._unanswered:
@@ -52,7 +54,7 @@ class Evidence:
             yield f"The evidence is thin: {counted(sum(self.items), 'sample')}. Give {THIN} or more from real traffic."
         elif not self.variety.is_varied:
             yield "The evidence is thin: the samples are all much the same input, so no variation was checked."
-        yield from untried(idle_branches)
+        yield from idle_branch_warnings(idle_branches)
 
 
 def count_items(sample: Sample, inputs: Sequence[TensorSpec]) -> int:
@@ -61,20 +63,20 @@ def count_items(sample: Sample, inputs: Sequence[TensorSpec]) -> int:
     return len(sample.items) or next((len(feed) for feed in feeds if isinstance(feed, np.ndarray)), 1)
 
 
-def untried(idle_branches: Sequence[str]) -> Iterator[str]:
+def idle_branch_warnings(idle_branches: Sequence[str]) -> Iterator[str]:
     if idle_branches:
         yield f"No sample ran {some(idle_branches)}, so nothing was measured there."
 
 
 def may_hold_items(spec: TensorSpec) -> bool:
-    """Returns whether its first axis may be a batch."""
+    """Returns whether the input's first axis may be a batch."""
     if not spec.is_tensor or spec.shape is None or len(spec.shape) < 2:
         return False
     return is_batched(spec) or isinstance(spec.shape[0], int)
 
 
 def narrowings(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> Iterator[str]:
-    """Warns of each input that the candidate takes less of, which samples that fit both cannot show."""
+    """Warns of each input that accepts less in the candidate, which samples that fit both models cannot show."""
     taken = {spec.name: spec for spec in candidate}
     for spec in reference:
         other = taken.get(spec.name)

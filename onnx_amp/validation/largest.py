@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import product
 
@@ -21,14 +21,14 @@ from onnx_amp.text import some
 from onnx_amp.validation.stress import LargestInput
 
 Shapes = dict[str, Shape]
-"""By input name. An input whose values set a shape has those values here."""
+"""A shape for each input, by name. An input whose values set a shape has those values here."""
 
-_MOST_ELEMENTS = 1 << 28  # of one input
+_MOST_ELEMENTS = 1 << 28  # in one input
 
 
 @dataclass(frozen=True)
 class BuiltShapes:
-    """What the engines of a model take: as the user asks for it, or as their manifests have it by graph."""
+    """The shapes that a model's engines take: those that the user asks for, or each graph's profiles as built."""
 
     request: ShapeRequest = field(default_factory=ShapeRequest)
     profiles: Mapping[str, Sequence[Profile]] = field(default_factory=dict)
@@ -36,8 +36,8 @@ class BuiltShapes:
     def check_names(self, models: Iterable[ir.Model]) -> None:
         self.request.check_names([port for model in models for port in _ports(input_specs(model))])
 
-    def of(self, graph: str, inputs: Sequence[TensorSpec], seen: Sequence[Arrays]) -> "Largest":
-        """`seen` has feeds of every shape that the samples gave the graph."""
+    def largest_of(self, graph: str, inputs: Sequence[TensorSpec], seen: Sequence[Arrays]) -> "LargestShapes":
+        """Returns the largest shapes of one graph. `seen` has feeds of every shape that the samples gave it."""
         ports = _ports([spec for spec in inputs if not spec.has_default])
         request = self.request.for_inputs(ports)
         profiles = self.profiles.get(graph, ())
@@ -48,12 +48,12 @@ class BuiltShapes:
         if not profiles:
             # With no shapes asked for, samples that no engine could take are for `build` to refuse.
             is_asked = any((request.min, request.opt, request.max, *request.profiles))
-            with suppress(*([] if is_asked else [InputError])):
+            with nullcontext() if is_asked else suppress(InputError):
                 profiles = resolve_profiles(ports, request, seen).profiles
-        return Largest(ports, profiles, seen, is_engine=graph in self.profiles)
+        return LargestShapes(ports, profiles, seen, is_engine=graph in self.profiles)
 
 
-class Largest:
+class LargestShapes:
     """The upper ends of one graph's profiles, beside the shapes of its samples."""
 
     def __init__(
@@ -63,15 +63,15 @@ class Largest:
         names = {name for profile in profiles for name in profile}
         self._ports = {port.name: port for port in ports if port.name in names}
         self._profiles = [{name: profile[name] for name in self._ports} for profile in profiles]
-        self._seen = [{name: extent(port, feeds[name]) for name, port in self._ports.items()} for feeds in seen]
+        self._seen_shapes = [{name: extent(port, feeds[name]) for name, port in self._ports.items()} for feeds in seen]
 
     def longest(self, is_wanted: Callable[[str], bool]) -> int:
         """Returns the greatest size that a profile allows on a dynamic axis, the first aside, of the inputs wanted."""
         return self._longest([{name: each.max for name, each in p.items()} for p in self._profiles], is_wanted)
 
     def longest_seen(self, is_wanted: Callable[[str], bool]) -> int:
-        """Returns the same for the samples."""
-        return self._longest(self._seen, is_wanted)
+        """Returns the greatest size that the samples have on the axes that `longest` looks at."""
+        return self._longest(self._seen_shapes, is_wanted)
 
     def _longest(self, shapes: Sequence[Shapes], is_wanted: Callable[[str], bool]) -> int:
         places = [place for name, port in self._ports.items() if is_wanted(name) for place in places_of(port)]
@@ -97,12 +97,13 @@ class Largest:
                 yield self._attempts(shapes, make)
 
     def _attempts(self, shapes: Shapes, make: Callable[[Shapes], Arrays]) -> Iterator[LargestInput]:
+        """Yields inputs at these shapes, and then at half of them each time, until the samples cover them."""
         if huge := [name for name, shape in shapes.items() if math.prod(shape) > _MOST_ELEMENTS]:
             raise InputError(
                 f"The verdict must cover '{huge[0]}' at {spell(shapes[huge[0]])}, which is past the limit of "
                 f"{_MOST_ELEMENTS:,} elements. Build for smaller shapes."
             )
-        most = {name: np.max([seen[name] for seen in self._seen], 0).tolist() for name in shapes}
+        largest_seen = {name: np.max([seen[name] for seen in self._seen_shapes], 0).tolist() for name in shapes}
         label = "the largest shapes"
         while True:
             values = {name: shape for name, shape in shapes.items() if self._ports[name].is_shape_tensor}
@@ -112,17 +113,22 @@ class Largest:
             if lengths := _grown_lengths(feeds, [*self._feeds, make({})], values):
                 yield LargestInput(name, feeds | lengths)
             yield LargestInput(name, feeds)
-            halved = {name: np.clip(most[name], np.floor_divide(s, 2), s).tolist() for name, s in shapes.items()}
+            halved = {
+                name: np.clip(largest_seen[name], np.floor_divide(s, 2), s).tolist() for name, s in shapes.items()
+            }
             if halved == shapes or self._is_seen(halved):
                 return
             shapes, label = halved, "the largest shapes that FP32 takes"
 
     def _is_seen(self, shapes: Shapes) -> bool:
-        return any(all(np.greater_equal(seen[name], shapes[name]).all() for name in shapes) for seen in self._seen)
+        """Returns whether one sample is at least this large on every axis."""
+        return any(
+            all(np.greater_equal(seen[name], shapes[name]).all() for name in shapes) for seen in self._seen_shapes
+        )
 
 
 def _ports(inputs: Sequence[TensorSpec]) -> list[Port]:
-    """Only TensorRT can tell which inputs set a shape, so all that may do so are marked."""
+    """Returns the inputs as ports. Only TensorRT can tell which set a shape, so all that may do so are marked."""
     ports = declared_inputs(inputs)
     for port in ports:
         port.is_shape_tensor = port.dtype.startswith("int") and len(port.shape) <= 1 and -1 not in port.shape

@@ -23,18 +23,18 @@ from onnx_amp.metrics.steps import Curve
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Data, Sample, Samples, open_samples
-from onnx_amp.samples.stored import recalled
+from onnx_amp.samples.stored import read_back
 from onnx_amp.samples.stress import resized
 from onnx_amp.text import counted
-from onnx_amp.validation.evidence import untried
+from onnx_amp.validation.evidence import idle_branch_warnings
 from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings, Shortcuts
 
 _FEWEST_WINDOWS, _LONGEST_WINDOW = 64, 32
-_SHORT_STREAM = 64  # steps
+_SHORT_STREAM = 64  # The evidence is thin with fewer steps than this.
 
 
 class StreamOutputs(ReferenceOutputs[Stream]):
-    """Steps are compared in windows, since one step's outputs are often too few to judge, and the steps are many."""
+    """Compares the steps in windows, since one step's outputs are often too few to judge, and the steps are many."""
 
     has_separate_samples = False
 
@@ -55,18 +55,18 @@ class StreamOutputs(ReferenceOutputs[Stream]):
     def open_samples(
         cls, driver: Stream, data: Data, preprocessor: Preprocessor | None, batch_size: int, limit: int | None
     ) -> Samples:
-        """Each sample is one step, and is fed as it is."""
+        """Opens the data with one step in each sample, which is fed as it is."""
         steps = replace(open_samples(data, driver.inputs, batch_size=1), untested=None)
         return steps if limit is None else steps.subset(range(len(steps))[:limit])
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
-        """The stream runs from its start, and the windows that end among the `indices` are compared."""
+        """Runs the stream from its start, and compares the windows that end among the `indices`."""
         steps, first, last = len(self.samples), min(indices), max(indices)
         comparison, curve = Comparison(budget, brief=shortcuts.brief, unsquashed=self._unsquashed), Curve(steps)
         windows = self._windows(session, f"Validating ({session.name})", last + 1)
         for index, (window, results) in enumerate(windows):
             if (end := min((index + 1) * self._window, steps) - 1) >= first:
-                comparison.add(window, reference := recalled(self._outputs[index]), results)
+                comparison.add(window, reference := read_back(self._outputs[index]), results)
                 curve.add(end, reference, results)
         validation = comparison.finish(session.name, self.samples.subset(indices))
         validation.samples = validation.items = len(indices)
@@ -76,7 +76,7 @@ class StreamOutputs(ReferenceOutputs[Stream]):
 
     def _run_samples(self, session: ObservedSession) -> None:
         windows = self._windows(session, "Running the FP32 model", len(self.samples))
-        self._outputs = [self._keep(results) for _, results in windows]
+        self._outputs = [self._keep_outputs(results) for _, results in windows]
 
     def _run_again(self, session: Session, indices: Sequence[int]) -> None:
         steps = self.samples.subset(range(max(indices) + 1))
@@ -86,18 +86,18 @@ class StreamOutputs(ReferenceOutputs[Stream]):
         return range(len(self.samples))
 
     def _stress_inputs(self, session: ObservedSession) -> Iterable[Iterable[Sample]]:
-        """A stream's only stress input is its last step, with its state, grown to the largest shapes."""
-        return self._largest(self.driver.first).inputs(partial(resized, self._last_feeds), lambda: False)
+        """Returns a stream's only stress input: its last step, with its state, grown to the largest shapes."""
+        return self._largest_shapes(self.driver.first).inputs(partial(resized, self._last_feeds), lambda: False)
 
     def _stress_comparison(self, budget: Budget) -> Comparison:
         return Comparison(budget, brief=True, unsquashed=self._unsquashed)
 
-    def _add_remarks(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
+    def _add_notes_and_warnings(self, validation: Validation, indices: Sequence[int], *, brief: bool) -> None:
         steps = counted(len(self.samples), "step")
         validation.notes.append(f"The samples ran as one stream of {steps}, each model on its own state.")
         if len(self.samples) < _SHORT_STREAM:
             validation.warnings.append(f"The evidence is thin: a stream of {steps}. Errors may add up in a longer one.")
-        validation.warnings += untried(self._idle_branches)
+        validation.warnings += idle_branch_warnings(self._idle_branches)
 
     def _windows(self, session: Session, description: str, count: int) -> Iterator[tuple[Sample, Arrays]]:
         """Yields the windows that hold the first `count` steps."""
@@ -123,7 +123,7 @@ class StreamOutputs(ReferenceOutputs[Stream]):
 
 
 def _joined(steps: list[NDArray[Any]]) -> NDArray[Any]:
-    """Returns a row for each step."""
+    """Returns the steps' outputs with a row for each step, or flat if their shapes differ."""
     if len({step.shape for step in steps}) > 1:
         return np.concatenate([step.ravel() for step in steps])
     return np.concatenate(steps) if steps[0].ndim > 1 and len(steps[0]) == 1 else np.stack(steps)

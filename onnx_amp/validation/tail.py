@@ -7,7 +7,7 @@ budget, and the tail is run again: whatever it then gives is an answer that a co
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -17,27 +17,34 @@ from onnx_amp.analysis.selection import PICKING_OPS, Selection
 from onnx_amp.errors import InputError
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.types import forget_inferred_types
-from onnx_amp.graph.walk import graph_of, name_of
+from onnx_amp.graph.walk import name_of
 from onnx_amp.metrics.distance import find_mask_values
 from onnx_amp.metrics.parts import quietest_part
-from onnx_amp.rewrite.editor import Editor
+from onnx_amp.rewrite.editor import Editor, Writer
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
 
 _SCORE_NOISE, _PLACE_NOISE = 3.0, 1.0  # times the drift budget
 _TRIALS, _TRIALS_WITH_LAYERS = 64, 8
-_AT_FULL_REACH = 8  # trials, which find most ties at once. The others find those between several rivals.
-_SATURATED = 0.02  # of a probability: however alike they are, 16 bits round them this much of the budget
-_QUIET = 4.0  # times a part's mean size: the most that its rounding is a share of
-_POOL = 65537  # random numbers, used over and over. A prime, so that no axis keeps step with it.
-_LOOKED_AT = 4099
+# This many trials move each score by its full reach, which finds most ties. The rest find ties among several rivals.
+_AT_FULL_REACH = 8
+# However alike probabilities are, 16 bits round them, so each has a scale of at least this share of itself.
+_SATURATED = 0.02
+# An element's scale is at most its own size, or this many times the mean size of the quietest part.
+_QUIET = 4.0
+# This many random numbers are used over and over. It is a prime, so that no axis keeps step with them.
+_POOL = 65537
+_LOOKED_AT = 4099  # elements, from which a median is taken
+_FIXED_PICKING_AXES = {"NonMaxSuppression": 0, "NonZero": 1}
+_ROTATION = (1, 3), (0, 1), (3, 2**62)  # the slices of the picks, in their new order
 
 
-class Tail:
-    """A context manager. Its graphs are loaded only if the two models disagree."""
+class Tail(ExitStack):
+    """A context manager that reruns a graph's tail. The tail is loaded only if the two models disagree."""
 
     def __init__(self, model: ir.Model, selection: Selection) -> None:
-        """Also makes the tail's inputs outputs of `model`, so that the reference's answers hold them."""
+        """Extracts the tail, and makes its inputs outputs of `model`, so that the reference's outputs hold them."""
+        super().__init__()
         self.selection = selection
         graph = ir.convenience.extract(model.graph, selection.inputs, list(selection.outputs))
         for value in *graph.inputs, *graph.outputs:
@@ -50,37 +57,31 @@ class Tail:
         self.witnesses = dict(zip(selection.inputs, map(name_of, copies), strict=True))
         """For each of the tail's inputs, the added output that holds it."""
         self._runners: dict[bool, CpuRunner] = {}
-        self._open = ExitStack()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._runners.clear()
-        self._open.close()
-
-    def trials(self, answers: Arrays, drift: float) -> Iterator[Arrays]:
-        """Yields the outputs under new noise each time. The same answers give the same trials."""
-        feeds, selection = self._feeds(answers), self.selection
-        reach = {name: _SCORE_NOISE * drift * _scale(feeds[name], axis) for name, axis in selection.scores.items()}
-        reach |= {name: _PLACE_NOISE * drift * _scale(feeds[name], None) for name in sorted(selection.places)}
+    def trials(self, reference: Arrays, drift: float) -> Iterator[Arrays]:
+        """Yields the outputs under new noise each time. The same `reference` outputs give the same trials."""
+        feeds, selection = self._feeds(reference), self.selection
+        reach = {
+            name: _SCORE_NOISE * drift * _rounding_scale(feeds[name], axis) for name, axis in selection.scores.items()
+        }
+        reach |= {name: _PLACE_NOISE * drift * _rounding_scale(feeds[name], None) for name in sorted(selection.places)}
         random = np.random.default_rng(0)
         for trial in range(0, _TRIALS_WITH_LAYERS if selection.has_layers else _TRIALS, 2):
             noise = {name: size * _noise(size.shape, random, trial < _AT_FULL_REACH) for name, size in reach.items()}
             for sign in np.add, np.subtract:
-                with suppress(InputError):  # the model may not cope with another number of rows
+                with suppress(InputError):  # The model may not cope with another number of rows.
                     moved = {name: np.asarray(sign(feeds[name], each)) for name, each in noise.items()}
                     yield self._runner(rotated=False).infer(feeds | moved)
 
-    def rotated(self, answers: Arrays) -> Arrays:
+    def rotated(self, reference: Arrays) -> Arrays:
         """Returns the outputs when every picker gives its first three picks in another order."""
         try:
-            return self._runner(rotated=True).infer(self._feeds(answers))
+            return self._runner(rotated=True).infer(self._feeds(reference))
         except InputError:
             return {}
 
-    def _feeds(self, answers: Arrays) -> Arrays:
-        return {name: answers[witness] for name, witness in self.witnesses.items()}
+    def _feeds(self, reference: Arrays) -> Arrays:
+        return {name: reference[witness] for name, witness in self.witnesses.items()}
 
     def _runner(self, *, rotated: bool) -> CpuRunner:
         if rotated not in self._runners:
@@ -88,7 +89,8 @@ class Tail:
             if rotated:
                 _rotate_picks(model)
             forget_inferred_types(model)
-            self._runners[rotated] = self._open.enter_context(CpuRunner(model, label="the model's tail"))
+            self._runners[rotated] = self.enter_context(CpuRunner(model, label="the model's tail"))
+            self.callback(self._runners.pop, rotated)  # The tail may be entered again, for another candidate.
         return self._runners[rotated]
 
 
@@ -97,7 +99,7 @@ def _dtype(value: ir.Value) -> ir.DataType:
     return value.dtype
 
 
-def _scale(tensor: NDArray[Any], axis: int | None) -> NDArray[np.float32]:
+def _rounding_scale(tensor: NDArray[Any], axis: int | None) -> NDArray[np.float32]:
     """Returns what each element's rounding is a share of: its distance from the usual value, or the usual distance.
 
     An offset that all the scores share does not count, since a choice must survive it.
@@ -125,27 +127,15 @@ def _noise(shape: tuple[int, ...], random: np.random.Generator, at_full_reach: b
 
 
 def _rotate_picks(model: ir.Model) -> None:
+    """Makes each picking operator give its first pick after its second and third."""
     editor = Editor(model)
-    for node in editor.nodes:
-        if (op := op_of(node)) in PICKING_OPS:
-            axis = {"NonMaxSuppression": 0, "NonZero": 1}.get(op, node.attributes.get_int("axis", -(op == "TopK")))
-            for picks in filter(name_of, node.outputs):
-                readers = picks.uses()
-                parts = [_slice(editor, picks, axis, *span) for span in ((1, 3), (0, 1), (3, 2**62))]
-                # Each slice goes straight after the picker, so the first one made is now the last.
-                joined = editor.node("Concat", parts, f"{picks.name}_rotated", _dtype(picks), axis=axis)
-                graph_of(picks).insert_after(_producer(parts[0]), joined)
-                editor.interpose(picks, joined.outputs[0], readers, "picked")
-
-
-def _producer(value: ir.Value) -> ir.Node:
-    node = value.producer()
-    assert node is not None
-    return node
-
-
-def _slice(editor: Editor, value: ir.Value, axis: int, start: int, stop: int) -> ir.Value:
-    if editor.model.opset_imports[""] < 10:
-        return editor.derive("Slice", [value], "part", _dtype(value), starts=[start], ends=[stop], axes=[axis])
-    settings = [editor.initializer(ir.Tensor(np.array([n])), "span", graph_of(value)) for n in (start, stop, axis)]
-    return editor.derive("Slice", [value, *settings], "part", _dtype(value))
+    for node in (node for node in editor.nodes if op_of(node) in PICKING_OPS):
+        write, op = Writer(editor, node, is_after=True), op_of(node)
+        axis = _FIXED_PICKING_AXES.get(op, node.attributes.get_int("axis", -1 if op == "TopK" else 0))
+        for picks in filter(name_of, node.outputs):
+            readers, dtype = picks.uses(), _dtype(picks)
+            if model.opset_imports[""] < 10:
+                parts = [write("Slice", picks, dtype=dtype, starts=[a], ends=[b], axes=[axis]) for a, b in _ROTATION]
+            else:
+                parts = [write("Slice", picks, *np.array([[a], [b], [axis]]), dtype=dtype) for a, b in _ROTATION]
+            editor.interpose(picks, write("Concat", *parts, dtype=dtype, axis=axis), readers, "picked")
