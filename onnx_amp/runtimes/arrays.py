@@ -13,21 +13,26 @@ _LONGEST_SHAPE = 8
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
-def fed(feeds: Mapping[str, NDArray[Any]], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The feed for `name`, contiguous and in `dtype`. Neither runtime converts anything itself."""
+def require_feed(feeds: Mapping[str, NDArray[Any]], name: str) -> NDArray[Any]:
     if name not in feeds:
         raise InputError(f"A sample has no value for the input {name!r}. Save an array under that name in each sample.")
+    return feeds[name]
+
+
+def fed(feeds: Mapping[str, NDArray[Any]], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """The feed for `name`, contiguous and in `dtype`. Neither runtime converts anything itself."""
+    given = require_feed(feeds, name)
     try:
         with np.errstate(over="ignore"):  # an overflow shows in the results, as it would in production
-            array = np.asarray(feeds[name], dtype, order="C")
+            array = np.asarray(given, dtype, order="C")
     except (OverflowError, TypeError, ValueError) as error:
         raise InputError(f"The value for the input {name!r} cannot be read as {dtype}: {error}") from error
-    if dtype.kind in "iub" and not np.array_equal(array, feeds[name]):
+    if dtype.kind in "iub" and not np.array_equal(array, given):
         raise InputError(f"A sample has values for the input {name!r} that {dtype} cannot hold.")
     return array
 
 
-def owned(result: NDArray[Any]) -> NDArray[Any]:
+def widened_copy(result: NDArray[Any]) -> NDArray[Any]:
     """A copy, since the runtime reuses its buffer; 16-bit floats are widened."""
     return result.astype(np.float32 if result.dtype in (np.float16, BFLOAT16) else result.dtype)
 

@@ -24,7 +24,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _READY = b"onnx_amp is ready\n"
-_OUTPUT_KEPT = 8192  # This is in bytes.
+_OUTPUT_BYTES_KEPT = 8192
 _EXIT_SECONDS = 5
 
 
@@ -75,7 +75,7 @@ class Child:
             _send((function, arguments, keywords), self._requests)
             result, error = pickle.load(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError):
-            raise self._crash(printed_before) from None
+            raise self._crash_error(printed_before) from None
         if error:
             raise error
         return cast(T, result)
@@ -87,12 +87,12 @@ class Child:
             with suppress(OSError):
                 file.close()
 
-    def _crash(self, printed_before: int) -> CrashError:
+    def _crash_error(self, printed_before: int) -> CrashError:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_SECONDS)
         self._process.kill()
         status = self._process.wait()
-        self._output.seek(max(printed_before, self._output.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
+        self._output.seek(max(printed_before, self._output.seek(0, os.SEEK_END) - _OUTPUT_BYTES_KEPT))
         return CrashError(status, self._output.read().decode(errors="replace"))
 
 
@@ -115,14 +115,14 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What libraries print must not reach the pipe.
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    threading.Thread(target=_queue_requests, args=[requests], daemon=True).start()
     answers.write(_READY)
     answers.flush()
     while True:
-        _send(_outcome(*requests.get()), answers)
+        _send(_result_or_error(*requests.get()), answers)
 
 
-def _listen(requests: "queue.SimpleQueue[Any]") -> None:
+def _queue_requests(requests: "queue.SimpleQueue[Any]") -> None:
     """Queues the parent's requests.
 
     The pipe closes when the parent ends, however it ends, and then so must the work.
@@ -137,7 +137,7 @@ def _listen(requests: "queue.SimpleQueue[Any]") -> None:
         os._exit(1)
 
 
-def _outcome(function: Callable[..., Any], arguments: Any, keywords: Any) -> tuple[Any, Exception | None]:
+def _result_or_error(function: Callable[..., Any], arguments: Any, keywords: Any) -> tuple[Any, Exception | None]:
     try:
         return function(*arguments, **keywords), None
     except (OnnxAmpError, MemoryError) as error:

@@ -5,7 +5,7 @@ between them, so overflow and rounding go unseen.
 """
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -19,11 +19,11 @@ from onnx_amp.graph.load import ModelSource, describe, open_model
 from onnx_amp.graph.ops import RANDOM_OPS, SHAPE_OPS
 from onnx_amp.graph.save import scratch_copy
 from onnx_amp.graph.walk import proto_graphs, proto_nodes, proto_subgraphs
-from onnx_amp.runtimes.runner import Arrays, Candidate, Runner, source_of
-from onnx_amp.runtimes.sessions import cause_of, quiet_options, run_error_for
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.runtimes.sessions import SessionRunner, cause_of, quiet_options, run_error_for
 
 
-class CpuRunner(Runner):
+class CpuRunner(SessionRunner):
     def __init__(
         self,
         source: ModelSource,
@@ -33,16 +33,10 @@ class CpuRunner(Runner):
         in_order: bool = False,
     ) -> None:
         """`in_order` runs nodes as they are listed and unfused, so that each probe frees its tensor at once."""
+        super().__init__(source)
         self.name = name or f"ONNX Runtime {ort.__version__} CPU"
-        self._source = source
         self._label = label or describe(source)
         self._in_order = in_order
-        self._files = ExitStack()
-        self._session: Any = None
-
-    @classmethod
-    def open(cls, candidate: Candidate, feeds: Iterable[Arrays]) -> Runner:
-        return cls(source_of(candidate))
 
     def __enter__(self) -> Self:
         options = cpu_options()
@@ -62,18 +56,14 @@ class CpuRunner(Runner):
             self._files = files.pop_all()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._session = None
-        self._files.close()
-
     def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
         fed = {name: self._as_declared(name, array) for name, array in feeds.items()}
         names = [output.name for output in self._session.get_outputs()]
         try:
             results = self._session.run(names, fed)
         except Exception as error:
-            kind = run_error_for(self._session, fed)
-            raise kind(f"ONNX Runtime cannot run {self._label}: {cause_of(error)}") from error
+            error_type = run_error_for(self._session, fed)
+            raise error_type(f"ONNX Runtime cannot run {self._label}: {cause_of(error)}") from error
         return {
             name: result.astype(np.float32) if getattr(result, "dtype", None) == np.float16 else result
             for name, result in zip(names, results, strict=True)
@@ -116,16 +106,16 @@ def _has_racing_scatter(model: onnx.ModelProto) -> bool:
     if any(attribute.s != b"none" for node in scatters for attribute in node.attribute):
         return True
     from_data = {value.name for graph in proto_graphs(model) for value in graph.input}
-    listed, from_data_once = set[str](), set[str]()
+    from_nonzero, distinct_indices = set[str](), set[str]()
     for node in proto_nodes(model) if scatters else ():
         has_body = any(proto_subgraphs(node))
         if has_body or (node.op_type not in SHAPE_OPS and not from_data.isdisjoint(node.input)):
             from_data.update(node.output)
         if node.op_type == "NonZero":
-            listed.update(node.output)
-        elif node.op_type == "Transpose" and node.input[0] in listed and _swaps_two_axes(node):
-            from_data_once.update(node.output)
-    return any(node.input[1] in from_data - from_data_once for node in scatters)
+            from_nonzero.update(node.output)
+        elif node.op_type == "Transpose" and node.input[0] in from_nonzero and _swaps_two_axes(node):
+            distinct_indices.update(node.output)
+    return any(node.input[1] in from_data - distinct_indices for node in scatters)
 
 
 def _swaps_two_axes(transpose: onnx.NodeProto) -> bool:

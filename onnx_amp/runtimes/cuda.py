@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import io
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, Self
 
@@ -17,14 +17,14 @@ from onnx_amp.errors import InputError, OnnxAmpWarning, UnavailableError
 from onnx_amp.graph.load import ModelSource, describe, open_model
 from onnx_amp.graph.save import scratch_copy
 from onnx_amp.runtimes import devices
-from onnx_amp.runtimes.arrays import BFLOAT16, fed, owned
-from onnx_amp.runtimes.runner import Arrays, Candidate, Runner, source_of
-from onnx_amp.runtimes.sessions import CUDA_OPTIONS, Serving, run_error_for
+from onnx_amp.runtimes.arrays import BFLOAT16, fed, widened_copy
+from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.runtimes.sessions import CUDA_OPTIONS, Serving, SessionRunner, run_error_for
 
 _PROVIDER = "CUDAExecutionProvider"
 _PRODUCTS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "FusedMatMul", "Gemm", "MatMul"})
-_LIBRARIES = "Install its CUDA and cuDNN libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'"
-_FOR_CUDA_12 = "install a build for CUDA 12: pip install 'onnxruntime-gpu[cuda,cudnn]==1.24.*'"
+_INSTALL_LIBRARIES = "Install its CUDA and cuDNN libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'"
+_INSTALL_FOR_CUDA_12 = "install a build for CUDA 12: pip install 'onnxruntime-gpu[cuda,cudnn]==1.24.*'"
 _LEAST_FOR_CUDA_13 = 7, 5
 
 
@@ -39,39 +39,33 @@ def unavailable() -> str | None:
     if built_for and built_for >= 13 and gpu.compute_capability < _LEAST_FOR_CUDA_13:
         return (
             f"{gpu.name} has compute capability {gpu.capability}, below the 7.5 that ONNX Runtime for CUDA "
-            f"{built_for} needs. Choose a newer GPU with CUDA_VISIBLE_DEVICES, or {_FOR_CUDA_12}"
+            f"{built_for} needs. Choose a newer GPU with CUDA_VISIBLE_DEVICES, or {_INSTALL_FOR_CUDA_12}"
         )
-    if reason := devices.old_driver("ONNX Runtime", built_for, _FOR_CUDA_12):
+    if reason := devices.old_driver("ONNX Runtime", built_for, _INSTALL_FOR_CUDA_12):
         return reason
-    return None if _provider_starts() else f"ONNX Runtime's CUDA provider does not start. {_LIBRARIES}"
+    return None if _provider_starts() else f"ONNX Runtime's CUDA provider does not start. {_INSTALL_LIBRARIES}"
 
 
 def missing_cudnn() -> str | None:
     """ONNX Runtime loads it only when a node first needs it, so a model with no Conv may run without."""
-    probe = _probe("(float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) { y = Conv(x, x) }")
+    probe = _probe_model("(float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) { y = Conv(x, x) }")
     try:
         _open_session(probe, Serving()).run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         if "cudnn" in str(error).casefold():
-            return f"ONNX Runtime cannot use cuDNN, which Conv and pooling need. {_LIBRARIES}"
-        return f"ONNX Runtime cannot run a Conv on the GPU. Check the GPU and its driver: {_cause(error)}"
+            return f"ONNX Runtime cannot use cuDNN, which Conv and pooling need. {_INSTALL_LIBRARIES}"
+        return f"ONNX Runtime cannot run a Conv on the GPU. Check the GPU and its driver: {_one_line(error)}"
     return None
 
 
-class CudaRunner(Runner):
+class CudaRunner(SessionRunner):
     unavailable = staticmethod(unavailable)
 
     def __init__(self, source: ModelSource) -> None:
         if reason := unavailable():
             raise UnavailableError(f"Cannot run on ONNX Runtime CUDA: {reason}.")
+        super().__init__(source)
         self.name = f"ONNX Runtime {ort.__version__} CUDA on {devices.gpus()[0].name}"
-        self._source = source
-        self._files = contextlib.ExitStack()
-        self._session: Any = None
-
-    @classmethod
-    def open(cls, candidate: Candidate, feeds: Iterable[Arrays]) -> Runner:
-        return cls(source_of(candidate))
 
     def __enter__(self) -> Self:
         model = open_model(self._source)
@@ -84,17 +78,15 @@ class CudaRunner(Runner):
         }
         with contextlib.ExitStack() as files:
             path = files.enter_context(scratch_copy(model))
-            with self._explaining("load"):
+            with self._explaining_errors("load"):
                 session = _open_session(str(path), Serving.of(model.proto))
             if _PROVIDER not in session.get_providers():
-                raise UnavailableError(f"ONNX Runtime fell back to the CPU, which hides FP16 error. {_LIBRARIES}.")
+                raise UnavailableError(
+                    f"ONNX Runtime fell back to the CPU, which hides FP16 error. {_INSTALL_LIBRARIES}."
+                )
             _warn_of_cpu_products(session)
             self._session, self._files = session, files.pop_all()
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._session = None
-        self._files.close()
 
     def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
         arrays = {  # the values borrow this memory
@@ -103,28 +95,28 @@ class CudaRunner(Runner):
             if name in feeds or name not in self._defaults
         }
         names = [output.name for output in self._session.get_outputs()]
-        with self._explaining("run", arrays):
-            values = {name: _to_value(array) for name, array in arrays.items()}
+        with self._explaining_errors("run", arrays):
+            values = {name: _to_ort_value(array) for name, array in arrays.items()}
             results = self._session.run_with_ort_values(names, values)
-        return {name: owned(_to_array(value)) for name, value in zip(names, results, strict=True)}
+        return {name: widened_copy(_to_array(value)) for name, value in zip(names, results, strict=True)}
 
     @contextlib.contextmanager
-    def _explaining(self, verb: str, feeds: Arrays | None = None) -> Iterator[None]:
+    def _explaining_errors(self, verb: str, feeds: Arrays | None = None) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             failed = f"ONNX Runtime CUDA cannot {verb} {describe(self._source)}"
             if "cudnn" in str(error).casefold() and (reason := missing_cudnn()):
                 raise UnavailableError(f"{failed}: {reason}.") from error
-            kind = run_error_for(self._session, feeds) if feeds else InputError
-            raise kind(f"{failed}: {_cause(error)}") from error
+            error_type = run_error_for(self._session, feeds) if feeds else InputError
+            raise error_type(f"{failed}: {_one_line(error)}") from error
 
 
-def _cause(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
     return " ".join(str(error).split()).removesuffix(".")
 
 
-def _probe(graph: str) -> bytes:
+def _probe_model(graph: str) -> bytes:
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> probe {graph}').SerializeToString()
 
 
@@ -142,7 +134,7 @@ def _provider_starts() -> bool:
     """The provider is listed even when its libraries are missing; only a session tells the truth."""
     with contextlib.redirect_stdout(io.StringIO()):
         ort.preload_dlls()
-    probe = _probe("(float[1] x) => (float[1] y) { y = Relu(x) }")
+    probe = _probe_model("(float[1] x) => (float[1] y) { y = Relu(x) }")
     return _PROVIDER in _open_session(probe, Serving()).get_providers()
 
 
@@ -163,7 +155,7 @@ def _warn_of_cpu_products(session: Any) -> None:
         )
 
 
-def _to_value(array: NDArray[Any]) -> Any:
+def _to_ort_value(array: NDArray[Any]) -> Any:
     if array.dtype == BFLOAT16:  # ONNX Runtime does not know ml_dtypes
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), onnx.TensorProto.BFLOAT16)
     return ort.OrtValue.ortvalue_from_numpy(array)

@@ -103,37 +103,37 @@ def _list_gpus() -> list[Gpu]:
     for index in range(pynvml.nvmlDeviceGetCount()):
         with suppress(pynvml.NVMLError):  # NVML also counts the cards that this process may not use, and CUDA does not.
             handles.append(pynvml.nvmlDeviceGetHandleByIndex(index))
-    return [_describe(index, handle) for index, handle in enumerate(_as_cuda_counts(handles))]
+    return [_describe(index, handle) for index, handle in enumerate(_in_cuda_order(handles))]
 
 
-def _as_cuda_counts(handles: list[Any]) -> list[Any]:
+def _in_cuda_order(handles: list[Any]) -> list[Any]:
     """Returns the GPUs in CUDA's order.
 
     NVML counts by bus, and CUDA from the fastest. Among cards of several kinds, only CUDA knows which that is.
     """
     order, visible = os.environ.get("CUDA_DEVICE_ORDER"), os.environ.get("CUDA_VISIBLE_DEVICES")
     if order != "PCI_BUS_ID" and len(set(map(pynvml.nvmlDeviceGetName, handles))) > 1:
-        buses = _buses_from_a_child(order, visible)
+        buses = _bus_ids_from_a_child(order, visible)
         if buses is not None:
             with suppress(pynvml.NVMLError):
                 return [pynvml.nvmlDeviceGetHandleByPciBusId(bus) for bus in buses]
-    return list(_visible(handles))
+    return list(_visible_handles(handles))
 
 
 @cache
-def _buses_from_a_child(*settings: str | None) -> list[bytes] | None:
+def _bus_ids_from_a_child(*settings: str | None) -> list[bytes] | None:
     """Asks a child process, since starting CUDA here would break the caller's later forks.
 
     `settings` are the cache's key.
     """
     try:
         with closing(Child()) as child:
-            return child.call(_buses)
+            return child.call(_cuda_bus_ids)
     except OnnxAmpError:
         return None
 
 
-def _buses() -> list[bytes] | None:
+def _cuda_bus_ids() -> list[bytes] | None:
     """Returns the PCI address of each of CUDA's devices, or None where the driver's library does not tell."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
@@ -150,7 +150,7 @@ def _buses() -> list[bytes] | None:
     return buses
 
 
-def _visible(handles: list[Any]) -> Iterator[Any]:
+def _visible_handles(handles: list[Any]) -> Iterator[Any]:
     """Applies CUDA_VISIBLE_DEVICES, which NVML ignores. CUDA reads it up to the first entry that names no GPU."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:

@@ -1,6 +1,7 @@
 """How ONNX Runtime is set up: for every session here, and wherever a converted model is run for real."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,12 +9,31 @@ import onnx
 import onnxruntime as ort
 
 from onnx_amp.errors import InputError, ShapeError
+from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.walk import proto_graphs, proto_nodes
+from onnx_amp.runtimes.runner import Arrays, Candidate, Runner, source_of
 
 CUDA_OPTIONS = {"use_tf32": "0"}
 """TF32 is on by default, and would cut the products that were kept in FP32 to the digits of FP16."""
 
 _FATAL_ONLY = 4
+
+
+class SessionRunner(Runner):
+    """A runner on ONNX Runtime. While it is open, it holds a session and the scratch files that the session reads."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        self._files = ExitStack()
+        self._session: Any = None
+
+    @classmethod
+    def open(cls, candidate: Candidate, feeds: Iterable[Arrays]) -> Runner:
+        return cls(source_of(candidate))
+
+    def __exit__(self, *exception: object) -> None:
+        self._session = None
+        self._files.close()
 
 
 def quiet_options() -> Any:

@@ -84,7 +84,7 @@ def test_cards_of_several_kinds_are_numbered_as_cuda_does(monkeypatch, tmp_path)
     compile_library = [find_program("cc"), "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(compile_library, input=DRIVER_LIBRARY, text=True, check=True)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
-    monkeypatch.setattr(devices, "_buses_from_a_child", devices._buses_from_a_child.__wrapped__)
+    monkeypatch.setattr(devices, "_bus_ids_from_a_child", devices._bus_ids_from_a_child.__wrapped__)
     nvml.plug_in(monkeypatch, nvml.TURING, nvml.ADA)
     assert [gpu.name for gpu in devices.gpus()] == ["Double Turing", "Double Ada"]
     monkeypatch.delenv("CUDA_DEVICE_ORDER")

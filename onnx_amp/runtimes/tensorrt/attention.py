@@ -9,7 +9,7 @@ from onnx_amp.analysis.shapes import ShapeAnalysis
 from onnx_amp.graph.ops import CAST_OPS, SHAPE_OPS, op_of
 from onnx_amp.graph.walk import all_nodes, name_of, present_inputs
 from onnx_amp.runtimes.results import Audit, Unfused
-from onnx_amp.runtimes.tensorrt.listing import ListedLayer, profiles_in
+from onnx_amp.runtimes.tensorrt.listing import ListedLayer, by_profile
 from onnx_amp.text import counted, some
 
 _HEAD_SIZES = range(16, 257)
@@ -23,21 +23,18 @@ def count_attention(audit: Audit, layers: Sequence[ListedLayer], model: ir.Model
     nodes = all_nodes(model.graph) if low else []
     blocks = list(attention_blocks(nodes))
     audit.attention_blocks = len(blocks) + sum(op_of(node) == "Attention" for node in nodes)
-    fused = [
-        [layer for layer in layers if layer.is_fused_attention and layer.profile == profile]
-        for profile in range(profiles_in(layers))
-    ]
+    fused = [[layer for layer in kernels if layer.is_fused_attention] for kernels in by_profile(layers)]
     if min(map(len, fused)) >= audit.attention_blocks:
         return
-    names = [{name for layer in kernels for name in layer.nodes} for kernels in fused]
+    fused_nodes = [{name for layer in kernels for name in layer.nodes} for kernels in fused]
     shapes = ShapeAnalysis(model.graph, {node: op_of(node) for node in nodes})
     for block in blocks:
-        own = {block.scores.name, block.softmax.name, block.context.name}
-        without = [str(profile) for profile, found in enumerate(names) if own.isdisjoint(found)]
-        if len(without) == len(names):
-            audit.unfused.append(Unfused(node=name_of(block.softmax), cause=next(_causes(block, low, shapes))))
-        elif without:
-            cause = f"it fused only outside profile {some(without)}; TensorRT needs a range of more than one query"
+        core = {block.scores.name, block.softmax.name, block.context.name}
+        unfused_in = [str(profile) for profile, names in enumerate(fused_nodes) if core.isdisjoint(names)]
+        if len(unfused_in) == len(fused_nodes):
+            audit.unfused.append(Unfused(node=name_of(block.softmax), cause=_likeliest_cause(block, low, shapes)))
+        elif unfused_in:
+            cause = f"it fused only outside profile {some(unfused_in)}; TensorRT needs a range of more than one query"
             audit.unfused.append(Unfused(node=name_of(block.softmax), cause=cause))
 
 
@@ -50,8 +47,8 @@ def unfused_warnings(audit: Audit) -> Iterator[str]:
         )
 
 
-def _causes(block: Attention, low: Collection[str], shapes: ShapeAnalysis) -> Iterator[str]:
-    """Yields the reasons why a block may not have fused, the likeliest first."""
+def _likeliest_cause(block: Attention, low: Collection[str], shapes: ShapeAnalysis) -> str:
+    """Returns the likeliest reason why a block did not fuse."""
 
     def is_low(product: ir.Node) -> bool:
         """Returns whether the product is 16-bit, with either accumulator."""
@@ -59,17 +56,17 @@ def _causes(block: Attention, low: Collection[str], shapes: ShapeAnalysis) -> It
         return any(node.outputs[0].name in low for node in (product, *casts))
 
     if not (is_low(block.scores) and is_low(block.context)):
-        yield "one of its two products is FP32, and the plan says why"
+        return "one of its two products is FP32, and the plan says why"
     inside = {*block.between, block.context}
     probabilities = [node.outputs[0] for node in (block.softmax, *block.between)]
     readers = [reader for value in probabilities for reader in value.consumers() if op_of(reader) not in SHAPE_OPS]
     if any(value.is_graph_output() for value in probabilities) or not inside.issuperset(readers):
-        yield "the probabilities are returned or read elsewhere, and a fused kernel never stores them"
+        return "the probabilities are returned or read elsewhere, and a fused kernel never stores them"
     queries = shapes.of(present_inputs(block.scores)[0])
     if queries and isinstance(head := queries[-1], int) and head not in _HEAD_SIZES:
-        yield f"its head size is {head}, and TensorRT fuses those from {_HEAD_SIZES[0]} to {_HEAD_SIZES[-1]}"
+        return f"its head size is {head}, and TensorRT fuses those from {_HEAD_SIZES[0]} to {_HEAD_SIZES[-1]}"
     if block.nan_guard and block.softmax.outputs[0].name not in low:
-        yield (
+        return (
             "an FP32 Softmax comes before a NaN guard. If no row is masked whole, --lower-ops Softmax,IsNaN mends that"
         )
-    yield "TensorRT does not say why. It needs a range of more than one query, and only a scale and a mask in between"
+    return "TensorRT does not say why. It needs a range of more than one query, and only a scale and a mask in between"

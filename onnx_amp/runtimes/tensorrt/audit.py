@@ -14,11 +14,11 @@ from onnx_amp.checks import Check, Status
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.ops import CAST_OPS, LINEAR_OPS, RESHAPE_OPS
 from onnx_amp.graph.packed import unpacking_for
-from onnx_amp.graph.walk import name_of
+from onnx_amp.graph.walk import name_of, origin_of
 from onnx_amp.options.choices import Precision
 from onnx_amp.runtimes.results import Audit, Kernel, Narrowed
 from onnx_amp.runtimes.tensorrt.attention import count_attention
-from onnx_amp.runtimes.tensorrt.listing import ListedLayer, profiles_in
+from onnx_amp.runtimes.tensorrt.listing import ListedLayer, by_profile
 from onnx_amp.text import counted, some
 
 _CHECK = "engine audit"
@@ -32,14 +32,14 @@ def from_listing(
     weight_bytes: int | None,
     activation_bytes: int | None,
 ) -> Audit:
-    first, *others = _by_profile(layers)
+    first, *others = by_profile(layers)
     return Audit(
         origin=origin,
         kernels=[
             Kernel(
                 name=layer.name,
                 kind=layer.kind,
-                precision=_overall(layer),
+                precision=_precision_label(layer),
                 nodes=layer.nodes,
                 accumulator=layer.accumulator,
             )
@@ -53,7 +53,7 @@ def from_listing(
     )
 
 
-def examine(
+def compare_with_model(
     audit: Audit, layers: Sequence[ListedLayer], model: ir.Model, plan: Plan | None, low: Collection[str]
 ) -> None:
     """Adds to `audit` what the model and its plan show. `low` names the tensors that TensorRT parsed as 16-bit."""
@@ -67,12 +67,14 @@ def examine(
     planned = [name for name, each in products.items() if each.quantisation and not each.packing]
     audit.quantised = sum(name in in_eight_bits for name in planned)
     audit.not_quantised = [name for name in planned if name not in in_eight_bits]
-    asking = {name for name, decision in plan.nodes.items() if decision.fp32_accumulator}
-    for layer in (layer for layer in layers if layer.accumulator is Precision.FP16):
-        evidence = "has an FP16 accumulator"
-        audit.narrowed += [
-            Narrowed(node=name, kernel=layer.name, evidence=evidence) for name in layer.nodes if name in asking
-        ]
+    wide_sums = {name for name, decision in plan.nodes.items() if decision.fp32_accumulator}
+    for layer in layers:
+        if layer.accumulator is Precision.FP16:
+            audit.narrowed += [
+                Narrowed(node=name, kernel=layer.name, evidence="has an FP16 accumulator")
+                for name in layer.nodes
+                if name in wide_sums
+            ]
 
 
 def _locate_unpacking(audit: Audit, layers: Sequence[ListedLayer], model: ir.Model) -> None:
@@ -80,11 +82,14 @@ def _locate_unpacking(audit: Audit, layers: Sequence[ListedLayer], model: ir.Mod
 
     TensorRT merges those that are alike, so a kernel may name another than its product's own.
     """
-    sources = {name_of(node): name_of(each) for node in model.graph.all_nodes() for each in unpacking_for(node)[-1:]}
-    kernels = [layer.nodes for layer in layers if not set(sources.values()).isdisjoint(layer.nodes)]
-    lone = {name for nodes in kernels if sources.keys().isdisjoint(nodes) for name in nodes}
-    audit.unpacked_apart = [reader for reader, source in sources.items() if source in lone]
-    audit.unpacked_inside = len((sources.keys() - audit.unpacked_apart) & {name for nodes in kernels for name in nodes})
+    nodes = model.graph.all_nodes()
+    dequantizer_of = {name_of(node): name_of(steps[-1]) for node in nodes if (steps := unpacking_for(node))}
+    products, dequantizers = set(dequantizer_of), set(dequantizer_of.values())
+    unpacking = [layer for layer in layers if not dequantizers.isdisjoint(layer.nodes)]
+    apart = {name for layer in unpacking if products.isdisjoint(layer.nodes) for name in layer.nodes}
+    inside = {name for layer in unpacking for name in layer.nodes if name in products}
+    audit.unpacked_apart = [product for product, dequantizer in dequantizer_of.items() if dequantizer in apart]
+    audit.unpacked_inside = len(inside.difference(audit.unpacked_apart))
 
 
 def locate_protected(
@@ -92,17 +97,14 @@ def locate_protected(
 ) -> None:
     """Records in `audit` what the kernels show of each protected node."""
     nodes = {node.name: node for node in model.graph.all_nodes()}
-    homes: defaultdict[str, list[ListedLayer]] = defaultdict(list)
+    kernels_of: defaultdict[str, list[ListedLayer]] = defaultdict(list)
     for layer in layers:
         for name in layer.nodes:
-            homes[name].append(layer)
+            kernels_of[name].append(layer)
     for name in protected:
-        node, kernels = nodes.get(name), homes[name]
-        # FP32 in one profile must not hide 16 bits in another.
-        findings = ((some, _narrowing(node, some, low)) for some in _by_profile(kernels) if node is not None)
-        where, evidence = next((finding for finding in findings if finding[1]), ([], None))
-        if evidence:
-            audit.narrowed.append(Narrowed(node=name, kernel=where[0].name if where else "", evidence=evidence))
+        kernels = kernels_of[name]
+        if name in nodes and (narrowed := _find_narrowing(nodes[name], kernels, low)):
+            audit.narrowed.append(narrowed)
         elif not kernels:
             audit.untraced.append(name)
         elif any(Precision.FP32 in kernel.precisions for kernel in kernels):
@@ -128,13 +130,12 @@ def verdict(audit: Audit | None, plan: Plan | None) -> Check:
     }
     found = ", ".join(f"{count} {where}" for where, count in counts.items() if count)
     if not found:
-        return Check(
-            name=_CHECK, status=Status.PASSED, detail="the plan keeps no node in FP32 for accuracy", value=0, limit=0
-        )
-    if not audit.confirmed:
+        detail = "the plan keeps no node in FP32 for accuracy"
+    elif audit.confirmed:
+        detail = f"the {audit.origin} shows none of the plan's FP32 nodes in 16 bits: {found}"
+    else:
         detail = f"the {audit.origin} does not show whether the plan's FP32 nodes stayed FP32: {found}"
         return Check.not_run(_CHECK, detail)
-    detail = f"the {audit.origin} shows none of the plan's FP32 nodes in 16 bits: {found}"
     return Check(name=_CHECK, status=Status.PASSED, detail=detail, value=0, limit=0)
 
 
@@ -167,16 +168,21 @@ def is_audit(check: Check) -> bool:
     return check.name.startswith(_CHECK)
 
 
-def _by_profile(layers: Sequence[ListedLayer]) -> list[list[ListedLayer]]:
-    return [[layer for layer in layers if layer.profile == index] for index in range(profiles_in(layers))]
+def _precision_label(layer: ListedLayer) -> str:
+    if layer.eight_bit:
+        return layer.eight_bit
+    return "mixed" if len(layer.precisions) > 1 else next(iter(layer.precisions), "none")
 
 
-def _overall(layer: ListedLayer) -> str:
-    precisions = layer.precisions
-    return layer.eight_bit or ("mixed" if len(precisions) > 1 else next(iter(precisions), "none"))
+def _find_narrowing(node: ir.Node, kernels: Sequence[ListedLayer], low: Collection[str]) -> Narrowed | None:
+    """Looks at each profile by itself, since FP32 in one profile must not hide 16 bits in another."""
+    for own in by_profile(kernels):
+        if evidence := _evidence_of_narrowing(node, own, low):
+            return Narrowed(node=name_of(node), kernel=own[0].name if own else "", evidence=evidence)
+    return None
 
 
-def _narrowing(node: ir.Node, kernels: Sequence[ListedLayer], low: Collection[str]) -> str | None:
+def _evidence_of_narrowing(node: ir.Node, kernels: Sequence[ListedLayer], low: Collection[str]) -> str | None:
     if node.op_type not in CAST_OPS and any(output.name in low for output in node.outputs):
         return "is 16-bit in the model itself"
     if node.op_type not in LINEAR_OPS or not kernels:
@@ -199,7 +205,6 @@ def _is_matrix_kernel(kernel: ListedLayer) -> bool:
 
 def _weight_size(value: ir.Value | None) -> int:
     """Returns the number of elements of an FP32 constant, however it is reshaped on its way, or else 0."""
-    while value is not None and (producer := value.producer()) is not None and producer.op_type in RESHAPE_OPS:
-        value = producer.inputs[0]
-    tensor = ir.convenience.get_const_tensor(value) if value is not None else None
+    origin = origin_of(value, RESHAPE_OPS)
+    tensor = ir.convenience.get_const_tensor(origin) if origin is not None else None
     return tensor.size if tensor is not None and tensor.dtype is ir.DataType.FLOAT else 0

@@ -53,8 +53,8 @@ class Axes:
                     columns[at[place]] = column
         formulas = {}
         for name in dict.fromkeys(at.values()):
-            readings = filter(None, map(_parse, _readings(name, inputs)))
-            if formula := next((each for each in readings if _holds(each, name, columns)), None):
+            candidates = filter(None, map(_parse_formula, _possible_formulas(name, inputs)))
+            if formula := next((each for each in candidates if _samples_agree(each, name, columns)), None):
                 formulas[name] = formula
         return cls(at, formulas)
 
@@ -66,7 +66,7 @@ class Axes:
         for name in reversed(dict.fromkeys(varying)):
             if name not in given and not any(axis in columns for axis in formulas.get(name, _NO_FORMULA).axes):
                 others = {columns[other]: other for other in reversed(varying) if other not in (name, *formulas)}
-                if formula := _as_sum(columns[name], others):
+                if formula := _find_sum(columns[name], others):
                     formulas[name] = formula
         return type(self)(self.at, formulas)
 
@@ -100,7 +100,7 @@ def name_axes(ports: Iterable[Port], specs: Iterable[TensorSpec]) -> None:
         port.axes = names if any(names) and len(names) == len(port.shape) else []
 
 
-def pattern_of(port: Port) -> list[int]:
+def size_pattern(port: Port) -> list[int]:
     """Returns the sizes that a profile gives for this input, with -1 where they may vary.
 
     They are its dimensions, or the values of a shape tensor.
@@ -109,7 +109,7 @@ def pattern_of(port: Port) -> list[int]:
 
 
 def places_of(port: Port) -> list[Place]:
-    return [(port.name, index) for index, size in enumerate(pattern_of(port)) if size < 0]
+    return [(port.name, index) for index, size in enumerate(size_pattern(port)) if size < 0]
 
 
 def declared_axes(inputs: Iterable[Port]) -> list[tuple[Place, str]]:
@@ -117,10 +117,10 @@ def declared_axes(inputs: Iterable[Port]) -> list[tuple[Place, str]]:
 
     A place may come more than once, since the graphs of a folder may share an input's name.
     """
-    return [(place, name_at(port, place[1]) or unnamed_axis(place)) for port in inputs for place in places_of(port)]
+    return [(place, axis_name(port, place[1]) or unnamed_axis(place)) for port in inputs for place in places_of(port)]
 
 
-def name_at(port: Port, index: int) -> str | None:
+def axis_name(port: Port, index: int) -> str | None:
     return port.axes[index] if port.axes and not port.is_shape_tensor else None
 
 
@@ -128,10 +128,11 @@ def unnamed_axis(place: Place) -> str:
     return "{}[{}]".format(*place)
 
 
-def names_in(axes: Iterable[object]) -> list[str]:
+def nameable_axes(axes: Iterable[object]) -> list[str]:
     """Returns what a profile may name: each axis, and those that it is written in terms of."""
     names = [axis for axis in axes if isinstance(axis, str)]
-    return list(dict.fromkeys([*names, *(axis for name in names for axis in (_parse(name) or _NO_FORMULA).axes)]))
+    operands = [axis for formula in filter(None, map(_parse_formula, names)) for axis in formula.axes]
+    return list(dict.fromkeys([*names, *operands]))
 
 
 def axis_ranges(inputs: Sequence[Port], profile: Profile) -> AxisRanges:
@@ -144,7 +145,7 @@ def axis_ranges(inputs: Sequence[Port], profile: Profile) -> AxisRanges:
     return ranges
 
 
-def _readings(name: str, ports: Sequence[Port]) -> list[str]:
+def _possible_formulas(name: str, ports: Sequence[Port]) -> list[str]:
     """Returns the formulas that a name may stand for, the likeliest first.
 
     Optimum writes `past + 1` for a mask that is as long as the cache and the tokens together.
@@ -159,7 +160,7 @@ def _readings(name: str, ports: Sequence[Port]) -> list[str]:
     return [f"{past} + {length}", name] if length and length != past else [name]
 
 
-def _parse(text: str) -> Formula | None:
+def _parse_formula(text: str) -> Formula | None:
     """Returns the formula, or None for a plain name and for anything but arithmetic on names."""
     try:
         tree = ast.parse(text.strip()[:_LONGEST_FORMULA], mode="eval").body
@@ -183,7 +184,7 @@ def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> int:
     raise ValueError("not arithmetic")
 
 
-def _holds(formula: Formula, name: str, columns: Mapping[str, tuple[int, ...]]) -> bool:
+def _samples_agree(formula: Formula, name: str, columns: Mapping[str, tuple[int, ...]]) -> bool:
     """Returns whether the samples bear the formula out, or do not tell."""
     if not all(axis in columns for axis in (name, *formula.axes)):
         return True
@@ -191,17 +192,17 @@ def _holds(formula: Formula, name: str, columns: Mapping[str, tuple[int, ...]]) 
     return columns[name] == tuple(formula.size(dict(zip(formula.axes, sizes, strict=True))) for sizes in operands)
 
 
-def _as_sum(total: tuple[int, ...], others: Mapping[tuple[int, ...], str]) -> Formula | None:
+def _find_sum(total: tuple[int, ...], others: Mapping[tuple[int, ...], str]) -> Formula | None:
     if total in others:
-        return _sum([others[total]])
+        return _sum_of([others[total]])
     for first, second in combinations(others, 2):
         if total == tuple(map(operator.add, first, second)):
-            return _sum([others[first], others[second]])
+            return _sum_of([others[first], others[second]])
     for column, name in others.items():
         if len(gaps := set(map(operator.sub, total, column))) == 1 and min(gaps) > 0:
-            return _sum([name], min(gaps))
+            return _sum_of([name], min(gaps))
     return None
 
 
-def _sum(axes: list[str], constant: int = 0) -> Formula:
+def _sum_of(axes: list[str], constant: int = 0) -> Formula:
     return Formula(tuple(axes), lambda sizes: sum(sizes[axis] for axis in axes) + constant)

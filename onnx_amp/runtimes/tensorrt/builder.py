@@ -23,12 +23,12 @@ from onnx_amp.runtimes.tensorrt.attention import unfused_warnings
 from onnx_amp.runtimes.tensorrt.axes import name_axes
 from onnx_amp.runtimes.tensorrt.library import Log, Release, release_of
 from onnx_amp.runtimes.tensorrt.loader import inspect_engine
-from onnx_amp.runtimes.tensorrt.manifest import misfits, source_hash, this_platform
+from onnx_amp.runtimes.tensorrt.manifest import incompatibilities, source_hash, this_platform
 from onnx_amp.runtimes.tensorrt.placeholders import without_placeholders
 from onnx_amp.runtimes.tensorrt.process import process_for
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.runtimes.tensorrt.resolution import Resolved, resolve_profiles
-from onnx_amp.runtimes.tensorrt.settings import fit_to, fit_to_scheme, target
+from onnx_amp.runtimes.tensorrt.settings import fit_to_release, fit_to_scheme, target_gpus
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,12 @@ def build_engine(
     audited: bool = True,
 ) -> BuiltEngine:
     """Builds and audits an engine. `flavor` is not `auto`, and TensorRT itself is loaded only in a child process."""
-    gpu, settings, model = next(iter(devices.gpus()), None), settings or Settings(), load(path)
+    settings = settings or Settings()
+    gpu = next(iter(devices.gpus()), None)
+    model = load(path)
     with without_placeholders(path) as (readable, remarks), process_for(flavor, settings.plugins) as child:
         release = child.call(release_of, flavor)
-        settings = fit_to(release, settings, gpu)
+        settings = fit_to_release(release, settings, gpu)
         with progress.task(f"Building the engine with {release.name}"):
             with _explaining_crashes(release, "reading", model):
                 parsed = child.call(compiler.parse, flavor, readable.absolute(), settings.plugins)
@@ -74,7 +76,7 @@ def build_engine(
             raise failures.build_failure(release, compiled.log.errors, model)
 
         serialized, log = compiled.serialized, compiled.log
-        in_words, capabilities = target(release, settings, gpu)
+        in_words, capabilities = target_gpus(release, settings, gpu)
         manifest = Manifest(
             flavor=flavor,
             tensorrt_version=release.version,
@@ -91,16 +93,16 @@ def build_engine(
             inputs=parsed.inputs,
             outputs=parsed.outputs,
         )
-        found, layers = _read_kernels(child, serialized, manifest, gpu, log, model) if audited else (None, [])
-    if found:
-        audit.examine(found, layers, model, plan, set(parsed.low_tensors))
-        remarks += unfused_warnings(found)
+        kernel_audit, layers = _read_kernels(child, serialized, manifest, gpu, log, model) if audited else (None, [])
+    if kernel_audit:
+        audit.compare_with_model(kernel_audit, layers, model, plan, parsed.low_tensors)
+        remarks += unfused_warnings(kernel_audit)
     remarks += failures.causes([*parsed.warnings, *log.warnings])
-    if found and len(found.kernel_counts) < len(profiles):
-        remarks.append(f"The audit covers {len(found.kernel_counts)} of {len(profiles)} profiles: no more were listed.")
+    if kernel_audit and (listed := len(kernel_audit.kernel_counts)) < len(profiles):
+        remarks.append(f"The audit covers {listed} of {len(profiles)} profiles: no more were listed.")
     if settings.timing_cache and flavor is Flavor.RTX:
         remarks.append("TensorRT-RTX times no kernels, so the timing cache saves nothing.")
-    return BuiltEngine(serialized, manifest, found, compiled.seconds, parsed.has_attention, remarks, ranges)
+    return BuiltEngine(serialized, manifest, kernel_audit, compiled.seconds, parsed.has_attention, remarks, ranges)
 
 
 @contextmanager
@@ -129,16 +131,16 @@ def _read_kernels(
     names = [node.name for node in model.graph.all_nodes() if node.name]
     memory = listing.logged_bytes(log.summary, "Weights"), listing.logged_bytes(log.summary, "Activation")
     inspected = None
-    if gpu and not misfits(manifest, manifest.flavor, manifest.tensorrt_version, gpu):
-        inspected = listing.from_inspector(_inspected(child, serialized, manifest), names)
-    if listing.profiles_in(inspected) < len(manifest.profiles):
+    if gpu and not incompatibilities(manifest, manifest.flavor, manifest.tensorrt_version, gpu):
+        inspected = listing.from_inspector(_inspector_json(child, serialized, manifest), names)
+    if listing.profile_count(inspected) < len(manifest.profiles):
         logged = listing.from_log(log.summary, names)
-        if logged is not None and listing.profiles_in(logged) > listing.profiles_in(inspected):
+        if logged is not None and listing.profile_count(logged) > listing.profile_count(inspected):
             return audit.from_listing(logged, "build log", *memory), logged
     return (None, []) if inspected is None else (audit.from_listing(inspected, "inspector", *memory), inspected)
 
 
-def _inspected(child: Child, serialized: bytes, manifest: Manifest) -> str:
+def _inspector_json(child: Child, serialized: bytes, manifest: Manifest) -> str:
     """Returns the inspector's JSON. It is empty when the inspector crashes, which need not spoil a good build."""
     try:
         return child.call(inspect_engine, serialized, manifest)

@@ -21,7 +21,7 @@ class Parsed:
     outputs: list[Port]
     precision: Precision
     eight_bit: PrecisionName | None
-    low_tensors: list[str]
+    low_tensors: set[str]
     has_attention: bool
     warnings: list[str]
 
@@ -39,13 +39,19 @@ _network: Network | None = None  # It waits here while the caller works out the 
 
 def parse(flavor: Flavor, path: Path, plugins: Sequence[str]) -> Parsed:
     global _network
-    _network, library = None, bind(flavor)
+    _network = None  # The last network's memory is freed before the next is read.
+    library = bind(flavor)
     with library.listening(aloud=True) as log:
         load_plugins(library, plugins)
         _network = network = Network(library, path)
-    low = list(network.low_tensors)
     return Parsed(
-        network.inputs, network.outputs, network.precision, network.eight_bit, low, network.has_attention, log.warnings
+        inputs=network.inputs,
+        outputs=network.outputs,
+        precision=network.precision,
+        eight_bit=network.eight_bit,
+        low_tensors=set(network.low_tensors),
+        has_attention=network.has_attention,
+        warnings=log.warnings,
     )
 
 
@@ -53,7 +59,8 @@ def compile_parsed(flavor: Flavor, profiles: Sequence[Profile], settings: Settin
     from polygraphy.exception import PolygraphyException
 
     global _network
-    network, _network, library = _network, None, bind(flavor)
+    network, _network = _network, None
+    library = bind(flavor)
     assert network is not None
     with library.listening(aloud=True) as log:
         started = time.perf_counter()
@@ -69,7 +76,7 @@ def compile_parsed(flavor: Flavor, profiles: Sequence[Profile], settings: Settin
     return Compiled(None if engine is None else pickle.PickleBuffer(engine), time.perf_counter() - started, log)
 
 
-def _shapes(library: Library, network: Network, profile: Profile) -> Any:
+def _polygraphy_profile(library: Library, network: Network, profile: Profile) -> Any:
     shapes = library.loaders.Profile()
     for port in network.inputs:
         limits = profile.get(port.name) or ShapeRange(min=port.shape, opt=port.shape, max=port.shape)
@@ -80,7 +87,7 @@ def _shapes(library: Library, network: Network, profile: Profile) -> Any:
 def configure(library: Library, network: Network, profiles: Sequence[Profile], settings: Settings) -> Any:
     trt = library.trt
     options = {
-        "profiles": [_shapes(library, network, profile) for profile in profiles],
+        "profiles": [_polygraphy_profile(library, network, profile) for profile in profiles],
         "profiling_verbosity": trt.ProfilingVerbosity.DETAILED,  # The audit has nothing to read otherwise.
         "builder_optimization_level": settings.optimization_level,
         "load_timing_cache": settings.timing_cache,

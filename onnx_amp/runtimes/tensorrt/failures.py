@@ -9,7 +9,7 @@ from onnx_amp.options.choices import Flavor
 from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.child import CrashError
 from onnx_amp.runtimes.results import Port
-from onnx_amp.runtimes.tensorrt.library import Release, cuda_12_remedy, numbered
+from onnx_amp.runtimes.tensorrt.library import Release, cuda_12_remedy, major_and_minor
 
 if TYPE_CHECKING:  # It takes longer to import than a small model takes to build.
     import onnx_ir as ir
@@ -27,7 +27,7 @@ _NO_IMPLEMENTATION = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_CAUSE = 400
-_UNEQUAL_BRANCHES = 10, 11
+_FIRST_WITH_UNEQUAL_BRANCHES = 10, 11
 _KILLED = -9
 _STOPPED = (-1, -2, -15)  # These are SIGHUP, SIGINT and SIGTERM.
 
@@ -48,7 +48,7 @@ def causes(messages: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def explained(messages: Iterable[str]) -> str:
+def summarise_causes(messages: Iterable[str]) -> str:
     return "; ".join(cause.rstrip(".") for cause in causes(messages)[:3]) or "it logged no cause"
 
 
@@ -62,27 +62,27 @@ def parse_failure(release: Release, parser: Any, inputs: Iterable[Port]) -> Onnx
         if port.is_shape_tensor and "float" in port.dtype
     }
     for error in map(parser.get_error, range(parser.num_errors)):
-        op, cause = error.node_operator(), explained([error.desc()])
+        op, cause = error.node_operator(), summarise_causes([error.desc()])
         if _NO_MEMORY.search(cause):
             return out_of_memory(release, cause)
-        label = _label(error.node_name(), op, error.node()) if op else "The model"
+        label = _node_label(error.node_name(), op, error.node()) if op else "The model"
         lines.setdefault((op, cause), f"{label}: {_with_advice(release, op, cause)}.")
     details = "\n".join(f"  {line}" for line in list(lines.values())[:10])
     return RefusedError(f"{release.name} cannot read the model.\n{details}".strip())
 
 
 def build_failure(release: Release, messages: Sequence[str], model: "ir.Model") -> OnnxAmpError:
-    cause = explained(messages)
-    if release.flavor is Flavor.TENSORRT and (unfit := unfit_machine(release, messages)):
-        return unfit
+    cause = summarise_causes(messages)
+    if release.flavor is Flavor.TENSORRT and (outdated := outdated_machine(release, messages)):
+        return outdated
     if _NO_MEMORY.search(cause):
         return out_of_memory(release, cause)
-    node = _mentioned("\n".join(messages), model)
+    node = _node_named_in("\n".join(messages), model)
     if node is None:
         return RefusedError(f"{release.name} cannot build the model: {_with_advice(release, '', cause)}.")
     return RefusedError(
         f"{release.name} cannot build the model.\n"
-        f"  {_label(node.name, node.op_type, None)}: {_with_advice(release, node.op_type, cause)}."
+        f"  {_node_label(node.name, node.op_type, None)}: {_with_advice(release, node.op_type, cause)}."
     )
 
 
@@ -100,19 +100,20 @@ def crash_failure(release: Release, doing: str, crash: CrashError, model: "ir.Mo
         )
     if crash.status in _STOPPED:
         return UnavailableError(f"{release.name} was stopped by {crash.ending} while {doing} the model.")
-    lines = [f"{release.name} crashed with {crash.ending} while {doing} the model."]
-    lines += [f"It last said: {said}."] if said else []
+    crashed = f"{release.name} crashed with {crash.ending} while {doing} the model."
+    lines = [crashed, f"It last said: {said}."] if said else [crashed]
     advice = "The fault is in TensorRT or a plugin. Try another release of it, or another --optimization-level."
-    return RefusedError("\n  ".join([*lines, _known_crash(release, model) or advice]))
+    return RefusedError("\n  ".join([*lines, _known_crash_advice(release, model) or advice]))
 
 
 def start_failure(release: Release, messages: Sequence[str]) -> UnavailableError:
-    return unfit_machine(release, messages) or UnavailableError(
-        f"{release.name} does not start: {explained(messages)}. Check the GPU and its driver with `onnx_amp doctor`."
+    return outdated_machine(release, messages) or UnavailableError(
+        f"{release.name} does not start: {summarise_causes(messages)}. "
+        "Check the GPU and its driver with `onnx_amp doctor`."
     )
 
 
-def unfit_machine(release: Release, messages: Iterable[str]) -> UnavailableError | None:
+def outdated_machine(release: Release, messages: Iterable[str]) -> UnavailableError | None:
     """Returns an error for work that needs the GPU, if the log blames the age of the GPU or of its driver."""
     text = "\n".join(messages)
     if _OLD_DRIVER.search(text):
@@ -133,17 +134,17 @@ def out_of_memory(release: Release, cause: str) -> UnavailableError:
     return UnavailableError(f"{release.name} ran out of memory: {cause}. Free some, or try smaller --max-shapes.")
 
 
-def _known_crash(release: Release, model: "ir.Model") -> str | None:
-    for index, node in enumerate(model.graph.all_nodes() if release.flavor is Flavor.RTX else ()):
-        if node.op_type == "Attention" and len(set(node.inputs[:3])) == 1:
+def _known_crash_advice(release: Release, model: "ir.Model") -> str | None:
+    for index, node in enumerate(model.graph.all_nodes()):
+        if release.flavor is Flavor.RTX and node.op_type == "Attention" and len(set(node.inputs[:3])) == 1:
             return (
-                f"{_label(node.name, node.op_type, index)} has one tensor as query, key and value, which "
+                f"{_node_label(node.name, node.op_type, index)} has one tensor as query, key and value, which "
                 "TensorRT-RTX 1.7 crashes on. Export at opset 22 or lower, where attention is MatMul and Softmax."
             )
     return None
 
 
-def _label(name: str | None, op: str, index: int | None) -> str:
+def _node_label(name: str | None, op: str, index: int | None) -> str:
     return f"Node {name!r} ({op})" if name else f"Node number {index} ({op})"
 
 
@@ -151,7 +152,7 @@ def _with_advice(release: Release, op: str, cause: str) -> str:
     if (
         "IIfConditional" in cause
         and release.flavor is Flavor.TENSORRT
-        and numbered(release.version) < _UNEQUAL_BRANCHES
+        and major_and_minor(release.version) < _FIRST_WITH_UNEQUAL_BRANCHES
     ):
         return (
             f"{cause}. An If's branches may differ in size, as a merged decoder's do, only from TensorRT 10.11. "
@@ -168,8 +169,10 @@ def _with_advice(release: Release, op: str, cause: str) -> str:
     return cause
 
 
-def _mentioned(text: str, model: "ir.Model") -> "ir.Node | None":
+def _node_named_in(text: str, model: "ir.Model") -> "ir.Node | None":
     """Returns the node with the longest name that stands alone in `text`. TensorRT may add _1 to a name."""
+    if "ForeignNode" in text:  # TensorRT names a whole fused region so, after its first and last nodes.
+        return None
     nodes = [node for node in model.graph.all_nodes() if node.name and node.name in text]
     for node in sorted(nodes, key=lambda node: -len(node.name or "")):
         name = re.escape(node.name or "")
@@ -177,6 +180,6 @@ def _mentioned(text: str, model: "ir.Model") -> "ir.Node | None":
         places = rf"// {name}$|{name}(?:_\d+)? has no runners|\({name}:"
         if not name.isalnum():
             places += rf"|(?<![\w/]){name}(?:_\d+)?(?![\w/])"
-        if "ForeignNode" not in text and re.search(places, text, re.MULTILINE):
+        if re.search(places, text, re.MULTILINE):
             return node
     return None

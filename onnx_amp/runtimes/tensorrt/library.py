@@ -116,10 +116,10 @@ def _least_capability(flavor: Flavor) -> tuple[int, int]:
         version = installed_version(flavor)
     except UnavailableError:  # Loading it will tell why.
         return 0, 0
-    return (7, 5) if numbered(version) > _LAST_FOR_VOLTA else (7, 0)
+    return (7, 5) if major_and_minor(version) > _LAST_FOR_VOLTA else (7, 0)
 
 
-def numbered(version: str) -> tuple[int, ...]:
+def major_and_minor(version: str) -> tuple[int, ...]:
     """Returns a version's major and minor numbers."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
@@ -153,7 +153,7 @@ def release_of(flavor: Flavor) -> Release:
     return Release(flavor, library.version, library.rtx_targets)
 
 
-def bound() -> Flavor | None:
+def bound_flavor() -> Flavor | None:
     """Returns the flavour that this process runs engines with, once it has loaded one."""
     if "polygraphy.backend.trt" not in sys.modules:
         return None
@@ -168,7 +168,7 @@ def bind(flavor: Flavor) -> Library:
     """
     from polygraphy import config
 
-    if bound() not in (None, flavor):
+    if bound_flavor() not in (None, flavor):
         raise UnavailableError(
             f"This process already runs engines with the other flavour. Use {flavor.product} from a new one."
         )

@@ -6,7 +6,7 @@ Neither is a stable interface, so both readers return None for what they do not 
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import itemgetter
@@ -49,9 +49,11 @@ class Tensor:
     @property
     def bytes(self) -> int:
         """Returns 0 if the listing does not tell."""
-        scheme = self.precision.scheme if isinstance(self.precision, PrecisionName) else None
-        bits = scheme.bits if scheme else 32 if self.precision is Precision.FP32 else 16
-        return (self.size or 0) * bits // 8 if self.precision else 0
+        if self.precision is None or self.size is None:
+            return 0
+        if isinstance(self.precision, PrecisionName) and self.precision.scheme:
+            return self.size * self.precision.scheme.bits // 8
+        return self.size * (4 if self.precision is Precision.FP32 else 2)
 
 
 @dataclass(frozen=True)
@@ -93,28 +95,28 @@ class ListedLayer:
 
 
 def from_inspector(text: str, node_names: Collection[str]) -> list[ListedLayer] | None:
-    mention = _mention(node_names)
+    mention = _mention_pattern(node_names)
     try:
-        layers = [_from_json(entry, mention) for entry in json.loads(text, strict=False)["Layers"]]
+        layers = [_layer_from_json(entry, mention) for entry in json.loads(text, strict=False)["Layers"]]
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
-    return _kernels(layers, node_names)
+    return _kernels_among(layers, node_names)
 
 
 def from_log(messages: Iterable[str], node_names: Collection[str]) -> list[ListedLayer] | None:
     text = next((message for message in messages if message.startswith("Layers:")), "")
-    mention = _mention(node_names)
+    mention = _mention_pattern(node_names)
     # The builder may add words of its own to a mention, and a name may hold a line break.
     to_end_of_row = re.compile(rf"(?:{mention.pattern}|[^\n])*")
     layers, position = [], len("Layers:")
     while (row := _ROW.match(text, position)) and (metadata := to_end_of_row.match(text, row.end())):
-        inputs, constants, outputs = (_from_text(row[part] or "") for part in ("inputs", "constants", "outputs"))
-        nodes, position = mention.findall(metadata[0]), metadata.end()
-        profile = _profile_in(row[0])
+        inputs, constants, outputs = (_tensors_from_log(row[part] or "") for part in ("inputs", "constants", "outputs"))
+        nodes, profile = mention.findall(metadata[0]), _profile_named_in(row[0])
         layers.append(ListedLayer(row["name"], row["kind"], row["tactic"], inputs, constants, outputs, nodes, profile))
+        position = metadata.end()
     # Half a listing would give wrong counts, so it must have been read to the blank line that ends it.
     read_to_end = text.startswith("\n\n", position) or not text[position:].strip()
-    return _kernels(layers, node_names) if read_to_end else None
+    return _kernels_among(layers, node_names) if read_to_end else None
 
 
 def logged_bytes(messages: Iterable[str], what: str) -> int | None:
@@ -123,11 +125,16 @@ def logged_bytes(messages: Iterable[str], what: str) -> int | None:
     return max((int(total[1]) for total in totals if total), default=None)
 
 
-def profiles_in(layers: Iterable[ListedLayer] | None) -> int:
+def profile_count(layers: Iterable[ListedLayer] | None) -> int:
     return 0 if layers is None else max((layer.profile for layer in layers), default=0) + 1
 
 
-def _mention(node_names: Collection[str]) -> re.Pattern[str]:
+def by_profile(layers: Sequence[ListedLayer]) -> list[list[ListedLayer]]:
+    """Returns the layers of each profile in turn. There is always a first profile, though it may be empty."""
+    return [[layer for layer in layers if layer.profile == index] for index in range(profile_count(layers))]
+
+
+def _mention_pattern(node_names: Collection[str]) -> re.Pattern[str]:
     """Returns a pattern for the mention of an ONNX node.
 
     Names are printed unescaped, so those that hold the closing bracket are tried first, whole.
@@ -137,7 +144,7 @@ def _mention(node_names: Collection[str]) -> re.Pattern[str]:
     return re.compile(rf"\[ONNX Layer: ({name})\]")
 
 
-def _kernels(layers: list[ListedLayer], node_names: Collection[str]) -> list[ListedLayer] | None:
+def _kernels_among(layers: list[ListedLayer], node_names: Collection[str]) -> list[ListedLayer] | None:
     """Returns the layers that are kernels, each with its profile.
 
     Profiles are listed in turn, and only some rows say which they belong to. A compiled region belongs to one.
@@ -154,22 +161,22 @@ def _kernels(layers: list[ListedLayer], node_names: Collection[str]) -> list[Lis
     return kernels if layers else None
 
 
-def _profile_in(text: str) -> int:
+def _profile_named_in(text: str) -> int:
     return max(map(int, _PROFILE.findall(text)), default=0)
 
 
-def _from_text(text: str) -> list[Tensor]:
+def _tensors_from_log(text: str) -> list[Tensor]:
     return [
-        Tensor(_precision(found["type"]), _size(found["dims"].split(",") if found["dims"] else []))
+        Tensor(_precision(found["type"]), _element_count(found["dims"].split(",") if found["dims"] else []))
         for found in _TENSOR.finditer(text)
     ]
 
 
-def _from_json(entry: Mapping[str, Any], mention: re.Pattern[str]) -> ListedLayer:
+def _layer_from_json(entry: Mapping[str, Any], mention: re.Pattern[str]) -> ListedLayer:
     def tensors(key: str) -> list[Tensor]:
         return [
             # TensorRT 10 has one field for the layout and the type, and 11 has two.
-            Tensor(_precision(t.get("Datatype") or t.get("Format/Datatype", "")), _size(t.get("Dimensions")))
+            Tensor(_precision(t.get("Datatype") or t.get("Format/Datatype", "")), _element_count(t.get("Dimensions")))
             for t in entry.get(key, [])
         ]
 
@@ -184,7 +191,7 @@ def _from_json(entry: Mapping[str, Any], mention: re.Pattern[str]) -> ListedLaye
         constants=tensors("Constants") + weights,
         outputs=tensors("Outputs"),
         nodes=mention.findall(entry.get("Metadata", "")),
-        profile=_profile_in(json.dumps([entry["Name"], entry.get("Inputs"), entry.get("Outputs")])),
+        profile=_profile_named_in(json.dumps([entry["Name"], entry.get("Inputs"), entry.get("Outputs")])),
     )
 
 
@@ -192,7 +199,7 @@ def _precision(description: str) -> StoredType | None:
     return next((precision for precision, words in _TYPE_WORDS.items() if words.search(description)), None)
 
 
-def _size(dims: list[Any] | None) -> int | None:
+def _element_count(dims: list[Any] | None) -> int | None:
     if dims is None or not all(str(dim).strip().isdecimal() for dim in dims):
         return None
     return math.prod(map(int, dims))

@@ -7,7 +7,7 @@ from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.results import Manifest
 from onnx_amp.runtimes.tensorrt import failures
 from onnx_amp.runtimes.tensorrt.library import Library, bind
-from onnx_amp.runtimes.tensorrt.manifest import misfits
+from onnx_amp.runtimes.tensorrt.manifest import incompatibilities
 from onnx_amp.runtimes.tensorrt.network import instantiate, load_plugins
 
 
@@ -20,17 +20,17 @@ def load_engine(library: Library, serialized: bytes, manifest: Manifest | None, 
         try:
             return library.loaders.engine_from_bytes(serialized, instantiate(library, library.trt.Runtime))
         except PolygraphyException as error:
-            if unfit := failures.unfit_machine(library, log.errors):
-                raise unfit from error
+            if outdated := failures.outdated_machine(library, log.errors):
+                raise outdated from error
             gpus = devices.gpus()
-            reasons = misfits(manifest, library.flavor, library.version, gpus[0]) if manifest and gpus else []
+            reasons = incompatibilities(manifest, library.flavor, library.version, gpus[0]) if manifest and gpus else []
             if reasons:
                 raise UnavailableError(
                     f"{label} does not fit this machine: {'; '.join(reasons)}. Build it again here."
                 ) from error
             raise InputError(
-                f"{library.name} cannot load {label}: {failures.explained(log.errors)}. An engine loads only "
-                "in the release of TensorRT that built it, on the GPUs that it was built for."
+                f"{library.name} cannot load {label}: {failures.summarise_causes(log.errors)}. "
+                "An engine loads only in the release of TensorRT that built it, on the GPUs that it was built for."
             ) from error
 
 

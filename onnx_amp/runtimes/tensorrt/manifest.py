@@ -64,7 +64,7 @@ def read_manifest(engine: StrPath) -> Manifest | None:
 
 def engine_precision(engine: StrPath) -> Precision | PrecisionName | None:
     manifest = read_manifest(engine)
-    return manifest.eight_bit or manifest.precision if manifest else None
+    return (manifest.eight_bit or manifest.precision) if manifest else None
 
 
 def source_hash(files: Sequence[Path]) -> str:
@@ -77,19 +77,19 @@ def this_platform() -> str:
     return f"{platform.system()} {platform.machine()}"
 
 
-def misfits(manifest: Manifest, flavor: Flavor, version: str, gpu: Gpu) -> list[str]:
+def incompatibilities(manifest: Manifest, flavor: Flavor, version: str, gpu: Gpu) -> list[str]:
     """Returns the known reasons why the engine would not load with this TensorRT on this GPU."""
     reasons = []
     if (manifest.flavor, manifest.tensorrt_version) != (flavor, version):
         reasons.append(f"it was built by {manifest.runtime}, and this is {flavor.product} {version}")
-    if not any(_takes_in(capability, gpu) for capability in manifest.compute_capabilities):
+    if not any(_covers(capability, gpu) for capability in manifest.compute_capabilities):
         reasons.append(f"it was built for {manifest.target}, and this is {gpu.name} ({gpu.capability})")
     if manifest.flavor is Flavor.TENSORRT and manifest.platform != this_platform():  # RTX plans are portable.
         reasons.append(f"it was built on {manifest.platform}, and this is {this_platform()}")
     return reasons
 
 
-def _takes_in(capability: str, gpu: Gpu) -> bool:
+def _covers(capability: str, gpu: Gpu) -> bool:
     if capability.endswith("+"):
         return gpu.compute_capability >= tuple(map(int, capability.removesuffix("+").split(".")))
     return capability == gpu.capability

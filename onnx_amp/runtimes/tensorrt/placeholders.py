@@ -21,26 +21,26 @@ def without_placeholders(path: Path) -> Iterator[tuple[Path, list[str]]]:
     """
     model = open_model(path)
     graph = model.proto.graph
-    if not _repeated([*graph.input, *graph.output]):
+    if not _repeated_placeholders([*graph.input, *graph.output]):
         yield path, []
         return
     remarks = [
         f"Several axes are called {label!r}, and this engine lets them differ. trtexec would hold them equal: "
         "to use it, give each its own name in the model."
-        for label in _repeated(graph.input)
+        for label in _repeated_placeholders(graph.input)
     ]
     for each in proto_graphs(model.proto):
-        for dim in _placeholders([*each.input, *each.output, *each.value_info]):
+        for dim in _placeholder_dims([*each.input, *each.output, *each.value_info]):
             dim.ClearField("dim_param")
     with scratch_copy(model) as copy:
         yield copy, remarks
 
 
-def _repeated(values: Iterable[onnx.ValueInfoProto]) -> list[str]:
-    counts = Counter(dim.dim_param for dim in _placeholders(values))
+def _repeated_placeholders(values: Iterable[onnx.ValueInfoProto]) -> list[str]:
+    counts = Counter(dim.dim_param for dim in _placeholder_dims(values))
     return [label for label, count in counts.items() if count > 1]
 
 
-def _placeholders(values: Iterable[onnx.ValueInfoProto]) -> list[onnx.TensorShapeProto.Dimension]:
+def _placeholder_dims(values: Iterable[onnx.ValueInfoProto]) -> list[onnx.TensorShapeProto.Dimension]:
     dims = (dim for value in values for dim in value.type.tensor_type.shape.dim)
     return [dim for dim in dims if dim.dim_param and not names_an_axis(dim.dim_param)]

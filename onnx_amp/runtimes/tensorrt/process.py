@@ -27,21 +27,21 @@ def process_for(flavor: Flavor, plugins: Sequence[str] = ()) -> Iterator[Child]:
     Anything but bad input ends it at once: Ctrl-C, SIGTERM, or a failure that may have spoilt it.
     """
     variables = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
-    kind = flavor, frozenset(variables.items()), tuple(sys.path)
+    setup = flavor, frozenset(variables.items()), tuple(sys.path)
     with scratch_folder() as folder:
         # A plugin library cannot be unloaded, so its process serves one build.
-        child = (None if plugins else _take(kind)) or _start(flavor)
-        is_sound = False
+        child = (None if plugins else _take_waiting(setup)) or _start(flavor)
+        is_reusable = False
         try:
             child.call(_use_temporary_folder, str(folder))
             yield child
-            is_sound = True
+            is_reusable = True
         except InputError:
-            is_sound = True
+            is_reusable = True
             raise
         finally:
-            if is_sound and child.is_alive and not plugins:
-                _keep(kind, child)
+            if is_reusable and child.is_alive and not plugins:
+                _keep_waiting(setup, child)
             else:
                 child.close()
 
@@ -49,32 +49,32 @@ def process_for(flavor: Flavor, plugins: Sequence[str] = ()) -> Iterator[Child]:
 @atexit.register
 def dismiss() -> None:
     """Ends the process that waits, if there is one."""
-    _take(None)
+    _take_waiting(None)
 
 
 def _start(flavor: Flavor) -> Child:
     return Child({"POLYGRAPHY_USE_TENSORRT_RTX": str(int(flavor is Flavor.RTX))})
 
 
-def _take(wanted: Hashable) -> Child | None:
+def _take_waiting(wanted: Hashable) -> Child | None:
     """Returns the waiting process if it is of this kind, and ends any other."""
     found = None
     with _lock:
         while _waiting:
-            kind, child, timer = _waiting.pop()
+            setup, child, timer = _waiting.pop()
             timer.cancel()
-            if found is None and kind == wanted and child.is_alive:
+            if found is None and setup == wanted and child.is_alive:
                 found = child
             else:
                 child.close()
     return found
 
 
-def _keep(kind: Hashable, child: Child) -> None:
+def _keep_waiting(setup: Hashable, child: Child) -> None:
     timer = threading.Timer(_IDLE_SECONDS, dismiss)
     timer.daemon = True
     with _lock:
-        _waiting.append((kind, child, timer))
+        _waiting.append((setup, child, timer))
         timer.start()
 
 

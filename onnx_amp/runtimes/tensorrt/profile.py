@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.options.declared import ShapeOptions
-from onnx_amp.options.shapes import AxisRanges, Shape, Shapes, axes_among, parse_profile, parse_shapes
+from onnx_amp.options.shapes import AxisRanges, Shape, Shapes, axes_among, parse_profile, parse_shapes, spell
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
-from onnx_amp.runtimes.tensorrt.axes import declared_axes, names_in
+from onnx_amp.runtimes.tensorrt.axes import declared_axes, nameable_axes
 from onnx_amp.text import some
 
 
@@ -40,9 +40,10 @@ class ShapeRequest:
 
         Axes that are named among the shapes hold for every profile that does not name them itself.
         """
-        opt = parse_shapes(shapes)
-        opt.update(parse_shapes(opt_shapes))
-        shared = _joined(axes_among(min_shapes), axes_among(shapes) | axes_among(opt_shapes), axes_among(max_shapes))
+        opt = parse_shapes(shapes) | parse_shapes(opt_shapes)
+        shared = _join_bounds(
+            axes_among(min_shapes), axes_among(shapes) | axes_among(opt_shapes), axes_among(max_shapes)
+        )
         by_axis = [shared | parse_profile(profile) for profile in profiles] or [shared]
         return cls(parse_shapes(min_shapes), opt, parse_shapes(max_shapes), by_axis)
 
@@ -70,13 +71,13 @@ class ShapeRequest:
                 )
         known = _axis_names(inputs)
         for axis in (axis for profile in self.profiles for axis in profile if axis not in known):
-            named = [repr(name) for name in names_in(axis for port in inputs for axis in port.axes)]
+            named = [repr(name) for name in nameable_axes(axis for port in inputs for axis in port.axes)]
             there = f"The inputs' axes are {some(named, 12)}." if named else "No input has a named dynamic axis."
             raise InputError(f"A range is given for the axis {axis!r}. {there}{near_names(axis, known)}")
 
     def range_of(self, port: Port) -> ShapeRange | None:
         """Returns the range that was asked for this input. A bound that was left out is copied from its neighbour."""
-        low, usual, high = (_look_up(table, port) for table in (self.min, self.opt, self.max))
+        low, usual, high = (_shape_for(table, port) for table in (self.min, self.opt, self.max))
         usual = next((shape for shape in (usual, high, low) if shape is not None), None)
         if usual is None:
             return None
@@ -98,6 +99,11 @@ def covers(limits: ShapeRange, shape: Sequence[int]) -> bool:
     )
 
 
+def spell_range(limits: ShapeRange) -> str:
+    """Returns "1x8 to 4x64", or one shape where the two bounds are the same."""
+    return " to ".join(dict.fromkeys([spell(limits.min), spell(limits.max)]))
+
+
 def distance(profile: Profile, shapes: Mapping[str, Shape]) -> float:
     """Returns how far these shapes are from those that a profile is tuned for, by ratio."""
     pairs = (pair for name, shape in shapes.items() for pair in zip(profile[name].opt, shape, strict=True))
@@ -105,10 +111,10 @@ def distance(profile: Profile, shapes: Mapping[str, Shape]) -> float:
 
 
 def _axis_names(inputs: Sequence[Port]) -> list[str]:
-    return names_in(name for _, name in declared_axes(inputs))
+    return nameable_axes(name for _, name in declared_axes(inputs))
 
 
-def _joined(low: AxisRanges, usual: AxisRanges, high: AxisRanges) -> AxisRanges:
+def _join_bounds(low: AxisRanges, usual: AxisRanges, high: AxisRanges) -> AxisRanges:
     """Joins three bounds into a range for each axis.
 
     As for shapes, one that was left out is copied from its neighbour.
@@ -125,7 +131,7 @@ def _matches(key: str, name: str) -> bool:
     return re.fullmatch(".*".join(map(re.escape, key.split("*"))), name, re.DOTALL) is not None
 
 
-def _look_up(table: Mapping[str, Shape], port: Port) -> Shape | None:
+def _shape_for(table: Mapping[str, Shape], port: Port) -> Shape | None:
     if port.name in table or not needs_range(port):  # A wildcard passes over inputs of a fixed shape.
         return table.get(port.name)
     return next((shape for key, shape in table.items() if _matches(key, port.name)), None)

@@ -26,16 +26,16 @@ class RebuildingRunner(TensorRTRunner):
     def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
         if self._engine:
             with suppress(ShapeError):
-                return _on(self._engine, feeds)
+                return _infer_on(self._engine, feeds)
         seen = [{name: shape_only(feed) for name, feed in feeds.items()}, *self._seen]
         with ExitStack() as stack:  # If this build fails, the last engine still serves.
             self._engine = stack.enter_context(TensorRTRunner(self._source, seen))
             self._open.close()
             self._open, self._seen = stack.pop_all(), seen
-        return _on(self._engine, feeds)
+        return _infer_on(self._engine, feeds)
 
 
-def _on(engine: TensorRTRunner, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
+def _infer_on(engine: TensorRTRunner, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
     if ignored := sorted(feeds.keys() - {port.name for port in engine.inputs}):
         raise InputError(
             f"TensorRT builds the default of {ignored[0]!r} into the engine, so it cannot be fed. "

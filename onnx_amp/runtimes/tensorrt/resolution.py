@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
 from onnx_amp.options.shapes import AxisRanges, Sizes, spell, spell_profile
+from onnx_amp.runtimes.arrays import require_feed
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
-from onnx_amp.runtimes.tensorrt.axes import Axes, SampleSizes, name_at, pattern_of, places_of, unnamed_axis
-from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, extent, needs_range
+from onnx_amp.runtimes.tensorrt.axes import Axes, SampleSizes, axis_name, places_of, size_pattern, unnamed_axis
+from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, extent, needs_range, spell_range
 from onnx_amp.text import some
 
 _Feeds = Mapping[str, NDArray[Any]]
@@ -35,19 +36,23 @@ def resolve_profiles(inputs: Sequence[Port], request: ShapeRequest, samples: Ite
     request.check_names(inputs)
     shaped = {port.name: _checked(port, limits) for port in inputs if (limits := request.range_of(port))}
     ports = list(filter(needs_range, inputs))
-    wanted, axes = request.profiles, Axes.of(inputs)
-    drafts = [_Draft(ports, axes, shaped, given) for given in wanted]
-    if unsettled := next((draft for draft in drafts if draft.open_ports()), None):
-        rows = _rows([port for port in ports if port.name not in shaped], samples)
+    axes = Axes.of(inputs)
+    drafts = [_ProfileDraft(ports, axes, shaped, given) for given in request.profiles]
+    if unsettled := next((draft for draft in drafts if draft.ports_without_range()), None):
+        rows = _sample_sizes([port for port in ports if port.name not in shaped], samples)
         if not rows:
-            raise InputError(_no_range(unsettled))
-        axes = Axes.of(inputs, rows).with_sums(rows, (name for given in wanted for name in given))
-        if any(wanted):
-            drafts = [_Draft(ports, axes, shaped, given, _within(given, axes, rows) or rows) for given in wanted]
+            raise InputError(_missing_range_message(unsettled))
+        axes = Axes.of(inputs, rows).with_sums(rows, (name for given in request.profiles for name in given))
+        if any(request.profiles):
+            drafts = [
+                _ProfileDraft(ports, axes, shaped, given, _samples_within(given, axes, rows) or rows)
+                for given in request.profiles
+            ]
         else:
-            drafts = [_Draft(ports, axes, shaped, {}, family) for family in _families(rows)]
+            drafts = [_ProfileDraft(ports, axes, shaped, {}, group) for group in _split_prompts_from_steps(rows)]
     profiles = [draft.profile() for draft in drafts]
-    distinct, remarks = [each for at, each in enumerate(profiles) if each not in profiles[:at]], _remarks(drafts)
+    distinct = [each for index, each in enumerate(profiles) if each not in profiles[:index]]
+    remarks = _remarks(drafts)
     return Resolved(distinct, remarks, [draft.by_axis() for draft in drafts] if remarks else [])
 
 
@@ -66,7 +71,7 @@ def spanning(profiles: Iterable[AxisRanges]) -> AxisRanges:
 
 
 @dataclass
-class _Draft:
+class _ProfileDraft:
     """Works out one profile, axis by axis."""
 
     ports: Sequence[Port]
@@ -80,10 +85,10 @@ class _Draft:
         self.sampled: AxisRanges = {}
         self._known: dict[str, Sizes | None] = dict(self.given)
 
-    def open_ports(self) -> list[Port]:
+    def ports_without_range(self) -> list[Port]:
         return [port for port in self.ports if None in self._dimensions(port).values()]
 
-    def open_axes(self) -> list[str]:
+    def axes_without_range(self) -> list[str]:
         names = dict.fromkeys(self.axes.at.values())
         return [name for name in names if self._sizes(name) is None and self.axes.is_free(name)]
 
@@ -96,26 +101,27 @@ class _Draft:
         return {name: ranges[name] for name in (*self.axes.at.values(), *self.given) if name in ranges}
 
     def _range(self, port: Port) -> ShapeRange:
-        dims = {index: (size,) * 3 for index, size in enumerate(pattern_of(port))}
+        dims = {index: (size,) * 3 for index, size in enumerate(size_pattern(port))}
         dims |= {index: sizes for index, sizes in self._dimensions(port).items() if sizes}
         low, usual, high = ([sizes[bound] for sizes in dims.values()] for bound in range(3))
         return ShapeRange(min=low, opt=usual, max=high)
 
     def _dimensions(self, port: Port) -> dict[int, Sizes | None]:
         found = {}
-        for place in places_of(port):
-            name = self.axes.at[place]
+        for _, index in places_of(port):
+            name = self.axes.at[port.name, index]
             is_named_in_profile = bool({name, *self.axes.sources(name)} & self.given.keys())
-            is_own = port.name in self.shaped and not is_named_in_profile
-            found[place[1]] = self.shaped[port.name].sizes_at(place[1]) if is_own else self._sizes(name)
+            has_own_shapes = port.name in self.shaped and not is_named_in_profile
+            found[index] = self.shaped[port.name].sizes_at(index) if has_own_shapes else self._sizes(name)
         return found
 
     def _sizes(self, name: str) -> Sizes | None:
         if name not in self._known:
-            ways = [self._from_shapes, self._from_formula]
             if self.axes.sources(name) & self.given.keys():  # The shapes were written for other sizes of those axes.
-                ways.reverse()
-            self._known[name] = ways[0](name) or ways[1](name) or self._from_samples(name)
+                asked = self._from_formula(name) or self._from_shapes(name)
+            else:
+                asked = self._from_shapes(name) or self._from_formula(name)
+            self._known[name] = asked or self._from_samples(name)
         return self._known[name]
 
     def _from_shapes(self, name: str) -> Sizes | None:
@@ -132,19 +138,19 @@ class _Draft:
 
     def _from_samples(self, name: str) -> Sizes | None:
         places = [place for place, axis in self.axes.at.items() if axis == name and place[0] not in self.shaped]
-        sizes = [row[place] for row in self.rows for place in places[:1]]
+        sizes = [row[places[0]] for row in self.rows] if places else []
         if not sizes:
             return None
         self.sampled[name] = min(sizes), sizes[0], max(sizes)
         return self.sampled[name]
 
 
-def _rows(ports: Sequence[Port], samples: Iterable[_Feeds]) -> list[SampleSizes]:
+def _sample_sizes(ports: Sequence[Port], samples: Iterable[_Feeds]) -> list[SampleSizes]:
     """Returns each set of the samples' shapes once, with the commonest first.
 
     The engine is tuned for that one, since its shapes agree.
     """
-    seen = Counter(tuple(tuple(extent(port, _fed(port, feeds))) for port in ports) for feeds in samples)
+    seen = Counter(tuple(tuple(extent(port, require_feed(feeds, port.name))) for port in ports) for feeds in samples)
     for port, shapes in zip(ports, zip(*seen, strict=True), strict=False):
         if len({len(shape) for shape in shapes}) > 1:
             raise InputError(
@@ -160,49 +166,41 @@ def _rows(ports: Sequence[Port], samples: Iterable[_Feeds]) -> list[SampleSizes]
     return sorted(rows, key=_has_empty_input)  # Nothing is learnt from tuning for no work.
 
 
-def _fed(port: Port, feeds: _Feeds) -> NDArray[Any]:
-    if port.name not in feeds:
-        raise InputError(
-            f"A sample has no value for the input {port.name!r}. Save an array under that name in each sample."
-        )
-    return feeds[port.name]
-
-
 def _has_empty_input(row: SampleSizes) -> bool:
     return 0 in row.values()
 
 
-def _families(rows: Sequence[SampleSizes]) -> list[Sequence[SampleSizes]]:
+def _split_prompts_from_steps(rows: Sequence[SampleSizes]) -> list[Sequence[SampleSizes]]:
     """Splits a generator's samples into prompts and steps, which each need their own kernels.
 
     Its prompts meet an empty cache, and its steps are one token long.
     """
-    prompts, steps = [row for row in rows if _has_empty_input(row)], [row for row in rows if not _has_empty_input(row)]
+    prompts = [row for row in rows if _has_empty_input(row)]
+    steps = [row for row in rows if not _has_empty_input(row)]
     single = [place for place in rows[0] if steps and all(row[place] == 1 for row in steps)]
     return [prompts, steps] if any(row[place] > 1 for row in prompts for place in single) else [rows]
 
 
-def _within(given: AxisRanges, axes: Axes, rows: Sequence[SampleSizes]) -> list[SampleSizes]:
+def _samples_within(given: AxisRanges, axes: Axes, rows: Sequence[SampleSizes]) -> list[SampleSizes]:
     first = {name: place for place, name in reversed(axes.at.items()) if name in given and place in rows[0]}
     limits = {place: given[name] for name, place in first.items()}
     return [row for row in rows if all(low <= row[place] <= high for place, (low, _, high) in limits.items())]
 
 
-def _remarks(drafts: Sequence[_Draft]) -> list[str]:
+def _remarks(drafts: Sequence[_ProfileDraft]) -> list[str]:
     """Warns of ranges that came from the samples.
 
     Those come in full batches and at a few lengths, so a range that spans them may refuse real inputs.
     """
     ports, axes = drafts[0].ports, drafts[0].axes
-    named = {name_at(port, index) for port in ports for _, index in places_of(port)}
+    named = {axis_name(port, index) for port in ports for _, index in places_of(port)}
     inner = {name for (_, index), name in axes.at.items() if index > 0 and name in named}
     if any(inner & draft.sampled.keys() for draft in drafts):
         return [widening(draft.by_axis() for draft in drafts)]
     for port in ports:
         least = [draft.sampled.get(axes.at.get((port.name, 0), ""), (0,))[0] for draft in drafts]
         if not port.is_shape_tensor and port.name not in drafts[0].shaped and min(least) > 1:
-            limits = drafts[0].profile()[port.name]
-            span = " to ".join(dict.fromkeys([spell(limits.min), spell(limits.max)]))
+            span = spell_range(drafts[0].profile()[port.name])
             return [
                 f"The engine takes {port.name!r} only at {span}, as in the samples. For other sizes, give "
                 "--min-shapes and --max-shapes to `build`, or min_shapes and max_shapes in a recipe."
@@ -210,15 +208,15 @@ def _remarks(drafts: Sequence[_Draft]) -> list[str]:
     return []
 
 
-def _no_range(draft: _Draft) -> str:
-    ports = draft.open_ports()
+def _missing_range_message(draft: _ProfileDraft) -> str:
+    ports = draft.ports_without_range()
     described = [
         f"{port.name!r} (its values set a shape)" if port.is_shape_tensor else f"{port.name!r} ({spell(port.shape)})"
         for port in ports
     ]
     first = ports[0]
-    sizes = [8 if size < 0 else size for size in pattern_of(first)]
-    names = draft.open_axes()
+    sizes = [8 if size < 0 else size for size in size_pattern(first)]
+    names = draft.axes_without_range()
     by_axis = f"--profile {shlex.quote(spell_profile(dict.fromkeys(names, (1, 8, 64))))} for a range by axis, "
     are_named = names and not set(names) & set(map(unnamed_axis, draft.axes.at))
     return (
@@ -229,7 +227,7 @@ def _no_range(draft: _Draft) -> str:
 
 
 def _require_fit(port: Port, shape: Sequence[int]) -> None:
-    pattern = pattern_of(port)
+    pattern = size_pattern(port)
     if len(shape) != len(pattern) or any(f not in (-1, d) for f, d in zip(pattern, shape, strict=True)):
         raise InputError(f"{spell(shape)} does not fit the input {port.name!r}, which is {spell(pattern)}.")
 

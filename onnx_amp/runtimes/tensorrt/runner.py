@@ -15,7 +15,7 @@ from onnx_amp.graph.save import on_disk
 from onnx_amp.options.choices import Flavor, Precision, Target
 from onnx_amp.options.shapes import spell
 from onnx_amp.runtimes import devices
-from onnx_amp.runtimes.arrays import fed, owned
+from onnx_amp.runtimes.arrays import fed, widened_copy
 from onnx_amp.runtimes.results import Manifest, Port, Profile, ShapeRange
 from onnx_amp.runtimes.runner import Arrays, Candidate, Runner, source_of
 from onnx_amp.runtimes.tensorrt import failures, library, timing
@@ -24,7 +24,7 @@ from onnx_amp.runtimes.tensorrt.loader import load_engine
 from onnx_amp.runtimes.tensorrt.manifest import is_engine, read_manifest
 from onnx_amp.runtimes.tensorrt.network import dtype_name
 from onnx_amp.runtimes.tensorrt.process import process_for
-from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, distance, extent, needs_range
+from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, distance, extent, needs_range, spell_range
 
 
 def unavailable(flavor: Flavor = Flavor.AUTO) -> str | None:
@@ -32,7 +32,7 @@ def unavailable(flavor: Flavor = Flavor.AUTO) -> str | None:
     if reason := devices.no_gpu():
         return reason
     try:
-        if reason := library.gpu_obstacle(flavor := _to_run_with(flavor)):
+        if reason := library.gpu_obstacle(flavor := _flavor_to_run(flavor)):
             return reason
         with process_for(flavor) as child:
             release, no_cudart = child.call(library.release_of, flavor), child.call(library.missing_cudart)
@@ -43,9 +43,9 @@ def unavailable(flavor: Flavor = Flavor.AUTO) -> str | None:
     return no_cudart
 
 
-def _to_run_with(wanted: Flavor) -> Flavor:
+def _flavor_to_run(wanted: Flavor) -> Flavor:
     """A process runs engines of one flavour, so `auto` keeps to the one that it has."""
-    return library.choose((library.bound() or wanted) if wanted is Flavor.AUTO else wanted)
+    return library.choose((library.bound_flavor() or wanted) if wanted is Flavor.AUTO else wanted)
 
 
 class TensorRTRunner(Runner):
@@ -67,7 +67,7 @@ class TensorRTRunner(Runner):
         flavor = self._manifest.flavor if self._manifest else flavor
         if reason := unavailable(flavor):
             raise UnavailableError(f"Cannot run {describe(source)} on TensorRT: {reason}.")
-        self._library = library.bind(_to_run_with(flavor))
+        self._library = library.bind(_flavor_to_run(flavor))
         self.name = f"{self._library.name} on {devices.gpus()[0].name}"
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
@@ -89,11 +89,12 @@ class TensorRTRunner(Runner):
         return self._manifest.inputs if self._manifest else self.inputs
 
     def __enter__(self) -> Self:
-        engine = load_engine(self._library, self._serialized(), self._manifest, describe(self._source))
-        self.inputs, self.outputs = (_ports(engine, mode, describe(self._source)) for mode in ("INPUT", "OUTPUT"))
-        self.profiles = [_profile(engine, index, self.inputs) for index in range(engine.num_optimization_profiles)]
-        runner = self._library.loaders.TrtRunner(partial(self._context_for, engine))
-        with self._explaining():
+        label = describe(self._source)
+        engine = load_engine(self._library, self._read_or_build(), self._manifest, label)
+        self.inputs, self.outputs = _engine_ports(engine, "INPUT", label), _engine_ports(engine, "OUTPUT", label)
+        self.profiles = [_engine_profile(engine, i, self.inputs) for i in range(engine.num_optimization_profiles)]
+        runner = self._library.loaders.TrtRunner(partial(self._create_context, engine))
+        with self._explaining_errors():
             runner.activate()
         self._runner = runner
         return self
@@ -101,7 +102,7 @@ class TensorRTRunner(Runner):
     def __exit__(self, *exception: object) -> None:
         runner, self._runner = self._runner, None
         outputs = list(runner.output_allocator.buffers.values())
-        with self._explaining():
+        with self._explaining_errors():
             runner.deactivate()
             for buffer in outputs:  # Polygraphy frees only the inputs, and a search opens many engines
                 buffer.free()
@@ -110,18 +111,18 @@ class TensorRTRunner(Runner):
     def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
         engine = self._runner.engine
         return {
-            name: owned(raw.array.view(dtype_name(engine.get_tensor_dtype(name))).reshape(tuple(raw.shape)))
-            for name, raw in self._run(self._prepared(feeds)).items()
+            name: widened_copy(raw.array.view(dtype_name(engine.get_tensor_dtype(name))).reshape(tuple(raw.shape)))
+            for name, raw in self._run(self._prepare_inputs(feeds)).items()
             if hasattr(raw, "array")  # tensors that the engine marks for debugging come too
         }
 
     def time(self, feeds: Mapping[str, NDArray[Any]], *, warmup: float, duration: float) -> timing.Times:
-        inputs = self._prepared(feeds)
+        inputs = self._prepare_inputs(feeds)
         outputs = self._run(inputs)  # leaves the inputs on the device, and every address set
-        with self._explaining():
+        with self._explaining_errors():
             return timing.time_engine(self._runner, inputs, outputs, warmup=warmup, duration=duration)
 
-    def _context_for(self, engine: Any) -> Any:
+    def _create_context(self, engine: Any) -> Any:
         """By default, TensorRT-RTX meets a new shape with a fallback kernel, while it compiles the real one."""
         if self._library.flavor is not Flavor.RTX:
             return engine.create_execution_context()
@@ -130,7 +131,7 @@ class TensorRTRunner(Runner):
         self._config.dynamic_shapes_kernel_specialization_strategy = eager
         return engine.create_execution_context(self._config)
 
-    def _serialized(self) -> bytes:
+    def _read_or_build(self) -> bytes:
         if self._path:
             try:
                 return self._path.read_bytes()
@@ -141,55 +142,54 @@ class TensorRTRunner(Runner):
         self._manifest = built.manifest
         return built.serialized
 
-    def _prepared(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+    def _prepare_inputs(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         """Bytes and a shape for each input, as Polygraphy does not know BF16 arrays. Selects the profile."""
         from polygraphy.common import FormattedArray
 
         arrays = {port.name: fed(feeds, port.name, np.dtype(port.dtype)) for port in self.inputs}
         self._select_profile(arrays)
-        return {name: FormattedArray(_bytes(array), array.shape) for name, array in arrays.items()}
+        return {name: FormattedArray(_as_bytes(array), array.shape) for name, array in arrays.items()}
 
     def _select_profile(self, arrays: Arrays) -> None:
         """Of those that take these inputs, the one that is tuned nearest to them."""
         shapes = {port.name: extent(port, arrays[port.name]) for port in self.inputs}
-        outside = [_outside(self.inputs, profile, shapes) for profile in self.profiles]
+        outside = [_why_outside(self.inputs, profile, shapes) for profile in self.profiles]
         if all(outside):
-            told = [f"in profile {index}, {why}" for index, why in enumerate(outside)] if outside[1:] else outside
-            advice = ". Build with --data, or with wider --min-shapes and --max-shapes, or --profile"
-            raise ShapeError(
-                f"A sample does not fit {describe(self._source)}: {'; '.join(map(str, told))}"
-                f"{advice * any(map(needs_range, self.declared_inputs))}."
-            )
+            reasons = [f"in profile {index}, {why}" for index, why in enumerate(outside)]
+            told = "; ".join(reasons) if len(outside) > 1 else outside[0]
+            is_dynamic = any(map(needs_range, self.declared_inputs))
+            advice = " Build with --data, or with wider --min-shapes and --max-shapes, or --profile."
+            raise ShapeError(f"A sample does not fit {describe(self._source)}: {told}.{advice if is_dynamic else ''}")
         fitting = [index for index, why in enumerate(outside) if why is None]
         best = min(fitting, key=lambda index: distance(self.profiles[index], shapes))
         if best != self._runner.context.active_optimization_profile:
-            with self._explaining():
+            with self._explaining_errors():
                 self._runner.set_profile(best)
                 # A new profile needs every dynamic shape again, and Polygraphy sets only those that changed.
                 for port in (port for port in self.inputs if -1 in port.shape):
                     self._runner.context.set_input_shape(port.name, arrays[port.name].shape)
 
     def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        with self._explaining():
+        with self._explaining_errors():
             return dict(self._runner.infer(inputs, check_inputs=False, return_raw_buffers=True))
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         from polygraphy.exception import PolygraphyException
 
         with self._library.listening() as log:
             try:
                 yield
             except PolygraphyException as error:
-                if unfit := failures.unfit_machine(self._library, [*log.errors, str(error)]):
-                    raise unfit from error
-                cause = failures.explained([*log.errors, str(error)])
+                if outdated := failures.outdated_machine(self._library, [*log.errors, str(error)]):
+                    raise outdated from error
+                cause = failures.summarise_causes([*log.errors, str(error)])
                 # A CUDA error, such as running out of memory, is the machine's doing and not the input's.
-                kind = UnavailableError if "cuda" in cause.casefold() else InputError
-                raise kind(f"{self.name} cannot run {describe(self._source)}: {cause}.") from error
+                error_type = UnavailableError if "cuda" in cause.casefold() else InputError
+                raise error_type(f"{self.name} cannot run {describe(self._source)}: {cause}.") from error
 
 
-def _ports(engine: Any, mode: str, label: str) -> list[Port]:
+def _engine_ports(engine: Any, mode: str, label: str) -> list[Port]:
     names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
     for name in names:
         if (layout := engine.get_tensor_format(name).name) != "LINEAR":
@@ -206,7 +206,7 @@ def _ports(engine: Any, mode: str, label: str) -> list[Port]:
     ]
 
 
-def _profile(engine: Any, index: int, inputs: Iterable[Port]) -> Profile:
+def _engine_profile(engine: Any, index: int, inputs: Iterable[Port]) -> Profile:
     def bounds(port: Port) -> Any:
         if port.is_shape_tensor:
             return engine.get_tensor_profile_values(index, port.name)  # yes, the other way round
@@ -216,15 +216,14 @@ def _profile(engine: Any, index: int, inputs: Iterable[Port]) -> Profile:
     return {name: ShapeRange(min=low, opt=usual, max=high) for name, (low, usual, high) in ranges.items()}
 
 
-def _outside(inputs: Iterable[Port], profile: Profile, shapes: Mapping[str, list[int]]) -> str | None:
+def _why_outside(inputs: Iterable[Port], profile: Profile, shapes: Mapping[str, list[int]]) -> str | None:
     for port in inputs:
         limits, shape = profile[port.name], shapes[port.name]
         if not covers(limits, shape):
-            allowed = " to ".join(dict.fromkeys(map(spell, (limits.min, limits.max))))
-            return f"{port.name!r} is {spell(shape)}, and the engine takes {allowed}"
+            return f"{port.name!r} is {spell(shape)}, and the engine takes {spell_range(limits)}"
     return None
 
 
-def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     """An empty input, such as a first step's cache, still needs an address."""
     return array.reshape(-1).view(np.uint8) if array.size else np.zeros(1, np.uint8)

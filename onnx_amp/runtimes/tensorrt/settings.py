@@ -46,7 +46,7 @@ def refuse_ignored(flavor: Flavor, settings: Settings) -> None:
         raise InputError("TensorRT-RTX ignores --hardware-compatibility. Name GPUs with --compute-capability.")
 
 
-def fit_to(release: Release, settings: Settings, gpu: Gpu | None) -> Settings:
+def fit_to_release(release: Release, settings: Settings, gpu: Gpu | None) -> Settings:
     """Refuses what this flavour cannot do, and aims at this machine's GPU where the default would not."""
     refuse_ignored(release.flavor, settings)
     if release.flavor is Flavor.TENSORRT:
@@ -64,7 +64,7 @@ def fit_to(release: Release, settings: Settings, gpu: Gpu | None) -> Settings:
 
 def fit_to_scheme(scheme: Scheme, release: Release, settings: Settings, gpu: Gpu | None) -> Settings:
     """Refuse GPUs that lack the scheme, and leave them out of TensorRT-RTX's default."""
-    _, aimed_at = target(release, settings, gpu)
+    _, aimed_at = target_gpus(release, settings, gpu)
     able = [each for each in aimed_at if float(each.rstrip("+")) >= scheme.least_capability]
     if release.flavor is Flavor.RTX and not settings.compute_capabilities:
         return settings.model_copy(update={"compute_capabilities": able})
@@ -76,7 +76,7 @@ def fit_to_scheme(scheme: Scheme, release: Release, settings: Settings, gpu: Gpu
     return settings
 
 
-def target(release: Release, settings: Settings, gpu: Gpu | None) -> tuple[str, list[str]]:
+def target_gpus(release: Release, settings: Settings, gpu: Gpu | None) -> tuple[str, list[str]]:
     """Returns the GPUs that the engine will run on: in words, and as compute capabilities."""
     if release.flavor is Flavor.RTX or gpu is None:
         capabilities = settings.compute_capabilities or [c for c in release.rtx_targets if c != _TURING]

@@ -29,7 +29,7 @@ def command_line(manifest: Manifest, model: str, engine: str, *, has_attention: 
             f"--saveEngine={engine}",
             "--stronglyTyped",
             *([] if settings.tf32 else ["--noTF32"]),
-            *_profiles(manifest),
+            *_profile_flags(manifest),
             *(f"--{name}={value}" for name, value in options.items() if value is not None),
             *(f"--staticPlugins={plugin}" for plugin in settings.plugins),
             "--profilingVerbosity=detailed",
@@ -38,18 +38,18 @@ def command_line(manifest: Manifest, model: str, engine: str, *, has_attention: 
     )
 
 
-def _profiles(manifest: Manifest) -> Iterator[str]:
+def _profile_flags(manifest: Manifest) -> Iterator[str]:
     for index, profile in enumerate(manifest.profiles):
         if manifest.other_profiles:
             yield f"--profile={index}"
         if profile:
-            yield from (f"--{bound}Shapes={_shapes(profile, bound)}" for bound in ("min", "opt", "max"))
+            yield from (f"--{bound}Shapes={_spell_shapes(profile, bound)}" for bound in ("min", "opt", "max"))
 
 
-def _shapes(profile: Profile, bound: str) -> str:
-    # trtexec splits at the colon unless the name comes in single quotes of its own.
-    entries = (
-        f"""{f"'{name}'" if ":" in name else name}:{spell(getattr(limits, bound))}"""
-        for name, limits in profile.items()
-    )
-    return ",".join(entries)
+def _spell_shapes(profile: Profile, bound: str) -> str:
+    return ",".join(f"{_quoted(name)}:{spell(getattr(limits, bound))}" for name, limits in profile.items())
+
+
+def _quoted(name: str) -> str:
+    """Puts a name that has a colon in single quotes, since trtexec would otherwise split it there."""
+    return f"'{name}'" if ":" in name else name

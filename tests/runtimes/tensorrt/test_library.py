@@ -95,7 +95,7 @@ def test_one_process_builds_with_both_flavours_and_times_with_the_engines(both_i
 
     build(model, tmp_path / "rtx.engine", flavor="rtx")
     with pytest.MonkeyPatch.context() as fresh:
-        fresh.setattr(library, "bound", lambda: None)  # as in a process that has run no engine yet
+        fresh.setattr(library, "bound_flavor", lambda: None)  # as in a process that has run no engine yet
         timings = bench([model, tmp_path / "rtx.engine"], warmup=0, duration=0).timings
     assert [timing.runtime.split()[0] for timing in timings] == ["TensorRT-RTX"] * 2
     with pytest.raises(InputError, match="both TensorRT and TensorRT-RTX"):
