@@ -114,7 +114,7 @@ def axis_sizes(feeds: Feeds, axes: DynamicAxes) -> dict[str, int]:
     return {axis: feeds[name].shape[index] for name in axes for index, axis in axes[name].items()}
 
 
-def at_sizes(feeds: Feeds, axes: DynamicAxes, sizes: Mapping[str, int]) -> Feeds:
+def resized_feeds(feeds: Feeds, axes: DynamicAxes, sizes: Mapping[str, int]) -> Feeds:
     """Returns the feeds cut or repeated to new sizes, so that ids, masks and pixels stay valid."""
     result = dict(feeds)
     for name in axes:
@@ -138,7 +138,7 @@ def other_sizes(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
         yield batch
 
 
-def renamed(kind: str, own: Sequence[str], chosen: Sequence[str] | None) -> list[str]:
+def choose_names(kind: str, own: Sequence[str], chosen: Sequence[str] | None) -> list[str]:
     names = list(own if chosen is None else chosen)
     if len(names) != len(own):
         raise InputError(f"{len(names)} {kind} names were given for {len(own)} {kind}s: {', '.join(own)}.")

@@ -7,7 +7,7 @@ import transformers
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import has_tokenizer
 from onnx_amp.exporters.hub_tasks import DETECTION, SEGMENTATION, SPEECH, TAGGING, HubTask
-from onnx_amp.exporters.quiet import cause, step
+from onnx_amp.exporters.quiet import describe_error, step
 from onnx_amp.graph.metadata import About
 
 _WORD_START = "\u2581"  # SentencePiece's space
@@ -21,15 +21,15 @@ def find_about(files: HubFiles, task: HubTask, config: Any, notes: list[str]) ->
         # Several labels at once, or a regression, have no one answer.
         has_one_answer = getattr(config, "problem_type", None) in (None, "single_label_classification")
         return About(task.name) if has_one_answer else None
-    tokenizer = _tokenizer(files, notes)
+    tokenizer = _load_tokenizer(files, notes)
     if tokenizer is None:
         return About(task.name, blank=config.pad_token_id)
     # Decoding drops the tokenizer's pad token, whatever the config says.
     blank = config.pad_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    return About(task.name, _pieces(tokenizer, config.vocab_size), blank)
+    return About(task.name, _token_texts(tokenizer, config.vocab_size), blank)
 
 
-def _tokenizer(files: HubFiles, notes: list[str]) -> Any:
+def _load_tokenizer(files: HubFiles, notes: list[str]) -> Any:
     """The graph is sound without one, so its absence is a note and no error."""
     why = "There is no tokenizer."
     if has_tokenizer(files):
@@ -37,12 +37,12 @@ def _tokenizer(files: HubFiles, notes: list[str]) -> Any:
             with step("Loading the vocabulary"):
                 return transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=files.with_code)
         except Exception as error:
-            why = cause(error)
+            why = describe_error(error)
     notes.append(f"The export holds no vocabulary, so its outputs cannot be read as text. {why}")
     return None
 
 
-def _pieces(tokenizer: Any, count: int) -> list[str]:
+def _token_texts(tokenizer: Any, count: int) -> list[str]:
     spelt = dict.fromkeys(tokenizer.all_special_tokens, "")
     if delimiter := getattr(tokenizer, "word_delimiter_token", None):
         spelt[str(delimiter)] = " "

@@ -20,11 +20,11 @@ _RESNETS = {
 }
 _STAGES = (1, 2, 3, 4)
 _FULL_STRIDE = 32
-_OWNERS = {".model.": ".model.", "._backbone.": "."}
+_WEIGHT_PREFIXES = {".model.": ".model.", "._backbone.": "."}
 """What precedes a timm backbone's weights, in the DETR family and elsewhere, and what precedes transformers' own."""
 
 
-def without_timm(config: Any) -> dict[str, Any]:
+def swap_timm_backbone(config: Any) -> dict[str, Any]:
     """Returns keywords for `from_pretrained` that swap the backbone in `config`, if transformers has its equal."""
     timm = getattr(config, "backbone_config", None)
     if timm is None or getattr(timm, "model_type", None) != "timm_backbone":
@@ -42,10 +42,10 @@ def without_timm(config: Any) -> dict[str, Any]:
         hidden_sizes=_WIDTHS[layer_type],
         out_indices=stages,
     )
-    return {"config": config, "key_mapping": _renames(depths)}
+    return {"config": config, "key_mapping": _key_mapping(depths)}
 
 
-def require_all_placed(unexpected: Iterable[str]) -> None:
+def require_all_weights_loaded(unexpected: Iterable[str]) -> None:
     """A weight with no place means that the two networks are not the same after all."""
     if unplaced := sorted(key for key in unexpected if "backbone" in key and not key.endswith("num_batches_tracked")):
         raise InputError(
@@ -54,7 +54,7 @@ def require_all_placed(unexpected: Iterable[str]) -> None:
         )
 
 
-def _renames(depths: list[int]) -> dict[str, str]:
+def _key_mapping(depths: list[int]) -> dict[str, str]:
     layers = {"conv1": "embedder.embedder.convolution", "bn1": "embedder.embedder.normalization"}
     for stage, depth in enumerate(depths):
         for block in range(depth):
@@ -65,7 +65,7 @@ def _renames(depths: list[int]) -> dict[str, str]:
                 layers[f"{old}.conv{index + 1}"] = f"{new}.layer.{index}.convolution"
                 layers[f"{old}.bn{index + 1}"] = f"{new}.layer.{index}.normalization"
     return {
-        f"{old_owner}{old}.".replace(".", r"\."): f"{new_owner}{new}."
-        for old_owner, new_owner in _OWNERS.items()
+        f"{old_prefix}{old}.".replace(".", r"\."): f"{new_prefix}{new}."
+        for old_prefix, new_prefix in _WEIGHT_PREFIXES.items()
         for old, new in layers.items()
     }

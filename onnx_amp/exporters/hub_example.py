@@ -19,7 +19,7 @@ _SENTENCES = ("Half precision keeps about three decimal digits of each number.",
 _SECOND_AXIS = {"input_ids": "sequence", "input_values": "samples"}
 _PHOTO_SIZES = ((300, 225), (300, 200))
 # The check doubles these, which at a detector's own 800 pixels takes gigabytes. Patches of 14, 16 and 32 divide them.
-_SMALL_IMAGE = {"height": 224, "width": 448}
+_TRACED_HEIGHT_AND_WIDTH = 224, 448
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,10 @@ class Example:
 def find_example(files: HubFiles, model: Any, main_input: str, *, any_image_size: bool) -> Example:
     """With `any_image_size`, height and width are dynamic if the model's processor lets them vary."""
     preprocessor = hub_preprocessor(files)
-    feeds = (
-        preprocessor(_items(preprocessor.modality)) if preprocessor else _from_config(files, model.config, main_input)
-    )
+    if preprocessor:
+        feeds = preprocessor(_made_up_items(preprocessor.modality))
+    else:
+        feeds = _feeds_from_config(files, model.config, main_input)
     if main_input not in feeds:
         raise InputError(
             f"{files.location} takes '{main_input}', which its preprocessor does not give. "
@@ -49,41 +50,41 @@ def find_example(files: HubFiles, model: Any, main_input: str, *, any_image_size
             "Choose a --task, or export the model from Python, or as file.py:function."
         )
     if any_image_size and preprocessor and preprocessor.modality == "image":
-        photos = preprocessor(_images(_PHOTO_SIZES))
+        photos = preprocessor(_made_up_images(_PHOTO_SIZES))
         if photos[IMAGE_INPUT].shape != feeds[IMAGE_INPUT].shape:
-            return _of_any_size({name: photos[name] for name in names})
+            return _example_of_any_size({name: photos[name] for name in names})
     second = {1: _SECOND_AXIS[main_input]} if main_input in _SECOND_AXIS else {}
     return Example({name: feeds[name] for name in names}, {name: {0: BATCH, **second} for name in names})
 
 
-def _of_any_size(photos: Feeds) -> Example:
+def _example_of_any_size(photos: Feeds) -> Example:
     """Traces on small images, and checks on a padded one at the processor's own size, which no stride need divide."""
     axes = {name: {0: BATCH, array.ndim - 2: "height", array.ndim - 1: "width"} for name, array in photos.items()}
-    small = {name: _resampled(array) for name, array in photos.items()}
+    small = {name: _at_traced_size(array) for name, array in photos.items()}
     return Example(small, axes, [{name: array[-1:] for name, array in photos.items()}])
 
 
-def _resampled(array: NDArray[Any]) -> NDArray[Any]:
-    for axis, size in zip((-2, -1), _SMALL_IMAGE.values(), strict=True):
+def _at_traced_size(array: NDArray[Any]) -> NDArray[Any]:
+    for axis, size in zip((-2, -1), _TRACED_HEIGHT_AND_WIDTH, strict=True):
         array = array.take(np.arange(size) * array.shape[axis] // size, axis)
     return array
 
 
-def _items(modality: Modality) -> list[Any]:
+def _made_up_items(modality: Modality) -> list[Any]:
     if modality == "text":
         return list(_SENTENCES)
     if modality == "audio":
         random = np.random.default_rng(0)
         return [random.normal(0, 0.1, length).astype(np.float32) for length in (AUDIO_RATE, AUDIO_RATE // 2)]
-    return _images(((256, 256), (256, 256)))
+    return _made_up_images(((256, 256), (256, 256)))
 
 
-def _images(sizes: tuple[tuple[int, int], ...]) -> list[Any]:
+def _made_up_images(sizes: tuple[tuple[int, int], ...]) -> list[Any]:
     random, image = np.random.default_rng(0), import_extra("PIL.Image", "export")
     return [image.fromarray(random.integers(0, 256, (8, 8, 3), np.uint8)).resize(size) for size in sizes]
 
 
-def _from_config(files: HubFiles, config: Any, main_input: str) -> Feeds:
+def _feeds_from_config(files: HubFiles, config: Any, main_input: str) -> Feeds:
     """Makes up inputs for a checkpoint that was saved without its tokenizer or processor."""
     random = np.random.default_rng(0)
     if main_input == "input_ids":

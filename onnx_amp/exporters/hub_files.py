@@ -4,12 +4,13 @@ import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from onnx_amp.errors import InputError, UnavailableError, import_extra
-from onnx_amp.exporters.quiet import cause, step
+from onnx_amp.exporters.quiet import describe_error, step
 from onnx_amp.files import sha256
 from onnx_amp.options.documents import read_json
 
@@ -19,7 +20,7 @@ _COMPANIONS = [
     *("config.json", "generation_config.json", "*processor_config.json", "normalizer.json", "chat_template.*"),
     *("tokenizer*.json", "*_tokens*.json", "*vocab*.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "*.tiktoken"),
 ]
-_CODE = ["*.py"]
+_CODE = "*.py"
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # best first; only one kind is fetched
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*"]
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".npz")
@@ -30,19 +31,20 @@ _NEVER_LOADED = [
 ]
 
 
+@dataclass(eq=False)
 class HubFiles:
-    def __init__(self, location: str | Path, revision: str | None = None, *, with_code: bool = False) -> None:
-        """`location` is a repository's id, or the Path of a folder."""
-        self.location = location
-        self.with_code = with_code
-        self._revision = revision
+    location: str | Path
+    """A repository's id, or the Path of a folder."""
+    revision: str | None = None
+    with_code: bool = False
+    """Whether the user trusts the repository's Python code, which is then fetched and run."""
 
     @cached_property
     def folder(self) -> Path:
         """Holds the configuration; the weights come with `fetch_weights`."""
         if isinstance(self.location, Path):
             return self.location
-        return self._download("settings", _SETTINGS + (_CODE if self.with_code else []), self._revision)
+        return self._download("settings", [*_SETTINGS, _CODE] if self.with_code else _SETTINGS, self.revision)
 
     @property
     def commit(self) -> str | None:
@@ -50,7 +52,7 @@ class HubFiles:
 
     def fetch_weights(self) -> list[Path]:
         for pattern in _WEIGHTS:
-            if self.commit and not self._holds_all(pattern):
+            if self.commit and not self._has_unsharded(pattern):
                 self._download("weights", [pattern], self.commit)
             if files := sorted(self.folder.glob(pattern)):
                 return files
@@ -65,7 +67,7 @@ class HubFiles:
 
     def companions(self) -> list[Path]:
         """Returns the files that must lie beside a generator's graphs. Its settings may name the repository's code."""
-        code = [path for pattern in _CODE for path in self.folder.glob(pattern)] if self.with_code else []
+        code = self.folder.glob(_CODE) if self.with_code else []
         return sorted(path for path in (*filter(is_companion, self.folder.iterdir()), *code) if path.is_file())
 
     def fingerprint(self, *, weights: bool) -> str:
@@ -81,7 +83,7 @@ class HubFiles:
         """Returns the files that are known to be read from a folder of the user's. A repository has none."""
         if not isinstance(self.location, Path):
             return []
-        patterns = [*_SETTINGS, *_CODE, "*/config.json", *(_WEIGHTS if weights else [])]
+        patterns = [*_SETTINGS, _CODE, "*/config.json", *(_WEIGHTS if weights else [])]
         found = [path for pattern in patterns for path in self.folder.glob(pattern)]
         return [*found, *(filter(Path.is_file, self._named_files()) if weights else ())]
 
@@ -97,7 +99,7 @@ class HubFiles:
             names += [f"{module['path'] or '.'}/config.json" for module in self.settings("modules.json")]
         return [self.folder / str(name) for name in names]
 
-    def _holds_all(self, pattern: str) -> bool:
+    def _has_unsharded(self, pattern: str) -> bool:
         """Returns whether the weights are here as one file. An interrupted download may have left out some shards."""
         return (self.folder / pattern.replace("*", "")).is_file()
 
@@ -129,7 +131,7 @@ class HubFiles:
                     f"The hub has no model {name} that you may read (HTTP {response.status_code}). "
                     "Check the name; for a private or gated model, set HF_TOKEN."
                 ) from error
-            raise UnavailableError(f"Cannot fetch {name} from the hub: {cause(error)}") from error
+            raise UnavailableError(f"Cannot fetch {name} from the hub: {describe_error(error)}") from error
 
 
 def is_companion(path: Path) -> bool:

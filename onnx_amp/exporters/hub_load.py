@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from onnx_amp.errors import InputError, import_extra
-from onnx_amp.exporters.hub_backbone import require_all_placed, without_timm
+from onnx_amp.exporters.hub_backbone import require_all_weights_loaded, swap_timm_backbone
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_tasks import FEATURES, HubTask, architecture_of
 from onnx_amp.exporters.quiet import blamed_on_input, step
@@ -71,7 +71,8 @@ def _refuse_unsupported(files: HubFiles) -> None:
 
 def _from_pretrained(files: HubFiles, loader: str) -> tuple[Any, Mapping[str, Any]]:
     try:
-        swap = without_timm(transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=files.with_code))
+        config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=files.with_code)
+        swap = swap_timm_backbone(config)
         model, loading = getattr(transformers, loader).from_pretrained(
             files.folder,
             dtype=torch.float32,
@@ -85,7 +86,7 @@ def _from_pretrained(files: HubFiles, loader: str) -> tuple[Any, Mapping[str, An
             import_extra("timm", "timm")
         raise
     if swap:
-        require_all_placed(loading["unexpected_keys"])
+        require_all_weights_loaded(loading["unexpected_keys"])
     return model, loading
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from onnx_amp.exporters.hub_files import HubFiles
 
+_FLAG = "pooling_mode_"
 _MODES = {"mean_tokens": "mean", "cls_token": "cls"}
 
 
@@ -24,24 +25,23 @@ class Pooling:
 
 
 def has_pooling(files: HubFiles) -> bool:
-    return "Pooling" in _steps(files)
+    return "Pooling" in _module_paths(files)
 
 
-def _steps(files: HubFiles) -> dict[str, str]:
+def _module_paths(files: HubFiles) -> dict[str, str]:
     return {step["type"].rpartition(".")[2]: step["path"] for step in files.settings("modules.json") or []}
 
 
 def find_pooling(files: HubFiles, notes: list[str]) -> Pooling | None:
-    if not has_pooling(files):
+    modules = _module_paths(files)
+    if "Pooling" not in modules:
         return None
-    steps = _steps(files)
-    settings = files.settings(f"{steps['Pooling']}/config.json") or {}
-    flags = [key.removeprefix("pooling_mode_") for key in settings if key.startswith("pooling_mode_")]
-    modes = [_MODES.get(flag, flag) for flag in flags if settings[f"pooling_mode_{flag}"]]
-    modes = modes or [settings.get("pooling_mode", "unknown")]
-    others = sorted(steps.keys() - {"Transformer", "Pooling", "Normalize"})
+    settings = files.settings(f"{modules['Pooling']}/config.json") or {}
+    flags = [key.removeprefix(_FLAG) for key in settings if key.startswith(_FLAG) and settings[key]]
+    modes = [_MODES.get(flag, flag) for flag in flags] or [settings.get("pooling_mode", "unknown")]
+    others = sorted(modules.keys() - {"Transformer", "Pooling", "Normalize"})
     if others or modes not in (["mean"], ["cls"]):
         unsupported = ", ".join(others) or f"{modes} pooling"
         notes.append(f"There is no sentence_embedding output: the model's {unsupported} is not supported.")
         return None
-    return Pooling(modes[0], normalize="Normalize" in steps)
+    return Pooling(modes[0], normalize="Normalize" in modules)

@@ -16,10 +16,10 @@ from onnx_amp.options.documents import UserModel
 IMAGE_INPUT = "pixel_values"
 _LETTERBOX_GREY = 114
 _ASPECT_MULTIPLE = 32
-_FITS_THAT_TAKE = {"resize": ("crop",), "multiple": ("aspect",), "fill": ("letterbox", "aspect", "pad")}
+_FITS_BY_OPTION = {"resize": ("crop",), "multiple": ("aspect",), "fill": ("letterbox", "aspect", "pad")}
 
 
-def _one_complaint(value: Any, validate: Any) -> Any:
+def _validate_size(value: Any, validate: Any) -> Any:
     """Makes one complaint, where pydantic would make one for each side of the union."""
     try:
         return validate(value)
@@ -27,7 +27,7 @@ def _one_complaint(value: Any, validate: Any) -> Any:
         raise ValueError("it must be a whole number greater than 0, or two as [height, width]") from error
 
 
-ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], WrapValidator(_one_complaint)]
+ImageSize = Annotated[PositiveInt | tuple[PositiveInt, PositiveInt], WrapValidator(_validate_size)]
 
 
 def height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:
@@ -55,9 +55,9 @@ class ImageSteps(UserModel):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (1.0, 1.0, 1.0)
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def _check_combinations(self) -> Self:
         sides = height_and_width(self.size)
-        for key, fits in _FITS_THAT_TAKE.items():
+        for key, fits in _FITS_BY_OPTION.items():
             if getattr(self, key) is not None and self.fit not in fits:
                 raise ValueError(f"{key} does not apply to fit = '{self.fit}', only to {', '.join(map(repr, fits))}")
         if self.resize is not None and self.resize < max(sides):
@@ -108,7 +108,7 @@ class ImagePreprocessor:
             pixels = np.asarray(image.resize((frame.width, frame.height), resampling))
             shown = pixels[max(-frame.top, 0) :, max(-frame.left, 0) :][:height, :width]
             place = canvas[max(frame.top, 0) :, max(frame.left, 0) :]
-            place[: shown.shape[0], : shown.shape[1]] = self._values(shown)
+            place[: shown.shape[0], : shown.shape[1]] = self._normalised(shown)
         return {IMAGE_INPUT: np.ascontiguousarray(batch.transpose(0, 3, 1, 2)) if steps.layout == "nchw" else batch}
 
     def placements(self, sizes: Sequence[tuple[int, int]]) -> list[Placement]:
@@ -118,7 +118,7 @@ class ImagePreprocessor:
             for frame, (width, height) in zip(frames, sizes, strict=True)
         ]
 
-    def _values(self, rgb: NDArray[Any]) -> NDArray[Any]:
+    def _normalised(self, rgb: NDArray[Any]) -> NDArray[Any]:
         steps = self.steps
         pixels = rgb[..., ::-1] if steps.channels == "bgr" else rgb
         if steps.dtype == "uint8":
@@ -131,7 +131,7 @@ class ImagePreprocessor:
         if fill is None and self.steps.fit == "letterbox":
             fill = _LETTERBOX_GREY
         # PaddleOCR pads after it has normalised.
-        return np.zeros(3) if fill is None else self._values(np.full(3, fill, np.uint8))
+        return np.zeros(3) if fill is None else self._normalised(np.full(3, fill, np.uint8))
 
 
 def _frame(steps: ImageSteps, width: int, height: int) -> _Frame:

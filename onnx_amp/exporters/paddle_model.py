@@ -10,10 +10,10 @@ import onnx_ir as ir
 from onnx_amp import progress
 from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters import tidy
-from onnx_amp.exporters.captured import BATCH, Captured, Probe, renamed
+from onnx_amp.exporters.captured import BATCH, Captured, Probe, choose_names
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
-from onnx_amp.exporters.paddle_process import PaddleProcess, interpreter, read_arrays, started
+from onnx_amp.exporters.paddle_process import PaddleProcess, interpreter, read_arrays, start_worker
 from onnx_amp.exporters.quiet import blamed_on_input
 from onnx_amp.options.declared import ExportOptions
 
@@ -30,7 +30,7 @@ def find_graph(path: Path) -> Path | None:
     if len(prefixes) > 1:
         raise InputError(f"{path} holds several Paddle models. Name one, such as {prefixes[0]}.")
     for prefix in prefixes:
-        graph = next((p for suffix in _GRAPH_SUFFIXES if os.path.isfile(p := Path(f"{prefix}{suffix}"))), None)
+        graph = next(filter(os.path.isfile, [Path(f"{prefix}{suffix}") for suffix in _GRAPH_SUFFIXES]), None)
         if os.path.isfile(f"{prefix}.pdiparams"):
             if graph is None:
                 raise InputError(f"{prefix}.pdiparams has no graph beside it: expected {prefix}.json.")
@@ -42,7 +42,7 @@ def find_graph(path: Path) -> Path | None:
 
 def start_saved(graph: Path, options: ExportOptions) -> AbstractContextManager[PaddleProcess]:
     # A link is not followed, since the weights are those beside the name that the user gave.
-    return started(str(graph), {"graph": str(graph.absolute()), "opset": options.opset}, None)
+    return start_worker(str(graph), {"graph": str(graph.absolute()), "opset": options.opset}, None)
 
 
 def start_architecture(
@@ -58,7 +58,7 @@ def start_architecture(
             config = weights.settings("config.json")
             job |= {"classes": config["num_classes"], "input_size": config["pretrained_cfg"]["input_size"]}
             checkpoint = {key: a for path in weights.fetch_weights() for key, a in load_file(path).items()}
-    return started(f"paddle:{architecture}", job, checkpoint)
+    return start_worker(f"paddle:{architecture}", job, checkpoint)
 
 
 def trace_architecture(process: PaddleProcess, weights: HubFiles | None, options: ExportOptions) -> Captured:
@@ -75,14 +75,14 @@ def trace_loaded(process: PaddleProcess, options: ExportOptions) -> Captured:
     with progress.task("Exporting with paddle2onnx"):
         process.ask("export")
         model = ir.external_data.load_to_model(ir.load(process.folder / "model.onnx"))
-        _make_presentable(model, options)
+        _tidy_and_name(model, options)
         inputs = [value.name or "" for value in model.graph.inputs]
         probes = [_read_probe(path, inputs) for path in sorted(process.folder.glob("probe*.npz"))]
         tidy.name_output_axes(model, probes)
         return Captured(model, process.exporter, probes, original=process)
 
 
-def _make_presentable(model: ir.Model, options: ExportOptions) -> None:
+def _tidy_and_name(model: ir.Model, options: ExportOptions) -> None:
     tidy.lift_constants(model)  # the weights arrive as Constant nodes
     tidy.strip_debug_text(model)
     graph = model.graph
@@ -93,7 +93,7 @@ def _make_presentable(model: ir.Model, options: ExportOptions) -> None:
         ("input", graph.inputs, options.input_names),
         ("output", graph.outputs, options.output_names),
     ):
-        for value, name in zip(values, renamed(kind, [v.name or "" for v in values], chosen), strict=True):
+        for value, name in zip(values, choose_names(kind, [v.name or "" for v in values], chosen), strict=True):
             value.name = name
 
 

@@ -70,7 +70,8 @@ class PaddleProcess:
         for line in cast(IO[bytes], self.process.stdout):
             if line.strip() == _DONE:
                 return
-            log += (text := uncoloured(line.decode(errors="replace")))
+            text = uncoloured(line.decode(errors="replace"))
+            log += text
             if os.environ.get(VERBOSE):
                 print(text, end="", file=sys.stderr)
         error = self.folder / "error.txt"
@@ -85,7 +86,7 @@ class PaddleProcess:
 
 
 @contextmanager
-def started(label: str, job: Mapping[str, Any], checkpoint: Mapping[str, Any] | None) -> Iterator[PaddleProcess]:
+def start_worker(label: str, job: Mapping[str, Any], checkpoint: Mapping[str, Any] | None) -> Iterator[PaddleProcess]:
     with scratch_folder() as folder:
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
         if checkpoint:

@@ -12,6 +12,7 @@ After each it prints DONE. A failure leaves its cause in error.txt.
 import json
 import sys
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +32,12 @@ def main(folder: Path) -> None:
     paddle.set_device("cpu")
     graph = Path(job["graph"]) if "graph" in job else _save_architecture(job, folder)
     (folder / "version.txt").write_text(f"Paddle {paddle.__version__} (paddle2onnx {paddle2onnx.__version__})")
-    predictor = None
     for command in sys.stdin:
         if command.strip() == "export":
             _export(graph, job["opset"], folder)
-            _record_probes(predictor := _predictor(graph), folder)
+            _record_probes(_predictor(graph), folder)
         elif command.strip() == "run":
-            _answer(predictor := predictor or _predictor(graph), folder)
+            _run_saved_inputs(_predictor(graph), folder)
         print(f"\n{_DONE}", flush=True)
 
 
@@ -83,6 +83,7 @@ def _load_pytorch_weights(model: Any, checkpoint: dict[str, Any]) -> None:
     model.set_state_dict(mapped)
 
 
+@cache
 def _predictor(graph: Path) -> Any:
     config = paddle.inference.Config(str(graph), str(graph.with_suffix(".pdiparams")))
     config.disable_gpu()
@@ -98,16 +99,16 @@ def _predict(predictor: Any, feeds: Mapping[str, Any]) -> list[Any]:
     return [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
 
 
-def _answer(predictor: Any, folder: Path) -> None:
+def _run_saved_inputs(predictor: Any, folder: Path) -> None:
     with np.load(folder / "inputs.npz") as saved:
         feeds = {name: saved[f"arr_{index}"] for index, name in enumerate(predictor.get_input_names())}
     try:
         np.savez(folder / "outputs.npz", *_predict(predictor, feeds))
     except Exception as error:  # the model does not take this input, and may take the next
-        _record(error, folder)
+        _record_error(error, folder)
 
 
-def _record(error: Exception, folder: Path) -> None:
+def _record_error(error: Exception, folder: Path) -> None:
     (folder / "error.txt").write_text(f"{type(error).__name__}: {error}", encoding="utf-8")
 
 
@@ -142,5 +143,5 @@ if __name__ == "__main__":
     try:
         main(job_folder)
     except Exception as error:
-        _record(error, job_folder)
+        _record_error(error, job_folder)
         raise

@@ -49,7 +49,7 @@ def recorded_scopes(flat: Any) -> Iterator[Scopes]:
         if layer in paths:
             calls.append(layer)
             classes = tuple(class_name(type(call)) for call in calls)
-            scope = tuple(_last_word(paths[call]) for call in calls)
+            scope = tuple(_scope_name(paths[call]) for call in calls)
             scopes.setdefault(scope, Origin(without_wrapper(paths[layer]), classes))
 
     def leave(layer: Any, inputs: Any, output: Any) -> None:
@@ -109,7 +109,7 @@ def _mark(node: ir.Node, origin: Origin) -> None:
     node.metadata_props[CLASSES_KEY] = ",".join(origin.classes)
 
 
-def _last_word(path: str) -> str:
+def _scope_name(path: str) -> str:
     """Shortens a path as the exporter does: an index keeps the word before it."""
     words = path.split(".")
     start = max((index for index, word in enumerate(words) if not word.isnumeric()), default=0)

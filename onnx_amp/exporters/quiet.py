@@ -45,10 +45,10 @@ def blamed_on_input(what: str) -> Iterator[None]:
     except OnnxAmpError:
         raise
     except (Exception, SystemExit) as error:
-        raise InputError(f"{what}: {cause(error)}") from error
+        raise InputError(f"{what}: {describe_error(error)}") from error
 
 
-def cause(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Returns the first line of the innermost error, since exporters wrap it in pages of advice."""
     if os.environ.get(VERBOSE):
         logging.getLogger(__name__).error("The full error:", exc_info=error)

@@ -145,26 +145,26 @@ class TransformersSource(HubSource):
     accepted = (_MODULE_OPTIONS - {"input_names"}) | {"task", "revision", "trust_remote_code", "whole"}
 
     def load(self, options: ExportOptions) -> "TorchModel":
-        self._prepare()
+        self._check_and_import()
         from onnx_amp.exporters.hub_model import load_hub_model
 
         return load_hub_model(self.hub, options)
 
     def original_generator(self, options: ExportOptions) -> OriginalGenerator:
-        self._prepare()
+        self._check_and_import()
         from onnx_amp.exporters.whole_model import load_generator
 
         return load_generator(self.hub, options)
 
     def trace_whole(self, options: ExportOptions) -> CapturedWhole:
-        self._prepare()
+        self._check_and_import()
         from onnx_amp.exporters.whole_model import trace_whole_model
 
         return trace_whole_model(self.hub, options)
 
     def graph_names(self) -> list[str]:
         """Returns the graphs of a whole export."""
-        self._prepare()
+        self._check_and_import()
         from onnx_amp.exporters.whole_model import graph_names
 
         return graph_names(self.hub)
@@ -182,7 +182,7 @@ class TransformersSource(HubSource):
         if options.exporter == "torchscript":
             raise InputError("A whole export needs the dynamo exporter. Leave out --exporter.")
 
-    def _prepare(self) -> None:
+    def _check_and_import(self) -> None:
         config = self.hub.settings("config.json")
         if not isinstance(config, dict):
             raise InputError(

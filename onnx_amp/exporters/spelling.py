@@ -32,18 +32,18 @@ def find_source(text: str, options: ExportOptions, base: Path = Path()) -> Sourc
     scheme, _, name = text.partition(":")
     if scheme == "hf":
         location = base / name if name and os.path.isfile(base / name / "config.json") else name
-        return _transformers(location, options)
+        return _transformers_source(location, options)
     if scheme == "timm":
-        return _timm(name, options, base)
+        return _timm_source(name, options, base)
     if scheme == "paddle":
         if options.weights and not options.weights.startswith("timm:"):
             raise InputError(f"The weights must be spelt timm:NAME, not '{options.weights}'.")
-        weights = _timm(options.weights.removeprefix("timm:"), options, base) if options.weights else None
+        weights = _timm_source(options.weights.removeprefix("timm:"), options, base) if options.weights else None
         return PaddleVisionSource(name, weights)
     if script := Script.parse(text, base):
         if not script.function:
             raise InputError(f"Name the function that makes the model, as in {text.rstrip(':')}:build.")
-        _existing(script.path)
+        _require_file(script.path)
         return ScriptSource(script)
     return _source_at(base / in_home(text), options)
 
@@ -51,9 +51,9 @@ def find_source(text: str, options: ExportOptions, base: Path = Path()) -> Sourc
 def _source_at(path: Path, options: ExportOptions) -> Source | None:
     suffix = path.suffix.lower()
     if suffix == ".onnx":
-        return OnnxSource(_existing(path))
+        return OnnxSource(_require_file(path))
     if suffix == ".pt2":
-        return ProgramSource(_existing(path))
+        return ProgramSource(_require_file(path))
     if suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".pdparams"):
         raise InputError(
             f"{path} is a checkpoint, which lacks the model's code. Load it in a function and export "
@@ -61,17 +61,16 @@ def _source_at(path: Path, options: ExportOptions) -> Source | None:
         )
     if graph := paddle_model.find_graph(path):
         return PaddleSource(graph)
-
     if os.path.isdir(path) and holds_only_graphs(path):
         return FolderSource(path, options.trust_remote_code)
-    return _transformers(path, options) if os.path.isfile(path / "config.json") else None
+    return _transformers_source(path, options) if os.path.isfile(path / "config.json") else None
 
 
-def _transformers(location: str | Path, options: ExportOptions) -> TransformersSource:
+def _transformers_source(location: str | Path, options: ExportOptions) -> TransformersSource:
     return TransformersSource(HubFiles(location, options.revision, with_code=options.trust_remote_code))
 
 
-def _timm(name: str, options: ExportOptions, base: Path) -> TimmSource:
+def _timm_source(name: str, options: ExportOptions, base: Path) -> TimmSource:
     if name and os.path.isfile(base / name / "config.json"):
         return TimmSource(HubFiles(base / name))
     if "/" not in name and "." not in name:
@@ -82,7 +81,7 @@ def _timm(name: str, options: ExportOptions, base: Path) -> TimmSource:
     return TimmSource(HubFiles(name if "/" in name else f"timm/{name}", options.revision))
 
 
-def _existing(path: Path) -> Path:
+def _require_file(path: Path) -> Path:
     if not os.path.isfile(path):
         raise InputError(f"There is no file {path}.")
     return path

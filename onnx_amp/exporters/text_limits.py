@@ -15,7 +15,7 @@ _OFFSET_POSITIONS = (
 _NO_TABLE = ("t5", "mt5", "umt5", "longt5")
 
 
-def real_limit(value: object) -> int | None:
+def finite_limit(value: object) -> int | None:
     """Returns None for a missing limit, and for the numbers that stand for "no limit"."""
     return int(value) if isinstance(value, int | float) and 0 < value < _SENTINEL else None
 
@@ -24,7 +24,7 @@ def position_limit(config: Mapping[str, Any]) -> int | None:
     """Returns the number of tokens that the model has positions for."""
     config = config.get("text_config") or config.get("encoder") or config
     kind = config.get("model_type")
-    positions = next(filter(None, (real_limit(config.get(key)) for key in _POSITION_KEYS)), None)
+    positions = next(filter(None, (finite_limit(config.get(key)) for key in _POSITION_KEYS)), None)
     if positions is None or kind in _NO_TABLE:
         return None
     if kind in _OFFSET_POSITIONS:

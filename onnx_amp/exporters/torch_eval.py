@@ -65,7 +65,7 @@ def eval_copy(module: Any) -> Any:
 
 
 @contextmanager
-def plain_fp32() -> Iterator[None]:
+def fp32_inference() -> Iterator[None]:
     """Turns off gradients, the fused fast path and autocast, both the caller's and any inside `forward`."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))

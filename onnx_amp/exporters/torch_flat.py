@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from onnx_amp.errors import InputError
-from onnx_amp.exporters.captured import Feeds, Probe, renamed
+from onnx_amp.exporters.captured import Feeds, Probe, choose_names
 from onnx_amp.exporters.torch_eval import fp32_on_cpu
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -42,7 +42,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
             raise InputError("The example inputs hold no tensor. Give a tensor, a tuple or a dict of them.")
         if len(own_names) != len(arrays):
             raise InputError("Example inputs must be tensors, or tuples, lists and dicts of them.")
-        self.example: Feeds = dict(zip(renamed("input", own_names, names), arrays, strict=True))
+        self.example: Feeds = dict(zip(choose_names("input", own_names, names), arrays, strict=True))
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         return tuple(self.named_outputs(tensors).values())

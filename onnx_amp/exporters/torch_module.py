@@ -1,36 +1,30 @@
 """Exports a PyTorch module: through dynamo where that works, else through TorchScript."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-import torch
-
 from onnx_amp.errors import InputError, near_names
-from onnx_amp.exporters import provenance, tidy
+from onnx_amp.exporters import provenance
 from onnx_amp.exporters.captured import (
     BATCH,
     Captured,
     DynamicAxes,
     Feeds,
     Probe,
-    at_sizes,
     axis_sizes,
+    choose_names,
     other_sizes,
-    renamed,
+    resized_feeds,
 )
-from onnx_amp.exporters.quiet import VERBOSE, blamed_on_input, cause, silenced, step
-from onnx_amp.exporters.torch_eval import differences_from_eval, eval_copy, plain_fp32, unwrapped
+from onnx_amp.exporters.quiet import blamed_on_input, describe_error, silenced, step
+from onnx_amp.exporters.torch_eval import differences_from_eval, eval_copy, fp32_inference, unwrapped
+from onnx_amp.exporters.torch_export import export_with_fallback, tidied
 from onnx_amp.exporters.torch_flat import FlatModule, Head, as_call, tensors_of
-from onnx_amp.exporters.torch_original import PYTORCH, TorchOriginal
+from onnx_amp.exporters.torch_original import TorchOriginal
 from onnx_amp.exporters.torch_reads import large_batch_probes
 from onnx_amp.exporters.torch_sizes import sizes_kept_symbolic
-from onnx_amp.files import scratch_folder
-from onnx_amp.graph.dtypes import LOW_DTYPES
 from onnx_amp.graph.metadata import About
 from onnx_amp.options.declared import ExportOptions
 
@@ -56,58 +50,43 @@ class TorchModel:
     def original(self) -> TorchOriginal:
         """Returns what `trace` would hold its graph to, without the cost of a trace."""
         module = unwrapped(self.module)
-        with plain_fp32(), silenced(), blamed_on_input(f"Cannot copy {type(module).__name__} for export"):
+        with fp32_inference(), silenced(), blamed_on_input(f"Cannot copy {type(module).__name__} for export"):
             flat = FlatModule(eval_copy(module), as_call(self.example), self.options.input_names, self.head)
         return TorchOriginal(flat, flat.example)
 
     def trace(self) -> Captured:
         notes = [*self.notes, *differences_from_eval(unwrapped(self.module))]
         flat = self.original().flat
-        with plain_fp32(), sizes_kept_symbolic(flat.inner) if self.keeps_sizes_symbolic else nullcontext():
+        with fp32_inference(), sizes_kept_symbolic(flat.inner) if self.keeps_sizes_symbolic else nullcontext():
             with step("Running the model in PyTorch"):
                 outputs = output_names(flat, self.options)
                 axes = _dynamic_axes(flat, self.options.dynamic_axes, notes)
-                probes = probes_of(flat.probe, flat.example, axes) + large_batch_probes(flat, axes)
+                probes = probe_at_several_sizes(flat.probe, flat.example, axes) + large_batch_probes(flat, axes)
                 with blamed_on_input("The model fails on its processor's own output"):
                     probes += [flat.probe(feeds) for feeds in self.others]
             # Tracing takes a size of 1 for a constant, and broadcasts accordingly.
             ones = [axis for axis, size in axis_sizes(flat.example, axes).items() if size == 1]
-            feeds = at_sizes(flat.example, axes, dict.fromkeys(ones, 2))
-            model, exporter = _first_that_works(flat, feeds, outputs, axes, self.options, notes)
+            feeds = resized_feeds(flat.example, axes, dict.fromkeys(ones, 2))
+            model, exporter = export_with_fallback(flat, feeds, outputs, axes, self.options, notes)
         provenance.record_classes(model, flat.inner)
         original = TorchOriginal(flat, feeds)
-        traced = finished(Captured(model, exporter, probes, notes, self.task, self.revision, self.left_out, original))
+        traced = tidied(Captured(model, exporter, probes, notes, self.task, self.revision, self.left_out, original))
         if self.about:
             self.about.write_to(model)
         return traced
 
 
-def finished(traced: Captured) -> Captured:
-    with step("Tidying the graph"):
-        tidy.fold_constants(traced.model)
-        provenance.name_after_modules(traced.model)
-        tidy.name_output_axes(traced.model, traced.probes)
-        tidy.strip_debug_text(traced.model)
-    if casts := [n.name for n in traced.model.graph.all_nodes() if n.outputs[0].dtype in LOW_DTYPES]:
-        traced.notes.append(f"The model's own code casts to a 16-bit type, first at {casts[0]}; that is kept.")
-    return traced
-
-
-def exporter_name(kind: str) -> str:
-    return f"{PYTORCH} ({kind})"
-
-
-def probes_of(run: Callable[[Feeds], Probe], example: Feeds, axes: DynamicAxes) -> list[Probe]:
+def probe_at_several_sizes(run: Callable[[Feeds], Probe], example: Feeds, axes: DynamicAxes) -> list[Probe]:
     """Runs at the example's shape, at another that PyTorch accepts, and at a batch of one, which `squeeze` drops."""
     sizes = axis_sizes(example, axes)
     probes = [run(example)]
     for other in other_sizes(sizes):
         with suppress(Exception):
-            probes.append(run(at_sizes(example, axes, other)))
+            probes.append(run(resized_feeds(example, axes, other)))
             break
     if sizes.get(BATCH, 1) != 1:
         with suppress(Exception):
-            probes.append(run(at_sizes(example, axes, {BATCH: 1})))
+            probes.append(run(resized_feeds(example, axes, {BATCH: 1})))
     return probes
 
 
@@ -117,7 +96,7 @@ def output_names(flat: FlatModule, options: ExportOptions) -> list[str]:
     if not own:
         raise InputError("The model returns no tensor, nor a tuple, list, dict or dataclass of them.")
     own = [f"{name}_out" if name in flat.example else name for name in own]
-    names = renamed("output", own, options.output_names)
+    names = choose_names("output", own, options.output_names)
     if shared := [name for name in names if name in flat.example]:
         raise InputError(
             f"'{shared[0]}' names both an input and an output. Rename one with --input-names or --output-names."
@@ -132,9 +111,9 @@ def _dynamic_axes(flat: FlatModule, chosen: DynamicAxes | None, notes: list[str]
     batch = next(iter(leading.values()), 0)
     axes = {name: {0: BATCH} for name, size in leading.items() if size == batch}
     try:
-        flat.probe(at_sizes(flat.example, axes, {BATCH: batch + 1}))
+        flat.probe(resized_feeds(flat.example, axes, {BATCH: batch + 1}))
     except Exception as error:
-        notes.append(f"Shapes are fixed, since the model fails on a batch of {batch + 1}. {cause(error)}")
+        notes.append(f"Shapes are fixed, since the model fails on a batch of {batch + 1}. {describe_error(error)}")
         return {}
     return axes
 
@@ -157,85 +136,3 @@ def _checked_axes(chosen: DynamicAxes, example: Feeds) -> DynamicAxes:
                 )
             axes.setdefault(name, {})[index % len(shape)] = axis
     return axes
-
-
-def _first_that_works(
-    flat: FlatModule, feeds: Feeds, outputs: list[str], axes: DynamicAxes, options: ExportOptions, notes: list[str]
-) -> tuple[ir.Model, str]:
-    """Returns the graph and the name of the exporter that made it, and adds to the `notes`."""
-    failures = []
-    for kind, export in (("dynamo", export_with_dynamo), ("TorchScript", _torchscript)):
-        if options.exporter in ("auto", kind.lower()):
-            with step(f"Exporting with {kind}"):
-                try:
-                    model, remarks = export(flat, feeds, outputs, axes, options.opset)
-                except Exception as error:
-                    failures.append(f"The {kind} exporter failed with {cause(error)}")
-                    continue
-            notes += [f"Fell back to the {kind} exporter. {failure}" for failure in failures] + remarks
-            return model, exporter_name(kind)
-    raise InputError(f"Cannot export the model. {' '.join(failures)} Set {VERBOSE}=1 for the full errors.")
-
-
-def export_with_dynamo(
-    flat: FlatModule, feeds: Feeds, outputs: list[str], axes: DynamicAxes, opset: int
-) -> tuple[ir.Model, list[str]]:
-    model: ir.Model = torch.onnx.export(
-        flat,
-        tensors_of(feeds),
-        dynamo=True,
-        input_names=list(feeds),
-        output_names=outputs,
-        dynamic_shapes=(tuple(axes.get(name) for name in feeds),) if axes else None,
-        opset_version=opset,
-        optimize=False,
-        verbose=False,
-    ).model
-    for value in model.graph.inputs:
-        for index, axis in axes.get(value.name or "", {}).items():
-            if value.shape and value.shape.is_static(index):
-                raise ValueError(f"it fixed axis '{axis}' of '{value.name}' at {value.shape[index]}")
-    provenance.mark_dynamo_nodes(model, wrapped=True)
-    return model, []
-
-
-def _torchscript(
-    flat: FlatModule, feeds: Feeds, outputs: list[str], axes: DynamicAxes, opset: int
-) -> tuple[ir.Model, list[str]]:
-    tensors = tensors_of(feeds)
-    with provenance.recorded_scopes(flat) as scopes:
-        flat(*tensors_of(feeds))
-    # A scripted module is a graph already, and cannot be traced from inside a wrapper.
-    scripted = isinstance(flat.inner, torch.jit.ScriptModule)
-    module, (arguments, keywords) = (flat.inner, flat.call(tensors)) if scripted else (flat, (tensors, {}))
-    # A folder, because past 2 GB this exporter writes one file a weight beside the model.
-    with (
-        scratch_folder() as folder,
-        warnings.catch_warnings(record=True, action="always") as seen,
-    ):
-        path = Path(folder, "model.onnx")
-        torch.onnx.export(
-            module,
-            arguments,
-            str(path),
-            kwargs=keywords or None,
-            dynamo=False,
-            input_names=list(feeds),
-            output_names=outputs,
-            dynamic_axes=axes,
-            opset_version=opset,
-            do_constant_folding=False,  # it would fold BatchNorm
-        )
-        model = ir.external_data.load_to_model(ir.load(path))
-    if dropped := [name for name in feeds if name not in {value.name for value in model.graph.inputs}]:
-        raise ValueError(f"the outputs do not depend on the input '{dropped[0]}'")
-    provenance.mark_torchscript_nodes(model, scopes)
-    frozen = sorted(
-        {
-            f"{Path(warning.filename).name}:{warning.lineno}"
-            for warning in seen
-            if issubclass(warning.category, torch.jit.TracerWarning) and "to a Python" in str(warning.message)
-        }
-    )
-    note = f"Python code reads a tensor at {', '.join(frozen)}; the graph keeps what it saw on the example."
-    return model, [note] if frozen else []

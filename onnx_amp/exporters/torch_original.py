@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from onnx_amp.exporters.captured import CodeLine, Feeds, RefusedError
-from onnx_amp.exporters.quiet import cause, silenced
-from onnx_amp.exporters.torch_eval import plain_fp32
+from onnx_amp.exporters.quiet import describe_error, silenced
+from onnx_amp.exporters.torch_eval import fp32_inference
 from onnx_amp.exporters.torch_flat import FlatModule
 from onnx_amp.exporters.torch_reads import differing_reads, failing_line
 
@@ -24,20 +24,20 @@ class TorchOriginal:
     name = PYTORCH
 
     def run(self, feeds: Feeds) -> Sequence[NDArray[Any]]:
-        with running_a_sample():
+        with running_original():
             return self.flat.probe(feeds).expected
 
     def frozen_lines(self, feeds: Feeds) -> list[CodeLine]:
-        with silenced(), plain_fp32():
+        with silenced(), fp32_inference():
             return differing_reads(self.flat, self.traced_on, feeds)
 
 
 @contextmanager
-def running_a_sample() -> Iterator[None]:
+def running_original() -> Iterator[None]:
     """Runs the model as it was traced, and turns its errors into RefusedError."""
-    with silenced(), plain_fp32():
+    with silenced(), fp32_inference():
         try:
             yield
         except (Exception, SystemExit) as error:
             line = failing_line(error)
-            raise RefusedError(f"{cause(error)}{f' That is at {line}.' if line else ''}") from error
+            raise RefusedError(f"{describe_error(error)}{f' That is at {line}.' if line else ''}") from error

@@ -10,15 +10,16 @@ from torch.utils import _pytree as pytree
 
 from onnx_amp.errors import InputError
 from onnx_amp.exporters import provenance, tidy
-from onnx_amp.exporters.captured import BATCH, Captured, DynamicAxes, renamed
+from onnx_amp.exporters.captured import BATCH, Captured, DynamicAxes, choose_names
 from onnx_amp.exporters.quiet import blamed_on_input, silenced, step
-from onnx_amp.exporters.torch_eval import fp32_on_cpu, plain_fp32
+from onnx_amp.exporters.torch_eval import fp32_inference, fp32_on_cpu
+from onnx_amp.exporters.torch_export import exporter_name, tidied
 from onnx_amp.exporters.torch_flat import Arguments, FlatModule, as_call
-from onnx_amp.exporters.torch_module import exporter_name, finished, output_names, probes_of
+from onnx_amp.exporters.torch_module import output_names, probe_at_several_sizes
 from onnx_amp.exporters.torch_original import TorchOriginal
 from onnx_amp.options.declared import ExportOptions
 
-_NARROW = (torch.float16, torch.bfloat16)
+_LOW_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def load_program(path: Path) -> Any:
@@ -27,7 +28,7 @@ def load_program(path: Path) -> Any:
 
 
 def original_of_program(program: Any, options: ExportOptions) -> TorchOriginal:
-    with plain_fp32(), silenced(), blamed_on_input("Cannot run the program"):
+    with fp32_inference(), silenced(), blamed_on_input("Cannot run the program"):
         _, flat = _in_fp32(program, options, None)
     return TorchOriginal(flat, flat.example)
 
@@ -35,13 +36,13 @@ def original_of_program(program: Any, options: ExportOptions) -> TorchOriginal:
 def trace_program(program: Any, options: ExportOptions, example: Any = None) -> Captured:
     _refuse_training(program)
     notes = []
-    if _is_narrow(program):
+    if _has_16_bit_values(program):
         notes.append("The program had 16-bit weights or an autocast; the export is FP32 throughout.")
-    with plain_fp32(), step("Exporting with dynamo"), blamed_on_input("Cannot export the program"):
+    with fp32_inference(), step("Exporting with dynamo"), blamed_on_input("Cannot export the program"):
         program, flat = _in_fp32(program, options, example)
         names = list(flat.example)
         axes = _dynamic_axes(program, names)
-        probes = probes_of(flat.probe, flat.example, axes)
+        probes = probe_at_several_sizes(flat.probe, flat.example, axes)
         model = torch.onnx.export(
             program,
             input_names=names,
@@ -51,17 +52,17 @@ def trace_program(program: Any, options: ExportOptions, example: Any = None) -> 
             verbose=False,
         ).model
     provenance.mark_dynamo_nodes(model, wrapped=False)
-    tidy.rename_dimensions(model, _symbols(program))
-    return finished(Captured(model, exporter_name("dynamo"), probes, notes, original=TorchOriginal(flat, flat.example)))
+    tidy.rename_dimensions(model, _symbol_names(program))
+    return tidied(Captured(model, exporter_name("dynamo"), probes, notes, original=TorchOriginal(flat, flat.example)))
 
 
 def _in_fp32(program: Any, options: ExportOptions, example: Any) -> tuple[Any, FlatModule]:
     """Returns the program in FP32, and the same with the graph's signature."""
     arguments, keywords = _example_call(program, example)
-    if _is_narrow(program):
+    if _has_16_bit_values(program):
         program = _recaptured_in_fp32(program, arguments, keywords)
     flat = FlatModule(program.module(), (arguments, keywords))
-    names = renamed("input", [node.name for node in _inputs(program)], options.input_names)
+    names = choose_names("input", [node.name for node in _tensor_inputs(program)], options.input_names)
     flat.example = dict(zip(names, flat.example.values(), strict=True))
     return program, flat
 
@@ -94,9 +95,9 @@ def _refuse_training(program: Any) -> None:
             )
 
 
-def _is_narrow(program: Any) -> bool:
+def _has_16_bit_values(program: Any) -> bool:
     values = pytree.tree_leaves([node.meta.get("val") for node in _nodes(program.graph_module)])
-    return any(getattr(value, "dtype", None) in _NARROW for value in values)
+    return any(getattr(value, "dtype", None) in _LOW_DTYPES for value in values)
 
 
 def _recaptured_in_fp32(program: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -104,7 +105,7 @@ def _recaptured_in_fp32(program: Any, arguments: tuple[Any, ...], keywords: dict
     for node in _nodes(module):
         node.args, node.kwargs = torch.fx.node.map_aggregate(
             (node.args, node.kwargs),
-            lambda a: torch.float32 if isinstance(a, torch.dtype) and a in _NARROW else a,
+            lambda a: torch.float32 if isinstance(a, torch.dtype) and a in _LOW_DTYPES else a,
         )
         if node.target is torch.ops.higher_order.wrap_with_autocast:
             node.update_arg(2, False)  # (device, dtype, enabled, ...)
@@ -113,22 +114,22 @@ def _recaptured_in_fp32(program: Any, arguments: tuple[Any, ...], keywords: dict
             part.recompile()
     shapes = torch.export.ShapesCollection()
     tensors = [leaf for leaf in pytree.tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)]
-    for tensor, node in zip(tensors, _inputs(program), strict=True):
+    for tensor, node in zip(tensors, _tensor_inputs(program), strict=True):
         sizes = enumerate(node.meta["val"].shape)
         shapes[tensor] = {index: torch.export.Dim.AUTO for index, size in sizes if not isinstance(size, int)}
     return torch.export.export(module, arguments, keywords, dynamic_shapes=shapes)
 
 
-def _inputs(program: Any) -> list[Any]:
+def _tensor_inputs(program: Any) -> list[Any]:
     fed = set(program.graph_signature.user_inputs)
     placeholders = program.graph.find_nodes(op="placeholder")
     return [node for node in placeholders if node.name in fed and isinstance(node.meta["val"], torch.Tensor)]
 
 
-def _symbols(program: Any) -> dict[str, str]:
+def _symbol_names(program: Any) -> dict[str, str]:
     """Returns a name for each dynamic size, since the program keeps only symbols such as "s77"."""
     names: dict[str, str] = {}
-    for node in _inputs(program):
+    for node in _tensor_inputs(program):
         for index, size in enumerate(node.meta["val"].shape):
             if not isinstance(size, int):
                 is_batch = index == 0 and BATCH not in names.values()
@@ -137,8 +138,8 @@ def _symbols(program: Any) -> dict[str, str]:
 
 
 def _dynamic_axes(program: Any, names: list[str]) -> DynamicAxes:
-    symbols = _symbols(program)
+    symbols = _symbol_names(program)
     return {
         name: {index: symbols[str(size)] for index, size in enumerate(node.meta["val"].shape) if str(size) in symbols}
-        for name, node in zip(names, _inputs(program), strict=True)
+        for name, node in zip(names, _tensor_inputs(program), strict=True)
     }

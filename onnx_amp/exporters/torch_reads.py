@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnx_amp.exporters.captured import CodeLine, DynamicAxes, Feeds, Probe, at_sizes, axis_sizes
+from onnx_amp.exporters.captured import CodeLine, DynamicAxes, Feeds, Probe, axis_sizes, resized_feeds
 from onnx_amp.exporters.torch_flat import FlatModule, tensors_of
 from onnx_amp.options.scripts import is_installed
 
-_READS = {
+_READ_RANKS = {
     **dict.fromkeys(["__bool__", "__contains__", "allclose", "equal", "is_nonzero"], 0),
     **dict.fromkeys(["__array__", "__complex__", "__float__", "item", "numpy", "tolist"], 1),
     **dict.fromkeys(["__index__", "__int__", "__len__", "unbind"], 2),
 }
 """By rank. A branch is always frozen, while the last kind often reads a size that dynamo keeps symbolic."""
-_PLUMBING = [Path(np.__file__).parent, Path(torch.__file__).parent, Path(__file__).parents[1]]
+_LIBRARY_FOLDERS = [Path(np.__file__).parent, Path(torch.__file__).parent, Path(__file__).parents[1]]
 _LARGE_BATCH = 1025  # Code that treats large batches apart mostly draws the line at a power of two.
 _MOST_ELEMENTS = 2**25  # in any one tensor of such a batch
 
@@ -32,8 +32,8 @@ Reads = dict[tuple[CodeLine, int], list[str]]
 
 def differing_reads(flat: FlatModule, example: Feeds, feeds: Feeds) -> list[CodeLine]:
     """Returns the lines that read one value on the example and another on `feeds`, with branches first."""
-    traced, now = _reads(flat, example), _reads(flat, feeds)
-    differing = [read for read, values in now.items() if traced.get(read, values) != values]
+    traced, given = _record_reads(flat, example), _record_reads(flat, feeds)
+    differing = [read for read, values in given.items() if traced.get(read, values) != values]
     return list(dict.fromkeys(line for line, _ in sorted(differing, key=lambda read: read[1])))
 
 
@@ -44,91 +44,92 @@ def large_batch_probes(flat: FlatModule, axes: DynamicAxes) -> list[Probe]:
     """
     leading = {named[0] for named in axes.values() if 0 in named}
     files = {getattr(inspect.getmodule(type(layer)), "__file__", None) for layer in flat.inner.modules()}
-    if len(leading) != 1 or all(file and is_installed(file) for file in files) or not _reads(flat, flat.example):
+    is_library_code = all(file and is_installed(file) for file in files)
+    if len(leading) != 1 or is_library_code or not _record_reads(flat, flat.example):
         return []
     axis = leading.pop()
     batch = axis_sizes(flat.example, axes)[axis]
     with suppress(Exception):  # The model need not take such a batch.
-        with _Largest() as largest:
-            flat.probe(flat.example)
-        if (rows := min(_LARGE_BATCH, _MOST_ELEMENTS * batch // largest.elements)) > batch + 1:
-            return [flat.probe(at_sizes(flat.example, axes, {axis: rows}))]
+        rows = min(_LARGE_BATCH, _MOST_ELEMENTS * batch // _largest_tensor(flat))
+        if rows > batch + 1:
+            return [flat.probe(resized_feeds(flat.example, axes, {axis: rows}))]
     return []
 
 
 def failing_line(error: BaseException) -> CodeLine | None:
     """Returns the line of the model's code that raised `error`, if there is one."""
-    return _innermost([(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)])
+    calls = traceback.walk_tb(error.__traceback__)
+    return _innermost_model_line([(frame.f_code.co_filename, line) for frame, line in calls])
 
 
-def _reads(flat: FlatModule, feeds: Feeds) -> Reads:
+def _record_reads(flat: FlatModule, feeds: Feeds) -> Reads:
     """Under TorchScript's tracer a size is a tensor too, so reading one is seen like reading a value."""
-    recorder = _Recorder()
+    reads: Reads = {}
+
+    def record(name: str, result: Any) -> None:
+        if name in _READ_RANKS:
+            stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
+            if line := _innermost_model_line(stack[::-1]):
+                reads.setdefault((line, _READ_RANKS[name]), []).append(_comparable(result))
 
     def forward(*tensors: Any) -> Any:
-        with recorder:
+        with _Watching(record):
             return flat(*tensors)
 
     with suppress(Exception):  # a model that the tracer refuses has still shown the reads before that point
         torch.jit.trace(forward, tensors_of(feeds), check_trace=False)
-    return recorder.reads
+    return reads
 
 
-class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__()
-        self.reads: Reads = {}
+def _largest_tensor(flat: FlatModule) -> int:
+    """Returns the number of elements in the largest tensor that the model makes on its example."""
+    sizes = [1]
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        name = getattr(function, "__name__", "")
-        if name in _READS:
-            stack = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
-            if line := _innermost(stack[::-1]):
-                self.reads.setdefault((line, _READS[name]), []).append(_summary(result))
-        return result
-
-
-class _Largest(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Finds the size of the largest tensor that a run makes."""
-
-    elements = 1
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = function(*args, **(kwargs or {}))
+    def measure(name: str, result: Any) -> None:
         if isinstance(result, torch.Tensor) and result.numel():
             # A fused attention hides its scores, which have a row and a column for each position.
             scores = result.numel() // result.shape[-1] * result.shape[-2] if result.ndim > 2 else 0
-            self.elements = max(self.elements, result.numel(), scores)
+            sizes.append(max(result.numel(), scores))
+
+    with _Watching(measure):
+        flat.probe(flat.example)
+    return max(sizes)
+
+
+class _Watching(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """While it is active, passes the name and the result of each PyTorch call to `observe`."""
+
+    def __init__(self, observe: Callable[[str, Any], None]) -> None:
+        super().__init__()
+        self._observe = observe
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        self._observe(getattr(function, "__name__", ""), result)
         return result
 
 
-def _summary(value: Any) -> str:
+def _comparable(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return str(zlib.crc32(value.tobytes()))
     # A loop over a tensor unbinds it, and the graph keeps only the number of turns.
     return str(len(value)) if isinstance(value, tuple) else repr(value)
 
 
-def _innermost(stack: list[tuple[str, int]]) -> CodeLine | None:
+def _innermost_model_line(stack: list[tuple[str, int]]) -> CodeLine | None:
     """`stack` runs inwards. The user's own line is preferred to that of a library which it calls."""
     start = max(index for index, (file, _) in enumerate(stack) if index == 0 or Path(file).name == "torch_flat.py")
     frames = [
         (file, number)
         for file, number in stack[start:]
-        if not any(map(Path(file).is_relative_to, _PLUMBING)) and not file.startswith(("<eval_with_key>", "<string>"))
+        if not any(map(Path(file).is_relative_to, _LIBRARY_FOLDERS))
+        and not file.startswith(("<eval_with_key>", "<string>"))
     ]
     if not frames:
         return None

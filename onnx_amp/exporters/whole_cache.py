@@ -11,7 +11,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.exporters.whole_layout import CACHE_LENGTH_AXIS, PAST, PRESENT
 
 
-class _Appended(cache_utils.DynamicLayer):  # type: ignore[misc]
+class _AppendOnlyLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     """Grows by one plain Concat, and never asks whether it is empty: a trace would keep the answer.
 
     It is never trimmed either. A sliding window is in the model's mask as well.
@@ -36,13 +36,14 @@ class _Appended(cache_utils.DynamicLayer):  # type: ignore[misc]
 def cache_from(tensors: Mapping[str, Any], side: str = "") -> Any:
     """`side` is "decoder." or "encoder." in an encoder-decoder. With no such inputs, the cache is new."""
     cache = cache_utils.DynamicCache()
-    cache.layer_class_to_replicate = _Appended
-    while (layer := f"{PAST}{len(cache.layers)}.{side}") + "key" in tensors:
-        cache.update(tensors[f"{layer}key"], tensors[f"{layer}value"], len(cache.layers))
+    cache.layer_class_to_replicate = _AppendOnlyLayer
+    while f"{PAST}{len(cache.layers)}.{side}key" in tensors:
+        index = len(cache.layers)
+        cache.update(tensors[f"{PAST}{index}.{side}key"], tensors[f"{PAST}{index}.{side}value"], index)
     return cache
 
 
-def presents(sides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def present_outputs(sides: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yields the caches' tensors by output name, layer by layer."""
     for index, layers in enumerate(zip(*(cache.layers for cache in sides.values()), strict=True)):
         for side, layer in zip(sides, layers, strict=True):

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.exporters.captured import ExpectedGeneration, Feeds, Turn
-from onnx_amp.exporters.whole_cache import cache_from, cache_keyword, presents, require_keys_and_values
-from onnx_amp.exporters.whole_graph import GraphPlan, Tensors, as_tensors, run_in_pytorch
+from onnx_amp.exporters.whole_cache import cache_from, cache_keyword, present_outputs, require_keys_and_values
+from onnx_amp.exporters.whole_graph import GraphSpec, Tensors, as_tensors, run_in_pytorch
 from onnx_amp.exporters.whole_layout import (
     BATCH_DIM,
     CACHE_LENGTH_AXIS,
@@ -19,7 +19,7 @@ from onnx_amp.exporters.whole_layout import (
     PRESENT,
     input_fed_by,
 )
-from onnx_amp.exporters.whole_tokens import TRACED_BATCH, TRACED_LENGTH, TRACED_PAST, made_up_tokens, spans
+from onnx_amp.exporters.whole_tokens import TRACED_BATCH, TRACED_LENGTH, TRACED_PAST, made_up_tokens, token_spans
 
 _TOTAL_LENGTH = f"{PAST_LENGTH} + {LENGTH}"
 # A batch, and the tokens of each call: a padded prompt, steps and a further turn; then the least of everything.
@@ -27,24 +27,24 @@ _CHECKED = ((3, (7, 1, 1, 1, 2)), (1, (1, 1, 1)))
 _LAST_COMPARED = 16  # positions, which depend on all the earlier ones. A whole batch's logits may take a gigabyte.
 
 
-def plan_causal(model: Any) -> tuple[dict[str, GraphPlan], list[ExpectedGeneration]]:
+def describe_causal(model: Any) -> tuple[dict[str, GraphSpec], list[ExpectedGeneration]]:
     text = _left_padded(model, TRACED_BATCH, TRACED_PAST + TRACED_LENGTH)
     require_keys_and_values(model, as_tensors(text))
-    prompt, rest = spans((TRACED_PAST, TRACED_LENGTH))
-    first = run_in_pytorch(_forward, model, _part(text, prompt))
+    prompt, rest = token_spans((TRACED_PAST, TRACED_LENGTH))
+    first = run_in_pytorch(_forward, model, _feeds_for_span(text, prompt))
     present = [name for name in first if name.startswith(PRESENT)]
     past = {input_fed_by(name): first[name] for name in present}
     axes = {name: {0: BATCH_DIM, 1: LENGTH} for name in ("input_ids", "position_ids", "logits")}
     axes["attention_mask"] = {0: BATCH_DIM, 1: _TOTAL_LENGTH}
     axes |= {name: {0: BATCH_DIM, CACHE_LENGTH_AXIS: PAST_LENGTH} for name in past}
     axes |= {name: {0: BATCH_DIM, CACHE_LENGTH_AXIS: _TOTAL_LENGTH} for name in present}
-    plan = GraphPlan(_forward, _part(text, rest) | past, axes)
-    return {CAUSAL: plan}, [
-        _generation(model, _left_padded(model, batch, sum(lengths)), lengths) for batch, lengths in _CHECKED
+    checks = [
+        _expected_generation(model, _left_padded(model, batch, sum(lengths)), lengths) for batch, lengths in _CHECKED
     ]
+    return {CAUSAL: GraphSpec(_forward, _feeds_for_span(text, rest) | past, axes)}, checks
 
 
-def continued_prompt(model: Any, prompt: Feeds) -> ExpectedGeneration:
+def expected_causal_generation(model: Any, prompt: Feeds) -> ExpectedGeneration:
     """Returns what the graph must give on a user's prompt, and then on two steps."""
     ids = prompt["input_ids"]
     mask = prompt.get("attention_mask", np.ones_like(ids)) != 0
@@ -52,23 +52,23 @@ def continued_prompt(model: Any, prompt: Feeds) -> ExpectedGeneration:
     added = made_up_tokens(model.config, len(ids), 2)
     ids = np.hstack([np.take_along_axis(ids, order, 1), added])
     mask = np.hstack([np.take_along_axis(mask, order, 1), np.ones_like(added)])
-    return _generation(model, _text(model, ids, mask), (ids.shape[1] - 2, 1, 1))
+    return _expected_generation(model, _text_feeds(model, ids, mask), (ids.shape[1] - 2, 1, 1))
 
 
 def _forward(model: Any, tensors: Tensors) -> Tensors:
     cache = cache_from(tensors)
     inputs = {name: tensor for name, tensor in tensors.items() if not name.startswith(PAST)}
     logits = model(**inputs, **{cache_keyword(model): cache}, use_cache=True).logits
-    return {"logits": logits, **dict(presents({"": cache}))}
+    return {"logits": logits, **dict(present_outputs({"": cache}))}
 
 
 def _left_padded(model: Any, batch: int, length: int) -> Feeds:
     """Each row has two more pads than the one before."""
     mask = (np.arange(length) >= 2 * np.arange(batch)[:, None]).astype(np.int64)
-    return _text(model, made_up_tokens(model.config, batch, length), mask)
+    return _text_feeds(model, made_up_tokens(model.config, batch, length), mask)
 
 
-def _text(model: Any, ids: NDArray[np.int64], mask: NDArray[np.int64]) -> Feeds:
+def _text_feeds(model: Any, ids: NDArray[np.int64], mask: NDArray[np.int64]) -> Feeds:
     """A model such as BLOOM takes no positions, and reads them from the mask."""
     text = {"input_ids": ids, "attention_mask": mask}
     if "position_ids" in inspect.signature(model.forward).parameters:
@@ -76,15 +76,18 @@ def _text(model: Any, ids: NDArray[np.int64], mask: NDArray[np.int64]) -> Feeds:
     return text
 
 
-def _part(text: Feeds, span: slice) -> Feeds:
+def _feeds_for_span(text: Feeds, span: slice) -> Feeds:
     return {name: array[:, : span.stop] if name == "attention_mask" else array[:, span] for name, array in text.items()}
 
 
-def _generation(model: Any, text: Feeds, lengths: tuple[int, ...]) -> ExpectedGeneration:
+def _expected_generation(model: Any, text: Feeds, lengths: tuple[int, ...]) -> ExpectedGeneration:
     logits = model(**as_tensors(text), use_cache=False).logits.numpy()
-    one_token = run_in_pytorch(_forward, model, _part(text, slice(1)))  # for the shapes of the cache
+    one_token = run_in_pytorch(_forward, model, _feeds_for_span(text, slice(1)))  # for the shapes of the cache
     empty = {input_fed_by(name): array[:, :, :0] for name, array in one_token.items() if name.startswith(PRESENT)}
     compared = text["attention_mask"].astype(bool)
     compared[:, :-_LAST_COMPARED] = False
-    turns = [Turn(CAUSAL, _part(text, span), "logits", logits[:, span], compared[:, span]) for span in spans(lengths)]
+    turns = [
+        Turn(CAUSAL, _feeds_for_span(text, span), "logits", logits[:, span], compared[:, span])
+        for span in token_spans(lengths)
+    ]
     return ExpectedGeneration(f"a batch of {len(logits)} and a prompt of {lengths[0]}", empty, turns)

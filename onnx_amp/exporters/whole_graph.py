@@ -9,9 +9,9 @@ import onnx_ir as ir
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.captured import Captured, DynamicAxes, Feeds
 from onnx_amp.exporters.provenance import record_classes
-from onnx_amp.exporters.quiet import VERBOSE, cause, step
+from onnx_amp.exporters.quiet import VERBOSE, describe_error, step
+from onnx_amp.exporters.torch_export import export_with_dynamo, exporter_name, tidied
 from onnx_amp.exporters.torch_flat import FlatModule, tensors_of
-from onnx_amp.exporters.torch_module import export_with_dynamo, exporter_name, finished
 
 Tensors = dict[str, Any]
 Forward = Callable[[Any, Tensors], Tensors]
@@ -19,7 +19,7 @@ Forward = Callable[[Any, Tensors], Tensors]
 
 
 @dataclass(frozen=True)
-class GraphPlan:
+class GraphSpec:
     forward: Forward
     example: Feeds
     """No dynamic size in it is 0 or 1, which tracing takes for constants."""
@@ -27,10 +27,10 @@ class GraphPlan:
     """Of inputs and of outputs. It may have names that the graph lacks."""
 
 
-class _Called(FlatModule):
-    def __init__(self, model: Any, plan: GraphPlan) -> None:
-        super().__init__(model, ((), plan.example))
-        self._forward = plan.forward
+class _SpecModule(FlatModule):
+    def __init__(self, model: Any, spec: GraphSpec) -> None:
+        super().__init__(model, ((), spec.example))
+        self._forward = spec.forward
 
     def named_outputs(self, tensors: Sequence[Any]) -> Tensors:
         return self._forward(self.inner, self.call(tensors)[1])
@@ -44,20 +44,20 @@ def run_in_pytorch(forward: Forward, model: Any, feeds: Feeds) -> Feeds:
     return {name: tensor.numpy() for name, tensor in forward(model, as_tensors(feeds)).items()}
 
 
-def trace_graph(name: str, model: Any, plan: GraphPlan, opset: int) -> Captured:
-    axes = {name: plan.axes[name] for name in plan.example}
+def trace_graph(name: str, model: Any, spec: GraphSpec, opset: int) -> Captured:
+    axes = {name: spec.axes[name] for name in spec.example}
     with step(f"Exporting {name}"):
         try:
-            outputs = run_in_pytorch(plan.forward, model, plan.example)
-            graph, _ = export_with_dynamo(_Called(model, plan), plan.example, list(outputs), axes, opset)
+            outputs = run_in_pytorch(spec.forward, model, spec.example)
+            graph, _ = export_with_dynamo(_SpecModule(model, spec), spec.example, list(outputs), axes, opset)
         except Exception as error:
             raise InputError(
                 f"{type(model).__name__} cannot be exported whole: for {name}, the dynamo exporter failed with "
-                f"{cause(error)} Set {VERBOSE}=1 for the full error."
+                f"{describe_error(error)} Set {VERBOSE}=1 for the full error."
             ) from error
     record_classes(graph, model)
-    traced = finished(Captured(graph, exporter_name("dynamo"), []))
-    _declare_shapes(graph, plan.example | outputs, plan.axes)
+    traced = tidied(Captured(graph, exporter_name("dynamo"), []))
+    _declare_shapes(graph, spec.example | outputs, spec.axes)
     return traced
 
 

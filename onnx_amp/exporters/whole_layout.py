@@ -42,12 +42,13 @@ def summarised(specs: Sequence[TensorSpec]) -> list[str]:
     """Returns one line for each run of layers that are alike: "present.{0..29}.key: float32[...]"."""
     layers: dict[TensorSpec, list[int]] = {}
     for spec in specs:
-        layers.setdefault(replace(spec, name=_LAYER.sub(".{}.", spec.name)), []).extend(
-            map(int, _LAYER.findall(spec.name))
-        )
-    return [str(replace(spec, name=spec.name.format(run))) for spec, seen in layers.items() for run in _runs(seen)]
+        template = replace(spec, name=_LAYER.sub(".{}.", spec.name))
+        layers.setdefault(template, []).extend(map(int, _LAYER.findall(spec.name)))
+    return [
+        str(replace(spec, name=spec.name.format(run))) for spec, seen in layers.items() for run in _spell_runs(seen)
+    ]
 
 
-def _runs(numbers: list[int]) -> list[str]:
+def _spell_runs(numbers: list[int]) -> list[str]:
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     return [f"{{{run[0]}..{run[-1]}}}" if len(run) > 1 else str(run[0]) for run in runs] or [""]

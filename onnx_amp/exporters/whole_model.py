@@ -5,32 +5,28 @@ from dataclasses import dataclass
 from typing import Any
 
 import transformers
-from transformers.models.auto import modeling_auto
+from transformers.models.auto import modeling_auto as auto
 
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.captured import CapturedWhole, ExpectedGeneration, Feeds
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_load import load_model
-from onnx_amp.exporters.hub_tasks import TEXT_GENERATION, HubTask, architecture_of
+from onnx_amp.exporters.hub_tasks import SPEECH, TEXT_GENERATION, HubTask, architecture_of
 from onnx_amp.exporters.quiet import blamed_on_input, step
-from onnx_amp.exporters.torch_eval import eval_copy, plain_fp32
-from onnx_amp.exporters.torch_original import PYTORCH, running_a_sample
-from onnx_amp.exporters.whole_causal import continued_prompt, plan_causal
+from onnx_amp.exporters.torch_eval import eval_copy, fp32_inference
+from onnx_amp.exporters.torch_original import PYTORCH, running_original
+from onnx_amp.exporters.whole_causal import describe_causal, expected_causal_generation
 from onnx_amp.exporters.whole_graph import trace_graph
 from onnx_amp.exporters.whole_layout import CAUSAL, DECODER, DECODER_WITH_PAST, ENCODER, GENERATION_CONFIG
-from onnx_amp.exporters.whole_seq2seq import decoded, plan_seq2seq
+from onnx_amp.exporters.whole_seq2seq import describe_seq2seq, expected_seq2seq_generation
 from onnx_amp.options.declared import ExportOptions
 
 # Each task, with the model types that its loader knows.
-_CAUSAL_TASKS = {TEXT_GENERATION: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
+_CAUSAL_TASKS = {TEXT_GENERATION: auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
 _SEQ2SEQ_TASKS = {
-    HubTask(
-        "text2text-generation", "AutoModelForSeq2SeqLM"
-    ): modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    HubTask(
-        "automatic-speech-recognition", "AutoModelForSpeechSeq2Seq"
-    ): modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
-    HubTask("image-to-text", "AutoModelForImageTextToText"): modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    HubTask("text2text-generation", "AutoModelForSeq2SeqLM"): auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    HubTask(SPEECH.name, "AutoModelForSpeechSeq2Seq"): auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    HubTask("image-to-text", "AutoModelForImageTextToText"): auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
 
 
@@ -41,8 +37,9 @@ class TorchGenerator:
     name = PYTORCH
 
     def generation(self, prompt: Feeds) -> ExpectedGeneration:
-        with running_a_sample():
-            return continued_prompt(self.model, prompt) if self.task is TEXT_GENERATION else decoded(self.model, prompt)
+        with running_original():
+            expected = expected_causal_generation if self.task is TEXT_GENERATION else expected_seq2seq_generation
+            return expected(self.model, prompt)
 
 
 def load_generator(files: HubFiles, options: ExportOptions) -> TorchGenerator:
@@ -53,10 +50,10 @@ def load_generator(files: HubFiles, options: ExportOptions) -> TorchGenerator:
 def trace_whole_model(files: HubFiles, options: ExportOptions) -> CapturedWhole:
     original = load_generator(files, options)
     model, task = original.model, original.task
-    with plain_fp32():
+    with fp32_inference():
         with step("Running the model in PyTorch"), blamed_on_input(f"{type(model).__name__} cannot be exported whole"):
-            plans, generations = plan_causal(model) if task is TEXT_GENERATION else plan_seq2seq(model, files)
-        graphs = {name: trace_graph(name, model, plan, options.opset) for name, plan in plans.items()}
+            specs, generations = describe_causal(model) if task is TEXT_GENERATION else describe_seq2seq(model, files)
+        graphs = {name: trace_graph(name, model, spec, options.opset) for name, spec in specs.items()}
     # An older checkpoint has its generation settings in config.json alone.
     beside = {GENERATION_CONFIG: model.generation_config.to_json_string().encode()}
     with blamed_on_input(f"Cannot read {files.location}"):

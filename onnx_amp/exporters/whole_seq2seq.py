@@ -5,11 +5,11 @@ from typing import Any
 
 from transformers import EncoderDecoderCache
 
-from onnx_amp.exporters.captured import DynamicAxes, ExpectedGeneration, Feeds, Turn, at_sizes
+from onnx_amp.exporters.captured import DynamicAxes, ExpectedGeneration, Feeds, Turn, resized_feeds
 from onnx_amp.exporters.hub_example import find_example
 from onnx_amp.exporters.hub_files import HubFiles
-from onnx_amp.exporters.whole_cache import cache_from, cache_keyword, presents, require_keys_and_values
-from onnx_amp.exporters.whole_graph import GraphPlan, Tensors, as_tensors, run_in_pytorch
+from onnx_amp.exporters.whole_cache import cache_from, cache_keyword, present_outputs, require_keys_and_values
+from onnx_amp.exporters.whole_graph import GraphSpec, Tensors, as_tensors, run_in_pytorch
 from onnx_amp.exporters.whole_layout import (
     BATCH_DIM,
     CACHE_LENGTH_AXIS,
@@ -27,7 +27,7 @@ from onnx_amp.exporters.whole_layout import (
     PRESENT,
     input_fed_by,
 )
-from onnx_amp.exporters.whole_tokens import TRACED_BATCH, TRACED_LENGTH, made_up_tokens, spans
+from onnx_amp.exporters.whole_tokens import TRACED_BATCH, TRACED_LENGTH, made_up_tokens, token_spans
 from onnx_amp.options.shapes import spell
 
 _MASK = "attention_mask"
@@ -35,7 +35,7 @@ _MASK = "attention_mask"
 _CHECKED = ((3, 0.75, (4, 1, 1, 1, 3)), (1, 2.0, (1, 1, 1)))
 
 
-def plan_seq2seq(model: Any, files: HubFiles) -> tuple[dict[str, GraphPlan], list[ExpectedGeneration]]:
+def describe_seq2seq(model: Any, files: HubFiles) -> tuple[dict[str, GraphSpec], list[ExpectedGeneration]]:
     source, has_length = _encoder_example(model, files)
     tokens = made_up_tokens(model.config, TRACED_BATCH, TRACED_LENGTH)
     require_keys_and_values(model, as_tensors(source | {"decoder_input_ids": tokens}))
@@ -60,12 +60,12 @@ def plan_seq2seq(model: Any, files: HubFiles) -> tuple[dict[str, GraphPlan], lis
             first_axes[name] = _axes(CACHE_LENGTH_AXIS, DECODER_LENGTH)
             later_axes[input_fed_by(name)] = _axes(CACHE_LENGTH_AXIS, PAST_DECODER_LENGTH)
             later_axes[name] = _axes(CACHE_LENGTH_AXIS, f"{PAST_DECODER_LENGTH} + {DECODER_LENGTH}")
-    plans = {
-        ENCODER: GraphPlan(_encode, source, source_axes | {ENCODER_OUTPUT: features_axes}),
-        DECODER: GraphPlan(decode, first, first_axes),
-        DECODER_WITH_PAST: GraphPlan(decode, later, later_axes),
+    specs = {
+        ENCODER: GraphSpec(_encode, source, source_axes | {ENCODER_OUTPUT: features_axes}),
+        DECODER: GraphSpec(decode, first, first_axes),
+        DECODER_WITH_PAST: GraphSpec(decode, later, later_axes),
     }
-    return plans, [_generation(model, source, source_axes, *sizes) for sizes in _CHECKED]
+    return specs, [_expected_at_sizes(model, source, source_axes, *sizes) for sizes in _CHECKED]
 
 
 def _encode(model: Any, tensors: Tensors) -> Tensors:
@@ -83,19 +83,18 @@ class _Decode:
     def __call__(self, model: Any, tensors: Tensors) -> Tensors:
         own, cross = cache_from(tensors, "decoder."), cache_from(tensors, "encoder.")
         is_first = ENCODED in tensors
+        features = tensors[ENCODED] if is_first else self._placeholder_features(tensors[f"{PAST}0.encoder.key"])
         logits = model(
             decoder_input_ids=tensors["input_ids"],
-            encoder_outputs=self.encoder_result(
-                last_hidden_state=tensors[ENCODED] if is_first else self._stand_in(tensors[f"{PAST}0.encoder.key"])
-            ),
+            encoder_outputs=self.encoder_result(last_hidden_state=features),
             **({_MASK: tensors[ENCODER_MASK]} if ENCODER_MASK in tensors else {}),
             **{cache_keyword(model): EncoderDecoderCache(own, cross)},
             use_cache=True,
         ).logits
         sides = {"decoder.": own, "encoder.": cross} if is_first else {"decoder.": own}
-        return {"logits": logits, **dict(presents(sides))}
+        return {"logits": logits, **dict(present_outputs(sides))}
 
-    def _stand_in(self, keys: Any) -> Any:
+    def _placeholder_features(self, keys: Any) -> Any:
         """Once its keys and values are cached, the model reads only the shape of the encoder's result."""
         return keys.new_zeros(keys.shape[0], keys.shape[CACHE_LENGTH_AXIS], self.width)
 
@@ -118,20 +117,20 @@ def _mask_of(source: Feeds) -> Feeds:
     return {ENCODER_MASK: source[_MASK]} if _MASK in source else {}
 
 
-def _generation(
+def _expected_at_sizes(
     model: Any, example: Feeds, axes: DynamicAxes, batch: int, share: float, lengths: tuple[int, ...]
 ) -> ExpectedGeneration:
     length = int(example[model.main_input_name].shape[1] * share)
-    source = at_sizes(example, axes, {BATCH_DIM: batch, ENCODER_LENGTH: length, INPUT_LENGTH: length})
-    return decoded(model, source, lengths)
+    source = resized_feeds(example, axes, {BATCH_DIM: batch, ENCODER_LENGTH: length, INPUT_LENGTH: length})
+    return expected_seq2seq_generation(model, source, lengths)
 
 
-def decoded(model: Any, source: Feeds, lengths: tuple[int, ...] = (2, 1, 1)) -> ExpectedGeneration:
+def expected_seq2seq_generation(model: Any, source: Feeds, lengths: tuple[int, ...] = (2, 1, 1)) -> ExpectedGeneration:
     """Runs the encoder on `source`, and then the decoder once for each of `lengths`."""
     tokens = made_up_tokens(model.config, len(source[model.main_input_name]), sum(lengths))
     result = model(**as_tensors(source | {"decoder_input_ids": tokens}), use_cache=False)
     turns = [Turn(ENCODER, source, ENCODER_OUTPUT, result.encoder_last_hidden_state.numpy())]
-    for span in spans(lengths):
+    for span in token_spans(lengths):
         graph = DECODER_WITH_PAST if span.start else DECODER
         turns.append(Turn(graph, {"input_ids": tokens[:, span]}, "logits", result.logits.numpy()[:, span]))
     shape = spell(source[model.main_input_name].shape)

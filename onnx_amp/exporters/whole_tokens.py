@@ -16,6 +16,6 @@ def made_up_tokens(config: Any, batch: int, length: int) -> NDArray[np.int64]:
     return np.random.default_rng(0).choice(tokens, (batch, length)).astype(np.int64)
 
 
-def spans(lengths: tuple[int, ...]) -> list[slice]:
+def token_spans(lengths: tuple[int, ...]) -> list[slice]:
     """Returns the tokens of each call in turn."""
     return [slice(end - length, end) for length, end in zip(lengths, accumulate(lengths), strict=True)]
