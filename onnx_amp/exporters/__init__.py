@@ -1,1 +1,1 @@
-"""From a training framework to an FP32 eval graph."""
+"""Exports a model from its training framework as an FP32 eval graph, and describes its preprocessing."""

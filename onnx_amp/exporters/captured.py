@@ -1,4 +1,4 @@
-"""Every exporter hands back a graph, and the framework's own outputs to check it against."""
+"""Defines what every exporter returns: a graph, and the framework's own outputs to check that graph against."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ BATCH = "batch"
 
 @dataclass(frozen=True)
 class Probe:
+    """One set of inputs, and what the framework's own model returns for it."""
+
     feeds: Feeds
     expected: Sequence[NDArray[Any]]
     """The framework's outputs, in the order of the graph's."""
@@ -37,21 +39,26 @@ class RefusedError(InputError):
 
 
 class Original(Protocol):
-    """The framework's own model, which can answer any input that the graph takes."""
+    """The framework's own model, which can run on any input that the graph takes."""
 
     @property
     def name(self) -> str:
         """Returns the framework and its version, such as "PyTorch 2.13.0"."""
 
     def run(self, feeds: Feeds) -> Sequence[NDArray[Any]]:
-        """Returns its outputs, or raises RefusedError. Inputs and outputs are in the order of the graph's."""
+        """Returns the model's outputs, or raises RefusedError. Inputs and outputs are in the graph's order."""
 
     def frozen_lines(self, feeds: Feeds) -> list[CodeLine]:
-        """Returns the lines whose Python values on `feeds` are not those that the trace kept, the likeliest first."""
+        """Returns the lines of the model's code that read other values on `feeds` than the trace kept.
+
+        The line that is likeliest to explain a mismatch comes first.
+        """
 
 
 @dataclass
 class Captured:
+    """An exported graph, with what is needed to check it and to fill in its `Export` record."""
+
     model: ir.Model
     exporter: str
     probes: list[Probe]
@@ -60,27 +67,30 @@ class Captured:
     revision: str | None = None
     left_out: str | None = None
     original: Original | None = None
-    """None for a model that was ONNX already."""
+    """The framework's own model, or None if the source was ONNX already."""
 
 
 @dataclass(frozen=True)
 class Turn:
-    """One call of one of a generator's graphs. Its other inputs are what the calls before it gave."""
+    """One call of one of a generator's graphs. The inputs that `feeds` lacks are the outputs of earlier calls."""
 
     graph: str
     feeds: Feeds
     output: str
     expected: NDArray[Any]
-    """From one pass of the framework over the whole text, with no cache."""
+    """The right value of `output`, taken from one pass of the framework over the whole text with no cache."""
     compared: NDArray[np.bool_] | None = None
-    """The positions to compare, if not all. Padding is never among them."""
+    """The positions to compare, which never include padding. None means all of them."""
 
 
 @dataclass(frozen=True)
 class ExpectedGeneration:
+    """A short generation to check the graphs on: the calls to make, and what each must return."""
+
     sizes: str
+    """A description for the report, such as "a batch of 3 and a prompt of 7"."""
     start: Feeds
-    """Inputs for any turn that takes them, until an output replaces them."""
+    """The initial state, such as an empty cache. Each turn is fed what it takes of this, until outputs replace it."""
     turns: list[Turn]
 
 
@@ -96,8 +106,10 @@ class OriginalGenerator(Protocol):
 
 @dataclass(frozen=True)
 class CapturedWhole:
+    """The exported graphs of a generator, with the files that go beside them and the generations to check."""
+
     graphs: dict[str, Captured]
-    """By file name."""
+    """The graphs, by file name."""
     generations: list[ExpectedGeneration]
     beside: dict[str, bytes]
     """The settings and the tokenizer's files, by name."""
@@ -111,6 +123,7 @@ class CapturedWhole:
 
 
 def axis_sizes(feeds: Feeds, axes: DynamicAxes) -> dict[str, int]:
+    """Returns the size that each dynamic axis has in these feeds, by the axis's name."""
     return {axis: feeds[name].shape[index] for name in axes for index, axis in axes[name].items()}
 
 
@@ -139,6 +152,10 @@ def other_sizes(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
 
 
 def choose_names(kind: str, own: Sequence[str], chosen: Sequence[str] | None) -> list[str]:
+    """Returns the user's `chosen` names once they are checked, or else the model's `own`.
+
+    `kind` is "input" or "output".
+    """
     names = list(own if chosen is None else chosen)
     if len(names) != len(own):
         raise InputError(f"{len(names)} {kind} names were given for {len(own)} {kind}s: {', '.join(own)}.")

@@ -1,4 +1,4 @@
-"""What a model's outputs mean, so that it can be judged in its task's terms."""
+"""Finds what a transformers model's outputs mean, so that it can be judged in its task's terms."""
 
 from typing import Any
 
@@ -10,10 +10,11 @@ from onnx_amp.exporters.hub_tasks import DETECTION, SEGMENTATION, SPEECH, TAGGIN
 from onnx_amp.exporters.quiet import describe_error, step
 from onnx_amp.graph.metadata import About
 
-_WORD_START = "\u2581"  # SentencePiece's space
+_WORD_START = "\u2581"  # SentencePiece writes a space so.
 
 
 def find_about(files: HubFiles, task: HubTask, config: Any, notes: list[str]) -> About | None:
+    """Returns the task and the labels or vocabulary to store in the graph, or None if the model has no one answer."""
     if task in (DETECTION, SEGMENTATION, TAGGING):
         labels = config.id2label
         return About(task.name, [str(labels.get(index, index)) for index in range(max(labels, default=-1) + 1)])
@@ -30,7 +31,7 @@ def find_about(files: HubFiles, task: HubTask, config: Any, notes: list[str]) ->
 
 
 def _load_tokenizer(files: HubFiles, notes: list[str]) -> Any:
-    """The graph is sound without one, so its absence is a note and no error."""
+    """Returns the tokenizer, or None with a note that says why. That is no error, since the graph is sound without."""
     why = "There is no tokenizer."
     if has_tokenizer(files):
         try:
@@ -43,6 +44,7 @@ def _load_tokenizer(files: HubFiles, notes: list[str]) -> Any:
 
 
 def _token_texts(tokenizer: Any, count: int) -> list[str]:
+    """Returns the text of each of the first `count` tokens. A special token is empty, and a word break is a space."""
     spelt = dict.fromkeys(tokenizer.all_special_tokens, "")
     if delimiter := getattr(tokenizer, "word_delimiter_token", None):
         spelt[str(delimiter)] = " "

@@ -1,4 +1,4 @@
-"""Loads a timm ResNet backbone into transformers' own ResNet: the same network, with no need for torchvision."""
+"""Loads a timm ResNet backbone into transformers' own ResNet, which is the same network and needs no torchvision."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.text import some
 
 _WIDTHS = {"basic": [64, 128, 256, 512], "bottleneck": [256, 512, 1024, 2048]}
-# By timm's name for the architecture. The weights' shapes would not do: variants that differ only in a pooling
+# The keys are timm's names. The weights' shapes would not do, since variants that differ only in a pooling
 # or an activation have the same ones.
 _RESNETS = {
     "resnet18": ("basic", [2, 2, 2, 2]),
@@ -21,11 +21,14 @@ _RESNETS = {
 _STAGES = (1, 2, 3, 4)
 _FULL_STRIDE = 32
 _WEIGHT_PREFIXES = {".model.": ".model.", "._backbone.": "."}
-"""What precedes a timm backbone's weights, in the DETR family and elsewhere, and what precedes transformers' own."""
+"""Maps the prefix of a timm backbone's weights, in the DETR family and elsewhere, to that of transformers' own."""
 
 
 def swap_timm_backbone(config: Any) -> dict[str, Any]:
-    """Returns keywords for `from_pretrained` that swap the backbone in `config`, if transformers has its equal."""
+    """Replaces a timm backbone in `config` by transformers' equal, and returns the keywords for `from_pretrained`.
+
+    There are no keywords, and `config` is unchanged, if it has no such backbone.
+    """
     timm = getattr(config, "backbone_config", None)
     if timm is None or getattr(timm, "model_type", None) != "timm_backbone":
         return {}
@@ -46,7 +49,7 @@ def swap_timm_backbone(config: Any) -> dict[str, Any]:
 
 
 def require_all_weights_loaded(unexpected: Iterable[str]) -> None:
-    """A weight with no place means that the two networks are not the same after all."""
+    """Refuses a checkpoint with backbone weights left over, since the two networks then differ after all."""
     if unplaced := sorted(key for key in unexpected if "backbone" in key and not key.endswith("num_batches_tracked")):
         raise InputError(
             f"The backbone is not the ResNet that its config names: it also has {some(unplaced)}. "
@@ -55,6 +58,7 @@ def require_all_weights_loaded(unexpected: Iterable[str]) -> None:
 
 
 def _key_mapping(depths: list[int]) -> dict[str, str]:
+    """Returns a pattern for each of timm's layer names, with transformers' name for that layer."""
     layers = {"conv1": "embedder.embedder.convolution", "bn1": "embedder.embedder.normalization"}
     for stage, depth in enumerate(depths):
         for block in range(depth):

@@ -1,4 +1,4 @@
-"""Inputs to trace a transformers model with. Made-up content will do: accuracy is measured later, on real samples."""
+"""Makes the inputs to trace a transformers model with. They can be made up, as accuracy is measured on samples."""
 
 import inspect
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from onnx_amp.exporters.hub_preprocess import hub_preprocessor
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
 from onnx_amp.exporters.preprocess import AUDIO_RATE, Modality
 
-# Of unequal length, so that the trace goes through the padding mask and not a shortcut for full batches.
+# The lengths differ, so that the trace goes through the padding mask and not a shortcut for full batches.
 _SENTENCES = ("Half precision keeps about three decimal digits of each number.", "That is often enough.")
 _SECOND_AXIS = {"input_ids": "sequence", "input_values": "samples"}
 _PHOTO_SIZES = ((300, 225), (300, 200))
@@ -26,13 +26,16 @@ _TRACED_HEIGHT_AND_WIDTH = 224, 448
 class Example:
     feeds: Feeds
     axes: DynamicAxes
-    """Those that are dynamic unless the user chooses."""
+    """The axes that are dynamic, unless the user chooses others."""
     others: list[Feeds] = field(default_factory=list)
     """Further inputs that the graph must be right on."""
 
 
 def find_example(files: HubFiles, model: Any, main_input: str, *, any_image_size: bool) -> Example:
-    """With `any_image_size`, height and width are dynamic if the model's processor lets them vary."""
+    """Returns inputs for the model, made by its own preprocessor if it has one.
+
+    With `any_image_size`, height and width are dynamic if the model's processor lets them vary.
+    """
     preprocessor = hub_preprocessor(files)
     if preprocessor:
         feeds = preprocessor(_made_up_items(preprocessor.modality))
@@ -58,7 +61,10 @@ def find_example(files: HubFiles, model: Any, main_input: str, *, any_image_size
 
 
 def _example_of_any_size(photos: Feeds) -> Example:
-    """Traces on small images, and checks on a padded one at the processor's own size, which no stride need divide."""
+    """Returns small images to trace on, and a padded one at the processor's own size to check on.
+
+    No stride need divide that size.
+    """
     axes = {name: {0: BATCH, array.ndim - 2: "height", array.ndim - 1: "width"} for name, array in photos.items()}
     small = {name: _at_traced_size(array) for name, array in photos.items()}
     return Example(small, axes, [{name: array[-1:] for name, array in photos.items()}])

@@ -1,4 +1,4 @@
-"""A model's files, on the Hugging Face hub or in a folder. Nothing here imports torch."""
+"""Finds and fetches a model's files, on the Hugging Face hub or in a folder. Nothing here imports torch."""
 
 import hashlib
 import os
@@ -15,13 +15,13 @@ from onnx_amp.files import sha256
 from onnx_amp.options.documents import read_json
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja"]
-# Of the settings, those that describe the model, its tokenizer and its processor, and not its training or its shards.
+# These settings describe the model, its tokenizer and its processor, and not its training or its shards.
 _COMPANIONS = [
     *("config.json", "generation_config.json", "*processor_config.json", "normalizer.json", "chat_template.*"),
     *("tokenizer*.json", "*_tokens*.json", "*vocab*.json", "vocab.txt", "merges.txt", "*.model", "*.spm", "*.tiktoken"),
 ]
 _CODE = "*.py"
-_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # best first; only one kind is fetched
+_WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # Only the first kind that exists is fetched.
 _OTHER_FORMATS = ["onnx/*", "openvino/*", "coreml/*"]
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".npz")
 # No loader reads these, and they are large or change often: a trainer's state, logs, and what we write ourselves.
@@ -41,13 +41,14 @@ class HubFiles:
 
     @cached_property
     def folder(self) -> Path:
-        """Holds the configuration; the weights come with `fetch_weights`."""
+        """Returns the local folder. A repository's settings are downloaded into it, but not yet its weights."""
         if isinstance(self.location, Path):
             return self.location
         return self._download("settings", [*_SETTINGS, _CODE] if self.with_code else _SETTINGS, self.revision)
 
     @property
     def commit(self) -> str | None:
+        """Returns the repository's commit, or None for a folder of the user's."""
         return None if isinstance(self.location, Path) else self.folder.name
 
     def fetch_weights(self) -> list[Path]:
@@ -71,7 +72,10 @@ class HubFiles:
         return sorted(path for path in (*filter(is_companion, self.folder.iterdir()), *code) if path.is_file())
 
     def fingerprint(self, *, weights: bool) -> str:
-        """A loader may pick any file of a folder, under a name that its version decides, so all of them count."""
+        """Returns a text that changes whenever the files do. Weights count only with `weights`.
+
+        A loader may pick any file of a folder, under a name that its version decides, so all of them count.
+        """
         if self.commit:
             return f"{self.location}@{self.commit}"
         found = [*self.folder.glob("[!.]*"), *self.folder.glob("additional_chat_templates/*")]
@@ -90,7 +94,7 @@ class HubFiles:
     def _named_files(self) -> list[Path]:
         """Returns the shards, weights and pooling settings that the settings name, which may lie in any subfolder."""
         names: list[str] = []
-        with suppress(InputError, AttributeError, KeyError, TypeError):  # loading the model tells of a damaged file
+        with suppress(InputError, AttributeError, KeyError, TypeError):  # Loading the model reports a damaged file.
             for index in self.folder.glob("*.index.json"):
                 names += read_json(index)["weight_map"].values()
         with suppress(InputError, KeyError, TypeError):
@@ -135,10 +139,11 @@ class HubFiles:
 
 
 def is_companion(path: Path) -> bool:
+    """Returns whether the file is one of the settings that travel with a model's graphs."""
     return any(path.match(pattern) for pattern in _COMPANIONS)
 
 
 def files_fingerprint(paths: Iterable[Path], root: Path | None = None) -> str:
-    """Hashes the files' content and names. The names start from `root` if that is given, wherever it lies."""
+    """Hashes the files' content and names. Names are relative to `root`, or without one are the bare file names."""
     names = {path: os.path.relpath(path, root or path.parent) for path in sorted(set(paths)) if path.is_file()}
     return hashlib.sha256(repr([(name, sha256(path)) for path, name in names.items()]).encode()).hexdigest()

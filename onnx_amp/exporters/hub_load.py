@@ -1,4 +1,4 @@
-"""Loads a transformers model for a task, and accounts for the weights on both sides."""
+"""Loads a transformers model for a task, and checks for weights that the checkpoint lacks or the task leaves out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ from onnx_amp.text import some
 class TaskModel:
     model: Any
     outputs: list[str]
-    """These are the task's outputs that the checkpoint has trained weights for."""
+    """The task's outputs that the checkpoint has trained weights for."""
     encoder_only: bool
     left_out: str | None
-    """This names the trained part of the checkpoint that the task does not run."""
+    """The trained part of the checkpoint that the task does not run, in words."""
 
 
 def load_model(files: HubFiles, task: HubTask) -> TaskModel:
@@ -70,13 +70,14 @@ def _refuse_unsupported(files: HubFiles) -> None:
 
 
 def _from_pretrained(files: HubFiles, loader: str) -> tuple[Any, Mapping[str, Any]]:
+    """Returns the model, and transformers' lists of the weights that were missing or unexpected."""
     try:
         config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=files.with_code)
         swap = swap_timm_backbone(config)
         model, loading = getattr(transformers, loader).from_pretrained(
             files.folder,
             dtype=torch.float32,
-            attn_implementation="eager",  # plain MatMul and Softmax, with no NaN guard between them
+            attn_implementation="eager",  # This gives plain MatMul and Softmax, with no NaN guard between them.
             trust_remote_code=files.with_code,
             output_loading_info=True,
             **swap,
@@ -91,6 +92,7 @@ def _from_pretrained(files: HubFiles, loader: str) -> tuple[Any, Mapping[str, An
 
 
 def _head_left_out(architecture: str, task: HubTask, model: Any, loading: Mapping[str, Any]) -> str | None:
+    """Returns a phrase for the checkpoint's head if the task does not run it, or else None."""
     if architecture == type(model).__name__:
         return None
     unused = [key for key in loading["unexpected_keys"] if "pooler." not in key and not key.endswith("_tracked")]

@@ -17,7 +17,7 @@ from onnx_amp.options.declared import ExportOptions
 
 
 class Encoder(torch.nn.Module):  # type: ignore[misc]
-    """Half of an encoder-decoder, whose modules keep the paths that they have in the whole."""
+    """The encoder of an encoder-decoder, wrapped so that its modules keep the paths that they have in the whole."""
 
     def __init__(self, encoder: Any) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Encoder(torch.nn.Module):  # type: ignore[misc]
 
 
 def load_hub_model(files: HubFiles, options: ExportOptions) -> TorchModel:
-    """Returns the model as its task calls it."""
+    """Returns the model, with the example inputs and the outputs that its task calls for."""
     task = find_task(files.settings("config.json"), options.task)
     loaded = load_model(files, task)
     model, left_out = loaded.model, loaded.left_out

@@ -1,4 +1,4 @@
-"""The pooling that makes a sentence-transformers model's embedding, which is what its users deploy."""
+"""Reads and applies a sentence-transformers model's pooling, which makes the embedding that its users deploy."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,10 +29,12 @@ def has_pooling(files: HubFiles) -> bool:
 
 
 def _module_paths(files: HubFiles) -> dict[str, str]:
+    """Returns the subfolder of each module that modules.json lists, by its class name, such as "Pooling"."""
     return {step["type"].rpartition(".")[2]: step["path"] for step in files.settings("modules.json") or []}
 
 
 def find_pooling(files: HubFiles, notes: list[str]) -> Pooling | None:
+    """Returns the model's pooling. If it has none, or one that is not supported and gets a note, returns None."""
     modules = _module_paths(files)
     if "Pooling" not in modules:
         return None

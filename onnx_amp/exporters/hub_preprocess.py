@@ -1,4 +1,4 @@
-"""Preprocessing as a transformers model's own files describe it."""
+"""Preprocesses samples as a transformers model's own files describe."""
 
 import copy
 from collections.abc import Sequence
@@ -26,12 +26,12 @@ LOADERS: dict[Modality, tuple[str, dict[str, Any]]] = {
 }
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "spiece.model")
 _TOKEN_TYPES = "token_type_ids"
-_ANSWER_ROOM = 32  # tokens, which is what a generator writes by default
-_FRAMES_A_SECOND = 100  # of a filter bank
+_ANSWER_ROOM = 32  # A generator writes this many tokens by default.
+_FRAMES_A_SECOND = 100  # This is the frame rate of a filter bank.
 
 
 def hub_preprocessor(files: HubFiles, max_length: int | None = None) -> "HubPreprocessor | None":
-    """Returns None when the model came without a tokenizer or a processor."""
+    """Returns the model's own preprocessor, or None when it came without a tokenizer or a processor."""
     if settings := _processor_settings(files):
         return HubPreprocessor(files, "audio" if "sampling_rate" in settings else "image")
     if has_tokenizer(files):
@@ -81,7 +81,7 @@ class HubPreprocessor:
 
     @cached_property
     def processor(self) -> Any:
-        """Loads transformers' own object."""
+        """Returns transformers' own tokenizer, image processor or feature extractor, which is loaded on first use."""
         folder = self.files.folder  # A download is a step of its own, with its own errors.
         loader, settings = LOADERS[self.modality]
         with step("Loading the preprocessor"), blamed_on_input(f"Cannot load {self.files.location}"):
@@ -126,7 +126,7 @@ class HubPreprocessor:
         return f"{self.files.fingerprint(weights=False)} {settings}"
 
     def cut_of(self, item: Any) -> str | None:
-        """Says how a text or a sound is cut, or returns None if the model gets all of it."""
+        """Returns a sentence on how a text or a sound is truncated, or None if the model gets all of it."""
         if self.modality == "text" and (limit := self.token_limit):
             is_cut = self._token_count(self._as_chat_turn(item) if self.has_template else item) > limit
             is_asked = self.max_length is not None and limit >= self.max_length
@@ -139,7 +139,7 @@ class HubPreprocessor:
     # Text
 
     def as_chat(self) -> "HubPreprocessor":
-        """Each text becomes a user's turn, if the tokenizer has a template for that."""
+        """Returns a preprocessor that makes each text a user's turn, if the tokenizer has a chat template."""
         return HubPreprocessor(self.files, self.modality, self.max_length, is_chat=True)
 
     def for_inputs(self, inputs: Sequence[TensorSpec]) -> "HubPreprocessor":
@@ -164,11 +164,12 @@ class HubPreprocessor:
         if self.max_length and self.has_template:
             stated = self.max_length + self._template_length
         positions = self._position_limit
-        if positions and self.is_chat:  # the answer takes positions too
+        if positions and self.is_chat:  # The answer takes positions too.
             positions -= min(_ANSWER_ROOM, positions // 2)
         return min(filter(None, (stated, self.fixed_length, positions)), default=None)
 
     def spell(self, tokens: Sequence[int]) -> str:
+        """Returns the text of these tokens, without the special ones."""
         return str(self.processor.decode(list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def locate(self, text: Text) -> Tokens | None:
@@ -216,7 +217,7 @@ class HubPreprocessor:
             return str(self.processor.apply_chat_template(turn, tokenize=False, add_generation_prompt=True))
 
     def _cut_to_fit_template(self, text: Text) -> Text:
-        """Cuts the text itself, since the end of the template is what asks for an answer."""
+        """Shortens the text until its turn fits. Truncating the turn would lose its end, which asks for an answer."""
         tokens = self._encode(text)["input_ids"]
         while (
             self.token_limit
@@ -240,7 +241,7 @@ class HubPreprocessor:
         return [self._placements[size] for size in sizes]
 
     def _encode_images(self, images: Sequence[Any]) -> dict[str, Any]:
-        """Some processors keep each image's aspect, and leave it to their caller to make a batch of them."""
+        """Returns the images as one padded batch. Some processors keep each image's aspect, and do not pad."""
         batch = dict(self.processor(list(images), **self._resize_keywords()))
         if IMAGE_INPUT in batch:
             batch[IMAGE_INPUT] = padded_batch([np.asarray(pixels) for pixels in batch[IMAGE_INPUT]])
@@ -266,7 +267,7 @@ class HubPreprocessor:
 
     @cached_property
     def _audio_window(self) -> int | None:
-        """Returns how much of a sound the extractor keeps. Whisper's and CLAP's count samples, and AST's frames."""
+        """Returns how many samples of a sound the extractor keeps. Whisper and CLAP count samples, and AST frames."""
         extractor = self.processor
         if hasattr(extractor, "num_mel_bins") and (frames := getattr(extractor, "max_length", None)):
             return int(frames * self.sampling_rate // _FRAMES_A_SECOND)

@@ -1,4 +1,4 @@
-"""What a transformers model is for, read from its config, and which outputs its graph should have."""
+"""Reads a transformers model's task from its config, and says which outputs its graph should have."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from onnx_amp.errors import InputError, near_names
 @dataclass(frozen=True)
 class HubTask:
     name: str
-    """As the hub spells it."""
+    """The task's name, as the hub spells it."""
     loader: str
-    """The transformers class that loads it."""
+    """The transformers class that loads a model for this task."""
     architectures: tuple[str, ...] = ()
-    """How the class names in a config's `architectures` end."""
+    """The endings of the class names, in a config's `architectures`, that imply this task."""
     outputs: tuple[str, ...] = ("logits",)
     any_image_size: bool = False
-    """Its models are deployed at whichever height and width their processor gives."""
+    """Whether such models are deployed at whichever height and width their processor gives."""
 
 
 FEATURES = HubTask("feature-extraction", "AutoModel", outputs=("last_hidden_state", "pooler_output"))
@@ -76,7 +76,10 @@ def architecture_of(config: Mapping[str, Any]) -> str:
 
 
 def find_task(config: Mapping[str, Any], chosen: str | None) -> HubTask:
-    """A model with any other head, an encoder-decoder among them, gives its encoder's features."""
+    """Returns the `chosen` task, or else the one that the config's architecture implies.
+
+    A model with an unknown head, an encoder-decoder among them, gives its encoder's features.
+    """
     by_name = {task.name: task for task in TASKS}
     if chosen in by_name:
         return by_name[chosen]

@@ -1,4 +1,4 @@
-"""Image preprocessing as a recipe describes it, for models that have no transformers processor."""
+"""Preprocesses images as a recipe describes, for models that have no transformers processor."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _FITS_BY_OPTION = {"resize": ("crop",), "multiple": ("aspect",), "fill": ("lette
 
 
 def _validate_size(value: Any, validate: Any) -> Any:
-    """Makes one complaint, where pydantic would make one for each side of the union."""
+    """Reports a bad size as one error, where pydantic would report one for each side of the union."""
     try:
         return validate(value)
     except ValidationError as error:
@@ -78,7 +78,7 @@ class ImageSteps(UserModel):
 
 
 class _Frame(NamedTuple):
-    """The resized image, and its corner in the model's input. A crop has that corner outside."""
+    """The size of a resized image, and where its top left corner lies in the model's input. A crop's is outside."""
 
     width: int
     height: int
@@ -119,6 +119,7 @@ class ImagePreprocessor:
         ]
 
     def _normalised(self, rgb: NDArray[Any]) -> NDArray[Any]:
+        """Returns RGB pixels in the channel order, the type and the scale that the model takes."""
         steps = self.steps
         pixels = rgb[..., ::-1] if steps.channels == "bgr" else rgb
         if steps.dtype == "uint8":
@@ -127,6 +128,7 @@ class ImagePreprocessor:
         return (scaled - np.array(steps.mean, np.float32)) / np.array(steps.std, np.float32)
 
     def _padding(self) -> NDArray[Any]:
+        """Returns the value of a padding pixel, for each channel."""
         fill = self.steps.fill
         if fill is None and self.steps.fit == "letterbox":
             fill = _LETTERBOX_GREY
@@ -135,7 +137,10 @@ class ImagePreprocessor:
 
 
 def _frame(steps: ImageSteps, width: int, height: int) -> _Frame:
-    """Each fit rounds as the code that models are deployed with does, so that published accuracies carry over."""
+    """Returns how an image of this size is fitted to the model's input.
+
+    Each fit rounds as the code that models are deployed with does, so that published accuracies carry over.
+    """
     full_height, full_width = height_and_width(steps.size)
     inside = min(full_width / width, full_height / height)
     match steps.fit:

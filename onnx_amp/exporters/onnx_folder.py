@@ -1,4 +1,4 @@
-"""A folder of ONNX graphs, as Optimum writes it. It is a source for `run`, and has nothing to export."""
+"""Makes a source of a folder of ONNX graphs, as Optimum writes it. `run` takes one, and there is nothing to export."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +32,10 @@ class FolderSource(Source):
 
 
 def holds_only_graphs(path: Path) -> bool:
-    """Beside a framework's own weights, ONNX files are by-products, and the weights are the source."""
+    """Returns whether the folder has ONNX graphs and no framework's weights.
+
+    Beside such weights, ONNX files are by-products, and the weights are the source.
+    """
     hub = HubFiles(path)
     has_weights = set(hub.local_files(weights=True)) != set(hub.local_files(weights=False))
     return not has_weights and bool(graphs_in(path))

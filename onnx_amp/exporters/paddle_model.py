@@ -42,6 +42,7 @@ def find_graph(path: Path) -> Path | None:
 
 def start_saved(graph: Path, options: ExportOptions) -> AbstractContextManager[PaddleProcess]:
     # A link is not followed, since the weights are those beside the name that the user gave.
+    """Starts a Paddle process on a saved inference model."""
     return start_worker(str(graph), {"graph": str(graph.absolute()), "opset": options.opset}, None)
 
 
@@ -49,7 +50,7 @@ def start_architecture(
     architecture: str, weights: HubFiles | None, options: ExportOptions
 ) -> AbstractContextManager[PaddleProcess]:
     """Starts one of paddle.vision.models, with a timm checkpoint whose layers have the same names."""
-    interpreter()  # before a download that would be in vain
+    interpreter()  # If Paddle is missing, this raises before the download.
     job: dict[str, Any] = {"architecture": architecture, "opset": options.opset, **_IMAGENET}
     checkpoint = None
     if weights:
@@ -62,6 +63,7 @@ def start_architecture(
 
 
 def trace_architecture(process: PaddleProcess, weights: HubFiles | None, options: ExportOptions) -> Captured:
+    """Exports the paddle.vision model that the process holds, as an image classifier."""
     traced = trace_loaded(process, options.updated(input_names=[IMAGE_INPUT], output_names=["logits"]))
     traced.task, traced.revision = "image-classification", weights.commit if weights else None
     if not weights:
@@ -72,6 +74,7 @@ def trace_architecture(process: PaddleProcess, weights: HubFiles | None, options
 
 
 def trace_loaded(process: PaddleProcess, options: ExportOptions) -> Captured:
+    """Exports the model that the process holds, and reads the probes that Paddle ran."""
     with progress.task("Exporting with paddle2onnx"):
         process.ask("export")
         model = ir.external_data.load_to_model(ir.load(process.folder / "model.onnx"))
@@ -83,7 +86,7 @@ def trace_loaded(process: PaddleProcess, options: ExportOptions) -> Captured:
 
 
 def _tidy_and_name(model: ir.Model, options: ExportOptions) -> None:
-    tidy.lift_constants(model)  # the weights arrive as Constant nodes
+    tidy.lift_constants(model)  # The weights arrive as Constant nodes.
     tidy.strip_debug_text(model)
     graph = model.graph
     leading = [value.shape[0] for value in graph.inputs if value.shape]

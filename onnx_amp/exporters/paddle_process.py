@@ -33,7 +33,7 @@ print(sorted((each.name, each.version) for each in metadata.distributions() if "
 
 @dataclass
 class PaddleProcess:
-    """A Paddle model that stays loaded, as the original that its graph is held to."""
+    """A worker that keeps a Paddle model loaded. It exports the model, and is the `Original` for the checks."""
 
     label: str
     folder: Path
@@ -59,12 +59,12 @@ class PaddleProcess:
         return read_arrays(self.folder / "outputs.npz")
 
     def frozen_lines(self, feeds: Feeds) -> list[CodeLine]:
-        """A saved Paddle model holds no Python."""
+        """Returns no lines, since a saved Paddle model holds no Python."""
         return []
 
     def ask(self, command: str) -> None:
-        """Returns once the worker has carried out the command."""
-        with suppress(BrokenPipeError):  # it has ended, and its log says why
+        """Sends the worker a command, and returns once it is carried out. Raises with the cause if the worker ends."""
+        with suppress(BrokenPipeError):  # The worker has ended, and its log says why.
             cast(IO[bytes], self.process.stdin).write(f"{command}\n".encode())
         log = ""
         for line in cast(IO[bytes], self.process.stdout):
@@ -91,7 +91,7 @@ def start_worker(label: str, job: Mapping[str, Any], checkpoint: Mapping[str, An
         (folder / "job.json").write_text(json.dumps(job), encoding="utf-8")
         if checkpoint:
             np.savez(folder / "checkpoint.npz", **checkpoint)
-        # -I: this environment's PYTHONPATH would bring our newer onnx along.
+        # Without -I, this environment's PYTHONPATH would bring our newer onnx along.
         command = [interpreter(), "-I", str(_WORKER), str(folder)]
         pipe = subprocess.PIPE
         with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT) as process:
@@ -113,6 +113,7 @@ def paddle_versions() -> str:
 
 
 def interpreter() -> str:
+    """Returns the path of the Python that has Paddle, or raises UnavailableError."""
     chosen = os.environ.get(INTERPRETER)
     if python := shutil.which(chosen or ".venv-paddle/bin/python"):
         return python

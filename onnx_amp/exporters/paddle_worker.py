@@ -4,7 +4,7 @@ It reads job.json, and then takes one command a line from standard input, until 
 
     load     does nothing, so that its answer says that version.txt is there
     export   writes model.onnx, and Paddle's own results as probe*.npz
-    run      answers the arrays in inputs.npz, in outputs.npz
+    run      runs the model on inputs.npz, and writes outputs.npz
 
 After each it prints DONE. A failure leaves its cause in error.txt.
 """
@@ -21,7 +21,8 @@ import onnx
 import paddle
 import paddle2onnx
 
-# (batch, any other dynamic axis). A saved model has no example, so the first two that it accepts are used.
+# Each pair is the batch and the size of any other dynamic axis. A saved model has no example inputs, so it is probed
+# at the first two pairs that it accepts.
 _SIZES = ((2, 32), (3, 64), (2, 224), (1, 224), (1, 32))
 _STATISTICS = {"running_mean": "_mean", "running_var": "_variance"}
 _DONE = "onnx_amp: done"
@@ -47,9 +48,9 @@ def _export(graph: Path, opset: int, folder: Path) -> None:
         str(graph.with_suffix(".pdiparams")),
         str(folder / "model.onnx"),
         opset_version=opset,
-        external_file=str(folder / "weights.data"),  # written only past 2 GB
-        enable_optimize=False,  # it would fold BatchNorm
-        optimize_tool=None,  # the default one runs pip
+        external_file=str(folder / "weights.data"),  # It is written only past 2 GB.
+        enable_optimize=False,  # It would fold BatchNorm.
+        optimize_tool=None,  # The default tool runs pip.
     )
 
 
@@ -69,7 +70,7 @@ def _save_architecture(job: dict[str, Any], folder: Path) -> Path:
 
 
 def _load_pytorch_weights(model: Any, checkpoint: dict[str, Any]) -> None:
-    """The two frameworks differ in the names of BatchNorm's statistics and in the layout of a Linear."""
+    """Loads a PyTorch checkpoint, whose BatchNorm statistics have other names and whose Linears are transposed."""
     linears = {path for path, layer in model.named_sublayers() if isinstance(layer, paddle.nn.Linear)}
     mapped = {}
     for key, array in checkpoint.items():
@@ -104,7 +105,7 @@ def _run_saved_inputs(predictor: Any, folder: Path) -> None:
         feeds = {name: saved[f"arr_{index}"] for index, name in enumerate(predictor.get_input_names())}
     try:
         np.savez(folder / "outputs.npz", *_predict(predictor, feeds))
-    except Exception as error:  # the model does not take this input, and may take the next
+    except Exception as error:  # The model does not take this input, and may take the next.
         _record_error(error, folder)
 
 
@@ -123,7 +124,7 @@ def _record_probes(predictor: Any, folder: Path) -> None:
         tried.add(shapes)
         try:
             outputs = _predict(predictor, feeds)
-        except Exception:  # the model does not take this size
+        except Exception:  # The model does not take this size.
             continue
         np.savez(folder / f"probe{recorded}.npz", *feeds.values(), *outputs)
         recorded += 1

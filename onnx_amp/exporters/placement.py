@@ -13,7 +13,11 @@ _WHITE = 255
 
 
 def measure_placement(pixels_of: Callable[[Sequence[Any]], NDArray[Any]], size: tuple[int, int]) -> Placement:
-    """Sends ramps through `pixels_of`, whose grey tells which part of the image each pixel came from."""
+    """Returns where `pixels_of` puts an image of this width and height.
+
+    It is fed two ramps of grey, one across and one down, so each pixel's value tells which part of the image it came
+    from.
+    """
     width, height = size
     across, down = ((np.arange(side) + 0.5) / side * _WHITE for side in size)
     greys = (np.broadcast_to(grey, (height, width)) for grey in (0, _WHITE, across, down[:, None]))
@@ -25,7 +29,7 @@ def measure_placement(pixels_of: Callable[[Sequence[Any]], NDArray[Any]], size: 
             "Leave out the labels, or set the steps yourself in a recipe's [preprocess.image]."
         )
     black, white, ramp_x, ramp_y = pixels[:, 0].astype(np.float64)
-    contrast = white - black  # free of the normalisation, and 0 in the padding
+    contrast = white - black  # The difference cancels the mean that was subtracted, and is 0 in the padding.
     inside = contrast > contrast.max() / 2
     rows, columns = np.flatnonzero(inside.any(1)), np.flatnonzero(inside.any(0))
     row, column = rows[len(rows) // 2], columns[len(columns) // 2]
@@ -36,9 +40,9 @@ def measure_placement(pixels_of: Callable[[Sequence[Any]], NDArray[Any]], size: 
 
 def _edges(pixels: NDArray[Any], fractions: NDArray[Any]) -> tuple[int, int]:
     """Returns where the image starts and ends along one axis, given how far through it each of `pixels` is."""
-    margin = len(pixels) // 8  # resampling bends a ramp at its ends
+    margin = len(pixels) // 8  # Resampling bends a ramp at its ends.
     straight = slice(margin, len(pixels) - margin)
-    if np.ptp(fractions[straight]) == 0:  # a side of one pixel
+    if np.ptp(fractions[straight]) == 0:  # The image is one pixel long on this side.
         return int(pixels[0]), int(pixels[-1]) + 1
     slope, offset = np.polyfit(pixels[straight] + 0.5, fractions[straight], 1)
     return round(-offset / slope), round((1 - offset) / slope)

@@ -10,7 +10,7 @@ Modality = Literal["image", "text", "audio"]
 Text = str | tuple[str, str]
 """An item is one text, or a pair that the tokenizer joins."""
 AUDIO_RATE = 16_000
-"""A model has this rate if its files name no other."""
+"""The sampling rate of a model whose files name no other."""
 
 
 class Placement(NamedTuple):
@@ -27,13 +27,13 @@ class Tokens(NamedTuple):
 
     text: str
     positions: Sequence[int]
-    """These are its tokens' places in the row. Padding and special tokens are not among them."""
+    """The indices of the text's tokens in the row. Padding and special tokens are not among them."""
     spans: Sequence[tuple[int, int]]
-    """Each of those tokens starts and ends at these characters."""
+    """The characters at which each of those tokens starts and ends."""
     words: Sequence[int | None]
-    """Each belongs to the word with this number."""
+    """The number of the word that each of those tokens belongs to."""
     first: str | None = None
-    """This is the first text of a pair."""
+    """The first text of a pair, or None for a lone text."""
 
 
 def padded_batch(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:

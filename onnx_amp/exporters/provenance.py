@@ -18,6 +18,8 @@ _REPEATED_CALL = re.compile(r"_\d+$")
 
 
 class Origin(NamedTuple):
+    """The module that made a node: its path, and the classes of the modules being called, from the outermost."""
+
     path: str
     classes: tuple[str, ...]
 
@@ -26,7 +28,10 @@ Scopes = Mapping[tuple[str, ...], Origin]
 
 
 def mark_dynamo_nodes(model: ir.Model, *, wrapped: bool) -> None:
-    """Both of dynamo's lists run from the root module to the operator itself."""
+    """Records each node's origin from dynamo's metadata, whose lists run from the root module to the operator.
+
+    `wrapped` says that the root is a `FlatModule`, which is then left out.
+    """
     for node in model.graph.all_nodes():
         paths = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
         classes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.class_hierarchy", "[]"))[:-1]
@@ -62,6 +67,7 @@ def recorded_scopes(flat: Any) -> Iterator[Scopes]:
 
 
 def mark_torchscript_nodes(model: ir.Model, scopes: Scopes) -> None:
+    """Records each node's origin from the scopes that its name spells."""
     for node in model.graph.all_nodes():
         scope: tuple[str, ...] = ()
         for word in (node.name or "").split("/")[1:-1]:
@@ -72,7 +78,7 @@ def mark_torchscript_nodes(model: ir.Model, scopes: Scopes) -> None:
 
 
 def record_classes(model: ir.Model, module: Any) -> None:
-    """Records the base classes, since whoever opens the graph later may not have the model's code."""
+    """Records each module class's bases in the model, since whoever opens it later may not have the model's code."""
     called = {node.metadata_props.get(MODULE_KEY) for node in model.graph.all_nodes()}
     families = Families()
     for path, layer in module.named_modules():
@@ -110,7 +116,7 @@ def _mark(node: ir.Node, origin: Origin) -> None:
 
 
 def _scope_name(path: str) -> str:
-    """Shortens a path as the exporter does: an index keeps the word before it."""
+    """Returns the last word of a path, as the exporter spells a scope. An index keeps the word before it."""
     words = path.split(".")
     start = max((index for index, word in enumerate(words) if not word.isnumeric()), default=0)
     return ".".join(words[start:])

@@ -19,7 +19,7 @@ _CAUSE_LENGTH = 300
 
 @contextmanager
 def step(description: str) -> Iterator[None]:
-    """Runs a task whose only trace is its progress line."""
+    """Shows a progress line for the block, and hides all that the block prints."""
     with progress.task(description), silenced():
         yield
 
@@ -49,7 +49,7 @@ def blamed_on_input(what: str) -> Iterator[None]:
 
 
 def describe_error(error: BaseException) -> str:
-    """Returns the first line of the innermost error, since exporters wrap it in pages of advice."""
+    """Returns the error's type and first line. PyTorch's exporter wraps the cause in advice, which is skipped."""
     if os.environ.get(VERBOSE):
         logging.getLogger(__name__).error("The full error:", exc_info=error)
     while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):
@@ -63,7 +63,7 @@ def uncoloured(text: str) -> str:
 
 
 class _Mute(io.TextIOBase):
-    """Drops text until it is given a stream. Log handlers made meanwhile keep it, and must work later."""
+    """A stream that drops text until `stream` is set. Log handlers made meanwhile keep it, and must work later."""
 
     stream: TextIO | None = None
 
@@ -83,7 +83,7 @@ def _muted_stderr() -> Iterator[None]:
 
 @contextmanager
 def _native_output_discarded() -> Iterator[None]:
-    """When the TorchScript exporter fails, its C++ prints the whole graph on standard output."""
+    """Discards native code's standard output, where a failing TorchScript export prints its whole graph."""
     sys.stdout.flush()
     saved, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)
     try:

@@ -1,4 +1,4 @@
-"""What an export did, for reports."""
+"""Defines the record of an export that goes into a report."""
 
 from onnx_amp.checks import Check, Record, Status
 from onnx_amp.exporters.hub_tasks import FEATURES
@@ -10,15 +10,15 @@ ON_SAMPLES = "export on "
 
 class Export(Record):
     source: str
-    """As the user or the recipe wrote it; the class name for a module."""
+    """The source as the user or the recipe wrote it. For a module, it is the class name."""
     exporter: str
-    """Such as "PyTorch 2.13.0 (dynamo)"; "none" for a model that was ONNX already."""
+    """The exporter, such as "PyTorch 2.13.0 (dynamo)". It is "none" for a model that was ONNX already."""
     path: str
     size: int
-    """In bytes, external data included."""
+    """The model's size in bytes, external data included."""
     opset: int
     inputs: list[str]
-    """Each as "pixel_values: float32[batch, 3, 224, 224]"."""
+    """The inputs, each spelt like "pixel_values: float32[batch, 3, 224, 224]"."""
     outputs: list[str]
     task: str | None = None
     revision: str | None = None
@@ -26,7 +26,7 @@ class Export(Record):
     left_out: str | None = None
     """The part of the checkpoint that the graph lacks, such as "the head of BertForMaskedLM"."""
     batchnorms: int = 0
-    """BatchNormalization nodes left in the graph."""
+    """The number of BatchNormalization nodes left in the graph."""
     folded_batchnorms: int = 0
     checks: list[Check] = []
     """The ONNX model's outputs against the framework's, for each input shape tried and for the user's samples."""

@@ -1,4 +1,4 @@
-"""A preprocessor as files, from which a client can make the same feeds without onnx_amp."""
+"""Describes a preprocessor as files, from which a client can make the same feeds without onnx_amp."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -11,20 +11,20 @@ from onnx_amp.files import sha256
 
 
 class Preprocessing(Record):
-    """Either transformers' class with its keywords, or a recipe's steps for images."""
+    """A preprocessor as it is saved: either transformers' class with its keywords, or a recipe's steps for images."""
 
     version: Literal[1] = 1
     modality: Modality
     loader: str | None = None
     """The class whose `from_pretrained` reads the files."""
     files: dict[str, str] = {}
-    """The SHA-256 of each, by name."""
+    """The SHA-256 of each of the preprocessor's files, by name."""
     load: dict[str, Any] = {}
     """The keywords of `from_pretrained`."""
     call: dict[str, Any] = {}
     """The keywords that go with each batch."""
     chat: bool = False
-    """Each text first becomes a user's turn in the chat template, with the generation prompt."""
+    """Whether each text first becomes a user's turn in the chat template, with the generation prompt."""
     image: dict[str, Any] | None = None
     """The keys of a recipe's [preprocess.image]."""
     classes: list[str] = []

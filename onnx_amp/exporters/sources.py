@@ -1,4 +1,4 @@
-"""The kinds of thing that can be exported. A framework loads only in `trace` and `original`."""
+"""Defines the kinds of thing that can be exported. A framework is imported only by the methods that need it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -32,11 +32,11 @@ _MODULE_OPTIONS = _GRAPH_OPTIONS | _NAME_OPTIONS | {"exporter", "dynamic_axes"}
 class Source(ABC):
     kind: ClassVar[str]
     accepted: ClassVar[frozenset[str]]
-    """These are the export options that mean something for this kind."""
+    """The export options that apply to this kind of source."""
 
     @abstractmethod
     def trace(self, options: ExportOptions) -> AbstractContextManager[Captured]:
-        """The framework's own model can be run until the block ends."""
+        """Exports the model. The framework's own model can be run until the block ends."""
 
     def preprocessor(self, max_length: int | None = None) -> Preprocessor | None:
         return None
@@ -46,12 +46,16 @@ class Source(ABC):
         return []
 
     def check(self, options: ExportOptions) -> None:
+        """Refuses an option that was given and does not apply to this source."""
         if ignored := [name for name in options.changed() if name not in self.accepted]:
             raise InputError(f"The option '{ignored[0]}' does not apply to {self.kind}.")
 
 
 class StoredSource(Source):
-    """Its files describe this model in full, so its export can be cached. Code may read anything, and is not."""
+    """A source whose files describe the model in full, so that its export can be cached.
+
+    A script or a module in memory is not one, since code may read anything.
+    """
 
     @abstractmethod
     def fingerprint(self) -> str | None:
@@ -120,7 +124,7 @@ class ProgramSource(StoredSource):
 
 @dataclass(frozen=True)
 class HubSource(StoredSource):
-    """The files of this PyTorch model lie on the hub, or in a folder of the same layout."""
+    """A PyTorch model whose files lie on the hub, or in a folder of the same layout."""
 
     hub: HubFiles
 
@@ -163,7 +167,7 @@ class TransformersSource(HubSource):
         return trace_whole_model(self.hub, options)
 
     def graph_names(self) -> list[str]:
-        """Returns the graphs of a whole export."""
+        """Returns the file names of the graphs that a whole export writes."""
         self._check_and_import()
         from onnx_amp.exporters.whole_model import graph_names
 
@@ -194,7 +198,10 @@ class TransformersSource(HubSource):
         _import_frameworks("transformers")
 
     def fingerprint(self) -> str | None:
-        """A repository's code may load anything, and an adapter's base model lies elsewhere."""
+        """Returns None for a model with its own code, which may load anything, and for an adapter.
+
+        An adapter's base model lies elsewhere.
+        """
         if self.hub.with_code or (self.hub.folder / "adapter_config.json").exists():
             return None
         return super().fingerprint()

@@ -1,4 +1,4 @@
-"""From what the user wrote, such as hf:REPO or a path, to the source that it names."""
+"""Finds the source that the user's text names, such as hf:REPO or a path."""
 
 import os
 from pathlib import Path

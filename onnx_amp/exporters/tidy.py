@@ -1,4 +1,4 @@
-"""Clean-up that leaves the arithmetic alone, and BatchNorm folding for those who ask."""
+"""Cleans up an exported graph without changing its arithmetic, and folds BatchNorm for those who ask."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ def fold_constants(model: ir.Model) -> None:
 
 
 def _restore_origins(model: ir.Model, origins: Mapping[str | None, dict[str, str]]) -> None:
-    """The folder's new nodes have no metadata. They take that of the node they replace, or of their user."""
+    """Gives each node that folding made the metadata of the node that it replaces, or else of its first consumer."""
     for node in reversed(list(model.graph.all_nodes())):
         output = node.outputs[0]
         if output.name in origins:
@@ -46,7 +46,7 @@ def _restore_origins(model: ir.Model, origins: Mapping[str | None, dict[str, str
 
 
 def _drop_made_up_biases(model: ir.Model, learnt: set[str]) -> None:
-    """Dynamo gives a bias of zeros to each convolution that has none."""
+    """Removes the bias of zeros that dynamo gives to each convolution that has none."""
     for node in model.graph:
         bias = node.inputs[2] if node.op_type in ("Conv", "ConvTranspose") and len(node.inputs) > 2 else None
         if bias and bias.name not in learnt and bias.const_value and not bias.const_value.numpy().any():
@@ -54,6 +54,7 @@ def _drop_made_up_biases(model: ir.Model, learnt: set[str]) -> None:
 
 
 def lift_constants(model: ir.Model) -> None:
+    """Turns Constant nodes into initializers, and removes what is unused."""
     ir.passes.Sequential(
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.IdentityEliminationPass(),
@@ -85,7 +86,7 @@ def rename_dimensions(model: ir.Model, names: Mapping[str, str]) -> None:
 
 
 def name_output_axes(model: ir.Model, probes: Sequence[Probe]) -> None:
-    """An output's dynamic axis takes the name of the input axis whose size it followed on every probe."""
+    """Names each output's dynamic axis after the input axis whose size it had on every probe."""
     names: dict[tuple[int, ...], str] = {}
     for value in model.graph.inputs:
         for index, dim in enumerate(value.shape or ()):
@@ -100,7 +101,7 @@ def name_output_axes(model: ir.Model, probes: Sequence[Probe]) -> None:
 
 
 def strip_debug_text(model: ir.Model) -> None:
-    """Exporters leave stack traces and file paths in a model, which would travel wherever it is shipped."""
+    """Removes the stack traces and file paths that exporters leave, which would ship with the model."""
     for value in all_values(model.graph):
         value.doc_string = None
         value.metadata_props.clear()

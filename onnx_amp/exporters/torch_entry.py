@@ -29,7 +29,7 @@ def trace_object(model: Any, example: Any, options: ExportOptions) -> Captured:
 
 @contextmanager
 def traced_script(script: Script, example: Any, options: ExportOptions) -> Iterator[Captured]:
-    """The function takes no arguments, and returns `(module, example_inputs)`.
+    """Exports what the script's function returns. It takes no arguments, and returns `(module, example_inputs)`.
 
     Within the block the script's neighbours can still be imported, as a branch that only a sample takes may need.
     """
@@ -47,7 +47,10 @@ def traced_script(script: Script, example: Any, options: ExportOptions) -> Itera
 
 @contextmanager
 def _seeded() -> Iterator[None]:
-    """A random example or weight would give other bytes on each export, and no later stage could be cached."""
+    """Seeds the random generators during the block.
+
+    A random example or weight would give other bytes on each export, and no later stage could be cached.
+    """
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

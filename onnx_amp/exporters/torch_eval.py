@@ -1,4 +1,4 @@
-"""Makes one FP32 eval module, whatever state training left the caller's in."""
+"""Makes an FP32 eval copy of a module, whatever state training left the caller's in."""
 
 import copy
 import functools
@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-# Attributes that may lead back to a module or a tensor. The rest (configs, locks, files) are shared.
+# Attributes of these types may lead back to a module or a tensor. The rest (configs, locks, files) are shared.
 _COPIED = (torch.nn.Module, dict, list, tuple, set, types.MethodType, functools.partial)
 
 
@@ -56,7 +56,7 @@ def eval_copy(module: Any) -> Any:
             elif not isinstance(value, _COPIED):
                 memo[id(value)] = value
     for buffer in module.buffers():
-        memo[id(buffer)] = fp32_on_cpu(buffer).clone()  # a forward pass may write to it
+        memo[id(buffer)] = fp32_on_cpu(buffer).clone()  # A forward pass may write to it.
     for weight in module.parameters():
         memo[id(weight)] = torch.nn.Parameter(fp32_on_cpu(weight), requires_grad=False)
     twin = copy.deepcopy(module, memo)

@@ -24,7 +24,10 @@ from onnx_amp.options.declared import ExportOptions
 def export_with_fallback(
     flat: FlatModule, feeds: Feeds, outputs: list[str], axes: DynamicAxes, options: ExportOptions, notes: list[str]
 ) -> tuple[ir.Model, str]:
-    """Returns the graph and the name of the exporter that made it, and adds to the `notes`."""
+    """Tries each exporter that the options allow, and returns the first graph and the name of its exporter.
+
+    A fallback, and what the exporter remarks on, are added to `notes`.
+    """
     failures = []
     for kind, export in (("dynamo", export_with_dynamo), ("TorchScript", _export_with_torchscript)):
         if options.exporter in ("auto", kind.lower()):
@@ -42,6 +45,7 @@ def export_with_fallback(
 def export_with_dynamo(
     flat: FlatModule, feeds: Feeds, outputs: list[str], axes: DynamicAxes, opset: int
 ) -> tuple[ir.Model, list[str]]:
+    """Returns the graph, and no remarks. Raises if the trace fixed an axis that should be dynamic."""
     model: ir.Model = torch.onnx.export(
         flat,
         tensors_of(feeds),
@@ -64,13 +68,14 @@ def export_with_dynamo(
 def _export_with_torchscript(
     flat: FlatModule, feeds: Feeds, outputs: list[str], axes: DynamicAxes, opset: int
 ) -> tuple[ir.Model, list[str]]:
+    """Returns the graph, and a remark if the trace kept a value that Python code read from a tensor."""
     tensors = tensors_of(feeds)
     with provenance.recorded_scopes(flat) as scopes:
         flat(*tensors_of(feeds))
     # A scripted module is a graph already, and cannot be traced from inside a wrapper.
     scripted = isinstance(flat.inner, torch.jit.ScriptModule)
     module, (arguments, keywords) = (flat.inner, flat.call(tensors)) if scripted else (flat, (tensors, {}))
-    # A folder, because past 2 GB this exporter writes one file a weight beside the model.
+    # It takes a folder, because past 2 GB this exporter writes a file for each weight beside the model.
     with (
         scratch_folder() as folder,
         warnings.catch_warnings(record=True, action="always") as seen,
@@ -86,7 +91,7 @@ def _export_with_torchscript(
             output_names=outputs,
             dynamic_axes=axes,
             opset_version=opset,
-            do_constant_folding=False,  # it would fold BatchNorm
+            do_constant_folding=False,  # It would fold BatchNorm.
         )
         model = ir.external_data.load_to_model(ir.load(path))
     if dropped := [name for name in feeds if name not in {value.name for value in model.graph.inputs}]:
@@ -104,6 +109,7 @@ def _export_with_torchscript(
 
 
 def tidied(traced: Captured) -> Captured:
+    """Folds the graph's constants, names its nodes and axes, and notes any cast to 16 bits. It works in place."""
     with step("Tidying the graph"):
         tidy.fold_constants(traced.model)
         provenance.name_after_modules(traced.model)

@@ -22,7 +22,10 @@ INNER = "onnx_amp_inner"
 
 
 class FlatModule(torch.nn.Module):  # type: ignore[misc]
-    """Tensors, however nested, become inputs; any other argument becomes a constant of the graph."""
+    """Wraps a module so that it takes and returns flat tuples of tensors.
+
+    The example's tensors, however nested, become inputs. Any other argument becomes a constant of the graph.
+    """
 
     def __init__(
         self, module: Any, call: Arguments, names: Sequence[str] | None = None, head: Head | None = None
@@ -65,16 +68,17 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
         return dict(_named_arrays(result, "" if _fields(result) is not None else "output"))
 
     def probe(self, feeds: Feeds) -> Probe:
+        """Runs the module on `feeds`, and returns them with its outputs."""
         return Probe(feeds, [output.detach().numpy().copy() for output in self(*tensors_of(feeds))])
 
 
 def tensors_of(feeds: Feeds) -> tuple[Any, ...]:
-    """Returns copies, since a model may write to its inputs."""
+    """Returns the feeds as tensors. They are copies, since a model may write to its inputs."""
     return tuple(torch.from_numpy(array.copy()) for array in feeds.values())
 
 
 def as_call(example: Any) -> Arguments:
-    """A dict is keyword arguments, a tuple or list is positional ones, and anything else is the only one."""
+    """Returns the example as arguments. A dict gives keywords, a tuple or list gives several, and anything else one."""
     if isinstance(example, Mapping):
         return (), dict(example)
     return (tuple(example) if isinstance(example, tuple | list) else (example,)), {}
@@ -91,7 +95,7 @@ def _as_feed(array: Any) -> Any:
 def _parameter_names(module: Any, count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(module.forward).parameters.values())
-    except ValueError:  # a scripted module has no Python signature
+    except ValueError:  # A scripted module has no Python signature.
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
     return names + [f"input_{index}" if count > 1 else "input" for index in range(len(names), count)]
@@ -109,6 +113,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _named_arrays(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each array inside nested containers, named by the keys and indices that lead to it."""
     if _is_array(value):
         yield name, value
         return

@@ -1,4 +1,4 @@
-"""Exports a PyTorch module: through dynamo where that works, else through TorchScript."""
+"""Exports a PyTorch module: finds its outputs and dynamic axes, records its results, and calls an exporter."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -38,17 +38,17 @@ class TorchModel:
     options: ExportOptions
     head: Head | None = None
     others: Sequence[Feeds] = ()
-    """The export is checked on these inputs too, which go by the graph's names."""
+    """Further inputs to check the export on, by the graph's names."""
     keeps_sizes_symbolic: bool = False
     about: About | None = None
-    # The export's record takes the rest as they are.
+    # The remaining fields are only passed on to the export's record.
     task: str | None = None
     revision: str | None = None
     left_out: str | None = None
     notes: Sequence[str] = ()
 
     def original(self) -> TorchOriginal:
-        """Returns what `trace` would hold its graph to, without the cost of a trace."""
+        """Returns the FP32 eval model that `trace` checks its graph against, without the cost of a trace."""
         module = unwrapped(self.module)
         with fp32_inference(), silenced(), blamed_on_input(f"Cannot copy {type(module).__name__} for export"):
             flat = FlatModule(eval_copy(module), as_call(self.example), self.options.input_names, self.head)
@@ -77,7 +77,10 @@ class TorchModel:
 
 
 def probe_at_several_sizes(run: Callable[[Feeds], Probe], example: Feeds, axes: DynamicAxes) -> list[Probe]:
-    """Runs at the example's shape, at another that PyTorch accepts, and at a batch of one, which `squeeze` drops."""
+    """Returns probes at the example's shape, at another that PyTorch accepts, and at a batch of one.
+
+    A batch of one is special, since `squeeze` drops it.
+    """
     sizes = axis_sizes(example, axes)
     probes = [run(example)]
     for other in other_sizes(sizes):
@@ -91,6 +94,7 @@ def probe_at_several_sizes(run: Callable[[Feeds], Probe], example: Feeds, axes: 
 
 
 def output_names(flat: FlatModule, options: ExportOptions) -> list[str]:
+    """Runs the model on its example, and returns the names for the graph's outputs."""
     with blamed_on_input("The model fails on its example inputs, in eval mode and FP32"):
         own = list(flat.named_outputs(tensors_of(flat.example)))
     if not own:
@@ -105,6 +109,7 @@ def output_names(flat: FlatModule, options: ExportOptions) -> list[str]:
 
 
 def _dynamic_axes(flat: FlatModule, chosen: DynamicAxes | None, notes: list[str]) -> DynamicAxes:
+    """Returns the user's `chosen` axes, or else a batch axis if the model takes another batch size."""
     if chosen is not None:
         return _checked_axes(chosen, flat.example)
     leading = {name: array.shape[0] for name, array in flat.example.items() if array.ndim}
@@ -119,6 +124,7 @@ def _dynamic_axes(flat: FlatModule, chosen: DynamicAxes | None, notes: list[str]
 
 
 def _checked_axes(chosen: DynamicAxes, example: Feeds) -> DynamicAxes:
+    """Checks the user's axes against the example, and returns them with no negative index."""
     axes: DynamicAxes = {}
     sizes: dict[str, int] = {}
     for name, named in chosen.items():

@@ -1,4 +1,4 @@
-"""A PyTorch model as the original that its exported graph is held to."""
+"""Runs a PyTorch model as the `Original` that its exported graph is checked against."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

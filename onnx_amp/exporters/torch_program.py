@@ -81,7 +81,7 @@ def _nodes(module: Any) -> Iterator[Any]:
 
 
 def _refuse_training(program: Any) -> None:
-    """The branches that eval mode would have taken are not in the program, so they cannot be restored."""
+    """Refuses a program that was captured in train mode. It lacks the branches that eval mode would have taken."""
     for node in _nodes(program.graph_module):
         schema = getattr(node.target, "_schema", None)
         given = dict(zip((a.name for a in schema.arguments), node.args, strict=False)) if schema else {}
@@ -101,6 +101,7 @@ def _has_16_bit_values(program: Any) -> bool:
 
 
 def _recaptured_in_fp32(program: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Captures the program again with its weights and casts in FP32, its autocasts off, and the same dynamic axes."""
     module = copy.deepcopy(program.module()).float()
     for node in _nodes(module):
         node.args, node.kwargs = torch.fx.node.map_aggregate(
@@ -108,7 +109,7 @@ def _recaptured_in_fp32(program: Any, arguments: tuple[Any, ...], keywords: dict
             lambda a: torch.float32 if isinstance(a, torch.dtype) and a in _LOW_DTYPES else a,
         )
         if node.target is torch.ops.higher_order.wrap_with_autocast:
-            node.update_arg(2, False)  # (device, dtype, enabled, ...)
+            node.update_arg(2, False)  # The arguments start with device, dtype and enabled.
     for part in module.modules():
         if isinstance(part, torch.fx.GraphModule):
             part.recompile()

@@ -21,13 +21,16 @@ _READ_RANKS = {
     **dict.fromkeys(["__array__", "__complex__", "__float__", "item", "numpy", "tolist"], 1),
     **dict.fromkeys(["__index__", "__int__", "__len__", "unbind"], 2),
 }
-"""By rank. A branch is always frozen, while the last kind often reads a size that dynamo keeps symbolic."""
+"""Ranks the methods that read a tensor, from the likeliest to spoil a trace.
+
+A branch is always frozen, while the last kind often reads a size that dynamo keeps symbolic.
+"""
 _LIBRARY_FOLDERS = [Path(np.__file__).parent, Path(torch.__file__).parent, Path(__file__).parents[1]]
 _LARGE_BATCH = 1025  # Code that treats large batches apart mostly draws the line at a power of two.
-_MOST_ELEMENTS = 2**25  # in any one tensor of such a batch
+_MOST_ELEMENTS = 2**25  # No tensor of such a batch may have more.
 
 Reads = dict[tuple[CodeLine, int], list[str]]
-"""The values that each line read in turn, apart by their rank."""
+"""The values that were read in turn, by the line and by the rank of the read."""
 
 
 def differing_reads(flat: FlatModule, example: Feeds, feeds: Feeds) -> list[CodeLine]:
@@ -63,7 +66,10 @@ def failing_line(error: BaseException) -> CodeLine | None:
 
 
 def _record_reads(flat: FlatModule, feeds: Feeds) -> Reads:
-    """Under TorchScript's tracer a size is a tensor too, so reading one is seen like reading a value."""
+    """Runs the model, and returns the Python values that its code read from tensors.
+
+    It runs under TorchScript's tracer, where a size is a tensor too, so that reading a size is seen as well.
+    """
     reads: Reads = {}
 
     def record(name: str, result: Any) -> None:
@@ -76,7 +82,7 @@ def _record_reads(flat: FlatModule, feeds: Feeds) -> Reads:
         with _Watching(record):
             return flat(*tensors)
 
-    with suppress(Exception):  # a model that the tracer refuses has still shown the reads before that point
+    with suppress(Exception):  # If the tracer refuses the model, the reads before that point still count.
         torch.jit.trace(forward, tensors_of(feeds), check_trace=False)
     return reads
 
@@ -116,6 +122,7 @@ class _Watching(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _comparable(value: Any) -> str:
+    """Returns a text for a value that was read, which is equal for two values that give the same graph."""
     if isinstance(value, np.ndarray):
         return str(zlib.crc32(value.tobytes()))
     # A loop over a tensor unbinds it, and the graph keeps only the number of turns.
@@ -123,7 +130,10 @@ def _comparable(value: Any) -> str:
 
 
 def _innermost_model_line(stack: list[tuple[str, int]]) -> CodeLine | None:
-    """`stack` runs inwards. The user's own line is preferred to that of a library which it calls."""
+    """Returns the innermost line of the model's code in a `stack` of files and line numbers, which runs inwards.
+
+    The user's own line is preferred to that of a library which it calls.
+    """
     start = max(index for index, (file, _) in enumerate(stack) if index == 0 or Path(file).name == "torch_flat.py")
     frames = [
         (file, number)

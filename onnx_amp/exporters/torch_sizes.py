@@ -26,7 +26,7 @@ class _LikeInt(type):
 
 
 class _SizeKeepingInt(metaclass=_LikeInt):
-    """Python's own `int` must return a plain number, so a symbolic size cannot pass through it."""
+    """Acts as `int`, but passes a symbolic size through. Python's own `int` must return a plain number."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A transformers cache made from a graph's inputs, and read back as its outputs."""
+"""Makes a transformers cache from a graph's inputs, and reads it back as the graph's outputs."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from onnx_amp.exporters.whole_layout import CACHE_LENGTH_AXIS, PAST, PRESENT
 
 
 class _AppendOnlyLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
-    """Grows by one plain Concat, and never asks whether it is empty: a trace would keep the answer.
+    """A cache layer that grows by one plain Concat. It never asks whether it is empty, as a trace keeps the answer.
 
     It is never trimmed either. A sliding window is in the model's mask as well.
     """
@@ -34,7 +34,10 @@ class _AppendOnlyLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
 
 
 def cache_from(tensors: Mapping[str, Any], side: str = "") -> Any:
-    """`side` is "decoder." or "encoder." in an encoder-decoder. With no such inputs, the cache is new."""
+    """Returns a cache that holds the past keys and values among `tensors`. It is empty if there are none.
+
+    `side` is "decoder." or "encoder." in an encoder-decoder.
+    """
     cache = cache_utils.DynamicCache()
     cache.layer_class_to_replicate = _AppendOnlyLayer
     while f"{PAST}{len(cache.layers)}.{side}key" in tensors:

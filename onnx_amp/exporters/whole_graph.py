@@ -15,16 +15,18 @@ from onnx_amp.exporters.torch_flat import FlatModule, tensors_of
 
 Tensors = dict[str, Any]
 Forward = Callable[[Any, Tensors], Tensors]
-"""From the model and the graph's inputs to the graph's outputs."""
+"""A function that takes the model and the graph's inputs, and returns the graph's outputs."""
 
 
 @dataclass(frozen=True)
 class GraphSpec:
+    """Says how to trace one graph."""
+
     forward: Forward
     example: Feeds
-    """No dynamic size in it is 0 or 1, which tracing takes for constants."""
+    """The inputs to trace on. No dynamic size in them is 0 or 1, which tracing takes for constants."""
     axes: DynamicAxes
-    """Of inputs and of outputs. It may have names that the graph lacks."""
+    """The dynamic axes of the inputs and the outputs. It may have names that the graph lacks."""
 
 
 class _SpecModule(FlatModule):
@@ -62,7 +64,7 @@ def trace_graph(name: str, model: Any, spec: GraphSpec, opset: int) -> Captured:
 
 
 def _declare_shapes(model: ir.Model, arrays: Feeds, axes: Mapping[str, Mapping[int, str]]) -> None:
-    """The exporter spells a sum in its own order, and loses some sizes that are fixed."""
+    """Sets the shapes of the inputs and outputs. The exporter reorders a sum's terms, and loses some fixed sizes."""
     for value in *model.graph.inputs, *model.graph.outputs:
         name = value.name or ""
         value.shape = ir.Shape(axes[name].get(index, size) for index, size in enumerate(arrays[name].shape))

@@ -1,4 +1,4 @@
-"""Optimum's names for a generator's files, tensors and axes. Nothing here imports torch."""
+"""Lists Optimum's names for a generator's files, tensors and axes. Nothing here imports torch."""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ ENCODER_LENGTH = "encoder_sequence_length"
 DECODER_LENGTH = "decoder_sequence_length"
 PAST_DECODER_LENGTH = "past_decoder_sequence_length"
 INPUT_LENGTH = "encoder_input_length"
-"""This is the length of an input that the encoder shortens, such as a sound."""
+"""The length of an input that the encoder shortens, such as a sound."""
 CACHE_LENGTH_AXIS = 2
 
 _LAYER = re.compile(r"\.(\d+)\.")
@@ -50,5 +50,6 @@ def summarised(specs: Sequence[TensorSpec]) -> list[str]:
 
 
 def _spell_runs(numbers: list[int]) -> list[str]:
+    """Spells each run of consecutive numbers, as in "{0..29}" or "31". With no numbers, it gives one empty text."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
     return [f"{{{run[0]}..{run[-1]}}}" if len(run) > 1 else str(run[0]) for run in runs] or [""]

@@ -21,7 +21,7 @@ from onnx_amp.exporters.whole_layout import CAUSAL, DECODER, DECODER_WITH_PAST, 
 from onnx_amp.exporters.whole_seq2seq import describe_seq2seq, expected_seq2seq_generation
 from onnx_amp.options.declared import ExportOptions
 
-# Each task, with the model types that its loader knows.
+# These map each task to the model types that its loader knows.
 _CAUSAL_TASKS = {TEXT_GENERATION: auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES}
 _SEQ2SEQ_TASKS = {
     HubTask("text2text-generation", "AutoModelForSeq2SeqLM"): auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -66,6 +66,7 @@ def graph_names(files: HubFiles) -> list[str]:
 
 
 def _generating_task(files: HubFiles, chosen: str | None) -> HubTask:
+    """Returns the task that loads this model as a generator, or raises InputError if it is not one."""
     config = files.settings("config.json")
     architecture = architecture_of(config)
     tasks = [
@@ -87,7 +88,7 @@ def _generating_task(files: HubFiles, chosen: str | None) -> HubTask:
 
 
 def _is_encoder_decoder(config: Mapping[str, Any]) -> bool:
-    """A config.json may leave out what is its class's default."""
+    """Returns what the config says, or else its class's default, which a config.json may leave out."""
     kind = config.get("model_type")
     default = kind in transformers.CONFIG_MAPPING and transformers.CONFIG_MAPPING[kind].is_encoder_decoder
     return bool(config.get("is_encoder_decoder", default))

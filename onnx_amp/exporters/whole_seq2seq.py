@@ -1,4 +1,4 @@
-"""An encoder-decoder as three graphs: the encoder, the decoder's first call, and its later steps."""
+"""Describes an encoder-decoder as three graphs: the encoder, the decoder's first call, and its later steps."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -31,11 +31,12 @@ from onnx_amp.exporters.whole_tokens import TRACED_BATCH, TRACED_LENGTH, made_up
 from onnx_amp.options.shapes import spell
 
 _MASK = "attention_mask"
-# A batch, the input's length as a share of the example's, and the tokens of each call of the decoder.
+# Each check has a batch size, the input's length as a share of the example's, and the tokens of each decoder call.
 _CHECKED = ((3, 0.75, (4, 1, 1, 1, 3)), (1, 2.0, (1, 1, 1)))
 
 
 def describe_seq2seq(model: Any, files: HubFiles) -> tuple[dict[str, GraphSpec], list[ExpectedGeneration]]:
+    """Returns the graphs to trace, by file name, and the generations to check them on."""
     source, has_length = _encoder_example(model, files)
     tokens = made_up_tokens(model.config, TRACED_BATCH, TRACED_LENGTH)
     require_keys_and_values(model, as_tensors(source | {"decoder_input_ids": tokens}))
@@ -74,10 +75,13 @@ def _encode(model: Any, tensors: Tensors) -> Tensors:
 
 @dataclass(frozen=True)
 class _Decode:
-    """Calls the whole model, since some scale or project between the decoder and the logits."""
+    """The `Forward` of both decoder graphs.
+
+    It calls the whole model, since some scale or project between the decoder and the logits.
+    """
 
     encoder_result: Any
-    """This is the class of what the encoder returns."""
+    """The class of what the encoder returns."""
     width: int
 
     def __call__(self, model: Any, tensors: Tensors) -> Tensors:
@@ -95,7 +99,7 @@ class _Decode:
         return {"logits": logits, **dict(present_outputs(sides))}
 
     def _placeholder_features(self, keys: Any) -> Any:
-        """Once its keys and values are cached, the model reads only the shape of the encoder's result."""
+        """Returns zeros in the shape of the encoder's result. Once its keys are cached, only that shape is read."""
         return keys.new_zeros(keys.shape[0], keys.shape[CACHE_LENGTH_AXIS], self.width)
 
 
@@ -126,7 +130,7 @@ def _expected_at_sizes(
 
 
 def expected_seq2seq_generation(model: Any, source: Feeds, lengths: tuple[int, ...] = (2, 1, 1)) -> ExpectedGeneration:
-    """Runs the encoder on `source`, and then the decoder once for each of `lengths`."""
+    """Returns what the encoder must give on `source`, and the decoder on as many tokens as each of `lengths`."""
     tokens = made_up_tokens(model.config, len(source[model.main_input_name]), sum(lengths))
     result = model(**as_tensors(source | {"decoder_input_ids": tokens}), use_cache=False)
     turns = [Turn(ENCODER, source, ENCODER_OUTPUT, result.encoder_last_hidden_state.numpy())]

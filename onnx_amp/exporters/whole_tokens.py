@@ -1,4 +1,4 @@
-"""Made-up tokens to trace and check a generator with, and the sizes to use."""
+"""Makes up the tokens to trace and check a generator with, and sets the sizes to trace at."""
 
 from itertools import accumulate
 from typing import Any
@@ -17,5 +17,5 @@ def made_up_tokens(config: Any, batch: int, length: int) -> NDArray[np.int64]:
 
 
 def token_spans(lengths: tuple[int, ...]) -> list[slice]:
-    """Returns the tokens of each call in turn."""
+    """Returns consecutive slices of these lengths, one for the tokens of each call."""
     return [slice(end - length, end) for length, end in zip(lengths, accumulate(lengths), strict=True)]

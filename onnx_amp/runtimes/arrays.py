@@ -20,10 +20,10 @@ def require_feed(feeds: Mapping[str, NDArray[Any]], name: str) -> NDArray[Any]:
 
 
 def fed(feeds: Mapping[str, NDArray[Any]], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """The feed for `name`, contiguous and in `dtype`. Neither runtime converts anything itself."""
+    """Returns the feed for `name`, contiguous and in `dtype`, since neither GPU runtime converts anything itself."""
     given = require_feed(feeds, name)
     try:
-        with np.errstate(over="ignore"):  # an overflow shows in the results, as it would in production
+        with np.errstate(over="ignore"):  # An overflow shows in the results, as it would in production.
             array = np.asarray(given, dtype, order="C")
     except (OverflowError, TypeError, ValueError) as error:
         raise InputError(f"The value for the input {name!r} cannot be read as {dtype}: {error}") from error
@@ -33,12 +33,15 @@ def fed(feeds: Mapping[str, NDArray[Any]], name: str, dtype: np.dtype[Any]) -> N
 
 
 def widened_copy(result: NDArray[Any]) -> NDArray[Any]:
-    """A copy, since the runtime reuses its buffer; 16-bit floats are widened."""
+    """Returns a copy of a result, since the runtime reuses its buffer. 16-bit floats become float32."""
     return result.astype(np.float32 if result.dtype in (np.float16, BFLOAT16) else result.dtype)
 
 
 def shape_only(array: NDArray[Any]) -> NDArray[Any]:
-    """All that a profile needs of it, in no memory. Integers may set a shape, so a few are kept."""
-    if not isinstance(array, np.ndarray) or array.size <= _LONGEST_SHAPE:  # a sequence is a list
+    """Returns an array of the same shape and type that takes no memory, which is all that a profile needs.
+
+    A small array is returned as it is, since its values may set a shape.
+    """
+    if not isinstance(array, np.ndarray) or array.size <= _LONGEST_SHAPE:  # A sequence is a list.
         return array
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)

@@ -38,6 +38,7 @@ class CrashError(UnavailableError):
 
     @property
     def ending(self) -> str:
+        """Returns how the child ended, such as "SIGSEGV (Segmentation fault)" or "exit status 1"."""
         if self.status < 0:
             name = next((each.name for each in signal.Signals if each == -self.status), f"signal {-self.status}")
             return f"{name} ({signal.strsignal(-self.status)})"
@@ -46,7 +47,10 @@ class CrashError(UnavailableError):
 
 
 class Child:
-    """Functions, their arguments and their results are pickled. What a call leaves in the child stays for the next."""
+    """A Python process that runs functions on request. What one call leaves in it stays for the next.
+
+    The functions, their arguments and their results are pickled.
+    """
 
     def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         with using_temporary_space():
@@ -68,6 +72,7 @@ class Child:
         return self._process.poll() is None
 
     def call(self, function: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        """Returns the function's result, or raises its error. Raises CrashError if the child ends meanwhile."""
         printed_before = os.fstat(self._output.fileno()).st_size
         try:
             # Whatever Python printed as it started comes first.

@@ -1,7 +1,7 @@
-"""ONNX Runtime's CPU provider: the FP32 reference, and the machine under the emulator.
+"""Runs models on ONNX Runtime's CPU provider, which gives the FP32 reference and executes the emulator's graphs.
 
-It must never be given a 16-bit graph to judge. It computes most FP16 nodes in FP32 and drops the Casts
-between them, so overflow and rounding go unseen.
+It must never be given a 16-bit graph to judge. It computes most FP16 nodes in FP32 and drops the Casts between them, so
+overflow and rounding go unseen.
 """
 
 import zlib
@@ -32,7 +32,10 @@ class CpuRunner(SessionRunner):
         label: str | None = None,
         in_order: bool = False,
     ) -> None:
-        """`in_order` runs nodes as they are listed and unfused, so that each probe frees its tensor at once."""
+        """`name` is the runtime's name in reports, and `label` is the model's in errors.
+
+        `in_order` runs nodes as they are listed and unfused, so that each probe frees its tensor at once.
+        """
         super().__init__(source)
         self.name = name or f"ONNX Runtime {ort.__version__} CPU"
         self._label = label or describe(source)
@@ -51,7 +54,7 @@ class CpuRunner(SessionRunner):
             path = files.enter_context(scratch_copy(model))
             try:
                 self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-            except Exception as error:  # ONNX Runtime's errors share no narrower base
+            except Exception as error:  # ONNX Runtime's errors share no narrower base.
                 raise InputError(f"ONNX Runtime cannot load {self._label}: {cause_of(error)}") from error
             self._files = files.pop_all()
         return self
@@ -88,11 +91,11 @@ def cpu_options() -> Any:
 
 
 def pin_seeds(model: onnx.ModelProto) -> None:
-    """Two models can be compared only if they draw the same random numbers."""
+    """Seeds each random operator that has no seed, since models compare only if they draw the same numbers."""
     draws = (node for node in proto_nodes(model) if node.op_type in RANDOM_OPS and not node.domain)
     for position, node in enumerate(draws):
         if all(attribute.name != "seed" for attribute in node.attribute):
-            seed = zlib.crc32(f"{node.op_type}{position}".encode()) >> 8  # fits a float's mantissa
+            seed = zlib.crc32(f"{node.op_type}{position}".encode()) >> 8  # 24 bits fit a float's mantissa.
             node.attribute.append(onnx.helper.make_attribute("seed", float(seed)))
 
 

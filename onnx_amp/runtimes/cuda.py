@@ -1,4 +1,4 @@
-"""ONNX Runtime's CUDA provider, which runs a 16-bit model as it is written."""
+"""Runs models on ONNX Runtime's CUDA provider, which computes a 16-bit model as it is written."""
 
 import contextlib
 import ctypes
@@ -29,7 +29,7 @@ _LEAST_FOR_CUDA_13 = 7, 5
 
 
 def unavailable() -> str | None:
-    """Why this runtime cannot run here; None when it can."""
+    """Returns why this runtime cannot run here, or None when it can."""
     if reason := devices.no_gpu():
         return reason
     if _PROVIDER not in ort.get_available_providers():
@@ -47,11 +47,14 @@ def unavailable() -> str | None:
 
 
 def missing_cudnn() -> str | None:
-    """ONNX Runtime loads it only when a node first needs it, so a model with no Conv may run without."""
+    """Returns why a Conv does not run on the GPU, or None when it does.
+
+    ONNX Runtime loads cuDNN only when a node first needs it, so a model with no Conv may run without.
+    """
     probe = _probe_model("(float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) { y = Conv(x, x) }")
     try:
         _open_session(probe, Serving()).run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
+    except Exception as error:  # ONNX Runtime's errors share no narrower base.
         if "cudnn" in str(error).casefold():
             return f"ONNX Runtime cannot use cuDNN, which Conv and pooling need. {_INSTALL_LIBRARIES}"
         return f"ONNX Runtime cannot run a Conv on the GPU. Check the GPU and its driver: {_one_line(error)}"
@@ -89,7 +92,7 @@ class CudaRunner(SessionRunner):
         return self
 
     def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
-        arrays = {  # the values borrow this memory
+        arrays = {  # The OrtValues below borrow this memory.
             name: fed(feeds, name, dtype)
             for name, dtype in self._input_types.items()
             if name in feeds or name not in self._defaults
@@ -104,7 +107,7 @@ class CudaRunner(SessionRunner):
     def _explaining_errors(self, verb: str, feeds: Arrays | None = None) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
             failed = f"ONNX Runtime CUDA cannot {verb} {describe(self._source)}"
             if "cudnn" in str(error).casefold() and (reason := missing_cudnn()):
                 raise UnavailableError(f"{failed}: {reason}.") from error
@@ -123,15 +126,15 @@ def _probe_model(graph: str) -> bytes:
 def _open_session(model: str | bytes, serving: Serving) -> Any:
     options = serving.session_options()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    with contextlib.redirect_stdout(io.StringIO()):  # where it prints its own troubles
+    with contextlib.redirect_stdout(io.StringIO()):  # ONNX Runtime prints its own troubles there.
         session = ort.InferenceSession(model, options, providers=[(_PROVIDER, CUDA_OPTIONS)])
-    session.disable_fallback()  # or an error on the GPU is retried on the CPU
+    session.disable_fallback()  # Otherwise an error on the GPU is retried on the CPU.
     return session
 
 
 @cache
 def _provider_starts() -> bool:
-    """The provider is listed even when its libraries are missing; only a session tells the truth."""
+    """Returns whether a session really gets the provider, which is listed even when its libraries are missing."""
     with contextlib.redirect_stdout(io.StringIO()):
         ort.preload_dlls()
     probe = _probe_model("(float[1] x) => (float[1] y) { y = Relu(x) }")
@@ -139,7 +142,10 @@ def _provider_starts() -> bool:
 
 
 def _warn_of_cpu_products(session: Any) -> None:
-    """Shape arithmetic on the CPU is normal, so forbidding every fallback would refuse good models."""
+    """Warns of products that were placed on the CPU.
+
+    Shape arithmetic on the CPU is normal, so forbidding every fallback would refuse good models.
+    """
     on_cpu = {
         node.op_type
         for part in session.get_provider_graph_assignment_info()
@@ -156,13 +162,13 @@ def _warn_of_cpu_products(session: Any) -> None:
 
 
 def _to_ort_value(array: NDArray[Any]) -> Any:
-    if array.dtype == BFLOAT16:  # ONNX Runtime does not know ml_dtypes
+    if array.dtype == BFLOAT16:  # ONNX Runtime does not know ml_dtypes.
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), onnx.TensorProto.BFLOAT16)
     return ort.OrtValue.ortvalue_from_numpy(array)
 
 
 def _to_array(value: Any) -> NDArray[Any]:
-    """Outputs that were not bound to a device are in host memory."""
+    """Returns an output as an array. It was not bound to a device, and so is in host memory."""
     if value.element_type() != onnx.TensorProto.BFLOAT16:
         return np.asarray(value.numpy())
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())

@@ -122,9 +122,9 @@ def _in_cuda_order(handles: list[Any]) -> list[Any]:
 
 @cache
 def _bus_ids_from_a_child(*settings: str | None) -> list[bytes] | None:
-    """Asks a child process, since starting CUDA here would break the caller's later forks.
+    """Gets CUDA's order of devices from a child process, since starting CUDA here would break later forks.
 
-    `settings` are the cache's key.
+    `settings` are the environment variables that decide the order, and serve only as the cache's key.
     """
     try:
         with closing(Child()) as child:

@@ -1,4 +1,4 @@
-"""The shapes that ONNX Runtime works out for a model's outputs, which may say more than the model declares."""
+"""Gets the shapes that ONNX Runtime infers for a model's outputs, which may say more than the model declares."""
 
 import onnxruntime as ort
 
@@ -9,7 +9,10 @@ from onnx_amp.runtimes.sessions import Serving, cause_of
 
 
 def output_shapes(model: ModelSource, serving: Serving) -> dict[str, list[int]]:
-    """Loads the model on the CPU, or raises InputError with ONNX Runtime's reason. -1 is a dynamic dimension."""
+    """Returns each output's shape, with -1 for a dynamic dimension.
+
+    It loads the model on the CPU, and raises InputError with ONNX Runtime's reason if that fails.
+    """
     options = serving.session_options()
     options.add_session_config_entry("session.disable_prepacking", "1")
     if serving.optimises_graph:  # Folding constants settles more sizes. The higher levels only fuse.
@@ -17,6 +20,6 @@ def output_shapes(model: ModelSource, serving: Serving) -> dict[str, list[int]]:
     with on_disk(model) as path:
         try:
             session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise InputError(f"ONNX Runtime {ort.__version__} refuses it: {cause_of(error)}") from error
     return {each.name: [dim if isinstance(dim, int) else -1 for dim in each.shape] for each in session.get_outputs()}

@@ -27,7 +27,10 @@ class KernelError(InputError):
 
 
 class Kernels:
-    """Nodes with the same operator, attributes and input types share a session, so a graph needs only a few dozen."""
+    """Runs single nodes of one model.
+
+    Nodes with the same operator, attributes and input types share a session, so a graph needs only a few dozen.
+    """
 
     def __init__(self, model: ir.Model) -> None:
         self._opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
@@ -36,7 +39,10 @@ class Kernels:
         self._sessions: dict[object, Any] = {}
 
     def run(self, node: ir.Node, inputs: Sequence[Content], *, results: int | None = None) -> list[Content]:
-        """`inputs` are those of `reads(node)`. `results` asks for more optional outputs than the node has."""
+        """Returns the node's outputs, given the contents of `reads(node)`. An output that is left out is None.
+
+        `results` asks for that many outputs, which may include optional ones that the node lacks.
+        """
         if node not in self._serialized:
             self._serialized[node] = _without_names(node).SerializeToString()
         wanted = [True] * results if results else [bool(value.name) for value in node.outputs]
@@ -96,6 +102,7 @@ def has_kernel(node: ir.Node, model: ir.Model) -> bool:
 
 @cache
 def _is_implemented(model: bytes) -> bool:
+    """Returns False only if the model fails to load for want of a kernel."""
     try:
         ort.InferenceSession(model, cpu_options(), providers=["CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
@@ -118,7 +125,7 @@ def _without_names(node: ir.Node) -> onnx.NodeProto:
 
 
 def _type_of(content: Content) -> tuple[np.dtype[Any], bool]:
-    """Returns its element type, and whether it is a sequence. An empty sequence is taken to hold floats."""
+    """Returns the element type, and whether the content is a sequence. An empty sequence is taken to hold floats."""
     if isinstance(content, list):
         return content[0].dtype if content else np.dtype(np.float32), True
     return content.dtype, False

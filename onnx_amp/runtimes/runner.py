@@ -1,4 +1,4 @@
-"""The one shape that every runtime has. Running is apart from comparing."""
+"""Defines the interface that every runtime has. A runner only runs, and comparing its results is left to others."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -12,11 +12,11 @@ from onnx_amp.options.choices import Target
 
 Arrays = dict[str, NDArray[Any]]
 Candidate = ModelSource | Prepared
-"""A graph, or for TensorRT an engine's path. A prepared one opens faster, and emulating it uses it up."""
+"""A graph to run, or for TensorRT an engine's path. A `Prepared` graph opens faster, but emulating it uses it up."""
 
 
 class Runner(ABC):
-    """A context manager that holds a loaded graph: arrays by name in, arrays by name out."""
+    """A context manager that holds a loaded graph, and runs it from arrays by name to arrays by name."""
 
     name: str
     """The runtime as reports name it, such as "TensorRT 11.4 on NVIDIA L4"."""
@@ -42,7 +42,7 @@ class Runner(ABC):
 
     @abstractmethod
     def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
-        """Floats are fed in any width. The caller owns the results, and 16-bit ones come back as float32."""
+        """Runs the graph, whose floats may be fed in any width. The caller owns the results, and 16 bits become 32."""
 
     def overflow(self) -> str | None:
         """Describes the first tensor that overflowed since the last call, if the runtime can see inside the graph."""

@@ -1,4 +1,4 @@
-"""How ONNX Runtime is set up: for every session here, and wherever a converted model is run for real."""
+"""Sets up ONNX Runtime, both for the sessions here and wherever a converted model is served."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -37,14 +37,14 @@ class SessionRunner(Runner):
 
 
 def quiet_options() -> Any:
-    """Errors arrive as exceptions, so it need not log them too."""
+    """Returns session options that log only fatal errors, since the others arrive as exceptions."""
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     return options
 
 
 def cause_of(error: Exception) -> str:
-    """The message without its status code, our scratch path and the library's line breaks."""
+    """Returns ONNX Runtime's message without its status code, our scratch path and its line breaks."""
     return " ".join(str(error).split(" : ", 3)[-1].split(" failed:", 1)[-1].split())
 
 
@@ -66,10 +66,11 @@ class Serving:
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> Self:
-        """The graph optimiser quantises more than a Q/DQ model asks for, such as each bias.
+        """Returns the settings for this model, which turn the graph optimiser off if it quantises activations.
 
-        Triton has no switch for those passes alone, so a Q/DQ model of any tool is run with none. Weights that are
-        packed alone give it nothing to quantise, and need it to fuse their unpacking into the products.
+        The optimiser quantises more than a Q/DQ model asks for, such as each bias. Triton has no switch for those
+        passes alone, so a Q/DQ model of any tool is run with none. Weights that are packed alone give it nothing to
+        quantise, and need it to fuse their unpacking into the products.
         """
         weights = {tensor.name for graph in proto_graphs(model) for tensor in graph.initializer}
         restored = (node.input[0] for node in proto_nodes(model) if node.op_type == "DequantizeLinear")

@@ -22,6 +22,7 @@ def stand_ins(graph: str, built: Collection[str], models: Mapping[str, ir.Model]
 
 
 def _switch_inputs(model: ir.Model) -> set[str | None]:
+    """Returns the inputs that choose an If's branch. Only a merged graph has any."""
     conditions = (node.inputs[0] for node in model.graph if node.op_type == "If")
     return {value.name for value in conditions if value and value.is_graph_input()}
 

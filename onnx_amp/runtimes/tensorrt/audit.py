@@ -32,6 +32,7 @@ def from_listing(
     weight_bytes: int | None,
     activation_bytes: int | None,
 ) -> Audit:
+    """Returns an audit that holds what the listing alone shows. `compare_with_model` adds the rest."""
     first, *others = by_profile(layers)
     return Audit(
         origin=origin,
@@ -78,9 +79,10 @@ def compare_with_model(
 
 
 def _locate_unpacking(audit: Audit, layers: Sequence[ListedLayer], model: ir.Model) -> None:
-    """A kernel only unpacks if it names a DequantizeLinear, and no node that reads packed weights.
+    """Records in `audit` which products unpack their own weights, and which have another kernel do it.
 
-    TensorRT merges those that are alike, so a kernel may name another than its product's own.
+    A kernel does nothing but unpack if it names a DequantizeLinear, and no node that reads packed weights. TensorRT
+    merges DequantizeLinear nodes that are alike, so a kernel may name another than its product's own.
     """
     nodes = model.graph.all_nodes()
     dequantizer_of = {name_of(node): name_of(steps[-1]) for node in nodes if (steps := unpacking_for(node))}
@@ -114,6 +116,10 @@ def locate_protected(
 
 
 def verdict(audit: Audit | None, plan: Plan | None) -> Check:
+    """Returns the check that the plan's protected nodes stayed FP32. It passes only if none is shown narrowed.
+
+    It is not run if there are such nodes and no kernel shows FP32 for any of them.
+    """
     if audit is None:
         return Check.not_run(_CHECK, "TensorRT's list of kernels was not recognised")
     if plan is None:
@@ -140,7 +146,10 @@ def verdict(audit: Audit | None, plan: Plan | None) -> Check:
 
 
 def eight_bit_verdict(audit: Audit | None) -> Check | None:
-    """A layer that is rounded to 8 bits and then runs in a wider kernel has the error and none of the speed."""
+    """Returns the check that the plan's 8-bit layers run in 8-bit kernels, or None if there are no such layers.
+
+    A layer that is rounded to 8 bits and then runs in a wider kernel has the error and none of the speed.
+    """
     if audit is None or not (total := audit.quantised + len(audit.not_quantised)):
         return None
     detail = (
@@ -152,7 +161,10 @@ def eight_bit_verdict(audit: Audit | None) -> Check | None:
 
 
 def unpacking_verdict(audit: Audit | None) -> Check | None:
-    """Weights that are unpacked apart are written and read again in FP16, which is slower than never packing them."""
+    """Returns the check that products unpack their own weights, or None if none are packed.
+
+    Weights that are unpacked apart are written and read again in FP16, which is slower than never packing them.
+    """
     if audit is None or not (total := audit.unpacked_inside + len(audit.unpacked_apart)):
         return None
     name = f"{_CHECK} of packed weights"
@@ -175,7 +187,10 @@ def _precision_label(layer: ListedLayer) -> str:
 
 
 def _find_narrowing(node: ir.Node, kernels: Sequence[ListedLayer], low: Collection[str]) -> Narrowed | None:
-    """Looks at each profile by itself, since FP32 in one profile must not hide 16 bits in another."""
+    """Returns the evidence that a node runs in 16 bits, or None.
+
+    Each profile is looked at by itself, since FP32 in one must not hide 16 bits in another.
+    """
     for own in by_profile(kernels):
         if evidence := _evidence_of_narrowing(node, own, low):
             return Narrowed(node=name_of(node), kernel=own[0].name if own else "", evidence=evidence)
@@ -183,6 +198,7 @@ def _find_narrowing(node: ir.Node, kernels: Sequence[ListedLayer], low: Collecti
 
 
 def _evidence_of_narrowing(node: ir.Node, kernels: Sequence[ListedLayer], low: Collection[str]) -> str | None:
+    """Returns a phrase for what shows the node to be 16-bit in one profile's kernels, or None if nothing does."""
     if node.op_type not in CAST_OPS and any(output.name in low for output in node.outputs):
         return "is 16-bit in the model itself"
     if node.op_type not in LINEAR_OPS or not kernels:

@@ -30,12 +30,16 @@ _LONGEST_FORMULA = 200
 
 
 class Formula(NamedTuple):
+    """Computes one axis's size from those of other `axes`, as for a dimension that is named "past + length"."""
+
     axes: tuple[str, ...]
     size: Callable[[Mapping[str, int]], int]
 
 
 @dataclass(frozen=True)
 class Axes:
+    """Says which axis each dynamic dimension belongs to, and gives the formulas of the axes that follow from others."""
+
     at: dict[Place, str]
     """Names the axis of each place. A dimension with no name is an axis by itself, spelt as in `mask[1]`."""
     formulas: dict[str, Formula]
@@ -59,7 +63,10 @@ class Axes:
         return cls(at, formulas)
 
     def with_sums(self, rows: Sequence[SampleSizes], given: Iterable[str]) -> Self:
-        """Adds what only the samples tell, as when a mask's `total_length` is the cache's plus the tokens'."""
+        """Returns these axes with the formulas that only the samples show, except for the axes in `given`.
+
+        A mask's `total_length` may be the cache's length plus the tokens', for example.
+        """
         given, formulas = list(given), dict(self.formulas)
         columns = {name: tuple(row[place] for row in rows) for place, name in self.at.items() if place in rows[0]}
         varying = [name for name in (*given, *columns) if len(set(columns.get(name, ()))) > 1]
@@ -121,6 +128,7 @@ def declared_axes(inputs: Iterable[Port]) -> list[tuple[Place, str]]:
 
 
 def axis_name(port: Port, index: int) -> str | None:
+    """Returns the model's name for one dimension of an input, or None if it has none."""
     return port.axes[index] if port.axes and not port.is_shape_tensor else None
 
 
@@ -185,7 +193,7 @@ def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> int:
 
 
 def _samples_agree(formula: Formula, name: str, columns: Mapping[str, tuple[int, ...]]) -> bool:
-    """Returns whether the samples bear the formula out, or do not tell."""
+    """Returns whether the samples bear the formula out, or do not tell. `columns` has each axis's size in each."""
     if not all(axis in columns for axis in (name, *formula.axes)):
         return True
     operands = zip(*(columns[axis] for axis in formula.axes), strict=True)
@@ -193,6 +201,10 @@ def _samples_agree(formula: Formula, name: str, columns: Mapping[str, tuple[int,
 
 
 def _find_sum(total: tuple[int, ...], others: Mapping[tuple[int, ...], str]) -> Formula | None:
+    """Returns a formula that gives the sizes in `total`: another axis, the sum of two, or one plus a constant.
+
+    `others` maps the sizes of each other axis, sample by sample, to its name.
+    """
     if total in others:
         return _sum_of([others[total]])
     for first, second in combinations(others, 2):

@@ -49,6 +49,7 @@ def causes(messages: Iterable[str]) -> list[str]:
 
 
 def summarise_causes(messages: Iterable[str]) -> str:
+    """Returns the first three causes as one phrase."""
     return "; ".join(cause.rstrip(".") for cause in causes(messages)[:3]) or "it logged no cause"
 
 
@@ -87,9 +88,7 @@ def build_failure(release: Release, messages: Sequence[str], model: "ir.Model") 
 
 
 def crash_failure(release: Release, doing: str, crash: CrashError, model: "ir.Model") -> OnnxAmpError:
-    """Returns an error that blames the machine where memory ran out or someone stopped the builder, and otherwise the
-    model.
-    """
+    """Returns the error for a crash. It blames the model, unless memory ran out or someone stopped the builder."""
     said = "; ".join(cause.rstrip(".") for cause in causes(crash.output.splitlines())[-3:])
     if _NO_MEMORY.search(crash.output):
         return out_of_memory(release, said)
@@ -149,6 +148,7 @@ def _node_label(name: str | None, op: str, index: int | None) -> str:
 
 
 def _with_advice(release: Release, op: str, cause: str) -> str:
+    """Returns the cause, with a remedy where one is known."""
     if (
         "IIfConditional" in cause
         and release.flavor is Flavor.TENSORRT
@@ -171,7 +171,7 @@ def _with_advice(release: Release, op: str, cause: str) -> str:
 
 def _node_named_in(text: str, model: "ir.Model") -> "ir.Node | None":
     """Returns the node with the longest name that stands alone in `text`. TensorRT may add _1 to a name."""
-    if "ForeignNode" in text:  # TensorRT names a whole fused region so, after its first and last nodes.
+    if "ForeignNode" in text:  # That is a whole fused region, whose name holds its first and last nodes.
         return None
     nodes = [node for node in model.graph.all_nodes() if node.name and node.name in text]
     for node in sorted(nodes, key=lambda node: -len(node.name or "")):

@@ -47,7 +47,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Library(Release):
-    """Holds tensorRT's module, Polygraphy's loaders for it, and the one logger that a process may have."""
+    """Holds TensorRT's module, Polygraphy's loaders for it, and the one logger that a process may have."""
 
     trt: Any
     loaders: Any

@@ -48,7 +48,7 @@ class Tensor:
 
     @property
     def bytes(self) -> int:
-        """Returns 0 if the listing does not tell."""
+        """Returns the tensor's size in bytes, or 0 if the listing does not tell."""
         if self.precision is None or self.size is None:
             return 0
         if isinstance(self.precision, PrecisionName) and self.precision.scheme:
@@ -79,7 +79,10 @@ class ListedLayer:
 
     @property
     def eight_bit(self) -> PrecisionName | None:
-        """The type of a kernel that reads 8-bit activations and has no wider weights. Scales and biases are smaller."""
+        """Returns the 8-bit type of a kernel that reads such activations and has no wider weights, or else None.
+
+        The weights are the largest constant, since scales and biases are smaller.
+        """
         largest = max(self.constants, key=lambda tensor: tensor.size or 0, default=None)
         read = [tensor.precision for tensor in self.inputs if isinstance(tensor.precision, PrecisionName)]
         return read[0] if read and (largest is None or largest.precision is read[0]) else None
@@ -126,6 +129,7 @@ def logged_bytes(messages: Iterable[str], what: str) -> int | None:
 
 
 def profile_count(layers: Iterable[ListedLayer] | None) -> int:
+    """Returns how many profiles a listing covers. One that was not recognised is None, and covers none."""
     return 0 if layers is None else max((layer.profile for layer in layers), default=0) + 1
 
 

@@ -1,4 +1,4 @@
-"""TensorRT holds dimensions of one name equal, even where the name is only a placeholder such as "?"."""
+"""Clears placeholder names of dimensions, such as "?". TensorRT holds all dimensions of one name equal."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,9 +15,9 @@ from onnx_amp.options.shapes import names_an_axis
 
 @contextmanager
 def without_placeholders(path: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Yields the model to parse, and what to tell the user.
+    """Yields the path of the model to parse, and remarks for the user.
 
-    It takes a copy, since a name cannot be taken back once it is parsed.
+    If placeholders repeat, that is a copy without them, since a name cannot be taken back once it is parsed.
     """
     model = open_model(path)
     graph = model.proto.graph

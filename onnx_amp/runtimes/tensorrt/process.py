@@ -57,7 +57,7 @@ def _start(flavor: Flavor) -> Child:
 
 
 def _take_waiting(wanted: Hashable) -> Child | None:
-    """Returns the waiting process if it is of this kind, and ends any other."""
+    """Returns the waiting process if it has the `wanted` setup, and ends any other."""
     found = None
     with _lock:
         while _waiting:

@@ -62,6 +62,7 @@ class ShapeRequest:
         return replace(self, min=low, opt=usual, max=high, profiles=profiles)
 
     def check_names(self, inputs: Sequence[Port]) -> None:
+        """Refuses a shape or a range whose name matches no input or axis."""
         names = list(dict.fromkeys(port.name for port in inputs))
         for key in (*self.min, *self.opt, *self.max):
             if not any(_matches(key, name) for name in names):

@@ -13,7 +13,7 @@ from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
 
 
 class RebuildingRunner(TensorRTRunner):
-    """It builds at the first run, and again for each input that lies outside the range of all the earlier ones."""
+    """Builds an engine at the first run, and again for each input outside the range of all the earlier ones."""
 
     def __enter__(self) -> Self:
         self._engine: TensorRTRunner | None = None

@@ -57,6 +57,7 @@ def resolve_profiles(inputs: Sequence[Port], request: ShapeRequest, samples: Ite
 
 
 def widening(profiles: Iterable[AxisRanges]) -> str:
+    """Returns the advice to widen profiles that came from the samples, with their --profile flags."""
     flags = " ".join(f"--profile {shlex.quote(text)}" for text in dict.fromkeys(map(spell_profile, profiles)))
     return f"The engine takes no size beyond those of the samples. To allow others, widen these: {flags}"
 
@@ -77,7 +78,9 @@ class _ProfileDraft:
     ports: Sequence[Port]
     axes: Axes
     shaped: Mapping[str, ShapeRange]
+    """Holds the ranges that the user gave by input."""
     given: AxisRanges
+    """Holds the ranges that the user gave by axis."""
     rows: Sequence[SampleSizes] = ()
     """Holds the samples' sizes, with the commonest first."""
 
@@ -107,6 +110,7 @@ class _ProfileDraft:
         return ShapeRange(min=low, opt=usual, max=high)
 
     def _dimensions(self, port: Port) -> dict[int, Sizes | None]:
+        """Returns the range of each dynamic dimension of an input, by index. It is None where nothing gives one."""
         found = {}
         for _, index in places_of(port):
             name = self.axes.at[port.name, index]
@@ -182,6 +186,7 @@ def _split_prompts_from_steps(rows: Sequence[SampleSizes]) -> list[Sequence[Samp
 
 
 def _samples_within(given: AxisRanges, axes: Axes, rows: Sequence[SampleSizes]) -> list[SampleSizes]:
+    """Returns the samples whose sizes lie inside the `given` ranges."""
     first = {name: place for place, name in reversed(axes.at.items()) if name in given and place in rows[0]}
     limits = {place: given[name] for name, place in first.items()}
     return [row for row in rows if all(low <= row[place] <= high for place, (low, _, high) in limits.items())]

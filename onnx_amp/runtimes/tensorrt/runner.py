@@ -28,7 +28,7 @@ from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, distance, e
 
 
 def unavailable(flavor: Flavor = Flavor.AUTO) -> str | None:
-    """Why engines cannot run here; None when they can. Asking binds this process to no flavour."""
+    """Returns why engines cannot run here, or None when they can. Asking binds this process to no flavour."""
     if reason := devices.no_gpu():
         return reason
     try:
@@ -44,7 +44,7 @@ def unavailable(flavor: Flavor = Flavor.AUTO) -> str | None:
 
 
 def _flavor_to_run(wanted: Flavor) -> Flavor:
-    """A process runs engines of one flavour, so `auto` keeps to the one that it has."""
+    """Returns the flavour to run with. A process can load only one, so `auto` keeps to the one that it has."""
     return library.choose((library.bound_flavor() or wanted) if wanted is Flavor.AUTO else wanted)
 
 
@@ -104,7 +104,7 @@ class TensorRTRunner(Runner):
         outputs = list(runner.output_allocator.buffers.values())
         with self._explaining_errors():
             runner.deactivate()
-            for buffer in outputs:  # Polygraphy frees only the inputs, and a search opens many engines
+            for buffer in outputs:  # Polygraphy frees only the inputs, and a search opens many engines.
                 buffer.free()
         self._config = None
 
@@ -113,17 +113,20 @@ class TensorRTRunner(Runner):
         return {
             name: widened_copy(raw.array.view(dtype_name(engine.get_tensor_dtype(name))).reshape(tuple(raw.shape)))
             for name, raw in self._run(self._prepare_inputs(feeds)).items()
-            if hasattr(raw, "array")  # tensors that the engine marks for debugging come too
+            if hasattr(raw, "array")  # Tensors that the engine marks for debugging come too.
         }
 
     def time(self, feeds: Mapping[str, NDArray[Any]], *, warmup: float, duration: float) -> timing.Times:
         inputs = self._prepare_inputs(feeds)
-        outputs = self._run(inputs)  # leaves the inputs on the device, and every address set
+        outputs = self._run(inputs)  # This leaves the inputs on the device, and every address set.
         with self._explaining_errors():
             return timing.time_engine(self._runner, inputs, outputs, warmup=warmup, duration=duration)
 
     def _create_context(self, engine: Any) -> Any:
-        """By default, TensorRT-RTX meets a new shape with a fallback kernel, while it compiles the real one."""
+        """Returns an execution context that compiles a new shape's kernels before it runs.
+
+        By default, TensorRT-RTX meets a new shape with a fallback kernel, while it compiles the real one.
+        """
         if self._library.flavor is not Flavor.RTX:
             return engine.create_execution_context()
         self._config = engine.create_runtime_config()  # It must outlive the context.
@@ -143,7 +146,7 @@ class TensorRTRunner(Runner):
         return built.serialized
 
     def _prepare_inputs(self, feeds: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
-        """Bytes and a shape for each input, as Polygraphy does not know BF16 arrays. Selects the profile."""
+        """Selects the profile, and returns each input as bytes and a shape, as Polygraphy knows no BF16 arrays."""
         from polygraphy.common import FormattedArray
 
         arrays = {port.name: fed(feeds, port.name, np.dtype(port.dtype)) for port in self.inputs}
@@ -151,7 +154,7 @@ class TensorRTRunner(Runner):
         return {name: FormattedArray(_as_bytes(array), array.shape) for name, array in arrays.items()}
 
     def _select_profile(self, arrays: Arrays) -> None:
-        """Of those that take these inputs, the one that is tuned nearest to them."""
+        """Activates the profile that takes these inputs and is tuned nearest to them, or raises ShapeError."""
         shapes = {port.name: extent(port, arrays[port.name]) for port in self.inputs}
         outside = [_why_outside(self.inputs, profile, shapes) for profile in self.profiles]
         if all(outside):
@@ -209,7 +212,7 @@ def _engine_ports(engine: Any, mode: str, label: str) -> list[Port]:
 def _engine_profile(engine: Any, index: int, inputs: Iterable[Port]) -> Profile:
     def bounds(port: Port) -> Any:
         if port.is_shape_tensor:
-            return engine.get_tensor_profile_values(index, port.name)  # yes, the other way round
+            return engine.get_tensor_profile_values(index, port.name)  # Its arguments are in the other order.
         return engine.get_tensor_profile_shape(port.name, index) if needs_range(port) else [port.shape] * 3
 
     ranges = {port.name: [list(bound) for bound in bounds(port)] for port in inputs}
@@ -217,6 +220,7 @@ def _engine_profile(engine: Any, index: int, inputs: Iterable[Port]) -> Profile:
 
 
 def _why_outside(inputs: Iterable[Port], profile: Profile, shapes: Mapping[str, list[int]]) -> str | None:
+    """Returns which input's shape the profile does not take, or None if it takes them all."""
     for port in inputs:
         limits, shape = profile[port.name], shapes[port.name]
         if not covers(limits, shape):
@@ -225,5 +229,5 @@ def _why_outside(inputs: Iterable[Port], profile: Profile, shapes: Mapping[str, 
 
 
 def _as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """An empty input, such as a first step's cache, still needs an address."""
+    """Returns the array's bytes. An empty input, such as a first step's cache, gets one, as it needs an address."""
     return array.reshape(-1).view(np.uint8) if array.size else np.zeros(1, np.uint8)

@@ -63,7 +63,7 @@ def fit_to_release(release: Release, settings: Settings, gpu: Gpu | None) -> Set
 
 
 def fit_to_scheme(scheme: Scheme, release: Release, settings: Settings, gpu: Gpu | None) -> Settings:
-    """Refuse GPUs that lack the scheme, and leave them out of TensorRT-RTX's default."""
+    """Refuses GPUs that lack the scheme, or leaves them out of TensorRT-RTX's default targets."""
     _, aimed_at = target_gpus(release, settings, gpu)
     able = [each for each in aimed_at if float(each.rstrip("+")) >= scheme.least_capability]
     if release.flavor is Flavor.RTX and not settings.compute_capabilities:
