@@ -182,5 +182,5 @@ def test_a_product_that_asks_for_an_fp32_accumulator_is_held_to_it(tactic, statu
     result = convert(model, accumulate="fp32")
     layers = [listing.ListedLayer("product", "gemm", tactic, [], [], [], ["y"])]
     found = auditing.from_listing(layers, "inspector", None, None)
-    auditing.examine(found, layers, load(result.model), result.plan, [])
+    auditing.compare_with_model(found, layers, load(result.model), result.plan, [])
     assert auditing.verdict(found, result.plan).status == status
