@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -17,14 +17,8 @@ from onnx_amp.graph.walk import all_values
 _REPEATED_CALL = re.compile(r"_\d+$")
 
 
-class Origin(NamedTuple):
-    """The module that made a node: its path, and the classes of the modules being called, from the outermost."""
-
-    path: str
-    classes: tuple[str, ...]
-
-
-Scopes = Mapping[tuple[str, ...], Origin]
+Scopes = Mapping[tuple[str, ...], dict[str, str]]
+"""The metadata for the nodes of each of the TorchScript exporter's scopes."""
 
 
 def mark_dynamo_nodes(model: ir.Model, *, wrapped: bool) -> None:
@@ -36,7 +30,7 @@ def mark_dynamo_nodes(model: ir.Model, *, wrapped: bool) -> None:
         paths = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
         classes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.class_hierarchy", "[]"))[:-1]
         if classes := classes[1:] if wrapped else classes:
-            _mark(node, Origin(without_wrapper(paths[-1]), tuple(classes)))
+            node.metadata_props.update(_origin(paths[-1], classes))
 
 
 @contextmanager
@@ -47,15 +41,15 @@ def recorded_scopes(flat: Any) -> Iterator[Scopes]:
     "/encoder/layer.0/query/MatMul". Classes, and containers that are never called, are lost.
     """
     paths = {layer: path for path, layer in flat.named_modules() if path}
-    scopes: dict[tuple[str, ...], Origin] = {}
+    scopes: dict[tuple[str, ...], dict[str, str]] = {}
     calls: list[Any] = []
 
     def enter(layer: Any, inputs: Any) -> None:
         if layer in paths:
             calls.append(layer)
-            classes = tuple(class_name(type(call)) for call in calls)
+            classes = [class_name(type(call)) for call in calls]
             scope = tuple(_scope_name(paths[call]) for call in calls)
-            scopes.setdefault(scope, Origin(without_wrapper(paths[layer]), classes))
+            scopes.setdefault(scope, _origin(paths[layer], classes))
 
     def leave(layer: Any, inputs: Any, output: Any) -> None:
         if layer in paths:
@@ -74,7 +68,7 @@ def mark_torchscript_nodes(model: ir.Model, scopes: Scopes) -> None:
             spellings = (word, _REPEATED_CALL.sub("", word))
             scope = next(((*scope, known) for known in spellings if (*scope, known) in scopes), scope)
         if scope:
-            _mark(node, scopes[scope])
+            node.metadata_props.update(scopes[scope])
 
 
 def record_classes(model: ir.Model, module: Any) -> None:
@@ -106,13 +100,9 @@ def name_after_modules(model: ir.Model) -> None:
             names.add(name)
 
 
-def without_wrapper(path: str) -> str:
-    return path.removeprefix(INNER).removeprefix(".")
-
-
-def _mark(node: ir.Node, origin: Origin) -> None:
-    node.metadata_props[MODULE_KEY] = origin.path
-    node.metadata_props[CLASSES_KEY] = ",".join(origin.classes)
+def _origin(path: str, classes: list[str]) -> dict[str, str]:
+    """Returns a node's metadata: its module's path, and the classes of the modules being called, outermost first."""
+    return {MODULE_KEY: path.removeprefix(INNER).removeprefix("."), CLASSES_KEY: ",".join(classes)}
 
 
 def _scope_name(path: str) -> str:

@@ -32,7 +32,9 @@ def silenced() -> Iterator[None]:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.callback(logging.disable, logging.root.manager.disable)
             logging.disable()
-            stack.enter_context(_muted_stderr())
+            mute = _Mute()
+            stack.callback(setattr, mute, "stream", sys.stderr)
+            stack.enter_context(redirect_stderr(cast(TextIO, mute)))
         with redirect_stdout(sys.stderr):
             yield
 
@@ -69,16 +71,6 @@ class _Mute(io.TextIOBase):
 
     def write(self, text: str) -> int:
         return self.stream.write(text) if self.stream else len(text)
-
-
-@contextmanager
-def _muted_stderr() -> Iterator[None]:
-    mute = _Mute()
-    try:
-        with redirect_stderr(cast(TextIO, mute)):
-            yield
-    finally:
-        mute.stream = sys.stderr
 
 
 @contextmanager

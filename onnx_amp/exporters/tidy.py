@@ -105,14 +105,10 @@ def strip_debug_text(model: ir.Model) -> None:
     for value in all_values(model.graph):
         value.doc_string = None
         value.metadata_props.clear()
-    for graph in model.graphs():
-        graph.doc_string = None
-        graph.metadata_props.clear()
-        for node in graph:
-            kept = _own_metadata(node)
-            node.doc_string = None
-            node.metadata_props.clear()
-            node.metadata_props.update(kept)
+    kept = {node: _own_metadata(node) for node in model.graph.all_nodes()}
+    passes.ClearMetadataAndDocStringPass()(model)
+    for node, metadata in kept.items():
+        node.metadata_props.update(metadata)
 
 
 def _own_metadata(node: ir.Node) -> dict[str, str]:

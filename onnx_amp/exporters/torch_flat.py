@@ -37,7 +37,6 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
         arguments, keywords = call
         leaves, self._structure = pytree.tree_flatten((arguments, keywords), is_leaf=_is_array)
         self._constants = {index: leaf for index, leaf in enumerate(leaves) if not _is_array(leaf)}
-        self._leaf_count = len(leaves)
         named = {**dict(zip(_parameter_names(module, len(arguments)), arguments, strict=True)), **keywords}
         own_names = [name for name, _ in _named_arrays(named)]
         arrays = [_as_feed(leaf) for leaf in leaves if _is_array(leaf)]
@@ -57,7 +56,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
     def call(self, tensors: Sequence[Any]) -> Arguments:
         """Returns the module's own arguments, with these tensors in the places of the example's."""
         rest = iter(tensors)
-        leaves = [self._constants[i] if i in self._constants else next(rest) for i in range(self._leaf_count)]
+        leaves = [self._constants[i] if i in self._constants else next(rest) for i in range(self._structure.num_leaves)]
         arguments, keywords = pytree.tree_unflatten(leaves, self._structure)
         return arguments, keywords
 
