@@ -1,4 +1,4 @@
-"""Loads a timm ResNet backbone into transformers' own ResNet: the same network, with no need for torchvision."""
+"""Loads a timm ResNet backbone into transformers' own ResNet, which is the same network and needs no torchvision."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +9,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.text import some
 
 _WIDTHS = {"basic": [64, 128, 256, 512], "bottleneck": [256, 512, 1024, 2048]}
-# By timm's name for the architecture. The weights' shapes would not do: variants that differ only in a pooling
+# The keys are timm's names. The weights' shapes would not do, since variants that differ only in a pooling
 # or an activation have the same ones.
 _RESNETS = {
     "resnet18": ("basic", [2, 2, 2, 2]),
@@ -20,12 +20,15 @@ _RESNETS = {
 }
 _STAGES = (1, 2, 3, 4)
 _FULL_STRIDE = 32
-_OWNERS = {".model.": ".model.", "._backbone.": "."}
-"""What precedes a timm backbone's weights, in the DETR family and elsewhere, and what precedes transformers' own."""
+_WEIGHT_PREFIXES = {".model.": ".model.", "._backbone.": "."}
+"""Maps the prefix of a timm backbone's weights, in the DETR family and elsewhere, to that of transformers' own."""
 
 
-def without_timm(config: Any) -> dict[str, Any]:
-    """Returns keywords for `from_pretrained` that swap the backbone in `config`, if transformers has its equal."""
+def swap_timm_backbone(config: Any) -> dict[str, Any]:
+    """Replaces a timm backbone in `config` by transformers' equal, and returns the keywords for `from_pretrained`.
+
+    There are no keywords, and `config` is unchanged, if it has no such backbone.
+    """
     timm = getattr(config, "backbone_config", None)
     if timm is None or getattr(timm, "model_type", None) != "timm_backbone":
         return {}
@@ -42,11 +45,11 @@ def without_timm(config: Any) -> dict[str, Any]:
         hidden_sizes=_WIDTHS[layer_type],
         out_indices=stages,
     )
-    return {"config": config, "key_mapping": _renames(depths)}
+    return {"config": config, "key_mapping": _key_mapping(depths)}
 
 
-def require_all_placed(unexpected: Iterable[str]) -> None:
-    """A weight with no place means that the two networks are not the same after all."""
+def require_all_weights_loaded(unexpected: Iterable[str]) -> None:
+    """Refuses a checkpoint with backbone weights left over, since the two networks then differ after all."""
     if unplaced := sorted(key for key in unexpected if "backbone" in key and not key.endswith("num_batches_tracked")):
         raise InputError(
             f"The backbone is not the ResNet that its config names: it also has {some(unplaced)}. "
@@ -54,7 +57,8 @@ def require_all_placed(unexpected: Iterable[str]) -> None:
         )
 
 
-def _renames(depths: list[int]) -> dict[str, str]:
+def _key_mapping(depths: list[int]) -> dict[str, str]:
+    """Returns a pattern for each of timm's layer names, with transformers' name for that layer."""
     layers = {"conv1": "embedder.embedder.convolution", "bn1": "embedder.embedder.normalization"}
     for stage, depth in enumerate(depths):
         for block in range(depth):
@@ -65,7 +69,7 @@ def _renames(depths: list[int]) -> dict[str, str]:
                 layers[f"{old}.conv{index + 1}"] = f"{new}.layer.{index}.convolution"
                 layers[f"{old}.bn{index + 1}"] = f"{new}.layer.{index}.normalization"
     return {
-        f"{old_owner}{old}.".replace(".", r"\."): f"{new_owner}{new}."
-        for old_owner, new_owner in _OWNERS.items()
+        f"{old_prefix}{old}.".replace(".", r"\."): f"{new_prefix}{new}."
+        for old_prefix, new_prefix in _WEIGHT_PREFIXES.items()
         for old, new in layers.items()
     }

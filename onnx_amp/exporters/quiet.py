@@ -19,7 +19,7 @@ _CAUSE_LENGTH = 300
 
 @contextmanager
 def step(description: str) -> Iterator[None]:
-    """Runs a task whose only trace is its progress line."""
+    """Shows a progress line for the block, and hides all that the block prints."""
     with progress.task(description), silenced():
         yield
 
@@ -32,7 +32,9 @@ def silenced() -> Iterator[None]:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.callback(logging.disable, logging.root.manager.disable)
             logging.disable()
-            stack.enter_context(_muted_stderr())
+            mute = _Mute()
+            stack.callback(setattr, mute, "stream", sys.stderr)
+            stack.enter_context(redirect_stderr(cast(TextIO, mute)))
         with redirect_stdout(sys.stderr):
             yield
 
@@ -45,11 +47,11 @@ def blamed_on_input(what: str) -> Iterator[None]:
     except OnnxAmpError:
         raise
     except (Exception, SystemExit) as error:
-        raise InputError(f"{what}: {cause(error)}") from error
+        raise InputError(f"{what}: {describe_error(error)}") from error
 
 
-def cause(error: BaseException) -> str:
-    """Returns the first line of the innermost error, since exporters wrap it in pages of advice."""
+def describe_error(error: BaseException) -> str:
+    """Returns the error's type and first line. PyTorch's exporter wraps the cause in advice, which is skipped."""
     if os.environ.get(VERBOSE):
         logging.getLogger(__name__).error("The full error:", exc_info=error)
     while error.__cause__ is not None and type(error).__module__.startswith("torch.onnx"):
@@ -63,7 +65,7 @@ def uncoloured(text: str) -> str:
 
 
 class _Mute(io.TextIOBase):
-    """Drops text until it is given a stream. Log handlers made meanwhile keep it, and must work later."""
+    """A stream that drops text until `stream` is set. Log handlers made meanwhile keep it, and must work later."""
 
     stream: TextIO | None = None
 
@@ -72,18 +74,8 @@ class _Mute(io.TextIOBase):
 
 
 @contextmanager
-def _muted_stderr() -> Iterator[None]:
-    mute = _Mute()
-    try:
-        with redirect_stderr(cast(TextIO, mute)):
-            yield
-    finally:
-        mute.stream = sys.stderr
-
-
-@contextmanager
 def _native_output_discarded() -> Iterator[None]:
-    """When the TorchScript exporter fails, its C++ prints the whole graph on standard output."""
+    """Discards native code's standard output, where a failing TorchScript export prints its whole graph."""
     sys.stdout.flush()
     saved, null = os.dup(1), os.open(os.devnull, os.O_WRONLY)
     try:

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from onnx_amp.errors import InputError
-from onnx_amp.exporters.captured import Feeds, Probe, renamed
+from onnx_amp.exporters.captured import Feeds, Probe, choose_names
 from onnx_amp.exporters.torch_eval import fp32_on_cpu
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -22,7 +22,10 @@ INNER = "onnx_amp_inner"
 
 
 class FlatModule(torch.nn.Module):  # type: ignore[misc]
-    """Tensors, however nested, become inputs; any other argument becomes a constant of the graph."""
+    """Wraps a module so that it takes and returns flat tuples of tensors.
+
+    The example's tensors, however nested, become inputs. Any other argument becomes a constant of the graph.
+    """
 
     def __init__(
         self, module: Any, call: Arguments, names: Sequence[str] | None = None, head: Head | None = None
@@ -34,7 +37,6 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
         arguments, keywords = call
         leaves, self._structure = pytree.tree_flatten((arguments, keywords), is_leaf=_is_array)
         self._constants = {index: leaf for index, leaf in enumerate(leaves) if not _is_array(leaf)}
-        self._leaf_count = len(leaves)
         named = {**dict(zip(_parameter_names(module, len(arguments)), arguments, strict=True)), **keywords}
         own_names = [name for name, _ in _named_arrays(named)]
         arrays = [_as_feed(leaf) for leaf in leaves if _is_array(leaf)]
@@ -42,7 +44,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
             raise InputError("The example inputs hold no tensor. Give a tensor, a tuple or a dict of them.")
         if len(own_names) != len(arrays):
             raise InputError("Example inputs must be tensors, or tuples, lists and dicts of them.")
-        self.example: Feeds = dict(zip(renamed("input", own_names, names), arrays, strict=True))
+        self.example: Feeds = dict(zip(choose_names("input", own_names, names), arrays, strict=True))
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         return tuple(self.named_outputs(tensors).values())
@@ -54,7 +56,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
     def call(self, tensors: Sequence[Any]) -> Arguments:
         """Returns the module's own arguments, with these tensors in the places of the example's."""
         rest = iter(tensors)
-        leaves = [self._constants[i] if i in self._constants else next(rest) for i in range(self._leaf_count)]
+        leaves = [self._constants[i] if i in self._constants else next(rest) for i in range(self._structure.num_leaves)]
         arguments, keywords = pytree.tree_unflatten(leaves, self._structure)
         return arguments, keywords
 
@@ -65,16 +67,17 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
         return dict(_named_arrays(result, "" if _fields(result) is not None else "output"))
 
     def probe(self, feeds: Feeds) -> Probe:
+        """Runs the module on `feeds`, and returns them with its outputs."""
         return Probe(feeds, [output.detach().numpy().copy() for output in self(*tensors_of(feeds))])
 
 
 def tensors_of(feeds: Feeds) -> tuple[Any, ...]:
-    """Returns copies, since a model may write to its inputs."""
+    """Returns the feeds as tensors. They are copies, since a model may write to its inputs."""
     return tuple(torch.from_numpy(array.copy()) for array in feeds.values())
 
 
 def as_call(example: Any) -> Arguments:
-    """A dict is keyword arguments, a tuple or list is positional ones, and anything else is the only one."""
+    """Returns the example as arguments. A dict gives keywords, a tuple or list gives several, and anything else one."""
     if isinstance(example, Mapping):
         return (), dict(example)
     return (tuple(example) if isinstance(example, tuple | list) else (example,)), {}
@@ -91,7 +94,7 @@ def _as_feed(array: Any) -> Any:
 def _parameter_names(module: Any, count: int) -> list[str]:
     try:
         parameters = list(inspect.signature(module.forward).parameters.values())
-    except ValueError:  # a scripted module has no Python signature
+    except ValueError:  # A scripted module has no Python signature.
         parameters = []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:count]
     return names + [f"input_{index}" if count > 1 else "input" for index in range(len(names), count)]
@@ -109,6 +112,7 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _named_arrays(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each array inside nested containers, named by the keys and indices that lead to it."""
     if _is_array(value):
         yield name, value
         return

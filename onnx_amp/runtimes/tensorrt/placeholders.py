@@ -1,4 +1,4 @@
-"""TensorRT holds dimensions of one name equal, even where the name is only a placeholder such as "?"."""
+"""Clears placeholder names of dimensions, such as "?". TensorRT holds all dimensions of one name equal."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,32 +15,32 @@ from onnx_amp.options.shapes import names_an_axis
 
 @contextmanager
 def without_placeholders(path: Path) -> Iterator[tuple[Path, list[str]]]:
-    """Yields the model to parse, and what to tell the user.
+    """Yields the path of the model to parse, and remarks for the user.
 
-    It takes a copy, since a name cannot be taken back once it is parsed.
+    If placeholders repeat, that is a copy without them, since a name cannot be taken back once it is parsed.
     """
     model = open_model(path)
     graph = model.proto.graph
-    if not _repeated([*graph.input, *graph.output]):
+    if not _repeated_placeholders([*graph.input, *graph.output]):
         yield path, []
         return
     remarks = [
         f"Several axes are called {label!r}, and this engine lets them differ. trtexec would hold them equal: "
         "to use it, give each its own name in the model."
-        for label in _repeated(graph.input)
+        for label in _repeated_placeholders(graph.input)
     ]
     for each in proto_graphs(model.proto):
-        for dim in _placeholders([*each.input, *each.output, *each.value_info]):
+        for dim in _placeholder_dims([*each.input, *each.output, *each.value_info]):
             dim.ClearField("dim_param")
     with scratch_copy(model) as copy:
         yield copy, remarks
 
 
-def _repeated(values: Iterable[onnx.ValueInfoProto]) -> list[str]:
-    counts = Counter(dim.dim_param for dim in _placeholders(values))
+def _repeated_placeholders(values: Iterable[onnx.ValueInfoProto]) -> list[str]:
+    counts = Counter(dim.dim_param for dim in _placeholder_dims(values))
     return [label for label, count in counts.items() if count > 1]
 
 
-def _placeholders(values: Iterable[onnx.ValueInfoProto]) -> list[onnx.TensorShapeProto.Dimension]:
+def _placeholder_dims(values: Iterable[onnx.ValueInfoProto]) -> list[onnx.TensorShapeProto.Dimension]:
     dims = (dim for value in values for dim in value.type.tensor_type.shape.dim)
     return [dim for dim in dims if dim.dim_param and not names_an_axis(dim.dim_param)]
