@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 
-from onnx_amp.metrics import accuracy, decisions, labelled, meters, parts, scores
+from onnx_amp.metrics import accuracy, decisions, few_shot, meters, parts, scores
 from onnx_amp.metrics.meters import Mean, Meter
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
@@ -78,7 +78,7 @@ def _has_a_mask(pair: Pair) -> bool:
 
 
 def _has_labelled_embeddings(pair: Pair) -> bool:
-    return holds_floats(pair) and len(pair.shape) in (2, 3) and labelled.has_labels(pair)
+    return holds_floats(pair) and len(pair.shape) in (2, 3) and few_shot.has_labels(pair)
 
 
 def _agreement(score: Callable[[Pair], Floats], show: Callable[[float], str]) -> Callable[[], Meter]:
@@ -154,7 +154,7 @@ METRICS = (
     ),
     ACCURACY,
     Definition(
-        "few-shot", labelled.FewShot, Scale.TASK, (0.01, 0.01), percent,
+        "few-shot", few_shot.FewShot, Scale.TASK, (0.01, 0.01), percent,
         "labelled samples, and an output with an embedding for each", _has_labelled_embeddings,
         lambda pair: pair.kind is Kind.EMBEDDING and len(pair.shape) == 2, aliases=("few-shot-accuracy",),
         options={"ways": 2, "shots": 1, "queries": 1, "episodes": 2, "seed": 0},

@@ -10,11 +10,11 @@ from onnx_amp.errors import InputError, near_names
 from onnx_amp.metrics.budget import Budget
 from onnx_amp.metrics.catalog import PARTS, TASK_METRICS, UNPADDED
 from onnx_amp.metrics.kinds import kind_of
-from onnx_amp.metrics.limit import Limit
+from onnx_amp.metrics.limit import JudgedCheck, Limit
 from onnx_amp.metrics.pair import Pair, as_tensor
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import OutputResult, TaskResult, Validation
-from onnx_amp.metrics.tally import JudgedCheck, Tally, judge
+from onnx_amp.metrics.tally import Tally
 from onnx_amp.metrics.task import Aligned, Task
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.sample import Sample, Samples
@@ -126,7 +126,7 @@ class Comparison:
             if all(limit.metric.name != name for limit in stated)
         ]
         return found, [
-            judge(f"{limit.name} of {found.outputs[0]}", limit, figures[limit.name], runtime)
+            limit.judge(f"{limit.name} of {found.outputs[0]}", figures[limit.name], runtime)
             for limit in (*implied, *stated)
             if limit.name in figures
         ]

@@ -4,11 +4,20 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
-from onnx_amp.metrics.catalog import FLIPS, Definition, Scale
+from onnx_amp.checks import Check
+from onnx_amp.metrics.catalog import FLIPS, PARTS, Definition, Scale
 from onnx_amp.metrics.result import Figure
 
 _ROUNDING = 1e-12  # 99 of 100 meets 0.99, whichever way the division rounds.
+
+
+class JudgedCheck(NamedTuple):
+    check: Check
+    excess: float
+    is_implied: bool = False
+    """Nobody asked for this check and nothing is plainly broken, so a task's limits may take its place."""
 
 
 @dataclass(frozen=True)
@@ -72,3 +81,14 @@ class Limit:
         else:
             ratio = 0 if met else 1 + abs(value - self.bound)
         return min(ratio, 1.0) if met else max(ratio, math.nextafter(1, 2))
+
+    def judge(self, name: str, figure: Figure | None, runtime: str, fault: str | None = None) -> JudgedCheck:
+        """Returns the check of a figure against this limit. An output with a `fault` fails whatever its figure is."""
+        if fault or figure is None:
+            excess, detail = math.inf, fault
+        else:
+            excess, detail = self.excess(figure), f"{figure.text}, {self.describe()}"
+            if excess > 1 and figure.worst and self.metric is not PARTS:
+                detail += f"; worst on {figure.worst.sample}"
+        value = self.measured(figure) if figure else None
+        return JudgedCheck(Check.judged(name, excess <= 1, f"{detail} ({runtime})", value, self.bound), excess)

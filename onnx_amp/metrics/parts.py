@@ -1,9 +1,9 @@
-"""Finds the worst part of an output, so that no part can hide behind a larger one.
+"""Finds the worst part of a float output, so that no part can hide behind a larger one.
 
-A float output's parts are its samples, its channels, and its variation about the mean. Each part's drift is its error
+An output's parts are its samples, its channels, and its variation about the mean. Each part's drift is its error
 over its own size. That is fair only where the size says something: one number may be near zero by chance, a nearly dead
 channel is mostly rounding, and nobody minds 1e-7 against 2e-7 in a probability. Such a part is measured against the
-typical one instead. A discrete output's parts are its samples and its classes.
+typical one instead.
 """
 
 import math
@@ -21,7 +21,7 @@ from onnx_amp.metrics.moments import Floats, Moments, take_sums
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, SampleFigure
 from onnx_amp.samples.variety import Variety, some_of_each
-from onnx_amp.text import number, percent
+from onnx_amp.text import number
 
 PART_SLACK = 10.0
 """A part may drift this many times the whole's budget."""
@@ -39,7 +39,6 @@ _FP32_NOISE = 1e-5  # This share of the typical value is noise, as where a sum i
 _SATURATED = 1e-2  # Values within [-1, 1] count as varying by at least this share of their size.
 _OFFSET_KEPT = 0.2  # This share of a sample's size counts, however little it varies.
 SMALL_PART = 40  # A part counts as having at least this many elements, since rounding may flip a few of any class.
-_MOST_CLASSES = 4096
 
 
 class PartDrift(NamedTuple):
@@ -289,45 +288,6 @@ class _Steps:
         about_the_mean = (squared_error - error**2 / count.clip(1), squared - total**2 / count.clip(1))
         errors, variation = (float(each.clip(0).sum()) for each in about_the_mean)
         return errors, variation, float((count - 1).clip(0).sum())
-
-
-class Classes:
-    """Finds the sample or the class of a discrete output in which the largest share of elements changed."""
-
-    def __init__(self, output: str) -> None:
-        self._output = output
-        self._members = Counter[Any]()
-        self._lost = Counter[Any]()
-        self._gained = Counter[Any]()
-        self._worst_sample = PartDrift(0.0, "")
-
-    def add(self, pair: Pair) -> None:
-        reference, candidate = pair.reference.reshape(-1), pair.candidate.reshape(-1)
-        changed = np.asarray(reference != candidate)
-        by_item = changed.reshape(len(pair.items), -1)
-        shares = by_item.sum(1) / max(by_item.shape[1], SMALL_PART)
-        name = pair.items[int(shares.argmax())]
-        self._worst_sample = max(
-            self._worst_sample, PartDrift(float(shares.max()), f"{{output}} on {name}", sample=name)
-        )
-        if len(self._members) <= _MOST_CLASSES:
-            self._members.update(_counts(reference))
-            self._lost.update(_counts(reference[changed]))
-            self._gained.update(_counts(candidate[changed]))
-
-    def figure(self) -> Figure:
-        found = [(self._worst_sample, f"changes in {percent(self._worst_sample.drift)} of its elements")]
-        for label in self._lost.keys() | self._gained.keys() if len(self._members) <= _MOST_CLASSES else ():
-            members, lost, gained = self._members[label], self._lost[label], self._gained[label]
-            part = PartDrift(max(lost, gained) / max(members, SMALL_PART), f"class {label!r} of {{output}}")
-            found.append((part, f"loses {lost:,} of its {members:,} elements and gains {gained:,}"))
-        part, changed = max(found, key=lambda entry: (entry[0].drift, entry[1]))
-        return part.figure(self._output, changed)
-
-
-def _counts(values: NDArray[Any]) -> dict[Any, int]:
-    labels, counts = np.unique(values, return_counts=True)
-    return dict(zip(labels[: _MOST_CLASSES + 1].tolist(), counts.tolist(), strict=False))
 
 
 def quietest_part(sizes: NDArray[Any]) -> NDArray[Any]:

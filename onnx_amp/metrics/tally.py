@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +13,11 @@ from onnx_amp.metrics.accuracy import Accuracy
 from onnx_amp.metrics.catalog import ACCURACY, DRIFT, FLIPS, METRICS, MISMATCH, PARTS, UNPADDED, Definition
 from onnx_amp.metrics.custom import Custom
 from onnx_amp.metrics.decisions import Flips, ScoreFlips, is_decision, looks_like_scores
-from onnx_amp.metrics.limit import Limit
+from onnx_amp.metrics.discrete_parts import Classes
+from onnx_amp.metrics.limit import JudgedCheck, Limit
 from onnx_amp.metrics.meters import Drift, Meter, Mismatch, UnmeasurableError
 from onnx_amp.metrics.pair import Pair, as_tensor
-from onnx_amp.metrics.parts import PART_SLACK, Classes, Parts
+from onnx_amp.metrics.parts import PART_SLACK, Parts
 from onnx_amp.metrics.result import Figure, Kind, OutputResult
 from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned
 from onnx_amp.options.choices import Precision
@@ -28,13 +28,6 @@ from onnx_amp.text import counted, percent
 _NEW_NAN, _NEW_INFINITY, _LOST_INFINITY = "new NaN", "new infinite value", "lost infinite value"
 _DOUBTFUL_ACCURACY = 0.1
 _USUAL_DRIFT = Precision.FP16.default_drift  # It says what a tie is, where the budget has no limit.
-
-
-class JudgedCheck(NamedTuple):
-    check: Check
-    excess: float
-    is_implied: bool = False
-    """Nobody asked for this check and nothing is plainly broken, so a task's limits may take its place."""
 
 
 class Tally:
@@ -273,20 +266,9 @@ class Tally:
         is_stated = any(limit is each for each in self._stated)
         if isinstance(meter, Custom) and meter.gives_verdicts:
             limit = _on_verdicts(limit)
-        judged = judge(f"{key} of {self.name}", limit, figure, runtime, self.fault)
+        judged = limit.judge(f"{key} of {self.name}", figure, runtime, self.fault)
         is_wiped = isinstance(meter, Parts) and meter.has_wiped
         return judged._replace(is_implied=not (is_stated or self.fault or is_wiped))
-
-
-def judge(name: str, limit: Limit, figure: Figure | None, runtime: str, fault: str | None = None) -> JudgedCheck:
-    if fault or figure is None:
-        excess, detail = math.inf, fault
-    else:
-        excess, detail = limit.excess(figure), f"{figure.text}, {limit.describe()}"
-        if excess > 1 and figure.worst and limit.metric is not PARTS:
-            detail += f"; worst on {figure.worst.sample}"
-    value = limit.measured(figure) if figure else None
-    return JudgedCheck(Check.judged(name, excess <= 1, f"{detail} ({runtime})", value, limit.bound), excess)
 
 
 def _on_verdicts(limit: Limit) -> Limit:

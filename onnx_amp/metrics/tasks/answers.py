@@ -19,7 +19,8 @@ from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import Figure, SampleFigure, TaskResult
 from onnx_amp.metrics.task import FLIP_DIVISOR
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading
+from onnx_amp.metrics.tasks.decoding import DecodingTask
+from onnx_amp.metrics.tasks.reading import Reading
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.text import counted, number, percent
 

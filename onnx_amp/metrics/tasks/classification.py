@@ -17,7 +17,8 @@ from onnx_amp.metrics.pair import as_tensor
 from onnx_amp.metrics.result import Kind, TaskResult
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.metrics.tasks.answers import WORST_SAMPLE, Changes
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, pair_of
+from onnx_amp.metrics.tasks.decoding import DecodingTask, pair_of
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.soundness import ScaleChange, ScoreDrift
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample

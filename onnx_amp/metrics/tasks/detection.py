@@ -21,8 +21,10 @@ from onnx_amp.metrics.task import FLIP_DIVISOR
 from onnx_amp.metrics.tasks.box_layouts import BoxLayout, find_box_layout, image_size
 from onnx_amp.metrics.tasks.boxes import Boxes, BoxMatches, detections, find_counterparts
 from onnx_amp.metrics.tasks.coco import Truth, in_model_classes, mean_average_precision
+from onnx_amp.metrics.tasks.decoding import DecodingTask
+from onnx_amp.metrics.tasks.examples import with_picture
 from onnx_amp.metrics.tasks.faint import FaintBoxes
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, item_names, with_picture
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays

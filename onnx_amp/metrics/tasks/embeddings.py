@@ -14,7 +14,8 @@ from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, Kind, TaskResult
 from onnx_amp.metrics.scores import cosine
-from onnx_amp.metrics.tasks.reading import Reading, TaskHints, pair_of
+from onnx_amp.metrics.tasks.decoding import pair_of
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.retrieval import MOST_KEPT, Retrieval, embeddings_in, unit
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays

@@ -16,9 +16,11 @@ from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, Kind, ShownSample, TaskResult
 from onnx_amp.metrics.scores import kl_divergence
 from onnx_amp.metrics.task import FLIP_DIVISOR
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, pair_of
+from onnx_amp.metrics.tasks.decoding import DecodingTask, pair_of
+from onnx_amp.metrics.tasks.examples import side_by_side
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
-from onnx_amp.metrics.tasks.strings import TextErrors, side_by_side
+from onnx_amp.metrics.tasks.strings import TextErrors
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample

@@ -14,8 +14,10 @@ from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.pair import as_tensor
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import Figure, Panel, ShownSample, TaskResult
+from onnx_amp.metrics.tasks.decoding import DecodingTask
+from onnx_amp.metrics.tasks.examples import PICTURE_SIDE, data_uri
 from onnx_amp.metrics.tasks.masks import has_input_aspect, repeats_input
-from onnx_amp.metrics.tasks.reading import PICTURE_SIDE, DecodingTask, Reading, TaskHints, data_uri, item_names
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample

@@ -17,8 +17,8 @@ from onnx_amp.metrics.pair import as_tensor
 from onnx_amp.metrics.result import ShownSample, TaskResult
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.metrics.tasks.answers import AnswerTask, Share, spread_of
+from onnx_amp.metrics.tasks.examples import side_by_side
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
-from onnx_amp.metrics.tasks.strings import side_by_side
 from onnx_amp.metrics.tasks.tokens import texts_in, token_ids, truth_of
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays

@@ -1,10 +1,6 @@
-"""Holds what a task is recognised from, and what all tasks with metrics of their own have in common."""
+"""Defines what a task is recognised from, and the reading of the outputs that results."""
 
-import base64
-import io
-from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -13,16 +9,10 @@ from numpy.typing import NDArray
 
 from onnx_amp.graph.metadata import About
 from onnx_amp.metrics.budget import Budget
-from onnx_amp.metrics.pair import Pair, as_tensor
-from onnx_amp.metrics.result import Figure, Kind, ShownSample, TaskResult
-from onnx_amp.metrics.task import Aligned, RunnableTail, Task
+from onnx_amp.metrics.task import RunnableTail, Task
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
-from onnx_amp.samples.feeds import images_in
-
-_EXAMPLES_KEPT = 4
-PICTURE_SIDE = 480
 
 
 @dataclass(frozen=True)
@@ -99,61 +89,6 @@ Make = Callable[[Reading, bool], Task]
 Survey = Callable[[Reading, Iterable[TaskHints]], Reading | None]
 
 
-class DecodingTask(Task):
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        """`brief` leaves out what only a reader needs: pictures, and figures that no limit is on by default."""
-        self.outputs, self._reading, self._brief = reading.outputs, reading, brief
-        self.replaces_limits = reading.has_findings and reading.may_replace
-        self._examples: list[tuple[float, ShownSample]] = []
-
-    def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
-        if self._can_read(reference, candidate):
-            self._add(sample, reference, candidate, drift)
-        return {}
-
-    def _can_read(self, reference: Arrays, candidate: Arrays) -> bool:
-        return all(is_comparable(output, reference, candidate) for output in self.outputs)
-
-    @abstractmethod
-    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        """Decodes both models' outputs on one sample, and counts how they differ."""
-
-    def _trials(self, reference: Arrays, drift: float) -> Iterable[Arrays]:
-        """Returns what the FP32 graph gives under noise, if it picks or decides one of the task's outputs."""
-        hints = self._reading.hints
-        return hints.tail.trials(reference, drift) if hints.tail and any(map(hints.is_selected, self.outputs)) else ()
-
-    def _offer_example(self, badness: float, make: Callable[[], ShownSample]) -> None:
-        """Keeps the example if it is among the worst so far. Only then is it drawn."""
-        is_among_worst = len(self._examples) < _EXAMPLES_KEPT or badness > self._examples[-1][0]
-        if is_among_worst and not self._brief:
-            self._examples = sorted([*self._examples, (badness, make())], key=lambda each: -each[0])[:_EXAMPLES_KEPT]
-
-    def _result(self, metrics: dict[str, Figure]) -> TaskResult:
-        reading = self._reading
-        assumed = f"{reading.layout}, {reading.hints.told or 'as the outputs suggest'}"
-        if not (reading.may_replace or reading.hints.is_asked):
-            assumed += f" (--task {reading.name} makes this the {'whole ' if self.adds_limits else ''}verdict)"
-        return TaskResult(
-            name=reading.name,
-            outputs=reading.outputs,
-            assumed=assumed,
-            replaces_limits=self.replaces_limits,
-            metrics=metrics,
-            examples=[example for _, example in self._examples],
-        )
-
-
-def is_comparable(output: str, reference: Arrays, candidate: Arrays) -> bool:
-    """Returns whether both models gave this output in one shape. Its tally reports one that is missing or changed."""
-    return np.shape(candidate.get(output, ())) == reference[output].shape and reference[output].size > 0
-
-
-def pair_of(output: str, kind: Kind, sample: Sample, reference: Arrays, candidate: Arrays) -> Pair:
-    expected, actual = (as_tensor(side[output], sample)[0] for side in (reference, candidate))
-    return Pair(sample, kind, expected, actual, (reference, candidate))
-
-
 def is_within_one(values: NDArray[Any]) -> bool:
     return values.dtype.kind == "f" and bool(values.min(initial=0) >= -1e-6 and values.max(initial=0) <= 1 + 1e-6)
 
@@ -163,27 +98,3 @@ def item_names(sample: Sample, rows: int) -> list[str]:
     if len(sample.items) + sample.padding == rows:
         return list(sample.items)
     return [sample.name] if rows == 1 else [f"row {row} of {sample.name}" for row in range(rows)]
-
-
-def with_picture(sample: Sample, row: int, name: str, caption: str) -> ShownSample:
-    """Returns an example with the picture that the model was fed, stretched to the full range of brightness."""
-    example, images = ShownSample(sample=name, caption=caption), images_in(sample.feeds)
-    if images is not None and row < len(images):
-        image = np.nan_to_num(images[row, :, :, :3].astype(np.float32))
-        low, high = image.min((0, 1)), image.max((0, 1))
-        pixels = (255 * (image - low) / np.where(high > low, high - low, 1)).astype(np.uint8)
-        example.picture = data_uri(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), "jpeg")
-        example.aspect = image.shape[1] / image.shape[0]
-    return example
-
-
-def data_uri(pixels: NDArray[np.uint8], kind: str) -> str | None:
-    """Returns the picture as a data URI, or None without Pillow, which a verdict must not need."""
-    with suppress(ImportError):
-        from PIL import Image
-
-        image, file = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
-        image.thumbnail((PICTURE_SIDE, PICTURE_SIDE) if kind == "jpeg" else (2 * PICTURE_SIDE, 2 * PICTURE_SIDE))
-        image.save(file, kind)
-        return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
-    return None

@@ -15,7 +15,8 @@ from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import Figure, Kind, SampleFigure, ShownSample, TaskResult
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, item_names
+from onnx_amp.metrics.tasks.decoding import DecodingTask
+from onnx_amp.metrics.tasks.reading import Reading, item_names
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample

@@ -17,6 +17,8 @@ from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import Figure, ShownSample, TaskResult
+from onnx_amp.metrics.tasks.decoding import DecodingTask, is_comparable
+from onnx_amp.metrics.tasks.examples import data_uri, with_picture
 from onnx_amp.metrics.tasks.masks import (
     MOST_CLASSES,
     LabelMap,
@@ -28,15 +30,7 @@ from onnx_amp.metrics.tasks.masks import (
     neighbours,
 )
 from onnx_amp.metrics.tasks.miou import MeanIou
-from onnx_amp.metrics.tasks.reading import (
-    DecodingTask,
-    Reading,
-    TaskHints,
-    data_uri,
-    is_comparable,
-    item_names,
-    with_picture,
-)
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays

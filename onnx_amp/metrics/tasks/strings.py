@@ -1,6 +1,5 @@
 """Compares two models' strings with each other, and with true transcripts."""
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.metrics.labelled import bootstrap_figure
 from onnx_amp.metrics.meters import Rate
-from onnx_amp.metrics.result import Figure, ShownSample, Words
+from onnx_amp.metrics.result import Figure
 from onnx_amp.samples import Sample
 
 
@@ -77,18 +76,3 @@ def edit_distance(reference: Sequence[str], candidate: Sequence[str]) -> int:
 def _error_rates(rows: NDArray[Any], weights: NDArray[Any]) -> tuple[float, float]:
     reference, candidate, length = weights @ rows
     return float(reference / max(length, 1)), float(candidate / max(length, 1))
-
-
-def side_by_side(example: ShownSample, reference: str, candidate: str) -> ShownSample:
-    """Adds to the example the words that both models gave, and those that only one did."""
-    reference_words, candidate_words = reference.split(), candidate.split()
-    matcher = difflib.SequenceMatcher(None, reference_words, candidate_words, autojunk=False)
-    for change, start, stop, candidate_start, candidate_stop in matcher.get_opcodes():
-        reference_part = " ".join(reference_words[start:stop])
-        candidate_part = " ".join(candidate_words[candidate_start:candidate_stop])
-        if change == "equal":
-            example.words.append(Words(model="both", text=reference_part))
-        else:
-            sides = Words(model="reference", text=reference_part), Words(model="candidate", text=candidate_part)
-            example.words += [words for words in sides if words.text]
-    return example

@@ -14,9 +14,11 @@ from onnx_amp.metrics.meters import Rate
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Kind, ShownSample, TaskResult
 from onnx_amp.metrics.task import FLIP_DIVISOR
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, item_names, with_picture
+from onnx_amp.metrics.tasks.decoding import DecodingTask
+from onnx_amp.metrics.tasks.examples import side_by_side, with_picture
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
-from onnx_amp.metrics.tasks.strings import TextErrors, edit_distance, side_by_side
+from onnx_amp.metrics.tasks.strings import TextErrors, edit_distance
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
