@@ -2,19 +2,18 @@
 
 import math
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.labelled import Z_95, paired_figure
+from onnx_amp.metrics.kinds import MORE_THAN_TAGS
+from onnx_amp.metrics.labelled import DIGITS_STORED, Z_95, paired_figure
 from onnx_amp.metrics.meters import UnmeasurableError
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, Kind, SampleFigure
 from onnx_amp.samples.keys import item_keys
 from onnx_amp.text import counted
-
-_MOST_TAGS = 256  # A wider vector for each token is taken for a hidden state or a vocabulary.
 
 
 def answers_labels(pair: Pair) -> bool:
@@ -33,7 +32,7 @@ def answers_labels(pair: Pair) -> bool:
 def is_classifier(pair: Pair) -> bool:
     """Returns whether an output that answers the labels is scored unasked."""
     if pair.sample.labels is not None and pair.sample.labels.ndim > 1 and pair.kind is not Kind.DISCRETE:
-        return pair.kind is Kind.CLASSES or pair.shape[-1] < _MOST_TAGS
+        return pair.kind is Kind.CLASSES or pair.shape[-1] < MORE_THAN_TAGS
     return pair.kind in (Kind.CLASSES, Kind.DISCRETE) or pair.shape[1:] in ((), (1,))
 
 
@@ -45,7 +44,10 @@ class Accuracy:
     """
 
     def __init__(self) -> None:
-        self._batches: list[_Batch] = []
+        self._batches: list[list[NDArray[Any]]] = []
+        """Holds four arrays for each batch, with an entry for each label that counts: the index of its item, the label,
+        the reference's answer and the candidate's.
+        """
         self._keys: list[str] = []
         self._names: list[str] = []
         self._width: int | None = None
@@ -68,12 +70,12 @@ class Accuracy:
             self._is_per_token = True
             counts = (labels.ravel() >= 0) & pair.real_positions(labels.size)
         items = len(self._keys) + np.arange(len(labels)).repeat(labels.size // len(labels))
-        self._batches.append(_Batch(*(each[counts] for each in (items, labels.ravel(), *answers))))
+        self._batches.append([each[counts] for each in (items, labels.ravel(), *answers)])
         self._keys += item_keys(pair.sample)
         self._names += pair.items if len(pair.items) == len(labels) else pair.items[:1] * len(labels)
 
     def figure(self) -> Figure:
-        if not any(len(batch.labels) for batch in self._batches):
+        if not any(len(items) for items, *_ in self._batches):
             raise UnmeasurableError("no sample has a label")
         items, labels, reference, candidate = map(np.concatenate, zip(*self._batches, strict=True))
         if self._width == 1:
@@ -84,7 +86,9 @@ class Accuracy:
         was_right, is_right = reference == labels, candidate == labels
         figure = self._difference(was_right, is_right, items)
         right, asked = np.bincount(items, is_right), np.bincount(items)
-        figure.outcomes = {self._keys[item]: round(right[item] / asked[item], 6) for item in np.flatnonzero(asked)}
+        figure.outcomes = {
+            self._keys[item]: round(right[item] / asked[item], DIGITS_STORED) for item in np.flatnonzero(asked)
+        }
         is_plain = (self._width or 0) > 1 and not (self._guesses_order or self._is_per_token)
         beats_chance, has_traded = (True, False) if is_plain else _evidence(labels.tolist(), reference.tolist())
         if has_traded or not beats_chance:
@@ -114,26 +118,16 @@ class Accuracy:
 
     def _difference(self, was_right: NDArray[np.bool_], is_right: NDArray[np.bool_], items: NDArray[np.intp]) -> Figure:
         is_lost = was_right & ~is_right
-        count, gained, lost = len(items), int((is_right & ~was_right).sum()), int(is_lost.sum())
+        gained, lost = int((is_right & ~was_right).sum()), int(is_lost.sum())
         change = gained - lost
         # Agresti and Min's interval adds half an item to each cell, so that no flips is not certainty.
-        padded = count + 2
+        padded = len(items) + 2
         margin = Z_95 * math.sqrt(gained + lost + 1 - change**2 / padded) / padded
         interval = max(-1, change / padded - margin), min(1, change / padded + margin)
         worst = SampleFigure(sample=self._names[items[is_lost.argmax()]], value=-1) if lost else None
         scores = float(was_right.mean()), float(is_right.mean())
-        return paired_figure(
-            scores, change / count, interval, f"{count:,} {'tokens' if self._is_per_token else 'items'}", worst
-        )
-
-
-class _Batch(NamedTuple):
-    """Each array has an entry for each label that counts."""
-
-    items: NDArray[np.intp]
-    labels: NDArray[Any]
-    reference: NDArray[Any]
-    candidate: NDArray[Any]
+        basis = f"{len(items):,} {'tokens' if self._is_per_token else 'items'}"
+        return paired_figure(scores, change / len(items), interval, basis, worst)
 
 
 def _evidence(labels: list[Any], answers: list[Any]) -> tuple[bool, bool]:

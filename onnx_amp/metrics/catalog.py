@@ -77,10 +77,6 @@ def _has_a_mask(pair: Pair) -> bool:
     return holds_floats(pair) and pair.attention_mask is not None
 
 
-def _has_labelled_embeddings(pair: Pair) -> bool:
-    return holds_floats(pair) and len(pair.shape) in (2, 3) and few_shot.has_labels(pair)
-
-
 def _agreement(score: Callable[[Pair], Floats], show: Callable[[float], str]) -> Callable[[], Meter]:
     return partial(Mean, score, show, higher_is_better=True)
 
@@ -155,7 +151,7 @@ METRICS = (
     ACCURACY,
     Definition(
         "few-shot", few_shot.FewShot, Scale.TASK, (0.01, 0.01), percent,
-        "labelled samples, and an output with an embedding for each", _has_labelled_embeddings,
+        "labelled samples, and an output with an embedding for each", few_shot.has_labelled_embeddings,
         lambda pair: pair.kind is Kind.EMBEDDING and len(pair.shape) == 2, aliases=("few-shot-accuracy",),
         options={"ways": 2, "shots": 1, "queries": 1, "episodes": 2, "seed": 0},
     ),
@@ -171,9 +167,12 @@ def _of_task(
     return Definition(name, meters.Drift, scale, defaults, show, needs, anything, anything, quadratic=quadratic)
 
 
-_CLASSIFIER, _EMBEDDINGS = (f"{what} in 8 bits, with no --max-drift" for what in ("a classifier", "embeddings"))
-_ANSWERS, _PICTURES = "a reranker, question answering or a token classifier", "a model that gives pictures"
-_SCORED = {
+_CLASSIFIER = "a classifier in 8 bits, with no --max-drift"
+_EMBEDDINGS = "embeddings in 8 bits, with no --max-drift"
+_ANSWERS = "a reranker, question answering or a token classifier"
+_PICTURES = "a model that gives pictures"
+_GENERATOR = "a folder that holds a generator"
+_ANSWER_SCORES = {
     "ndcg": "a reranker and several passages for a query",
     "exact-match": "question answering",
     "f1": "question answering or a token classifier",
@@ -181,10 +180,13 @@ _SCORED = {
 TASK_METRICS = {
     metric.name: metric
     for metric in (
-        *(_of_task(f"boxes-{how}", Scale.ERROR, percent, "a detector") for how in ("lost", "gained", "moved")),
+        _of_task("boxes-lost", Scale.ERROR, percent, "a detector"),
+        _of_task("boxes-gained", Scale.ERROR, percent, "a detector"),
+        _of_task("boxes-moved", Scale.ERROR, percent, "a detector"),
         _of_task("box-shift", Scale.ERROR, percent, "a detector"),
         _of_task("score-change", Scale.ERROR, number, "a detector"),
-        *(_of_task(f"{which}-boxes", Scale.ERROR, percent, "a detector") for which in ("clear", "faint")),
+        _of_task("clear-boxes", Scale.ERROR, percent, "a detector"),
+        _of_task("faint-boxes", Scale.ERROR, percent, "a detector"),
         _of_task("class-change", Scale.ERROR, number, "a detector"),
         _of_task("map-vs-fp32", Scale.AGREEMENT, percent, "a detector"),
         _of_task("map", Scale.TASK, percent, "a detector, and images labelled with boxes"),
@@ -192,38 +194,35 @@ TASK_METRICS = {
         _of_task("clear-iou", Scale.AGREEMENT, percent, "a segmentation"),
         _of_task("stray-pixels", Scale.ERROR, percent, "a segmentation"),
         _of_task("miou", Scale.TASK, percent, "a segmentation, and images labelled with masks"),
-        *(
-            _of_task(name, Scale.ERROR, percent, "CTC scores")
-            for name in ("strings-changed", "word-error", "char-error")
-        ),
+        _of_task("strings-changed", Scale.ERROR, percent, "CTC scores"),
+        _of_task("word-error", Scale.ERROR, percent, "CTC scores"),
+        _of_task("char-error", Scale.ERROR, percent, "CTC scores"),
         _of_task("clear-char-error", Scale.ERROR, percent, "CTC scores"),
-        *(_of_task(name, Scale.TASK_ERROR, percent, "CTC scores, and transcripts") for name in ("wer", "cer")),
+        _of_task("wer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
+        _of_task("cer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
         _of_task("neighbours", Scale.AGREEMENT, percent, "an embedding for each of 4 or more samples"),
-        _of_task("same-token", Scale.AGREEMENT, percent, "a folder that holds a generator"),
-        _of_task("clear-tokens", Scale.ERROR, percent, "a folder that holds a generator"),
-        *(
-            _of_task(f"{how}-kl", Scale.ERROR, number, "a folder that holds a generator", quadratic=True)
-            for how in ("mean", "worst")
-        ),
+        _of_task("same-token", Scale.AGREEMENT, percent, _GENERATOR),
+        _of_task("clear-tokens", Scale.ERROR, percent, _GENERATOR),
+        _of_task("mean-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
+        _of_task("worst-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
         _of_task("answers-changed", Scale.ERROR, percent, _CLASSIFIER),
         _of_task("clear-answers", Scale.ERROR, percent, f"{_ANSWERS}, or {_CLASSIFIER}"),
         _of_task("sample-drift", Scale.ERROR, number, f"{_ANSWERS}, or {_CLASSIFIER}"),
         _of_task("score-drift", Scale.ERROR, number, _ANSWERS),
         *(
             _of_task(name, Scale.TASK, percent, f"{needs}, with labels that it can read or with none")
-            for name, needs in _SCORED.items()
+            for name, needs in _ANSWER_SCORES.items()
         ),
         *(
             _of_task(f"{name}-vs-fp32", Scale.AGREEMENT, percent, f"{needs}, with labels. Without them it is {name}")
-            for name, needs in _SCORED.items()
+            for name, needs in _ANSWER_SCORES.items()
         ),
         replace(_of_task("psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(52.0, 38.0)),
         replace(_of_task("worst-psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(46.0, 32.0)),
-        *(_of_task(f"{part}-change", Scale.ERROR, number, _PICTURES) for part in ("level", "patch")),
-        *(
-            _of_task(f"{how}-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True)
-            for how in ("mean", "worst")
-        ),
+        _of_task("level-change", Scale.ERROR, number, _PICTURES),
+        _of_task("patch-change", Scale.ERROR, number, _PICTURES),
+        _of_task("mean-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
+        _of_task("worst-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
         _of_task("mistaken-embeddings", Scale.ERROR, "{:g}".format, "a stress input"),
         _of_task("recall", Scale.TASK, percent, "embeddings, and labelled samples"),
         _of_task("embedding-drift", Scale.ERROR, number, "an embedding for each of 4 or more samples"),

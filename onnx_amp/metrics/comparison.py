@@ -43,8 +43,7 @@ class Comparison:
         self._budget, self._tasks, self._brief, self._hidden = budget, tasks, brief, hidden
         self._unsquashed, self._open_ended, self._is_varied = unsquashed, open_ended, is_varied
         self._tallies: dict[str, Tally] = {}
-        self._samples = 0
-        self._empty_batches = 0
+        self._samples = self._empty_batches = 0
         self._has_answer = False
 
     @property
@@ -69,10 +68,10 @@ class Comparison:
                 tally.add(sample, reference, candidate, aligned.get(name))
         self._samples += 1
         has_no_input = any(map(_is_empty, sample.feeds.values()))
-        self._empty_batches += has_no_input and all(map(_is_empty, reference.values()))
+        has_no_output = all(map(_is_empty, reference.values()))
+        self._empty_batches += has_no_input and has_no_output
         # With no values to pick from or to reduce, an empty or an infinite result is the whole answer.
-        is_fixed = all(map(_is_empty, reference.values())) and not self._tasks
-        self._has_answer |= has_no_input or is_fixed
+        self._has_answer |= has_no_input or (has_no_output and not self._tasks)
 
     def finish(self, runtime: str, samples: Samples) -> Validation:
         outputs, notes = [], list(samples.notes)
@@ -194,7 +193,7 @@ def _is_empty(tensor: object) -> bool:
 
 def _outputs_under(limit: Limit, outputs: dict[str, Pair]) -> list[str]:
     metric = limit.metric
-    named = [name for name in outputs if limit.output is None or limit.aims_at(name)]
+    named = [name for name in outputs if limit.covers(name)]
     if limit.output and not named:
         raise InputError(
             f"The metric {metric.name} names the output {limit.output!r}, and the model's are "

@@ -43,7 +43,9 @@ class Flips:
 
     def count_others(self, choices: int, clear: int, tied: int) -> None:
         """Adds to the totals alone, for choices that cannot be those of the worst sample."""
-        self._choices, self._clear, self._tied = self._choices + choices, self._clear + clear, self._tied + tied
+        self._choices += choices
+        self._clear += clear
+        self._tied += tied
 
     def figure(self) -> Figure:
         ties = f", apart from {counted(self._tied, 'near tie')}" if self._tied else ""

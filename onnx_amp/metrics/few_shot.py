@@ -11,14 +11,16 @@ from onnx_amp.metrics.labelled import DIGITS_STORED, Z_95, paired_figure
 from onnx_amp.metrics.meters import UnmeasurableError
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.result import Figure
+from onnx_amp.metrics.result import Figure, Kind
 from onnx_amp.samples.keys import item_keys
 
 _MOST_CLASSES, _MOST_A_CLASS = 100, 50  # These bound the embeddings that are held.
 
 
-def has_labels(pair: Pair) -> bool:
-    return pair.sample.labels is not None and pair.shape[:1] == pair.sample.labels.shape
+def has_labelled_embeddings(pair: Pair) -> bool:
+    """Returns whether the output has a vector, or a sequence of them, for each of the sample's labels."""
+    has_labels = pair.sample.labels is not None and pair.shape[:1] == pair.sample.labels.shape
+    return has_labels and pair.kind is not Kind.DISCRETE and len(pair.shape) in (2, 3)
 
 
 class _Embedded(NamedTuple):
@@ -38,8 +40,7 @@ class FewShot:
         self._classes: dict[Any, list[_Embedded]] = defaultdict(list)
 
     def add(self, pair: Pair) -> None:
-        if pair.sample.labels is None or not has_labels(pair):
-            return
+        assert pair.sample.labels is not None
         sides = [side.reshape(pair.shape) for side in (pair.reference, pair.candidate)]
         # Of a sequence of tokens, the first is the class token.
         both = np.stack([side if side.ndim == 2 else side[:, 0] for side in sides], axis=1, dtype=np.float64)
@@ -67,7 +68,7 @@ class FewShot:
         margin = Z_95 * float(changes.std(ddof=1)) / math.sqrt(len(changes))
         basis = f"{self._ways}-way {self._shots}-shot, {self._episodes} episodes"
         reference, candidate = map(float, scores.mean(0))
-        figure = paired_figure((reference, candidate), change, (change - margin, change + margin), basis, None)
+        figure = paired_figure((reference, candidate), change, (change - margin, change + margin), basis)
         figure.outcomes = {key: round(sum(right) / len(right), DIGITS_STORED) for key, right in answers.items()}
         return figure
 

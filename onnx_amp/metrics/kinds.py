@@ -11,9 +11,8 @@ from onnx_amp.samples.sample import Sample
 
 _EMBEDDING = re.compile(r"embed|pool|feat|hidden|(?<![a-z])emb", re.IGNORECASE)
 _SCORES = re.compile(r"logit|prob|class|softmax|score|pred(ictions?|s)?$", re.IGNORECASE)
-_MASK = re.compile(r"seg|mask|logit|label", re.IGNORECASE)
 _COLOURS = 4
-_MORE_THAN_TAGS = 256  # A token classifier has fewer classes than even a vocabulary of bytes.
+MORE_THAN_TAGS = 256  # A token classifier has fewer classes than even a vocabulary of bytes.
 _MORE_THAN_HIDDEN = 20_000  # No hidden state is this wide.
 
 
@@ -30,7 +29,7 @@ def kind_of(name: str, output: NDArray[Any], sample: Sample) -> Kind:
     if len(shape) == 3:
         if not tokens:
             return Kind.TENSOR
-        if shape[-1] >= (_MORE_THAN_TAGS if named_scores else _MORE_THAN_HIDDEN):
+        if shape[-1] >= (MORE_THAN_TAGS if named_scores else _MORE_THAN_HIDDEN):
             return Kind.TOKENS
         if named_scores:
             return Kind.CLASSES
@@ -68,10 +67,6 @@ def picture_axes(shape: tuple[int, ...], sample: Sample) -> tuple[str, ...]:
 
 def is_named_as_scores(name: str) -> bool:
     return bool(_SCORES.search(name))
-
-
-def is_named_as_mask(name: str) -> bool:
-    return bool(_MASK.search(name))
 
 
 def vector_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -9,8 +9,9 @@ from onnx_amp.metrics.result import Figure, SampleFigure
 from onnx_amp.text import counted, percent
 
 Z_95 = 1.959964
-_DRAWS = 200
 DIGITS_STORED = 6
+DOUBTFUL_SCORE = 0.1  # If the FP32 model scores below this, the labels may not be meant for it.
+_DRAWS = 200
 
 
 def paired_figure(
@@ -18,7 +19,7 @@ def paired_figure(
     change: float,
     interval: tuple[float, float],
     basis: str,
-    worst: SampleFigure | None,
+    worst: SampleFigure | None = None,
 ) -> Figure:
     low, high = interval
     text = (
@@ -41,6 +42,6 @@ def bootstrap_figure(scores: Callable[[Floats], tuple[float, float]], items: int
     ]
     low, high = np.percentile([candidate - reference for reference, candidate in draws], [2.5, 97.5])
     whole = scores(np.ones(items))
-    figure = paired_figure(whole, whole[1] - whole[0], (float(low), float(high)), counted(items, noun), None)
+    figure = paired_figure(whole, whole[1] - whole[0], (float(low), float(high)), counted(items, noun))
     figure.draws = [round(float(candidate), DIGITS_STORED) for _, candidate in draws]
     return figure

@@ -37,8 +37,9 @@ class Limit:
         options = ",".join(f"{key}={value}" for key, value in self.options.items())
         return f"{self.metric.name}({options})" if options else self.metric.name
 
-    def aims_at(self, output: str) -> bool:
-        return self.output is not None and (output == self.output or fnmatchcase(output, self.output))
+    def covers(self, output: str) -> bool:
+        """Returns whether the limit names this output, or names none."""
+        return self.output is None or output == self.output or fnmatchcase(output, self.output)
 
     def measured(self, figure: Figure) -> float:
         if self.metric.scale is not Scale.TASK:

@@ -74,8 +74,8 @@ def match_rows(columns: Columns, reference: Floats, candidate: Floats, within: f
     if len(reference) == len(candidate) and (columns.distance(reference, candidate) <= within).all():
         return Matching(np.arange(len(reference)), np.arange(len(reference)), np.arange(0), np.arange(0))
     partner, taken = np.full(len(reference), -1), np.zeros(len(candidate), bool)
-    identical = np.intersect1d(_numbered(reference), _numbered(candidate), return_indices=True)
-    partner[identical[1]], taken[identical[2]] = identical[2], True
+    _, rows, others = np.intersect1d(_numbered(reference), _numbered(candidate), return_indices=True)
+    partner[rows], taken[others] = others, True
     for neighbours in () if columns.exact.all() else _NEIGHBOURS:
         lost, gained = np.flatnonzero(partner < 0), np.flatnonzero(~taken)
         rows, others = _nearby(columns, reference[lost], candidate[gained], within, neighbours)
@@ -94,9 +94,8 @@ def _nearby(
         return np.arange(0), np.arange(0)
     order = np.argsort(candidate[:, columns.key], kind="stable")
     width = min(2 * neighbours, len(candidate))
-    starts = (np.searchsorted(candidate[order, columns.key], reference[:, columns.key]) - neighbours).clip(
-        0, len(candidate) - width
-    )
+    places = np.searchsorted(candidate[order, columns.key], reference[:, columns.key])
+    starts = (places - neighbours).clip(0, len(candidate) - width)
     others = order[starts + np.arange(width)[:, None]]
     distances = np.stack([columns.distance(reference, candidate[each]) for each in others])
     offsets, rows = np.nonzero(distances <= within)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,9 +47,13 @@ class WorstItems:
     def first(self) -> SampleFigure | None:
         return next(iter(self.all), None)
 
-    def figure(self) -> Figure:
-        value = self.first.value if self.first else 0.0
-        return Figure(value=value, text=number(value), worst=self.first)
+    @property
+    def value(self) -> float:
+        """Returns the worst value, or 0 if there are no items."""
+        return self._kept[0][1] if self._kept else 0.0
+
+    def figure(self, show: Callable[[float], str] = number) -> Figure:
+        return Figure.of(self.value, show, self.first)
 
 
 class Drift:
@@ -65,16 +70,14 @@ class Drift:
         if not self._with_padding and pair.attention_mask is not None:
             rows = Moments(rows.table * pair.attention_mask.reshape(-1))
         sums = rows.grouped(len(pair.items))
-        errors, references = sums.error, sums.reference
         size = pair.reference.size // len(pair.items)
-        self.worst.add(pair.items, (relative_l2(e, r, size) for e, r in zip(errors, references, strict=True)))
-        self.error += float(errors.sum())
-        self.reference += float(references.sum())
+        self.worst.add(pair.items, map(relative_l2, sums.error, sums.reference, repeat(size)))
+        self.error += float(sums.error.sum())
+        self.reference += float(sums.reference.sum())
         self.elements += pair.reference.size
 
     def figure(self) -> Figure:
-        value = relative_l2(self.error, self.reference, self.elements)
-        return Figure(value=value, text=number(value), worst=self.worst.first)
+        return Figure.of(relative_l2(self.error, self.reference, self.elements), worst=self.worst.first)
 
 
 class WorstDrift(Drift):
@@ -113,7 +116,7 @@ class Rate:
 
     def of_worst_sample(self) -> Figure:
         """Returns the rate of the worst sample, so that more samples do not hide one wrong word."""
-        value = self.worst.figure().value
+        value = self.worst.value
         text = f"{percent(value)} of the worst sample ({self.errors:,} of {self.length:,} in all)"
         return Figure(value=value, text=text, worst=self.worst.first) if value else self.figure()
 
@@ -150,8 +153,7 @@ class Mean:
         if not self.count:
             raise UnmeasurableError("the output is empty in every sample")
         value = self._total / self.count
-        worst = None if value == self._perfect else self._worst.first
-        return Figure(value=value, text=self._show(value), worst=worst)
+        return Figure.of(value, self._show, None if value == self._perfect else self._worst.first)
 
 
 def _by_item(pair: Pair, rows: NDArray[Any]) -> NDArray[Any]:

@@ -69,9 +69,8 @@ class Picks(Task):
         if all(judge.is_settled(0) for judge in judges):
             return
         has_failed = any(flips.figure().value > drift / FLIP_DIVISOR for flips in self._flips.values())
-        for done, trial in enumerate(
-            islice(self._tail.trials(reference, drift), FEWEST_TRIALS if has_failed else None), 1
-        ):
+        trials = islice(self._tail.trials(reference, drift), FEWEST_TRIALS if has_failed else None)
+        for done, trial in enumerate(trials, 1):
             for judge in judges:
                 judge.see(trial)
             if all(judge.is_settled(done) for judge in judges):

@@ -1,12 +1,14 @@
 """Defines the records that a comparison of two models puts in a report."""
 
+from collections.abc import Callable
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
 from onnx_amp.checks import Check, Record, Status
 from onnx_amp.formats.migrations import migrate_validation
+from onnx_amp.text import number
 
 
 class Kind(StrEnum):
@@ -46,6 +48,11 @@ class Figure(Record):
     """Holds the candidate's score on each seeded resample of the items, for a score that is no mean over them."""
     doubt: str | None = None
     """Says why the score may mean nothing: how the output answers the labels was a guess that did not hold."""
+
+    @classmethod
+    def of(cls, value: float, show: Callable[[float], str] = number, worst: SampleFigure | None = None) -> Self:
+        """Returns a figure whose text is only its value, as `show` spells it."""
+        return cls(value=value, text=show(value), worst=worst)
 
 
 class OutputResult(Record):

@@ -86,8 +86,8 @@ class _List:
     def __init__(
         self, columns: Columns, reference: Floats, candidate: Floats, drift: float, *, is_ranked: bool
     ) -> None:
-        self.columns, self.reference, self.candidate, self._near = columns, reference, candidate, NEAR * drift
-        self._is_ranked = is_ranked
+        self.columns, self.reference, self.candidate, self._is_ranked = columns, reference, candidate, is_ranked
+        self._near = NEAR * drift
         self.first = first = match_rows(columns, reference, candidate, self._near)
         self.lost, self.gained, self._real = first.lost, first.gained, len(reference)
         # Padding makes way for whatever is found.
@@ -111,7 +111,8 @@ class _List:
         return int(lost.max()) + 1 if self._is_ranked and len(lost) else self._real
 
     def see(self, trial: Floats) -> None:
-        near, moved = self.columns.have_near, match_rows(self.columns, self.reference, trial, self._near)
+        near = self.columns.have_near
+        moved = match_rows(self.columns, self.reference, trial, self._near)
         arrived, lost = trial[moved.gained], self.reference[self.lost]
         self.gained = self.gained[~near(self.candidate[self.gained], arrived, self._near)]
         # A row that only ever yields to a rival must have one in the candidate too.
@@ -143,8 +144,10 @@ class RowJudge:
         self.tied = 0
         """After `finish`, this is the most rows of one list that came or went on the cut."""
         tables = table.of(reference), table.of(candidate)
-        columns, is_ranked = table.columns(*tables), table.fields[0].is_ranked
-        self._lists = [_List(columns, *sides, drift, is_ranked=is_ranked) for sides in zip(*tables, strict=True)]
+        columns = table.columns(*tables)
+        self._lists = [
+            _List(columns, *sides, drift, is_ranked=table.fields[0].is_ranked) for sides in zip(*tables, strict=True)
+        ]
 
     def is_settled(self, trials: int) -> bool:
         still_open = (each for each in self._lists if each.still_open)
@@ -157,8 +160,8 @@ class RowJudge:
                     each.see(rows)
 
     def finish(self, sample: Sample, flips: dict[str, Flips]) -> dict[str, Aligned]:
-        fields, matchings = self._table.fields, [each.settled(self._drift) for each in self._lists]
-        counter = flips.setdefault(fields[0].name, Flips("row"))
+        matchings = [each.settled(self._drift) for each in self._lists]
+        counter = flips.setdefault(self._table.fields[0].name, Flips("row"))
         for index, (each, found) in enumerate(zip(self._lists, matchings, strict=True)):
             changed = max(len(found.lost), len(found.gained))
             tied = max(len(each.reference), len(each.candidate)) - len(found.reference) - changed
@@ -172,7 +175,7 @@ class RowJudge:
         reference_rows = np.concatenate([np.arange(0), *(found.reference for found in matchings)])
         candidate_rows = np.concatenate([np.arange(0), *(found.candidate for found in matchings)])
         aligned = {}
-        for field in fields:
+        for field in self._table.fields:
             reference, candidate = (field.rows(side[field.name]) for side in self._sides)
             reference, candidate = reference[lists, reference_rows], candidate[lists, candidate_rows]
             settled = _with_rounding_excused(field, reference, candidate, self._drift)
@@ -225,7 +228,7 @@ def permuted_axis(before: NDArray[Any], after: NDArray[Any]) -> int | None:
     for axis in range(before.ndim):
         if (np.abs((first - second).sum(axis)) > 1e-3 * np.abs(first).sum(axis) + 1e-6).any():
             continue  # Another order would have the same sum, which is quick to test.
-        table = RowTable([PickedOutput("", axis, False, True)], {"": before})
+        table = RowTable([PickedOutput("", axis, is_one_list=False, whole_is_exact=True)], {"": before})
         rows_before, rows_after = table.of({"": before}), table.of({"": after})
         columns = table.columns(rows_before, rows_after)
         if not any(len(match_rows(columns, *sides, 1e-3).lost) for sides in zip(rows_before, rows_after, strict=True)):

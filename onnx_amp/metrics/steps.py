@@ -25,11 +25,8 @@ class Curve:
     def add(self, step: int, reference: Arrays, candidate: Arrays) -> None:
         """Adds the outputs of a step, counted from 0. The arrays may hold some steps before it too."""
         for name, output in reference.items():
-            if (
-                isinstance(output, np.ndarray)
-                and output.dtype.kind == "f"
-                and np.shape(candidate.get(name, ())) == output.shape
-            ):
+            holds_floats = isinstance(output, np.ndarray) and output.dtype.kind == "f"
+            if holds_floats and np.shape(candidate.get(name, ())) == output.shape:
                 with np.errstate(all="ignore"):
                     both = compared(output, candidate[name])
                     error = math.inf if both.is_broken else squares(both.candidate - both.reference)

@@ -14,6 +14,7 @@ from onnx_amp.metrics.catalog import ACCURACY, DRIFT, FLIPS, METRICS, MISMATCH, 
 from onnx_amp.metrics.custom import Custom
 from onnx_amp.metrics.decisions import Flips, ScoreFlips, is_decision, looks_like_scores
 from onnx_amp.metrics.discrete_parts import Classes
+from onnx_amp.metrics.labelled import DOUBTFUL_SCORE
 from onnx_amp.metrics.limit import JudgedCheck, Limit
 from onnx_amp.metrics.meters import Drift, Meter, Mismatch, UnmeasurableError
 from onnx_amp.metrics.pair import Pair, as_tensor
@@ -26,7 +27,6 @@ from onnx_amp.samples.sample import Sample
 from onnx_amp.text import counted, percent
 
 _NEW_NAN, _NEW_INFINITY, _LOST_INFINITY = "new NaN", "new infinite value", "lost infinite value"
-_DOUBTFUL_ACCURACY = 0.1
 _USUAL_DRIFT = Precision.FP16.default_drift  # It says what a tie is, where the budget has no limit.
 
 
@@ -112,7 +112,7 @@ class Tally:
     def has_new_non_finite(self) -> bool:
         return bool(self._bad_values[_NEW_NAN] or self._bad_values[_NEW_INFINITY])
 
-    def add(self, sample: Sample, reference: Arrays, candidate: Arrays, aligned: Aligned | None = None) -> None:
+    def add(self, sample: Sample, reference: Arrays, candidate: Arrays, aligned: Aligned | None) -> None:
         """Measures the output on one sample. `aligned` comes from the task that claims this output."""
         if self.name not in candidate:
             self._refuse(sample, "the candidate has no such output")
@@ -167,15 +167,13 @@ class Tally:
             del figures[FLIPS.name]
         if flips and not self.fault:
             figures[FLIPS.name] = flips.figure()
-        if (
-            FLIPS.name not in figures
-            and not self.fault
-            and any(limit.metric is FLIPS and limit.output for limit in self._stated)
-        ):
+        is_named_for_flips = any(limit.metric is FLIPS and limit.output for limit in self._stated)
+        if is_named_for_flips and FLIPS.name not in figures and not self.fault:
             unmeasured[FLIPS.name] = "it is not a choice"
         # A part of the samples may be too small for a metric that the whole can give.
-        if not is_subset and (key := next((key for key, _ in self._limits if key in unmeasured), None)):
-            raise InputError(f"Cannot measure {key} of '{self.name}': {unmeasured[key]}.")
+        for key, _ in self._limits:
+            if key in unmeasured and not is_subset:
+                raise InputError(f"Cannot measure {key} of '{self.name}': {unmeasured[key]}.")
         result = OutputResult(
             name=self.name,
             kind=self._kind,
@@ -213,8 +211,9 @@ class Tally:
         """
         if in_place:
             both = in_place.compared
-            found = Counter({_NEW_NAN: both.new_nans, _NEW_INFINITY: both.new_infinities})
-            found[_LOST_INFINITY] = both.lost_infinities
+            found = Counter(
+                {_NEW_NAN: both.new_nans, _NEW_INFINITY: both.new_infinities, _LOST_INFINITY: both.lost_infinities}
+            )
             self._reference_nans += both.reference_nans
         else:
             tests = {_NEW_NAN: np.isnan, _NEW_INFINITY: np.isinf}
@@ -226,8 +225,7 @@ class Tally:
     def _figures(self) -> tuple[dict[str, Figure], dict[str, str]]:
         """Returns the figures that could be measured, and the reason for each that could not."""
         if self.fault:
-            figure = Figure(value=math.inf, text=self.fault, worst=self._main.worst.first)
-            return {self._main_metric.name: figure}, {}
+            return {self._main_metric.name: Figure(value=math.inf, text=self.fault, worst=self._main.worst.first)}, {}
         figures, unmeasured = {}, {}
         for key, (_, meter) in self._meters.items():
             try:
@@ -255,7 +253,7 @@ class Tally:
         accuracy = figures.get(ACCURACY.name)
         if accuracy and accuracy.doubt:
             yield f"Accuracy of '{self.name}' is in doubt: {accuracy.doubt}."
-        elif accuracy and accuracy.reference is not None and accuracy.reference < _DOUBTFUL_ACCURACY:
+        elif accuracy and accuracy.reference is not None and accuracy.reference < DOUBTFUL_SCORE:
             yield (
                 f"The FP32 model itself gets only {percent(accuracy.reference)} right. "
                 "Check that the labels are numbered as its classes are, from 0."

@@ -66,7 +66,8 @@ def recognise(
     def seen() -> Iterator[TaskHints]:
         return (hints.of_run(sample, reference, told) for sample, reference in runs())
 
-    if not readers or (first := next(seen(), None)) is None:
+    first = next(seen(), None) if readers else None
+    if first is None:
         return None
     reading = _first_with_findings(readers, seen())
     if reading is None and asked in _READERS:

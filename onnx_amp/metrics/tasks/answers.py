@@ -13,16 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.distance import compared, squares
-from onnx_amp.metrics.labelled import bootstrap_figure
+from onnx_amp.metrics.labelled import DIGITS_STORED, DOUBTFUL_SCORE, bootstrap_figure
 from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
-from onnx_amp.metrics.result import Figure, SampleFigure, TaskResult
+from onnx_amp.metrics.result import Figure, SampleFigure
 from onnx_amp.metrics.task import FLIP_DIVISOR
 from onnx_amp.metrics.tasks.decoding import DecodingTask
 from onnx_amp.metrics.tasks.reading import Reading
 from onnx_amp.metrics.tasks.soundness import ScaleChange
-from onnx_amp.text import counted, number, percent
+from onnx_amp.text import counted, percent
 
 WORST_SAMPLE = 1.0  # Past this, a sample's scores hold more error than signal.
 _CHANGED = 0.3  # This multiple of the drift budget is the share of answers that may change.
@@ -31,7 +31,6 @@ _MOST_LEADS = 1 << 16
 _DEVIATIONS = 2.0
 _OFFSET_KEPT = 0.2  # Scores that all but tie are still rounded by their size, so this share of it counts as spread.
 _SCORE_SLACK = 2.0  # This is a multiple of the drift budget.
-_DOUBTFUL = 0.1
 
 
 class Changes:
@@ -90,8 +89,8 @@ class AnswerTask(DecodingTask):
     answers_noun = ""
     setting = ""
 
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
         self._changes, self._worst, self._scale = Changes(), WorstItems(), ScaleChange(1.0)
         self._squares: list[float] = []
         self._against_fp32 = defaultdict[str, list[Share]](list)
@@ -119,19 +118,18 @@ class AnswerTask(DecodingTask):
             return limits
         return {**limits, "score-drift": _SCORE_SLACK * drift, **self._scale.limits(drift)}
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         if not self._squares:
-            return None
+            return {}
         metrics = {name: self._labelled_score(items) for name, items in self._against_labels.items()}
         for name, shares in self._against_fp32.items():
             score = _ratio(*np.sum(shares, axis=0))
             text = f"{self.setting}{percent(score)} against FP32 ({counted(len(shares), self.noun)})"
             # Labels that cannot be read must not let a limit that was meant for them fall on FP32's answers.
             metrics[f"{name}-vs-fp32" if self._has_labels else name] = Figure(value=score, text=text)
-        drift = math.sqrt(np.mean(self._squares))
         metrics |= self._changes.figures(with_estimate=self._reading.is_in_eight_bits, noun=self.answers_noun)
-        metrics |= {"score-drift": Figure(value=drift, text=number(drift)), "sample-drift": self._worst.figure()}
-        return self._result(metrics | self._scale.figures())
+        metrics |= {"score-drift": Figure.of(math.sqrt(np.mean(self._squares))), "sample-drift": self._worst.figure()}
+        return metrics | self._scale.figures()
 
     def _labelled_score(self, items: Mapping[str, tuple[Share, Share]]) -> Figure:
         keys = sorted(items)  # The draws of two releases then pair up, whatever the order of the samples.
@@ -144,8 +142,8 @@ class AnswerTask(DecodingTask):
         figure = bootstrap_figure(scores, len(keys), self.noun)
         figure.text = self.setting + figure.text
         if (shares[..., 1] == 1).all():  # The score is a mean over the items.
-            figure.outcomes = dict(zip(keys, shares[:, 1, 0].round(6).tolist(), strict=True))
-        if (figure.reference or 0.0) < _DOUBTFUL:
+            figure.outcomes = dict(zip(keys, shares[:, 1, 0].round(DIGITS_STORED).tolist(), strict=True))
+        if (figure.reference or 0.0) < DOUBTFUL_SCORE:
             figure.text += ". FP32 itself scores so low that the labels may not be for this model"
         return figure
 
@@ -183,7 +181,8 @@ def _expected_changes(leads: Floats) -> float:
     One standard error is added, so that fewer samples allow less.
     """
     before, after = leads[np.isfinite(leads).all(1)].T
-    if not (before.any() and (errors := np.abs(after - before)).any()):
+    errors = np.abs(after - before)
+    if not (before.any() and errors.any()):
         return 0.0
     width = np.median(before[before > 0])
     chances = errors / 2 * np.exp(-before / width) / width

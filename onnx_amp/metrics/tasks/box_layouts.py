@@ -82,7 +82,7 @@ def find_box_layout(hints: TaskHints) -> BoxLayout | None:
         return None
     crowded = None
     for suggested in (layout for suggest in (_queries, _lists, _rows, _dense, _raw) for layout in suggest(hints)):
-        decoded = list(suggested.split(dict(hints.outputs)))
+        decoded = list(suggested.split(hints.outputs))
         if not decoded or (images is not None and len(decoded) != len(images)):
             continue
         layout = _with_box_form(suggested, np.concatenate([image.boxes for image in decoded]))
@@ -99,7 +99,8 @@ def _with_box_form(layout: BoxLayout, boxes: NDArray[Any]) -> BoxLayout:
     if not len(boxes):
         return layout
     is_ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.8
-    has_centres, is_relative = layout.has_centres or not is_ordered, bool(np.percentile(boxes, 99) <= 2)
+    has_centres = layout.has_centres or not is_ordered
+    is_relative = bool(np.percentile(boxes, 99) <= 2)
     form = "centre and size" if has_centres else "corners"
     unit = "shares of the image" if is_relative else "pixels"
     return layout._replace(
@@ -112,8 +113,7 @@ def _shows_objects(layout: BoxLayout, hints: TaskHints) -> bool:
 
     Offsets from anchors do not: taken for boxes, they would be specks in a corner, whose errors hardly count.
     """
-    outputs = dict(hints.outputs)
-    best = np.concatenate([boxes.corners[:_BEST_LOOKED_AT] for boxes in layout.proposals(hints.sample, outputs)])
+    best = np.concatenate([boxes.corners[:_BEST_LOOKED_AT] for boxes in layout.proposals(hints.sample, hints.outputs)])
     if not len(best):
         return True
     is_sound = (best[:, 2:] > best[:, :2]).all(1)
@@ -124,7 +124,7 @@ def _shows_objects(layout: BoxLayout, hints: TaskHints) -> bool:
     if layout.is_list:  # Its boxes may have been scaled back to a larger photo.
         return bool(is_sound.mean() > 0.5)
     is_sound &= (best[:, :2] < size).all(1)
-    boxes = next(layout.split(outputs)).boxes
+    boxes = next(layout.split(hints.outputs)).boxes
     reach = np.nanmax(boxes[:, :2]) / (1 if layout.is_relative else size.min())
     has_sizes = (boxes[:, 2:] < 0).any(1).mean() < 0.25
     return bool(is_sound.mean() > 0.5 and reach > 0.25 and has_sizes)

@@ -14,7 +14,7 @@ from onnx_amp.metrics.distance import compared
 from onnx_amp.metrics.kinds import are_probabilities, is_named_as_scores, vector_shape
 from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.pair import as_tensor
-from onnx_amp.metrics.result import Kind, TaskResult
+from onnx_amp.metrics.result import Figure, Kind
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.metrics.tasks.answers import WORST_SAMPLE, Changes
 from onnx_amp.metrics.tasks.decoding import DecodingTask, pair_of
@@ -30,9 +30,14 @@ _STANDS_OUT = 5.0  # By chance, the largest of a thousand normal values lies 3.2
 def read(hints: TaskHints) -> Reading | None:
     if not (chosen := scores_among(hints, 2)):
         return None
-    reading = Reading(hints.task or "classification", chosen[:1], "a score for each class", hints, True, make=None)
-    reading = replace(reading, make_in_eight_bits=Classification)
-    return reading if hints.told else replace(reading, survey=_if_evident)
+    return Reading(
+        hints.task or "classification",
+        chosen[:1],
+        "a score for each class",
+        hints,
+        make_in_eight_bits=Classification,
+        survey=None if hints.told else _if_evident,
+    )
 
 
 def scores_among(hints: TaskHints, rank: int) -> list[str]:
@@ -54,30 +59,29 @@ def _if_evident(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
 
     They are probabilities, or in most samples one stands far above the rest. And it is not always the same one.
     """
-    [name], winners, sure = reading.outputs, Counter[int](), 0
+    winners, sure = Counter[int](), 0
     for hints in runs:
-        rows = as_tensor(hints.outputs[name], hints.sample)[0]
+        rows = as_tensor(hints.outputs[reading.output], hints.sample)[0]
         rows = rows.reshape(len(rows), math.prod(rows.shape[1:]))
         if not rows.size:
             continue
         rows = rows[np.isfinite(rows).all(1)]
         stands_out = (rows.max(1) - rows.mean(1) > _STANDS_OUT * rows.std(1)) & (rows.min(1) < 0)
-        sure += len(rows) if name not in hints.unsquashed and are_probabilities(rows) else int(stands_out.sum())
+        sure += len(rows) if hints.holds_distributions(reading.output, rows) else int(stands_out.sum())
         winners.update(rows.argmax(1).tolist())
     is_evident = 2 * sure > winners.total() and len(winners) > 1
     return reading if is_evident else replace(reading, make_in_eight_bits=None)
 
 
 class Classification(DecodingTask):
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
         self._changes = Changes()
-        self._score_drift, self._scale, self._worst = ScoreDrift(reading.hints, None), ScaleChange(), WorstItems()
+        self._score_drift, self._scale, self._worst = ScoreDrift(reading.hints), ScaleChange(), WorstItems()
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        [name] = self.outputs
-        pair = pair_of(name, Kind.CLASSES, sample, reference, candidate)
-        is_squashed = name not in self._reading.hints.unsquashed and are_probabilities(pair.vectors[0])
+        pair = pair_of(self._output, Kind.CLASSES, sample, reference, candidate)
+        is_squashed = self._hints.holds_distributions(self._output, pair.vectors[0])
         real = pair.real_positions(len(pair.vectors[0])) & ~np.isnan(pair.vectors[0]).any(1)
         names = np.repeat(pair.items, len(real) // len(pair.items))[real].tolist()
         # A changed answer is a near tie only if it is one for both models.
@@ -102,12 +106,12 @@ class Classification(DecodingTask):
     def limits(self, drift: float) -> Mapping[str, float]:
         return {**self._changes.limits(drift), "sample-drift": WORST_SAMPLE, **self._score_drift.limits(drift)}
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         if not self._changes.answers:
-            return None
+            return {}
         metrics = {**self._changes.figures(), "sample-drift": self._worst.figure()}
         if self.has_enough:
             metrics |= self._score_drift.figures()
             scales = metrics["scale-change"], self._scale.figures()["scale-change"]
             metrics["scale-change"] = max(scales, key=lambda figure: figure.value)
-        return self._result(metrics)
+        return metrics

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,15 +19,7 @@ Matches = list[dict[str, Any]]
 """Holds pycocotools' record for each image that has a box of one class."""
 
 
-class Truth(NamedTuple):
-    """Holds one image's true boxes, with classes as the model numbers them."""
-
-    corners: Floats
-    classes: Sequence[int]
-    crowds: Sequence[bool] = ()
-
-
-def in_model_classes(labels: Sequence[TrueBoxes], names: Sequence[str], count: int) -> list[Truth]:
+def in_model_classes(labels: Sequence[TrueBoxes], names: Sequence[str], count: int) -> list[TrueBoxes]:
     """Renumbers the true boxes for a model with `count` classes, and perhaps their `names`.
 
     Boxes of a class that the model lacks are left out.
@@ -38,7 +30,7 @@ def in_model_classes(labels: Sequence[TrueBoxes], names: Sequence[str], count: i
     for image in labels:
         kept = [index for index, label in enumerate(image.classes) if not categories or label in numbering]
         classes = [numbering.get(image.classes[index], image.classes[index]) for index in kept]
-        truths.append(Truth(image.corners[kept], classes, [image.crowds[index] for index in kept if image.crowds]))
+        truths.append(TrueBoxes(image.corners[kept], classes, [image.crowds[index] for index in kept if image.crowds]))
     return truths
 
 
@@ -58,7 +50,7 @@ def _numbering(categories: Mapping[int, str], names: Sequence[str], count: int) 
     return next((each for each in (as_filed, ranked) if is_most and named.items() <= each.items()), named)
 
 
-def mean_average_precision(truths: Sequence[Truth], detections: Sequence[Boxes]) -> Callable[[Floats], float]:
+def mean_average_precision(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> Callable[[Floats], float]:
     """Returns a function from the number of times that each image counts to the mAP over IoUs from 0.5 to 0.95."""
     curves = [_Curves(matches) for matches in _match(truths, detections)]
 
@@ -99,7 +91,7 @@ class _Curves:
         return float((best_ahead * np.diff(levels, axis=1, prepend=0)).sum() / (len(hits) * len(_RECALLS)))
 
 
-def _match(truths: Sequence[Truth], detections: Sequence[Boxes]) -> list[Matches]:
+def _match(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> list[Matches]:
     with redirect_stdout(io.StringIO()):
         evaluation = _evaluator(truths, detections)
         evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, np.inf]], ["all"]
@@ -110,14 +102,16 @@ def _match(truths: Sequence[Truth], detections: Sequence[Boxes]) -> list[Matches
     return list(by_class.values())
 
 
-def _evaluator(truths: Sequence[Truth], detections: Sequence[Boxes]) -> Any:
+def _evaluator(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> Any:
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
     true = [
         _entry(image, box, label, iscrowd=int(is_crowd))
-        for image, (corners, classes, crowds) in enumerate(truths)
-        for box, label, is_crowd in zip(corners, classes, crowds or [False] * len(classes), strict=True)
+        for image, truth in enumerate(truths)
+        for box, label, is_crowd in zip(
+            truth.corners, truth.classes, truth.crowds or [False] * len(truth.classes), strict=True
+        )
     ]
     found = [
         _entry(image, box, label, score=float(score))

@@ -2,8 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnx_amp.metrics.pair import Pair, as_tensor
 from onnx_amp.metrics.result import Figure, Kind, ShownSample, TaskResult
@@ -16,36 +18,42 @@ _EXAMPLES_KEPT = 4
 
 
 class DecodingTask(Task):
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        """`brief` leaves out what only a reader needs: pictures, and figures that no limit is on by default."""
-        self.outputs, self._reading, self._brief = reading.outputs, reading, brief
+    needs_same_shapes = True
+    """A sample is decoded only if both models gave the task's outputs in the same shapes."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.outputs, self._reading, self._hints = reading.outputs, reading, reading.hints
+        self._output = reading.output
         self.replaces_limits = reading.has_findings and reading.may_replace
         self._examples: list[tuple[float, ShownSample]] = []
 
     def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
-        if self._can_read(reference, candidate):
+        if not self.needs_same_shapes or all(is_comparable(output, reference, candidate) for output in self.outputs):
             self._add(sample, reference, candidate, drift)
         return {}
-
-    def _can_read(self, reference: Arrays, candidate: Arrays) -> bool:
-        return all(is_comparable(output, reference, candidate) for output in self.outputs)
 
     @abstractmethod
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         """Decodes both models' outputs on one sample, and counts how they differ."""
 
+    @abstractmethod
+    def _figures(self) -> dict[str, Figure]:
+        """Returns the task's figures by the names of their metrics. There are none if it has seen too little."""
+
     def _trials(self, reference: Arrays, drift: float) -> Iterable[Arrays]:
         """Returns what the FP32 graph gives under noise, if it picks or decides one of the task's outputs."""
-        hints = self._reading.hints
-        return hints.tail.trials(reference, drift) if hints.tail and any(map(hints.is_selected, self.outputs)) else ()
+        is_selected = any(map(self._hints.is_selected, self.outputs))
+        return self._hints.tail.trials(reference, drift) if self._hints.tail and is_selected else ()
 
     def _offer_example(self, badness: float, make: Callable[[], ShownSample]) -> None:
         """Keeps the example if it is among the worst so far. Only then is it drawn."""
         is_among_worst = len(self._examples) < _EXAMPLES_KEPT or badness > self._examples[-1][0]
-        if is_among_worst and not self._brief:
+        if is_among_worst and not self._reading.is_brief:
             self._examples = sorted([*self._examples, (badness, make())], key=lambda each: -each[0])[:_EXAMPLES_KEPT]
 
-    def _result(self, metrics: dict[str, Figure]) -> TaskResult:
+    def result(self) -> TaskResult | None:
+        if not (metrics := self._figures()):
+            return None
         reading = self._reading
         assumed = f"{reading.layout}, {reading.hints.told or 'as the outputs suggest'}"
         if not (reading.may_replace or reading.hints.is_asked):
@@ -65,6 +73,12 @@ def is_comparable(output: str, reference: Arrays, candidate: Arrays) -> bool:
     return np.shape(candidate.get(output, ())) == reference[output].shape and reference[output].size > 0
 
 
+def both_tensors(
+    output: str, sample: Sample, reference: Arrays, candidate: Arrays
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Returns one output of each model, without the rows that only fill the batch."""
+    return as_tensor(reference[output], sample)[0], as_tensor(candidate[output], sample)[0]
+
+
 def pair_of(output: str, kind: Kind, sample: Sample, reference: Arrays, candidate: Arrays) -> Pair:
-    expected, actual = (as_tensor(side[output], sample)[0] for side in (reference, candidate))
-    return Pair(sample, kind, expected, actual, (reference, candidate))
+    return Pair(sample, kind, *both_tensors(output, sample, reference, candidate), (reference, candidate))

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from onnx_amp.metrics.distance import compared
 from onnx_amp.metrics.labelled import bootstrap_figure
 from onnx_amp.metrics.meters import WorstItems
-from onnx_amp.metrics.result import Figure, ShownBox, ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, ShownBox, ShownSample
 from onnx_amp.metrics.task import FLIP_DIVISOR
 from onnx_amp.metrics.tasks.box_layouts import BoxLayout, find_box_layout, image_size
 from onnx_amp.metrics.tasks.boxes import Boxes, BoxMatches, detections, find_counterparts
-from onnx_amp.metrics.tasks.coco import Truth, in_model_classes, mean_average_precision
+from onnx_amp.metrics.tasks.coco import in_model_classes, mean_average_precision
 from onnx_amp.metrics.tasks.decoding import DecodingTask
 from onnx_amp.metrics.tasks.examples import with_picture
 from onnx_amp.metrics.tasks.faint import FaintBoxes
@@ -45,10 +45,10 @@ _BOXES_DRAWN = 20
 def read(hints: TaskHints) -> Reading | None:
     if (layout := find_box_layout(hints)) is None:
         return None
-    proposals = layout.proposals(hints.sample, dict(hints.outputs))
+    proposals = layout.proposals(hints.sample, hints.outputs)
     has_findings = not layout.is_ambiguous and any(len(boxes.confident) for boxes in proposals)
     return Reading(
-        TaskName.DETECTION, layout.outputs, layout.description, hints, has_findings, partial(Detection, layout)
+        TaskName.DETECTION, layout.outputs, layout.description, hints, has_findings, partial(Detection, layout=layout)
     )
 
 
@@ -85,8 +85,10 @@ def _changes(boxes: Boxes, among: Boxes, *, least_size: float, drift: float) -> 
 
 
 class Detection(DecodingTask):
-    def __init__(self, layout: BoxLayout, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    needs_same_shapes = False  # A list of boxes may change its length, so only decoding shows whether it can be read.
+
+    def __init__(self, reading: Reading, layout: BoxLayout) -> None:
+        super().__init__(reading)
         self._layout = layout
         self._boxes = Counter[int]()
         """Counts the reference's confident boxes, by class."""
@@ -95,24 +97,19 @@ class Detection(DecodingTask):
         self._shifts: list[float] = []
         self._score_changes: list[float] = []
         self._worst = {name: WorstItems() for name in ("lost", "gained", "clear", "shift", "score")}
-        scores = next(layout.split(dict(reading.hints.outputs))).scores
+        scores = next(layout.split(reading.hints.outputs)).scores
         self._scored_classes = int(scores.shape[1]) if scores.ndim == 2 else None
         self._faint = FaintBoxes(reading.hints.class_name, scores_every_class=bool(self._scored_classes))
         self._scale = ScaleChange()
         self._detections: list[tuple[Boxes, Boxes]] = []
         self._truths: list[TrueBoxes] = []
-        self._has_read_all = True
-
-    def _can_read(self, reference: Arrays, candidate: Arrays) -> bool:
-        """Returns true, since a list of boxes may change its length. Only decoding shows whether it can be read."""
-        return True
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         try:
             sides = [self._layout.proposals(sample, outputs) for outputs in (reference, candidate)]
             images = list(zip(*sides, strict=True))
         except (KeyError, ValueError, IndexError):  # An output is missing, or has another shape.
-            self._has_read_all = False
+            self.replaces_limits = False  # Otherwise nothing would judge this sample.
             return
         if (logits := self._layout.logits) and np.shape(reference[logits]) == np.shape(candidate[logits]):
             both = compared(reference[logits], candidate[logits])
@@ -149,11 +146,11 @@ class Detection(DecodingTask):
             **(self._scale.limits(drift) if self._layout.logits else {}),
         }
 
-    def result(self) -> TaskResult:
+    def _figures(self) -> dict[str, Figure]:
         shift, score_change = _trimmed_mean(self._shifts), _trimmed_mean(self._score_changes)
         most_moved, matched = self._worst["shift"].first, len(self._shifts)
         largest_change = max(self._score_changes, default=0.0)
-        metrics = {
+        return {
             "boxes-lost": self._missing_figure("lost"),
             "boxes-gained": self._missing_figure("gained"),
             "clear-boxes": Figure(
@@ -173,10 +170,8 @@ class Detection(DecodingTask):
             "faint-boxes": self._faint.boxes_figure(),
             "class-change": self._faint.classes_figure(),
             **(self._scale.figures() if self._layout.logits else {}),
+            **dict(self._average_precisions()),
         }
-        result = self._result(metrics | dict(self._average_precisions()))
-        result.replaces_limits &= self._has_read_all  # Otherwise nothing would judge the samples that were not read.
-        return result
 
     def _boxes_in_trials(self, sample: Sample, row: int, reference: Arrays, drift: float) -> Iterator[Boxes]:
         """Yields other boxes that rounding may make the graph pick, if the graph itself picks them."""
@@ -212,26 +207,25 @@ class Detection(DecodingTask):
         label = max(missing, key=lambda label: (missing[label] > 1, shares[label], missing[label]))
         if missing[label] > 1 and shares[label] >= 0.5:
             value = max(value, shares[label])
-        text += f" ({self._reading.hints.class_name(label)}: {missing[label]:,} of {self._boxes[label]:,})"
+        text += f" ({self._hints.class_name(label)}: {missing[label]:,} of {self._boxes[label]:,})"
         return Figure(value=value, text=text, worst=self._worst[how].first)
 
     def _average_precisions(self) -> Iterator[tuple[str, Figure]]:
         reference, candidate = ([pair[side] for pair in self._detections] for side in (0, 1))
         if self._boxes:
-            as_truth = [Truth(boxes.confident.corners, boxes.confident.classes.tolist()) for boxes in reference]
+            as_truth = [TrueBoxes(boxes.confident.corners, boxes.confident.classes.tolist()) for boxes in reference]
             agreement = mean_average_precision(as_truth, candidate)(np.ones(len(reference)))
-            yield "map-vs-fp32", Figure(value=agreement, text=percent(agreement))
+            yield "map-vs-fp32", Figure.of(agreement, percent)
         if self._truths and len(self._truths) == len(reference):
-            truths = in_model_classes(self._truths, self._reading.hints.about.classes, self._class_count(reference))
+            truths = in_model_classes(self._truths, self._hints.about.classes, self._class_count(reference))
             if any(truth.classes for truth in truths):
                 first, second = (mean_average_precision(truths, side) for side in (reference, candidate))
-                figure = bootstrap_figure(lambda weights: (first(weights), second(weights)), len(truths), "image")
-                yield "map", figure
+                yield "map", bootstrap_figure(lambda weights: (first(weights), second(weights)), len(truths), "image")
 
     def _class_count(self, found: list[Boxes]) -> int:
         """Returns the number of classes. A list of boxes shows only that there are at least so many."""
         highest = max(int(boxes.classes.max(initial=0)) for boxes in found)
-        return self._scored_classes or max(len(self._reading.hints.about.classes), highest + 1)
+        return self._scored_classes or max(len(self._hints.about.classes), highest + 1)
 
     def _example(self, sample: Sample, row: int, name: str, lost: _Changes, gained: _Changes) -> ShownSample:
         largest_change = np.nan_to_num(lost.matches.score_changes).max(initial=0)
@@ -239,7 +233,8 @@ class Detection(DecodingTask):
             f"{counted(len(lost.matches.boxes), 'box')}: {lost.is_missing.sum()} lost, {gained.is_missing.sum()} "
             f"gained, {lost.is_moved.sum()} moved; scores change by up to {largest_change:.3f}"
         )
-        example, size = with_picture(sample, row, name, caption), np.tile(image_size(sample, row, padded=True), 2)
+        example = with_picture(sample, row, name, caption)
+        size = np.tile(image_size(sample, row, padded=True), 2)
         for model, changes in ("reference", lost), ("candidate", gained):
             boxes = changes.matches.boxes
             changed_first = np.argsort(~(changes.is_missing | changes.is_moved), kind="stable")
@@ -247,7 +242,7 @@ class Detection(DecodingTask):
                 ShownBox(
                     model=model,
                     corners=tuple(np.nan_to_num(boxes.corners[index] / size).clip(0, 1).round(4).tolist()),
-                    label=self._reading.hints.class_name(int(boxes.classes[index])),
+                    label=self._hints.class_name(int(boxes.classes[index])),
                     score=round(float(boxes.scores[index]), 3),
                     is_unmatched=bool(changes.is_missing[index]),
                 )

@@ -12,7 +12,7 @@ from onnx_amp.metrics.kinds import kind_of, vector_shape
 from onnx_amp.metrics.meters import Mean
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.result import Figure, Kind, TaskResult
+from onnx_amp.metrics.result import Figure, Kind
 from onnx_amp.metrics.scores import cosine
 from onnx_amp.metrics.tasks.decoding import pair_of
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints
@@ -32,7 +32,8 @@ def read(hints: TaskHints) -> Reading | None:
     directions = [name for name in vectors if _has_length_one(hints.outputs[name])]
     of_tokens = [name for name in hints.outputs if _rank_of_floats(hints, name) == 3 and _is_wide(hints.outputs[name])]
     guessed = named or (vectors if hints.told else [])
-    if not (chosen := guessed or directions or (of_tokens if hints.told else [])):
+    chosen = guessed or directions or (of_tokens if hints.told else [])
+    if not chosen:
         return None
     embedding = chosen[-1]  # A projection comes after what it projects.
     width = hints.outputs[embedding].shape[-1]
@@ -43,7 +44,6 @@ def read(hints: TaskHints) -> Reading | None:
         [embedding],
         "an embedding for each sample, compared by cosine",
         hints,
-        has_findings=True,
         make=Retrieval if guessed else None,
         # Embeddings have many uses, so only a user who says that they are for search gives up the limits on them.
         may_replace=hints.is_asked,
@@ -69,21 +69,22 @@ def _has_length_one(output: NDArray[Any]) -> bool:
 
 def _surveyed(beside: list[str], reading: Reading, runs: Iterable[TaskHints]) -> Reading:
     """In 8 bits the task must be named, or else shown by vectors that all have a length of 1."""
-    [name], gallery = reading.outputs, list[NDArray[np.float32]]()
+    gallery: list[NDArray[np.float32]] = []
     for hints in runs:
-        if not (hints.told or _has_length_one(hints.outputs[name])):
+        output = hints.outputs[reading.output]
+        if not (hints.told or _has_length_one(output)):
             return reading
-        if len(gallery) < MOST_KEPT and hints.outputs[name].size:
-            gallery += list(unit(embeddings_in(hints.sample, hints.outputs[name])))
-    return replace(reading, make_in_eight_bits=partial(Directions, beside, gallery))
+        if len(gallery) < MOST_KEPT and output.size:
+            gallery += list(unit(embeddings_in(hints.sample, output)))
+    return replace(reading, make_in_eight_bits=partial(Directions, beside=beside, gallery=gallery))
 
 
 class Directions(Retrieval):
     """Holds every vector of the model's features to its direction, and the embeddings to their neighbours too."""
 
-    def __init__(self, beside: list[str], gallery: list[NDArray[np.float32]], reading: Reading, brief: bool) -> None:
+    def __init__(self, reading: Reading, beside: list[str], gallery: list[NDArray[np.float32]]) -> None:
         """`beside` names the other features, and `gallery` has the FP32 model's embeddings of all the samples."""
-        super().__init__(replace(reading, outputs=[*reading.outputs, *beside]), brief)
+        super().__init__(replace(reading, outputs=[*reading.outputs, *beside]))
         self._gallery, self._strays = gallery, 0
         self._cosines = {name: Mean(cosine, near_one, higher_is_better=True) for name in self.outputs}
         self._lengths = {name: Mean(_length_change, percent, higher_is_better=False) for name in self.outputs}
@@ -95,7 +96,7 @@ class Directions(Retrieval):
             self._cosines[name].add(pair)
             self._lengths[name].add(pair)
         if self._reading.is_for_stress:
-            self._count_strays(pair_of(self.outputs[0], Kind.EMBEDDING, sample, reference, candidate), drift)
+            self._count_strays(pair_of(self._output, Kind.EMBEDDING, sample, reference, candidate), drift)
 
     @property
     def has_enough(self) -> bool:
@@ -117,24 +118,21 @@ class Directions(Retrieval):
             **super().limits(drift),
         }
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         if self._reading.is_for_stress:
             text = f"{self._strays:,} nearer to a sample's than to FP32's own"
-            return self._result({"mistaken-embeddings": Figure(value=self._strays, text=text)})
+            return {"mistaken-embeddings": Figure(value=self._strays, text=text)}
         means = {name: meter.figure() for name, meter in self._cosines.items() if meter.count}
         if not means:
-            return None
+            return {}
         name, mean = min(means.items(), key=lambda each: each[1].value)
         worst = min((each.worst for each in means.values() if each.worst), key=lambda each: each.value, default=None)
-        metrics = {
+        return {
             "mean-cosine": Figure(value=mean.value, text=f"{mean.text} in {name}" if self.outputs[1:] else mean.text),
-            "worst-cosine": Figure(
-                value=worst.value if worst else 1, text=near_one(worst.value if worst else 1), worst=worst
-            ),
+            "worst-cosine": Figure.of(worst.value if worst else 1, near_one, worst),
+            **super()._figures(),
+            "scale-change": max((self._lengths[name].figure() for name in means), key=lambda each: each.value),
         }
-        scale = max((self._lengths[name].figure() for name in means), key=lambda each: each.value)
-        found = super().result()
-        return self._result(metrics | (found.metrics if found else {}) | {"scale-change": scale})
 
 
 def _length_change(pair: Pair) -> Floats:

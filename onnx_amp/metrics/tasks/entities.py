@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from onnx_amp.exporters.preprocess import Tokens
-from onnx_amp.metrics.kinds import are_probabilities
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
-from onnx_amp.metrics.result import ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, ShownSample
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.metrics.tasks import classification
 from onnx_amp.metrics.tasks.answers import AnswerTask, Share, margins
 from onnx_amp.metrics.tasks.examples import side_by_side
-from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
-from onnx_amp.metrics.tasks.tokens import texts_in, token_ids, truth_of
+from onnx_amp.metrics.tasks.tokens import named_texts, token_ids, truth_of
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -56,23 +55,21 @@ def _has_entities(hints: TaskHints) -> bool:
 class Entities(AnswerTask):
     noun, answers_noun = "text", " words of entities"
 
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
-        self._hints, self._class_drift = reading.hints, ScoreDrift(reading.hints, None)
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        self._class_drift = ScoreDrift(reading.hints)
         self._true_types: set[str] = set()
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        [output] = self.outputs
-        sides = [side[output].astype(np.float64) for side in (reference, candidate)]
-        if output not in self._hints.unsquashed and are_probabilities(sides[0][0]):
+        sides = [side[self._output].astype(np.float64) for side in (reference, candidate)]
+        if self._hints.holds_distributions(self._output, sides[0][0]):
             sides = [log_probabilities(side) for side in sides]
-        names = item_names(sample, len(sides[0]))[: len(sides[0]) - sample.padding]
-        texts = texts_in(sample, (len(names), sides[0].shape[1]), as_pairs=False)
-        for row, (name, tokens) in enumerate(zip(names, texts, strict=True)):
+        for row, (name, tokens) in enumerate(named_texts(sample, sides[0], as_pairs=False)):
             expected, actual = (side[row, list(tokens.positions)] for side in sides)
             self._class_drift.add(expected, actual)
             tie = PART_SLACK * drift * self._add_scores(name, expected, actual)
-            self._has_labels |= (given := truth_of(sample, row)) is not None
+            given = truth_of(sample, row)
+            self._has_labels |= given is not None
             truth = _tags_in(given, tokens) if sample.tokens or not sample.truths else None
             words = _words(tokens, truth)
             before, after = self._add_words(name, words, expected[list(words)], actual[list(words)], tie)
@@ -126,13 +123,11 @@ class Entities(AnswerTask):
     def limits(self, drift: float) -> Mapping[str, float]:
         return {**super().limits(drift), "class-drift": PART_SLACK * drift}
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         known = {self._parts(name)[1] for name in self._hints.about.classes}
         if self._true_types and not any(kind in known or re.fullmatch(r"class \d+", kind) for kind in self._true_types):
             self._against_labels.clear()  # Both models would score 0, which is no drop.
-        if (found := super().result()) and self.has_enough:
-            found.metrics |= self._class_drift.figures()
-        return found
+        return super()._figures() | (self._class_drift.figures() if self.has_enough else {})
 
 
 def _tags_in(truth: Any, tokens: Tokens) -> Tags | None:
@@ -167,12 +162,13 @@ def _overlap(found: set[Tagged], right: set[Tagged]) -> Share:
     return Share(2 * len(found & right), len(found) + len(right))
 
 
-def _example(name: str, text: str, *sides: set[Tagged]) -> ShownSample:
-    def marked(entities: Sequence[Tagged]) -> str:
+def _example(name: str, text: str, reference: set[Tagged], candidate: set[Tagged]) -> ShownSample:
+    def marked(entities: set[Tagged]) -> str:
         result = text
-        for start, end, kind in entities:
+        for start, end, kind in sorted(entities, reverse=True):
             result = f"{result[:start]}[{result[start:end]}]{kind}{result[end:]}"
         return result
 
-    caption = f"{len(sides[0] - sides[1]):,} lost and {len(sides[1] - sides[0]):,} gained, of FP32's {len(sides[0]):,}"
-    return side_by_side(ShownSample(sample=name, caption=caption), *(marked(sorted(s, reverse=True)) for s in sides))
+    lost, gained = reference - candidate, candidate - reference
+    caption = f"{len(lost):,} lost and {len(gained):,} gained, of FP32's {len(reference):,}"
+    return side_by_side(ShownSample(sample=name, caption=caption), marked(reference), marked(candidate))

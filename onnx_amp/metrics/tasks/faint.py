@@ -51,12 +51,13 @@ class FaintBoxes:
 
     def classes_figure(self) -> Figure:
         """Returns how far the worst class's best score in an image usually moves, as the log of a ratio."""
-        seen = {label: changes for label, changes in self._peak_changes.items() if self._is_telling(changes)}
-        if not seen:
+        medians = {
+            label: float(np.median(each)) for label, each in self._peak_changes.items() if self._is_telling(each)
+        }
+        if not medians:
             return Figure(value=0.0, text=f"no class shows in {_FEWEST_IMAGES} images")
-        label = max(seen, key=lambda label: float(np.median(seen[label])))
-        value = float(np.median(seen[label]))
-        worst = f"{self._class_name(label)}, the worst of {counted(len(seen), 'class')}"
+        label, value = max(medians.items(), key=lambda entry: entry[1])
+        worst = f"{self._class_name(label)}, the worst of {counted(len(medians), 'class')}"
         return Figure(value=value, text=f"{number(value)} for {worst}")
 
     def _is_telling(self, changes: list[float]) -> bool:

@@ -13,7 +13,7 @@ from onnx_amp.graph.links import LOGITS
 from onnx_amp.metrics.decisions import ScoreFlips, clear_flips
 from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.result import Figure, Kind, ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, Kind, ShownSample
 from onnx_amp.metrics.scores import kl_divergence
 from onnx_amp.metrics.task import FLIP_DIVISOR
 from onnx_amp.metrics.tasks.decoding import DecodingTask, pair_of
@@ -24,7 +24,7 @@ from onnx_amp.metrics.tasks.strings import TextErrors
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
-from onnx_amp.text import counted, number, percent
+from onnx_amp.text import counted, percent
 
 MEAN_KL, _WORST_KL = 10.0, 200.0  # These are multiples of the square of the drift budget.
 
@@ -38,21 +38,21 @@ def read(hints: TaskHints) -> Reading | None:
         return None
     scores = max(outputs, key=lambda name: hints.outputs[name].shape[-1])
     layout = "scores over a vocabulary at each position"
-    return Reading(hints.task, [scores], layout, hints, True, make=None, make_in_eight_bits=Tokens)
+    return Reading(hints.task, [scores], layout, hints, make_in_eight_bits=Tokens)
 
 
 class Tokens(DecodingTask):
     """Compares logits with the axes [items, steps, vocabulary]."""
 
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
         self._steps = self._agreed = 0
         self._total_kl, self._worst_kl = 0.0, WorstItems()
         self._flips: ScoreFlips | None = None
-        self._score_drift = ScoreDrift(reading.hints, None)
+        self._score_drift = ScoreDrift(reading.hints)
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        self._add_pair(pair_of(self.outputs[0], Kind.TOKENS, sample, reference, candidate), drift)
+        self._add_pair(pair_of(self._output, Kind.TOKENS, sample, reference, candidate), drift)
 
     def _add_pair(self, pair: Pair, drift: float) -> None:
         self._flips = self._flips or ScoreFlips(drift, may_be_probabilities=False)
@@ -73,16 +73,12 @@ class Tokens(DecodingTask):
             **self._score_drift.limits(drift),
         }
 
-    def result(self) -> TaskResult:
-        return self._result(self._figures())
-
     def _figures(self) -> dict[str, Figure]:
-        mean = self._total_kl / max(self._steps, 1)
         share = self._agreed / max(self._steps, 1)
         return {
             "same-token": Figure(value=share, text=f"{percent(share)} of {counted(self._steps, 'step')}"),
             "clear-tokens": (self._flips or ScoreFlips(0, may_be_probabilities=False)).figure(),
-            "mean-kl": Figure(value=mean, text=number(mean)),
+            "mean-kl": Figure.of(self._total_kl / max(self._steps, 1)),
             "worst-kl": self._worst_kl.figure(),
             **self._score_drift.figures(),
         }
@@ -93,14 +89,15 @@ class Generation(Tokens):
 
     def __init__(self, hints: TaskHints, spell: Spell, how: str, *, is_speech: bool, brief: bool) -> None:
         name = TaskName.SPEECH if is_speech else TaskName.TEXT_GENERATION
-        super().__init__(Reading(name, [LOGITS], how, hints, True, make=None), brief)
+        super().__init__(Reading(name, [LOGITS], how, hints, is_brief=brief))
         self._spell = spell
         self._texts = TextErrors(is_speech=is_speech)
         self._first_flip_was_clear: dict[str, bool] = {}
 
     def _add_pair(self, pair: Pair, drift: float) -> None:
         super()._add_pair(pair, drift)
-        if not (agree := np.equal(*pair.best)).all():
+        agree = np.equal(*pair.best)
+        if not agree.all():
             was_clear = clear_flips(pair, drift, may_be_probabilities=False)[agree.argmin()]
             self._first_flip_was_clear.setdefault(pair.sample.name, bool(was_clear))
 
@@ -128,5 +125,5 @@ class Generation(Tokens):
         )
 
     def _figures(self) -> dict[str, Figure]:
-        own = self._texts.against_reference() if self._texts.strings.length else {}
-        return super()._figures() | own | self._texts.against_transcripts()
+        against_reference = self._texts.against_reference() if self._texts.strings.length else {}
+        return super()._figures() | against_reference | self._texts.against_transcripts()

@@ -1,5 +1,6 @@
 """Finds the output that holds a class for each pixel, and says how far that can be trusted."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -7,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.kinds import is_named_as_mask
 from onnx_amp.metrics.tasks.reading import TaskHints, is_within_one
 from onnx_amp.samples.feeds import images_in
 
 LabelMap = NDArray[np.int64]
 
 MOST_CLASSES = 1024
+_MASK_NAME = re.compile(r"seg|mask|logit|label", re.IGNORECASE)
 _SHADE = 0.1  # A probability further than this from 0 and from 1 is neither in nor out.
 _MOST_SHADED = 0.02  # This is a share of the pixels that are not background.
 _SAME_PICTURE = 0.9  # A map that correlates this well with the input repeats it.
@@ -136,7 +137,7 @@ def _is_likely(layout: MaskLayout, hints: TaskHints) -> bool:
     values, images = layout.values(hints.outputs[layout.output]), images_in(hints.sample.feeds)
     if images is None or len(values) != len(images) or not has_input_aspect(values.shape[1:3], hints):
         return False
-    if is_named_as_mask(layout.output) or any(isinstance(truth, np.ndarray) for truth in hints.sample.truths):
+    if _MASK_NAME.search(layout.output) or any(isinstance(truth, np.ndarray) for truth in hints.sample.truths):
         return True
     if layout.encoding is MaskEncoding.PROBABILITIES:
         is_mostly_certain = np.mean((values < _SHADE) | (values > 1 - _SHADE)) > 0.75

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from onnx_amp.metrics.distance import squares
 from onnx_amp.metrics.meters import WorstItems
-from onnx_amp.metrics.pair import as_tensor
 from onnx_amp.metrics.parts import PART_SLACK
-from onnx_amp.metrics.result import Figure, Panel, ShownSample, TaskResult
-from onnx_amp.metrics.tasks.decoding import DecodingTask
+from onnx_amp.metrics.result import Figure, Panel, ShownSample
+from onnx_amp.metrics.tasks.decoding import DecodingTask, both_tensors
 from onnx_amp.metrics.tasks.examples import PICTURE_SIDE, data_uri
 from onnx_amp.metrics.tasks.masks import has_input_aspect, repeats_input
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
@@ -42,7 +41,7 @@ def read(hints: TaskHints) -> Reading | None:
         return None
     output = max(reversed(found), key=lambda name: found[name].size)
     # Only the user knows that the pictures are to be looked at, and not measured.
-    return Reading(TaskName.IMAGE_TO_IMAGE, [output], "", hints, True, None, bool(hints.told), survey=_with_range)
+    return Reading(TaskName.IMAGE_TO_IMAGE, [output], "", hints, may_replace=bool(hints.told), survey=_with_range)
 
 
 def _looks_like_the_input(name: str, frames: NDArray[Any], hints: TaskHints) -> bool:
@@ -63,9 +62,10 @@ def _frames(output: NDArray[Any]) -> NDArray[Any] | None:
 
 def _with_range(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
     """Takes the narrowest usual range that holds FP32's pictures, or else their own, which makes the limits tighter."""
-    [name], low, high = reading.outputs, math.inf, -math.inf
+    low, high = math.inf, -math.inf
     for hints in runs:
-        if (values := hints.outputs[name][np.isfinite(hints.outputs[name])]).size:
+        output = hints.outputs[reading.output]
+        if (values := output[np.isfinite(output)]).size:
             least, most = np.percentile(values, [1, 99]).tolist()
             low, high = min(low, least), max(high, most)
     usual = [
@@ -74,21 +74,20 @@ def _with_range(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
         if low >= black - _OVERSHOOT * white and _DARKEST * white <= max(high, -low) <= (1 + _OVERSHOOT) * white
     ]
     own = (low, high) if low < high else _RANGES[0]
-    black, white = _RANGES[-1] if reading.hints.outputs[name].dtype == np.uint8 else next(iter(usual), own)
+    black, white = _RANGES[-1] if reading.hints.outputs[reading.output].dtype == np.uint8 else next(iter(usual), own)
     layout = f"pictures with black at {number(black)} and white at {number(white)}"
-    return replace(reading, layout=layout, make=partial(Pictures, black, white))
+    return replace(reading, layout=layout, make=partial(Pictures, black=black, white=white))
 
 
 class Pictures(DecodingTask):
-    def __init__(self, black: float, white: float, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading, black: float, white: float) -> None:
+        super().__init__(reading)
         self._black, self._levels = black, _WHITE / (white - black)
         self._squares, self._elements = 0.0, 0
         self._images, self._patches, self._pixels = WorstItems(higher_is_better=True), WorstItems(), WorstItems()
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        [output] = self.outputs
-        expected, actual = (_frames(as_tensor(side[output], sample)[0]) for side in (reference, candidate))
+        expected, actual = map(_frames, both_tensors(self._output, sample, reference, candidate))
         if expected is None or actual is None:
             return
         names = item_names(sample, len(expected) + sample.padding)
@@ -97,8 +96,10 @@ class Pictures(DecodingTask):
             is_known = np.isfinite(before) & np.isfinite(after)  # The tally counts the others.
             before, after = np.where(is_known, before, 0), np.where(is_known, after, 0)
             error, changes = squares(after - before), np.abs(after.round() - before.round()).max(2)
-            self._squares, self._elements = self._squares + error, self._elements + before.size
-            self._images.add([name], [psnr := _psnr(error / before.size)])
+            self._squares += error
+            self._elements += before.size
+            psnr = _psnr(error / before.size)
+            self._images.add([name], [psnr])
             patches = _pooled(np.add, np.square(after - before).mean(2), _PATCH) / min(_PATCH**2, changes.size)
             self._patches.add([name], [math.sqrt(patches.max())])
             self._pixels.add([name], [changes.max()])
@@ -112,15 +113,17 @@ class Pictures(DecodingTask):
             "level-change": max(PART_SLACK * drift * _WHITE, 1),  # Any error at all may move a pixel to the next level.
         }
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         if not self._elements:
-            return None
-        psnr, image = _psnr(self._squares / self._elements), self._images.figure()
-        pixel, patch = self._pixels.figure(), self._patches.figure()
-        image.text, pixel.text = decibels(image.value), f"{counted(int(pixel.value), 'level')} of {_WHITE} at most"
-        patch.text = f"{patch.value:.2f} levels RMS, in the worst {_PATCH} by {_PATCH} pixels"
-        whole = Figure(value=psnr, text=decibels(psnr), worst=image.worst)
-        return self._result({"psnr": whole, "worst-psnr": image, "level-change": pixel, "patch-change": patch})
+            return {}
+        return {
+            "psnr": Figure.of(_psnr(self._squares / self._elements), decibels, self._images.first),
+            "worst-psnr": self._images.figure(decibels),
+            "level-change": self._pixels.figure(lambda levels: f"{counted(int(levels), 'level')} of {_WHITE} at most"),
+            "patch-change": self._patches.figure(
+                lambda levels: f"{levels:.2f} levels RMS, in the worst {_PATCH} by {_PATCH} pixels"
+            ),
+        }
 
 
 def _psnr(mean_square: float) -> float:

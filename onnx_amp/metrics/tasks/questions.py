@@ -12,15 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.exporters.preprocess import Tokens
-from onnx_amp.metrics.kinds import are_probabilities
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import ShownSample
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.metrics.tasks.answers import AnswerTask, Share, margins
 from onnx_amp.metrics.tasks.examples import side_by_side
-from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
-from onnx_amp.metrics.tasks.tokens import texts_in, token_ids, truth_of
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints
+from onnx_amp.metrics.tasks.tokens import named_texts, token_ids, truth_of
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -37,7 +36,8 @@ def read(hints: TaskHints) -> Reading | None:
     apart = [name for name, shape in floats.items() if shape in (rows, (*rows, 1))]
     named = [name for word in ("start", "end") for name in apart if word in name.casefold()]
     together = [name for name, shape in floats.items() if shape == (*rows, 2)]
-    outputs = named if len(set(named)) == len(named) == 2 else apart if len(apart) == 2 else together[:1]
+    unnamed = apart if len(apart) == 2 else together[:1]
+    outputs = named if len(set(named)) == len(named) == 2 else unnamed
     is_evident = outputs == named and any(each.first is not None for each in hints.sample.tokens)
     if not (outputs and (hints.told or is_evident)):
         return None
@@ -56,31 +56,30 @@ def _with_abstentions(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
 class Questions(AnswerTask):
     noun = "question"
 
-    def __init__(self, reading: Reading, brief: bool, may_abstain: bool = False) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading, *, may_abstain: bool = False) -> None:
+        super().__init__(reading)
         self._may_abstain = may_abstain
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         sides = [self._ends(reference), self._ends(candidate)]
-        if self.outputs[0] not in self._reading.hints.unsquashed and are_probabilities(sides[0][..., 0]):
+        if self._hints.holds_distributions(self._output, sides[0][..., 0]):
             sides = [log_probabilities(side) for side in sides]
-        names = item_names(sample, len(sides[0]))[: len(sides[0]) - sample.padding]
-        texts = texts_in(sample, (len(names), sides[0].shape[1]), as_pairs=True)
-        for row, (name, tokens) in enumerate(zip(names, texts, strict=True)):
+        for row, (name, tokens) in enumerate(named_texts(sample, sides[0], as_pairs=True)):
             # The first token scores the choice of no answer.
             expected, actual = (side[row, [0, *tokens.positions]] for side in sides)
             tie = PART_SLACK * drift * self._add_scores(name, expected, actual)
-            answers = self._add_answer(name, tokens, expected, actual, tie) if tokens.positions else ("", "")
+            before, after = self._add_answer(name, tokens, expected, actual, tie) if tokens.positions else ("", "")
+            truth = truth_of(sample, row)
+            self._has_labels |= truth is not None
             for metric, score in ("exact-match", _exact_match), ("f1", _f1):
-                self._against_fp32[metric].append(Share(score(answers[1], answers[:1])))
-                self._has_labels |= (truth := truth_of(sample, row)) is not None
+                self._against_fp32[metric].append(Share(score(after, [before])))
                 if sample.tokens and isinstance(truth, str | tuple):
                     right = [truth] if isinstance(truth, str) else truth
-                    shares = Share(score(answers[0], right)), Share(score(answers[1], right))
+                    shares = Share(score(before, right)), Share(score(after, right))
                     self._against_labels[metric][item_keys(sample)[row]] = shares
             example = ShownSample(sample=name, caption=(sample.tokens and tokens.first) or "The answer")
-            badness = 1 - _f1(answers[1], answers[:1]) + (answers[0] != answers[1])
-            self._offer_example(badness, partial(side_by_side, example, *answers))
+            badness = 1 - _f1(after, [before]) + (before != after)
+            self._offer_example(badness, partial(side_by_side, example, before, after))
 
     def limits(self, drift: float) -> Mapping[str, float]:
         """A span's closest rival is often itself with a word more or less, so more may change than of classes."""

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from onnx_amp.metrics.kinds import are_probabilities
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import as_tensor
-from onnx_amp.metrics.result import ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, ShownSample
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.metrics.tasks.answers import AnswerTask, Share, spread_of
+from onnx_amp.metrics.tasks.decoding import both_tensors
 from onnx_amp.metrics.tasks.examples import side_by_side
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.tokens import texts_in, token_ids, truth_of
@@ -52,21 +53,24 @@ def read(hints: TaskHints) -> Reading | None:
         return None
     hints = hints if is_named else replace(hints, told=None, is_asked=False)
     layout = "a score for each pair, and a query for each first text"
-    return Reading.of_answers(TaskName.RANKING, outputs[:1], layout, hints, partial(Ranking, 1.0, False), _surveyed)
+    return Reading.of_answers(TaskName.RANKING, outputs[:1], layout, hints, Ranking, _surveyed)
 
 
 def _surveyed(reading: Reading, runs: Iterable[TaskHints]) -> Reading | None:
     """Measures the spread of the scores within a query on all the samples, since any one query may be all ties."""
-    [output], queries, is_squashed = reading.outputs, defaultdict[str | None, list[Any]](list), True
+    queries = defaultdict[str | None, list[Any]](list)
+    is_squashed = True
     for hints in runs:
-        rows = as_tensor(hints.outputs[output], hints.sample)[0]
-        is_squashed &= hints.holds_probabilities(output, rows) and (rows.shape[1:] != (2,) or are_probabilities(rows))
+        rows = as_tensor(hints.outputs[reading.output], hints.sample)[0]
+        is_squashed &= hints.holds_probabilities(reading.output, rows) and (
+            rows.shape[1:] != (2,) or are_probabilities(rows)
+        )
         for tokens, row in zip(texts_in(hints.sample, (len(rows),), as_pairs=True), rows, strict=True):
             queries[tokens.first] += [row] if np.isfinite(row).all() else []
     lists = [_logits(np.array(rows), is_squashed) for query, rows in queries.items() if query is not None and rows[1:]]
     if not lists:
         return replace(reading, has_findings=False, lacks=_ALONE) if reading.hints.told else None
-    make = partial(Ranking, spread_of(*lists), is_squashed)
+    make = partial(Ranking, spread=spread_of(*lists), is_squashed=is_squashed)
     return replace(reading, make=make, make_in_eight_bits=make)
 
 
@@ -81,15 +85,17 @@ def _logits(rows: NDArray[Any], is_squashed: bool) -> Floats:
 class Ranking(AnswerTask):
     noun, answers_noun, setting = "query", " orders", f"at {_DEPTH}, "
 
-    def __init__(self, spread: float, is_squashed: bool, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading, *, spread: float = 1.0, is_squashed: bool = False) -> None:
+        super().__init__(reading)
         self._spread, self._is_squashed, self._tie = spread, is_squashed, 0.0
         self._queries = defaultdict[str | None, list[_Passage]](list)
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        [output], self._tie = self.outputs, _TIE * drift * self._spread
-        expected, actual = (_logits(as_tensor(s[output], sample)[0], self._is_squashed) for s in (reference, candidate))
-        names, texts = item_names(sample, len(reference[output])), texts_in(sample, expected.shape, as_pairs=True)
+        self._tie = _TIE * drift * self._spread
+        expected, actual = (
+            _logits(side, self._is_squashed) for side in both_tensors(self._output, sample, reference, candidate)
+        )
+        names, texts = item_names(sample, len(reference[self._output])), texts_in(sample, expected.shape, as_pairs=True)
         for row, (name, tokens) in enumerate(zip(names, texts, strict=False)):
             self._add_scores(name, expected[row : row + 1], actual[row : row + 1], self._spread)
             if tokens.first is not None and math.isfinite(expected[row]):
@@ -107,12 +113,12 @@ class Ranking(AnswerTask):
         limits = dict(super().limits(drift))
         return limits if self._reading.is_for_stress else limits | {"score-drift": drift}
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         while self._queries:
             query, passages = self._queries.popitem()
-            if passages[1:]:
+            if len(passages) > 1:
                 self._add_query(str(query), passages)
-        return super().result()
+        return super()._figures()
 
     def _add_query(self, query: str, passages: list[_Passage]) -> None:
         names, keys, *scores, labels = zip(*passages, strict=True)

@@ -1,6 +1,6 @@
 """Defines what a task is recognised from, and the reading of the outputs that results."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.graph.metadata import About
 from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.kinds import are_probabilities
 from onnx_amp.metrics.task import RunnableTail, Task
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
@@ -21,7 +22,7 @@ class TaskHints:
     unsquashed: Collection[str]
     tail: RunnableTail | None
     sample: Sample = field(default_factory=lambda: Sample("", {}))
-    outputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    outputs: dict[str, NDArray[Any]] = field(default_factory=dict)
     """Holds the FP32 model's numeric tensors, on that sample."""
     task: TaskName | None = None
     """The user or the model's metadata named this one."""
@@ -36,6 +37,10 @@ class TaskHints:
 
     def holds_probabilities(self, name: str, values: NDArray[Any]) -> bool:
         return name not in self.unsquashed and is_within_one(values)
+
+    def holds_distributions(self, name: str, rows: NDArray[Any]) -> bool:
+        """Returns whether these rows of an output are probabilities that sum to 1."""
+        return name not in self.unsquashed and are_probabilities(rows)
 
     def is_selected(self, output: str) -> bool:
         """Returns whether the graph picks or decides this output, as NMS and ArgMax do."""
@@ -53,8 +58,8 @@ class Reading:
     outputs: list[str]
     layout: str
     hints: TaskHints
-    has_findings: bool
-    make: "Make | None"
+    has_findings: bool = True
+    make: "Make | None" = None
     """This is None for a task that only 8 bits need, since in 16 the elementwise limits are met with ease."""
     may_replace: bool = True
     """This is false where the outputs may have another use. The task then adds its figures, and the limits stay."""
@@ -68,24 +73,35 @@ class Reading:
     """The default budget of 8 bits applies."""
     is_for_stress: bool = False
     """The input is a made-up one, which is held to less than the budget."""
+    is_brief: bool = False
+    """The task draws no examples, which only a reader needs."""
+
+    @property
+    def output(self) -> str:
+        """Returns the task's main output, which for most tasks is the only one."""
+        return self.outputs[0]
 
     @classmethod
     def of_answers(
         cls, name: str, outputs: list[str], layout: str, hints: TaskHints, make: "Make", survey: "Survey | None" = None
     ) -> Self:
         """Returns a reading whose limits hold beside the elementwise ones, and alone in 8 bits or if the user asks."""
-        return cls(name, outputs, layout, hints, True, make, hints.is_asked, make, survey)
+        return cls(
+            name, outputs, layout, hints, make=make, may_replace=hints.is_asked, make_in_eight_bits=make, survey=survey
+        )
 
     def start(self, budget: Budget, *, brief: bool) -> Task | None:
+        reading = replace(self, is_brief=brief)
         if budget.is_quantised and self.make_in_eight_bits:
             if budget.task_drift:
-                reading = replace(self, may_replace=True, is_in_eight_bits=True, is_for_stress=budget.is_widened)
-                return self.make_in_eight_bits(reading, brief)
-            return self.make(replace(self, may_replace=False), brief) if self.make else None
-        return self.make(self, brief) if self.make else None
+                return self.make_in_eight_bits(
+                    replace(reading, may_replace=True, is_in_eight_bits=True, is_for_stress=budget.is_widened)
+                )
+            reading = replace(reading, may_replace=False)  # The user's limit on drift stays.
+        return self.make(reading) if self.make else None
 
 
-Make = Callable[[Reading, bool], Task]
+Make = Callable[[Reading], Task]
 Survey = Callable[[Reading, Iterable[TaskHints]], Reading | None]
 
 

@@ -14,7 +14,7 @@ from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.parts import PART_SLACK
-from onnx_amp.metrics.result import Figure, Kind, SampleFigure, ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, Kind, SampleFigure, ShownSample
 from onnx_amp.metrics.tasks.decoding import DecodingTask
 from onnx_amp.metrics.tasks.reading import Reading, item_names
 from onnx_amp.metrics.tasks.soundness import ScaleChange
@@ -34,8 +34,8 @@ _LOST_SLACK = 2.0  # This is a multiple of the drift budget.
 
 
 class Retrieval(DecodingTask):
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
         self._names: list[str] = []
         self._labels: list[Any] = []
         self._keys: list[str] = []
@@ -45,9 +45,11 @@ class Retrieval(DecodingTask):
         self._drift = 0.0
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        output, self._drift = self.outputs[0], drift
-        names = item_names(sample, len(reference[output]))
-        reference_vectors, candidate_vectors = (embeddings_in(sample, side[output]) for side in (reference, candidate))
+        self._drift = drift
+        names = item_names(sample, len(reference[self._output]))
+        reference_vectors, candidate_vectors = (
+            embeddings_in(sample, side[self._output]) for side in (reference, candidate)
+        )
         # Every sample is held to these two, though only so many are searched.
         self._worst_drift.add(names, _lengths(candidate_vectors - reference_vectors) / _lengths(reference_vectors))
         self._scale.add(reference_vectors, candidate_vectors)
@@ -68,10 +70,10 @@ class Retrieval(DecodingTask):
     def _neighbours_sought(self) -> int:
         return min(_MOST_NEIGHBOURS, len(self._names) // _SAMPLES_A_NEIGHBOUR)
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         count = self._neighbours_sought
         if not count or len({each.shape for each in self._reference}) > 1:
-            return None
+            return {}
         reference, candidate = np.stack(self._reference), np.stack(self._candidate)
         true = reference @ reference.T
         wanted, found = _nearest(true, count), _nearest(candidate @ candidate.T, count)
@@ -85,7 +87,7 @@ class Retrieval(DecodingTask):
         metrics = {"neighbours": self._overlap(overlaps, wanted, found)}
         if len(self._labels) == len(reference) and 1 < len(set(self._labels)) < len(reference):
             metrics["recall"] = self._recall(wanted, found)
-        return self._result({**metrics, "embedding-drift": self._worst_drift.figure(), **self._scale.figures()})
+        return {**metrics, "embedding-drift": self._worst_drift.figure(), **self._scale.figures()}
 
     def _is_near(self, similarities: NDArray[Any], wanted: Neighbours) -> NDArray[np.bool_]:
         """Marks each query's neighbours, and the samples that tie with the last of them.

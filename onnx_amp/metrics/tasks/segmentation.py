@@ -16,7 +16,7 @@ from onnx_amp.metrics.distance import compared
 from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
-from onnx_amp.metrics.result import Figure, ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, ShownSample
 from onnx_amp.metrics.tasks.decoding import DecodingTask, is_comparable
 from onnx_amp.metrics.tasks.examples import data_uri, with_picture
 from onnx_amp.metrics.tasks.masks import (
@@ -59,7 +59,7 @@ def read(hints: TaskHints) -> Reading | None:
         layout.description,
         hints,
         has_findings=bool(labels.min() != labels.max()),
-        make=partial(Segmentation, layout),
+        make=partial(Segmentation, layout=layout),
         may_replace=may_replace,
         survey=partial(_if_plain_masks, layout) if may_replace and not hints.told else None,
     )
@@ -70,8 +70,8 @@ def _if_plain_masks(layout: MaskLayout, reading: Reading, runs: Iterable[TaskHin
 
 
 class Segmentation(DecodingTask):
-    def __init__(self, layout: MaskLayout, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading, layout: MaskLayout) -> None:
+        super().__init__(reading)
         self._layout = layout
         self._union, self._changed, self._clear = np.zeros((3, MOST_CLASSES), np.int64)
         """These count each class's pixels: those that either model gives it, those that only one does, and those of the
@@ -111,20 +111,20 @@ class Segmentation(DecodingTask):
             **self._score_drift.limits(drift),
         }
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         if not self._images:
-            return None
-        stray = self._worst_stray.figure()
-        stray.text = f"{percent(stray.value)} ({self._stray_words})" if stray.value else "none"
+            return {}
         metrics = {
             "iou": self._iou("iou", self._changed, self._union),
             "clear-iou": self._iou("clear-iou", self._clear, np.maximum(self._union, _SMALL_CLASS)),
-            "stray-pixels": stray,
+            "stray-pixels": self._worst_stray.figure(
+                lambda share: f"{percent(share)} ({self._stray_words})" if share else "none"
+            ),
             **self._score_drift.figures(),
         }
         if len(self._against_truth) == self._images:
             metrics["miou"] = self._against_truth.figure()
-        return self._result(metrics)
+        return metrics
 
     def _add_image(self, name: str, reference: LabelMap, candidate: LabelMap, is_clear: Pixels) -> float:
         """Counts one image, and returns a figure that ranks it among the worst."""
@@ -153,7 +153,7 @@ class Segmentation(DecodingTask):
         shares = np.maximum(strays / sizes, in_patches / _SMALL_CLASS)
         label = int((shares + strays / sizes).argmax())  # Of a patch's two classes, this names the smaller.
         share = min(float(shares.max()), 1.0)
-        if share > self._worst_stray.figure().value:
+        if share > self._worst_stray.value:
             self._stray_words = f"{counted(int(strays[label]), 'pixel')} of {self._class_name(label)}"
             self._worst_stray.add([name], [share])
         return share
@@ -188,7 +188,7 @@ class Segmentation(DecodingTask):
     def _class_name(self, label: int) -> str:
         if self._layout.class_axis is None and self._layout.encoding is not MaskEncoding.LABELS:
             return "the mask" if label else "the background"
-        return self._reading.hints.class_name(label)
+        return self._hints.class_name(label)
 
 
 def _by_class(reference: LabelMap, candidate: LabelMap, is_changed: Pixels) -> NDArray[np.int64]:

@@ -38,7 +38,7 @@ class ScaleChange:
 
     def figures(self) -> dict[str, Figure]:
         change = abs(self._candidate - self._reference) / (max(self._reference, self._least) or 1)
-        return {"scale-change": Figure(value=change, text=percent(change))}
+        return {"scale-change": Figure.of(change, percent)}
 
 
 class ScoreDrift:
@@ -47,7 +47,7 @@ class ScoreDrift:
     Unlike L2, this gives little weight to a few changed choices.
     """
 
-    def __init__(self, hints: TaskHints, least_mass: float | None) -> None:
+    def __init__(self, hints: TaskHints, least_mass: float | None = None) -> None:
         """For probabilities, a class counts as if it had won `least_mass` times. None says that they are logits."""
         self._hints, self._least_mass = hints, least_mass
         self._scale = ScaleChange(least_mass or 0.0)

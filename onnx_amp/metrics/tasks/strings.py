@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onnx_amp.metrics.labelled import bootstrap_figure
 from onnx_amp.metrics.meters import Rate
 from onnx_amp.metrics.result import Figure
+from onnx_amp.metrics.tasks.tokens import truth_of
 from onnx_amp.samples import Sample
 
 
@@ -33,10 +34,10 @@ class TextErrors:
 
     def add_transcript(self, sample: Sample, row: int, reference: str, candidate: str) -> None:
         """Counts both models' errors against the item's transcript, if it has one."""
-        truths = sample.truths or (() if sample.labels is None else sample.labels.tolist())
-        if row >= len(truths) or not isinstance(truths[row], str):
+        truth = truth_of(sample, row)
+        if not isinstance(truth, str):
             return
-        truth, reference, candidate = map(self._normalised, (truths[row], reference, candidate))
+        truth, reference, candidate = map(self._normalised, (truth, reference, candidate))
         for name, split in ("wer", str.split), ("cer", list):
             reference_edits, candidate_edits = (
                 edit_distance(split(truth), split(text)) for text in (reference, candidate)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.exporters.preprocess import Tokens
 from onnx_amp.metrics.kinds import token_feeds
+from onnx_amp.metrics.tasks.reading import item_names
 from onnx_amp.samples import Sample
 from onnx_amp.samples.padding import padding_mask
 
@@ -34,6 +35,12 @@ def texts_in(sample: Sample, shape: tuple[int, ...], *, as_pairs: bool) -> list[
     return [_numbered(ids[row], np.flatnonzero(real[row]), as_pairs) for row in range(shape[0])]
 
 
+def named_texts(sample: Sample, scores: NDArray[Any], *, as_pairs: bool) -> list[tuple[str, Tokens]]:
+    """Returns the name and the text of each real row of `scores`, whose first axes are [item, token]."""
+    names = item_names(sample, len(scores))[: len(scores) - sample.padding]
+    return list(zip(names, texts_in(sample, (len(names), scores.shape[1]), as_pairs=as_pairs), strict=True))
+
+
 def truth_of(sample: Sample, row: int) -> Any:
     """Returns what the user gave as right for this row, or None."""
     truths = sample.truths or (() if sample.labels is None else sample.labels)
@@ -49,7 +56,8 @@ def _numbered(ids: NDArray[Any], positions: NDArray[np.intp], as_pair: bool) -> 
     first, separators = None, np.flatnonzero(ids[positions] == ids[positions[-1:]])
     if as_pair and len(separators) > 1:
         first, rest = str(ids[positions[: separators[0]]].tolist()), positions[separators[0] :]
-        positions = rest[ids[rest] != ids[rest[-1]]] if (ids[rest] != ids[rest[-1]]).any() else positions
+        second = rest[ids[rest] != ids[rest[-1]]]
+        positions = second if len(second) else positions
     words = [str(each) for each in ids[positions]]
     starts = accumulate((len(word) + 1 for word in words), initial=0)
     spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]

@@ -12,7 +12,7 @@ from onnx_amp.metrics.decisions import clear_flips
 from onnx_amp.metrics.kinds import are_probabilities, is_named_as_scores, tensor_feeds, token_feeds
 from onnx_amp.metrics.meters import Rate
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.result import Kind, ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, Kind, ShownSample
 from onnx_amp.metrics.task import FLIP_DIVISOR
 from onnx_amp.metrics.tasks.decoding import DecodingTask
 from onnx_amp.metrics.tasks.examples import side_by_side, with_picture
@@ -75,7 +75,7 @@ def _read_output(name: str, hints: TaskHints) -> Reading | None:
         f"CTC scores with the blank at {blank} and {vocabulary}",
         hints,
         has_findings=bool(wins[blank] < wins.sum()),
-        make=partial(Transcription, spelling),
+        make=partial(Transcription, spelling=spelling),
         # Speakers, sound events and tags are scored by the frame too, and there the timing is the answer.
         may_replace=hints.is_asked or (is_stated and hints.told is not None),
     )
@@ -102,16 +102,17 @@ def _are_scores(name: str, output: NDArray[Any]) -> bool:
 
 
 class Transcription(DecodingTask):
-    def __init__(self, spelling: _Spelling, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading, spelling: _Spelling) -> None:
+        super().__init__(reading)
         self._spelling = spelling
         self._characters, self._clear = Rate(), Rate()
         self._score_drift = ScoreDrift(reading.hints, _RARE_PIECE if spelling.are_probabilities else None)
         self._texts = TextErrors(is_speech=reading.name == TaskName.SPEECH)
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        (output,) = self.outputs
-        reference_scores, candidate_scores = (_items_first(side[output], sample) for side in (reference, candidate))
+        reference_scores, candidate_scores = (
+            _items_first(side[self._output], sample) for side in (reference, candidate)
+        )
         names = item_names(sample, len(reference_scores))
         reference_scores, candidate_scores = reference_scores[: len(names)], candidate_scores[: len(names)]
         self._score_drift.add(reference_scores, candidate_scores)
@@ -133,15 +134,14 @@ class Transcription(DecodingTask):
         with_ties = _TIES_SLACK * drift * max(1, _SHORT_TEXT / max(self._characters.length, 1))
         return {"clear-char-error": drift / FLIP_DIVISOR, "char-error": with_ties, **self._score_drift.limits(drift)}
 
-    def result(self) -> TaskResult:
-        metrics = {
+    def _figures(self) -> dict[str, Figure]:
+        return {
             **self._texts.against_reference(),
             "char-error": self._characters.figure(),
             "clear-char-error": self._clear.of_worst_sample(),
             **self._score_drift.figures(),
             **self._texts.against_transcripts(),
         }
-        return self._result(metrics)
 
     def _add_item(self, name: str, reference: str, candidate: str, conceded: str) -> tuple[int, int]:
         """Counts one item, and returns its edits and those of them that were clear.

@@ -10,7 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from onnx_amp.metrics.tasks.boxes import Boxes
-from onnx_amp.metrics.tasks.coco import Truth, in_model_classes, mean_average_precision
+from onnx_amp.metrics.tasks.coco import in_model_classes, mean_average_precision
 from onnx_amp.samples.annotations import TrueBoxes
 from tests.command_line import onnx_amp
 from tests.metrics.tasks.yolo import NAMES, SQUARE, scene, yolo
@@ -23,7 +23,7 @@ def random_image(random):
     guesses = np.repeat(corners, 3, axis=0) + random.normal(0, 4, (3 * count, 4))
     labels = np.where(random.random(3 * count) < 0.2, random.integers(0, 5, 3 * count), np.repeat(classes, 3))
     scores = random.random(3 * count)
-    truth = Truth(corners, classes.tolist(), (random.random(count) < 0.15).tolist())
+    truth = TrueBoxes(corners, classes.tolist(), (random.random(count) < 0.15).tolist())
     return truth, Boxes(guesses, scores, labels)[np.argsort(-scores)]
 
 
@@ -34,7 +34,7 @@ def pycocotools_map(images):
 
     true, found = [], []
     for image, (truth, boxes) in enumerate(images):
-        for corners, label, is_crowd in zip(*truth, strict=True):
+        for corners, label, is_crowd in zip(truth.corners, truth.classes, truth.crowds, strict=True):
             true.append(entry(image, corners, label, iscrowd=is_crowd, id=len(true) + 1))
         for corners, label, score in zip(boxes.corners, boxes.classes, boxes.scores, strict=True):
             found.append(entry(image, corners, label, score=score))
