@@ -55,7 +55,7 @@ class Accuracy:
         self._is_per_token = False
         self._guesses_order = False
         """The labels are names, and are taken to be the classes in sorted order."""
-        self.hangs_on_order = False
+        self.depends_on_class_order = False
         """The last figure rests on that guess, and the answers either refute it or differ between the models."""
 
     def add(self, pair: Pair) -> None:
@@ -65,12 +65,12 @@ class Accuracy:
         if pair.kind is not Kind.DISCRETE:
             self._width = pair.reference.size // labels.size
             answers = pair.best if self._width > 1 else answers
-        counts = np.ones(labels.size, bool)
+        is_scored = np.ones(labels.size, bool)
         if labels.ndim > 1:  # By convention a negative label, such as -100, marks a token that is not scored.
             self._is_per_token = True
-            counts = (labels.ravel() >= 0) & pair.real_positions(labels.size)
+            is_scored = (labels.ravel() >= 0) & pair.real_positions(labels.size)
         items = len(self._keys) + np.arange(len(labels)).repeat(labels.size // len(labels))
-        self._batches.append([each[counts] for each in (items, labels.ravel(), *answers)])
+        self._batches.append([each[is_scored] for each in (items, labels.ravel(), *answers)])
         self._keys += item_keys(pair.sample)
         self._names += pair.items if len(pair.items) == len(labels) else pair.items[:1] * len(labels)
 
@@ -84,16 +84,16 @@ class Accuracy:
         if reference.dtype.kind not in "OSU":
             labels, reference = self._class_indices(labels, items), reference.astype(np.int64)
         was_right, is_right = reference == labels, candidate == labels
-        figure = self._difference(was_right, is_right, items)
+        figure = self._paired_difference(was_right, is_right, items)
         right, asked = np.bincount(items, is_right), np.bincount(items)
         figure.outcomes = {
             self._keys[item]: round(right[item] / asked[item], DIGITS_STORED) for item in np.flatnonzero(asked)
         }
         is_plain = (self._width or 0) > 1 and not (self._guesses_order or self._is_per_token)
-        beats_chance, has_traded = (True, False) if is_plain else _evidence(labels.tolist(), reference.tolist())
+        beats_chance, has_traded = (True, False) if is_plain else _test_answers(labels.tolist(), reference.tolist())
         if has_traded or not beats_chance:
             # Two models that give the same answers have the same accuracy, in whichever order the classes are.
-            self.hangs_on_order = self._guesses_order and (has_traded or bool((reference != candidate).any()))
+            self.depends_on_class_order = self._guesses_order and (has_traded or bool((reference != candidate).any()))
             figure.doubt = (
                 "the FP32 model's answers do not show that its classes are the labels in sorted order. "
                 "Label the samples with class indices"
@@ -116,7 +116,9 @@ class Accuracy:
             )
         return labels
 
-    def _difference(self, was_right: NDArray[np.bool_], is_right: NDArray[np.bool_], items: NDArray[np.intp]) -> Figure:
+    def _paired_difference(
+        self, was_right: NDArray[np.bool_], is_right: NDArray[np.bool_], items: NDArray[np.intp]
+    ) -> Figure:
         is_lost = was_right & ~is_right
         gained, lost = int((is_right & ~was_right).sum()), int(is_lost.sum())
         change = gained - lost
@@ -130,7 +132,7 @@ class Accuracy:
         return paired_figure(scores, change / len(items), interval, basis, worst)
 
 
-def _evidence(labels: list[Any], answers: list[Any]) -> tuple[bool, bool]:
+def _test_answers(labels: list[Any], answers: list[Any]) -> tuple[bool, bool]:
     """Returns whether the answers match the labels more often than by chance, and whether classes traded places."""
     given: defaultdict[Any, Counter[Any]] = defaultdict(Counter)
     for label, answer in zip(labels, answers, strict=True):

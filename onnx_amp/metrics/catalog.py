@@ -6,14 +6,14 @@ from enum import Enum, auto
 from functools import partial
 
 from onnx_amp.metrics import accuracy, decisions, few_shot, meters, parts, scores
-from onnx_amp.metrics.meters import Mean, Meter
+from onnx_amp.metrics.meters import MeanScore, Meter
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Kind
 from onnx_amp.options.choices import Precision
 from onnx_amp.text import decibels, near_one, number, percent
 
-Test = Callable[[Pair], bool]
+OutputTest = Callable[[Pair], bool]
 
 
 class Scale(Enum):
@@ -42,8 +42,8 @@ class Definition:
     """Gives the limits for FP16 and BF16 that the bare name stands for."""
     show: Callable[[float], str]
     needs: str
-    accepts: Test
-    usual: Test
+    accepts: OutputTest
+    usual: OutputTest
     """Picks, among the outputs that the metric accepts, those that it is reported for unasked.
 
     A limit that names no output falls on these.
@@ -65,11 +65,11 @@ def holds_floats(pair: Pair) -> bool:
     return pair.kind is not Kind.DISCRETE
 
 
-def _is(*kinds: Kind) -> Test:
+def _is_of_kind(*kinds: Kind) -> OutputTest:
     return lambda pair: pair.kind in kinds
 
 
-def _has_classes(fewest: int) -> Test:
+def _has_classes(fewest: int) -> OutputTest:
     return lambda pair: holds_floats(pair) and len(pair.shape) > 0 and pair.shape[-1] >= fewest
 
 
@@ -78,7 +78,7 @@ def _has_a_mask(pair: Pair) -> bool:
 
 
 def _agreement(score: Callable[[Pair], Floats], show: Callable[[float], str]) -> Callable[[], Meter]:
-    return partial(Mean, score, show, higher_is_better=True)
+    return partial(MeanScore, score, show, higher_is_better=True)
 
 
 _BUDGETS = Precision.FP16.default_drift, Precision.BF16.default_drift
@@ -91,7 +91,7 @@ DRIFT = Definition(
 )
 MISMATCH = Definition(
     "mismatch", meters.Mismatch, Scale.ERROR, _BUDGETS, percent,
-    "an integer, boolean or string output", _is(Kind.DISCRETE), anything, aliases=("mismatch-rate",),
+    "an integer, boolean or string output", _is_of_kind(Kind.DISCRETE), anything, aliases=("mismatch-rate",),
     reads_aligned=True,
 )
 # Padding that is accurate would water down the drift of the real positions, so they are held to its limit too.
@@ -101,7 +101,7 @@ UNPADDED = Definition(
 )
 # These two follow from each output's drift budget, and `Tally` makes their meters.
 PARTS = Definition(
-    "worst-part", parts.Parts, Scale.ERROR, (0.1, 0.5), number, "an output", anything, anything, reads_aligned=True,
+    "worst-part", parts.WorstPart, Scale.ERROR, (0.1, 0.5), number, "an output", anything, anything, reads_aligned=True,
 )
 FLIPS = Definition(
     "clear-flips", decisions.ScoreFlips, Scale.ERROR, (1e-3, 5e-3), percent, "an output", anything, anything,
@@ -132,20 +132,20 @@ METRICS = (
     ),
     Definition(
         "top1", _agreement(scores.same_best, percent), Scale.AGREEMENT, (0.99, 0.95), percent,
-        _SCORES, _has_classes(2), _is(Kind.CLASSES), aliases=("top1-agreement", "argmax"),
+        _SCORES, _has_classes(2), _is_of_kind(Kind.CLASSES), aliases=("top1-agreement", "argmax"),
     ),
     Definition(
         "top5", _agreement(scores.shared_best_five, percent), Scale.AGREEMENT, (0.98, 0.9), percent,
-        "an output with more than five class scores", _has_classes(6), _is(Kind.CLASSES),
+        "an output with more than five class scores", _has_classes(6), _is_of_kind(Kind.CLASSES),
         aliases=("top5-agreement",),
     ),
     Definition(
         "next-token", _agreement(scores.same_best, percent), Scale.AGREEMENT, (0.98, 0.9), percent,
-        _SCORES, _has_classes(2), _is(Kind.TOKENS), aliases=("next-token-agreement",),
+        _SCORES, _has_classes(2), _is_of_kind(Kind.TOKENS), aliases=("next-token-agreement",),
     ),
     Definition(
-        "kl", partial(Mean, scores.kl_divergence, number, higher_is_better=False), Scale.ERROR, (1e-3, 2e-2),
-        number, _SCORES, _has_classes(2), _is(Kind.TOKENS), aliases=("kld", "kl-div", "kl-divergence"),
+        "kl", partial(MeanScore, scores.kl_divergence, number, higher_is_better=False), Scale.ERROR, (1e-3, 2e-2),
+        number, _SCORES, _has_classes(2), _is_of_kind(Kind.TOKENS), aliases=("kld", "kl-div", "kl-divergence"),
         quadratic=True,
     ),
     ACCURACY,
@@ -159,7 +159,7 @@ METRICS = (
 # fmt: on
 
 
-def _of_task(
+def _task_metric(
     name: str, scale: Scale, show: Callable[[float], str], needs: str, *, quadratic: bool = False
 ) -> Definition:
     """Defines a metric that a task measures, so its meter is never used and no output is chosen for it."""
@@ -180,53 +180,57 @@ _ANSWER_SCORES = {
 TASK_METRICS = {
     metric.name: metric
     for metric in (
-        _of_task("boxes-lost", Scale.ERROR, percent, "a detector"),
-        _of_task("boxes-gained", Scale.ERROR, percent, "a detector"),
-        _of_task("boxes-moved", Scale.ERROR, percent, "a detector"),
-        _of_task("box-shift", Scale.ERROR, percent, "a detector"),
-        _of_task("score-change", Scale.ERROR, number, "a detector"),
-        _of_task("clear-boxes", Scale.ERROR, percent, "a detector"),
-        _of_task("faint-boxes", Scale.ERROR, percent, "a detector"),
-        _of_task("class-change", Scale.ERROR, number, "a detector"),
-        _of_task("map-vs-fp32", Scale.AGREEMENT, percent, "a detector"),
-        _of_task("map", Scale.TASK, percent, "a detector, and images labelled with boxes"),
-        _of_task("iou", Scale.AGREEMENT, percent, "a segmentation"),
-        _of_task("clear-iou", Scale.AGREEMENT, percent, "a segmentation"),
-        _of_task("stray-pixels", Scale.ERROR, percent, "a segmentation"),
-        _of_task("miou", Scale.TASK, percent, "a segmentation, and images labelled with masks"),
-        _of_task("strings-changed", Scale.ERROR, percent, "CTC scores"),
-        _of_task("word-error", Scale.ERROR, percent, "CTC scores"),
-        _of_task("char-error", Scale.ERROR, percent, "CTC scores"),
-        _of_task("clear-char-error", Scale.ERROR, percent, "CTC scores"),
-        _of_task("wer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
-        _of_task("cer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
-        _of_task("neighbours", Scale.AGREEMENT, percent, "an embedding for each of 4 or more samples"),
-        _of_task("same-token", Scale.AGREEMENT, percent, _GENERATOR),
-        _of_task("clear-tokens", Scale.ERROR, percent, _GENERATOR),
-        _of_task("mean-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
-        _of_task("worst-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
-        _of_task("answers-changed", Scale.ERROR, percent, _CLASSIFIER),
-        _of_task("clear-answers", Scale.ERROR, percent, f"{_ANSWERS}, or {_CLASSIFIER}"),
-        _of_task("sample-drift", Scale.ERROR, number, f"{_ANSWERS}, or {_CLASSIFIER}"),
-        _of_task("score-drift", Scale.ERROR, number, _ANSWERS),
+        _task_metric("boxes-lost", Scale.ERROR, percent, "a detector"),
+        _task_metric("boxes-gained", Scale.ERROR, percent, "a detector"),
+        _task_metric("boxes-moved", Scale.ERROR, percent, "a detector"),
+        _task_metric("box-shift", Scale.ERROR, percent, "a detector"),
+        _task_metric("score-change", Scale.ERROR, number, "a detector"),
+        _task_metric("clear-boxes", Scale.ERROR, percent, "a detector"),
+        _task_metric("faint-boxes", Scale.ERROR, percent, "a detector"),
+        _task_metric("class-change", Scale.ERROR, number, "a detector"),
+        _task_metric("map-vs-fp32", Scale.AGREEMENT, percent, "a detector"),
+        _task_metric("map", Scale.TASK, percent, "a detector, and images labelled with boxes"),
+        _task_metric("iou", Scale.AGREEMENT, percent, "a segmentation"),
+        _task_metric("clear-iou", Scale.AGREEMENT, percent, "a segmentation"),
+        _task_metric("stray-pixels", Scale.ERROR, percent, "a segmentation"),
+        _task_metric("miou", Scale.TASK, percent, "a segmentation, and images labelled with masks"),
+        _task_metric("strings-changed", Scale.ERROR, percent, "CTC scores"),
+        _task_metric("word-error", Scale.ERROR, percent, "CTC scores"),
+        _task_metric("char-error", Scale.ERROR, percent, "CTC scores"),
+        _task_metric("clear-char-error", Scale.ERROR, percent, "CTC scores"),
+        _task_metric("wer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
+        _task_metric("cer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
+        _task_metric("neighbours", Scale.AGREEMENT, percent, "an embedding for each of 4 or more samples"),
+        _task_metric("same-token", Scale.AGREEMENT, percent, _GENERATOR),
+        _task_metric("clear-tokens", Scale.ERROR, percent, _GENERATOR),
+        _task_metric("mean-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
+        _task_metric("worst-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
+        _task_metric("answers-changed", Scale.ERROR, percent, _CLASSIFIER),
+        _task_metric("clear-answers", Scale.ERROR, percent, f"{_ANSWERS}, or {_CLASSIFIER}"),
+        _task_metric("sample-drift", Scale.ERROR, number, f"{_ANSWERS}, or {_CLASSIFIER}"),
+        _task_metric("score-drift", Scale.ERROR, number, _ANSWERS),
         *(
-            _of_task(name, Scale.TASK, percent, f"{needs}, with labels that it can read or with none")
+            _task_metric(name, Scale.TASK, percent, f"{needs}, with labels that it can read or with none")
             for name, needs in _ANSWER_SCORES.items()
         ),
         *(
-            _of_task(f"{name}-vs-fp32", Scale.AGREEMENT, percent, f"{needs}, with labels. Without them it is {name}")
+            _task_metric(
+                f"{name}-vs-fp32", Scale.AGREEMENT, percent, f"{needs}, with labels. Without them it is {name}"
+            )
             for name, needs in _ANSWER_SCORES.items()
         ),
-        replace(_of_task("psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(52.0, 38.0)),
-        replace(_of_task("worst-psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(46.0, 32.0)),
-        _of_task("level-change", Scale.ERROR, number, _PICTURES),
-        _of_task("patch-change", Scale.ERROR, number, _PICTURES),
-        _of_task("mean-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
-        _of_task("worst-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
-        _of_task("mistaken-embeddings", Scale.ERROR, "{:g}".format, "a stress input"),
-        _of_task("recall", Scale.TASK, percent, "embeddings, and labelled samples"),
-        _of_task("embedding-drift", Scale.ERROR, number, "an embedding for each of 4 or more samples"),
-        _of_task("class-drift", Scale.ERROR, number, "a segmentation's scores, or CTC scores"),
-        _of_task("scale-change", Scale.ERROR, percent, "a detector's logits, scores for pixels or CTC, or embeddings"),
+        replace(_task_metric("psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(52.0, 38.0)),
+        replace(_task_metric("worst-psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(46.0, 32.0)),
+        _task_metric("level-change", Scale.ERROR, number, _PICTURES),
+        _task_metric("patch-change", Scale.ERROR, number, _PICTURES),
+        _task_metric("mean-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
+        _task_metric("worst-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
+        _task_metric("mistaken-embeddings", Scale.ERROR, "{:g}".format, "a stress input"),
+        _task_metric("recall", Scale.TASK, percent, "embeddings, and labelled samples"),
+        _task_metric("embedding-drift", Scale.ERROR, number, "an embedding for each of 4 or more samples"),
+        _task_metric("class-drift", Scale.ERROR, number, "a segmentation's scores, or CTC scores"),
+        _task_metric(
+            "scale-change", Scale.ERROR, percent, "a detector's logits, scores for pixels or CTC, or embeddings"
+        ),
     )
 }

@@ -44,7 +44,7 @@ class Comparison:
         self._unsquashed, self._open_ended, self._is_varied = unsquashed, open_ended, is_varied
         self._tallies: dict[str, Tally] = {}
         self._samples = self._empty_batches = 0
-        self._has_answer = False
+        self._emptiness_is_an_answer = False
 
     @property
     def has_new_non_finite(self) -> bool:
@@ -59,11 +59,11 @@ class Comparison:
         reference = {name: output for name, output in reference_outputs.items() if name not in self._hidden}
         with np.errstate(all="ignore"):  # NaN and infinity are counted, so they need no warning.
             if not self._samples:
-                self._start(sample, reference)
+                self._make_tallies(sample, reference)
             aligned: dict[str, Aligned] = {}
             for task in self._tasks:
-                tie = max(self._tallies[name].tie for name in task.outputs)
-                aligned |= task.compare(sample, reference_outputs, candidate, tie)
+                tie_drift = max(self._tallies[name].tie_drift for name in task.outputs)
+                aligned |= task.compare(sample, reference_outputs, candidate, tie_drift)
             for name, tally in self._tallies.items():
                 tally.add(sample, reference, candidate, aligned.get(name))
         self._samples += 1
@@ -71,7 +71,7 @@ class Comparison:
         has_no_output = all(map(_is_empty, reference.values()))
         self._empty_batches += has_no_input and has_no_output
         # With no values to pick from or to reduce, an empty or an infinite result is the whole answer.
-        self._has_answer |= has_no_input or (has_no_output and not self._tasks)
+        self._emptiness_is_an_answer |= has_no_input or (has_no_output and not self._tasks)
 
     def finish(self, runtime: str, samples: Samples) -> Validation:
         outputs, notes = [], list(samples.notes)
@@ -142,13 +142,13 @@ class Comparison:
         if self._empty_batches == self._samples:
             return "no samples were compared"
         # Beside an empty list, a count of zero says no more.
-        has_void = not all(tally.compared for tally in self._tallies.values())
-        says_more = any(tally.compared and not tally.is_all_zeros for tally in self._tallies.values())
-        if has_void and not (self._has_answer or says_more):
+        has_uncompared_output = not all(tally.compared_elements for tally in self._tallies.values())
+        says_more = any(tally.compared_elements and not tally.is_all_zeros for tally in self._tallies.values())
+        if has_uncompared_output and not (self._emptiness_is_an_answer or says_more):
             return "nothing was compared: on these samples the FP32 model gives only empty, infinite or masked values"
         return None
 
-    def _start(self, sample: Sample, reference: Arrays) -> None:
+    def _make_tallies(self, sample: Sample, reference: Arrays) -> None:
         """Makes a tally for each output.
 
         The first sample shows what the outputs are, and so which limit falls on which.

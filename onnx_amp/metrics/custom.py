@@ -14,14 +14,14 @@ from onnx_amp.metrics.result import Figure
 from onnx_amp.options.scripts import user_code, working_folder_kept
 from onnx_amp.text import number, percent
 
-Function = Callable[..., Any]
+MetricFunction = Callable[..., Any]
 """The function takes one output of the reference and of the candidate, and returns a number or a verdict."""
 
 
-class Custom:
+class CustomMeter:
     """Takes the mean of the function's results, in which a batch counts once for each of its items."""
 
-    def __init__(self, name: str, function: Function, *, higher_is_better: bool) -> None:
+    def __init__(self, name: str, function: MetricFunction, *, higher_is_better: bool) -> None:
         self._name, self._function = name, function
         self._higher_is_better = higher_is_better
         self._worst = WorstItems(higher_is_better=higher_is_better)

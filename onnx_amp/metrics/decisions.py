@@ -15,7 +15,7 @@ FEW_CLASSES = 8  # Fewer classes are too few for their spread to be a scale.
 _PEAK_SHARE = 1 / 8  # A score far above the others is rounded more coarsely than they are.
 
 
-def is_decision(pair: Pair) -> bool:
+def may_be_a_choice(pair: Pair) -> bool:
     """Returns whether the largest value along the last axis may be the model's answer, whatever the output's name."""
     return pair.kind is not Kind.DISCRETE and len(pair.shape) in (2, 3) and pair.shape[-1] >= 2
 

@@ -14,7 +14,7 @@ from onnx_amp.text import percent
 _MOST_CLASSES = 4096
 
 
-class Classes:
+class WorstDiscretePart:
     """Finds the sample or the class of a discrete output in which the largest share of elements changed."""
 
     def __init__(self, output: str) -> None:
@@ -34,9 +34,9 @@ class Classes:
             self._worst_sample, PartDrift(float(shares.max()), f"{{output}} on {name}", sample=name)
         )
         if len(self._members) <= _MOST_CLASSES:
-            self._members.update(_counts(reference))
-            self._lost.update(_counts(reference[changed]))
-            self._gained.update(_counts(candidate[changed]))
+            self._members.update(_count_classes(reference))
+            self._lost.update(_count_classes(reference[changed]))
+            self._gained.update(_count_classes(candidate[changed]))
 
     def figure(self) -> Figure:
         found = [(self._worst_sample, f"changes in {percent(self._worst_sample.drift)} of its elements")]
@@ -48,6 +48,6 @@ class Classes:
         return part.figure(self._output, changed)
 
 
-def _counts(values: NDArray[Any]) -> dict[Any, int]:
+def _count_classes(values: NDArray[Any]) -> dict[Any, int]:
     labels, counts = np.unique(values, return_counts=True)
     return dict(zip(labels[: _MOST_CLASSES + 1].tolist(), counts.tolist(), strict=False))

@@ -16,7 +16,7 @@ _MOST_MASKS = 3
 
 
 @dataclass(frozen=True)
-class Compared:
+class ComparableValues:
     """Holds two tensors of one shape, with zeros in both wherever either is not finite or both are masked."""
 
     reference: NDArray[Any]
@@ -46,25 +46,25 @@ class Compared:
         return relative_l2(squares(self.candidate - reference), squares(reference), reference.size)
 
 
-def compared(reference: NDArray[Any], candidate: NDArray[Any], *, is_inner: bool = False) -> Compared:
+def compared(reference: NDArray[Any], candidate: NDArray[Any], *, is_inner: bool = False) -> ComparableValues:
     """Sets aside the elements that carry no value, and counts the bad ones.
 
     `is_inner` is for a tensor inside a graph, where a mask has done its work at any large negative value, -inf
     included.
     """
     if not reference.size:
-        return Compared(reference, candidate)
+        return ComparableValues(reference, candidate)
     low, high = float(reference.min()), float(reference.max())
     is_finite = math.isfinite(low + high + float(candidate.min()) + float(candidate.max()))
     if is_finite and not _may_be_mask(low if -low > high else high):
-        return Compared(reference, candidate)
+        return ComparableValues(reference, candidate)
     with np.errstate(all="ignore"):
         masked = find_mask_values(reference) & np.isclose(candidate, reference, rtol=_SAME_MASK, atol=0)
         if is_inner:
             masked |= (reference < -_SURELY_A_MASK) & (candidate < -_LEAST_ADDED)
     unknown = np.isnan(reference)
     excluded = masked | ~np.isfinite(reference) | ~np.isfinite(candidate)
-    return Compared(
+    return ComparableValues(
         np.where(excluded, 0, reference),
         np.where(excluded, 0, candidate),
         excluded if excluded.any() else None,

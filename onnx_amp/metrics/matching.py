@@ -53,10 +53,10 @@ class Columns:
 
     def have_near(self, rows: Floats, among: Floats, within: float) -> NDArray[np.bool_]:
         """Returns, for each of `rows`, whether a row of `among` is that near."""
-        found = np.isin(_hashed(rows), _hashed(among))
+        found = np.isin(_row_hashes(rows), _row_hashes(among))
         if self.exact.all():
             return found
-        found[_nearby(self, rows, among, within, _NEIGHBOURS[-1])[0]] = True
+        found[_near_pairs(self, rows, among, within, _NEIGHBOURS[-1])[0]] = True
         return found
 
 
@@ -74,11 +74,11 @@ def match_rows(columns: Columns, reference: Floats, candidate: Floats, within: f
     if len(reference) == len(candidate) and (columns.distance(reference, candidate) <= within).all():
         return Matching(np.arange(len(reference)), np.arange(len(reference)), np.arange(0), np.arange(0))
     partner, taken = np.full(len(reference), -1), np.zeros(len(candidate), bool)
-    _, rows, others = np.intersect1d(_numbered(reference), _numbered(candidate), return_indices=True)
+    _, rows, others = np.intersect1d(_distinct_hashes(reference), _distinct_hashes(candidate), return_indices=True)
     partner[rows], taken[others] = others, True
     for neighbours in () if columns.exact.all() else _NEIGHBOURS:
         lost, gained = np.flatnonzero(partner < 0), np.flatnonzero(~taken)
-        rows, others = _nearby(columns, reference[lost], candidate[gained], within, neighbours)
+        rows, others = _near_pairs(columns, reference[lost], candidate[gained], within, neighbours)
         for row, other in zip(lost[rows].tolist(), gained[others].tolist(), strict=True):
             if partner[row] < 0 and not taken[other]:
                 partner[row], taken[other] = other, True
@@ -86,7 +86,7 @@ def match_rows(columns: Columns, reference: Floats, candidate: Floats, within: f
     return Matching(paired, partner[paired], np.flatnonzero(partner < 0), np.flatnonzero(~taken))
 
 
-def _nearby(
+def _near_pairs(
     columns: Columns, reference: Floats, candidate: Floats, within: float, neighbours: int
 ) -> tuple[Indices, Indices]:
     """Returns the pairs that are near enough, nearest first. Only rows that lie close in the key column are tried."""
@@ -103,16 +103,16 @@ def _nearby(
     return rows[nearest], others[offsets, rows][nearest]
 
 
-def _numbered(table: Floats) -> NDArray[np.uint64]:
+def _distinct_hashes(table: Floats) -> NDArray[np.uint64]:
     """Returns a hash of each row and of its number among equal rows, so that padding pairs off too."""
-    rows = _hashed(table)
+    rows = _row_hashes(table)
     order = np.argsort(rows, kind="stable")
     repeats = np.empty(len(rows), np.uint64)
     repeats[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
     return rows + repeats
 
 
-def _hashed(table: Floats) -> NDArray[np.uint64]:
+def _row_hashes(table: Floats) -> NDArray[np.uint64]:
     hashes = np.zeros(len(table), np.uint64)
     for column in (table + 0.0).T.view(np.uint64):  # Adding 0 makes -0 into 0.
         for _ in range(2):  # A small whole number has all its bits at the top, so they are folded down.

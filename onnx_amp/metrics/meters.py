@@ -96,7 +96,7 @@ class LargestError:
         return self.worst.figure()
 
 
-class Rate:
+class ErrorRate:
     """Counts errors against the number of elements, words or characters that could have had one."""
 
     def __init__(self) -> None:
@@ -121,7 +121,7 @@ class Rate:
         return Figure(value=value, text=text, worst=self.worst.first) if value else self.figure()
 
 
-class Mismatch(Rate):
+class Mismatch(ErrorRate):
     """Measures the share of elements that differ."""
 
     def add(self, pair: Pair) -> None:
@@ -129,7 +129,7 @@ class Mismatch(Rate):
         self.count(pair.items, different.sum(1).tolist(), different.shape[1])
 
 
-class Mean:
+class MeanScore:
     """Measures the mean of a score that each vector gets, with padding left out."""
 
     def __init__(

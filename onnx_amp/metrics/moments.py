@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.distance import Compared
+from onnx_amp.metrics.distance import ComparableValues
 
 Floats = NDArray[np.float64]
 
@@ -74,7 +74,7 @@ class VectorSums:
     """Holds the largest error in each vector."""
 
 
-def take_sums(both: Compared, width: int, real: NDArray[np.bool_]) -> VectorSums:
+def take_sums(both: ComparableValues, width: int, real: NDArray[np.bool_]) -> VectorSums:
     """Sums the rows and the columns of an output.
 
     `width` is the length of the last axis, and `real` is false for the vectors that are padding.

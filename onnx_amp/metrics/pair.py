@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.distance import Compared, compared
+from onnx_amp.metrics.distance import ComparableValues, compared
 from onnx_amp.metrics.kinds import token_feeds, vector_shape
 from onnx_amp.metrics.moments import Moments, VectorSums, row_blocks, take_sums
 from onnx_amp.metrics.result import Kind
@@ -68,7 +68,7 @@ class Pair:
         return mask.reshape(-1) if mask is not None and mask.size == rows else np.ones(rows, bool)
 
     @cached_property
-    def compared(self) -> Compared:
+    def compared(self) -> ComparableValues:
         return compared(self.reference, self.candidate)
 
     @property

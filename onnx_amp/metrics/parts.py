@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.distance import Compared
+from onnx_amp.metrics.distance import ComparableValues
 from onnx_amp.metrics.kinds import picture_axes
 from onnx_amp.metrics.moments import Floats, Moments, take_sums
 from onnx_amp.metrics.pair import Pair
@@ -26,15 +26,15 @@ from onnx_amp.text import number
 PART_SLACK = 10.0
 """A part may drift this many times the whole's budget."""
 
-ENOUGH = 8  # It takes this many values for their size to be no accident.
-_FEW = 16  # Up to this many channels may each be a quantity of its own.
-NARROW = 128  # A longer axis runs over space, time or features of one kind.
+ENOUGH_VALUES = 8  # It takes this many values for their size to be no accident.
+_FEW_CHANNELS = 16  # Up to this many channels may each be a quantity of its own.
+NARROW_AXIS = 128  # A longer axis runs over space, time or features of one kind.
 _POSITION_SLACK = 3.0  # A transformer may magnify rounding twentyfold at one token, and none at the next.
 _SMALL_CHANNEL_SLACK = 5.0
 _MOST_TRACKS, _SHORTEST_WAVE = 2, 1024
 _FAINT_PROBABILITY = 1e-3
-_PIXELS = 16.0  # A channel this large is of another kind than one within [0, 1].
-_NO_ACCIDENT = 3  # Where other values are zero too, this many must vanish for it to be no accident.
+_PIXEL_SIZE = 16.0  # A channel this large is of another kind than one within [0, 1].
+_FEWEST_WIPED = 3  # Where other values are zero too, this many must vanish for it to be no accident.
 _FP32_NOISE = 1e-5  # This share of the typical value is noise, as where a sum is zero in theory.
 _SATURATED = 1e-2  # Values within [-1, 1] count as varying by at least this share of their size.
 _OFFSET_KEPT = 0.2  # This share of a sample's size counts, however little it varies.
@@ -54,17 +54,17 @@ class PartDrift(NamedTuple):
         return Figure(value=self.drift, text=text if self.drift else "0", worst=worst)
 
 
-class Parts:
+class WorstPart:
     def __init__(
         self, output: str, *, is_varied: bool = False, may_be_probabilities: bool = True, may_be_a_wave: bool = False
     ) -> None:
         self._output, self._is_a_wave = output, may_be_a_wave
-        self._faint = _FAINT_PROBABILITY if may_be_probabilities else 0.0
+        self._probability_floor = _FAINT_PROBABILITY if may_be_probabilities else 0.0
         self._variety = Variety(is_varied)
         self._whole = Moments.zeros(1)
-        self._samples = _Samples()
-        self._stacks = _Samples()
-        self._steps = _Steps()
+        self._samples = _WorstSamples()
+        self._batches = _WorstSamples()
+        self._elements = _ElementVariation()
         self._channels = defaultdict[int, Moments](partial(Moments.zeros, 0))
         self._with_masks = Moments.zeros(1)
         """Sums the channels of a narrow output with its masks left in, since a large offset looks like a mask."""
@@ -89,23 +89,23 @@ class Parts:
         self._largest_sample = max(self._largest_sample, math.prod(shape[1:]))
         self._samples.add(rows.grouped(shape[0]), pair)
         if shape[0] != len(pair.items):
-            self._stacks.add(rows.grouped(1), pair)
-        self._steps.add(pair, shape[0])
+            self._batches.add(rows.grouped(1), pair)
+        self._elements.add(pair, shape[0])
         stacked = rows.table.reshape(-1, *shape[:-1])
         for axis in range(1, self._last_axis):
             others = tuple(other + 1 for other in range(self._last_axis) if other != axis)
             self._channels[axis] += Moments(stacked.sum(others))
         if pair.sums.columns is not None:
             self._channels[self._last_axis] += pair.sums.columns
-        if pair.compared.masked is not None and shape[-1] <= _FEW:
+        if pair.compared.masked is not None and shape[-1] <= _FEW_CHANNELS:
             self._with_masks += _columns_with_masks(pair)
 
     def figure(self) -> Figure:
-        floor = self._faint if self._whole.is_probability[0] and self._peak <= 1 else 0.0
+        floor = self._probability_floor if self._whole.is_probability[0] and self._peak <= 1 else 0.0
         with np.errstate(all="ignore"):
-            channels = [part for axis in self._channels for part in self._of_channels(axis)]
-            samples = [part for each in (self._samples, self._stacks) for part in each.parts(floor, self._has_zeros)]
-            found = [*samples, *channels, *self._of_variation()]
+            channels = [part for axis in self._channels for part in self._worst_channels(axis)]
+            samples = [part for each in (self._samples, self._batches) for part in each.parts(floor, self._has_zeros)]
+            found = [*samples, *channels, *self._variation_drifts()]
         # Where a part is all zeros, saying so tells the user more than a larger figure elsewhere.
         worst = max(found, key=lambda part: part.drift, default=PartDrift(0.0, ""))
         wiped = next((part for part in found if part.is_wiped and part.drift >= 0.99), worst)
@@ -116,48 +116,50 @@ class Parts:
     def _has_zeros(self) -> bool:
         return bool(self._whole.nonzero[0] < self._whole.count[0])
 
-    def _of_channels(self, axis: int) -> Iterator[PartDrift]:
+    def _worst_channels(self, axis: int) -> Iterator[PartDrift]:
         channels = self._channels[axis]
         count, width = channels.count.clip(1), len(channels.count)
         size, error = np.sqrt(channels.reference / count), np.sqrt(channels.error / count)
         if width < 2 or not size.any():
             return
         # Scores among pixels are a kind of their own.
-        is_score = channels.is_probability & (size > 0) & bool(self._faint) & (size.max() >= _PIXELS)
+        is_score = channels.is_probability & (size > 0) & bool(self._probability_floor) & (size.max() >= _PIXEL_SIZE)
         typical, density = np.full(width, np.median(size[size > 0])), channels.nonzero / count
         if is_score.any():
             typical[is_score] = np.minimum(typical[is_score], np.median(size[is_score]))
         is_wiped = (channels.candidate == 0) & (size > 0)
         is_real = channels.is_probability | (size > _FP32_NOISE * typical)
-        is_dense = (width <= _FEW) | (density >= density.max() / 2)
-        is_shown = (channels.nonzero >= ENOUGH) & is_dense & self._variety.is_varied
-        stands_alone = is_shown & ((width <= NARROW) | is_wiped) | (is_wiped & (width <= _FEW) & (not self._has_zeros))
+        is_dense = (width <= _FEW_CHANNELS) | (density >= density.max() / 2)
+        is_shown = (channels.nonzero >= ENOUGH_VALUES) & is_dense & self._variety.is_varied
+        stands_alone = is_shown & ((width <= NARROW_AXIS) | is_wiped) | (
+            is_wiped & (width <= _FEW_CHANNELS) & (not self._has_zeros)
+        )
         scale = np.where(stands_alone & is_real, size, np.maximum(size, typical))
         # However small it is beside the others, a channel that the samples show must keep its sign and rough size.
         scale = np.where(is_shown & is_real, np.minimum(scale, _SMALL_CHANNEL_SLACK * size), scale)
         is_time = axis == self._last_axis and self._is_a_wave and not self._whole.is_probability[0]
         if is_time:  # A wave crosses zero where it is loudest, and its median is in a pause.
             scale = np.maximum(size, np.sqrt(self._whole.reference[0] / self._whole.count[0]))
-        elif axis == self._last_axis and width > _FEW:
+        elif axis == self._last_axis and width > _FEW_CHANNELS:
             scale = np.minimum(scale, self._without_offsets(scale))
-        scale = np.maximum(scale, self._faint * channels.is_probability)
-        holds_positions = is_time or (axis < self._last_axis and (self._has_tokens or width > NARROW))
+        scale = np.maximum(scale, self._probability_floor * channels.is_probability)
+        holds_positions = is_time or (axis < self._last_axis and (self._has_tokens or width > NARROW_AXIS))
         if holds_positions:
             scale = np.where(is_wiped | is_score, scale, _POSITION_SLACK * scale)
 
         def worst(drifts: Floats, name: str) -> PartDrift:
             index = int(drifts.argmax())
-            place = self._place(axis, index, holds_positions=holds_positions)
+            place = self._slice_name(axis, index, holds_positions=holds_positions)
             return PartDrift(float(drifts[index]), name.replace("{place}", place), bool(is_wiped[index]))
 
         drifts = error / scale
         yield worst(drifts * is_wiped, "{place} of {output}")
         yield worst(drifts, "{place} of {output}")
-        if width <= _FEW and not holds_positions:
-            varying = _about_the_mean(channels, channels.error, channels.variation, self._faint)
+        if width <= _FEW_CHANNELS and not holds_positions:
+            varying = _drift_about_the_mean(channels, channels.error, channels.variation, self._probability_floor)
             yield worst(varying * (is_shown & is_real), "the variation in {place} of {output}")
 
-    def _place(self, axis: int, index: int, *, holds_positions: bool) -> str:
+    def _slice_name(self, axis: int, index: int, *, holds_positions: bool) -> str:
         """Names a slice of the output as its user would. An axis of unknown meaning is given by its number."""
         if axis <= len(self._picture_axes):
             return f"{self._picture_axes[axis - 1]} {index}"
@@ -177,38 +179,40 @@ class Parts:
         least = np.maximum(math.sqrt(self._within_rows / count), sizes / PART_SLACK)
         return np.asarray(np.maximum(np.abs(sizes - offset), least))
 
-    def _of_variation(self) -> Iterator[PartDrift]:
+    def _variation_drifts(self) -> Iterator[PartDrift]:
         whole, is_varied = self._whole, self._variety.is_varied
-        if whole.count[0] >= ENOUGH and (is_varied or self._largest_sample >= ENOUGH):
-            drift = _about_the_mean(whole, whole.error, whole.variation, self._faint)[0]
+        if whole.count[0] >= ENOUGH_VALUES and (is_varied or self._largest_sample >= ENOUGH_VALUES):
+            drift = _drift_about_the_mean(whole, whole.error, whole.variation, self._probability_floor)[0]
             yield PartDrift(float(drift), "the variation of {output} about its mean")
-        error, variation, elements = self._steps.totals()
-        if elements >= ENOUGH and is_varied:
+        error, variation, elements = self._elements.totals()
+        if elements >= ENOUGH_VALUES and is_varied:
             scaled = whole.count / elements
-            drift = _about_the_mean(whole, scaled * error, scaled * variation, self._faint)[0]
+            drift = _drift_about_the_mean(whole, scaled * error, scaled * variation, self._probability_floor)[0]
             yield PartDrift(float(drift), "the variation of {output} from sample to sample")
         channels = self._with_masks
-        drifts = _about_the_mean(channels, channels.error, channels.variation, 0.0) * (channels.nonzero >= ENOUGH)
+        drifts = _drift_about_the_mean(channels, channels.error, channels.variation, 0.0) * (
+            channels.nonzero >= ENOUGH_VALUES
+        )
         if is_varied and drifts.any():
             yield PartDrift(float(drifts.max()), f"the variation in channel {drifts.argmax()} of {{output}}")
 
 
 def _columns_with_masks(pair: Pair) -> Moments:
     is_finite = np.isfinite(pair.reference) & np.isfinite(pair.candidate)
-    both = Compared(np.where(is_finite, pair.reference, 0), np.where(is_finite, pair.candidate, 0), ~is_finite)
+    both = ComparableValues(np.where(is_finite, pair.reference, 0), np.where(is_finite, pair.candidate, 0), ~is_finite)
     columns = take_sums(both, pair.width, pair.real_positions(pair.reference.size // pair.width)).columns
     assert columns is not None
     return columns
 
 
-def _about_the_mean(slices: Moments, error: Floats, variation: Floats, faint: float) -> Floats:
+def _drift_about_the_mean(slices: Moments, error: Floats, variation: Floats, probability_floor: float) -> Floats:
     """Returns the error over the variation. It is 0 for a constant, which has no variation to lose."""
     least = np.maximum(_SATURATED**2 * slices.reference * slices.is_bounded, variation)
-    least = np.maximum(least, faint**2 * slices.count * slices.is_probability)
+    least = np.maximum(least, probability_floor**2 * slices.count * slices.is_probability)
     return np.where(variation > _FP32_NOISE**2 * slices.reference, np.sqrt(error / least), 0.0)
 
 
-class _Sample(NamedTuple):
+class _SampleError(NamedTuple):
     error: float
     size: float
     name: str
@@ -218,17 +222,17 @@ class _Sample(NamedTuple):
     """Ranks the sample among those of its size."""
 
 
-class _Samples:
+class _WorstSamples:
     """Keeps the worst sample of each size, in powers of two. That is enough to judge them once all are seen."""
 
     def __init__(self) -> None:
         self._sizes = Counter[int]()
-        self._worst: dict[tuple[int, bool], _Sample] = {}
+        self._worst: dict[tuple[int, bool], _SampleError] = {}
 
     def add(self, samples: Moments, pair: Pair) -> None:
         count, by_item = samples.count.clip(1), len(samples.count) == len(pair.items)
         error, size = np.sqrt(samples.error / count), np.sqrt(samples.reference / count)
-        is_shown = samples.nonzero >= ENOUGH
+        is_shown = samples.nonzero >= ENOUGH_VALUES
         varying = np.maximum(np.sqrt(samples.variation / count), _OFFSET_KEPT * size)
         # A first axis that is not known to hold samples may be time, whose quiet moments are mostly rounding.
         stands_alone = is_shown & by_item
@@ -241,7 +245,7 @@ class _Samples:
         for row in order[np.append(np.diff(keys[order]) != 0, True)].tolist():
             name = pair.items[row] if by_item else f"row {row} of {pair.sample.name}"
             wiped = int(samples.nonzero[row]) if samples.candidate[row] == 0 else 0
-            found = _Sample(float(error[row]), float(size[row]), name, wiped, float(badness[row]))
+            found = _SampleError(float(error[row]), float(size[row]), name, wiped, float(badness[row]))
             key = int(keys[row]) // 2, bool(stands_alone[row])
             if key not in self._worst or found.badness > self._worst[key].badness:
                 self._worst[key] = found
@@ -253,12 +257,12 @@ class _Samples:
         middle = np.searchsorted(np.cumsum([self._sizes[octave] for octave in octaves]), self._sizes.total() / 2)
         typical = 2.0 ** octaves[middle]
         for (_, stands_alone), sample in self._worst.items():
-            is_own = stands_alone or sample.wiped >= (_NO_ACCIDENT if has_zeros else 2)
+            is_own = stands_alone or sample.wiped >= (_FEWEST_WIPED if has_zeros else 2)
             drift = sample.error / max(sample.size, 0.0 if is_own else typical, floor)
             yield PartDrift(drift, f"{{output}} on {sample.name}", sample.wiped > 1, sample.name)
 
 
-class _Steps:
+class _ElementVariation:
     """Measures how each element varies about its own mean, among the samples of one shape.
 
     Their order does not matter.
@@ -294,7 +298,7 @@ def quietest_part(sizes: NDArray[Any]) -> NDArray[Any]:
     """Returns the mean size in each element's sample or channel. The smaller of the two counts."""
     quietest = np.array(np.inf)
     for axis, length in enumerate(sizes.shape):
-        if length > 1 and sizes.size >= ENOUGH * length and (axis == 0 or length <= NARROW):
+        if length > 1 and sizes.size >= ENOUGH_VALUES * length and (axis == 0 or length <= NARROW_AXIS):
             others = tuple(other for other in range(sizes.ndim) if other != axis)
             quietest = np.minimum(quietest, sizes.mean(others, np.float64, keepdims=True))
     return quietest

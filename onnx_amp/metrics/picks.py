@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.decisions import Flips
-from onnx_amp.metrics.rows import PickedOutput, RowJudge, RowTable, layout, padded_axis, permuted_axis
+from onnx_amp.metrics.rows import PickedOutput, RowJudge, RowTable, lists_and_rows, padded_axis, permuted_axis
 from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned, RunnableTail, Task
 from onnx_amp.metrics.ties import FEWEST_TRIALS, ElementJudge
 from onnx_amp.runtimes.runner import Arrays
@@ -39,7 +39,7 @@ class Picks(Task):
             self._ranks, self._axes = ranks, {}
         differing = [name for name in names if not _is_in_place(reference[name], candidate[name], drift)]
         self._find_axes([name for name in differing if self._selected[name].pickers], reference, candidate)
-        tables = [table for table in self._tables(names, reference) if table.holds(candidate)]
+        tables = [table for table in self._tables(names, reference) if table.fits(candidate)]
         by_rows = [RowJudge(table, reference, candidate, drift) for table in tables]
         in_place = {
             name: ElementJudge(
@@ -66,14 +66,14 @@ class Picks(Task):
         return aligned
 
     def _run_trials(self, judges: Sequence[RowJudge | ElementJudge], reference: Arrays, drift: float) -> None:
-        if all(judge.is_settled(0) for judge in judges):
+        if all(judge.can_stop(0) for judge in judges):
             return
         has_failed = any(flips.figure().value > drift / FLIP_DIVISOR for flips in self._flips.values())
         trials = islice(self._tail.trials(reference, drift), FEWEST_TRIALS if has_failed else None)
         for done, trial in enumerate(trials, 1):
             for judge in judges:
-                judge.see(trial)
-            if all(judge.is_settled(done) for judge in judges):
+                judge.add_trial(trial)
+            if all(judge.can_stop(done) for judge in judges):
                 return
 
     def _find_axes(self, names: list[str], reference: Arrays, candidate: Arrays) -> None:
@@ -94,8 +94,8 @@ class Picks(Task):
         for name, selected in self._selected.items():
             for other, axis in list(self._axes.items()):
                 if name not in self._axes and selected.pickers == self._selected[other].pickers:
-                    shape, wanted = reference[name].shape, layout(reference[other].shape, axis)
-                    fitting = [each for each in range(len(shape)) if layout(shape, each) == wanted]
+                    shape, wanted = reference[name].shape, lists_and_rows(reference[other].shape, axis)
+                    fitting = [each for each in range(len(shape)) if lists_and_rows(shape, each) == wanted]
                     if fitting and wanted[1] > 1:
                         self._axes[name] = fitting[0]
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from onnx_amp.metrics.decisions import Flips
 from onnx_amp.metrics.matching import Columns, Indices, Matching, match_rows
 from onnx_amp.metrics.moments import Floats
-from onnx_amp.metrics.parts import NARROW, PART_SLACK
+from onnx_amp.metrics.parts import NARROW_AXIS, PART_SLACK
 from onnx_amp.metrics.task import Aligned
-from onnx_amp.metrics.ties import NEAR, is_rounding, is_settled
+from onnx_amp.metrics.ties import SAME_ROW_SLACK, are_trials_enough, differs_by_rounding
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.text import number, some
@@ -48,7 +48,7 @@ class PickedOutput:
             array, axis = np.moveaxis(array, axis, 0), 0
         elif not self.has_columns:
             array, axis = np.moveaxis(array, axis, -1), array.ndim - 1
-        return array.reshape(*layout(array.shape, axis), math.prod(array.shape[axis + 1 :]))
+        return array.reshape(*lists_and_rows(array.shape, axis), math.prod(array.shape[axis + 1 :]))
 
 
 class RowTable:
@@ -57,13 +57,13 @@ class RowTable:
         self._shapes = [field.rows(reference[field.name]).shape for field in fields]
         self.lists = self._shapes[0][0]
 
-    def holds(self, outputs: Arrays) -> bool:
+    def fits(self, outputs: Arrays) -> bool:
         """Returns whether these outputs have the reference's lists and columns, and agree on the number of rows."""
         shapes = [field.rows(outputs[field.name]).shape for field in self.fields]
         same = all(expected[::2] == found[::2] for expected, found in zip(self._shapes, shapes, strict=True))
         return same and len({shape[1] for shape in shapes}) == 1
 
-    def of(self, outputs: Arrays) -> Floats:
+    def values_in(self, outputs: Arrays) -> Floats:
         table = np.concatenate([field.rows(outputs[field.name]) for field in self.fields], axis=2, dtype=np.float64)
         return np.nan_to_num(table, nan=3e300, posinf=1e300, neginf=-1e300)
 
@@ -80,27 +80,29 @@ class RowTable:
         return Columns.of(rows, may_be & is_whole, maps)
 
 
-class _List:
+class _RowList:
     """Holds one list of rows from both models, and the lost and gained rows that no trial has excused yet."""
 
     def __init__(
         self, columns: Columns, reference: Floats, candidate: Floats, drift: float, *, is_ranked: bool
     ) -> None:
         self.columns, self.reference, self.candidate, self._is_ranked = columns, reference, candidate, is_ranked
-        self._near = NEAR * drift
-        self.first = first = match_rows(columns, reference, candidate, self._near)
-        self.lost, self.gained, self._real = first.lost, first.gained, len(reference)
+        self._near = SAME_ROW_SLACK * drift
+        self.matching = matching = match_rows(columns, reference, candidate, self._near)
+        self.lost, self.gained, self._real = matching.lost, matching.gained, len(reference)
         # Padding makes way for whatever is found.
         if len(reference) == len(candidate) > 1 and (reference[-1] == reference[-2]).all():
             is_real_before, is_real_after = ((side != reference[-1]).any(1) for side in (reference, candidate))
             self.lost, self.gained = self.lost[is_real_before[self.lost]], self.gained[is_real_after[self.gained]]
             self._real = int(is_real_before.sum())
         # A ranking of bare indices has no scores to compare. Its order is all that is left of them.
-        is_moved = np.abs(first.reference - first.candidate) > len(reference) // _PLACES_TO_ONE
-        self.moves = np.stack([first.reference, first.candidate])[:, is_moved & (is_ranked and columns.exact.all())]
+        is_moved = np.abs(matching.reference - matching.candidate) > len(reference) // _PLACES_TO_ONE
+        self.moves = np.stack([matching.reference, matching.candidate])[
+            :, is_moved & (is_ranked and columns.exact.all())
+        ]
 
     @property
-    def still_open(self) -> int:
+    def unexcused(self) -> int:
         return max(len(self.lost), len(self.gained)) + len(self.moves.T)
 
     def at_stake(self, lost: Indices) -> int:
@@ -110,13 +112,13 @@ class _List:
         """
         return int(lost.max()) + 1 if self._is_ranked and len(lost) else self._real
 
-    def see(self, trial: Floats) -> None:
+    def add_trial(self, trial: Floats) -> None:
         near = self.columns.have_near
         moved = match_rows(self.columns, self.reference, trial, self._near)
         arrived, lost = trial[moved.gained], self.reference[self.lost]
         self.gained = self.gained[~near(self.candidate[self.gained], arrived, self._near)]
         # A row that only ever yields to a rival must have one in the candidate too.
-        is_replaced = near(lost, self.candidate[self.first.gained], _RIVAL) | ~near(lost, arrived, _RIVAL)
+        is_replaced = near(lost, self.candidate[self.matching.gained], _RIVAL) | ~near(lost, arrived, _RIVAL)
         self.lost = self.lost[~(near(lost, self.reference[moved.lost], self._near) & is_replaced)]
         places = np.full(len(self.reference), len(trial))
         places[moved.reference] = moved.candidate
@@ -124,15 +126,15 @@ class _List:
         short_by = np.sign(after - before) * (after - places[before])
         self.moves = self.moves[:, short_by > len(self.reference) // _PLACES_TO_ONE]
 
-    def settled(self, drift: float) -> Matching:
+    def final_matching(self, drift: float) -> Matching:
         """Returns the final matching.
 
         Rows that are still open but not far apart are the same row, and their error counts as drift.
         """
         last = match_rows(self.columns, self.reference[self.lost], self.candidate[self.gained], PART_SLACK * drift)
         return Matching(
-            np.append(self.first.reference, self.lost[last.reference]),
-            np.append(self.first.candidate, self.gained[last.candidate]),
+            np.append(self.matching.reference, self.lost[last.reference]),
+            np.append(self.matching.candidate, self.gained[last.candidate]),
             self.lost[last.lost],
             self.gained[last.gained],
         )
@@ -143,24 +145,26 @@ class RowJudge:
         self._table, self._sides, self._drift = table, (reference, candidate), drift
         self.tied = 0
         """After `finish`, this is the most rows of one list that came or went on the cut."""
-        tables = table.of(reference), table.of(candidate)
+        tables = table.values_in(reference), table.values_in(candidate)
         columns = table.columns(*tables)
         self._lists = [
-            _List(columns, *sides, drift, is_ranked=table.fields[0].is_ranked) for sides in zip(*tables, strict=True)
+            _RowList(columns, *sides, drift, is_ranked=table.fields[0].is_ranked) for sides in zip(*tables, strict=True)
         ]
 
-    def is_settled(self, trials: int) -> bool:
-        still_open = (each for each in self._lists if each.still_open)
-        return all(is_settled(each.still_open, each.at_stake(each.lost), trials, self._drift) for each in still_open)
+    def can_stop(self, trials: int) -> bool:
+        open_lists = (each for each in self._lists if each.unexcused)
+        return all(
+            are_trials_enough(each.unexcused, each.at_stake(each.lost), trials, self._drift) for each in open_lists
+        )
 
-    def see(self, trial: Arrays) -> None:
-        if self._table.holds(trial):
-            for each, rows in zip(self._lists, self._table.of(trial), strict=True):
-                if each.still_open:
-                    each.see(rows)
+    def add_trial(self, trial: Arrays) -> None:
+        if self._table.fits(trial):
+            for each, rows in zip(self._lists, self._table.values_in(trial), strict=True):
+                if each.unexcused:
+                    each.add_trial(rows)
 
     def finish(self, sample: Sample, flips: dict[str, Flips]) -> dict[str, Aligned]:
-        matchings = [each.settled(self._drift) for each in self._lists]
+        matchings = [each.final_matching(self._drift) for each in self._lists]
         counter = flips.setdefault(self._table.fields[0].name, Flips("row"))
         for index, (each, found) in enumerate(zip(self._lists, matchings, strict=True)):
             changed = max(len(found.lost), len(found.gained))
@@ -189,7 +193,7 @@ def _with_rounding_excused(
     """Returns the reference's rows, with the candidate's values wherever rounding explains the difference."""
     kind, width = reference.dtype.kind, reference.shape[1]
     if not field.whole_is_exact and kind in "iu" and width > 1:  # These are rounded coordinates.
-        return np.where(is_rounding(reference, candidate, drift), candidate, reference)
+        return np.where(differs_by_rounding(reference, candidate, drift), candidate, reference)
     if kind == "f" and width > _MOST_COLUMNS and len(np.union1d(reference, candidate)) == 2:
         # A mask of floats may change as many pixels as one of booleans. In a norm, a few would be too many.
         return np.where((reference != candidate).mean(1, keepdims=True) <= drift, candidate, reference)
@@ -201,10 +205,10 @@ def _is_a_mask(columns: Floats, is_whole: NDArray[np.bool_]) -> bool:
     if is_whole.all():
         lowest, highest = columns.min(1, keepdims=True), columns.max(1, keepdims=True)
         return bool(((columns == lowest) | (columns == highest)).all())
-    return bool(columns.min() >= 0 and columns.max() <= 1 and columns.shape[1] > NARROW)
+    return bool(columns.min() >= 0 and columns.max() <= 1 and columns.shape[1] > NARROW_AXIS)
 
 
-def _example(rows: _List, found: Matching) -> str:
+def _example(rows: _RowList, found: Matching) -> str:
     def shown(row: Floats) -> str:
         return f"[{some(list(map(number, row)), 8)}]"
 
@@ -215,7 +219,7 @@ def _example(rows: _List, found: Matching) -> str:
     return next(chain(came_or_went, moved), "")
 
 
-def layout(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
+def lists_and_rows(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
     """Returns how many lists there are, and how many rows in each."""
     return math.prod(shape[:axis]), shape[axis]
 
@@ -229,7 +233,7 @@ def permuted_axis(before: NDArray[Any], after: NDArray[Any]) -> int | None:
         if (np.abs((first - second).sum(axis)) > 1e-3 * np.abs(first).sum(axis) + 1e-6).any():
             continue  # Another order would have the same sum, which is quick to test.
         table = RowTable([PickedOutput("", axis, is_one_list=False, whole_is_exact=True)], {"": before})
-        rows_before, rows_after = table.of({"": before}), table.of({"": after})
+        rows_before, rows_after = table.values_in({"": before}), table.values_in({"": after})
         columns = table.columns(rows_before, rows_after)
         if not any(len(match_rows(columns, *sides, 1e-3).lost) for sides in zip(rows_before, rows_after, strict=True)):
             return axis

@@ -17,13 +17,13 @@ from onnx_amp.metrics.catalog import (
     anything,
     holds_floats,
 )
-from onnx_amp.metrics.custom import Custom, Function
+from onnx_amp.metrics.custom import CustomMeter, MetricFunction
 from onnx_amp.metrics.limit import Limit
 from onnx_amp.options.choices import Precision
 from onnx_amp.options.scripts import SCRIPT_IN_METRIC, Script, function_from
 from onnx_amp.text import percent
 
-Metric = str | Function | Mapping[Any, float | str | None]
+Metric = str | MetricFunction | Mapping[Any, float | str | None]
 """A metric is a spec such as "logits:top1>=0.99", a function, or either as a key to its limit: {psnr: ">=40"}."""
 _BOUND = re.compile(r"\s*(?P<operator>[<>]=?|==?|[≤≥])?\s*(?P<number>[^<>=≤≥]*?)\s*")
 _SPEC = re.compile(r"(?P<target>[^<>=≤≥]*?)\s*(?:\((?P<options>[^()]*)\))?\s*(?P<bound>[<>=≤≥].*)?")
@@ -32,10 +32,10 @@ _NEXT_SPEC = re.compile(r",\s*(?=[^\W\d])(?![^()]*\))")
 
 def parse_limits(metric: Metric | Sequence[Metric] | None, precision: Precision, drift: float) -> list[Limit]:
     """Returns a limit for each metric. One without a bound gets the default of `precision`, or else `drift`."""
-    return [_limit(subject, bound, precision, drift) for subject, bound in _entries(metric)]
+    return [_parse_limit(subject, bound, precision, drift) for subject, bound in _subjects_and_bounds(metric)]
 
 
-def _entries(metric: Metric | Sequence[Metric] | None) -> Iterator[tuple[str | Function, str | None]]:
+def _subjects_and_bounds(metric: Metric | Sequence[Metric] | None) -> Iterator[tuple[str | MetricFunction, str | None]]:
     if isinstance(metric, str):
         yield from ((spec, None) for spec in _NEXT_SPEC.split(metric))
     elif isinstance(metric, Mapping):
@@ -44,14 +44,14 @@ def _entries(metric: Metric | Sequence[Metric] | None) -> Iterator[tuple[str | F
         yield metric, None
     elif isinstance(metric, Sequence):
         for each in metric:
-            yield from _entries(each)
+            yield from _subjects_and_bounds(each)
     elif metric is not None:
         raise InputError(f"A metric is a name such as 'top1>=0.99' or a function, not {metric!r}.")
 
 
-def _limit(subject: str | Function, bound: str | None, precision: Precision, drift: float) -> Limit:
+def _parse_limit(subject: str | MetricFunction, bound: str | None, precision: Precision, drift: float) -> Limit:
     if callable(subject):
-        return _custom(getattr(subject, "__name__", type(subject).__name__), subject, bound, drift)
+        return _custom_limit(getattr(subject, "__name__", type(subject).__name__), subject, bound, drift)
     spec = _SPEC.fullmatch(str(subject).strip())
     if not spec:
         raise InputError(f"Cannot read the metric {subject!r}. Write it as NAME, NAME>=LIMIT or OUTPUT:NAME.")
@@ -60,32 +60,34 @@ def _limit(subject: str | Function, bound: str | None, precision: Precision, dri
     if found and (script := Script.parse(target[found.start() :])):
         aimed_at = target[: found.start()].removesuffix(":") or None
         with function_from(script) as function:
-            return replace(_custom(script.function, function, bound, drift), output=aimed_at)
+            return replace(_custom_limit(script.function, function, bound, drift), output=aimed_at)
     if target.endswith(".py"):
         raise InputError(f"Name the function too: {target}:FUNCTION.")
     output, _, name = target.rpartition(":")
-    definition = _look_up(name, output)
-    limit = _built_in(definition, bound, precision, is_drop=_key(name).endswith("drop"))
+    definition = _find_metric(name, output)
+    limit = _built_in_limit(definition, bound, precision, is_drop=_normalised(name).endswith("drop"))
     if definition is DRIFT and not limit.stated:
         limit = replace(limit, bound=drift)
-    return replace(limit, output=output or None, options=_options(definition, spec["options"]))
+    return replace(limit, output=output or None, options=_parse_options(definition, spec["options"]))
 
 
-def _look_up(name: str, output: str) -> Definition:
+def _find_metric(name: str, output: str) -> Definition:
     known = {
-        _key(alias): metric for metric in (*METRICS, *TASK_METRICS.values()) for alias in (metric.name, *metric.aliases)
+        _normalised(alias): metric
+        for metric in (*METRICS, *TASK_METRICS.values())
+        for alias in (metric.name, *metric.aliases)
     }
     known |= {f"{key}drop": metric for key, metric in known.items() if metric.scale is Scale.TASK}
-    if _key(name) in known:
-        return known[_key(name)]
+    if _normalised(name) in known:
+        return known[_normalised(name)]
     names = [*(metric.name for metric in METRICS), *TASK_METRICS]
     hint = near_names(name, names)
-    if _key(output) in known:
+    if _normalised(output) in known:
         hint = f" A limit follows '=', as in {output}=LIMIT, and an output goes first, as in OUTPUT:{output}."
     raise InputError(f"Unknown metric {name!r}.{hint} Choose from {', '.join(names)} or FILE.py:FUNCTION.")
 
 
-def _built_in(metric: Definition, bound: str | None, precision: Precision, *, is_drop: bool) -> Limit:
+def _built_in_limit(metric: Definition, bound: str | None, precision: Precision, *, is_drop: bool) -> Limit:
     name, is_agreement = metric.name, metric.scale.has_a_floor
     if bound is None:
         if metric.defaults is None:
@@ -108,10 +110,10 @@ def _built_in(metric: Definition, bound: str | None, precision: Precision, *, is
                 f"For a floor, write '{name}>={number:g}'; for the largest drop, {name}=0.01."
             )
         return Limit(metric, number, floor=operator == ">=")
-    right = ">=" if is_agreement else "<="
-    if operator not in ("=", right):
+    expected = ">=" if is_agreement else "<="
+    if operator not in ("=", expected):
         better = "higher" if is_agreement else "lower"
-        raise InputError(f"A {better} {name}{' drop' if is_drop else ''} is better, so its limit follows '{right}'.")
+        raise InputError(f"A {better} {name}{' drop' if is_drop else ''} is better, so its limit follows '{expected}'.")
     if metric.scale is Scale.DECIBELS and 0 < number <= 1:
         raise InputError(f"{name} is in decibels, so write a limit such as '{name}>=40', not {number:g}.")
     if metric.scale is Scale.AGREEMENT and operator == "=" and number < 0.5:
@@ -122,7 +124,7 @@ def _built_in(metric: Definition, bound: str | None, precision: Precision, *, is
     return Limit(metric, number, floor=is_agreement)
 
 
-def _custom(name: str, function: Function, bound: str | None, drift: float) -> Limit:
+def _custom_limit(name: str, function: MetricFunction, bound: str | None, drift: float) -> Limit:
     """Returns the limit on a user's function.
 
     Without a bound, its result is taken for an error and held to the drift budget.
@@ -131,7 +133,7 @@ def _custom(name: str, function: Function, bound: str | None, drift: float) -> L
     floor = operator == ">="
     name = name.strip("<>")
     name = f"own {name}" if any(name == metric.name for metric in METRICS) else name
-    meter = partial(Custom, name, function, higher_is_better=floor)
+    meter = partial(CustomMeter, name, function, higher_is_better=floor)
     definition = Definition(name, meter, Scale.ERROR, None, "{:g}".format, "an output", anything, holds_floats)
     return Limit(definition, number, floor, stated=bound is not None)
 
@@ -149,7 +151,7 @@ def _read_bound(name: str, bound: str) -> tuple[str, float]:
     return {">": ">=", "≥": ">=", "<": "<=", "≤": "<="}.get(first, "="), number
 
 
-def _options(metric: Definition, text: str | None) -> dict[str, int]:
+def _parse_options(metric: Definition, text: str | None) -> dict[str, int]:
     options = {}
     for entry in filter(str.strip, (text or "").split(",")):
         key, _, value = (part.strip() for part in entry.partition("="))
@@ -162,5 +164,5 @@ def _options(metric: Definition, text: str | None) -> dict[str, int]:
     return options
 
 
-def _key(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold())

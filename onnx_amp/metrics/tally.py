@@ -11,14 +11,14 @@ from onnx_amp.checks import Check
 from onnx_amp.errors import InputError
 from onnx_amp.metrics.accuracy import Accuracy
 from onnx_amp.metrics.catalog import ACCURACY, DRIFT, FLIPS, METRICS, MISMATCH, PARTS, UNPADDED, Definition
-from onnx_amp.metrics.custom import Custom
-from onnx_amp.metrics.decisions import Flips, ScoreFlips, is_decision, looks_like_scores
-from onnx_amp.metrics.discrete_parts import Classes
+from onnx_amp.metrics.custom import CustomMeter
+from onnx_amp.metrics.decisions import Flips, ScoreFlips, looks_like_scores, may_be_a_choice
+from onnx_amp.metrics.discrete_parts import WorstDiscretePart
 from onnx_amp.metrics.labelled import DOUBTFUL_SCORE
 from onnx_amp.metrics.limit import JudgedCheck, Limit
 from onnx_amp.metrics.meters import Drift, Meter, Mismatch, UnmeasurableError
 from onnx_amp.metrics.pair import Pair, as_tensor
-from onnx_amp.metrics.parts import PART_SLACK, Parts
+from onnx_amp.metrics.parts import PART_SLACK, WorstPart
 from onnx_amp.metrics.result import Figure, Kind, OutputResult
 from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned
 from onnx_amp.options.choices import Precision
@@ -45,34 +45,40 @@ class Tally:
     ) -> None:
         """`preview` pairs the reference's output on the first sample with itself."""
         self.name, self._kind = name, preview.kind
-        self._main = Mismatch() if self._kind is Kind.DISCRETE else Drift()
+        self._main_meter = Mismatch() if self._kind is Kind.DISCRETE else Drift()
         self._main_metric = MISMATCH if self._kind is Kind.DISCRETE else DRIFT
-        self._meters: dict[str, tuple[Definition, Meter]] = {self._main_metric.name: (self._main_metric, self._main)}
+        self._meters: dict[str, tuple[Definition, Meter]] = {
+            self._main_metric.name: (self._main_metric, self._main_meter)
+        }
         self._limits: list[tuple[str, Limit]] = []
         self._bad_values = Counter[str]()
         self._first_bad_sample = ""
         self._incomparable: str | None = None
-        self._reference_nans = self._seen = 0
-        self.compared = 0
+        self._reference_nans = self._seen_elements = 0
+        self.compared_elements = 0
         """Counts the elements that carried a value in both models."""
         self.is_all_zeros = True
 
         stated = [limit.bound for limit in limits if limit.metric is self._main_metric]
         self.bound = min(stated, default=max_drift)
-        self.tie = self.bound if self.bound < math.inf else _USUAL_DRIFT
+        self.tie_drift = self.bound if self.bound < math.inf else _USUAL_DRIFT
         """This much drift counts as rounding, which tells a tie from a clear choice."""
         # A user who limits the mismatch means every element, tied or not.
         self._counts_ties = bool(stated) and self._kind is Kind.DISCRETE
         self._is_for_own_metrics = self.bound == math.inf and any(limit.metric not in METRICS for limit in limits)
-        self._stated = limits
+        self._stated_limits = limits
         self._shows_choices = looks_like_scores(preview, name) or any(each.metric is FLIPS for each in limits)
         if not stated:
             limits = [Limit(self._main_metric, max_drift), *limits]
         # The meters of these two metrics depend on the output, so the catalog cannot make them.
-        parts = Parts(name, is_varied=is_varied, may_be_probabilities=not is_unsquashed, may_be_a_wave=is_open_ended)
+        parts = WorstPart(
+            name, is_varied=is_varied, may_be_probabilities=not is_unsquashed, may_be_a_wave=is_open_ended
+        )
         own_meters: dict[Definition, Meter | None] = {
-            PARTS: Classes(name) if self._kind is Kind.DISCRETE else parts,
-            FLIPS: ScoreFlips(self.tie, may_be_probabilities=not is_unsquashed) if is_decision(preview) else None,
+            PARTS: WorstDiscretePart(name) if self._kind is Kind.DISCRETE else parts,
+            FLIPS: ScoreFlips(self.tie_drift, may_be_probabilities=not is_unsquashed)
+            if may_be_a_choice(preview)
+            else None,
         }
         for limit in (*limits, *self._implied_limits(preview)):
             meter = own_meters[limit.metric] if limit.metric in own_meters else limit.metric.meter(**limit.options)
@@ -88,7 +94,7 @@ class Tally:
             if (
                 bound < math.inf
                 and metric.accepts(preview)
-                and all(limit.metric is not metric for limit in self._stated)
+                and all(limit.metric is not metric for limit in self._stated_limits)
             ):
                 yield Limit(metric, bound)
 
@@ -115,59 +121,63 @@ class Tally:
     def add(self, sample: Sample, reference: Arrays, candidate: Arrays, aligned: Aligned | None) -> None:
         """Measures the output on one sample. `aligned` comes from the task that claims this output."""
         if self.name not in candidate:
-            self._refuse(sample, "the candidate has no such output")
+            self._mark_incomparable(sample, "the candidate has no such output")
             return
         expected, expected_shape = as_tensor(reference[self.name], sample)
         actual, actual_shape = as_tensor(candidate[self.name], sample)
         is_text = expected.dtype.kind in "OSU"
         if is_text != (actual.dtype.kind in "OSU") or (is_text and self._kind is not Kind.DISCRETE):
-            self._refuse(sample, f"the type changed from {expected.dtype} to {actual.dtype}")
+            self._mark_incomparable(sample, f"the type changed from {expected.dtype} to {actual.dtype}")
             return
         given = Pair(sample, self._kind, expected, actual, (reference, candidate))
         same_shape = expected_shape == actual_shape
         if not (same_shape or aligned or (self._is_for_own_metrics and expected.ndim == actual.ndim)):
-            self._refuse(sample, f"the shape changed from {expected_shape} to {actual_shape} on {sample.name}")
+            self._mark_incomparable(
+                sample, f"the shape changed from {expected_shape} to {actual_shape} on {sample.name}"
+            )
             return
         matched = given if same_shape else None
         if aligned and not (same_shape and self._counts_ties):
             matched = self._pair_of(aligned, given)
-        self._seen += expected.size
+        self._seen_elements += expected.size
         self.is_all_zeros = self.is_all_zeros and not (is_text or expected.any())
         is_in_place = matched is not None and not (aligned and aligned.is_rows)
         if self._kind is not Kind.DISCRETE and self._count_bad_values(matched if is_in_place else None, given):
             self._first_bad_sample = self._first_bad_sample or sample.name
-            self._main.worst.add([sample.name], [math.inf])
+            self._main_meter.worst.add([sample.name], [math.inf])
             return
         self._measure(given, matched, same_shape=same_shape, is_in_place=is_in_place)
 
     def _measure(self, given: Pair, matched: Pair | None, *, same_shape: bool, is_in_place: bool) -> None:
         if matched is None:
-            self.compared += given.reference.size
+            self.compared_elements += given.reference.size
         else:
-            self.compared += matched.reference.size if self._kind is Kind.DISCRETE else matched.compared.elements
+            self.compared_elements += (
+                matched.reference.size if self._kind is Kind.DISCRETE else matched.compared.elements
+            )
         for metric, meter in self._meters.values():
-            if isinstance(meter, Custom):
+            if isinstance(meter, CustomMeter):
                 pair = given if given.reference.size or given.candidate.size else None
             elif metric.reads_aligned or metric is FLIPS:
                 pair = matched if matched and matched.reference.size and (is_in_place or metric is not FLIPS) else None
             else:
                 pair = given if same_shape and given.reference.size else None
             # After a fault only the ranking of the samples still means anything.
-            if pair and metric.accepts(pair) and (not self.fault or meter is self._main):
+            if pair and metric.accepts(pair) and (not self.fault or meter is self._main_meter):
                 meter.add(pair)
 
     def finish(
         self, runtime: str, is_subset: bool, flips: Flips | None
     ) -> tuple[OutputResult, list[JudgedCheck], list[str]]:
         """Returns the figures, the checks and the notes. `flips` comes from the task that claims this output."""
-        if self._reference_nans and self._reference_nans == self._seen and not self.fault:
+        if self._reference_nans and self._reference_nans == self._seen_elements and not self.fault:
             self._incomparable = "the FP32 model gives only NaN on these samples"
         figures, unmeasured = self._figures()
         if not self._shows_choices and FLIPS.name in figures and not figures[FLIPS.name].value:
             del figures[FLIPS.name]
         if flips and not self.fault:
             figures[FLIPS.name] = flips.figure()
-        is_named_for_flips = any(limit.metric is FLIPS and limit.output for limit in self._stated)
+        is_named_for_flips = any(limit.metric is FLIPS and limit.output for limit in self._stated_limits)
         if is_named_for_flips and FLIPS.name not in figures and not self.fault:
             unmeasured[FLIPS.name] = "it is not a choice"
         # A part of the samples may be too small for a metric that the whole can give.
@@ -179,7 +189,7 @@ class Tally:
             kind=self._kind,
             drift=None if self._kind is Kind.DISCRETE else figures[DRIFT.name].value,
             drift_limit=None if self._kind is Kind.DISCRETE else self.bound,
-            worst_samples=self._main.worst.all,
+            worst_samples=self._main_meter.worst.all,
             metrics=figures,
             new_nans=self._bad_values[_NEW_NAN],
             new_infinities=self._bad_values[_NEW_INFINITY],
@@ -193,9 +203,9 @@ class Tally:
         ]
         return result, checks, list(self._caveats(figures, unmeasured))
 
-    def _refuse(self, sample: Sample, reason: str) -> None:
+    def _mark_incomparable(self, sample: Sample, reason: str) -> None:
         self._incomparable = self._incomparable or reason
-        self._main.worst.add([sample.name], [math.inf])
+        self._main_meter.worst.add([sample.name], [math.inf])
 
     def _pair_of(self, aligned: Aligned, given: Pair) -> Pair:
         sample, kind = given.sample, self._kind
@@ -225,7 +235,9 @@ class Tally:
     def _figures(self) -> tuple[dict[str, Figure], dict[str, str]]:
         """Returns the figures that could be measured, and the reason for each that could not."""
         if self.fault:
-            return {self._main_metric.name: Figure(value=math.inf, text=self.fault, worst=self._main.worst.first)}, {}
+            return {
+                self._main_metric.name: Figure(value=math.inf, text=self.fault, worst=self._main_meter.worst.first)
+            }, {}
         figures, unmeasured = {}, {}
         for key, (_, meter) in self._meters.items():
             try:
@@ -234,7 +246,7 @@ class Tally:
                 unmeasured[key] = str(error)
         for key, _ in self._limits:  # A limit on a score whose classes may be in the wrong order would prove nothing.
             _, limited = self._meters.get(key, (None, None))
-            if isinstance(limited, Accuracy) and limited.hangs_on_order and (doubt := figures[key].doubt):
+            if isinstance(limited, Accuracy) and limited.depends_on_class_order and (doubt := figures[key].doubt):
                 unmeasured[key] = doubt
         return figures, unmeasured
 
@@ -242,11 +254,16 @@ class Tally:
         if self._reference_nans:
             nans = counted(self._reference_nans, "NaN")
             yield f"The FP32 model itself gives {nans} in '{self.name}', which are not compared."
-        elif not self.fault and self._seen and not self.compared:
+        elif not self.fault and self._seen_elements and not self.compared_elements:
             yield f"No value of '{self.name}' was compared: each is masked, infinite or has no counterpart."
-        elif not self.fault and not self._seen:
+        elif not self.fault and not self._seen_elements:
             yield f"'{self.name}' is empty in every sample, so only its shape was compared."
-        elif not self.fault and isinstance(self._main, Drift) and self._main.elements and not self._main.reference:
+        elif (
+            not self.fault
+            and isinstance(self._main_meter, Drift)
+            and self._main_meter.elements
+            and not self._main_meter.reference
+        ):
             yield f"The FP32 model's '{self.name}' is all zeros, so its drift is the RMS error itself."
         if ACCURACY.name in unmeasured:
             yield f"Accuracy of '{self.name}' was not measured: {unmeasured[ACCURACY.name]}."
@@ -261,15 +278,15 @@ class Tally:
 
     def _check(self, key: str, limit: Limit, figure: Figure | None, runtime: str) -> JudgedCheck:
         _, meter = self._meters.get(key, (None, None))
-        is_stated = any(limit is each for each in self._stated)
-        if isinstance(meter, Custom) and meter.gives_verdicts:
-            limit = _on_verdicts(limit)
+        is_stated = any(limit is each for each in self._stated_limits)
+        if isinstance(meter, CustomMeter) and meter.gives_verdicts:
+            limit = _for_boolean_metric(limit)
         judged = limit.judge(f"{key} of {self.name}", figure, runtime, self.fault)
-        is_wiped = isinstance(meter, Parts) and meter.has_wiped
+        is_wiped = isinstance(meter, WorstPart) and meter.has_wiped
         return judged._replace(is_implied=not (is_stated or self.fault or is_wiped))
 
 
-def _on_verdicts(limit: Limit) -> Limit:
+def _for_boolean_metric(limit: Limit) -> Limit:
     """Adapts a limit to a function that returns booleans, where a ceiling bounds the share that are false."""
     if not limit.stated:
         return replace(limit, bound=0)

@@ -12,7 +12,7 @@ from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 
-NEAR = 4.0  # Within this many times the drift budget, a row is the same one, even with a trial's noise in it.
+SAME_ROW_SLACK = 4.0  # Within this many times the drift budget, a row is the same one, even with a trial's noise in it.
 FEWEST_TRIALS = 8
 _TOO_MANY_TO_EXCUSE = 32
 
@@ -35,36 +35,44 @@ class ElementJudge:
         self._items = reference.shape[0] if reference.ndim > 1 or len(sample.items) == reference.size > 1 else 1
         jump = drift if is_rounded else PART_SLACK * drift
         differs = _has_jumped(reference, candidate, jump) if self._is_float else reference != candidate
-        self._changed = self._open = np.flatnonzero(differs)
-        self._settled = reference.flatten()
+        self._changed = self._unexcused = np.flatnonzero(differs)
+        self._excused_reference = reference.flatten()
 
-    def _by_item(self, places: NDArray[np.intp]) -> NDArray[np.intp]:
+    def _count_by_item(self, places: NDArray[np.intp]) -> NDArray[np.intp]:
         return np.bincount(places * self._items // max(self._reference.size, 1), minlength=self._items)
 
-    def is_settled(self, trials: int) -> bool:
-        worst, size = int(self._by_item(self._open).max(initial=0)), self._reference.size // max(self._items, 1)
-        return is_settled(worst, size, trials, math.inf if self._is_float else self._drift)
+    def can_stop(self, trials: int) -> bool:
+        worst, size = (
+            int(self._count_by_item(self._unexcused).max(initial=0)),
+            self._reference.size // max(self._items, 1),
+        )
+        return are_trials_enough(worst, size, trials, math.inf if self._is_float else self._drift)
 
     def excuse_counts(self, rows: int) -> None:
         """Excuses a count of picked rows that changed by no more than the rows that came or went on the cut."""
         if self._reference.dtype.kind in "iu":
-            change = self._candidate.flat[self._open].astype(np.int64) - self._reference.flat[self._open]
+            change = self._candidate.flat[self._unexcused].astype(np.int64) - self._reference.flat[self._unexcused]
             self._excuse(np.abs(change) <= rows)
 
     def _excuse(self, is_tie: NDArray[np.bool_]) -> None:
-        self._settled[self._open[is_tie]] = self._candidate.flat[self._open[is_tie]]
-        self._open = self._open[~is_tie]
+        self._excused_reference[self._unexcused[is_tie]] = self._candidate.flat[self._unexcused[is_tie]]
+        self._unexcused = self._unexcused[~is_tie]
 
-    def see(self, trial: Arrays) -> None:
+    def add_trial(self, trial: Arrays) -> None:
         if trial[self._name].shape == self._reference.shape:
-            tried, candidate = trial[self._name].reshape(-1)[self._open], self._candidate.reshape(-1)[self._open]
+            tried, candidate = (
+                trial[self._name].reshape(-1)[self._unexcused],
+                self._candidate.reshape(-1)[self._unexcused],
+            )
             is_tie = (
-                np.isclose(tried, candidate, rtol=NEAR * self._drift, atol=0) if self._is_float else tried == candidate
+                np.isclose(tried, candidate, rtol=SAME_ROW_SLACK * self._drift, atol=0)
+                if self._is_float
+                else tried == candidate
             )
             if self._is_rounded:
-                reference = self._reference.flat[self._open].astype(np.float64)
+                reference = self._reference.flat[self._unexcused].astype(np.float64)
                 is_between = (candidate - reference) * (tried - candidate.astype(np.float64)) >= 0
-                is_tie |= is_between & is_rounding(reference, candidate, self._drift)
+                is_tie |= is_between & differs_by_rounding(reference, candidate, self._drift)
             self._excuse(is_tie)
 
     def finish(self, sample: Sample, flips: dict[str, Flips]) -> dict[str, Aligned]:
@@ -74,31 +82,31 @@ class ElementJudge:
         """
         if not self._is_float and self._reference.size:
             counter, size = flips.setdefault(self._name, Flips()), self._reference.size // self._items
-            clear, changed = self._by_item(self._open), self._by_item(self._changed)
+            clear, changed = self._count_by_item(self._unexcused), self._count_by_item(self._changed)
             worst = int(clear.argmax())
             example = ""
             if clear.any():
-                place = self._open[self._open // size == worst][0]
+                place = self._unexcused[self._unexcused // size == worst][0]
                 example = f"{self._reference.flat[place]} became {self._candidate.flat[place]}"
             name = sample.items[worst] if worst < len(sample.items) else sample.name
             counter.count(name, size, int(clear[worst]), 0, example)
             counter.count_others(
                 self._reference.size - size, int(clear.sum() - clear[worst]), int((changed - clear).sum())
             )
-        return {self._name: Aligned(self._settled.reshape(self._reference.shape), self._candidate)}
+        return {self._name: Aligned(self._excused_reference.reshape(self._reference.shape), self._candidate)}
 
 
-def is_settled(still_open: int, choices: int, trials: int, drift: float) -> bool:
+def are_trials_enough(unexcused: int, choices: int, trials: int, drift: float) -> bool:
     """Returns whether the trials can stop.
 
     The first ones find nearly every tie, so more are worth running only where a few differences decide the verdict.
     """
     if trials < FEWEST_TRIALS:
-        return not still_open
-    return still_open <= choices * drift / FLIP_DIVISOR or still_open > _TOO_MANY_TO_EXCUSE
+        return not unexcused
+    return unexcused <= choices * drift / FLIP_DIVISOR or unexcused > _TOO_MANY_TO_EXCUSE
 
 
-def is_rounding(reference: NDArray[Any], candidate: NDArray[Any], drift: float) -> NDArray[np.bool_]:
+def differs_by_rounding(reference: NDArray[Any], candidate: NDArray[Any], drift: float) -> NDArray[np.bool_]:
     """Returns whether two rounded measurements may be of the same thing."""
     reference = reference.astype(np.float64)
     return np.asarray(np.abs(candidate - reference) <= 1 + drift * np.abs(reference))

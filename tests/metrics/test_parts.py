@@ -9,7 +9,7 @@ import pytest
 
 from onnx_amp.metrics.distance import find_mask_values
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.parts import Parts
+from onnx_amp.metrics.parts import WorstPart
 from onnx_amp.metrics.result import Kind
 from onnx_amp.samples import Sample
 from tests.graphs import normal
@@ -199,7 +199,7 @@ def test_comparing_nothing_is_no_pass():
 
 def test_what_is_kept_does_not_grow_with_the_samples():
     def kept(count):
-        parts = Parts("y")
+        parts = WorstPart("y")
         for index in range(count):
             reference = normal(8, 32, seed=index)
             parts.add(

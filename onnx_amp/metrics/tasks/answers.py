@@ -24,7 +24,7 @@ from onnx_amp.metrics.tasks.reading import Reading
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.text import counted, percent
 
-WORST_SAMPLE = 1.0  # Past this, a sample's scores hold more error than signal.
+MOST_SAMPLE_DRIFT = 1.0  # Past this, a sample's scores hold more error than signal.
 _CHANGED = 0.3  # This multiple of the drift budget is the share of answers that may change.
 _FEWEST_ANSWERS = 8  # Fewer say nothing of a share, or of one class.
 _MOST_LEADS = 1 << 16
@@ -33,7 +33,7 @@ _OFFSET_KEPT = 0.2  # Scores that all but tie are still rounded by their size, s
 _SCORE_SLACK = 2.0  # This is a multiple of the drift budget.
 
 
-class Changes:
+class AnswerChanges:
     """Counts the answers that changed, and those of them that were clear."""
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class Changes:
         return {"answers-changed": Figure(value=share, text=text), **clear}
 
 
-class Share(NamedTuple):
+class ScoreShare(NamedTuple):
     """Holds what one item adds to a score, which is the sum of the items' parts over the sum of their wholes."""
 
     part: float
@@ -91,10 +91,10 @@ class AnswerTask(DecodingTask):
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
-        self._changes, self._worst, self._scale = Changes(), WorstItems(), ScaleChange(1.0)
+        self._changes, self._worst, self._scale = AnswerChanges(), WorstItems(), ScaleChange(1.0)
         self._squares: list[float] = []
-        self._against_fp32 = defaultdict[str, list[Share]](list)
-        self._against_labels = defaultdict[str, dict[str, tuple[Share, Share]]](dict)
+        self._against_fp32 = defaultdict[str, list[ScoreShare]](list)
+        self._against_labels = defaultdict[str, dict[str, tuple[ScoreShare, ScoreShare]]](dict)
         self._has_labels = False
 
     def _add_scores(self, name: str, reference: NDArray[Any], candidate: NDArray[Any], spread: float = 0.0) -> float:
@@ -111,7 +111,7 @@ class AnswerTask(DecodingTask):
         return self._changes.has_enough
 
     def limits(self, drift: float) -> Mapping[str, float]:
-        limits = {"sample-drift": min(PART_SLACK * drift, WORST_SAMPLE), **self._changes.limits(drift)}
+        limits = {"sample-drift": min(PART_SLACK * drift, MOST_SAMPLE_DRIFT), **self._changes.limits(drift)}
         if not self._reading.is_in_eight_bits:
             limits["clear-answers"] = 0  # The rounding of 16 bits has no rare large errors.
         if self._reading.is_for_stress:
@@ -131,7 +131,7 @@ class AnswerTask(DecodingTask):
         metrics |= {"score-drift": Figure.of(math.sqrt(np.mean(self._squares))), "sample-drift": self._worst.figure()}
         return metrics | self._scale.figures()
 
-    def _labelled_score(self, items: Mapping[str, tuple[Share, Share]]) -> Figure:
+    def _labelled_score(self, items: Mapping[str, tuple[ScoreShare, ScoreShare]]) -> Figure:
         keys = sorted(items)  # The draws of two releases then pair up, whatever the order of the samples.
         shares = np.array([items[key] for key in keys], np.float64)
 

@@ -22,7 +22,7 @@ _BEST_LOOKED_AT = 10
 _FEWEST_ANCHORS = 8
 
 
-class Decoded(NamedTuple):
+class ImageBoxes(NamedTuple):
     """Holds one image's boxes. Without `classes`, each box has a score for every class."""
 
     boxes: NDArray[Any]
@@ -33,7 +33,7 @@ class Decoded(NamedTuple):
 class BoxLayout(NamedTuple):
     description: str
     outputs: list[str]
-    split: Callable[[Arrays], Iterator[Decoded]]
+    split: Callable[[Arrays], Iterator[ImageBoxes]]
     needs_nms: bool = False
     is_list: bool = False
     """The model has already chosen among its anchors."""
@@ -81,7 +81,11 @@ def find_box_layout(hints: TaskHints) -> BoxLayout | None:
     if images is None and not hints.told:
         return None
     crowded = None
-    for suggested in (layout for suggest in (_queries, _lists, _rows, _dense, _raw) for layout in suggest(hints)):
+    for suggested in (
+        layout
+        for suggest in (_query_layouts, _list_layouts, _row_layouts, _dense_layouts, _yolo_layouts)
+        for layout in suggest(hints)
+    ):
         decoded = list(suggested.split(hints.outputs))
         if not decoded or (images is not None and len(decoded) != len(images)):
             continue
@@ -130,7 +134,7 @@ def _shows_objects(layout: BoxLayout, hints: TaskHints) -> bool:
     return bool(is_sound.mean() > 0.5 and reach > 0.25 and has_sizes)
 
 
-def _is_mostly_background(decoded: list[Decoded]) -> bool:
+def _is_mostly_background(decoded: list[ImageBoxes]) -> bool:
     scores = np.concatenate([image.scores for image in decoded])
     best = scores.max(1) if scores.ndim == 2 else scores
     return len(decoded[0].scores) >= _FEWEST_ANCHORS and bool((best < CONFIDENT).mean() > 0.5)
@@ -150,7 +154,7 @@ def _beside_boxes(hints: TaskHints) -> Iterator[tuple[str, str, int]]:
                         yield boxes, name, axis
 
 
-def _queries(hints: TaskHints) -> Iterator[BoxLayout]:
+def _query_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
     """Suggests DETR's layout: logits and a relative box for each query. A softmax's last class is no object."""
     for boxes, name, axis in _beside_boxes(hints):
         logits = hints.outputs[name]
@@ -165,16 +169,16 @@ def _queries(hints: TaskHints) -> Iterator[BoxLayout]:
         yield BoxLayout(description, [name, boxes], split, has_centres=True, logits=name)
 
 
-def _split_queries(name: str, boxes: str, has_softmax: bool, outputs: Arrays) -> Iterator[Decoded]:
+def _split_queries(name: str, boxes: str, has_softmax: bool, outputs: Arrays) -> Iterator[ImageBoxes]:
     for places, logits in zip(outputs[boxes], outputs[name].astype(np.float64), strict=True):
         if has_softmax:
             weights = np.exp(logits - logits.max(1, keepdims=True))
-            yield Decoded(places, weights[:, :-1] / weights.sum(1, keepdims=True))
+            yield ImageBoxes(places, weights[:, :-1] / weights.sum(1, keepdims=True))
         else:
-            yield Decoded(places, np.exp(-np.logaddexp(0, -logits)))
+            yield ImageBoxes(places, np.exp(-np.logaddexp(0, -logits)))
 
 
-def _lists(hints: TaskHints) -> Iterator[BoxLayout]:
+def _list_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
     """Suggests layouts that have boxes, scores and perhaps classes, in an output each."""
     for boxes in _box_outputs(hints):
         shape = hints.outputs[boxes].shape[:-1]
@@ -199,31 +203,31 @@ def _lists(hints: TaskHints) -> Iterator[BoxLayout]:
         )
 
 
-def _split_lists(boxes: str, scores: str, classes: str | None, outputs: Arrays) -> Iterator[Decoded]:
+def _split_lists(boxes: str, scores: str, classes: str | None, outputs: Arrays) -> Iterator[ImageBoxes]:
     places = outputs[boxes] if outputs[boxes].ndim == 3 else outputs[boxes][None]
     shape = places.shape[:2]
     labels = outputs[classes].reshape(shape) if classes else np.zeros(shape)
-    return map(Decoded, places, outputs[scores].reshape(shape), labels)
+    return map(ImageBoxes, places, outputs[scores].reshape(shape), labels)
 
 
-def _rows(hints: TaskHints) -> Iterator[BoxLayout]:
+def _row_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
     for name, array in hints.outputs.items():
         if array.ndim in (2, 3) and array.shape[-1] == 6 and is_within_one(array[..., 4]) and _is_whole(array[..., 5]):
             is_list = bool(hints.is_selected(name) or hints.told)
             yield BoxLayout("rows of a box, a score and a class", [name], partial(_split_rows, name), is_list=is_list)
 
 
-def _split_rows(name: str, outputs: Arrays) -> Iterator[Decoded]:
+def _split_rows(name: str, outputs: Arrays) -> Iterator[ImageBoxes]:
     for rows in outputs[name] if outputs[name].ndim == 3 else [outputs[name]]:
-        yield Decoded(rows[:, :4], rows[:, 4], rows[:, 5])
+        yield ImageBoxes(rows[:, :4], rows[:, 4], rows[:, 5])
 
 
-def _dense(hints: TaskHints) -> Iterator[BoxLayout]:
+def _dense_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
     """Suggests SSD's layout, and that of a YOLO with two outputs."""
     for boxes, name, axis in _beside_boxes(hints):
         scores = np.moveaxis(hints.outputs[name], axis, 2)
         if is_within_one(scores):
-            background = _background(scores)
+            background = _background_class(scores)
             description = "a box and class scores for each anchor"
             description += "" if background is None else f", with class {background} as the background"
             yield BoxLayout(
@@ -231,19 +235,19 @@ def _dense(hints: TaskHints) -> Iterator[BoxLayout]:
             )
 
 
-def _background(scores: NDArray[Any]) -> int | None:
+def _background_class(scores: NDArray[Any]) -> int | None:
     """Returns the class that wins at most anchors, if the scores come from a softmax."""
     winners = np.bincount(scores.argmax(2).ravel())
     has_softmax = np.allclose(scores.sum(2), 1, atol=1e-2)
     return int(winners.argmax()) if has_softmax and 2 * winners.max() > winners.sum() else None
 
 
-def _split_dense(boxes: str, name: str, axis: int, background: int | None, outputs: Arrays) -> Iterator[Decoded]:
+def _split_dense(boxes: str, name: str, axis: int, background: int | None, outputs: Arrays) -> Iterator[ImageBoxes]:
     for places, scores in zip(outputs[boxes], np.moveaxis(outputs[name], axis, 2), strict=True):
-        yield Decoded(places, np.where(np.arange(scores.shape[1]) == background, 0, scores))
+        yield ImageBoxes(places, np.where(np.arange(scores.shape[1]) == background, 0, scores))
 
 
-def _raw(hints: TaskHints) -> Iterator[BoxLayout]:
+def _yolo_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
     """Suggests YOLO's layout. There are more anchors than channels, so the shorter axis is tried first."""
     for name, array in hints.outputs.items():
         if array.ndim != 3 or not array.size:
@@ -258,7 +262,7 @@ def _raw(hints: TaskHints) -> Iterator[BoxLayout]:
                 continue
             has_objectness = _has_objectness(scores, len(hints.about.classes))
             description = f"a box{', objectness' if has_objectness else ''} and class scores for each anchor"
-            yield BoxLayout(description, [name], partial(_split_raw, name, axis, has_objectness), needs_nms=True)
+            yield BoxLayout(description, [name], partial(_split_yolo, name, axis, has_objectness), needs_nms=True)
 
 
 def _has_objectness(scores: NDArray[Any], named_classes: int) -> bool:
@@ -270,9 +274,9 @@ def _has_objectness(scores: NDArray[Any], named_classes: int) -> bool:
     return bool(others > max(0.05, 20 * first) or (count == named_classes + 1 and others > first))
 
 
-def _split_raw(name: str, axis: int, has_objectness: bool, outputs: Arrays) -> Iterator[Decoded]:
+def _split_yolo(name: str, axis: int, has_objectness: bool, outputs: Arrays) -> Iterator[ImageBoxes]:
     for rows in np.moveaxis(outputs[name], axis, 2):
-        yield Decoded(rows[:, :4], rows[:, 5:] * rows[:, 4:5] if has_objectness else rows[:, 4:])
+        yield ImageBoxes(rows[:, :4], rows[:, 5:] * rows[:, 4:5] if has_objectness else rows[:, 4:])
 
 
 def _is_whole(values: NDArray[Any]) -> bool:

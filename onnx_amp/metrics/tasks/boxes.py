@@ -71,7 +71,7 @@ def best_first(corners: Floats, scores: NDArray[Any], classes: NDArray[Any] | No
     return Boxes(corners[rows[order]], values[order].astype(np.float64), labels[order].astype(np.int64), floor)
 
 
-def detections(proposals: Boxes, *, suppress: bool) -> Boxes:
+def best_detections(proposals: Boxes, *, suppress: bool) -> Boxes:
     """Returns as many of the best boxes as COCO counts, and in a crowd every confident one."""
     if not suppress:
         count = min(len(proposals), max(_MOST_DETECTIONS, len(proposals.confident)))

@@ -16,7 +16,7 @@ from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.pair import as_tensor
 from onnx_amp.metrics.result import Figure, Kind
 from onnx_amp.metrics.scores import log_probabilities
-from onnx_amp.metrics.tasks.answers import WORST_SAMPLE, Changes
+from onnx_amp.metrics.tasks.answers import MOST_SAMPLE_DRIFT, AnswerChanges
 from onnx_amp.metrics.tasks.decoding import DecodingTask, pair_of
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.soundness import ScaleChange, ScoreDrift
@@ -76,7 +76,7 @@ def _if_evident(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
 class Classification(DecodingTask):
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
-        self._changes = Changes()
+        self._changes = AnswerChanges()
         self._score_drift, self._scale, self._worst = ScoreDrift(reading.hints), ScaleChange(), WorstItems()
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
@@ -104,7 +104,7 @@ class Classification(DecodingTask):
         return self._changes.has_enough
 
     def limits(self, drift: float) -> Mapping[str, float]:
-        return {**self._changes.limits(drift), "sample-drift": WORST_SAMPLE, **self._score_drift.limits(drift)}
+        return {**self._changes.limits(drift), "sample-drift": MOST_SAMPLE_DRIFT, **self._score_drift.limits(drift)}
 
     def _figures(self) -> dict[str, Figure]:
         if not self._changes.answers:

@@ -15,7 +15,7 @@ from onnx_amp.samples.labels import class_indices
 
 _RECALLS = np.linspace(0, 1, 101)
 
-Matches = list[dict[str, Any]]
+ClassMatches = list[dict[str, Any]]
 """Holds pycocotools' record for each image that has a box of one class."""
 
 
@@ -52,7 +52,7 @@ def _numbering(categories: Mapping[int, str], names: Sequence[str], count: int) 
 
 def mean_average_precision(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> Callable[[Floats], float]:
     """Returns a function from the number of times that each image counts to the mAP over IoUs from 0.5 to 0.95."""
-    curves = [_Curves(matches) for matches in _match(truths, detections)]
+    curves = [_PrecisionCurves(matches) for matches in _match(truths, detections)]
 
     def weighted(weights: Floats) -> float:
         counts = weights.astype(np.int64)
@@ -62,10 +62,10 @@ def mean_average_precision(truths: Sequence[TrueBoxes], detections: Sequence[Box
     return weighted
 
 
-class _Curves:
+class _PrecisionCurves:
     """Holds one class's detections, best first, with a row for each IoU."""
 
-    def __init__(self, matches: Matches) -> None:
+    def __init__(self, matches: ClassMatches) -> None:
         self._images = np.array([each["image_id"] for each in matches])
         self._true_boxes = np.array([np.count_nonzero(each["gtIgnore"] == 0) for each in matches])
         order = np.argsort(-np.concatenate([each["dtScores"] for each in matches]), kind="stable")
@@ -91,12 +91,12 @@ class _Curves:
         return float((best_ahead * np.diff(levels, axis=1, prepend=0)).sum() / (len(hits) * len(_RECALLS)))
 
 
-def _match(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> list[Matches]:
+def _match(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> list[ClassMatches]:
     with redirect_stdout(io.StringIO()):
         evaluation = _evaluator(truths, detections)
         evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, np.inf]], ["all"]
         evaluation.evaluate()
-    by_class: dict[int, Matches] = {}
+    by_class: dict[int, ClassMatches] = {}
     for matches in filter(None, evaluation.evalImgs):
         by_class.setdefault(matches["category_id"], []).append(matches)
     return list(by_class.values())
@@ -107,14 +107,14 @@ def _evaluator(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> Any:
     from pycocotools.cocoeval import COCOeval
 
     true = [
-        _entry(image, box, label, iscrowd=int(is_crowd))
+        _annotation(image, box, label, iscrowd=int(is_crowd))
         for image, truth in enumerate(truths)
         for box, label, is_crowd in zip(
             truth.corners, truth.classes, truth.crowds or [False] * len(truth.classes), strict=True
         )
     ]
     found = [
-        _entry(image, box, label, score=float(score))
+        _annotation(image, box, label, score=float(score))
         for image, boxes in enumerate(detections)
         for box, label, score in zip(boxes.corners, boxes.classes, boxes.scores, strict=True)
     ]
@@ -129,7 +129,7 @@ def _evaluator(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> Any:
     return COCOeval(*sets, "bbox")
 
 
-def _entry(image: int, corners: Floats, label: int, **more: float) -> dict[str, Any]:
+def _annotation(image: int, corners: Floats, label: int, **more: float) -> dict[str, Any]:
     left, top, right, bottom = np.nan_to_num(corners, posinf=0, neginf=0).tolist()
     box = [left, top, right - left, bottom - top]
     return {"image_id": image, "category_id": int(label), "bbox": box, "area": abs(box[2] * box[3]), **more}

@@ -19,7 +19,7 @@ from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.result import Figure, ShownBox, ShownSample
 from onnx_amp.metrics.task import FLIP_DIVISOR
 from onnx_amp.metrics.tasks.box_layouts import BoxLayout, find_box_layout, image_size
-from onnx_amp.metrics.tasks.boxes import Boxes, BoxMatches, detections, find_counterparts
+from onnx_amp.metrics.tasks.boxes import Boxes, BoxMatches, best_detections, find_counterparts
 from onnx_amp.metrics.tasks.coco import in_model_classes, mean_average_precision
 from onnx_amp.metrics.tasks.decoding import DecodingTask
 from onnx_amp.metrics.tasks.examples import with_picture
@@ -53,7 +53,7 @@ def read(hints: TaskHints) -> Reading | None:
 
 
 @dataclass
-class _Changes:
+class _BoxChanges:
     """Records what became of one model's confident boxes in one image."""
 
     matches: BoxMatches
@@ -70,13 +70,13 @@ class _Changes:
         return bool(self.is_missing.any() or self.is_moved.any())
 
 
-def _changes(boxes: Boxes, among: Boxes, *, least_size: float, drift: float) -> _Changes:
+def _find_changes(boxes: Boxes, among: Boxes, *, least_size: float, drift: float) -> _BoxChanges:
     gap = min(_SCORE_GAP * drift, _WIDEST_GAP)
     matches = find_counterparts(boxes, among, np.minimum(boxes.scores / 2, boxes.scores - gap), least_size)
     is_above_the_cut = boxes.scores > among.floor + min(_ON_THE_CUT * drift, _WIDEST_GAP)
     peaks = among.peaks
     is_traceless = np.array([peaks.get(label, 0) for label in boxes.classes.tolist()]) < boxes.scores / _TRACE
-    return _Changes(
+    return _BoxChanges(
         matches,
         is_missing=is_above_the_cut & ~matches.is_found,
         is_moved=(matches.shifts > min(_MOVED * drift, _FURTHEST_MOVE)) | (matches.score_changes > gap),
@@ -117,10 +117,10 @@ class Detection(DecodingTask):
         for row, name in enumerate(item_names(sample, len(images))):
             reference_boxes, candidate_boxes = images[row]
             reference_found, candidate_found = (
-                detections(boxes, suppress=self._layout.needs_nms) for boxes in (reference_boxes, candidate_boxes)
+                best_detections(boxes, suppress=self._layout.needs_nms) for boxes in (reference_boxes, candidate_boxes)
             )
             least_size = _SMALLEST_SIZE * max(image_size(sample, row))
-            changes = partial(_changes, least_size=least_size, drift=drift)
+            changes = partial(_find_changes, least_size=least_size, drift=drift)
             lost = changes(reference_found.confident, candidate_boxes)
             gained = changes(candidate_found.confident, reference_boxes)
             if lost.any or gained.any:
@@ -178,7 +178,7 @@ class Detection(DecodingTask):
         for trial in self._trials(reference, drift):
             yield self._layout.proposals(sample, {**reference, **trial})[row]
 
-    def _count(self, name: str, lost: _Changes, gained: _Changes) -> None:
+    def _count(self, name: str, lost: _BoxChanges, gained: _BoxChanges) -> None:
         self._boxes.update(lost.matches.boxes.classes.tolist())
         for how, changes in ("lost", lost), ("gained", gained):
             self._missing[how].update(changes.matches.boxes.classes[changes.is_missing].tolist())
@@ -227,7 +227,7 @@ class Detection(DecodingTask):
         highest = max(int(boxes.classes.max(initial=0)) for boxes in found)
         return self._scored_classes or max(len(self._hints.about.classes), highest + 1)
 
-    def _example(self, sample: Sample, row: int, name: str, lost: _Changes, gained: _Changes) -> ShownSample:
+    def _example(self, sample: Sample, row: int, name: str, lost: _BoxChanges, gained: _BoxChanges) -> ShownSample:
         largest_change = np.nan_to_num(lost.matches.score_changes).max(initial=0)
         caption = (
             f"{counted(len(lost.matches.boxes), 'box')}: {lost.is_missing.sum()} lost, {gained.is_missing.sum()} "
@@ -251,7 +251,9 @@ class Detection(DecodingTask):
         return example
 
 
-def _excuse_ties(lost: _Changes, gained: _Changes, changes: "partial[_Changes]", trials: Iterator[Boxes]) -> None:
+def _excuse_ties(
+    lost: _BoxChanges, gained: _BoxChanges, changes: "partial[_BoxChanges]", trials: Iterator[Boxes]
+) -> None:
     """Excuses each box that a trial loses or gains too. It sat on the cut, or tied with one that overlaps it."""
     for tried in trials:
         of_reference, of_candidate = changes(lost.matches.boxes, tried), changes(gained.matches.boxes, tried)
@@ -263,7 +265,7 @@ def _excuse_ties(lost: _Changes, gained: _Changes, changes: "partial[_Changes]",
             return
 
 
-def _badness(lost: _Changes, gained: _Changes) -> float:
+def _badness(lost: _BoxChanges, gained: _BoxChanges) -> float:
     furthest = np.nan_to_num(lost.matches.shifts + lost.matches.score_changes).max(initial=0)
     return float(lost.is_missing.sum() + gained.is_missing.sum() + furthest)
 

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.kinds import kind_of, vector_shape
-from onnx_amp.metrics.meters import Mean
+from onnx_amp.metrics.meters import MeanScore
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, Kind
 from onnx_amp.metrics.scores import cosine
 from onnx_amp.metrics.tasks.decoding import pair_of
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints
-from onnx_amp.metrics.tasks.retrieval import MOST_KEPT, Retrieval, embeddings_in, unit
+from onnx_amp.metrics.tasks.retrieval import MOST_EMBEDDINGS, Retrieval, embeddings_in, unit_vectors
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -47,7 +47,7 @@ def read(hints: TaskHints) -> Reading | None:
         make=Retrieval if guessed else None,
         # Embeddings have many uses, so only a user who says that they are for search gives up the limits on them.
         may_replace=hints.is_asked,
-        survey=partial(_surveyed, beside),
+        survey=partial(_with_gallery, beside),
     )
 
 
@@ -67,27 +67,27 @@ def _has_length_one(output: NDArray[Any]) -> bool:
     return _is_wide(output) and bool(np.allclose(lengths, 1, atol=1e-3))
 
 
-def _surveyed(beside: list[str], reading: Reading, runs: Iterable[TaskHints]) -> Reading:
+def _with_gallery(beside: list[str], reading: Reading, runs: Iterable[TaskHints]) -> Reading:
     """In 8 bits the task must be named, or else shown by vectors that all have a length of 1."""
     gallery: list[NDArray[np.float32]] = []
     for hints in runs:
         output = hints.outputs[reading.output]
         if not (hints.told or _has_length_one(output)):
             return reading
-        if len(gallery) < MOST_KEPT and output.size:
-            gallery += list(unit(embeddings_in(hints.sample, output)))
-    return replace(reading, make_in_eight_bits=partial(Directions, beside=beside, gallery=gallery))
+        if len(gallery) < MOST_EMBEDDINGS and output.size:
+            gallery += list(unit_vectors(embeddings_in(hints.sample, output)))
+    return replace(reading, make_in_eight_bits=partial(EmbeddingDirections, beside=beside, gallery=gallery))
 
 
-class Directions(Retrieval):
+class EmbeddingDirections(Retrieval):
     """Holds every vector of the model's features to its direction, and the embeddings to their neighbours too."""
 
     def __init__(self, reading: Reading, beside: list[str], gallery: list[NDArray[np.float32]]) -> None:
         """`beside` names the other features, and `gallery` has the FP32 model's embeddings of all the samples."""
         super().__init__(replace(reading, outputs=[*reading.outputs, *beside]))
         self._gallery, self._strays = gallery, 0
-        self._cosines = {name: Mean(cosine, near_one, higher_is_better=True) for name in self.outputs}
-        self._lengths = {name: Mean(_length_change, percent, higher_is_better=False) for name in self.outputs}
+        self._cosines = {name: MeanScore(cosine, near_one, higher_is_better=True) for name in self.outputs}
+        self._lengths = {name: MeanScore(_length_change, percent, higher_is_better=False) for name in self.outputs}
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         super()._add(sample, reference, candidate, drift)
@@ -104,7 +104,7 @@ class Directions(Retrieval):
 
     def _count_strays(self, pair: Pair, drift: float) -> None:
         """A blank frame means nothing, so its embedding may turn far, as long as it is taken for no real input's."""
-        own, found = (unit(embeddings_in(pair.sample, side)) for side in (pair.reference, pair.candidate))
+        own, found = (unit_vectors(embeddings_in(pair.sample, side)) for side in (pair.reference, pair.candidate))
         others = [each for each in self._gallery if each.shape == own.shape[1:]]
         nearest = (found @ np.reshape(others, (-1, own.shape[1])).T).max(1, initial=-1)
         self._strays += int(((own * found).sum(1) < np.minimum(nearest, _cosine_of(_MEAN_ANGLE * drift))).sum())

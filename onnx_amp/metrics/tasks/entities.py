@@ -15,7 +15,7 @@ from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import Figure, ShownSample
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.metrics.tasks import classification
-from onnx_amp.metrics.tasks.answers import AnswerTask, Share, margins
+from onnx_amp.metrics.tasks.answers import AnswerTask, ScoreShare, margins
 from onnx_amp.metrics.tasks.examples import side_by_side
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
@@ -28,7 +28,7 @@ from onnx_amp.samples.truths import Tagged, Tags
 
 _OUTSIDE = "O"
 _PREFIXED = re.compile(r"([BIMELSU])(?:[-_](.+))?")
-Words = dict[int, tuple[int, int]]
+WordSpans = dict[int, tuple[int, int]]
 """Gives the characters of each word, by the number of its first token."""
 
 
@@ -71,18 +71,18 @@ class Entities(AnswerTask):
             given = truth_of(sample, row)
             self._has_labels |= given is not None
             truth = _tags_in(given, tokens) if sample.tokens or not sample.truths else None
-            words = _words(tokens, truth)
+            words = _word_spans(tokens, truth)
             before, after = self._add_words(name, words, expected[list(words)], actual[list(words)], tie)
-            self._against_fp32["f1"].append(_overlap(after, before))
+            self._against_fp32["f1"].append(_f1_share(after, before))
             if truth:
                 right = self._entities(truth.stretches) if truth.are_words else set(truth.stretches)
                 self._true_types |= {entity.tag for entity in right}
-                self._against_labels["f1"][item_keys(sample)[row]] = _overlap(before, right), _overlap(after, right)
+                self._against_labels["f1"][item_keys(sample)[row]] = _f1_share(before, right), _f1_share(after, right)
             if before or after:
                 self._offer_example(len(before ^ after), partial(_example, name, tokens.text, before, after))
 
     def _add_words(
-        self, name: str, words: Words, reference: Floats, candidate: Floats, tie: float
+        self, name: str, words: WordSpans, reference: Floats, candidate: Floats, tie: float
     ) -> tuple[set[Tagged], set[Tagged]]:
         """Counts the words that either model puts in an entity, and returns each model's entities."""
         tags = reference.argmax(1), candidate.argmax(1)
@@ -105,7 +105,7 @@ class Entities(AnswerTask):
         entities: list[Tagged] = []
         is_open = False
         for start, end, tag in words:
-            prefix, kind = self._parts(self._hints.class_name(int(tag)) if tag.isdecimal() else tag)
+            prefix, kind = self._prefix_and_type(self._hints.class_name(int(tag)) if tag.isdecimal() else tag)
             if is_open and prefix in "IMEL" and entities[-1].tag == kind:
                 entities[-1] = entities[-1]._replace(end=end)
             elif prefix != _OUTSIDE:
@@ -113,7 +113,7 @@ class Entities(AnswerTask):
             is_open = prefix in "BIM"
         return set(entities)
 
-    def _parts(self, tag: str) -> tuple[str, str]:
+    def _prefix_and_type(self, tag: str) -> tuple[str, str]:
         """Returns a tag's prefix and its type. Parts of speech, and classes with no names, stand alone."""
         if not _has_entities(self._hints):
             return "S", tag
@@ -124,7 +124,7 @@ class Entities(AnswerTask):
         return {**super().limits(drift), "class-drift": PART_SLACK * drift}
 
     def _figures(self) -> dict[str, Figure]:
-        known = {self._parts(name)[1] for name in self._hints.about.classes}
+        known = {self._prefix_and_type(name)[1] for name in self._hints.about.classes}
         if self._true_types and not any(kind in known or re.fullmatch(r"class \d+", kind) for kind in self._true_types):
             self._against_labels.clear()  # Both models would score 0, which is no drop.
         return super()._figures() | (self._class_drift.figures() if self.has_enough else {})
@@ -141,12 +141,12 @@ def _tags_in(truth: Any, tokens: Tokens) -> Tags | None:
     return truth._replace(stretches=tuple(each for each in truth.stretches if each.start < read_up_to))
 
 
-def _words(tokens: Tokens, truth: Tags | None) -> Words:
+def _word_spans(tokens: Tokens, truth: Tags | None) -> WordSpans:
     """Returns the words that the user tagged, or else the tokenizer's, with punctuation apart."""
     if truth and truth.are_words:
         firsts = np.searchsorted([end for _, end in tokens.spans], [each.start for each in truth.stretches], "right")
         return {int(first): (each.start, each.end) for first, each in zip(firsts, truth.stretches, strict=True)}
-    words: Words = {}
+    words: WordSpans = {}
     first, follows_punctuation = 0, False
     for index, (start, end) in enumerate(tokens.spans):
         piece = tokens.text[start:end]
@@ -158,8 +158,8 @@ def _words(tokens: Tokens, truth: Tags | None) -> Words:
     return {first: (start, end) for first, (start, end) in words.items() if start < end}
 
 
-def _overlap(found: set[Tagged], right: set[Tagged]) -> Share:
-    return Share(2 * len(found & right), len(found) + len(right))
+def _f1_share(found: set[Tagged], right: set[Tagged]) -> ScoreShare:
+    return ScoreShare(2 * len(found & right), len(found) + len(right))
 
 
 def _example(name: str, text: str, reference: set[Tagged], candidate: set[Tagged]) -> ShownSample:

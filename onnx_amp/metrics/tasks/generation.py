@@ -38,10 +38,10 @@ def read(hints: TaskHints) -> Reading | None:
         return None
     scores = max(outputs, key=lambda name: hints.outputs[name].shape[-1])
     layout = "scores over a vocabulary at each position"
-    return Reading(hints.task, [scores], layout, hints, make_in_eight_bits=Tokens)
+    return Reading(hints.task, [scores], layout, hints, make_in_eight_bits=TokenChoices)
 
 
-class Tokens(DecodingTask):
+class TokenChoices(DecodingTask):
     """Compares logits with the axes [items, steps, vocabulary]."""
 
     def __init__(self, reading: Reading) -> None:
@@ -84,7 +84,7 @@ class Tokens(DecodingTask):
         }
 
 
-class Generation(Tokens):
+class Generation(TokenChoices):
     """Takes a few steps of one item at a time, and also compares the texts that each model writes by itself."""
 
     def __init__(self, hints: TaskHints, spell: Spell, how: str, *, is_speech: bool, brief: bool) -> None:

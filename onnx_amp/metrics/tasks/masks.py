@@ -81,7 +81,7 @@ def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
     values = layout.values(output)
     certainty = values.max(-1) if layout.class_axis else np.maximum(values, 1 - values)[..., 0]
     is_shade = certainty < 1 - _SHADE
-    in_shaded_area = np.all(neighbours(is_shade), axis=0)
+    in_shaded_area = np.all(shifted_copies(is_shade), axis=0)
     for labels, shades, areas in zip(layout.labels(values), is_shade, in_shaded_area, strict=True):
         is_marked = shades | (labels != commonest_label(labels))
         if areas.sum() > _MOST_SHADED * is_marked.sum():
@@ -89,7 +89,7 @@ def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
     return not repeats_input(values[..., -1], hints)
 
 
-def neighbours(pixels: NDArray[Any]) -> list[NDArray[Any]]:
+def shifted_copies(pixels: NDArray[Any]) -> list[NDArray[Any]]:
     """Returns the picture moved to each of the nine places around it, along its last two axes."""
     padded = np.pad(pixels, [(0, 0)] * (pixels.ndim - 2) + [(1, 1)] * 2, mode="edge")
     rows, columns = pixels.shape[-2:]

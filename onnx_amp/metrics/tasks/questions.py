@@ -16,7 +16,7 @@ from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import ShownSample
 from onnx_amp.metrics.scores import log_probabilities
-from onnx_amp.metrics.tasks.answers import AnswerTask, Share, margins
+from onnx_amp.metrics.tasks.answers import AnswerTask, ScoreShare, margins
 from onnx_amp.metrics.tasks.examples import side_by_side
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.tokens import named_texts, token_ids, truth_of
@@ -25,7 +25,7 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.keys import item_keys
 
-_LONGEST = 30  # An answer has at most this many tokens, as in BERT's own code for SQuAD.
+_LONGEST_ANSWER = 30  # An answer has at most this many tokens, as in BERT's own code for SQuAD.
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
@@ -41,7 +41,7 @@ def read(hints: TaskHints) -> Reading | None:
     is_evident = outputs == named and any(each.first is not None for each in hints.sample.tokens)
     if not (outputs and (hints.told or is_evident)):
         return None
-    layout = f"a start and an end score for each token, and answers of up to {_LONGEST} tokens of the context"
+    layout = f"a start and an end score for each token, and answers of up to {_LONGEST_ANSWER} tokens of the context"
     return Reading.of_answers(TaskName.QUESTION_ANSWERING, outputs, layout, hints, Questions, survey=_with_abstentions)
 
 
@@ -61,7 +61,7 @@ class Questions(AnswerTask):
         self._may_abstain = may_abstain
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        sides = [self._ends(reference), self._ends(candidate)]
+        sides = [self._boundary_scores(reference), self._boundary_scores(candidate)]
         if self._hints.holds_distributions(self._output, sides[0][..., 0]):
             sides = [log_probabilities(side) for side in sides]
         for row, (name, tokens) in enumerate(named_texts(sample, sides[0], as_pairs=True)):
@@ -72,10 +72,10 @@ class Questions(AnswerTask):
             truth = truth_of(sample, row)
             self._has_labels |= truth is not None
             for metric, score in ("exact-match", _exact_match), ("f1", _f1):
-                self._against_fp32[metric].append(Share(score(after, [before])))
+                self._against_fp32[metric].append(ScoreShare(score(after, [before])))
                 if sample.tokens and isinstance(truth, str | tuple):
                     right = [truth] if isinstance(truth, str) else truth
-                    shares = Share(score(before, right)), Share(score(after, right))
+                    shares = ScoreShare(score(before, right)), ScoreShare(score(after, right))
                     self._against_labels[metric][item_keys(sample)[row]] = shares
             example = ShownSample(sample=name, caption=(sample.tokens and tokens.first) or "The answer")
             badness = 1 - _f1(after, [before]) + (before != after)
@@ -85,7 +85,7 @@ class Questions(AnswerTask):
         """A span's closest rival is often itself with a word more or less, so more may change than of classes."""
         return {**super().limits(drift), "answers-changed": drift}
 
-    def _ends(self, outputs: Arrays) -> Floats:
+    def _boundary_scores(self, outputs: Arrays) -> Floats:
         """Returns the scores with the axes [item, token, start or end]."""
         return np.concatenate([np.atleast_3d(outputs[name]) for name in self.outputs], axis=2, dtype=np.float64)
 
@@ -98,7 +98,7 @@ class Questions(AnswerTask):
             np.array([[each.max(), side[0].sum()]]) for each, side in zip(spans, (reference, candidate), strict=True)
         ]
         expected, actual = (
-            "" if self._may_abstain and choice.argmax() else _text(tokens, int(each.argmax()))
+            "" if self._may_abstain and choice.argmax() else _span_text(tokens, int(each.argmax()))
             for each, choice in zip(spans, or_none, strict=True)
         )
         # Whether or not the labels show it, the user's own decoder may let the model abstain.
@@ -110,12 +110,12 @@ class Questions(AnswerTask):
 
 def _span_scores(ends: Floats) -> NDArray[Any]:
     """Returns one row, with a score for each start and each length."""
-    padded = np.pad(ends[:, 1], (0, _LONGEST - 1), constant_values=-np.inf)
-    return np.reshape(ends[:, :1] + np.lib.stride_tricks.sliding_window_view(padded, _LONGEST), (1, -1))
+    padded = np.pad(ends[:, 1], (0, _LONGEST_ANSWER - 1), constant_values=-np.inf)
+    return np.reshape(ends[:, :1] + np.lib.stride_tricks.sliding_window_view(padded, _LONGEST_ANSWER), (1, -1))
 
 
-def _text(tokens: Tokens, span: int) -> str:
-    start, further = divmod(span, _LONGEST)
+def _span_text(tokens: Tokens, span: int) -> str:
+    start, further = divmod(span, _LONGEST_ANSWER)
     return tokens.text[tokens.spans[start][0] : tokens.spans[min(start + further, len(tokens.spans) - 1)][1]].strip()
 
 

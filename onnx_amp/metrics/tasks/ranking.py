@@ -16,7 +16,7 @@ from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import as_tensor
 from onnx_amp.metrics.result import Figure, ShownSample
 from onnx_amp.metrics.scores import log_probabilities
-from onnx_amp.metrics.tasks.answers import AnswerTask, Share, spread_of
+from onnx_amp.metrics.tasks.answers import AnswerTask, ScoreShare, spread_of
 from onnx_amp.metrics.tasks.decoding import both_tensors
 from onnx_amp.metrics.tasks.examples import side_by_side
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
@@ -31,7 +31,7 @@ from onnx_amp.text import number
 _DEPTH = 10
 _TIE = 3.0  # A tie is this many times the drift budget, as a share of the spread of a query's scores.
 _SURE = 0.02  # Within this of 1, a 16-bit probability has too few digits left to give a logit.
-_ALONE = "no two pairs share a first text, so there is no order to judge. Give several passages for each query."
+_NO_QUERIES = "no two pairs share a first text, so there is no order to judge. Give several passages for each query."
 
 
 class _Passage(NamedTuple):
@@ -53,10 +53,10 @@ def read(hints: TaskHints) -> Reading | None:
         return None
     hints = hints if is_named else replace(hints, told=None, is_asked=False)
     layout = "a score for each pair, and a query for each first text"
-    return Reading.of_answers(TaskName.RANKING, outputs[:1], layout, hints, Ranking, _surveyed)
+    return Reading.of_answers(TaskName.RANKING, outputs[:1], layout, hints, Ranking, _with_spread)
 
 
-def _surveyed(reading: Reading, runs: Iterable[TaskHints]) -> Reading | None:
+def _with_spread(reading: Reading, runs: Iterable[TaskHints]) -> Reading | None:
     """Measures the spread of the scores within a query on all the samples, since any one query may be all ties."""
     queries = defaultdict[str | None, list[Any]](list)
     is_squashed = True
@@ -69,7 +69,7 @@ def _surveyed(reading: Reading, runs: Iterable[TaskHints]) -> Reading | None:
             queries[tokens.first] += [row] if np.isfinite(row).all() else []
     lists = [_logits(np.array(rows), is_squashed) for query, rows in queries.items() if query is not None and rows[1:]]
     if not lists:
-        return replace(reading, has_findings=False, lacks=_ALONE) if reading.hints.told else None
+        return replace(reading, has_findings=False, lacks=_NO_QUERIES) if reading.hints.told else None
     make = partial(Ranking, spread=spread_of(*lists), is_squashed=is_squashed)
     return replace(reading, make=make, make_in_eight_bits=make)
 
@@ -126,12 +126,12 @@ class Ranking(AnswerTask):
         swap = max(_widest_swap(reference, candidate), _widest_swap(candidate, reference))
         self._changes.add(names[:1], np.array([swap > 0]), np.array([swap > self._tie]))
         gains = reference - reference.min()
-        self._against_fp32["ndcg"].append(Share(_dcg(gains, candidate), _dcg(gains, gains)))
+        self._against_fp32["ndcg"].append(ScoreShare(_dcg(gains, candidate), _dcg(gains, gains)))
         self._has_labels |= any(label is not None for label in labels)
         with suppress(ValueError):  # The labels are missing, or are no grades.
             grades = np.array([relevance(label) for label in labels]).clip(0)
             if ideal := _dcg(grades, grades):
-                shares = Share(_dcg(grades, reference) / ideal), Share(_dcg(grades, candidate) / ideal)
+                shares = ScoreShare(_dcg(grades, reference) / ideal), ScoreShare(_dcg(grades, candidate) / ideal)
                 self._against_labels["ndcg"][key_of(*sorted(keys))] = shares
         orders = (" ".join(names[row] for row in np.argsort(-side)[:_DEPTH]) for side in (reference, candidate))
         change = f"passages {number(swap)} apart traded places" if swap else "the same order"

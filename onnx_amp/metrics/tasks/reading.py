@@ -59,11 +59,11 @@ class Reading:
     layout: str
     hints: TaskHints
     has_findings: bool = True
-    make: "Make | None" = None
+    make: "MakeTask | None" = None
     """This is None for a task that only 8 bits need, since in 16 the elementwise limits are met with ease."""
     may_replace: bool = True
     """This is false where the outputs may have another use. The task then adds its figures, and the limits stay."""
-    make_in_eight_bits: "Make | None" = None
+    make_in_eight_bits: "MakeTask | None" = None
     """This task sets the limits in 8 bits, unless the user limits the drift. Only evidence may offer one."""
     survey: "Survey | None" = None
     """Returns the reading as all of the samples bear it out, if they do."""
@@ -83,7 +83,13 @@ class Reading:
 
     @classmethod
     def of_answers(
-        cls, name: str, outputs: list[str], layout: str, hints: TaskHints, make: "Make", survey: "Survey | None" = None
+        cls,
+        name: str,
+        outputs: list[str],
+        layout: str,
+        hints: TaskHints,
+        make: "MakeTask",
+        survey: "Survey | None" = None,
     ) -> Self:
         """Returns a reading whose limits hold beside the elementwise ones, and alone in 8 bits or if the user asks."""
         return cls(
@@ -101,7 +107,7 @@ class Reading:
         return self.make(reading) if self.make else None
 
 
-Make = Callable[[Reading], Task]
+MakeTask = Callable[[Reading], Task]
 Survey = Callable[[Reading, Iterable[TaskHints]], Reading | None]
 
 

@@ -26,7 +26,7 @@ from onnx_amp.text import percent, some
 Neighbours = NDArray[np.intp]
 """Holds, for each sample, the indices of the nearest others."""
 
-MOST_KEPT = 2000
+MOST_EMBEDDINGS = 2000
 _MOST_NEIGHBOURS = 10
 _SAMPLES_A_NEIGHBOUR = 4  # With fewer, any list overlaps any other.
 _TIE = 3.0  # A tie is this many times the drift budget, as a share of the spread of a query's similarities.
@@ -54,10 +54,10 @@ class Retrieval(DecodingTask):
         self._worst_drift.add(names, _lengths(candidate_vectors - reference_vectors) / _lengths(reference_vectors))
         self._scale.add(reference_vectors, candidate_vectors)
 
-        room = min(len(names), MOST_KEPT - len(self._names))
+        room = min(len(names), MOST_EMBEDDINGS - len(self._names))
         self._names += names[:room]
-        self._reference += list(unit(reference_vectors[:room]))
-        self._candidate += list(unit(candidate_vectors[:room]))
+        self._reference += list(unit_vectors(reference_vectors[:room]))
+        self._candidate += list(unit_vectors(candidate_vectors[:room]))
         if sample.labels is not None and sample.labels.ndim == 1:
             self._labels += sample.labels[:room].tolist()
             self._keys += item_keys(sample)[:room]
@@ -80,13 +80,13 @@ class Retrieval(DecodingTask):
         # The candidate's queries must work on its own index, and on one that the FP32 model filled.
         found_in_reference = _nearest(candidate @ reference.T, count)
         is_near = self._is_near(true, wanted)
-        overlaps = np.minimum(_share(is_near, found), _share(is_near, found_in_reference))
+        overlaps = np.minimum(_share_right(is_near, found), _share_right(is_near, found_in_reference))
         for row in np.flatnonzero(overlaps < 1).tolist():
             self._offer_example(1 - overlaps[row], partial(self._example, row, wanted[row], found[row]))
 
-        metrics = {"neighbours": self._overlap(overlaps, wanted, found)}
+        metrics = {"neighbours": self._overlap_figure(overlaps, wanted, found)}
         if len(self._labels) == len(reference) and 1 < len(set(self._labels)) < len(reference):
-            metrics["recall"] = self._recall(wanted, found)
+            metrics["recall"] = self._recall_figure(wanted, found)
         return {**metrics, "embedding-drift": self._worst_drift.figure(), **self._scale.figures()}
 
     def _is_near(self, similarities: NDArray[Any], wanted: Neighbours) -> NDArray[np.bool_]:
@@ -99,7 +99,7 @@ class Retrieval(DecodingTask):
         rounding = 4 * np.finfo(np.float32).eps  # Copies of one sample differ by this.
         return np.asarray(similarities >= last - _TIE * self._drift * spread - rounding)
 
-    def _overlap(self, overlaps: Floats, wanted: Neighbours, found: Neighbours) -> Figure:
+    def _overlap_figure(self, overlaps: Floats, wanted: Neighbours, found: Neighbours) -> Figure:
         mean, worst = float(overlaps.mean()), int(overlaps.argmin())
         exact = float((wanted[:, :, None] == found[:, None, :]).any(2).mean())
         text = f"{percent(mean)} of the top {wanted.shape[1]}, among {len(wanted):,}"
@@ -108,12 +108,12 @@ class Retrieval(DecodingTask):
         sample = SampleFigure(sample=self._names[worst], value=float(overlaps[worst]))
         return Figure(value=mean, text=text, worst=sample if mean < 1 else None)
 
-    def _recall(self, wanted: Neighbours, found: Neighbours) -> Figure:
+    def _recall_figure(self, wanted: Neighbours, found: Neighbours) -> Figure:
         """Returns the share of samples with their own label among their neighbours, of those whose label recurs."""
         labels = np.array(self._labels)
         is_alike = labels[:, None] == labels
         recurs = is_alike.sum(1) > 1
-        hits = np.stack([_share(is_alike, each)[recurs] > 0 for each in (wanted, found)], axis=1)
+        hits = np.stack([_share_right(is_alike, each)[recurs] > 0 for each in (wanted, found)], axis=1)
         figure = bootstrap_figure(lambda weights: tuple(weights @ hits / weights.sum()), len(hits), "sample")
         figure.outcomes = dict(zip(compress(self._keys, recurs), map(float, hits[:, 1]), strict=True))
         figure.text = f"at {wanted.shape[1]}, {figure.text}"
@@ -140,7 +140,7 @@ def _lengths(vectors: NDArray[Any]) -> Floats:
     return np.asarray(np.linalg.norm(vectors.astype(np.float64), axis=1).clip(np.finfo(np.float32).tiny))
 
 
-def unit(vectors: NDArray[Any]) -> NDArray[np.float32]:
+def unit_vectors(vectors: NDArray[Any]) -> NDArray[np.float32]:
     return np.asarray(vectors / _lengths(vectors)[:, None], np.float32)
 
 
@@ -150,5 +150,5 @@ def _nearest(similarities: NDArray[Any], count: int) -> Neighbours:
     return np.argpartition(distances, count - 1, axis=1)[:, :count]
 
 
-def _share(is_right: NDArray[np.bool_], neighbours: Neighbours) -> Floats:
+def _share_right(is_right: NDArray[np.bool_], neighbours: Neighbours) -> Floats:
     return np.asarray(np.take_along_axis(is_right, neighbours, 1).mean(1))

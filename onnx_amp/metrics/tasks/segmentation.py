@@ -27,7 +27,7 @@ from onnx_amp.metrics.tasks.masks import (
     commonest_label,
     find_mask_layout,
     is_plain_mask,
-    neighbours,
+    shifted_copies,
 )
 from onnx_amp.metrics.tasks.miou import MeanIou
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
@@ -91,11 +91,11 @@ class Segmentation(DecodingTask):
         reference_labels, candidate_labels = layout.labels(reference_values), layout.labels(candidate_values)
         names = item_names(sample, len(reference_labels))
         if layout.encoding is MaskEncoding.LABELS:
-            is_clear = self._untied_by_trials(reference, reference_labels, candidate_labels, drift)
+            is_clear = self._clear_by_trials(reference, reference_labels, candidate_labels, drift)
         else:
             self._score_drift.add(reference_values[: len(names)], candidate_values[: len(names)])
             images = zip(reference_values, candidate_values, strict=True)
-            is_clear = np.stack([_untied_by_scores(layout, *image, drift) for image in images])
+            is_clear = np.stack([_clear_by_scores(layout, *image, drift) for image in images])
         for row, name in enumerate(names):
             badness = self._add_image(name, reference_labels[row], candidate_labels[row], is_clear[row])
             self._offer_example(
@@ -115,8 +115,8 @@ class Segmentation(DecodingTask):
         if not self._images:
             return {}
         metrics = {
-            "iou": self._iou("iou", self._changed, self._union),
-            "clear-iou": self._iou("clear-iou", self._clear, np.maximum(self._union, _SMALL_CLASS)),
+            "iou": self._iou_figure("iou", self._changed, self._union),
+            "clear-iou": self._iou_figure("clear-iou", self._clear, np.maximum(self._union, _SMALL_CLASS)),
             "stray-pixels": self._worst_stray.figure(
                 lambda share: f"{percent(share)} ({self._stray_words})" if share else "none"
             ),
@@ -129,7 +129,10 @@ class Segmentation(DecodingTask):
     def _add_image(self, name: str, reference: LabelMap, candidate: LabelMap, is_clear: Pixels) -> float:
         """Counts one image, and returns a figure that ranks it among the worst."""
         is_changed = reference != candidate
-        changed, clear = _by_class(reference, candidate, is_changed), _by_class(reference, candidate, is_clear)
+        changed, clear = (
+            _count_by_class(reference, candidate, is_changed),
+            _count_by_class(reference, candidate, is_clear),
+        )
         union = np.bincount(reference[~is_changed], minlength=MOST_CLASSES) + changed
         sizes = np.maximum(union, _SMALL_CLASS)
         self._images += 1
@@ -147,8 +150,8 @@ class Segmentation(DecodingTask):
     ) -> float:
         """Returns the worst class's share of changed pixels that neither a tie nor an outline explains."""
         is_stray = is_clear & ~_is_on_outline(reference, candidate)
-        strays = _by_class(reference, candidate, is_stray)
-        in_patches = _by_class(reference, candidate, _in_patches(is_stray))
+        strays = _count_by_class(reference, candidate, is_stray)
+        in_patches = _count_by_class(reference, candidate, _in_patches(is_stray))
         # A solid patch is an object or a word, which the rest of its class must not outweigh.
         shares = np.maximum(strays / sizes, in_patches / _SMALL_CLASS)
         label = int((shares + strays / sizes).argmax())  # Of a patch's two classes, this names the smaller.
@@ -158,7 +161,7 @@ class Segmentation(DecodingTask):
             self._worst_stray.add([name], [share])
         return share
 
-    def _untied_by_trials(
+    def _clear_by_trials(
         self, reference: Arrays, reference_labels: LabelMap, candidate_labels: LabelMap, drift: float
     ) -> Pixels:
         """Marks the changed pixels that were no ties.
@@ -176,7 +179,7 @@ class Segmentation(DecodingTask):
                 break
         return is_clear
 
-    def _iou(self, metric: str, errors: NDArray[np.int64], sizes: NDArray[np.int64]) -> Figure:
+    def _iou_figure(self, metric: str, errors: NDArray[np.int64], sizes: NDArray[np.int64]) -> Figure:
         """Returns the IoU of the worst class, with a text that may list the next worst."""
         ious = {label: float(1 - errors[label] / sizes[label]) for label in np.flatnonzero(self._union).tolist()}
         listed = sorted(ious, key=ious.__getitem__)[: _CLASSES_LISTED if metric == "iou" else 1]
@@ -191,25 +194,25 @@ class Segmentation(DecodingTask):
         return self._hints.class_name(label)
 
 
-def _by_class(reference: LabelMap, candidate: LabelMap, is_changed: Pixels) -> NDArray[np.int64]:
+def _count_by_class(reference: LabelMap, candidate: LabelMap, is_changed: Pixels) -> NDArray[np.int64]:
     """Counts the changed pixels by class. Each counts for the class that lost it and for the class that gained it."""
     return np.bincount(np.concatenate([reference[is_changed], candidate[is_changed]]), minlength=MOST_CLASSES)
 
 
 def _is_on_outline(reference: LabelMap, candidate: LabelMap) -> Pixels:
     """Marks the pixels beside which each model has the other's label. A thin line that vanishes leaves none."""
-    is_beside_in_reference = np.any([moved == candidate for moved in neighbours(reference)], axis=0)
-    is_beside_in_candidate = np.any([moved == reference for moved in neighbours(candidate)], axis=0)
+    is_beside_in_reference = np.any([moved == candidate for moved in shifted_copies(reference)], axis=0)
+    is_beside_in_candidate = np.any([moved == reference for moved in shifted_copies(candidate)], axis=0)
     return np.asarray(is_beside_in_reference & is_beside_in_candidate)
 
 
 def _in_patches(pixels: Pixels) -> Pixels:
     """Marks those of the pixels that lie in a solid square of three by three."""
-    centres = np.all(neighbours(pixels), axis=0)
-    return np.asarray(np.any(neighbours(centres), axis=0))
+    centres = np.all(shifted_copies(pixels), axis=0)
+    return np.asarray(np.any(shifted_copies(centres), axis=0))
 
 
-def _untied_by_scores(layout: MaskLayout, reference: NDArray[Any], candidate: NDArray[Any], drift: float) -> Pixels:
+def _clear_by_scores(layout: MaskLayout, reference: NDArray[Any], candidate: NDArray[Any], drift: float) -> Pixels:
     """Marks one image's changed pixels at which the gap between the two classes moved more than rounding moves it."""
     labels = layout.labels(reference), layout.labels(candidate)
     is_changed: Pixels = labels[0] != labels[1]
@@ -241,7 +244,7 @@ def _example(sample: Sample, row: int, name: str, reference: LabelMap, candidate
     is_changed = reference != candidate
     caption = f"{counted(int(is_changed.sum()), 'pixel')} of {is_changed.size:,} changed class"
     for _ in range(max(reference.shape) // 300):  # Single pixels on an outline would not be seen.
-        is_changed = np.any(neighbours(is_changed), axis=0)
+        is_changed = np.any(shifted_copies(is_changed), axis=0)
     overlay = np.zeros((*reference.shape, 4), np.uint8)
     overlay[reference != commonest_label(reference)] = _MASK_COLOUR
     overlay[is_changed] = _CHANGE_COLOUR

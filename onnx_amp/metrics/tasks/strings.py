@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.labelled import bootstrap_figure
-from onnx_amp.metrics.meters import Rate
+from onnx_amp.metrics.meters import ErrorRate
 from onnx_amp.metrics.result import Figure
 from onnx_amp.metrics.tasks.tokens import truth_of
 from onnx_amp.samples import Sample
@@ -21,7 +21,7 @@ class TextErrors:
 
     def __init__(self, *, is_speech: bool) -> None:
         self._is_speech = is_speech
-        self.strings, self._words = Rate(), Rate()
+        self.strings, self._words = ErrorRate(), ErrorRate()
         self._rows: dict[str, list[tuple[int, int, int]]] = {"wer": [], "cer": []}
         """Holds both models' edits and the transcript's length, for each item."""
 

@@ -32,7 +32,7 @@ def texts_in(sample: Sample, shape: tuple[int, ...], *, as_pairs: bool) -> list[
     _, real = padding_mask(sample.feeds) or (None, None)
     if real is None or not _lies_along(real, sample, (shape[0], ids.shape[1])):
         real = np.ones(ids.shape, bool)
-    return [_numbered(ids[row], np.flatnonzero(real[row]), as_pairs) for row in range(shape[0])]
+    return [_numbered_text(ids[row], np.flatnonzero(real[row]), as_pairs) for row in range(shape[0])]
 
 
 def named_texts(sample: Sample, scores: NDArray[Any], *, as_pairs: bool) -> list[tuple[str, Tokens]]:
@@ -51,7 +51,7 @@ def _lies_along(feed: NDArray[Any], sample: Sample, shape: tuple[int, ...]) -> b
     return (len(feed) - sample.padding, feed.shape[1])[: len(shape)] == shape
 
 
-def _numbered(ids: NDArray[Any], positions: NDArray[np.intp], as_pair: bool) -> Tokens:
+def _numbered_text(ids: NDArray[Any], positions: NDArray[np.intp], as_pair: bool) -> Tokens:
     """A tokenizer ends each text of a pair with the same separator, so the last token shows where the first ends."""
     first, separators = None, np.flatnonzero(ids[positions] == ids[positions[-1:]])
     if as_pair and len(separators) > 1:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.metrics.decisions import clear_flips
 from onnx_amp.metrics.kinds import are_probabilities, is_named_as_scores, tensor_feeds, token_feeds
-from onnx_amp.metrics.meters import Rate
+from onnx_amp.metrics.meters import ErrorRate
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, Kind, ShownSample
 from onnx_amp.metrics.task import FLIP_DIVISOR
@@ -105,7 +105,7 @@ class Transcription(DecodingTask):
     def __init__(self, reading: Reading, spelling: _Spelling) -> None:
         super().__init__(reading)
         self._spelling = spelling
-        self._characters, self._clear = Rate(), Rate()
+        self._characters, self._clear = ErrorRate(), ErrorRate()
         self._score_drift = ScoreDrift(reading.hints, _RARE_PIECE if spelling.are_probabilities else None)
         self._texts = TextErrors(is_speech=reading.name == TaskName.SPEECH)
 
