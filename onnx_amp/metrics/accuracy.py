@@ -30,17 +30,17 @@ def answers_labels(pair: Pair) -> bool:
 
 
 def is_classifier(pair: Pair) -> bool:
-    """Returns whether an output that answers the labels is scored unasked."""
+    """Returns whether accuracy is reported for this output even if nobody asks for it."""
     if pair.sample.labels is not None and pair.sample.labels.ndim > 1 and pair.kind is not Kind.DISCRETE:
         return pair.kind is Kind.CLASSES or pair.shape[-1] < MORE_THAN_TAGS
     return pair.kind in (Kind.CLASSES, Kind.DISCRETE) or pair.shape[1:] in ((), (1,))
 
 
 class Accuracy:
-    """Only answers that one model gets right and the other wrong bear on the difference.
+    """Measures both models' accuracy, and the interval of their difference.
 
-    Only a row of scores with a class index says plainly what is right. Any other reading is a guess, and the figure
-    has a `doubt` unless the reference's own answers bear the guess out.
+    Only a row of scores with a class index says plainly what is right. Any other reading is a guess, and the figure has
+    a `doubt` unless the reference's own answers bear the guess out.
     """
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Accuracy:
         self._guesses_order = False
         """The labels are names, and are taken to be the classes in sorted order."""
         self.depends_on_class_order = False
-        """The last figure rests on that guess, and the answers either refute it or differ between the models."""
+        """The last figure rests on that sorted order, and the answers either refute it or differ between the models."""
 
     def add(self, pair: Pair) -> None:
         labels = pair.sample.labels
@@ -79,7 +79,7 @@ class Accuracy:
             raise UnmeasurableError("no sample has a label")
         items, labels, reference, candidate = map(np.concatenate, zip(*self._batches, strict=True))
         if self._width == 1:
-            threshold = 0.5 if ((reference >= 0) & (reference <= 1)).all() else 0.0  # a probability, or a logit
+            threshold = 0.5 if ((reference >= 0) & (reference <= 1)).all() else 0.0  # 0 is for logits.
             reference, candidate = reference > threshold, candidate > threshold
         if reference.dtype.kind not in "OSU":
             labels, reference = self._class_indices(labels, items), reference.astype(np.int64)
@@ -103,6 +103,7 @@ class Accuracy:
         return figure
 
     def _class_indices(self, labels: NDArray[Any], items: NDArray[np.intp]) -> NDArray[Any]:
+        """Returns the labels as class indices, and raises if they do not fit the model's classes."""
         classes = self._width and max(self._width, 2)
         if labels.dtype.kind == "U":
             names, labels = np.unique(labels, return_inverse=True)
@@ -119,6 +120,7 @@ class Accuracy:
     def _paired_difference(
         self, was_right: NDArray[np.bool_], is_right: NDArray[np.bool_], items: NDArray[np.intp]
     ) -> Figure:
+        """Returns the change in accuracy. Only answers that one model gets right and the other wrong bear on it."""
         is_lost = was_right & ~is_right
         gained, lost = int((is_right & ~was_right).sum()), int(is_lost.sum())
         change = gained - lost

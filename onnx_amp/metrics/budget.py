@@ -22,8 +22,10 @@ _MOST_STRESS_FLIPS = 0.5  # An extreme input saturates the scores, and the picks
 
 @dataclass(frozen=True)
 class Budget:
+    """Holds the limits that a candidate must meet."""
+
     max_drift: float
-    """Bounds the drift of each float output and the mismatch of each other, unless a limit names it."""
+    """Bounds the drift of each float output and the mismatch of each other output, unless a limit names it."""
     limits: tuple[Limit, ...] = ()
     stress_slack: float = _STRESS_SLACK
     """A stress input may drift this many times as far as a sample."""
@@ -31,7 +33,7 @@ class Budget:
     task_drift: float | None = None
     """In 8 bits, unless the user limits the drift, a task's limits go with this drift in place of `max_drift`."""
     is_widened: bool = False
-    """This is the budget of a stress input, and is wider than that of the samples."""
+    """The budget is for a stress input, and is wider than that of the samples."""
 
     @classmethod
     def parse(
@@ -42,9 +44,10 @@ class Budget:
         metric: Metric | Sequence[Metric] | None = None,
         stress: bool = False,
     ) -> Self:
+        """Returns the budget that the user's options describe. `stress` holds stress inputs to it with no slack."""
         named = PrecisionName.parse(precision)
         drift = named.default_drift if max_drift is None else float(max_drift)
-        precision = Precision.BF16 if named.scheme else named.floats  # Its defaults are the looser ones.
+        precision = Precision.BF16 if named.scheme else named.floats  # Quantised formats get BF16's looser defaults.
         limits = parse_limits(metric, precision, drift)
         if max_drift is not None and any(limit.metric is DRIFT and not limit.output for limit in limits):
             limits.append(Limit(DRIFT, drift))  # Both were asked for, so neither replaces the other.
@@ -52,11 +55,15 @@ class Budget:
         return cls(drift, tuple(limits), 1.0 if stress else _STRESS_SLACK, bool(named.scheme), task_drift)
 
     def drift_for(self, *, has_a_task: bool) -> float:
-        """Returns the drift that an output's limits go with."""
+        """Returns the drift budget from which an output's limits are derived."""
         return self.task_drift if self.task_drift and has_a_task else self.max_drift
 
     def for_stress(self, slack: float) -> Self:
-        """Returns this budget `slack` times as wide. One made-up input has no labels, and is too little for a mean."""
+        """Returns this budget `slack` times as wide, for a stress input.
+
+        Only the limits on drift, mismatch, parts and flips are kept, since one made-up input has no labels and is too
+        little for a mean.
+        """
         limits = [each for each in self.limits if each.metric in (DRIFT, UNPADDED, MISMATCH, PARTS, FLIPS)]
         wider = [replace(each, bound=slack * each.bound) for each in limits]
         if slack > 1 and self.max_drift < math.inf and all(each.metric is not FLIPS for each in limits):

@@ -17,6 +17,8 @@ OutputTest = Callable[[Pair], bool]
 
 
 class Scale(Enum):
+    """Says how a metric's value is read, and so which way its limit points."""
+
     ERROR = auto()
     """0 is perfect."""
     AGREEMENT = auto()
@@ -35,14 +37,20 @@ class Scale(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """Describes one metric."""
+
     name: str
     meter: Callable[..., Meter]
+    """Makes a new meter, from the limit's options."""
     scale: Scale
     defaults: tuple[float, float] | None
-    """Gives the limits for FP16 and BF16 that the bare name stands for."""
+    """Gives the limits for FP16 and for BF16 that apply when the user names the metric without one."""
     show: Callable[[float], str]
+    """Spells a value of the metric."""
     needs: str
+    """Says what the metric needs, for the error when no output has it."""
     accepts: OutputTest
+    """Picks the outputs that the metric can measure."""
     usual: OutputTest
     """Picks, among the outputs that the metric accepts, those that it is reported for unasked.
 
@@ -99,7 +107,7 @@ UNPADDED = Definition(
     "unpadded-drift", partial(meters.Drift, with_padding=False), Scale.ERROR, _BUDGETS, number,
     "an attention mask, and an output with a vector for each of its entries", _has_a_mask, anything, reads_aligned=True,
 )
-# These two follow from each output's drift budget, and `Tally` makes their meters.
+# The limits on the next two follow from each output's drift budget, and `Tally` makes their meters.
 PARTS = Definition(
     "worst-part", parts.WorstPart, Scale.ERROR, (0.1, 0.5), number, "an output", anything, anything, reads_aligned=True,
 )

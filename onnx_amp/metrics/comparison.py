@@ -22,6 +22,8 @@ from onnx_amp.text import some
 
 
 class Comparison:
+    """Keeps a tally for each output, and gives each sample to the tasks and then to the tallies."""
+
     def __init__(
         self,
         budget: Budget,
@@ -56,6 +58,7 @@ class Comparison:
         return any(tally.fault for tally in self._tallies.values())
 
     def add(self, sample: Sample, reference_outputs: Arrays, candidate: Arrays) -> None:
+        """Compares both models' outputs on one sample."""
         reference = {name: output for name, output in reference_outputs.items() if name not in self._hidden}
         with np.errstate(all="ignore"):  # NaN and infinity are counted, so they need no warning.
             if not self._samples:
@@ -74,6 +77,7 @@ class Comparison:
         self._emptiness_is_an_answer |= has_no_input or (has_no_output and not self._tasks)
 
     def finish(self, runtime: str, samples: Samples) -> Validation:
+        """Returns the figures and the checks for all the samples that were added."""
         outputs, notes = [], list(samples.notes)
         found, verdicts = self._judge_task(runtime, samples)
         for name, tally in self._tallies.items():
@@ -104,6 +108,7 @@ class Comparison:
         )
 
     def _judge_task(self, runtime: str, samples: Samples) -> tuple[TaskResult | None, list[JudgedCheck]]:
+        """Returns the task's result, and the checks of its default limits and of the user's limits on its metrics."""
         stated = [limit for limit in self._budget.limits if limit.metric in TASK_METRICS.values()]
         task, found = next(((task, found) for task in self._tasks if (found := task.result())), (None, None))
         if task and any(self._tallies[name].fault for name in task.outputs):  # That output fails by itself.
@@ -131,9 +136,9 @@ class Comparison:
         ]
 
     def _why_nothing_counts(self, samples: Samples) -> str | None:
-        """Returns why these samples show nothing, if they do not, since comparing nothing is no pass.
+        """Returns why the samples tested nothing, or None if they tested something. Comparing nothing is no pass.
 
-        A subset of the samples may well land on nothing, and is let off.
+        A subset of the samples may hold nothing by chance, and is excused.
         """
         if not self._tallies:
             return f"no {'outputs' if self._samples else 'samples'} were compared"
@@ -141,7 +146,7 @@ class Comparison:
             return None
         if self._empty_batches == self._samples:
             return "no samples were compared"
-        # Beside an empty list, a count of zero says no more.
+        # An output of zeros beside an empty one may be only its count, and so shows nothing either.
         has_uncompared_output = not all(tally.compared_elements for tally in self._tallies.values())
         says_more = any(tally.compared_elements and not tally.is_all_zeros for tally in self._tallies.values())
         if has_uncompared_output and not (self._emptiness_is_an_answer or says_more):
@@ -175,7 +180,7 @@ class Comparison:
 
 
 def _smooth_drift(output: OutputResult) -> float:
-    """Returns the output's largest drift, in which that of a part counts as a share of its own, looser limit."""
+    """Returns the output's largest drift. A part's drift is scaled down by as much as its limit is looser."""
     if output.drift is None:
         return 0.0
     shares = {UNPADDED.name: 1.0, PARTS.name: 1 / PART_SLACK}
@@ -183,6 +188,7 @@ def _smooth_drift(output: OutputResult) -> float:
 
 
 def _preview(name: str, sample: Sample, reference: Arrays) -> Pair:
+    """Returns the reference's output paired with itself, which is enough to tell which metrics suit it."""
     output, _ = as_tensor(reference[name], sample)
     return Pair(sample, kind_of(name, output, sample), output, output, (reference, reference))
 
@@ -192,6 +198,7 @@ def _is_empty(tensor: object) -> bool:
 
 
 def _outputs_under(limit: Limit, outputs: dict[str, Pair]) -> list[str]:
+    """Returns the outputs that the limit applies to, and raises if there are none."""
     metric = limit.metric
     named = [name for name in outputs if limit.covers(name)]
     if limit.output and not named:

@@ -15,20 +15,21 @@ from onnx_amp.options.scripts import user_code, working_folder_kept
 from onnx_amp.text import number, percent
 
 MetricFunction = Callable[..., Any]
-"""The function takes one output of the reference and of the candidate, and returns a number or a verdict."""
+"""A user's metric takes one output of each model, the reference's first, and returns a number or a boolean."""
 
 
 class CustomMeter:
-    """Takes the mean of the function's results, in which a batch counts once for each of its items."""
+    """Takes the mean of a user's function, in which a batch counts once for each of its items."""
 
     def __init__(self, name: str, function: MetricFunction, *, higher_is_better: bool) -> None:
         self._name, self._function = name, function
         self._higher_is_better = higher_is_better
         self._worst = WorstItems(higher_is_better=higher_is_better)
         self._total, self._count = 0.0, 0.0
-        # The SNR of an exact match is such a result. In a mean, one would outweigh any number of bad ones.
+        # An infinitely good result, such as the SNR of an exact match, would outweigh all bad ones in a mean.
         self._unbeatable = math.inf if higher_is_better else -math.inf
         self.gives_verdicts = False
+        """The function returns booleans."""
         try:
             self._parameters = set(inspect.signature(function).parameters)
         except ValueError:  # A built-in function has no signature.
@@ -42,7 +43,7 @@ class CustomMeter:
         }
         extras = {name: value for name, value in offered.items() if name in self._parameters}
         with working_folder_kept(), user_code(f"The metric {self._name}"):
-            # It gets copies, because the search uses the reference's outputs again.
+            # The function gets copies, because the search uses the reference's outputs again.
             returned = self._function(pair.reference.copy(), pair.candidate.copy(), **extras)
         result = np.asarray(returned)
         if result.dtype.kind not in "biuf" or not result.size:

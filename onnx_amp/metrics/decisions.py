@@ -37,6 +37,7 @@ class Flips:
         self._example = ""
 
     def count(self, sample: str, choices: int, clear: int, tied: int, example: str = "") -> None:
+        """Counts one sample: all its choices, the clear ones that changed, and the ties that changed."""
         self.count_others(choices, clear, tied)
         if clear and (self._worst is None or clear / max(choices, 1) > self._worst.value):
             self._worst, self._example = SampleFigure(sample=sample, value=clear / max(choices, 1)), example
@@ -66,7 +67,7 @@ class ScoreFlips(Flips):
         reference_best, candidate_best = pair.best
         real = pair.real_positions(len(reference_best))
         flipped = real & (reference_best != candidate_best)
-        # Without a row for each item or for each token, its last axis may be time or space.
+        # If the rows are not items or tokens, the last axis may be time or space.
         may_be_flat = pair.runs_along_tokens != (len(pair.shape) == 3)
         clear = real & clear_flips(
             pair, self._drift, may_be_probabilities=self._may_be_probabilities, may_be_flat=may_be_flat
@@ -99,7 +100,7 @@ def _margin(pair: Pair, row: int, may_be_probabilities: bool, may_be_flat: bool)
     if not len(values := scores[kept]):
         return 0.0
     spread = max(values.std(), _PEAK_SHARE * (values.max() - values.mean()))
-    is_clipped = np.count_nonzero(values == values.min()) > 1  # Its spread is only what the clip has left.
+    is_clipped = np.count_nonzero(values == values.min()) > 1  # A clip leaves less than the true spread.
     if is_probability or may_be_flat or is_clipped or len(values) < FEW_CLASSES:
-        spread = max(spread, 1.0)  # This is a logit's own unit.
+        spread = max(spread, 1.0)  # 1 is the natural unit of a logit.
     return float((scores[pair.best[0][row]] - scores[pair.best[1][row]]) / spread)

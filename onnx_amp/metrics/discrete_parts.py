@@ -49,5 +49,6 @@ class WorstDiscretePart:
 
 
 def _count_classes(values: NDArray[Any]) -> dict[Any, int]:
+    """Returns the count of each class, for at most one class more than are ever tracked."""
     labels, counts = np.unique(values, return_counts=True)
     return dict(zip(labels[: _MOST_CLASSES + 1].tolist(), counts.tolist(), strict=False))

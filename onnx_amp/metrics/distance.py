@@ -1,4 +1,4 @@
-"""Measures the one distance between two tensors: relative L2, over the elements that carry a value."""
+"""Measures the distance between two tensors as relative L2, over the elements that carry a value."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _FILL_GAP, _ADDED_GAP = 8.0, 64.0  # A mask stands this far above every real value, as a fill and when added to scores.
-_LEAST_ADDED = 900.0  # This allows for a mask of -1,000 with a score on top.
+_LEAST_ADDED = 900.0  # A mask of -1,000 may have a score on top.
 _SURELY_A_MASK = 1e8
 _LEAST_SIGNAL = 2.0**-10  # Where the other values are below this, the large ones are the signal.
 _SAME_MASK = 2.0**-7  # BF16 rounds a mask by this share at most.
@@ -32,6 +32,7 @@ class ComparableValues:
 
     @property
     def elements(self) -> int:
+        """Returns the number of elements that carry a value."""
         return self.reference.size - (0 if self.excluded is None else int(np.count_nonzero(self.excluded)))
 
     @property
@@ -47,7 +48,7 @@ class ComparableValues:
 
 
 def compared(reference: NDArray[Any], candidate: NDArray[Any], *, is_inner: bool = False) -> ComparableValues:
-    """Sets aside the elements that carry no value, and counts the bad ones.
+    """Returns both tensors with the elements that carry no value set aside, and counts new NaNs and infinities.
 
     `is_inner` is for a tensor inside a graph, where a mask has done its work at any large negative value, -inf
     included.

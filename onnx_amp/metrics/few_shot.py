@@ -14,7 +14,7 @@ from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, Kind
 from onnx_amp.samples.keys import item_keys
 
-_MOST_CLASSES, _MOST_A_CLASS = 100, 50  # These bound the embeddings that are held.
+_MOST_CLASSES, _MOST_A_CLASS = 100, 50  # Only so many embeddings are kept in memory.
 
 
 def has_labelled_embeddings(pair: Pair) -> bool:

@@ -1,4 +1,4 @@
-"""Guesses what an output is for. That picks the metrics to show, and never changes a default check."""
+"""Guesses what an output is for. The guess picks the metrics to show, and never changes a default check."""
 
 import re
 from typing import Any
@@ -34,7 +34,7 @@ def kind_of(name: str, output: NDArray[Any], sample: Sample) -> Kind:
         if named_scores:
             return Kind.CLASSES
         return Kind.EMBEDDING if shape[:2] in tokens else Kind.TENSOR
-    if shape in tokens:  # It has a score for each position, as in question answering.
+    if shape in tokens:  # The output has a score for each position, as in question answering.
         return Kind.TENSOR
     from_images = any(feed.ndim == 4 and len(feed) == shape[0] + sample.padding for feed in tensor_feeds(sample))
     is_labelled = sample.labels is not None and sample.labels.ndim == 1
@@ -75,5 +75,6 @@ def vector_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def are_probabilities(rows: NDArray[Any]) -> bool:
+    """Returns whether the first few rows have no negative value, and each sum to 1."""
     first = rows[:8]
     return bool(first.size and first.min() >= 0 and np.allclose(first.sum(-1, np.float64), 1, atol=1e-3))

@@ -21,6 +21,7 @@ def paired_figure(
     basis: str,
     worst: SampleFigure | None = None,
 ) -> Figure:
+    """Returns the figure for both models' scores on the same items. `basis` says what they were measured on."""
     low, high = interval
     text = (
         f"{percent(scores[0])} in FP32, {percent(scores[1])} now: {change * 100:+.2f} points "
@@ -30,11 +31,11 @@ def paired_figure(
 
 
 def bootstrap_figure(scores: Callable[[Floats], tuple[float, float]], items: int, noun: str) -> Figure:
-    """Returns the figure of a score that is no mean over the items. `scores` gives both models' scores, for a weight on
-    each item.
+    """Returns the figure of a score that is not a mean over the items.
 
-    The interval is the middle 95% of the differences when the items are drawn again, the same for both models. The seed
-    is fixed, so that the draws of two releases on the same items pair up too.
+    `scores` takes a weight for each item, and returns both models' scores. The interval is the middle 95% of the
+    differences when the items are resampled, alike for both models. The seed is fixed, so that the draws of two
+    releases on the same items pair up too.
     """
     random = np.random.default_rng(0)
     draws = [

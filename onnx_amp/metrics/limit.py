@@ -16,6 +16,7 @@ _ROUNDING = 1e-12  # 99 of 100 meets 0.99, whichever way the division rounds.
 class JudgedCheck(NamedTuple):
     check: Check
     excess: float
+    """Gives the error over its allowance, which is at most 1 exactly when the check passes."""
     is_implied: bool = False
     """Nobody asked for this check and nothing is plainly broken, so a task's limits may take its place."""
 
@@ -27,10 +28,10 @@ class Limit:
     floor: bool = False
     """The figure must be at least `bound`. For a task metric that is the candidate's score, not the drop."""
     output: str | None = None
-    """Holds a name or a glob. None stands for every output that the metric suits."""
+    """Holds an output's name or a glob. None stands for every output that the metric suits."""
     options: Mapping[str, int] = field(default_factory=dict)
     stated: bool = True
-    """This is false where the bound is a default."""
+    """The user gave the bound. Otherwise it is the metric's default."""
 
     @property
     def name(self) -> str:
@@ -42,6 +43,7 @@ class Limit:
         return self.output is None or output == self.output or fnmatchcase(output, self.output)
 
     def measured(self, figure: Figure) -> float:
+        """Returns the number that is compared with the bound. For a task metric that is its score or its drop."""
         if self.metric.scale is not Scale.TASK:
             return figure.value
         if figure.candidate is None:  # Without labels FP32's answers are the truth, and so its own score is 1.
@@ -72,7 +74,7 @@ class Limit:
             error, allowed = value, self.bound
         elif self.metric.scale is Scale.DECIBELS:
             error, allowed = 10 ** (-value / 20), 10 ** (-self.bound / 20)
-        elif self.metric.scale is Scale.ERROR:  # This is a user's score, whose perfect value is unknown.
+        elif self.metric.scale is Scale.ERROR:  # The perfect value of a user's score is unknown.
             error, allowed = self.bound, value
         else:
             perfect = 1.0 if figure.reference is None else figure.reference

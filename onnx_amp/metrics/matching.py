@@ -24,7 +24,7 @@ class Columns:
     typical: Floats
     """Gives the usual size of a value in each column. A smaller value is measured against this size."""
     key: int
-    """Names the column that best tells rows apart."""
+    """Gives the index of the column that best tells rows apart."""
     maps: tuple[slice, ...] = ()
     """Lists runs of columns that are one thing, such as an instance's mask.
 
@@ -52,7 +52,7 @@ class Columns:
         return np.asarray(np.where(self.exact & (apart > 0), np.inf, apart).max(-1))
 
     def have_near(self, rows: Floats, among: Floats, within: float) -> NDArray[np.bool_]:
-        """Returns, for each of `rows`, whether a row of `among` is that near."""
+        """Returns, for each of `rows`, whether `among` has a row within the distance `within`."""
         found = np.isin(_row_hashes(rows), _row_hashes(among))
         if self.exact.all():
             return found
@@ -62,15 +62,18 @@ class Columns:
 
 @dataclass(frozen=True)
 class Matching:
+    """Holds the indices of the rows that were paired, and of those that were left over."""
+
     reference: Indices
     candidate: Indices
     """These rows are paired with those in `reference`, one for one."""
     lost: Indices
+    """Lists the reference's rows that have no partner. `gained` lists the candidate's."""
     gained: Indices
 
 
 def match_rows(columns: Columns, reference: Floats, candidate: Floats, within: float) -> Matching:
-    """Pairs the nearest rows first. If all rows stayed in their places, they are left so."""
+    """Pairs the rows that lie within a distance, the nearest first. If none has moved, each is paired in place."""
     if len(reference) == len(candidate) and (columns.distance(reference, candidate) <= within).all():
         return Matching(np.arange(len(reference)), np.arange(len(reference)), np.arange(0), np.arange(0))
     partner, taken = np.full(len(reference), -1), np.zeros(len(candidate), bool)

@@ -1,4 +1,4 @@
-"""Meters are running totals. Each takes one sample at a time, and keeps nothing that grows with their number."""
+"""Defines meters, which are running totals. Each takes a sample at a time, and keeps nothing that grows with them."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -81,11 +81,15 @@ class Drift:
 
 
 class WorstDrift(Drift):
+    """Measures the relative L2 error of the worst item."""
+
     def figure(self) -> Figure:
         return self.worst.figure()
 
 
 class LargestError:
+    """Measures the largest absolute error in any element."""
+
     def __init__(self) -> None:
         self.worst = WorstItems()
 

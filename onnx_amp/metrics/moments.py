@@ -23,10 +23,11 @@ class Moments:
     nonzero: Floats
     """Counts the reference's elements that are not zero."""
     total: Floats
+    """Sums the reference's values."""
     magnitude: Floats
     """Sums the reference's absolute values."""
     reference: Floats
-    """This and the next two are sums of squares."""
+    """Sums the squares of the reference's values. `candidate` and `error` are sums of squares too."""
     candidate: Floats
     error: Floats
 
@@ -45,11 +46,12 @@ class Moments:
 
     @property
     def is_bounded(self) -> NDArray[np.bool_]:
-        """Returns whether the sums are such as values within [-1, 1] give."""
+        """Marks the slices whose sums could have come from values within [-1, 1]."""
         return self.reference <= self.magnitude * (1 + 1e-6)
 
     @property
     def is_probability(self) -> NDArray[np.bool_]:
+        """Marks the slices whose sums could have come from values within [0, 1]."""
         return self.is_bounded & (self.total >= self.magnitude * (1 - 1e-9))
 
     def grouped(self, groups: int) -> Self:
@@ -101,6 +103,7 @@ def take_sums(both: ComparableValues, width: int, real: NDArray[np.bool_]) -> Ve
 
 
 def row_blocks(matrix: NDArray[Any]) -> Iterator[slice]:
+    """Returns slices of the matrix's rows, each small enough to stay in cache."""
     step = max(1, _BLOCK // matrix.shape[1])
     return (slice(start, start + step) for start in range(0, len(matrix), step))
 

@@ -20,6 +20,8 @@ from onnx_amp.samples.sample import Sample
 
 @dataclass(frozen=True)
 class Pair:
+    """Holds one output of both models on one sample, and caches what several meters need of it."""
+
     sample: Sample
     kind: Kind
     reference: NDArray[Any]
@@ -49,7 +51,10 @@ class Pair:
 
     @cached_property
     def attention_mask(self) -> Positions | None:
-        """Returns the input that may mark which of the output's vectors are real. That guess only adds a check."""
+        """Returns the input that may mark which of the output's vectors are real.
+
+        A loose guess will do, since this mask only adds a check.
+        """
         masks = [self._padding_mask] if self._padding_mask is not None else []
         masks += [mask for _, mask in possible_masks(self.sample.feeds)] if len(self.shape) == 3 else []
         return next((mask[: self.shape[0]] for mask in masks if self._fits(mask)), None)
@@ -60,6 +65,7 @@ class Pair:
         return found[1] if found and self._fits(found[1]) else None
 
     def _fits(self, feed: NDArray[Any]) -> bool:
+        """Returns whether the feed has the output's first two axes, apart from rows that only fill the batch."""
         return (len(feed) - self.sample.padding, feed.shape[1]) == self.shape[:2]
 
     def real_positions(self, rows: int) -> NDArray[np.bool_]:

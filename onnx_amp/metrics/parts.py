@@ -26,7 +26,7 @@ from onnx_amp.text import number
 PART_SLACK = 10.0
 """A part may drift this many times the whole's budget."""
 
-ENOUGH_VALUES = 8  # It takes this many values for their size to be no accident.
+ENOUGH_VALUES = 8  # The size of fewer values may be an accident.
 _FEW_CHANNELS = 16  # Up to this many channels may each be a quantity of its own.
 NARROW_AXIS = 128  # A longer axis runs over space, time or features of one kind.
 _POSITION_SLACK = 3.0  # A transformer may magnify rounding twentyfold at one token, and none at the next.
@@ -44,17 +44,21 @@ SMALL_PART = 40  # A part counts as having at least this many elements, since ro
 class PartDrift(NamedTuple):
     drift: float
     name: str
-    """It reads as the subject of a sentence once the output's name is put in."""
+    """Names the part, with "{output}" where the output's name goes."""
     is_wiped: bool = False
+    """The candidate gives only zeros in this part, and the reference does not."""
     sample: str | None = None
 
     def figure(self, output: str, changed: str) -> Figure:
+        """Returns the part's figure. `changed` says what happened to it, unless it is wiped."""
         text = f"{self.name.replace('{output}', output, 1)} {'is all zeros' if self.is_wiped else changed}"
         worst = SampleFigure(sample=self.sample, value=self.drift) if self.sample else None
         return Figure(value=self.drift, text=text if self.drift else "0", worst=worst)
 
 
 class WorstPart:
+    """Finds the sample, channel or variation of a float output that drifts most."""
+
     def __init__(
         self, output: str, *, is_varied: bool = False, may_be_probabilities: bool = True, may_be_a_wave: bool = False
     ) -> None:
@@ -64,8 +68,10 @@ class WorstPart:
         self._whole = Moments.zeros(1)
         self._samples = _WorstSamples()
         self._batches = _WorstSamples()
+        """Holds whole samples too, where their first axis is not known to run over items."""
         self._elements = _ElementVariation()
         self._channels = defaultdict[int, Moments](partial(Moments.zeros, 0))
+        """Holds the sums of each slice, for each axis after the first."""
         self._with_masks = Moments.zeros(1)
         """Sums the channels of a narrow output with its masks left in, since a large offset looks like a mask."""
         self._largest_sample = 0
@@ -117,12 +123,13 @@ class WorstPart:
         return bool(self._whole.nonzero[0] < self._whole.count[0])
 
     def _worst_channels(self, axis: int) -> Iterator[PartDrift]:
+        """Yields the worst slices along one axis: of those that are wiped, of all, and by their variation."""
         channels = self._channels[axis]
         count, width = channels.count.clip(1), len(channels.count)
         size, error = np.sqrt(channels.reference / count), np.sqrt(channels.error / count)
         if width < 2 or not size.any():
             return
-        # Scores among pixels are a kind of their own.
+        # Beside channels of pixel coordinates, scores are measured only against other scores.
         is_score = channels.is_probability & (size > 0) & bool(self._probability_floor) & (size.max() >= _PIXEL_SIZE)
         typical, density = np.full(width, np.median(size[size > 0])), channels.nonzero / count
         if is_score.any():
@@ -180,6 +187,7 @@ class WorstPart:
         return np.asarray(np.maximum(np.abs(sizes - offset), least))
 
     def _variation_drifts(self) -> Iterator[PartDrift]:
+        """Yields the drift of the output's variation, which a large constant would otherwise hide."""
         whole, is_varied = self._whole, self._variety.is_varied
         if whole.count[0] >= ENOUGH_VALUES and (is_varied or self._largest_sample >= ENOUGH_VALUES):
             drift = _drift_about_the_mean(whole, whole.error, whole.variation, self._probability_floor)[0]
@@ -251,6 +259,7 @@ class _WorstSamples:
                 self._worst[key] = found
 
     def parts(self, floor: float, has_zeros: bool) -> Iterator[PartDrift]:
+        """Yields each kept sample's drift. `floor` is the least size that an error is measured against."""
         if not self._sizes:
             return
         octaves = sorted(self._sizes)
@@ -265,7 +274,7 @@ class _WorstSamples:
 class _ElementVariation:
     """Measures how each element varies about its own mean, among the samples of one shape.
 
-    Their order does not matter.
+    The order of the samples does not matter.
     """
 
     def __init__(self) -> None:
@@ -287,7 +296,7 @@ class _ElementVariation:
         self._sums[size] = self._sums.get(size, 0) + terms
 
     def totals(self) -> tuple[float, float, float]:
-        """Returns the squares of the error and of the reference about each element's mean, and how many those are."""
+        """Returns the error's and the reference's sums of squares about each element's mean, and their count."""
         count, total, squared, error, squared_error = np.hstack([np.zeros((5, 0)), *self._sums.values()])
         about_the_mean = (squared_error - error**2 / count.clip(1), squared - total**2 / count.clip(1))
         errors, variation = (float(each.clip(0).sum()) for each in about_the_mean)
@@ -295,7 +304,7 @@ class _ElementVariation:
 
 
 def quietest_part(sizes: NDArray[Any]) -> NDArray[Any]:
-    """Returns the mean size in each element's sample or channel. The smaller of the two counts."""
+    """Returns, for each element, the mean size of its sample or of its channel, whichever is smaller."""
     quietest = np.array(np.inf)
     for axis, length in enumerate(sizes.shape):
         if length > 1 and sizes.size >= ENOUGH_VALUES * length and (axis == 0 or length <= NARROW_AXIS):

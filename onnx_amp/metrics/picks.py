@@ -21,10 +21,13 @@ from onnx_amp.samples import Sample
 
 
 class Picks(Task):
+    """Matches picked rows, and excuses ties, so that the tallies compare like with like."""
+
     def __init__(self, tail: RunnableTail) -> None:
         self._tail, self._selected = tail, tail.selection.outputs
         self.outputs = list(self._selected)
         self._axes: dict[str, int] = {}
+        """Gives the axis along which each picked output's rows lie, once that has been found."""
         self._ranks: dict[str, int] = {}
         self._flips: dict[str, Flips] = {}
         self._has_rotated = False
@@ -66,6 +69,10 @@ class Picks(Task):
         return aligned
 
     def _run_trials(self, judges: Sequence[RowJudge | ElementJudge], reference: Arrays, drift: float) -> None:
+        """Runs the FP32 model's tail under noise, until the judges need no more trials.
+
+        Once the verdict has failed, only the first few trials are run.
+        """
         if all(judge.can_stop(0) for judge in judges):
             return
         has_failed = any(flips.figure().value > drift / FLIP_DIVISOR for flips in self._flips.values())
@@ -77,7 +84,10 @@ class Picks(Task):
                 return
 
     def _find_axes(self, names: list[str], reference: Arrays, candidate: Arrays) -> None:
-        """Finds the axis along which each output's rows move when the picks do, or failing that, grow or are padded."""
+        """Finds each output's axis of rows.
+
+        That is the axis that is reordered when the picks are. Failing that, it is the one that grows or is padded.
+        """
         names = [name for name in names if name not in self._axes]
         if names and not (self._has_rotated and self._tail.selection.has_layers):
             self._has_rotated = True
@@ -118,6 +128,7 @@ class Picks(Task):
 
 
 def _is_in_place(reference: NDArray[Any], candidate: NDArray[Any], drift: float) -> bool:
+    """Returns whether every element kept its place and, within `drift`, its value."""
     if reference.shape != candidate.shape or reference.dtype.kind != "f":
         return np.array_equal(reference, candidate)
     return bool(np.allclose(candidate, reference, rtol=drift, atol=0))

@@ -1,4 +1,7 @@
-"""Compares picked rows as sets. A row that a trial loses or gains too sits on the cut, and may come or go."""
+"""Compares picked rows as sets.
+
+A row that a trial of the FP32 model also loses or gains is a tie: it lies on the cut, and may come or go.
+"""
 
 import math
 from dataclasses import dataclass
@@ -30,12 +33,14 @@ class PickedOutput:
 
     name: str
     axis: int
+    """Gives the axis along which the rows lie."""
     is_one_list: bool
     """If true, the axes before `axis` are columns too.
 
     Otherwise each index on them, such as an image, has its own list.
     """
     whole_is_exact: bool
+    """If true, a column of whole numbers holds indices or classes, and not rounded measurements."""
     is_ranked: bool = False
     """If true, the best rows come first."""
     has_columns: bool = True
@@ -52,6 +57,8 @@ class PickedOutput:
 
 
 class RowTable:
+    """Joins outputs that were picked together, as the columns of one table."""
+
     def __init__(self, fields: list[PickedOutput], reference: Arrays) -> None:
         self.fields = fields
         self._shapes = [field.rows(reference[field.name]).shape for field in fields]
@@ -64,10 +71,12 @@ class RowTable:
         return same and len({shape[1] for shape in shapes}) == 1
 
     def values_in(self, outputs: Arrays) -> Floats:
+        """Returns the table as [list, row, column], with large finite numbers standing for NaN and infinity."""
         table = np.concatenate([field.rows(outputs[field.name]) for field in self.fields], axis=2, dtype=np.float64)
         return np.nan_to_num(table, nan=3e300, posinf=1e300, neginf=-1e300)
 
     def columns(self, reference: Floats, candidate: Floats) -> Columns:
+        """Returns how the table's columns are to be compared."""
         rows, others = (table.reshape(-1, table.shape[2]) for table in (reference, candidate))
         may_be = np.repeat([field.whole_is_exact for field in self.fields], [shape[2] for shape in self._shapes])
         is_whole = (rows == np.round(rows)).all(0)
@@ -100,6 +109,7 @@ class _RowList:
         self.moves = np.stack([matching.reference, matching.candidate])[
             :, is_moved & (is_ranked and columns.exact.all())
         ]
+        """Has a column for each row that moved far, with its place in the reference and in the candidate."""
 
     @property
     def unexcused(self) -> int:
@@ -108,11 +118,12 @@ class _RowList:
     def at_stake(self, lost: Indices) -> int:
         """Counts the rows that a change is measured against.
 
-        They leave out the padding, and the rows that rank below all that were lost.
+        Padding does not count, and nor do rows that rank below all those that were lost.
         """
         return int(lost.max()) + 1 if self._is_ranked and len(lost) else self._real
 
     def add_trial(self, trial: Floats) -> None:
+        """Excuses the rows that the trial also loses, gains or moves."""
         near = self.columns.have_near
         moved = match_rows(self.columns, self.reference, trial, self._near)
         arrived, lost = trial[moved.gained], self.reference[self.lost]
@@ -127,9 +138,9 @@ class _RowList:
         self.moves = self.moves[:, short_by > len(self.reference) // _PLACES_TO_ONE]
 
     def final_matching(self, drift: float) -> Matching:
-        """Returns the final matching.
+        """Returns the matching after the trials.
 
-        Rows that are still open but not far apart are the same row, and their error counts as drift.
+        A lost and a gained row that are not far apart are taken for the same row, and their error counts as drift.
         """
         last = match_rows(self.columns, self.reference[self.lost], self.candidate[self.gained], PART_SLACK * drift)
         return Matching(
@@ -141,10 +152,12 @@ class _RowList:
 
 
 class RowJudge:
+    """Compares the lists of one table on one sample, and excuses each change that a trial shows too."""
+
     def __init__(self, table: RowTable, reference: Arrays, candidate: Arrays, drift: float) -> None:
         self._table, self._sides, self._drift = table, (reference, candidate), drift
         self.tied = 0
-        """After `finish`, this is the most rows of one list that came or went on the cut."""
+        """Gives, after `finish`, the largest number of rows in one list that came or went as ties."""
         tables = table.values_in(reference), table.values_in(candidate)
         columns = table.columns(*tables)
         self._lists = [
@@ -164,6 +177,7 @@ class RowJudge:
                     each.add_trial(rows)
 
     def finish(self, sample: Sample, flips: dict[str, Flips]) -> dict[str, Aligned]:
+        """Counts the flips, and returns each output with only the rows that both models picked."""
         matchings = [each.final_matching(self._drift) for each in self._lists]
         counter = flips.setdefault(self._table.fields[0].name, Flips("row"))
         for index, (each, found) in enumerate(zip(self._lists, matchings, strict=True)):
@@ -192,7 +206,7 @@ def _with_rounding_excused(
 ) -> NDArray[Any]:
     """Returns the reference's rows, with the candidate's values wherever rounding explains the difference."""
     kind, width = reference.dtype.kind, reference.shape[1]
-    if not field.whole_is_exact and kind in "iu" and width > 1:  # These are rounded coordinates.
+    if not field.whole_is_exact and kind in "iu" and width > 1:  # The columns are rounded coordinates.
         return np.where(differs_by_rounding(reference, candidate, drift), candidate, reference)
     if kind == "f" and width > _MOST_COLUMNS and len(np.union1d(reference, candidate)) == 2:
         # A mask of floats may change as many pixels as one of booleans. In a norm, a few would be too many.
@@ -201,7 +215,7 @@ def _with_rounding_excused(
 
 
 def _is_a_mask(columns: Floats, is_whole: NDArray[np.bool_]) -> bool:
-    """Returns whether these columns hold each mask's two levels or its probabilities, and not so many indices."""
+    """Returns whether each row of these columns is a mask, with two levels or with probabilities, and not indices."""
     if is_whole.all():
         lowest, highest = columns.min(1, keepdims=True), columns.max(1, keepdims=True)
         return bool(((columns == lowest) | (columns == highest)).all())
@@ -209,6 +223,8 @@ def _is_a_mask(columns: Floats, is_whole: NDArray[np.bool_]) -> bool:
 
 
 def _example(rows: _RowList, found: Matching) -> str:
+    """Describes the first row that was lost, gained or moved."""
+
     def shown(row: Floats) -> str:
         return f"[{some(list(map(number, row)), 8)}]"
 

@@ -15,6 +15,7 @@ _SMALLEST_PROBABILITY = 2.0**-25
 
 
 def cosine(pair: Pair) -> Floats:
+    """Returns the cosine of each pair of vectors. An output of no known kind has one vector for each item."""
     by_vector = pair.kind is not Kind.TENSOR and len(pair.shape) > 1
     sums = pair.sums.rows if by_vector else pair.sums.rows.grouped(len(pair.items))
     dot = (sums.reference + sums.candidate - sums.error) / 2
@@ -24,6 +25,7 @@ def cosine(pair: Pair) -> Floats:
 
 
 def same_best(pair: Pair) -> Floats:
+    """Returns 1 for each vector in which both models choose the same class, and 0 for the others."""
     return np.asarray(np.equal(*pair.best), dtype=np.float64)
 
 
@@ -53,6 +55,7 @@ def log_probabilities(probabilities: Floats) -> Floats:
 
 
 def _distribution(scores: NDArray[Any], normalised: bool) -> tuple[Floats, Floats]:
+    """Returns each row's log probabilities and its probabilities."""
     logits = scores.astype(np.float64)
     if normalised:
         logits = log_probabilities(logits)

@@ -25,6 +25,7 @@ from onnx_amp.text import percent
 
 Metric = str | MetricFunction | Mapping[Any, float | str | None]
 """A metric is a spec such as "logits:top1>=0.99", a function, or either as a key to its limit: {psnr: ">=40"}."""
+
 _BOUND = re.compile(r"\s*(?P<operator>[<>]=?|==?|[≤≥])?\s*(?P<number>[^<>=≤≥]*?)\s*")
 _SPEC = re.compile(r"(?P<target>[^<>=≤≥]*?)\s*(?:\((?P<options>[^()]*)\))?\s*(?P<bound>[<>=≤≥].*)?")
 _NEXT_SPEC = re.compile(r",\s*(?=[^\W\d])(?![^()]*\))")
@@ -36,6 +37,7 @@ def parse_limits(metric: Metric | Sequence[Metric] | None, precision: Precision,
 
 
 def _subjects_and_bounds(metric: Metric | Sequence[Metric] | None) -> Iterator[tuple[str | MetricFunction, str | None]]:
+    """Yields each spec or function, with the bound that a mapping gives it."""
     if isinstance(metric, str):
         yield from ((spec, None) for spec in _NEXT_SPEC.split(metric))
     elif isinstance(metric, Mapping):
@@ -72,6 +74,7 @@ def _parse_limit(subject: str | MetricFunction, bound: str | None, precision: Pr
 
 
 def _find_metric(name: str, output: str) -> Definition:
+    """Returns the metric with this name or alias. `output` serves only to explain a spec in the wrong order."""
     known = {
         _normalised(alias): metric
         for metric in (*METRICS, *TASK_METRICS.values())
@@ -88,6 +91,10 @@ def _find_metric(name: str, output: str) -> Definition:
 
 
 def _built_in_limit(metric: Definition, bound: str | None, precision: Precision, *, is_drop: bool) -> Limit:
+    """Returns the limit on a built-in metric, and refuses a bound that is unlikely to mean what the user intends.
+
+    `is_drop` says that the name ended in "drop", as `accuracy-drop` does.
+    """
     name, is_agreement = metric.name, metric.scale.has_a_floor
     if bound is None:
         if metric.defaults is None:
@@ -97,7 +104,7 @@ def _built_in_limit(metric: Definition, bound: str | None, precision: Precision,
         return Limit(metric, metric.defaults[precision is Precision.BF16], is_agreement, stated=False)
     operator, number = _read_bound(name, bound)
     if metric.scale is Scale.TASK and operator == ">=" and number <= 0 and not is_drop:
-        operator, number = "<=", -number  # This is a floor on the paired difference.
+        operator, number = "<=", -number  # A floor of -x on the difference allows a drop of x.
     if number < 0:
         raise InputError(f"The limit of {name} cannot be negative.")
     is_share = metric.scale not in (Scale.ERROR, Scale.DECIBELS) or metric.show is percent
@@ -139,6 +146,7 @@ def _custom_limit(name: str, function: MetricFunction, bound: str | None, drift:
 
 
 def _read_bound(name: str, bound: str) -> tuple[str, float]:
+    """Returns the operator, as "<=", ">=" or "=", and the number."""
     found = _BOUND.fullmatch(bound)
     text = found["number"] if found else ""
     try:

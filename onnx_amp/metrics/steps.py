@@ -17,6 +17,8 @@ _MOST_STRETCHES, _SHORTEST_STRETCH = 16, 16
 
 
 class Curve:
+    """Sums the error of each output along a stream or a generation, at a bounded number of points."""
+
     def __init__(self, steps: int) -> None:
         self._steps, self._points = steps, min(steps, _MOST_POINTS)
         self._sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros((3, self._points)))
@@ -33,6 +35,7 @@ class Curve:
                 self._sums[name][:, step * self._points // self._steps] += error, squares(both.reference), both.elements
 
     def points(self) -> list[StepDrift]:
+        """Returns the worst output's drift at each point that was measured."""
         drifts = self._drifts(self._points)
         measured = [point for point in range(self._points) if any(sums[2, point] for sums in self._sums.values())]
         return [
@@ -41,7 +44,7 @@ class Curve:
         ]
 
     def judge(self, validation: Validation) -> None:
-        """Holds each stretch of the run to its output's limit on drift."""
+        """Adds a check to `validation` that holds each stretch of the run to its output's limit on drift."""
         count = min(self._steps // _SHORTEST_STRETCH, _MOST_STRETCHES)
         limits = {each.name: limit for each in validation.outputs if 0 < (limit := each.drift_limit or 0) < math.inf}
         drifts = {name: each for name, each in self._drifts(count).items() if name in limits} if count > 1 else {}
@@ -70,4 +73,5 @@ class Curve:
         return found
 
     def _last_step(self, stretch: int, count: int) -> int:
+        """Returns the last step, counted from 1, of one of `count` stretches."""
         return -(-((stretch + 1) * self._points // count) * self._steps // self._points)

@@ -27,10 +27,12 @@ from onnx_amp.samples.sample import Sample
 from onnx_amp.text import counted, percent
 
 _NEW_NAN, _NEW_INFINITY, _LOST_INFINITY = "new NaN", "new infinite value", "lost infinite value"
-_USUAL_DRIFT = Precision.FP16.default_drift  # It says what a tie is, where the budget has no limit.
+_USUAL_DRIFT = Precision.FP16.default_drift  # Ties are this wide where the budget has no limit.
 
 
 class Tally:
+    """Holds the meters and the limits of one output."""
+
     def __init__(
         self,
         name: str,
@@ -58,6 +60,7 @@ class Tally:
         self.compared_elements = 0
         """Counts the elements that carried a value in both models."""
         self.is_all_zeros = True
+        """The reference has given only zeros so far."""
 
         stated = [limit.bound for limit in limits if limit.metric is self._main_metric]
         self.bound = min(stated, default=max_drift)
@@ -66,6 +69,7 @@ class Tally:
         # A user who limits the mismatch means every element, tied or not.
         self._counts_ties = bool(stated) and self._kind is Kind.DISCRETE
         self._is_for_own_metrics = self.bound == math.inf and any(limit.metric not in METRICS for limit in limits)
+        """Only the user's functions judge this output, so its shape may change."""
         self._stated_limits = limits
         self._shows_choices = looks_like_scores(preview, name) or any(each.metric is FLIPS for each in limits)
         if not stated:
@@ -149,6 +153,11 @@ class Tally:
         self._measure(given, matched, same_shape=same_shape, is_in_place=is_in_place)
 
     def _measure(self, given: Pair, matched: Pair | None, *, same_shape: bool, is_in_place: bool) -> None:
+        """Gives each meter the pair that it reads.
+
+        `given` holds the outputs as the models gave them. `matched` has each element beside its counterpart, if that is
+        possible, and `is_in_place` says that it still has the output's own shape.
+        """
         if matched is None:
             self.compared_elements += given.reference.size
         else:
@@ -204,6 +213,7 @@ class Tally:
         return result, checks, list(self._caveats(figures, unmeasured))
 
     def _mark_incomparable(self, sample: Sample, reason: str) -> None:
+        """Fails the output, because the two models' values cannot be compared on this sample."""
         self._incomparable = self._incomparable or reason
         self._main_meter.worst.add([sample.name], [math.inf])
 
@@ -251,6 +261,7 @@ class Tally:
         return figures, unmeasured
 
     def _caveats(self, figures: dict[str, Figure], unmeasured: dict[str, str]) -> Iterator[str]:
+        """Yields notes on why the figures may say less than they seem to."""
         if self._reference_nans:
             nans = counted(self._reference_nans, "NaN")
             yield f"The FP32 model itself gives {nans} in '{self.name}', which are not compared."

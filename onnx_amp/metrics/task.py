@@ -1,4 +1,4 @@
-"""A task claims some outputs, decodes them, and compares what was decoded."""
+"""Defines the interface of a task, which claims some outputs, decodes them, and compares what it decoded."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,10 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 
 FLIP_DIVISOR = 10.0
-"""The drift budget over this is the share of a sample's clear choices that may change. Few choices allow none."""
+"""The drift budget divided by this is the share of a sample's clear choices that may change.
+
+In a sample with few choices, that share rounds down to none.
+"""
 
 
 class Aligned(NamedTuple):
@@ -37,13 +40,13 @@ class RunnableTail(Protocol):
 
 
 class Task(ABC):
-    """A task holds running totals, so each comparison makes a new one."""
+    """Judges some outputs in its own terms. A task holds running totals, so each comparison makes a new one."""
 
     outputs: Sequence[str]
     replaces_limits = False
-    """Its limits take the place of those outputs' elementwise ones."""
+    """The task's limits take the place of the elementwise limits on its outputs."""
     adds_limits = False
-    """Where the elementwise limits stay, its own hold beside them."""
+    """Where the elementwise limits stay, the task's own limits hold beside them."""
 
     @abstractmethod
     def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
@@ -51,7 +54,7 @@ class Task(ABC):
 
     @property
     def has_enough(self) -> bool:
-        """Returns whether it has seen enough for its limits to be the whole verdict."""
+        """Returns whether the task has seen enough samples for its limits to be the whole verdict."""
         return True
 
     def flips(self, output: str) -> Flips | None:
@@ -63,5 +66,5 @@ class Task(ABC):
         return None
 
     def limits(self, drift: float) -> Mapping[str, float]:
-        """Returns the bounds on those figures, by name, that go with this drift budget."""
+        """Returns the default bounds on the task's figures, by name, that follow from this drift budget."""
         return {}

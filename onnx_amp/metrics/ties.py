@@ -1,4 +1,4 @@
-"""Settles, by trials, which changed elements of an output were ties."""
+"""Finds out, by trials of the FP32 model under noise, which changed elements of an output were ties."""
 
 import math
 from typing import Any
@@ -18,6 +18,8 @@ _TOO_MANY_TO_EXCUSE = 32
 
 
 class ElementJudge:
+    """Compares one decided output in place on one sample, and excuses each change that a trial shows too."""
+
     def __init__(
         self,
         name: str,
@@ -28,7 +30,10 @@ class ElementJudge:
         *,
         is_rounded: bool,
     ) -> None:
-        """`is_rounded` says that whole numbers are measurements, so that one between two others is like them."""
+        """`is_rounded` says that whole numbers are rounded measurements.
+
+        A value between the reference's and a trial's is then a tie too.
+        """
         self._is_rounded = is_rounded and reference.dtype.kind in "iuf"
         self._name, self._reference, self._candidate, self._drift = name, reference, candidate, drift
         self._is_float = reference.dtype.kind == "f"
@@ -36,7 +41,9 @@ class ElementJudge:
         jump = drift if is_rounded else PART_SLACK * drift
         differs = _has_jumped(reference, candidate, jump) if self._is_float else reference != candidate
         self._changed = self._unexcused = np.flatnonzero(differs)
+        """Holds the flat indices of the changed elements. `_unexcused` keeps those that were not shown to be ties."""
         self._excused_reference = reference.flatten()
+        """Holds the reference, with the candidate's value at each tie."""
 
     def _count_by_item(self, places: NDArray[np.intp]) -> NDArray[np.intp]:
         return np.bincount(places * self._items // max(self._reference.size, 1), minlength=self._items)
@@ -49,7 +56,7 @@ class ElementJudge:
         return are_trials_enough(worst, size, trials, math.inf if self._is_float else self._drift)
 
     def excuse_counts(self, rows: int) -> None:
-        """Excuses a count of picked rows that changed by no more than the rows that came or went on the cut."""
+        """Excuses a count of picked rows if it changed by no more than `rows`, which came or went as ties."""
         if self._reference.dtype.kind in "iu":
             change = self._candidate.flat[self._unexcused].astype(np.int64) - self._reference.flat[self._unexcused]
             self._excuse(np.abs(change) <= rows)
@@ -113,6 +120,7 @@ def differs_by_rounding(reference: NDArray[Any], candidate: NDArray[Any], drift:
 
 
 def _has_jumped(reference: NDArray[Any], candidate: NDArray[Any], share: float) -> NDArray[np.bool_]:
+    """Marks the elements that changed by more than `share` of their size, or of the usual size if that is more."""
     real = reference[np.isfinite(reference) & (reference != 0)]
     usual = np.median(np.abs(real[:: max(1, real.size // 4096)])) if real.size else 0.0
     return np.asarray(np.abs(candidate - reference) > share * np.maximum(np.abs(reference), usual))

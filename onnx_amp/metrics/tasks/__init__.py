@@ -44,7 +44,7 @@ _OPTIONAL_READERS: dict[TaskName, _Reader] = {
     TaskName.FILL_MASK: generation.read,
     TaskName.TEXT_GENERATION: generation.read,
 }
-"""Outputs that one of these cannot read are no error, and are judged element by element."""
+"""If one of these tasks cannot read the outputs, that is no error, and they are judged element by element."""
 
 
 def recognise(
@@ -52,7 +52,8 @@ def recognise(
 ) -> Reading | None:
     """Returns the task that was asked for, or that the model's metadata names, or else the first that fits.
 
-    `runs` gives the FP32 model's. A task that finds nothing in any of them has nothing to judge, and replaces no limit.
+    `runs` yields each sample with the FP32 model's outputs. A task that finds nothing in any of them has nothing to
+    judge, and replaces no limit.
     """
     stated = next((name for name in TaskName if name == hints.about.task), None)
     named = asked or stated

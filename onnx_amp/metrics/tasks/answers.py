@@ -1,7 +1,7 @@
-"""Holds what the tasks share that choose among scores: which changes count, and how the answers are scored.
+"""Holds what is common to the tasks that choose among scores: which changes count, and how answers are scored.
 
 A few dozen samples cannot show that 1 answer in 100 changes. But each shows how far its answer leads, and how far
-rounding moves that lead, and those two give the share of answers that it moves past zero.
+rounding moves that lead. Together they give the share of answers whose lead rounding moves past zero.
 """
 
 import math
@@ -25,8 +25,8 @@ from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.text import counted, percent
 
 MOST_SAMPLE_DRIFT = 1.0  # Past this, a sample's scores hold more error than signal.
-_CHANGED = 0.3  # This multiple of the drift budget is the share of answers that may change.
-_FEWEST_ANSWERS = 8  # Fewer say nothing of a share, or of one class.
+_CHANGED = 0.3  # The share of answers that may change is this multiple of the drift budget.
+_FEWEST_ANSWERS = 8  # Fewer answers say nothing of a share, or of one class.
 _MOST_LEADS = 1 << 16
 _DEVIATIONS = 2.0
 _OFFSET_KEPT = 0.2  # Scores that all but tie are still rounded by their size, so this share of it counts as spread.
@@ -50,7 +50,7 @@ class AnswerChanges:
             self._first_clear = SampleFigure(sample=names[int(is_clear.argmax())], value=1.0)
 
     def add_leads(self, reference: NDArray[Any], candidate: NDArray[Any], answers: NDArray[np.intp]) -> None:
-        """Takes a row of logits from each model for each of FP32's `answers`."""
+        """Records how far each of FP32's `answers` leads in each model, from a row of logits for each answer."""
         if len(self._leads) < _MOST_LEADS:
             self._leads += np.stack([_lead(reference, answers), _lead(candidate, answers)], axis=1).tolist()
 
@@ -62,7 +62,10 @@ class AnswerChanges:
         return {"answers-changed": _CHANGED * drift, "clear-answers": drift / FLIP_DIVISOR}
 
     def figures(self, *, with_estimate: bool = True, noun: str = "") -> dict[str, Figure]:
-        """The estimate is the share that the leads suggest, or the least that the count shows if that is more."""
+        """Returns the share of answers that clearly changed, and perhaps an estimate of the share that change at all.
+
+        The estimate is what the leads suggest, or the least that the count shows if that is more.
+        """
         text = f"{self._clear:,} of {self.answers:,}{noun} changed"
         clear = {"clear-answers": Figure(value=self._clear / max(self.answers, 1), text=text, worst=self._first_clear)}
         if not (with_estimate and self.has_enough and self._leads):
@@ -87,7 +90,9 @@ class AnswerTask(DecodingTask):
     noun = "sample"
     """Names what the task's scores are summed over."""
     answers_noun = ""
+    """Follows the count of answers in a figure's text, as in "3 of 40 orders changed"."""
     setting = ""
+    """Begins the text of each score, as in "at 10, "."""
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
@@ -132,6 +137,7 @@ class AnswerTask(DecodingTask):
         return metrics | self._scale.figures()
 
     def _labelled_score(self, items: Mapping[str, tuple[ScoreShare, ScoreShare]]) -> Figure:
+        """Returns the figure of a score against the labels, from both models' shares by the key of each item."""
         keys = sorted(items)  # The draws of two releases then pair up, whatever the order of the samples.
         shares = np.array([items[key] for key in keys], np.float64)
 
@@ -165,19 +171,21 @@ def margins(reference: NDArray[Any], candidate: NDArray[Any]) -> Floats:
 
 
 def _ratio(part: float, whole: float) -> float:
-    """Where there is nothing to find and nothing is found, the score is perfect."""
+    """Returns the part over the whole. Where there is nothing to find and nothing is found, the score is perfect."""
     return float(part / whole) if whole else 1.0
 
 
 def _lead(logits: NDArray[Any], answers: NDArray[np.intp]) -> Floats:
+    """Returns how far each row's answer scores above the best of the other classes."""
     is_answer = np.arange(logits.shape[1]) == answers[:, None]
     return np.asarray(logits[is_answer] - logits.max(1, where=~is_answer, initial=-np.inf), np.float64)
 
 
 def _expected_changes(leads: Floats) -> float:
-    """An answer changes if its lead is within its error of zero, and the error goes against it, as half of them do.
+    """Returns the share of answers that are expected to change, from each answer's lead in the two models.
 
-    So the share is half the error times the density of leads at zero. A kernel as wide as the median lead gives that.
+    An answer changes if its lead is within its error of zero, and the error goes against it, as half of them do. So the
+    share is half the error times the density of leads at zero. A kernel as wide as the median lead gives that density.
     One standard error is added, so that fewer samples allow less.
     """
     before, after = leads[np.isfinite(leads).all(1)].T
@@ -190,6 +198,6 @@ def _expected_changes(leads: Floats) -> float:
 
 
 def _least_share(count: int, total: int) -> float:
-    """Returns the lower end of Wilson's interval."""
+    """Returns the lower end of Wilson's interval for a share of `count` in `total`."""
     room = _DEVIATIONS * math.sqrt(count * (total - count) / total + _DEVIATIONS**2 / 4)
     return (count + _DEVIATIONS**2 / 2 - room) / (total + _DEVIATIONS**2)

@@ -1,6 +1,6 @@
 """Reads a detector's outputs, in any of the usual layouts, as scored boxes.
 
-Shapes only suggest a layout. It is believed if what it reads looks like objects in the image.
+Shapes only suggest a layout. A layout is believed if what it reads looks like objects in the image.
 """
 
 from collections.abc import Callable, Iterator
@@ -31,9 +31,12 @@ class ImageBoxes(NamedTuple):
 
 
 class BoxLayout(NamedTuple):
+    """Says how a detector's outputs hold its boxes."""
+
     description: str
     outputs: list[str]
     split: Callable[[Arrays], Iterator[ImageBoxes]]
+    """Yields each image's boxes from the outputs."""
     needs_nms: bool = False
     is_list: bool = False
     """The model has already chosen among its anchors."""
@@ -77,6 +80,10 @@ def image_size(sample: Sample, row: int, *, padded: bool = False) -> tuple[int, 
 
 
 def find_box_layout(hints: TaskHints) -> BoxLayout | None:
+    """Returns the first layout in which the outputs show objects.
+
+    One in which most anchors are confident is a last resort, and only if the task was named.
+    """
     images = images_in(hints.sample.feeds)
     if images is None and not hints.told:
         return None
@@ -99,6 +106,7 @@ def find_box_layout(hints: TaskHints) -> BoxLayout | None:
 
 
 def _with_box_form(layout: BoxLayout, boxes: NDArray[Any]) -> BoxLayout:
+    """Returns the layout with the form and the unit of coordinates that these boxes show."""
     boxes = boxes[np.isfinite(boxes).all(1) & (boxes > 0).any(1)]  # Padding is 0 or -1.
     if not len(boxes):
         return layout
@@ -125,7 +133,7 @@ def _shows_objects(layout: BoxLayout, hints: TaskHints) -> bool:
         return bool(is_sound.mean() > 0.5)
     size = np.array(image_size(hints.sample, 0, padded=True))
     is_sound &= (best[:, 2:] > 0).all(1)
-    if layout.is_list:  # Its boxes may have been scaled back to a larger photo.
+    if layout.is_list:  # A list's boxes may have been scaled back to a larger photo.
         return bool(is_sound.mean() > 0.5)
     is_sound &= (best[:, :2] < size).all(1)
     boxes = next(layout.split(hints.outputs)).boxes
@@ -179,7 +187,7 @@ def _split_queries(name: str, boxes: str, has_softmax: bool, outputs: Arrays) ->
 
 
 def _list_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
-    """Suggests layouts that have boxes, scores and perhaps classes, in an output each."""
+    """Suggests layouts that have the boxes, the scores and perhaps the classes in separate outputs."""
     for boxes in _box_outputs(hints):
         shape = hints.outputs[boxes].shape[:-1]
         shapes = shape, (*shape, 1), shape[1:], (1, *shape)
@@ -211,6 +219,7 @@ def _split_lists(boxes: str, scores: str, classes: str | None, outputs: Arrays) 
 
 
 def _row_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
+    """Suggests layouts in which each row has a box, a score and a class."""
     for name, array in hints.outputs.items():
         if array.ndim in (2, 3) and array.shape[-1] == 6 and is_within_one(array[..., 4]) and _is_whole(array[..., 5]):
             is_list = bool(hints.is_selected(name) or hints.told)
@@ -257,7 +266,7 @@ def _yolo_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
             places, scores = rows[..., :4], rows[..., 4:]
             if not scores.size or not hints.holds_probabilities(name, scores):
                 continue
-            # Where all of it is probabilities, as for CTC, nothing marks the first four as a box.
+            # Where every channel is a probability, as for CTC, nothing marks the first four as a box.
             if is_within_one(places) and not hints.told:
                 continue
             has_objectness = _has_objectness(scores, len(hints.about.classes))
@@ -266,6 +275,7 @@ def _yolo_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
 
 
 def _has_objectness(scores: NDArray[Any], named_classes: int) -> bool:
+    """Returns whether the first score says that there is an object, and is not a class."""
     count = scores.shape[2]
     if count == 1 or count == named_classes:
         return False

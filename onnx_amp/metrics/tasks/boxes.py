@@ -11,7 +11,7 @@ from onnx_amp.metrics.moments import Floats
 CONFIDENT = 0.25  # Ultralytics shows boxes from this score, and DETR's users from a higher one.
 LEAST_SCORE = 1e-3
 _MOST_PROPOSALS, _MOST_DETECTIONS = 3000, 100
-_NMS_IOU = 0.7  # Ultralytics predicts with this.
+_NMS_IOU = 0.7  # Ultralytics uses this threshold to predict.
 _SAME_OBJECT = 0.35  # A side may be off by at most this share of the box's size.
 
 
@@ -23,7 +23,7 @@ class Boxes:
     scores: Floats
     classes: NDArray[np.int64]
     floor: float = LEAST_SCORE
-    """A box that scored less may not be listed."""
+    """A box that scored less than this may be missing from the list."""
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -91,7 +91,7 @@ def best_detections(proposals: Boxes, *, suppress: bool) -> Boxes:
 def find_counterparts(boxes: Boxes, among: Boxes, least_scores: Floats, least_size: float) -> BoxMatches:
     """Finds each box's counterpart, which has its class, lies near it, and reaches its entry in `least_scores`.
 
-    None serves twice, or a lost box could hide behind its neighbour. The closest pairs are made first.
+    No counterpart serves twice, or a lost box could hide behind its neighbour. The closest pairs are made first.
     """
     pairs = []
     for index, corners in enumerate(boxes.corners):

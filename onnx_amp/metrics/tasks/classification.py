@@ -47,7 +47,10 @@ def scores_among(hints: TaskHints, rank: int) -> list[str]:
 
 
 def _may_be_scores(name: str, output: NDArray[Any], rank: int, hints: TaskHints) -> bool:
-    """Scores that are each squashed apart stand for several labels at once, and the largest is not the answer."""
+    """Returns whether the output may hold scores of which the largest is the answer.
+
+    Probabilities that do not sum to 1 stand for several labels at once, and so are not such scores.
+    """
     shape = vector_shape(output.shape)
     if output.dtype.kind != "f" or len(shape) != rank or shape[-1] < 2:
         return False
@@ -55,9 +58,10 @@ def _may_be_scores(name: str, output: NDArray[Any], rank: int, hints: TaskHints)
 
 
 def _if_evident(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
-    """Nobody named the task, so the scores must show it.
+    """Returns the reading with no task, unless the samples show that the model is a classifier.
 
-    They are probabilities, or in most samples one stands far above the rest. And it is not always the same one.
+    They show it if in most of them the scores are probabilities or one stands far above the rest, and the same class
+    does not always win.
     """
     winners, sure = Counter[int](), 0
     for hints in runs:

@@ -20,7 +20,7 @@ ClassMatches = list[dict[str, Any]]
 
 
 def in_model_classes(labels: Sequence[TrueBoxes], names: Sequence[str], count: int) -> list[TrueBoxes]:
-    """Renumbers the true boxes for a model with `count` classes, and perhaps their `names`.
+    """Returns the true boxes, renumbered for a model that has `count` classes and perhaps their `names`.
 
     Boxes of a class that the model lacks are left out.
     """
@@ -63,7 +63,7 @@ def mean_average_precision(truths: Sequence[TrueBoxes], detections: Sequence[Box
 
 
 class _PrecisionCurves:
-    """Holds one class's detections, best first, with a row for each IoU."""
+    """Holds one class's detections, best first, with a row for each threshold of IoU."""
 
     def __init__(self, matches: ClassMatches) -> None:
         self._images = np.array([each["image_id"] for each in matches])
@@ -92,6 +92,7 @@ class _PrecisionCurves:
 
 
 def _match(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> list[ClassMatches]:
+    """Returns pycocotools' matches of the detections to the true boxes, for each class."""
     with redirect_stdout(io.StringIO()):
         evaluation = _evaluator(truths, detections)
         evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, np.inf]], ["all"]

@@ -18,6 +18,8 @@ _EXAMPLES_KEPT = 4
 
 
 class DecodingTask(Task):
+    """A subclass decodes each sample in `_add`, and gives `_figures` and their `limits`."""
+
     needs_same_shapes = True
     """A sample is decoded only if both models gave the task's outputs in the same shapes."""
 

@@ -34,7 +34,7 @@ from onnx_amp.text import counted, number, percent
 
 # A box counts as at least this share of the image, since a coordinate's rounding does not shrink with the box.
 _SMALLEST_SIZE = 0.1
-_SCORE_GAP, _MOVED, _ON_THE_CUT = 15.0, 10.0, 3.0  # These are multiples of the drift budget.
+_SCORE_GAP, _MOVED, _ON_THE_CUT = 15.0, 10.0, 3.0  # Each is a multiple of the drift budget.
 _WIDEST_GAP, _FURTHEST_MOVE = 0.2, 0.25
 _SURE = 0.8
 _TRACE = 10.0  # A class whose best score is this many times lower has vanished from the image.
@@ -71,6 +71,7 @@ class _BoxChanges:
 
 
 def _find_changes(boxes: Boxes, among: Boxes, *, least_size: float, drift: float) -> _BoxChanges:
+    """Looks for each of `boxes` among the other model's, and marks those that are missing or have moved."""
     gap = min(_SCORE_GAP * drift, _WIDEST_GAP)
     matches = find_counterparts(boxes, among, np.minimum(boxes.scores / 2, boxes.scores - gap), least_size)
     is_above_the_cut = boxes.scores > among.floor + min(_ON_THE_CUT * drift, _WIDEST_GAP)
@@ -266,6 +267,7 @@ def _excuse_ties(
 
 
 def _badness(lost: _BoxChanges, gained: _BoxChanges) -> float:
+    """Returns a figure that ranks an image among the worst."""
     furthest = np.nan_to_num(lost.matches.shifts + lost.matches.score_changes).max(initial=0)
     return float(lost.is_missing.sum() + gained.is_missing.sum() + furthest)
 
@@ -273,7 +275,7 @@ def _badness(lost: _BoxChanges, gained: _BoxChanges) -> float:
 def _trimmed_mean(values: list[float]) -> float:
     """Returns the mean without the largest few values.
 
-    Those are ties between overlapping boxes, or else count as moved or lost.
+    Those come from ties between overlapping boxes, or else are counted as moved or lost.
     """
     left_out = math.ceil(_TRIMMED * len(values)) if len(values) > 2 else 0
     return float(np.mean(sorted(values)[: len(values) - left_out])) if values else 0.0

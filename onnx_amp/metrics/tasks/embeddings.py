@@ -52,6 +52,7 @@ def read(hints: TaskHints) -> Reading | None:
 
 
 def _rank_of_floats(hints: TaskHints, name: str) -> int:
+    """Returns the rank of an output that holds vectors of floats, and 0 for any other."""
     shape = vector_shape(hints.outputs[name].shape)
     return len(shape) if hints.outputs[name].dtype.kind == "f" and shape and shape[-1] > 1 else 0
 
@@ -61,14 +62,14 @@ def _is_wide(output: NDArray[Any]) -> bool:
 
 
 def _has_length_one(output: NDArray[Any]) -> bool:
-    """A row of nothing but NaN says nothing either way."""
+    """Returns whether the output has wide vectors of length 1. A row of nothing but NaN says nothing either way."""
     rows = output.reshape(-1, vector_shape(output.shape)[-1])
     lengths = np.linalg.norm(rows[~np.isnan(rows).all(1)], axis=1)
     return _is_wide(output) and bool(np.allclose(lengths, 1, atol=1e-3))
 
 
 def _with_gallery(beside: list[str], reading: Reading, runs: Iterable[TaskHints]) -> Reading:
-    """In 8 bits the task must be named, or else shown by vectors that all have a length of 1."""
+    """Returns the reading with a task for 8 bits, if the task was named or all the vectors have a length of 1."""
     gallery: list[NDArray[np.float32]] = []
     for hints in runs:
         output = hints.outputs[reading.output]
@@ -103,7 +104,10 @@ class EmbeddingDirections(Retrieval):
         return self._neighbours_sought > 0
 
     def _count_strays(self, pair: Pair, drift: float) -> None:
-        """A blank frame means nothing, so its embedding may turn far, as long as it is taken for no real input's."""
+        """Counts the embeddings of a stress input that turned far, and now lie nearer to a sample's than to their own.
+
+        A blank frame means nothing, so its embedding may turn far, as long as it is taken for no real input's.
+        """
         own, found = (unit_vectors(embeddings_in(pair.sample, side)) for side in (pair.reference, pair.candidate))
         others = [each for each in self._gallery if each.shape == own.shape[1:]]
         nearest = (found @ np.reshape(others, (-1, own.shape[1])).T).max(1, initial=-1)
@@ -136,11 +140,14 @@ class EmbeddingDirections(Retrieval):
 
 
 def _length_change(pair: Pair) -> Floats:
-    """A dot product ranks by length too, so the changes of different vectors may not cancel."""
+    """Returns each vector's relative change in length.
+
+    A dot product ranks by length too, so the changes of different vectors must not cancel.
+    """
     before, after = np.sqrt(pair.sums.rows.reference), np.sqrt(pair.sums.rows.candidate)
     return np.asarray(np.abs(after - before) / np.maximum(before, np.maximum(after / 2, np.finfo(np.float32).tiny)))
 
 
 def _cosine_of(angle: float) -> float:
-    """Returns it to the second order, in which the angle is also the drift between two vectors of one length."""
+    """Returns the cosine to the second order, in which the angle is also the drift between vectors of one length."""
     return 1 - angle**2 / 2

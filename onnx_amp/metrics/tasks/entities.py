@@ -29,7 +29,7 @@ from onnx_amp.samples.truths import Tagged, Tags
 _OUTSIDE = "O"
 _PREFIXED = re.compile(r"([BIMELSU])(?:[-_](.+))?")
 WordSpans = dict[int, tuple[int, int]]
-"""Gives the characters of each word, by the number of its first token."""
+"""Gives the span of each word's characters, by the index of its first token."""
 
 
 def read(hints: TaskHints) -> Reading | None:
@@ -101,7 +101,10 @@ class Entities(AnswerTask):
         return before, after
 
     def _entities(self, words: Iterable[Tagged]) -> set[Tagged]:
-        """Reads IO, BIO, BIOES, BILOU and BMES as conlleval does, so that an entity may start with any prefix."""
+        """Joins tagged words into entities.
+
+        It reads IO, BIO, BIOES, BILOU and BMES as conlleval does, so that an entity may start with any prefix.
+        """
         entities: list[Tagged] = []
         is_open = False
         for start, end, tag in words:
@@ -131,7 +134,10 @@ class Entities(AnswerTask):
 
 
 def _tags_in(truth: Any, tokens: Tokens) -> Tags | None:
-    """Returns the tags of what the model read. Arrays have one for each token, and a negative one marks no word."""
+    """Returns the true tags of as much of the text as the model read.
+
+    An array has a tag for each token, and a negative one marks a token that is no word.
+    """
     if isinstance(truth, np.ndarray) and truth.ndim == 1 and truth.dtype.kind in "iu":
         tagged = [(span, truth[place]) for span, place in zip(tokens.spans, tokens.positions, strict=True)]
         return Tags(tuple(Tagged(*span, str(tag)) for span, tag in tagged if tag >= 0), are_words=True)

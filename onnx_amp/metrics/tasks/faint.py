@@ -1,4 +1,4 @@
-"""Judges what a detector only suspects, since a few samples show few of its classes with confidence."""
+"""Judges a detector's faint boxes, since a few samples show few of its classes with confidence."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _FEWEST_BOXES, _FEWEST_IMAGES = 20, 3  # One faint box, or one image, proves lit
 
 class FaintBoxes:
     def __init__(self, class_name: Callable[[int], str], *, scores_every_class: bool) -> None:
-        """Where a box has only its best class, a tie can take a class out of an image."""
+        """`scores_every_class` is false where a box has only its best class, so that a tie can remove a class."""
         self._class_name, self._scores_every_class = class_name, scores_every_class
         self._boxes = self._changed = 0
         self._worst = WorstItems()
@@ -61,4 +61,5 @@ class FaintBoxes:
         return Figure(value=value, text=f"{number(value)} for {worst}")
 
     def _is_telling(self, changes: list[float]) -> bool:
+        """Returns whether a class shows in enough images, or faded in each one where no tie can explain that."""
         return len(changes) >= _FEWEST_IMAGES or (self._scores_every_class and min(changes) >= np.log(_FADED))

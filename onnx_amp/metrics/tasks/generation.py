@@ -32,7 +32,7 @@ Spell = Callable[[Sequence[int]], str]
 
 
 def read(hints: TaskHints) -> Reading | None:
-    """Reads a language model that is one graph. It gives the scores for every position of a text at once."""
+    """Reads a language model that is one graph, and so gives the scores for every position of a text at once."""
     outputs = [name for name, each in hints.outputs.items() if each.dtype.kind == "f" and each.ndim == 3]
     if not (hints.task and outputs):
         return None
@@ -42,7 +42,7 @@ def read(hints: TaskHints) -> Reading | None:
 
 
 class TokenChoices(DecodingTask):
-    """Compares logits with the axes [items, steps, vocabulary]."""
+    """Compares the two models' choices of token, from logits with the axes [items, steps, vocabulary]."""
 
     def __init__(self, reading: Reading) -> None:
         super().__init__(reading)
@@ -85,7 +85,7 @@ class TokenChoices(DecodingTask):
 
 
 class Generation(TokenChoices):
-    """Takes a few steps of one item at a time, and also compares the texts that each model writes by itself."""
+    """Compares a generator's tokens, a few steps of one item at a time, and the texts that each model writes."""
 
     def __init__(self, hints: TaskHints, spell: Spell, how: str, *, is_speech: bool, brief: bool) -> None:
         name = TaskName.SPEECH if is_speech else TaskName.TEXT_GENERATION

@@ -34,7 +34,7 @@ class MaskLayout:
     output: str
     encoding: MaskEncoding
     class_axis: int | None = None
-    """This is None where a pixel has one value."""
+    """Gives the axis of the classes, or None where a pixel has one value."""
 
     @property
     def description(self) -> str:
@@ -51,6 +51,7 @@ class MaskLayout:
         return np.moveaxis(output, 1, 3) if output.ndim == 4 and output.shape[1] == 1 else output
 
     def labels(self, values: NDArray[Any]) -> LabelMap:
+        """Returns each pixel's class, from what `values` returns."""
         if self.class_axis is not None:
             return np.asarray(values.argmax(-1))
         if self.encoding is MaskEncoding.LABELS:
@@ -71,7 +72,7 @@ def find_mask_layout(hints: TaskHints) -> MaskLayout | None:
 
 
 def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
-    """Returns whether these are probabilities that say nothing but in or out, with shades only along the outlines.
+    """Returns whether the probabilities say nothing but in or out, with shades only along the outlines.
 
     A matte, a depth map or a heat map has whole areas of shades, and a cleaned scan repeats its input.
     """
@@ -90,7 +91,7 @@ def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
 
 
 def shifted_copies(pixels: NDArray[Any]) -> list[NDArray[Any]]:
-    """Returns the picture moved to each of the nine places around it, along its last two axes."""
+    """Returns nine copies of the picture, shifted by at most one pixel along each of its last two axes."""
     padded = np.pad(pixels, [(0, 0)] * (pixels.ndim - 2) + [(1, 1)] * 2, mode="edge")
     rows, columns = pixels.shape[-2:]
     return [padded[..., top : top + rows, left : left + columns] for top, left in np.ndindex(3, 3)]
@@ -133,7 +134,7 @@ def _is_decided(name: str, hints: TaskHints) -> bool:
 
 
 def _is_likely(layout: MaskLayout, hints: TaskHints) -> bool:
-    """Returns whether more than its shape suggests a mask, since features, a depth map and a picture have the same."""
+    """Returns whether more than its shape suggests a mask. Features, depth maps and pictures have that shape too."""
     values, images = layout.values(hints.outputs[layout.output]), images_in(hints.sample.feeds)
     if images is None or len(values) != len(images) or not has_input_aspect(values.shape[1:3], hints):
         return False
@@ -146,6 +147,7 @@ def _is_likely(layout: MaskLayout, hints: TaskHints) -> bool:
 
 
 def has_input_aspect(size: tuple[int, ...], hints: TaskHints) -> bool:
+    """Returns whether this height and width have about the proportions of the input image."""
     images = images_in(hints.sample.feeds)
     if images is None or min(size) < 2:
         return False
@@ -153,6 +155,7 @@ def has_input_aspect(size: tuple[int, ...], hints: TaskHints) -> bool:
 
 
 def repeats_input(maps: NDArray[Any], hints: TaskHints) -> bool:
+    """Returns whether any of the maps looks like the image that it was made from."""
     images = images_in(hints.sample.feeds)
     if images is None or len(images) != len(maps):
         return False

@@ -61,7 +61,11 @@ def _frames(output: NDArray[Any]) -> NDArray[Any] | None:
 
 
 def _with_range(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
-    """Takes the narrowest usual range that holds FP32's pictures, or else their own, which makes the limits tighter."""
+    """Returns the reading with the values of black and white.
+
+    They are those of the narrowest usual range that holds FP32's pictures, or else the pictures' own extremes, which
+    makes the limits tighter.
+    """
     low, high = math.inf, -math.inf
     for hints in runs:
         output = hints.outputs[reading.output]
@@ -131,12 +135,13 @@ def _psnr(mean_square: float) -> float:
 
 
 def _pooled(how: np.ufunc, pixels: NDArray[Any], side: int) -> NDArray[Any]:
+    """Reduces each square of `side` by `side` pixels to one value, with `how`."""
     rows, columns = (np.arange(0, length, side) for length in pixels.shape)
     return np.asarray(how.reduceat(how.reduceat(pixels, rows, axis=0), columns, axis=1))
 
 
 def _example(name: str, before: NDArray[Any], after: NDArray[Any], changes: NDArray[Any], psnr: float) -> ShownSample:
-    """The difference is shrunk by its largest values, so that one wrong pixel still shows."""
+    """Returns both pictures and their difference, which is shrunk by its maxima so that one wrong pixel shows."""
     largest = int(changes.max())
     white = max(largest, _FAINTEST_WHITE)
     difference = _pooled(np.maximum, changes, math.ceil(max(changes.shape) / PICTURE_SIDE)) * _WHITE / white

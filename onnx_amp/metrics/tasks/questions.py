@@ -46,7 +46,7 @@ def read(hints: TaskHints) -> Reading | None:
 
 
 def _with_abstentions(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
-    """If some questions are labelled as having no answer, as in SQuAD 2.0, the model may say so too."""
+    """Returns a reading that lets the model give no answer, if some questions are labelled so, as in SQuAD 2.0."""
     if all(truth != ("",) for hints in runs for truth in hints.sample.truths):
         return reading
     make = partial(Questions, may_abstain=True)
@@ -82,7 +82,7 @@ class Questions(AnswerTask):
             self._offer_example(badness, partial(side_by_side, example, before, after))
 
     def limits(self, drift: float) -> Mapping[str, float]:
-        """A span's closest rival is often itself with a word more or less, so more may change than of classes."""
+        """Lets more answers change than a classifier may: a span's closest rival often differs by just one word."""
         return {**super().limits(drift), "answers-changed": drift}
 
     def _boundary_scores(self, outputs: Arrays) -> Floats:
@@ -109,7 +109,7 @@ class Questions(AnswerTask):
 
 
 def _span_scores(ends: Floats) -> NDArray[Any]:
-    """Returns one row, with a score for each start and each length."""
+    """Returns one row, with the score of the span at each start and of each length."""
     padded = np.pad(ends[:, 1], (0, _LONGEST_ANSWER - 1), constant_values=-np.inf)
     return np.reshape(ends[:, :1] + np.lib.stride_tricks.sliding_window_view(padded, _LONGEST_ANSWER), (1, -1))
 

@@ -43,7 +43,10 @@ class _Passage(NamedTuple):
 
 
 def read(hints: TaskHints) -> Reading | None:
-    """Unless the task is named, one score for each pair must show it, and the survey then looks for queries."""
+    """Reads an output that has one score for each pair of texts.
+
+    If the task was not named, the samples must be known to be pairs, and the survey must then find queries in them.
+    """
     is_named, ids = hints.task is TaskName.RANKING, token_ids(hints.sample)
     if ids is None or not (is_named or any(each.first is not None for each in hints.sample.tokens)):
         return None
@@ -57,7 +60,10 @@ def read(hints: TaskHints) -> Reading | None:
 
 
 def _with_spread(reading: Reading, runs: Iterable[TaskHints]) -> Reading | None:
-    """Measures the spread of the scores within a query on all the samples, since any one query may be all ties."""
+    """Returns the reading with the spread of the scores within a query.
+
+    The spread is measured on all the samples, since any one query may be all ties.
+    """
     queries = defaultdict[str | None, list[Any]](list)
     is_squashed = True
     for hints in runs:
@@ -105,11 +111,11 @@ class Ranking(AnswerTask):
 
     @property
     def has_enough(self) -> bool:
-        """Every score is held to a limit, so even one query is judged in full."""
+        """Returns whether there was any query. Every score is held to a limit, so even one is judged in full."""
         return self._changes.answers > 0
 
     def limits(self, drift: float) -> Mapping[str, float]:
-        """Each score is an answer here, and not one of many, so they are held more tightly."""
+        """Holds the scores more tightly than other tasks do, since each is an answer and not one of many."""
         limits = dict(super().limits(drift))
         return limits if self._reading.is_for_stress else limits | {"score-drift": drift}
 
@@ -145,6 +151,9 @@ def _widest_swap(scores: Floats, others: Floats) -> float:
 
 
 def _dcg(gains: Floats, scores: Floats) -> float:
-    """Among equal scores the least gain comes first, so that the order of the file earns nothing."""
+    """Returns the discounted cumulative gain of the order that `scores` gives.
+
+    Among equal scores the least gain comes first, so that the order of the file earns nothing.
+    """
     top = gains[np.lexsort((gains, -scores))][:_DEPTH]
     return float((top / np.log2(2 + np.arange(len(top)))).sum())

@@ -18,24 +18,29 @@ from onnx_amp.samples import Sample
 
 @dataclass(frozen=True)
 class TaskHints:
+    """Holds the evidence from which a task is recognised."""
+
     about: About
     unsquashed: Collection[str]
+    """Names the outputs that the graph shows not to be probabilities."""
     tail: RunnableTail | None
     sample: Sample = field(default_factory=lambda: Sample("", {}))
     outputs: dict[str, NDArray[Any]] = field(default_factory=dict)
-    """Holds the FP32 model's numeric tensors, on that sample."""
+    """Holds the FP32 model's numeric outputs on `sample`."""
     task: TaskName | None = None
-    """The user or the model's metadata named this one."""
+    """Gives the task that the user or the model's metadata named, if either did."""
     told: str | None = None
-    """Says who named the task. It is None when the task is being guessed, which takes more proof."""
+    """Says who named the task, as in "as --task says". It is None for a guess, which takes more proof."""
     is_asked: bool = False
     """The user named the task, and not only the model's metadata."""
 
     def of_run(self, sample: Sample, reference: Arrays, told: str | None) -> Self:
+        """Returns these hints with one sample and the FP32 model's outputs on it."""
         outputs = {name: a for name, a in reference.items() if isinstance(a, np.ndarray) and a.dtype.kind in "biuf"}
         return replace(self, sample=sample, outputs=outputs, told=told)
 
     def holds_probabilities(self, name: str, values: NDArray[Any]) -> bool:
+        """Returns whether these values of an output may each be a probability."""
         return name not in self.unsquashed and is_within_one(values)
 
     def holds_distributions(self, name: str, rows: NDArray[Any]) -> bool:
@@ -57,22 +62,30 @@ class Reading:
     name: str
     outputs: list[str]
     layout: str
+    """Describes how the outputs are read, for the report."""
     hints: TaskHints
     has_findings: bool = True
+    """The FP32 model finds something in the samples, such as a box or a word."""
     make: "MakeTask | None" = None
-    """This is None for a task that only 8 bits need, since in 16 the elementwise limits are met with ease."""
+    """Makes the task. It is None if only 8 bits need one, since in 16 the elementwise limits are met with ease."""
     may_replace: bool = True
-    """This is false where the outputs may have another use. The task then adds its figures, and the limits stay."""
+    """The task's limits may replace the elementwise ones.
+
+    It is false where the outputs may have another use. The task then only adds its figures.
+    """
     make_in_eight_bits: "MakeTask | None" = None
-    """This task sets the limits in 8 bits, unless the user limits the drift. Only evidence may offer one."""
+    """Makes the task that sets the limits in 8 bits, unless the user limits the drift.
+
+    A reader gives one only if there is evidence for the task.
+    """
     survey: "Survey | None" = None
-    """Returns the reading as all of the samples bear it out, if they do."""
+    """Looks at all the samples, and returns the reading that they bear out, or None."""
     lacks: str = "the FP32 model finds nothing in any sample. Give some in which it does."
     """Says what is wrong where there are no findings."""
     is_in_eight_bits: bool = False
     """The default budget of 8 bits applies."""
     is_for_stress: bool = False
-    """The input is a made-up one, which is held to less than the budget."""
+    """The input is a stress input, which is held to looser limits than the samples."""
     is_brief: bool = False
     """The task draws no examples, which only a reader needs."""
 
@@ -97,6 +110,7 @@ class Reading:
         )
 
     def start(self, budget: Budget, *, brief: bool) -> Task | None:
+        """Returns a new task for one comparison, or None if this budget needs none."""
         reading = replace(self, is_brief=brief)
         if budget.is_quantised and self.make_in_eight_bits:
             if budget.task_drift:
@@ -112,6 +126,7 @@ Survey = Callable[[Reading, Iterable[TaskHints]], Reading | None]
 
 
 def is_within_one(values: NDArray[Any]) -> bool:
+    """Returns whether the values are floats within [0, 1]."""
     return values.dtype.kind == "f" and bool(values.min(initial=0) >= -1e-6 and values.max(initial=0) <= 1 + 1e-6)
 
 

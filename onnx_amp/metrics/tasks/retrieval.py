@@ -28,7 +28,7 @@ Neighbours = NDArray[np.intp]
 
 MOST_EMBEDDINGS = 2000
 _MOST_NEIGHBOURS = 10
-_SAMPLES_A_NEIGHBOUR = 4  # With fewer, any list overlaps any other.
+_SAMPLES_A_NEIGHBOUR = 4  # With fewer samples for each neighbour, any list overlaps any other.
 _TIE = 3.0  # A tie is this many times the drift budget, as a share of the spread of a query's similarities.
 _LOST_SLACK = 2.0  # This is a multiple of the drift budget.
 
@@ -50,7 +50,7 @@ class Retrieval(DecodingTask):
         reference_vectors, candidate_vectors = (
             embeddings_in(sample, side[self._output]) for side in (reference, candidate)
         )
-        # Every sample is held to these two, though only so many are searched.
+        # Every sample counts towards the drift and the scale, though only the first ones are searched.
         self._worst_drift.add(names, _lengths(candidate_vectors - reference_vectors) / _lengths(reference_vectors))
         self._scale.add(reference_vectors, candidate_vectors)
 
@@ -100,6 +100,7 @@ class Retrieval(DecodingTask):
         return np.asarray(similarities >= last - _TIE * self._drift * spread - rounding)
 
     def _overlap_figure(self, overlaps: Floats, wanted: Neighbours, found: Neighbours) -> Figure:
+        """Returns the mean share of neighbours that were kept, beside the share if ties are not excused."""
         mean, worst = float(overlaps.mean()), int(overlaps.argmin())
         exact = float((wanted[:, :, None] == found[:, None, :]).any(2).mean())
         text = f"{percent(mean)} of the top {wanted.shape[1]}, among {len(wanted):,}"
@@ -151,4 +152,5 @@ def _nearest(similarities: NDArray[Any], count: int) -> Neighbours:
 
 
 def _share_right(is_right: NDArray[np.bool_], neighbours: Neighbours) -> Floats:
+    """Returns, for each query, the share of its neighbours that `is_right` marks."""
     return np.asarray(np.take_along_axis(is_right, neighbours, 1).mean(1))

@@ -66,6 +66,7 @@ def read(hints: TaskHints) -> Reading | None:
 
 
 def _if_plain_masks(layout: MaskLayout, reading: Reading, runs: Iterable[TaskHints]) -> Reading:
+    """Returns a reading that replaces the elementwise limits only if every sample gives a plain mask."""
     return replace(reading, may_replace=all(is_plain_mask(layout, hints) for hints in runs))
 
 
@@ -74,8 +75,8 @@ class Segmentation(DecodingTask):
         super().__init__(reading)
         self._layout = layout
         self._union, self._changed, self._clear = np.zeros((3, MOST_CLASSES), np.int64)
-        """These count each class's pixels: those that either model gives it, those that only one does, and those of the
-        latter that were no tie.
+        """Counts the pixels that either model gives each class. `_changed` counts those that only one does, and
+        `_clear` those of the latter that were no tie.
         """
         self._worst = {name: WorstItems(higher_is_better=True) for name in ("iou", "clear-iou")}
         self._worst_stray, self._stray_words = WorstItems(), ""
@@ -154,7 +155,7 @@ class Segmentation(DecodingTask):
         in_patches = _count_by_class(reference, candidate, _in_patches(is_stray))
         # A solid patch is an object or a word, which the rest of its class must not outweigh.
         shares = np.maximum(strays / sizes, in_patches / _SMALL_CLASS)
-        label = int((shares + strays / sizes).argmax())  # Of a patch's two classes, this names the smaller.
+        label = int((shares + strays / sizes).argmax())  # Of a patch's two classes, the smaller is named.
         share = min(float(shares.max()), 1.0)
         if share > self._worst_stray.value:
             self._stray_words = f"{counted(int(strays[label]), 'pixel')} of {self._class_name(label)}"
@@ -200,7 +201,7 @@ def _count_by_class(reference: LabelMap, candidate: LabelMap, is_changed: Pixels
 
 
 def _is_on_outline(reference: LabelMap, candidate: LabelMap) -> Pixels:
-    """Marks the pixels beside which each model has the other's label. A thin line that vanishes leaves none."""
+    """Marks the pixels beside which each model has the other's label. A thin line that vanishes has no such pixel."""
     is_beside_in_reference = np.any([moved == candidate for moved in shifted_copies(reference)], axis=0)
     is_beside_in_candidate = np.any([moved == reference for moved in shifted_copies(candidate)], axis=0)
     return np.asarray(is_beside_in_reference & is_beside_in_candidate)

@@ -48,7 +48,7 @@ class ScoreDrift:
     """
 
     def __init__(self, hints: TaskHints, least_mass: float | None = None) -> None:
-        """For probabilities, a class counts as if it had won `least_mass` times. None says that they are logits."""
+        """For probabilities, each class counts as having won at least `least_mass` times. Logits have no such floor."""
         self._hints, self._least_mass = hints, least_mass
         self._scale = ScaleChange(least_mass or 0.0)
         self._sums: dict[int, Floats] = {}

@@ -59,12 +59,12 @@ class TextErrors:
         text = unicodedata.normalize("NFKC", text)
         if self._is_speech:
             text = "".join(map(_spoken, text.casefold().replace("\u2019", "'")))
-            text = re.sub(r"(?<!\w)'|'(?!\w)", " ", text)  # These are quotes, unlike the apostrophe in "don't".
+            text = re.sub(r"(?<!\w)'|'(?!\w)", " ", text)  # Quotes go, and the apostrophe in "don't" stays.
         return " ".join(text.split())
 
 
 def _spoken(character: str) -> str:
-    """Turns punctuation into a space. It goes by category, since `\\w` leaves out the vowel signs of Indic scripts."""
+    """Turns punctuation into a space, by its category, since `\\w` leaves out the vowel signs of Indic scripts."""
     return " " if unicodedata.category(character).startswith("P") and character != "'" else character
 
 

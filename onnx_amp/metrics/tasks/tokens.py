@@ -20,7 +20,7 @@ def token_ids(sample: Sample) -> NDArray[Any] | None:
 
 
 def texts_in(sample: Sample, shape: tuple[int, ...], *, as_pairs: bool) -> list[Tokens]:
-    """Returns a text for each of an output's rows. `shape` counts those and, if the output has them, the positions.
+    """Returns a text for each row of an output. `shape` gives the number of rows, and of positions if it has any.
 
     Arrays and stress inputs come without texts. Each real token is then a word, and is written as its number.
     """
@@ -52,7 +52,10 @@ def _lies_along(feed: NDArray[Any], sample: Sample, shape: tuple[int, ...]) -> b
 
 
 def _numbered_text(ids: NDArray[Any], positions: NDArray[np.intp], as_pair: bool) -> Tokens:
-    """A tokenizer ends each text of a pair with the same separator, so the last token shows where the first ends."""
+    """Returns a text in which each token is written as its number.
+
+    A tokenizer ends both texts of a pair with the same separator, so the last token shows where the first text ends.
+    """
     first, separators = None, np.flatnonzero(ids[positions] == ids[positions[-1:]])
     if as_pair and len(separators) > 1:
         first, rest = str(ids[positions[: separators[0]]].tolist()), positions[separators[0] :]

@@ -35,8 +35,10 @@ _SHORT_TEXT = 100  # In fewer characters than this, a single tie would use up th
 
 @dataclass(frozen=True)
 class _Spelling:
+    """Turns the best piece of each frame into a text, as greedy CTC decoding does."""
+
     pieces: Sequence[str]
-    """This is empty without a vocabulary. Each piece is then a word, and is written as its number."""
+    """Holds the vocabulary. If it is empty, each piece is a word, and is written as its number."""
     blank: int
     are_probabilities: bool
 
@@ -96,6 +98,7 @@ def _vocabulary(name: str, hints: TaskHints) -> Sequence[str]:
 
 
 def _are_scores(name: str, output: NDArray[Any]) -> bool:
+    """Returns whether the output is named as scores, or holds probabilities or their logarithms."""
     first = output.reshape(-1, output.shape[2])[:8]
     are_logarithms = first.max() <= 0 and are_probabilities(np.exp(first))
     return is_named_as_scores(name) or are_probabilities(first) or bool(are_logarithms)
