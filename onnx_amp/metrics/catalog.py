@@ -167,7 +167,7 @@ METRICS = (
 # fmt: on
 
 
-def _task_metric(
+def _of_task(
     name: str, scale: Scale, show: Callable[[float], str], needs: str, *, quadratic: bool = False
 ) -> Definition:
     """Defines a metric that a task measures, so its meter is never used and no output is chosen for it."""
@@ -188,57 +188,53 @@ _ANSWER_SCORES = {
 TASK_METRICS = {
     metric.name: metric
     for metric in (
-        _task_metric("boxes-lost", Scale.ERROR, percent, "a detector"),
-        _task_metric("boxes-gained", Scale.ERROR, percent, "a detector"),
-        _task_metric("boxes-moved", Scale.ERROR, percent, "a detector"),
-        _task_metric("box-shift", Scale.ERROR, percent, "a detector"),
-        _task_metric("score-change", Scale.ERROR, number, "a detector"),
-        _task_metric("clear-boxes", Scale.ERROR, percent, "a detector"),
-        _task_metric("faint-boxes", Scale.ERROR, percent, "a detector"),
-        _task_metric("class-change", Scale.ERROR, number, "a detector"),
-        _task_metric("map-vs-fp32", Scale.AGREEMENT, percent, "a detector"),
-        _task_metric("map", Scale.TASK, percent, "a detector, and images labelled with boxes"),
-        _task_metric("iou", Scale.AGREEMENT, percent, "a segmentation"),
-        _task_metric("clear-iou", Scale.AGREEMENT, percent, "a segmentation"),
-        _task_metric("stray-pixels", Scale.ERROR, percent, "a segmentation"),
-        _task_metric("miou", Scale.TASK, percent, "a segmentation, and images labelled with masks"),
-        _task_metric("strings-changed", Scale.ERROR, percent, "CTC scores"),
-        _task_metric("word-error", Scale.ERROR, percent, "CTC scores"),
-        _task_metric("char-error", Scale.ERROR, percent, "CTC scores"),
-        _task_metric("clear-char-error", Scale.ERROR, percent, "CTC scores"),
-        _task_metric("wer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
-        _task_metric("cer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
-        _task_metric("neighbours", Scale.AGREEMENT, percent, "an embedding for each of 4 or more samples"),
-        _task_metric("same-token", Scale.AGREEMENT, percent, _GENERATOR),
-        _task_metric("clear-tokens", Scale.ERROR, percent, _GENERATOR),
-        _task_metric("mean-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
-        _task_metric("worst-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
-        _task_metric("answers-changed", Scale.ERROR, percent, _CLASSIFIER),
-        _task_metric("clear-answers", Scale.ERROR, percent, f"{_ANSWERS}, or {_CLASSIFIER}"),
-        _task_metric("sample-drift", Scale.ERROR, number, f"{_ANSWERS}, or {_CLASSIFIER}"),
-        _task_metric("score-drift", Scale.ERROR, number, _ANSWERS),
+        _of_task("boxes-lost", Scale.ERROR, percent, "a detector"),
+        _of_task("boxes-gained", Scale.ERROR, percent, "a detector"),
+        _of_task("boxes-moved", Scale.ERROR, percent, "a detector"),
+        _of_task("box-shift", Scale.ERROR, percent, "a detector"),
+        _of_task("score-change", Scale.ERROR, number, "a detector"),
+        _of_task("clear-boxes", Scale.ERROR, percent, "a detector"),
+        _of_task("faint-boxes", Scale.ERROR, percent, "a detector"),
+        _of_task("class-change", Scale.ERROR, number, "a detector"),
+        _of_task("map-vs-fp32", Scale.AGREEMENT, percent, "a detector"),
+        _of_task("map", Scale.TASK, percent, "a detector, and images labelled with boxes"),
+        _of_task("iou", Scale.AGREEMENT, percent, "a segmentation"),
+        _of_task("clear-iou", Scale.AGREEMENT, percent, "a segmentation"),
+        _of_task("stray-pixels", Scale.ERROR, percent, "a segmentation"),
+        _of_task("miou", Scale.TASK, percent, "a segmentation, and images labelled with masks"),
+        _of_task("strings-changed", Scale.ERROR, percent, "CTC scores"),
+        _of_task("word-error", Scale.ERROR, percent, "CTC scores"),
+        _of_task("char-error", Scale.ERROR, percent, "CTC scores"),
+        _of_task("clear-char-error", Scale.ERROR, percent, "CTC scores"),
+        _of_task("wer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
+        _of_task("cer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
+        _of_task("neighbours", Scale.AGREEMENT, percent, "an embedding for each of 4 or more samples"),
+        _of_task("same-token", Scale.AGREEMENT, percent, _GENERATOR),
+        _of_task("clear-tokens", Scale.ERROR, percent, _GENERATOR),
+        _of_task("mean-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
+        _of_task("worst-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
+        _of_task("answers-changed", Scale.ERROR, percent, _CLASSIFIER),
+        _of_task("clear-answers", Scale.ERROR, percent, f"{_ANSWERS}, or {_CLASSIFIER}"),
+        _of_task("sample-drift", Scale.ERROR, number, f"{_ANSWERS}, or {_CLASSIFIER}"),
+        _of_task("score-drift", Scale.ERROR, number, _ANSWERS),
         *(
-            _task_metric(name, Scale.TASK, percent, f"{needs}, with labels that it can read or with none")
+            _of_task(name, Scale.TASK, percent, f"{needs}, with labels that it can read or with none")
             for name, needs in _ANSWER_SCORES.items()
         ),
         *(
-            _task_metric(
-                f"{name}-vs-fp32", Scale.AGREEMENT, percent, f"{needs}, with labels. Without them it is {name}"
-            )
+            _of_task(f"{name}-vs-fp32", Scale.AGREEMENT, percent, f"{needs}, with labels. Without them it is {name}")
             for name, needs in _ANSWER_SCORES.items()
         ),
-        replace(_task_metric("psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(52.0, 38.0)),
-        replace(_task_metric("worst-psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(46.0, 32.0)),
-        _task_metric("level-change", Scale.ERROR, number, _PICTURES),
-        _task_metric("patch-change", Scale.ERROR, number, _PICTURES),
-        _task_metric("mean-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
-        _task_metric("worst-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
-        _task_metric("mistaken-embeddings", Scale.ERROR, "{:g}".format, "a stress input"),
-        _task_metric("recall", Scale.TASK, percent, "embeddings, and labelled samples"),
-        _task_metric("embedding-drift", Scale.ERROR, number, "an embedding for each of 4 or more samples"),
-        _task_metric("class-drift", Scale.ERROR, number, "a segmentation's scores, or CTC scores"),
-        _task_metric(
-            "scale-change", Scale.ERROR, percent, "a detector's logits, scores for pixels or CTC, or embeddings"
-        ),
+        replace(_of_task("psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(52.0, 38.0)),
+        replace(_of_task("worst-psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(46.0, 32.0)),
+        _of_task("level-change", Scale.ERROR, number, _PICTURES),
+        _of_task("patch-change", Scale.ERROR, number, _PICTURES),
+        _of_task("mean-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
+        _of_task("worst-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
+        _of_task("mistaken-embeddings", Scale.ERROR, "{:g}".format, "a stress input"),
+        _of_task("recall", Scale.TASK, percent, "embeddings, and labelled samples"),
+        _of_task("embedding-drift", Scale.ERROR, number, "an embedding for each of 4 or more samples"),
+        _of_task("class-drift", Scale.ERROR, number, "a segmentation's scores, or CTC scores"),
+        _of_task("scale-change", Scale.ERROR, percent, "a detector's logits, scores for pixels or CTC, or embeddings"),
     )
 }

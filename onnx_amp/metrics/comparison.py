@@ -174,7 +174,7 @@ class Comparison:
                 self._budget.drift_for(has_a_task=name in claimed),
                 brief=self._brief,
                 is_varied=self._is_varied,
-                is_unsquashed=name in self._unsquashed,
+                may_be_squashed=name not in self._unsquashed,
                 is_open_ended=name in self._open_ended,
             )
 

@@ -66,7 +66,7 @@ class Matching:
 
     reference: Indices
     candidate: Indices
-    """These rows are paired with those in `reference`, one for one."""
+    """Lists the partner of each row in `reference`."""
     lost: Indices
     """Lists the reference's rows that have no partner. `gained` lists the candidate's."""
     gained: Indices

@@ -138,9 +138,8 @@ class WorstPart:
         is_real = channels.is_probability | (size > _FP32_NOISE * typical)
         is_dense = (width <= _FEW_CHANNELS) | (density >= density.max() / 2)
         is_shown = (channels.nonzero >= ENOUGH_VALUES) & is_dense & self._variety.is_varied
-        stands_alone = is_shown & ((width <= NARROW_AXIS) | is_wiped) | (
-            is_wiped & (width <= _FEW_CHANNELS) & (not self._has_zeros)
-        )
+        is_plainly_wiped = is_wiped & (is_shown | (width <= _FEW_CHANNELS and not self._has_zeros))
+        stands_alone = is_plainly_wiped | (is_shown & (width <= NARROW_AXIS))
         scale = np.where(stands_alone & is_real, size, np.maximum(size, typical))
         # However small it is beside the others, a channel that the samples show must keep its sign and rough size.
         scale = np.where(is_shown & is_real, np.minimum(scale, _SMALL_CHANNEL_SLACK * size), scale)
@@ -198,9 +197,8 @@ class WorstPart:
             drift = _drift_about_the_mean(whole, scaled * error, scaled * variation, self._probability_floor)[0]
             yield PartDrift(float(drift), "the variation of {output} from sample to sample")
         channels = self._with_masks
-        drifts = _drift_about_the_mean(channels, channels.error, channels.variation, 0.0) * (
-            channels.nonzero >= ENOUGH_VALUES
-        )
+        is_shown = channels.nonzero >= ENOUGH_VALUES
+        drifts = _drift_about_the_mean(channels, channels.error, channels.variation, 0.0) * is_shown
         if is_varied and drifts.any():
             yield PartDrift(float(drifts.max()), f"the variation in channel {drifts.argmax()} of {{output}}")
 

@@ -106,9 +106,8 @@ class _RowList:
             self._real = int(is_real_before.sum())
         # A ranking of bare indices has no scores to compare. Its order is all that is left of them.
         is_moved = np.abs(matching.reference - matching.candidate) > len(reference) // _PLACES_TO_ONE
-        self.moves = np.stack([matching.reference, matching.candidate])[
-            :, is_moved & (is_ranked and columns.exact.all())
-        ]
+        is_moved &= is_ranked and columns.exact.all()
+        self.moves = np.stack([matching.reference, matching.candidate])[:, is_moved]
         """Has a column for each row that moved far, with its place in the reference and in the candidate."""
 
     @property

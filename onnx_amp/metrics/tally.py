@@ -42,16 +42,19 @@ class Tally:
         *,
         brief: bool,
         is_varied: bool,
-        is_unsquashed: bool,
+        may_be_squashed: bool,
         is_open_ended: bool,
     ) -> None:
-        """`preview` pairs the reference's output on the first sample with itself."""
+        """`preview` pairs the reference's output on the first sample with itself.
+
+        `may_be_squashed` is false if the graph shows that the output holds no probabilities.
+        """
         self.name, self._kind = name, preview.kind
-        self._main_meter = Mismatch() if self._kind is Kind.DISCRETE else Drift()
-        self._main_metric = MISMATCH if self._kind is Kind.DISCRETE else DRIFT
-        self._meters: dict[str, tuple[Definition, Meter]] = {
-            self._main_metric.name: (self._main_metric, self._main_meter)
-        }
+        self._is_discrete = preview.kind is Kind.DISCRETE
+        self._main_metric = MISMATCH if self._is_discrete else DRIFT
+        self._main = Mismatch() if self._is_discrete else Drift()
+        """Measures the main metric, and ranks the samples by it."""
+        self._meters: dict[str, tuple[Definition, Meter]] = {self._main_metric.name: (self._main_metric, self._main)}
         self._limits: list[tuple[str, Limit]] = []
         self._bad_values = Counter[str]()
         self._first_bad_sample = ""
@@ -65,9 +68,9 @@ class Tally:
         stated = [limit.bound for limit in limits if limit.metric is self._main_metric]
         self.bound = min(stated, default=max_drift)
         self.tie_drift = self.bound if self.bound < math.inf else _USUAL_DRIFT
-        """This much drift counts as rounding, which tells a tie from a clear choice."""
+        """Gives the drift that counts as rounding, which tells a tie from a clear choice."""
         # A user who limits the mismatch means every element, tied or not.
-        self._counts_ties = bool(stated) and self._kind is Kind.DISCRETE
+        self._counts_ties = bool(stated) and self._is_discrete
         self._is_for_own_metrics = self.bound == math.inf and any(limit.metric not in METRICS for limit in limits)
         """Only the user's functions judge this output, so its shape may change."""
         self._stated_limits = limits
@@ -75,12 +78,10 @@ class Tally:
         if not stated:
             limits = [Limit(self._main_metric, max_drift), *limits]
         # The meters of these two metrics depend on the output, so the catalog cannot make them.
-        parts = WorstPart(
-            name, is_varied=is_varied, may_be_probabilities=not is_unsquashed, may_be_a_wave=is_open_ended
-        )
+        parts = WorstPart(name, is_varied=is_varied, may_be_probabilities=may_be_squashed, may_be_a_wave=is_open_ended)
         own_meters: dict[Definition, Meter | None] = {
-            PARTS: WorstDiscretePart(name) if self._kind is Kind.DISCRETE else parts,
-            FLIPS: ScoreFlips(self.tie_drift, may_be_probabilities=not is_unsquashed)
+            PARTS: WorstDiscretePart(name) if self._is_discrete else parts,
+            FLIPS: ScoreFlips(self.tie_drift, may_be_probabilities=may_be_squashed)
             if may_be_a_choice(preview)
             else None,
         }
@@ -95,11 +96,8 @@ class Tally:
         """Yields the limits that follow from the main one, except those that the user has set."""
         flips = self.bound if self._counts_ties else self.bound / FLIP_DIVISOR
         for metric, bound in (UNPADDED, self.bound), (PARTS, self.bound * PART_SLACK), (FLIPS, flips):
-            if (
-                bound < math.inf
-                and metric.accepts(preview)
-                and all(limit.metric is not metric for limit in self._stated_limits)
-            ):
+            is_stated = any(limit.metric is metric for limit in self._stated_limits)
+            if bound < math.inf and metric.accepts(preview) and not is_stated:
                 yield Limit(metric, bound)
 
     def _add_limit(self, limit: Limit, meter: Meter | None) -> None:
@@ -125,20 +123,18 @@ class Tally:
     def add(self, sample: Sample, reference: Arrays, candidate: Arrays, aligned: Aligned | None) -> None:
         """Measures the output on one sample. `aligned` comes from the task that claims this output."""
         if self.name not in candidate:
-            self._mark_incomparable(sample, "the candidate has no such output")
+            self._fail_sample(sample, "the candidate has no such output")
             return
         expected, expected_shape = as_tensor(reference[self.name], sample)
         actual, actual_shape = as_tensor(candidate[self.name], sample)
         is_text = expected.dtype.kind in "OSU"
-        if is_text != (actual.dtype.kind in "OSU") or (is_text and self._kind is not Kind.DISCRETE):
-            self._mark_incomparable(sample, f"the type changed from {expected.dtype} to {actual.dtype}")
+        if is_text != (actual.dtype.kind in "OSU") or (is_text and not self._is_discrete):
+            self._fail_sample(sample, f"the type changed from {expected.dtype} to {actual.dtype}")
             return
         given = Pair(sample, self._kind, expected, actual, (reference, candidate))
         same_shape = expected_shape == actual_shape
         if not (same_shape or aligned or (self._is_for_own_metrics and expected.ndim == actual.ndim)):
-            self._mark_incomparable(
-                sample, f"the shape changed from {expected_shape} to {actual_shape} on {sample.name}"
-            )
+            self._fail_sample(sample, f"the shape changed from {expected_shape} to {actual_shape} on {sample.name}")
             return
         matched = given if same_shape else None
         if aligned and not (same_shape and self._counts_ties):
@@ -146,9 +142,9 @@ class Tally:
         self._seen_elements += expected.size
         self.is_all_zeros = self.is_all_zeros and not (is_text or expected.any())
         is_in_place = matched is not None and not (aligned and aligned.is_rows)
-        if self._kind is not Kind.DISCRETE and self._count_bad_values(matched if is_in_place else None, given):
+        if not self._is_discrete and self._count_bad_values(matched if is_in_place else None, given):
             self._first_bad_sample = self._first_bad_sample or sample.name
-            self._main_meter.worst.add([sample.name], [math.inf])
+            self._main.worst.add([sample.name], [math.inf])
             return
         self._measure(given, matched, same_shape=same_shape, is_in_place=is_in_place)
 
@@ -161,9 +157,7 @@ class Tally:
         if matched is None:
             self.compared_elements += given.reference.size
         else:
-            self.compared_elements += (
-                matched.reference.size if self._kind is Kind.DISCRETE else matched.compared.elements
-            )
+            self.compared_elements += matched.reference.size if self._is_discrete else matched.compared.elements
         for metric, meter in self._meters.values():
             if isinstance(meter, CustomMeter):
                 pair = given if given.reference.size or given.candidate.size else None
@@ -172,7 +166,7 @@ class Tally:
             else:
                 pair = given if same_shape and given.reference.size else None
             # After a fault only the ranking of the samples still means anything.
-            if pair and metric.accepts(pair) and (not self.fault or meter is self._main_meter):
+            if pair and metric.accepts(pair) and (not self.fault or meter is self._main):
                 meter.add(pair)
 
     def finish(
@@ -196,9 +190,9 @@ class Tally:
         result = OutputResult(
             name=self.name,
             kind=self._kind,
-            drift=None if self._kind is Kind.DISCRETE else figures[DRIFT.name].value,
-            drift_limit=None if self._kind is Kind.DISCRETE else self.bound,
-            worst_samples=self._main_meter.worst.all,
+            drift=None if self._is_discrete else figures[DRIFT.name].value,
+            drift_limit=None if self._is_discrete else self.bound,
+            worst_samples=self._main.worst.all,
             metrics=figures,
             new_nans=self._bad_values[_NEW_NAN],
             new_infinities=self._bad_values[_NEW_INFINITY],
@@ -212,15 +206,15 @@ class Tally:
         ]
         return result, checks, list(self._caveats(figures, unmeasured))
 
-    def _mark_incomparable(self, sample: Sample, reason: str) -> None:
+    def _fail_sample(self, sample: Sample, reason: str) -> None:
         """Fails the output, because the two models' values cannot be compared on this sample."""
         self._incomparable = self._incomparable or reason
-        self._main_meter.worst.add([sample.name], [math.inf])
+        self._main.worst.add([sample.name], [math.inf])
 
     def _pair_of(self, aligned: Aligned, given: Pair) -> Pair:
-        sample, kind = given.sample, self._kind
-        if aligned.is_rows:
-            sample, kind = Sample(sample.name, sample.feeds), kind if kind is Kind.DISCRETE else Kind.TENSOR
+        """Returns the aligned output as a pair. Picked rows are no longer the sample's items, nor rows of scores."""
+        sample = Sample(given.sample.name, given.sample.feeds) if aligned.is_rows else given.sample
+        kind = Kind.TENSOR if aligned.is_rows and not self._is_discrete else self._kind
         reference, candidate = (as_tensor(side, sample)[0] for side in (aligned.reference, aligned.candidate))
         return Pair(sample, kind, reference, candidate, given.outputs)
 
@@ -245,9 +239,7 @@ class Tally:
     def _figures(self) -> tuple[dict[str, Figure], dict[str, str]]:
         """Returns the figures that could be measured, and the reason for each that could not."""
         if self.fault:
-            return {
-                self._main_metric.name: Figure(value=math.inf, text=self.fault, worst=self._main_meter.worst.first)
-            }, {}
+            return {self._main_metric.name: Figure(value=math.inf, text=self.fault, worst=self._main.worst.first)}, {}
         figures, unmeasured = {}, {}
         for key, (_, meter) in self._meters.items():
             try:
@@ -269,12 +261,7 @@ class Tally:
             yield f"No value of '{self.name}' was compared: each is masked, infinite or has no counterpart."
         elif not self.fault and not self._seen_elements:
             yield f"'{self.name}' is empty in every sample, so only its shape was compared."
-        elif (
-            not self.fault
-            and isinstance(self._main_meter, Drift)
-            and self._main_meter.elements
-            and not self._main_meter.reference
-        ):
+        elif not self.fault and isinstance(self._main, Drift) and self._main.elements and not self._main.reference:
             yield f"The FP32 model's '{self.name}' is all zeros, so its drift is the RMS error itself."
         if ACCURACY.name in unmeasured:
             yield f"Accuracy of '{self.name}' was not measured: {unmeasured[ACCURACY.name]}."

@@ -34,9 +34,11 @@ class RunnableTail(Protocol):
     @property
     def selection(self) -> Selection: ...
 
-    def trials(self, reference: Arrays, drift: float) -> Iterator[Arrays]: ...
+    def trials(self, reference: Arrays, drift: float) -> Iterator[Arrays]:
+        """Yields the outputs under new noise each time, with as much noise as `drift` allows."""
 
-    def rotated(self, reference: Arrays) -> Arrays: ...
+    def rotated(self, reference: Arrays) -> Arrays:
+        """Returns the outputs when each node that picks gives its first picks in another order."""
 
 
 class Task(ABC):

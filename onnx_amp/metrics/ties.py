@@ -49,10 +49,8 @@ class ElementJudge:
         return np.bincount(places * self._items // max(self._reference.size, 1), minlength=self._items)
 
     def can_stop(self, trials: int) -> bool:
-        worst, size = (
-            int(self._count_by_item(self._unexcused).max(initial=0)),
-            self._reference.size // max(self._items, 1),
-        )
+        worst = int(self._count_by_item(self._unexcused).max(initial=0))
+        size = self._reference.size // max(self._items, 1)
         return are_trials_enough(worst, size, trials, math.inf if self._is_float else self._drift)
 
     def excuse_counts(self, rows: int) -> None:
@@ -67,10 +65,8 @@ class ElementJudge:
 
     def add_trial(self, trial: Arrays) -> None:
         if trial[self._name].shape == self._reference.shape:
-            tried, candidate = (
-                trial[self._name].reshape(-1)[self._unexcused],
-                self._candidate.reshape(-1)[self._unexcused],
-            )
+            tried = trial[self._name].reshape(-1)[self._unexcused]
+            candidate = self._candidate.reshape(-1)[self._unexcused]
             is_tie = (
                 np.isclose(tried, candidate, rtol=SAME_ROW_SLACK * self._drift, atol=0)
                 if self._is_float

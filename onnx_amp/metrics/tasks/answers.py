@@ -30,7 +30,7 @@ _FEWEST_ANSWERS = 8  # Fewer answers say nothing of a share, or of one class.
 _MOST_LEADS = 1 << 16
 _DEVIATIONS = 2.0
 _OFFSET_KEPT = 0.2  # Scores that all but tie are still rounded by their size, so this share of it counts as spread.
-_SCORE_SLACK = 2.0  # This is a multiple of the drift budget.
+_SCORE_SLACK = 2.0  # The scores may drift by this many times the drift budget.
 
 
 class AnswerChanges:

@@ -6,6 +6,7 @@ Shapes only suggest a layout. A layout is believed if what it reads looks like o
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,11 +89,8 @@ def find_box_layout(hints: TaskHints) -> BoxLayout | None:
     if images is None and not hints.told:
         return None
     crowded = None
-    for suggested in (
-        layout
-        for suggest in (_query_layouts, _list_layouts, _row_layouts, _dense_layouts, _yolo_layouts)
-        for layout in suggest(hints)
-    ):
+    suggesters = _query_layouts, _list_layouts, _row_layouts, _dense_layouts, _yolo_layouts
+    for suggested in chain.from_iterable(suggest(hints) for suggest in suggesters):
         decoded = list(suggested.split(hints.outputs))
         if not decoded or (images is not None and len(decoded) != len(images)):
             continue

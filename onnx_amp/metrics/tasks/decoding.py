@@ -18,7 +18,10 @@ _EXAMPLES_KEPT = 4
 
 
 class DecodingTask(Task):
-    """A subclass decodes each sample in `_add`, and gives `_figures` and their `limits`."""
+    """Judges outputs by what they decode to, and keeps the worst samples as examples.
+
+    A subclass counts each sample in `_add`, and then gives its `_figures` and their `limits`.
+    """
 
     needs_same_shapes = True
     """A sample is decoded only if both models gave the task's outputs in the same shapes."""

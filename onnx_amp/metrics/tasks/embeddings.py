@@ -23,7 +23,7 @@ from onnx_amp.samples import Sample
 from onnx_amp.text import near_one, percent
 
 _NARROWEST = 32  # A narrower vector of length 1 is more likely a direction in space, or a rotation.
-_MEAN_ANGLE, _WORST_ANGLE = 2.0, 8.0  # These are multiples of the drift budget, in radians.
+_MEAN_ANGLE, _WORST_ANGLE = 2.0, 8.0  # A vector may turn by these multiples of the drift budget, in radians.
 
 
 def read(hints: TaskHints) -> Reading | None:

@@ -26,7 +26,7 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.text import counted, percent
 
-MEAN_KL, _WORST_KL = 10.0, 200.0  # These are multiples of the square of the drift budget.
+MEAN_KL, _WORST_KL = 10.0, 200.0  # The limits on KL are these multiples of the squared drift budget.
 
 Spell = Callable[[Sequence[int]], str]
 

@@ -16,7 +16,7 @@ LabelMap = NDArray[np.int64]
 MOST_CLASSES = 1024
 _MASK_NAME = re.compile(r"seg|mask|logit|label", re.IGNORECASE)
 _SHADE = 0.1  # A probability further than this from 0 and from 1 is neither in nor out.
-_MOST_SHADED = 0.02  # This is a share of the pixels that are not background.
+_MOST_SHADED = 0.02  # Shaded areas may take this share of the pixels that are not background.
 _SAME_PICTURE = 0.9  # A map that correlates this well with the input repeats it.
 
 

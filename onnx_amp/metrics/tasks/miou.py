@@ -19,9 +19,7 @@ _SHAPE = (MOST_CLASSES,) * 3
 class MeanIou:
     def __init__(self) -> None:
         self._images: list[NDArray[np.int64]] = []
-        """Holds five rows for each image: its index, a true value, both models' labels, and the number of pixels that
-        have those.
-        """
+        """Holds five rows for each image: its index, a true value, both models' labels, and their count of pixels."""
 
     def __len__(self) -> int:
         return len(self._images)

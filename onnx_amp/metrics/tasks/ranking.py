@@ -68,9 +68,8 @@ def _with_spread(reading: Reading, runs: Iterable[TaskHints]) -> Reading | None:
     is_squashed = True
     for hints in runs:
         rows = as_tensor(hints.outputs[reading.output], hints.sample)[0]
-        is_squashed &= hints.holds_probabilities(reading.output, rows) and (
-            rows.shape[1:] != (2,) or are_probabilities(rows)
-        )
+        may_be_squashed = rows.shape[1:] != (2,) or are_probabilities(rows)  # Two classes must sum to 1.
+        is_squashed &= may_be_squashed and hints.holds_probabilities(reading.output, rows)
         for tokens, row in zip(texts_in(hints.sample, (len(rows),), as_pairs=True), rows, strict=True):
             queries[tokens.first] += [row] if np.isfinite(row).all() else []
     lists = [_logits(np.array(rows), is_squashed) for query, rows in queries.items() if query is not None and rows[1:]]

@@ -30,7 +30,7 @@ MOST_EMBEDDINGS = 2000
 _MOST_NEIGHBOURS = 10
 _SAMPLES_A_NEIGHBOUR = 4  # With fewer samples for each neighbour, any list overlaps any other.
 _TIE = 3.0  # A tie is this many times the drift budget, as a share of the spread of a query's similarities.
-_LOST_SLACK = 2.0  # This is a multiple of the drift budget.
+_LOST_SLACK = 2.0  # The share of neighbours that are lost may be this many times the drift budget.
 
 
 class Retrieval(DecodingTask):

@@ -40,7 +40,7 @@ from onnx_amp.text import counted, percent
 Pixels = NDArray[np.bool_]
 
 _SMALL_CLASS = 400  # A class counts as having at least this many pixels, since rounding may move a few on any outline.
-_OUTLINE_SLACK = 3.0  # This is a multiple of the drift budget.
+_OUTLINE_SLACK = 3.0  # A class's clear IoU may fall by this many times the drift budget.
 _LEAST_PROBABILITY = 1e-7
 _TRIALS = 16
 _CLASSES_LISTED = 4
@@ -130,10 +130,8 @@ class Segmentation(DecodingTask):
     def _add_image(self, name: str, reference: LabelMap, candidate: LabelMap, is_clear: Pixels) -> float:
         """Counts one image, and returns a figure that ranks it among the worst."""
         is_changed = reference != candidate
-        changed, clear = (
-            _count_by_class(reference, candidate, is_changed),
-            _count_by_class(reference, candidate, is_clear),
-        )
+        changed = _count_by_class(reference, candidate, is_changed)
+        clear = _count_by_class(reference, candidate, is_clear)
         union = np.bincount(reference[~is_changed], minlength=MOST_CLASSES) + changed
         sizes = np.maximum(union, _SMALL_CLASS)
         self._images += 1

@@ -29,7 +29,7 @@ _FEWEST_PIECES = 10  # The smallest alphabet is the digits.
 _USUAL_BLANKS = 0.3  # At least this share of the frames is usually blank.
 # A piece counts as winning this many frames, since one tie may halve the probability of one that occurs once.
 _RARE_PIECE = 20
-_TIES_SLACK = 5.0  # This is a multiple of the drift budget.
+_TIES_SLACK = 5.0  # With ties, the character error may be this many times the drift budget.
 _SHORT_TEXT = 100  # In fewer characters than this, a single tie would use up the allowance.
 
 
