@@ -5,18 +5,20 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 
-from onnx_amp.metrics import accuracy, decisions, labelled, meters, parts, scores
-from onnx_amp.metrics.meters import Mean, Meter
+from onnx_amp.metrics import accuracy, decisions, few_shot, meters, parts, scores
+from onnx_amp.metrics.meters import MeanScore, Meter
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Kind
 from onnx_amp.options.choices import Precision
 from onnx_amp.text import decibels, near_one, number, percent
 
-Test = Callable[[Pair], bool]
+OutputTest = Callable[[Pair], bool]
 
 
 class Scale(Enum):
+    """Says how a metric's value is read, and so which way its limit points."""
+
     ERROR = auto()
     """0 is perfect."""
     AGREEMENT = auto()
@@ -35,15 +37,21 @@ class Scale(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """Describes one metric."""
+
     name: str
     meter: Callable[..., Meter]
+    """Makes a new meter, from the limit's options."""
     scale: Scale
     defaults: tuple[float, float] | None
-    """Gives the limits for FP16 and BF16 that the bare name stands for."""
+    """Gives the limits for FP16 and for BF16 that apply when the user names the metric without one."""
     show: Callable[[float], str]
+    """Spells a value of the metric."""
     needs: str
-    accepts: Test
-    usual: Test
+    """Says what the metric needs, for the error when no output has it."""
+    accepts: OutputTest
+    """Picks the outputs that the metric can measure."""
+    usual: OutputTest
     """Picks, among the outputs that the metric accepts, those that it is reported for unasked.
 
     A limit that names no output falls on these.
@@ -65,11 +73,11 @@ def holds_floats(pair: Pair) -> bool:
     return pair.kind is not Kind.DISCRETE
 
 
-def _is(*kinds: Kind) -> Test:
+def _is_of_kind(*kinds: Kind) -> OutputTest:
     return lambda pair: pair.kind in kinds
 
 
-def _has_classes(fewest: int) -> Test:
+def _has_classes(fewest: int) -> OutputTest:
     return lambda pair: holds_floats(pair) and len(pair.shape) > 0 and pair.shape[-1] >= fewest
 
 
@@ -77,12 +85,8 @@ def _has_a_mask(pair: Pair) -> bool:
     return holds_floats(pair) and pair.attention_mask is not None
 
 
-def _has_labelled_embeddings(pair: Pair) -> bool:
-    return holds_floats(pair) and len(pair.shape) in (2, 3) and labelled.has_labels(pair)
-
-
 def _agreement(score: Callable[[Pair], Floats], show: Callable[[float], str]) -> Callable[[], Meter]:
-    return partial(Mean, score, show, higher_is_better=True)
+    return partial(MeanScore, score, show, higher_is_better=True)
 
 
 _BUDGETS = Precision.FP16.default_drift, Precision.BF16.default_drift
@@ -95,7 +99,7 @@ DRIFT = Definition(
 )
 MISMATCH = Definition(
     "mismatch", meters.Mismatch, Scale.ERROR, _BUDGETS, percent,
-    "an integer, boolean or string output", _is(Kind.DISCRETE), anything, aliases=("mismatch-rate",),
+    "an integer, boolean or string output", _is_of_kind(Kind.DISCRETE), anything, aliases=("mismatch-rate",),
     reads_aligned=True,
 )
 # Padding that is accurate would water down the drift of the real positions, so they are held to its limit too.
@@ -103,9 +107,9 @@ UNPADDED = Definition(
     "unpadded-drift", partial(meters.Drift, with_padding=False), Scale.ERROR, _BUDGETS, number,
     "an attention mask, and an output with a vector for each of its entries", _has_a_mask, anything, reads_aligned=True,
 )
-# These two follow from each output's drift budget, and `Tally` makes their meters.
+# The limits on the next two follow from each output's drift budget, and `Tally` makes their meters.
 PARTS = Definition(
-    "worst-part", parts.Parts, Scale.ERROR, (0.1, 0.5), number, "an output", anything, anything, reads_aligned=True,
+    "worst-part", parts.WorstPart, Scale.ERROR, (0.1, 0.5), number, "an output", anything, anything, reads_aligned=True,
 )
 FLIPS = Definition(
     "clear-flips", decisions.ScoreFlips, Scale.ERROR, (1e-3, 5e-3), percent, "an output", anything, anything,
@@ -136,26 +140,26 @@ METRICS = (
     ),
     Definition(
         "top1", _agreement(scores.same_best, percent), Scale.AGREEMENT, (0.99, 0.95), percent,
-        _SCORES, _has_classes(2), _is(Kind.CLASSES), aliases=("top1-agreement", "argmax"),
+        _SCORES, _has_classes(2), _is_of_kind(Kind.CLASSES), aliases=("top1-agreement", "argmax"),
     ),
     Definition(
         "top5", _agreement(scores.shared_best_five, percent), Scale.AGREEMENT, (0.98, 0.9), percent,
-        "an output with more than five class scores", _has_classes(6), _is(Kind.CLASSES),
+        "an output with more than five class scores", _has_classes(6), _is_of_kind(Kind.CLASSES),
         aliases=("top5-agreement",),
     ),
     Definition(
         "next-token", _agreement(scores.same_best, percent), Scale.AGREEMENT, (0.98, 0.9), percent,
-        _SCORES, _has_classes(2), _is(Kind.TOKENS), aliases=("next-token-agreement",),
+        _SCORES, _has_classes(2), _is_of_kind(Kind.TOKENS), aliases=("next-token-agreement",),
     ),
     Definition(
-        "kl", partial(Mean, scores.kl_divergence, number, higher_is_better=False), Scale.ERROR, (1e-3, 2e-2),
-        number, _SCORES, _has_classes(2), _is(Kind.TOKENS), aliases=("kld", "kl-div", "kl-divergence"),
+        "kl", partial(MeanScore, scores.kl_divergence, number, higher_is_better=False), Scale.ERROR, (1e-3, 2e-2),
+        number, _SCORES, _has_classes(2), _is_of_kind(Kind.TOKENS), aliases=("kld", "kl-div", "kl-divergence"),
         quadratic=True,
     ),
     ACCURACY,
     Definition(
-        "few-shot", labelled.FewShot, Scale.TASK, (0.01, 0.01), percent,
-        "labelled samples, and an output with an embedding for each", _has_labelled_embeddings,
+        "few-shot", few_shot.FewShot, Scale.TASK, (0.01, 0.01), percent,
+        "labelled samples, and an output with an embedding for each", few_shot.has_labelled_embeddings,
         lambda pair: pair.kind is Kind.EMBEDDING and len(pair.shape) == 2, aliases=("few-shot-accuracy",),
         options={"ways": 2, "shots": 1, "queries": 1, "episodes": 2, "seed": 0},
     ),
@@ -171,9 +175,12 @@ def _of_task(
     return Definition(name, meters.Drift, scale, defaults, show, needs, anything, anything, quadratic=quadratic)
 
 
-_CLASSIFIER, _EMBEDDINGS = (f"{what} in 8 bits, with no --max-drift" for what in ("a classifier", "embeddings"))
-_ANSWERS, _PICTURES = "a reranker, question answering or a token classifier", "a model that gives pictures"
-_SCORED = {
+_CLASSIFIER = "a classifier in 8 bits, with no --max-drift"
+_EMBEDDINGS = "embeddings in 8 bits, with no --max-drift"
+_ANSWERS = "a reranker, question answering or a token classifier"
+_PICTURES = "a model that gives pictures"
+_GENERATOR = "a folder that holds a generator"
+_ANSWER_SCORES = {
     "ndcg": "a reranker and several passages for a query",
     "exact-match": "question answering",
     "f1": "question answering or a token classifier",
@@ -181,10 +188,13 @@ _SCORED = {
 TASK_METRICS = {
     metric.name: metric
     for metric in (
-        *(_of_task(f"boxes-{how}", Scale.ERROR, percent, "a detector") for how in ("lost", "gained", "moved")),
+        _of_task("boxes-lost", Scale.ERROR, percent, "a detector"),
+        _of_task("boxes-gained", Scale.ERROR, percent, "a detector"),
+        _of_task("boxes-moved", Scale.ERROR, percent, "a detector"),
         _of_task("box-shift", Scale.ERROR, percent, "a detector"),
         _of_task("score-change", Scale.ERROR, number, "a detector"),
-        *(_of_task(f"{which}-boxes", Scale.ERROR, percent, "a detector") for which in ("clear", "faint")),
+        _of_task("clear-boxes", Scale.ERROR, percent, "a detector"),
+        _of_task("faint-boxes", Scale.ERROR, percent, "a detector"),
         _of_task("class-change", Scale.ERROR, number, "a detector"),
         _of_task("map-vs-fp32", Scale.AGREEMENT, percent, "a detector"),
         _of_task("map", Scale.TASK, percent, "a detector, and images labelled with boxes"),
@@ -192,38 +202,35 @@ TASK_METRICS = {
         _of_task("clear-iou", Scale.AGREEMENT, percent, "a segmentation"),
         _of_task("stray-pixels", Scale.ERROR, percent, "a segmentation"),
         _of_task("miou", Scale.TASK, percent, "a segmentation, and images labelled with masks"),
-        *(
-            _of_task(name, Scale.ERROR, percent, "CTC scores")
-            for name in ("strings-changed", "word-error", "char-error")
-        ),
+        _of_task("strings-changed", Scale.ERROR, percent, "CTC scores"),
+        _of_task("word-error", Scale.ERROR, percent, "CTC scores"),
+        _of_task("char-error", Scale.ERROR, percent, "CTC scores"),
         _of_task("clear-char-error", Scale.ERROR, percent, "CTC scores"),
-        *(_of_task(name, Scale.TASK_ERROR, percent, "CTC scores, and transcripts") for name in ("wer", "cer")),
+        _of_task("wer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
+        _of_task("cer", Scale.TASK_ERROR, percent, "CTC scores, and transcripts"),
         _of_task("neighbours", Scale.AGREEMENT, percent, "an embedding for each of 4 or more samples"),
-        _of_task("same-token", Scale.AGREEMENT, percent, "a folder that holds a generator"),
-        _of_task("clear-tokens", Scale.ERROR, percent, "a folder that holds a generator"),
-        *(
-            _of_task(f"{how}-kl", Scale.ERROR, number, "a folder that holds a generator", quadratic=True)
-            for how in ("mean", "worst")
-        ),
+        _of_task("same-token", Scale.AGREEMENT, percent, _GENERATOR),
+        _of_task("clear-tokens", Scale.ERROR, percent, _GENERATOR),
+        _of_task("mean-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
+        _of_task("worst-kl", Scale.ERROR, number, _GENERATOR, quadratic=True),
         _of_task("answers-changed", Scale.ERROR, percent, _CLASSIFIER),
         _of_task("clear-answers", Scale.ERROR, percent, f"{_ANSWERS}, or {_CLASSIFIER}"),
         _of_task("sample-drift", Scale.ERROR, number, f"{_ANSWERS}, or {_CLASSIFIER}"),
         _of_task("score-drift", Scale.ERROR, number, _ANSWERS),
         *(
             _of_task(name, Scale.TASK, percent, f"{needs}, with labels that it can read or with none")
-            for name, needs in _SCORED.items()
+            for name, needs in _ANSWER_SCORES.items()
         ),
         *(
             _of_task(f"{name}-vs-fp32", Scale.AGREEMENT, percent, f"{needs}, with labels. Without them it is {name}")
-            for name, needs in _SCORED.items()
+            for name, needs in _ANSWER_SCORES.items()
         ),
         replace(_of_task("psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(52.0, 38.0)),
         replace(_of_task("worst-psnr", Scale.DECIBELS, decibels, _PICTURES), defaults=(46.0, 32.0)),
-        *(_of_task(f"{part}-change", Scale.ERROR, number, _PICTURES) for part in ("level", "patch")),
-        *(
-            _of_task(f"{how}-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True)
-            for how in ("mean", "worst")
-        ),
+        _of_task("level-change", Scale.ERROR, number, _PICTURES),
+        _of_task("patch-change", Scale.ERROR, number, _PICTURES),
+        _of_task("mean-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
+        _of_task("worst-cosine", Scale.AGREEMENT, near_one, _EMBEDDINGS, quadratic=True),
         _of_task("mistaken-embeddings", Scale.ERROR, "{:g}".format, "a stress input"),
         _of_task("recall", Scale.TASK, percent, "embeddings, and labelled samples"),
         _of_task("embedding-drift", Scale.ERROR, number, "an embedding for each of 4 or more samples"),

@@ -10,11 +10,11 @@ from onnx_amp.errors import InputError, near_names
 from onnx_amp.metrics.budget import Budget
 from onnx_amp.metrics.catalog import PARTS, TASK_METRICS, UNPADDED
 from onnx_amp.metrics.kinds import kind_of
-from onnx_amp.metrics.limit import Limit
+from onnx_amp.metrics.limit import JudgedCheck, Limit
 from onnx_amp.metrics.pair import Pair, as_tensor
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import OutputResult, TaskResult, Validation
-from onnx_amp.metrics.tally import JudgedCheck, Tally, judge
+from onnx_amp.metrics.tally import Tally
 from onnx_amp.metrics.task import Aligned, Task
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.sample import Sample, Samples
@@ -22,6 +22,8 @@ from onnx_amp.text import some
 
 
 class Comparison:
+    """Keeps a tally for each output, and gives each sample to the tasks and then to the tallies."""
+
     def __init__(
         self,
         budget: Budget,
@@ -43,9 +45,8 @@ class Comparison:
         self._budget, self._tasks, self._brief, self._hidden = budget, tasks, brief, hidden
         self._unsquashed, self._open_ended, self._is_varied = unsquashed, open_ended, is_varied
         self._tallies: dict[str, Tally] = {}
-        self._samples = 0
-        self._empty_batches = 0
-        self._has_answer = False
+        self._samples = self._empty_batches = 0
+        self._emptiness_is_an_answer = False
 
     @property
     def has_new_non_finite(self) -> bool:
@@ -57,24 +58,26 @@ class Comparison:
         return any(tally.fault for tally in self._tallies.values())
 
     def add(self, sample: Sample, reference_outputs: Arrays, candidate: Arrays) -> None:
+        """Compares both models' outputs on one sample."""
         reference = {name: output for name, output in reference_outputs.items() if name not in self._hidden}
         with np.errstate(all="ignore"):  # NaN and infinity are counted, so they need no warning.
             if not self._samples:
-                self._start(sample, reference)
+                self._make_tallies(sample, reference)
             aligned: dict[str, Aligned] = {}
             for task in self._tasks:
-                tie = max(self._tallies[name].tie for name in task.outputs)
-                aligned |= task.compare(sample, reference_outputs, candidate, tie)
+                tie_drift = max(self._tallies[name].tie_drift for name in task.outputs)
+                aligned |= task.compare(sample, reference_outputs, candidate, tie_drift)
             for name, tally in self._tallies.items():
                 tally.add(sample, reference, candidate, aligned.get(name))
         self._samples += 1
         has_no_input = any(map(_is_empty, sample.feeds.values()))
-        self._empty_batches += has_no_input and all(map(_is_empty, reference.values()))
+        has_no_output = all(map(_is_empty, reference.values()))
+        self._empty_batches += has_no_input and has_no_output
         # With no values to pick from or to reduce, an empty or an infinite result is the whole answer.
-        is_fixed = all(map(_is_empty, reference.values())) and not self._tasks
-        self._has_answer |= has_no_input or is_fixed
+        self._emptiness_is_an_answer |= has_no_input or (has_no_output and not self._tasks)
 
     def finish(self, runtime: str, samples: Samples) -> Validation:
+        """Returns the figures and the checks for all the samples that were added."""
         outputs, notes = [], list(samples.notes)
         found, verdicts = self._judge_task(runtime, samples)
         for name, tally in self._tallies.items():
@@ -105,6 +108,7 @@ class Comparison:
         )
 
     def _judge_task(self, runtime: str, samples: Samples) -> tuple[TaskResult | None, list[JudgedCheck]]:
+        """Returns the task's result, and the checks of its default limits and of the user's limits on its metrics."""
         stated = [limit for limit in self._budget.limits if limit.metric in TASK_METRICS.values()]
         task, found = next(((task, found) for task in self._tasks if (found := task.result())), (None, None))
         if task and any(self._tallies[name].fault for name in task.outputs):  # That output fails by itself.
@@ -126,15 +130,15 @@ class Comparison:
             if all(limit.metric.name != name for limit in stated)
         ]
         return found, [
-            judge(f"{limit.name} of {found.outputs[0]}", limit, figures[limit.name], runtime)
+            limit.judge(f"{limit.name} of {found.outputs[0]}", figures[limit.name], runtime)
             for limit in (*implied, *stated)
             if limit.name in figures
         ]
 
     def _why_nothing_counts(self, samples: Samples) -> str | None:
-        """Returns why these samples show nothing, if they do not, since comparing nothing is no pass.
+        """Returns why the samples tested nothing, or None if they tested something. Comparing nothing is no pass.
 
-        A subset of the samples may well land on nothing, and is let off.
+        A subset of the samples may hold nothing by chance, and is excused.
         """
         if not self._tallies:
             return f"no {'outputs' if self._samples else 'samples'} were compared"
@@ -142,14 +146,14 @@ class Comparison:
             return None
         if self._empty_batches == self._samples:
             return "no samples were compared"
-        # Beside an empty list, a count of zero says no more.
-        has_void = not all(tally.compared for tally in self._tallies.values())
-        says_more = any(tally.compared and not tally.is_all_zeros for tally in self._tallies.values())
-        if has_void and not (self._has_answer or says_more):
+        # An output of zeros beside an empty one may be only its count, and so shows nothing either.
+        has_uncompared_output = not all(tally.compared_elements for tally in self._tallies.values())
+        says_more = any(tally.compared_elements and not tally.is_all_zeros for tally in self._tallies.values())
+        if has_uncompared_output and not (self._emptiness_is_an_answer or says_more):
             return "nothing was compared: on these samples the FP32 model gives only empty, infinite or masked values"
         return None
 
-    def _start(self, sample: Sample, reference: Arrays) -> None:
+    def _make_tallies(self, sample: Sample, reference: Arrays) -> None:
         """Makes a tally for each output.
 
         The first sample shows what the outputs are, and so which limit falls on which.
@@ -170,13 +174,13 @@ class Comparison:
                 self._budget.drift_for(has_a_task=name in claimed),
                 brief=self._brief,
                 is_varied=self._is_varied,
-                is_unsquashed=name in self._unsquashed,
+                may_be_squashed=name not in self._unsquashed,
                 is_open_ended=name in self._open_ended,
             )
 
 
 def _smooth_drift(output: OutputResult) -> float:
-    """Returns the output's largest drift, in which that of a part counts as a share of its own, looser limit."""
+    """Returns the output's largest drift. A part's drift is scaled down by as much as its limit is looser."""
     if output.drift is None:
         return 0.0
     shares = {UNPADDED.name: 1.0, PARTS.name: 1 / PART_SLACK}
@@ -184,6 +188,7 @@ def _smooth_drift(output: OutputResult) -> float:
 
 
 def _preview(name: str, sample: Sample, reference: Arrays) -> Pair:
+    """Returns the reference's output paired with itself, which is enough to tell which metrics suit it."""
     output, _ = as_tensor(reference[name], sample)
     return Pair(sample, kind_of(name, output, sample), output, output, (reference, reference))
 
@@ -193,8 +198,9 @@ def _is_empty(tensor: object) -> bool:
 
 
 def _outputs_under(limit: Limit, outputs: dict[str, Pair]) -> list[str]:
+    """Returns the outputs that the limit applies to, and raises if there are none."""
     metric = limit.metric
-    named = [name for name in outputs if limit.output is None or limit.aims_at(name)]
+    named = [name for name in outputs if limit.covers(name)]
     if limit.output and not named:
         raise InputError(
             f"The metric {metric.name} names the output {limit.output!r}, and the model's are "

@@ -1,4 +1,4 @@
-"""Measures the one distance between two tensors: relative L2, over the elements that carry a value."""
+"""Measures the distance between two tensors as relative L2, over the elements that carry a value."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _FILL_GAP, _ADDED_GAP = 8.0, 64.0  # A mask stands this far above every real value, as a fill and when added to scores.
-_LEAST_ADDED = 900.0  # This allows for a mask of -1,000 with a score on top.
+_LEAST_ADDED = 900.0  # A mask of -1,000 may have a score on top.
 _SURELY_A_MASK = 1e8
 _LEAST_SIGNAL = 2.0**-10  # Where the other values are below this, the large ones are the signal.
 _SAME_MASK = 2.0**-7  # BF16 rounds a mask by this share at most.
@@ -16,7 +16,7 @@ _MOST_MASKS = 3
 
 
 @dataclass(frozen=True)
-class Compared:
+class ComparableValues:
     """Holds two tensors of one shape, with zeros in both wherever either is not finite or both are masked."""
 
     reference: NDArray[Any]
@@ -32,6 +32,7 @@ class Compared:
 
     @property
     def elements(self) -> int:
+        """Returns the number of elements that carry a value."""
         return self.reference.size - (0 if self.excluded is None else int(np.count_nonzero(self.excluded)))
 
     @property
@@ -46,25 +47,25 @@ class Compared:
         return relative_l2(squares(self.candidate - reference), squares(reference), reference.size)
 
 
-def compared(reference: NDArray[Any], candidate: NDArray[Any], *, is_inner: bool = False) -> Compared:
-    """Sets aside the elements that carry no value, and counts the bad ones.
+def compared(reference: NDArray[Any], candidate: NDArray[Any], *, is_inner: bool = False) -> ComparableValues:
+    """Returns both tensors with the elements that carry no value set aside, and counts new NaNs and infinities.
 
     `is_inner` is for a tensor inside a graph, where a mask has done its work at any large negative value, -inf
     included.
     """
     if not reference.size:
-        return Compared(reference, candidate)
+        return ComparableValues(reference, candidate)
     low, high = float(reference.min()), float(reference.max())
     is_finite = math.isfinite(low + high + float(candidate.min()) + float(candidate.max()))
     if is_finite and not _may_be_mask(low if -low > high else high):
-        return Compared(reference, candidate)
+        return ComparableValues(reference, candidate)
     with np.errstate(all="ignore"):
         masked = find_mask_values(reference) & np.isclose(candidate, reference, rtol=_SAME_MASK, atol=0)
         if is_inner:
             masked |= (reference < -_SURELY_A_MASK) & (candidate < -_LEAST_ADDED)
     unknown = np.isnan(reference)
     excluded = masked | ~np.isfinite(reference) | ~np.isfinite(candidate)
-    return Compared(
+    return ComparableValues(
         np.where(excluded, 0, reference),
         np.where(excluded, 0, candidate),
         excluded if excluded.any() else None,

@@ -1,4 +1,4 @@
-"""Guesses what an output is for. That picks the metrics to show, and never changes a default check."""
+"""Guesses what an output is for. The guess picks the metrics to show, and never changes a default check."""
 
 import re
 from typing import Any
@@ -11,9 +11,8 @@ from onnx_amp.samples.sample import Sample
 
 _EMBEDDING = re.compile(r"embed|pool|feat|hidden|(?<![a-z])emb", re.IGNORECASE)
 _SCORES = re.compile(r"logit|prob|class|softmax|score|pred(ictions?|s)?$", re.IGNORECASE)
-_MASK = re.compile(r"seg|mask|logit|label", re.IGNORECASE)
 _COLOURS = 4
-_MORE_THAN_TAGS = 256  # A token classifier has fewer classes than even a vocabulary of bytes.
+MORE_THAN_TAGS = 256  # A token classifier has fewer classes than even a vocabulary of bytes.
 _MORE_THAN_HIDDEN = 20_000  # No hidden state is this wide.
 
 
@@ -30,12 +29,12 @@ def kind_of(name: str, output: NDArray[Any], sample: Sample) -> Kind:
     if len(shape) == 3:
         if not tokens:
             return Kind.TENSOR
-        if shape[-1] >= (_MORE_THAN_TAGS if named_scores else _MORE_THAN_HIDDEN):
+        if shape[-1] >= (MORE_THAN_TAGS if named_scores else _MORE_THAN_HIDDEN):
             return Kind.TOKENS
         if named_scores:
             return Kind.CLASSES
         return Kind.EMBEDDING if shape[:2] in tokens else Kind.TENSOR
-    if shape in tokens:  # It has a score for each position, as in question answering.
+    if shape in tokens:  # The output has a score for each position, as in question answering.
         return Kind.TENSOR
     from_images = any(feed.ndim == 4 and len(feed) == shape[0] + sample.padding for feed in tensor_feeds(sample))
     is_labelled = sample.labels is not None and sample.labels.ndim == 1
@@ -70,15 +69,12 @@ def is_named_as_scores(name: str) -> bool:
     return bool(_SCORES.search(name))
 
 
-def is_named_as_mask(name: str) -> bool:
-    return bool(_MASK.search(name))
-
-
 def vector_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Returns the shape without trailing axes of 1, since a convolutional head's [N, C, 1, 1] is N vectors."""
     return shape[:2] if len(shape) > 3 and set(shape[2:]) == {1} else shape
 
 
 def are_probabilities(rows: NDArray[Any]) -> bool:
+    """Returns whether the first few rows have no negative value, and each sum to 1."""
     first = rows[:8]
     return bool(first.size and first.min() >= 0 and np.allclose(first.sum(-1, np.float64), 1, atol=1e-3))

@@ -24,7 +24,7 @@ class Columns:
     typical: Floats
     """Gives the usual size of a value in each column. A smaller value is measured against this size."""
     key: int
-    """Names the column that best tells rows apart."""
+    """Gives the index of the column that best tells rows apart."""
     maps: tuple[slice, ...] = ()
     """Lists runs of columns that are one thing, such as an instance's mask.
 
@@ -52,33 +52,36 @@ class Columns:
         return np.asarray(np.where(self.exact & (apart > 0), np.inf, apart).max(-1))
 
     def have_near(self, rows: Floats, among: Floats, within: float) -> NDArray[np.bool_]:
-        """Returns, for each of `rows`, whether a row of `among` is that near."""
-        found = np.isin(_hashed(rows), _hashed(among))
+        """Returns, for each of `rows`, whether `among` has a row within the distance `within`."""
+        found = np.isin(_row_hashes(rows), _row_hashes(among))
         if self.exact.all():
             return found
-        found[_nearby(self, rows, among, within, _NEIGHBOURS[-1])[0]] = True
+        found[_near_pairs(self, rows, among, within, _NEIGHBOURS[-1])[0]] = True
         return found
 
 
 @dataclass(frozen=True)
 class Matching:
+    """Holds the indices of the rows that were paired, and of those that were left over."""
+
     reference: Indices
     candidate: Indices
-    """These rows are paired with those in `reference`, one for one."""
+    """Lists the partner of each row in `reference`."""
     lost: Indices
+    """Lists the reference's rows that have no partner. `gained` lists the candidate's."""
     gained: Indices
 
 
 def match_rows(columns: Columns, reference: Floats, candidate: Floats, within: float) -> Matching:
-    """Pairs the nearest rows first. If all rows stayed in their places, they are left so."""
+    """Pairs the rows that lie within a distance, the nearest first. If none has moved, each is paired in place."""
     if len(reference) == len(candidate) and (columns.distance(reference, candidate) <= within).all():
         return Matching(np.arange(len(reference)), np.arange(len(reference)), np.arange(0), np.arange(0))
     partner, taken = np.full(len(reference), -1), np.zeros(len(candidate), bool)
-    identical = np.intersect1d(_numbered(reference), _numbered(candidate), return_indices=True)
-    partner[identical[1]], taken[identical[2]] = identical[2], True
+    _, rows, others = np.intersect1d(_distinct_hashes(reference), _distinct_hashes(candidate), return_indices=True)
+    partner[rows], taken[others] = others, True
     for neighbours in () if columns.exact.all() else _NEIGHBOURS:
         lost, gained = np.flatnonzero(partner < 0), np.flatnonzero(~taken)
-        rows, others = _nearby(columns, reference[lost], candidate[gained], within, neighbours)
+        rows, others = _near_pairs(columns, reference[lost], candidate[gained], within, neighbours)
         for row, other in zip(lost[rows].tolist(), gained[others].tolist(), strict=True):
             if partner[row] < 0 and not taken[other]:
                 partner[row], taken[other] = other, True
@@ -86,7 +89,7 @@ def match_rows(columns: Columns, reference: Floats, candidate: Floats, within: f
     return Matching(paired, partner[paired], np.flatnonzero(partner < 0), np.flatnonzero(~taken))
 
 
-def _nearby(
+def _near_pairs(
     columns: Columns, reference: Floats, candidate: Floats, within: float, neighbours: int
 ) -> tuple[Indices, Indices]:
     """Returns the pairs that are near enough, nearest first. Only rows that lie close in the key column are tried."""
@@ -94,9 +97,8 @@ def _nearby(
         return np.arange(0), np.arange(0)
     order = np.argsort(candidate[:, columns.key], kind="stable")
     width = min(2 * neighbours, len(candidate))
-    starts = (np.searchsorted(candidate[order, columns.key], reference[:, columns.key]) - neighbours).clip(
-        0, len(candidate) - width
-    )
+    places = np.searchsorted(candidate[order, columns.key], reference[:, columns.key])
+    starts = (places - neighbours).clip(0, len(candidate) - width)
     others = order[starts + np.arange(width)[:, None]]
     distances = np.stack([columns.distance(reference, candidate[each]) for each in others])
     offsets, rows = np.nonzero(distances <= within)
@@ -104,16 +106,16 @@ def _nearby(
     return rows[nearest], others[offsets, rows][nearest]
 
 
-def _numbered(table: Floats) -> NDArray[np.uint64]:
+def _distinct_hashes(table: Floats) -> NDArray[np.uint64]:
     """Returns a hash of each row and of its number among equal rows, so that padding pairs off too."""
-    rows = _hashed(table)
+    rows = _row_hashes(table)
     order = np.argsort(rows, kind="stable")
     repeats = np.empty(len(rows), np.uint64)
     repeats[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
     return rows + repeats
 
 
-def _hashed(table: Floats) -> NDArray[np.uint64]:
+def _row_hashes(table: Floats) -> NDArray[np.uint64]:
     hashes = np.zeros(len(table), np.uint64)
     for column in (table + 0.0).T.view(np.uint64):  # Adding 0 makes -0 into 0.
         for _ in range(2):  # A small whole number has all its bits at the top, so they are folded down.

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.decisions import Flips
-from onnx_amp.metrics.rows import PickedOutput, RowJudge, RowTable, layout, padded_axis, permuted_axis
+from onnx_amp.metrics.rows import PickedOutput, RowJudge, RowTable, lists_and_rows, padded_axis, permuted_axis
 from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned, RunnableTail, Task
 from onnx_amp.metrics.ties import FEWEST_TRIALS, ElementJudge
 from onnx_amp.runtimes.runner import Arrays
@@ -21,10 +21,13 @@ from onnx_amp.samples import Sample
 
 
 class Picks(Task):
+    """Matches picked rows, and excuses ties, so that the tallies compare like with like."""
+
     def __init__(self, tail: RunnableTail) -> None:
         self._tail, self._selected = tail, tail.selection.outputs
         self.outputs = list(self._selected)
         self._axes: dict[str, int] = {}
+        """Gives the axis along which each picked output's rows lie, once that has been found."""
         self._ranks: dict[str, int] = {}
         self._flips: dict[str, Flips] = {}
         self._has_rotated = False
@@ -39,7 +42,7 @@ class Picks(Task):
             self._ranks, self._axes = ranks, {}
         differing = [name for name in names if not _is_in_place(reference[name], candidate[name], drift)]
         self._find_axes([name for name in differing if self._selected[name].pickers], reference, candidate)
-        tables = [table for table in self._tables(names, reference) if table.holds(candidate)]
+        tables = [table for table in self._tables(names, reference) if table.fits(candidate)]
         by_rows = [RowJudge(table, reference, candidate, drift) for table in tables]
         in_place = {
             name: ElementJudge(
@@ -66,19 +69,25 @@ class Picks(Task):
         return aligned
 
     def _run_trials(self, judges: Sequence[RowJudge | ElementJudge], reference: Arrays, drift: float) -> None:
-        if all(judge.is_settled(0) for judge in judges):
+        """Runs the FP32 model's tail under noise, until the judges need no more trials.
+
+        Once the verdict has failed, only the first few trials are run.
+        """
+        if all(judge.can_stop(0) for judge in judges):
             return
         has_failed = any(flips.figure().value > drift / FLIP_DIVISOR for flips in self._flips.values())
-        for done, trial in enumerate(
-            islice(self._tail.trials(reference, drift), FEWEST_TRIALS if has_failed else None), 1
-        ):
+        trials = islice(self._tail.trials(reference, drift), FEWEST_TRIALS if has_failed else None)
+        for done, trial in enumerate(trials, 1):
             for judge in judges:
-                judge.see(trial)
-            if all(judge.is_settled(done) for judge in judges):
+                judge.add_trial(trial)
+            if all(judge.can_stop(done) for judge in judges):
                 return
 
     def _find_axes(self, names: list[str], reference: Arrays, candidate: Arrays) -> None:
-        """Finds the axis along which each output's rows move when the picks do, or failing that, grow or are padded."""
+        """Finds each output's axis of rows.
+
+        That is the axis that is reordered when the picks are. Failing that, it is the one that grows or is padded.
+        """
         names = [name for name in names if name not in self._axes]
         if names and not (self._has_rotated and self._tail.selection.has_layers):
             self._has_rotated = True
@@ -95,8 +104,8 @@ class Picks(Task):
         for name, selected in self._selected.items():
             for other, axis in list(self._axes.items()):
                 if name not in self._axes and selected.pickers == self._selected[other].pickers:
-                    shape, wanted = reference[name].shape, layout(reference[other].shape, axis)
-                    fitting = [each for each in range(len(shape)) if layout(shape, each) == wanted]
+                    shape, wanted = reference[name].shape, lists_and_rows(reference[other].shape, axis)
+                    fitting = [each for each in range(len(shape)) if lists_and_rows(shape, each) == wanted]
                     if fitting and wanted[1] > 1:
                         self._axes[name] = fitting[0]
 
@@ -119,6 +128,7 @@ class Picks(Task):
 
 
 def _is_in_place(reference: NDArray[Any], candidate: NDArray[Any], drift: float) -> bool:
+    """Returns whether every element kept its place and, within `drift`, its value."""
     if reference.shape != candidate.shape or reference.dtype.kind != "f":
         return np.array_equal(reference, candidate)
     return bool(np.allclose(candidate, reference, rtol=drift, atol=0))

@@ -17,6 +17,8 @@ _MOST_STRETCHES, _SHORTEST_STRETCH = 16, 16
 
 
 class Curve:
+    """Sums the error of each output along a stream or a generation, at a bounded number of points."""
+
     def __init__(self, steps: int) -> None:
         self._steps, self._points = steps, min(steps, _MOST_POINTS)
         self._sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros((3, self._points)))
@@ -25,17 +27,15 @@ class Curve:
     def add(self, step: int, reference: Arrays, candidate: Arrays) -> None:
         """Adds the outputs of a step, counted from 0. The arrays may hold some steps before it too."""
         for name, output in reference.items():
-            if (
-                isinstance(output, np.ndarray)
-                and output.dtype.kind == "f"
-                and np.shape(candidate.get(name, ())) == output.shape
-            ):
+            holds_floats = isinstance(output, np.ndarray) and output.dtype.kind == "f"
+            if holds_floats and np.shape(candidate.get(name, ())) == output.shape:
                 with np.errstate(all="ignore"):
                     both = compared(output, candidate[name])
                     error = math.inf if both.is_broken else squares(both.candidate - both.reference)
                 self._sums[name][:, step * self._points // self._steps] += error, squares(both.reference), both.elements
 
     def points(self) -> list[StepDrift]:
+        """Returns the worst output's drift at each point that was measured."""
         drifts = self._drifts(self._points)
         measured = [point for point in range(self._points) if any(sums[2, point] for sums in self._sums.values())]
         return [
@@ -44,7 +44,7 @@ class Curve:
         ]
 
     def judge(self, validation: Validation) -> None:
-        """Holds each stretch of the run to its output's limit on drift."""
+        """Adds a check to `validation` that holds each stretch of the run to its output's limit on drift."""
         count = min(self._steps // _SHORTEST_STRETCH, _MOST_STRETCHES)
         limits = {each.name: limit for each in validation.outputs if 0 < (limit := each.drift_limit or 0) < math.inf}
         drifts = {name: each for name, each in self._drifts(count).items() if name in limits} if count > 1 else {}
@@ -73,4 +73,5 @@ class Curve:
         return found
 
     def _last_step(self, stretch: int, count: int) -> int:
+        """Returns the last step, counted from 1, of one of `count` stretches."""
         return -(-((stretch + 1) * self._points // count) * self._steps // self._points)

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +11,14 @@ from onnx_amp.checks import Check
 from onnx_amp.errors import InputError
 from onnx_amp.metrics.accuracy import Accuracy
 from onnx_amp.metrics.catalog import ACCURACY, DRIFT, FLIPS, METRICS, MISMATCH, PARTS, UNPADDED, Definition
-from onnx_amp.metrics.custom import Custom
-from onnx_amp.metrics.decisions import Flips, ScoreFlips, is_decision, looks_like_scores
-from onnx_amp.metrics.limit import Limit
+from onnx_amp.metrics.custom import CustomMeter
+from onnx_amp.metrics.decisions import Flips, ScoreFlips, looks_like_scores, may_be_a_choice
+from onnx_amp.metrics.discrete_parts import WorstDiscretePart
+from onnx_amp.metrics.labelled import DOUBTFUL_SCORE
+from onnx_amp.metrics.limit import JudgedCheck, Limit
 from onnx_amp.metrics.meters import Drift, Meter, Mismatch, UnmeasurableError
 from onnx_amp.metrics.pair import Pair, as_tensor
-from onnx_amp.metrics.parts import PART_SLACK, Classes, Parts
+from onnx_amp.metrics.parts import PART_SLACK, WorstPart
 from onnx_amp.metrics.result import Figure, Kind, OutputResult
 from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned
 from onnx_amp.options.choices import Precision
@@ -26,18 +27,12 @@ from onnx_amp.samples.sample import Sample
 from onnx_amp.text import counted, percent
 
 _NEW_NAN, _NEW_INFINITY, _LOST_INFINITY = "new NaN", "new infinite value", "lost infinite value"
-_DOUBTFUL_ACCURACY = 0.1
-_USUAL_DRIFT = Precision.FP16.default_drift  # It says what a tie is, where the budget has no limit.
-
-
-class JudgedCheck(NamedTuple):
-    check: Check
-    excess: float
-    is_implied: bool = False
-    """Nobody asked for this check and nothing is plainly broken, so a task's limits may take its place."""
+_USUAL_DRIFT = Precision.FP16.default_drift  # Ties are this wide where the budget has no limit.
 
 
 class Tally:
+    """Holds the meters and the limits of one output."""
+
     def __init__(
         self,
         name: str,
@@ -47,39 +42,48 @@ class Tally:
         *,
         brief: bool,
         is_varied: bool,
-        is_unsquashed: bool,
+        may_be_squashed: bool,
         is_open_ended: bool,
     ) -> None:
-        """`preview` pairs the reference's output on the first sample with itself."""
+        """`preview` pairs the reference's output on the first sample with itself.
+
+        `may_be_squashed` is false if the graph shows that the output holds no probabilities.
+        """
         self.name, self._kind = name, preview.kind
-        self._main = Mismatch() if self._kind is Kind.DISCRETE else Drift()
-        self._main_metric = MISMATCH if self._kind is Kind.DISCRETE else DRIFT
+        self._is_discrete = preview.kind is Kind.DISCRETE
+        self._main_metric = MISMATCH if self._is_discrete else DRIFT
+        self._main = Mismatch() if self._is_discrete else Drift()
+        """Measures the main metric, and ranks the samples by it."""
         self._meters: dict[str, tuple[Definition, Meter]] = {self._main_metric.name: (self._main_metric, self._main)}
         self._limits: list[tuple[str, Limit]] = []
         self._bad_values = Counter[str]()
         self._first_bad_sample = ""
         self._incomparable: str | None = None
-        self._reference_nans = self._seen = 0
-        self.compared = 0
+        self._reference_nans = self._seen_elements = 0
+        self.compared_elements = 0
         """Counts the elements that carried a value in both models."""
         self.is_all_zeros = True
+        """The reference has given only zeros so far."""
 
         stated = [limit.bound for limit in limits if limit.metric is self._main_metric]
         self.bound = min(stated, default=max_drift)
-        self.tie = self.bound if self.bound < math.inf else _USUAL_DRIFT
-        """This much drift counts as rounding, which tells a tie from a clear choice."""
+        self.tie_drift = self.bound if self.bound < math.inf else _USUAL_DRIFT
+        """Gives the drift that counts as rounding, which tells a tie from a clear choice."""
         # A user who limits the mismatch means every element, tied or not.
-        self._counts_ties = bool(stated) and self._kind is Kind.DISCRETE
+        self._counts_ties = bool(stated) and self._is_discrete
         self._is_for_own_metrics = self.bound == math.inf and any(limit.metric not in METRICS for limit in limits)
-        self._stated = limits
+        """Only the user's functions judge this output, so its shape may change."""
+        self._stated_limits = limits
         self._shows_choices = looks_like_scores(preview, name) or any(each.metric is FLIPS for each in limits)
         if not stated:
             limits = [Limit(self._main_metric, max_drift), *limits]
         # The meters of these two metrics depend on the output, so the catalog cannot make them.
-        parts = Parts(name, is_varied=is_varied, may_be_probabilities=not is_unsquashed, may_be_a_wave=is_open_ended)
+        parts = WorstPart(name, is_varied=is_varied, may_be_probabilities=may_be_squashed, may_be_a_wave=is_open_ended)
         own_meters: dict[Definition, Meter | None] = {
-            PARTS: Classes(name) if self._kind is Kind.DISCRETE else parts,
-            FLIPS: ScoreFlips(self.tie, may_be_probabilities=not is_unsquashed) if is_decision(preview) else None,
+            PARTS: WorstDiscretePart(name) if self._is_discrete else parts,
+            FLIPS: ScoreFlips(self.tie_drift, may_be_probabilities=may_be_squashed)
+            if may_be_a_choice(preview)
+            else None,
         }
         for limit in (*limits, *self._implied_limits(preview)):
             meter = own_meters[limit.metric] if limit.metric in own_meters else limit.metric.meter(**limit.options)
@@ -92,11 +96,8 @@ class Tally:
         """Yields the limits that follow from the main one, except those that the user has set."""
         flips = self.bound if self._counts_ties else self.bound / FLIP_DIVISOR
         for metric, bound in (UNPADDED, self.bound), (PARTS, self.bound * PART_SLACK), (FLIPS, flips):
-            if (
-                bound < math.inf
-                and metric.accepts(preview)
-                and all(limit.metric is not metric for limit in self._stated)
-            ):
+            is_stated = any(limit.metric is metric for limit in self._stated_limits)
+            if bound < math.inf and metric.accepts(preview) and not is_stated:
                 yield Limit(metric, bound)
 
     def _add_limit(self, limit: Limit, meter: Meter | None) -> None:
@@ -119,41 +120,46 @@ class Tally:
     def has_new_non_finite(self) -> bool:
         return bool(self._bad_values[_NEW_NAN] or self._bad_values[_NEW_INFINITY])
 
-    def add(self, sample: Sample, reference: Arrays, candidate: Arrays, aligned: Aligned | None = None) -> None:
+    def add(self, sample: Sample, reference: Arrays, candidate: Arrays, aligned: Aligned | None) -> None:
         """Measures the output on one sample. `aligned` comes from the task that claims this output."""
         if self.name not in candidate:
-            self._refuse(sample, "the candidate has no such output")
+            self._fail_sample(sample, "the candidate has no such output")
             return
         expected, expected_shape = as_tensor(reference[self.name], sample)
         actual, actual_shape = as_tensor(candidate[self.name], sample)
         is_text = expected.dtype.kind in "OSU"
-        if is_text != (actual.dtype.kind in "OSU") or (is_text and self._kind is not Kind.DISCRETE):
-            self._refuse(sample, f"the type changed from {expected.dtype} to {actual.dtype}")
+        if is_text != (actual.dtype.kind in "OSU") or (is_text and not self._is_discrete):
+            self._fail_sample(sample, f"the type changed from {expected.dtype} to {actual.dtype}")
             return
         given = Pair(sample, self._kind, expected, actual, (reference, candidate))
         same_shape = expected_shape == actual_shape
         if not (same_shape or aligned or (self._is_for_own_metrics and expected.ndim == actual.ndim)):
-            self._refuse(sample, f"the shape changed from {expected_shape} to {actual_shape} on {sample.name}")
+            self._fail_sample(sample, f"the shape changed from {expected_shape} to {actual_shape} on {sample.name}")
             return
         matched = given if same_shape else None
         if aligned and not (same_shape and self._counts_ties):
             matched = self._pair_of(aligned, given)
-        self._seen += expected.size
+        self._seen_elements += expected.size
         self.is_all_zeros = self.is_all_zeros and not (is_text or expected.any())
         is_in_place = matched is not None and not (aligned and aligned.is_rows)
-        if self._kind is not Kind.DISCRETE and self._count_bad_values(matched if is_in_place else None, given):
+        if not self._is_discrete and self._count_bad_values(matched if is_in_place else None, given):
             self._first_bad_sample = self._first_bad_sample or sample.name
             self._main.worst.add([sample.name], [math.inf])
             return
         self._measure(given, matched, same_shape=same_shape, is_in_place=is_in_place)
 
     def _measure(self, given: Pair, matched: Pair | None, *, same_shape: bool, is_in_place: bool) -> None:
+        """Gives each meter the pair that it reads.
+
+        `given` holds the outputs as the models gave them. `matched` has each element beside its counterpart, if that is
+        possible, and `is_in_place` says that it still has the output's own shape.
+        """
         if matched is None:
-            self.compared += given.reference.size
+            self.compared_elements += given.reference.size
         else:
-            self.compared += matched.reference.size if self._kind is Kind.DISCRETE else matched.compared.elements
+            self.compared_elements += matched.reference.size if self._is_discrete else matched.compared.elements
         for metric, meter in self._meters.values():
-            if isinstance(meter, Custom):
+            if isinstance(meter, CustomMeter):
                 pair = given if given.reference.size or given.candidate.size else None
             elif metric.reads_aligned or metric is FLIPS:
                 pair = matched if matched and matched.reference.size and (is_in_place or metric is not FLIPS) else None
@@ -167,27 +173,25 @@ class Tally:
         self, runtime: str, is_subset: bool, flips: Flips | None
     ) -> tuple[OutputResult, list[JudgedCheck], list[str]]:
         """Returns the figures, the checks and the notes. `flips` comes from the task that claims this output."""
-        if self._reference_nans and self._reference_nans == self._seen and not self.fault:
+        if self._reference_nans and self._reference_nans == self._seen_elements and not self.fault:
             self._incomparable = "the FP32 model gives only NaN on these samples"
         figures, unmeasured = self._figures()
         if not self._shows_choices and FLIPS.name in figures and not figures[FLIPS.name].value:
             del figures[FLIPS.name]
         if flips and not self.fault:
             figures[FLIPS.name] = flips.figure()
-        if (
-            FLIPS.name not in figures
-            and not self.fault
-            and any(limit.metric is FLIPS and limit.output for limit in self._stated)
-        ):
+        is_named_for_flips = any(limit.metric is FLIPS and limit.output for limit in self._stated_limits)
+        if is_named_for_flips and FLIPS.name not in figures and not self.fault:
             unmeasured[FLIPS.name] = "it is not a choice"
         # A part of the samples may be too small for a metric that the whole can give.
-        if not is_subset and (key := next((key for key, _ in self._limits if key in unmeasured), None)):
-            raise InputError(f"Cannot measure {key} of '{self.name}': {unmeasured[key]}.")
+        for key, _ in self._limits:
+            if key in unmeasured and not is_subset:
+                raise InputError(f"Cannot measure {key} of '{self.name}': {unmeasured[key]}.")
         result = OutputResult(
             name=self.name,
             kind=self._kind,
-            drift=None if self._kind is Kind.DISCRETE else figures[DRIFT.name].value,
-            drift_limit=None if self._kind is Kind.DISCRETE else self.bound,
+            drift=None if self._is_discrete else figures[DRIFT.name].value,
+            drift_limit=None if self._is_discrete else self.bound,
             worst_samples=self._main.worst.all,
             metrics=figures,
             new_nans=self._bad_values[_NEW_NAN],
@@ -202,14 +206,15 @@ class Tally:
         ]
         return result, checks, list(self._caveats(figures, unmeasured))
 
-    def _refuse(self, sample: Sample, reason: str) -> None:
+    def _fail_sample(self, sample: Sample, reason: str) -> None:
+        """Fails the output, because the two models' values cannot be compared on this sample."""
         self._incomparable = self._incomparable or reason
         self._main.worst.add([sample.name], [math.inf])
 
     def _pair_of(self, aligned: Aligned, given: Pair) -> Pair:
-        sample, kind = given.sample, self._kind
-        if aligned.is_rows:
-            sample, kind = Sample(sample.name, sample.feeds), kind if kind is Kind.DISCRETE else Kind.TENSOR
+        """Returns the aligned output as a pair. Picked rows are no longer the sample's items, nor rows of scores."""
+        sample = Sample(given.sample.name, given.sample.feeds) if aligned.is_rows else given.sample
+        kind = Kind.TENSOR if aligned.is_rows and not self._is_discrete else self._kind
         reference, candidate = (as_tensor(side, sample)[0] for side in (aligned.reference, aligned.candidate))
         return Pair(sample, kind, reference, candidate, given.outputs)
 
@@ -220,8 +225,9 @@ class Tally:
         """
         if in_place:
             both = in_place.compared
-            found = Counter({_NEW_NAN: both.new_nans, _NEW_INFINITY: both.new_infinities})
-            found[_LOST_INFINITY] = both.lost_infinities
+            found = Counter(
+                {_NEW_NAN: both.new_nans, _NEW_INFINITY: both.new_infinities, _LOST_INFINITY: both.lost_infinities}
+            )
             self._reference_nans += both.reference_nans
         else:
             tests = {_NEW_NAN: np.isnan, _NEW_INFINITY: np.isinf}
@@ -233,8 +239,7 @@ class Tally:
     def _figures(self) -> tuple[dict[str, Figure], dict[str, str]]:
         """Returns the figures that could be measured, and the reason for each that could not."""
         if self.fault:
-            figure = Figure(value=math.inf, text=self.fault, worst=self._main.worst.first)
-            return {self._main_metric.name: figure}, {}
+            return {self._main_metric.name: Figure(value=math.inf, text=self.fault, worst=self._main.worst.first)}, {}
         figures, unmeasured = {}, {}
         for key, (_, meter) in self._meters.items():
             try:
@@ -243,17 +248,18 @@ class Tally:
                 unmeasured[key] = str(error)
         for key, _ in self._limits:  # A limit on a score whose classes may be in the wrong order would prove nothing.
             _, limited = self._meters.get(key, (None, None))
-            if isinstance(limited, Accuracy) and limited.hangs_on_order and (doubt := figures[key].doubt):
+            if isinstance(limited, Accuracy) and limited.depends_on_class_order and (doubt := figures[key].doubt):
                 unmeasured[key] = doubt
         return figures, unmeasured
 
     def _caveats(self, figures: dict[str, Figure], unmeasured: dict[str, str]) -> Iterator[str]:
+        """Yields notes on why the figures may say less than they seem to."""
         if self._reference_nans:
             nans = counted(self._reference_nans, "NaN")
             yield f"The FP32 model itself gives {nans} in '{self.name}', which are not compared."
-        elif not self.fault and self._seen and not self.compared:
+        elif not self.fault and self._seen_elements and not self.compared_elements:
             yield f"No value of '{self.name}' was compared: each is masked, infinite or has no counterpart."
-        elif not self.fault and not self._seen:
+        elif not self.fault and not self._seen_elements:
             yield f"'{self.name}' is empty in every sample, so only its shape was compared."
         elif not self.fault and isinstance(self._main, Drift) and self._main.elements and not self._main.reference:
             yield f"The FP32 model's '{self.name}' is all zeros, so its drift is the RMS error itself."
@@ -262,7 +268,7 @@ class Tally:
         accuracy = figures.get(ACCURACY.name)
         if accuracy and accuracy.doubt:
             yield f"Accuracy of '{self.name}' is in doubt: {accuracy.doubt}."
-        elif accuracy and accuracy.reference is not None and accuracy.reference < _DOUBTFUL_ACCURACY:
+        elif accuracy and accuracy.reference is not None and accuracy.reference < DOUBTFUL_SCORE:
             yield (
                 f"The FP32 model itself gets only {percent(accuracy.reference)} right. "
                 "Check that the labels are numbered as its classes are, from 0."
@@ -270,26 +276,15 @@ class Tally:
 
     def _check(self, key: str, limit: Limit, figure: Figure | None, runtime: str) -> JudgedCheck:
         _, meter = self._meters.get(key, (None, None))
-        is_stated = any(limit is each for each in self._stated)
-        if isinstance(meter, Custom) and meter.gives_verdicts:
-            limit = _on_verdicts(limit)
-        judged = judge(f"{key} of {self.name}", limit, figure, runtime, self.fault)
-        is_wiped = isinstance(meter, Parts) and meter.has_wiped
+        is_stated = any(limit is each for each in self._stated_limits)
+        if isinstance(meter, CustomMeter) and meter.gives_verdicts:
+            limit = _for_boolean_metric(limit)
+        judged = limit.judge(f"{key} of {self.name}", figure, runtime, self.fault)
+        is_wiped = isinstance(meter, WorstPart) and meter.has_wiped
         return judged._replace(is_implied=not (is_stated or self.fault or is_wiped))
 
 
-def judge(name: str, limit: Limit, figure: Figure | None, runtime: str, fault: str | None = None) -> JudgedCheck:
-    if fault or figure is None:
-        excess, detail = math.inf, fault
-    else:
-        excess, detail = limit.excess(figure), f"{figure.text}, {limit.describe()}"
-        if excess > 1 and figure.worst and limit.metric is not PARTS:
-            detail += f"; worst on {figure.worst.sample}"
-    value = limit.measured(figure) if figure else None
-    return JudgedCheck(Check.judged(name, excess <= 1, f"{detail} ({runtime})", value, limit.bound), excess)
-
-
-def _on_verdicts(limit: Limit) -> Limit:
+def _for_boolean_metric(limit: Limit) -> Limit:
     """Adapts a limit to a function that returns booleans, where a ceiling bounds the share that are false."""
     if not limit.stated:
         return replace(limit, bound=0)

@@ -1,7 +1,7 @@
-"""Holds what the tasks share that choose among scores: which changes count, and how the answers are scored.
+"""Holds what is common to the tasks that choose among scores: which changes count, and how answers are scored.
 
 A few dozen samples cannot show that 1 answer in 100 changes. But each shows how far its answer leads, and how far
-rounding moves that lead, and those two give the share of answers that it moves past zero.
+rounding moves that lead. Together they give the share of answers whose lead rounding moves past zero.
 """
 
 import math
@@ -13,27 +13,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.distance import compared, squares
-from onnx_amp.metrics.labelled import bootstrap_figure
+from onnx_amp.metrics.labelled import DIGITS_STORED, DOUBTFUL_SCORE, bootstrap_figure
 from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
-from onnx_amp.metrics.result import Figure, SampleFigure, TaskResult
+from onnx_amp.metrics.result import Figure, SampleFigure
 from onnx_amp.metrics.task import FLIP_DIVISOR
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading
+from onnx_amp.metrics.tasks.decoding import DecodingTask
+from onnx_amp.metrics.tasks.reading import Reading
 from onnx_amp.metrics.tasks.soundness import ScaleChange
-from onnx_amp.text import counted, number, percent
+from onnx_amp.text import counted, percent
 
-WORST_SAMPLE = 1.0  # Past this, a sample's scores hold more error than signal.
-_CHANGED = 0.3  # This multiple of the drift budget is the share of answers that may change.
-_FEWEST_ANSWERS = 8  # Fewer say nothing of a share, or of one class.
+MOST_SAMPLE_DRIFT = 1.0  # Past this, a sample's scores hold more error than signal.
+_CHANGED = 0.3  # The share of answers that may change is this multiple of the drift budget.
+_FEWEST_ANSWERS = 8  # Fewer answers say nothing of a share, or of one class.
 _MOST_LEADS = 1 << 16
 _DEVIATIONS = 2.0
 _OFFSET_KEPT = 0.2  # Scores that all but tie are still rounded by their size, so this share of it counts as spread.
-_SCORE_SLACK = 2.0  # This is a multiple of the drift budget.
-_DOUBTFUL = 0.1
+_SCORE_SLACK = 2.0  # The scores may drift by this many times the drift budget.
 
 
-class Changes:
+class AnswerChanges:
     """Counts the answers that changed, and those of them that were clear."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Changes:
             self._first_clear = SampleFigure(sample=names[int(is_clear.argmax())], value=1.0)
 
     def add_leads(self, reference: NDArray[Any], candidate: NDArray[Any], answers: NDArray[np.intp]) -> None:
-        """Takes a row of logits from each model for each of FP32's `answers`."""
+        """Records how far each of FP32's `answers` leads in each model, from a row of logits for each answer."""
         if len(self._leads) < _MOST_LEADS:
             self._leads += np.stack([_lead(reference, answers), _lead(candidate, answers)], axis=1).tolist()
 
@@ -62,7 +62,10 @@ class Changes:
         return {"answers-changed": _CHANGED * drift, "clear-answers": drift / FLIP_DIVISOR}
 
     def figures(self, *, with_estimate: bool = True, noun: str = "") -> dict[str, Figure]:
-        """The estimate is the share that the leads suggest, or the least that the count shows if that is more."""
+        """Returns the share of answers that clearly changed, and perhaps an estimate of the share that change at all.
+
+        The estimate is what the leads suggest, or the least that the count shows if that is more.
+        """
         text = f"{self._clear:,} of {self.answers:,}{noun} changed"
         clear = {"clear-answers": Figure(value=self._clear / max(self.answers, 1), text=text, worst=self._first_clear)}
         if not (with_estimate and self.has_enough and self._leads):
@@ -73,7 +76,7 @@ class Changes:
         return {"answers-changed": Figure(value=share, text=text), **clear}
 
 
-class Share(NamedTuple):
+class ScoreShare(NamedTuple):
     """Holds what one item adds to a score, which is the sum of the items' parts over the sum of their wholes."""
 
     part: float
@@ -87,14 +90,16 @@ class AnswerTask(DecodingTask):
     noun = "sample"
     """Names what the task's scores are summed over."""
     answers_noun = ""
+    """Follows the count of answers in a figure's text, as in "3 of 40 orders changed"."""
     setting = ""
+    """Begins the text of each score, as in "at 10, "."""
 
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
-        self._changes, self._worst, self._scale = Changes(), WorstItems(), ScaleChange(1.0)
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        self._changes, self._worst, self._scale = AnswerChanges(), WorstItems(), ScaleChange(1.0)
         self._squares: list[float] = []
-        self._against_fp32 = defaultdict[str, list[Share]](list)
-        self._against_labels = defaultdict[str, dict[str, tuple[Share, Share]]](dict)
+        self._against_fp32 = defaultdict[str, list[ScoreShare]](list)
+        self._against_labels = defaultdict[str, dict[str, tuple[ScoreShare, ScoreShare]]](dict)
         self._has_labels = False
 
     def _add_scores(self, name: str, reference: NDArray[Any], candidate: NDArray[Any], spread: float = 0.0) -> float:
@@ -111,28 +116,28 @@ class AnswerTask(DecodingTask):
         return self._changes.has_enough
 
     def limits(self, drift: float) -> Mapping[str, float]:
-        limits = {"sample-drift": min(PART_SLACK * drift, WORST_SAMPLE), **self._changes.limits(drift)}
+        limits = {"sample-drift": min(PART_SLACK * drift, MOST_SAMPLE_DRIFT), **self._changes.limits(drift)}
         if not self._reading.is_in_eight_bits:
             limits["clear-answers"] = 0  # The rounding of 16 bits has no rare large errors.
         if self._reading.is_for_stress:
             return limits
         return {**limits, "score-drift": _SCORE_SLACK * drift, **self._scale.limits(drift)}
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         if not self._squares:
-            return None
+            return {}
         metrics = {name: self._labelled_score(items) for name, items in self._against_labels.items()}
         for name, shares in self._against_fp32.items():
             score = _ratio(*np.sum(shares, axis=0))
             text = f"{self.setting}{percent(score)} against FP32 ({counted(len(shares), self.noun)})"
             # Labels that cannot be read must not let a limit that was meant for them fall on FP32's answers.
             metrics[f"{name}-vs-fp32" if self._has_labels else name] = Figure(value=score, text=text)
-        drift = math.sqrt(np.mean(self._squares))
         metrics |= self._changes.figures(with_estimate=self._reading.is_in_eight_bits, noun=self.answers_noun)
-        metrics |= {"score-drift": Figure(value=drift, text=number(drift)), "sample-drift": self._worst.figure()}
-        return self._result(metrics | self._scale.figures())
+        metrics |= {"score-drift": Figure.of(math.sqrt(np.mean(self._squares))), "sample-drift": self._worst.figure()}
+        return metrics | self._scale.figures()
 
-    def _labelled_score(self, items: Mapping[str, tuple[Share, Share]]) -> Figure:
+    def _labelled_score(self, items: Mapping[str, tuple[ScoreShare, ScoreShare]]) -> Figure:
+        """Returns the figure of a score against the labels, from both models' shares by the key of each item."""
         keys = sorted(items)  # The draws of two releases then pair up, whatever the order of the samples.
         shares = np.array([items[key] for key in keys], np.float64)
 
@@ -143,8 +148,8 @@ class AnswerTask(DecodingTask):
         figure = bootstrap_figure(scores, len(keys), self.noun)
         figure.text = self.setting + figure.text
         if (shares[..., 1] == 1).all():  # The score is a mean over the items.
-            figure.outcomes = dict(zip(keys, shares[:, 1, 0].round(6).tolist(), strict=True))
-        if (figure.reference or 0.0) < _DOUBTFUL:
+            figure.outcomes = dict(zip(keys, shares[:, 1, 0].round(DIGITS_STORED).tolist(), strict=True))
+        if (figure.reference or 0.0) < DOUBTFUL_SCORE:
             figure.text += ". FP32 itself scores so low that the labels may not be for this model"
         return figure
 
@@ -166,23 +171,26 @@ def margins(reference: NDArray[Any], candidate: NDArray[Any]) -> Floats:
 
 
 def _ratio(part: float, whole: float) -> float:
-    """Where there is nothing to find and nothing is found, the score is perfect."""
+    """Returns the part over the whole. Where there is nothing to find and nothing is found, the score is perfect."""
     return float(part / whole) if whole else 1.0
 
 
 def _lead(logits: NDArray[Any], answers: NDArray[np.intp]) -> Floats:
+    """Returns how far each row's answer scores above the best of the other classes."""
     is_answer = np.arange(logits.shape[1]) == answers[:, None]
     return np.asarray(logits[is_answer] - logits.max(1, where=~is_answer, initial=-np.inf), np.float64)
 
 
 def _expected_changes(leads: Floats) -> float:
-    """An answer changes if its lead is within its error of zero, and the error goes against it, as half of them do.
+    """Returns the share of answers that are expected to change, from each answer's lead in the two models.
 
-    So the share is half the error times the density of leads at zero. A kernel as wide as the median lead gives that.
+    An answer changes if its lead is within its error of zero, and the error goes against it, as half of them do. So the
+    share is half the error times the density of leads at zero. A kernel as wide as the median lead gives that density.
     One standard error is added, so that fewer samples allow less.
     """
     before, after = leads[np.isfinite(leads).all(1)].T
-    if not (before.any() and (errors := np.abs(after - before)).any()):
+    errors = np.abs(after - before)
+    if not (before.any() and errors.any()):
         return 0.0
     width = np.median(before[before > 0])
     chances = errors / 2 * np.exp(-before / width) / width
@@ -190,6 +198,6 @@ def _expected_changes(leads: Floats) -> float:
 
 
 def _least_share(count: int, total: int) -> float:
-    """Returns the lower end of Wilson's interval."""
+    """Returns the lower end of Wilson's interval for a share of `count` in `total`."""
     room = _DEVIATIONS * math.sqrt(count * (total - count) / total + _DEVIATIONS**2 / 4)
     return (count + _DEVIATIONS**2 / 2 - room) / (total + _DEVIATIONS**2)

@@ -1,11 +1,12 @@
 """Reads a detector's outputs, in any of the usual layouts, as scored boxes.
 
-Shapes only suggest a layout. It is believed if what it reads looks like objects in the image.
+Shapes only suggest a layout. A layout is believed if what it reads looks like objects in the image.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ _BEST_LOOKED_AT = 10
 _FEWEST_ANCHORS = 8
 
 
-class Decoded(NamedTuple):
+class ImageBoxes(NamedTuple):
     """Holds one image's boxes. Without `classes`, each box has a score for every class."""
 
     boxes: NDArray[Any]
@@ -31,9 +32,12 @@ class Decoded(NamedTuple):
 
 
 class BoxLayout(NamedTuple):
+    """Says how a detector's outputs hold its boxes."""
+
     description: str
     outputs: list[str]
-    split: Callable[[Arrays], Iterator[Decoded]]
+    split: Callable[[Arrays], Iterator[ImageBoxes]]
+    """Yields each image's boxes from the outputs."""
     needs_nms: bool = False
     is_list: bool = False
     """The model has already chosen among its anchors."""
@@ -77,12 +81,17 @@ def image_size(sample: Sample, row: int, *, padded: bool = False) -> tuple[int, 
 
 
 def find_box_layout(hints: TaskHints) -> BoxLayout | None:
+    """Returns the first layout in which the outputs show objects.
+
+    One in which most anchors are confident is a last resort, and only if the task was named.
+    """
     images = images_in(hints.sample.feeds)
     if images is None and not hints.told:
         return None
     crowded = None
-    for suggested in (layout for suggest in (_queries, _lists, _rows, _dense, _raw) for layout in suggest(hints)):
-        decoded = list(suggested.split(dict(hints.outputs)))
+    suggesters = _query_layouts, _list_layouts, _row_layouts, _dense_layouts, _yolo_layouts
+    for suggested in chain.from_iterable(suggest(hints) for suggest in suggesters):
+        decoded = list(suggested.split(hints.outputs))
         if not decoded or (images is not None and len(decoded) != len(images)):
             continue
         layout = _with_box_form(suggested, np.concatenate([image.boxes for image in decoded]))
@@ -95,11 +104,13 @@ def find_box_layout(hints: TaskHints) -> BoxLayout | None:
 
 
 def _with_box_form(layout: BoxLayout, boxes: NDArray[Any]) -> BoxLayout:
+    """Returns the layout with the form and the unit of coordinates that these boxes show."""
     boxes = boxes[np.isfinite(boxes).all(1) & (boxes > 0).any(1)]  # Padding is 0 or -1.
     if not len(boxes):
         return layout
     is_ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.8
-    has_centres, is_relative = layout.has_centres or not is_ordered, bool(np.percentile(boxes, 99) <= 2)
+    has_centres = layout.has_centres or not is_ordered
+    is_relative = bool(np.percentile(boxes, 99) <= 2)
     form = "centre and size" if has_centres else "corners"
     unit = "shares of the image" if is_relative else "pixels"
     return layout._replace(
@@ -112,8 +123,7 @@ def _shows_objects(layout: BoxLayout, hints: TaskHints) -> bool:
 
     Offsets from anchors do not: taken for boxes, they would be specks in a corner, whose errors hardly count.
     """
-    outputs = dict(hints.outputs)
-    best = np.concatenate([boxes.corners[:_BEST_LOOKED_AT] for boxes in layout.proposals(hints.sample, outputs)])
+    best = np.concatenate([boxes.corners[:_BEST_LOOKED_AT] for boxes in layout.proposals(hints.sample, hints.outputs)])
     if not len(best):
         return True
     is_sound = (best[:, 2:] > best[:, :2]).all(1)
@@ -121,16 +131,16 @@ def _shows_objects(layout: BoxLayout, hints: TaskHints) -> bool:
         return bool(is_sound.mean() > 0.5)
     size = np.array(image_size(hints.sample, 0, padded=True))
     is_sound &= (best[:, 2:] > 0).all(1)
-    if layout.is_list:  # Its boxes may have been scaled back to a larger photo.
+    if layout.is_list:  # A list's boxes may have been scaled back to a larger photo.
         return bool(is_sound.mean() > 0.5)
     is_sound &= (best[:, :2] < size).all(1)
-    boxes = next(layout.split(outputs)).boxes
+    boxes = next(layout.split(hints.outputs)).boxes
     reach = np.nanmax(boxes[:, :2]) / (1 if layout.is_relative else size.min())
     has_sizes = (boxes[:, 2:] < 0).any(1).mean() < 0.25
     return bool(is_sound.mean() > 0.5 and reach > 0.25 and has_sizes)
 
 
-def _is_mostly_background(decoded: list[Decoded]) -> bool:
+def _is_mostly_background(decoded: list[ImageBoxes]) -> bool:
     scores = np.concatenate([image.scores for image in decoded])
     best = scores.max(1) if scores.ndim == 2 else scores
     return len(decoded[0].scores) >= _FEWEST_ANCHORS and bool((best < CONFIDENT).mean() > 0.5)
@@ -150,7 +160,7 @@ def _beside_boxes(hints: TaskHints) -> Iterator[tuple[str, str, int]]:
                         yield boxes, name, axis
 
 
-def _queries(hints: TaskHints) -> Iterator[BoxLayout]:
+def _query_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
     """Suggests DETR's layout: logits and a relative box for each query. A softmax's last class is no object."""
     for boxes, name, axis in _beside_boxes(hints):
         logits = hints.outputs[name]
@@ -165,17 +175,17 @@ def _queries(hints: TaskHints) -> Iterator[BoxLayout]:
         yield BoxLayout(description, [name, boxes], split, has_centres=True, logits=name)
 
 
-def _split_queries(name: str, boxes: str, has_softmax: bool, outputs: Arrays) -> Iterator[Decoded]:
+def _split_queries(name: str, boxes: str, has_softmax: bool, outputs: Arrays) -> Iterator[ImageBoxes]:
     for places, logits in zip(outputs[boxes], outputs[name].astype(np.float64), strict=True):
         if has_softmax:
             weights = np.exp(logits - logits.max(1, keepdims=True))
-            yield Decoded(places, weights[:, :-1] / weights.sum(1, keepdims=True))
+            yield ImageBoxes(places, weights[:, :-1] / weights.sum(1, keepdims=True))
         else:
-            yield Decoded(places, np.exp(-np.logaddexp(0, -logits)))
+            yield ImageBoxes(places, np.exp(-np.logaddexp(0, -logits)))
 
 
-def _lists(hints: TaskHints) -> Iterator[BoxLayout]:
-    """Suggests layouts that have boxes, scores and perhaps classes, in an output each."""
+def _list_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
+    """Suggests layouts that have the boxes, the scores and perhaps the classes in separate outputs."""
     for boxes in _box_outputs(hints):
         shape = hints.outputs[boxes].shape[:-1]
         shapes = shape, (*shape, 1), shape[1:], (1, *shape)
@@ -199,31 +209,32 @@ def _lists(hints: TaskHints) -> Iterator[BoxLayout]:
         )
 
 
-def _split_lists(boxes: str, scores: str, classes: str | None, outputs: Arrays) -> Iterator[Decoded]:
+def _split_lists(boxes: str, scores: str, classes: str | None, outputs: Arrays) -> Iterator[ImageBoxes]:
     places = outputs[boxes] if outputs[boxes].ndim == 3 else outputs[boxes][None]
     shape = places.shape[:2]
     labels = outputs[classes].reshape(shape) if classes else np.zeros(shape)
-    return map(Decoded, places, outputs[scores].reshape(shape), labels)
+    return map(ImageBoxes, places, outputs[scores].reshape(shape), labels)
 
 
-def _rows(hints: TaskHints) -> Iterator[BoxLayout]:
+def _row_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
+    """Suggests layouts in which each row has a box, a score and a class."""
     for name, array in hints.outputs.items():
         if array.ndim in (2, 3) and array.shape[-1] == 6 and is_within_one(array[..., 4]) and _is_whole(array[..., 5]):
             is_list = bool(hints.is_selected(name) or hints.told)
             yield BoxLayout("rows of a box, a score and a class", [name], partial(_split_rows, name), is_list=is_list)
 
 
-def _split_rows(name: str, outputs: Arrays) -> Iterator[Decoded]:
+def _split_rows(name: str, outputs: Arrays) -> Iterator[ImageBoxes]:
     for rows in outputs[name] if outputs[name].ndim == 3 else [outputs[name]]:
-        yield Decoded(rows[:, :4], rows[:, 4], rows[:, 5])
+        yield ImageBoxes(rows[:, :4], rows[:, 4], rows[:, 5])
 
 
-def _dense(hints: TaskHints) -> Iterator[BoxLayout]:
+def _dense_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
     """Suggests SSD's layout, and that of a YOLO with two outputs."""
     for boxes, name, axis in _beside_boxes(hints):
         scores = np.moveaxis(hints.outputs[name], axis, 2)
         if is_within_one(scores):
-            background = _background(scores)
+            background = _background_class(scores)
             description = "a box and class scores for each anchor"
             description += "" if background is None else f", with class {background} as the background"
             yield BoxLayout(
@@ -231,19 +242,19 @@ def _dense(hints: TaskHints) -> Iterator[BoxLayout]:
             )
 
 
-def _background(scores: NDArray[Any]) -> int | None:
+def _background_class(scores: NDArray[Any]) -> int | None:
     """Returns the class that wins at most anchors, if the scores come from a softmax."""
     winners = np.bincount(scores.argmax(2).ravel())
     has_softmax = np.allclose(scores.sum(2), 1, atol=1e-2)
     return int(winners.argmax()) if has_softmax and 2 * winners.max() > winners.sum() else None
 
 
-def _split_dense(boxes: str, name: str, axis: int, background: int | None, outputs: Arrays) -> Iterator[Decoded]:
+def _split_dense(boxes: str, name: str, axis: int, background: int | None, outputs: Arrays) -> Iterator[ImageBoxes]:
     for places, scores in zip(outputs[boxes], np.moveaxis(outputs[name], axis, 2), strict=True):
-        yield Decoded(places, np.where(np.arange(scores.shape[1]) == background, 0, scores))
+        yield ImageBoxes(places, np.where(np.arange(scores.shape[1]) == background, 0, scores))
 
 
-def _raw(hints: TaskHints) -> Iterator[BoxLayout]:
+def _yolo_layouts(hints: TaskHints) -> Iterator[BoxLayout]:
     """Suggests YOLO's layout. There are more anchors than channels, so the shorter axis is tried first."""
     for name, array in hints.outputs.items():
         if array.ndim != 3 or not array.size:
@@ -253,15 +264,16 @@ def _raw(hints: TaskHints) -> Iterator[BoxLayout]:
             places, scores = rows[..., :4], rows[..., 4:]
             if not scores.size or not hints.holds_probabilities(name, scores):
                 continue
-            # Where all of it is probabilities, as for CTC, nothing marks the first four as a box.
+            # Where every channel is a probability, as for CTC, nothing marks the first four as a box.
             if is_within_one(places) and not hints.told:
                 continue
             has_objectness = _has_objectness(scores, len(hints.about.classes))
             description = f"a box{', objectness' if has_objectness else ''} and class scores for each anchor"
-            yield BoxLayout(description, [name], partial(_split_raw, name, axis, has_objectness), needs_nms=True)
+            yield BoxLayout(description, [name], partial(_split_yolo, name, axis, has_objectness), needs_nms=True)
 
 
 def _has_objectness(scores: NDArray[Any], named_classes: int) -> bool:
+    """Returns whether the first score says that there is an object, and is not a class."""
     count = scores.shape[2]
     if count == 1 or count == named_classes:
         return False
@@ -270,9 +282,9 @@ def _has_objectness(scores: NDArray[Any], named_classes: int) -> bool:
     return bool(others > max(0.05, 20 * first) or (count == named_classes + 1 and others > first))
 
 
-def _split_raw(name: str, axis: int, has_objectness: bool, outputs: Arrays) -> Iterator[Decoded]:
+def _split_yolo(name: str, axis: int, has_objectness: bool, outputs: Arrays) -> Iterator[ImageBoxes]:
     for rows in np.moveaxis(outputs[name], axis, 2):
-        yield Decoded(rows[:, :4], rows[:, 5:] * rows[:, 4:5] if has_objectness else rows[:, 4:])
+        yield ImageBoxes(rows[:, :4], rows[:, 5:] * rows[:, 4:5] if has_objectness else rows[:, 4:])
 
 
 def _is_whole(values: NDArray[Any]) -> bool:

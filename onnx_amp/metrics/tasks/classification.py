@@ -14,10 +14,11 @@ from onnx_amp.metrics.distance import compared
 from onnx_amp.metrics.kinds import are_probabilities, is_named_as_scores, vector_shape
 from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.pair import as_tensor
-from onnx_amp.metrics.result import Kind, TaskResult
+from onnx_amp.metrics.result import Figure, Kind
 from onnx_amp.metrics.scores import log_probabilities
-from onnx_amp.metrics.tasks.answers import WORST_SAMPLE, Changes
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, pair_of
+from onnx_amp.metrics.tasks.answers import MOST_SAMPLE_DRIFT, AnswerChanges
+from onnx_amp.metrics.tasks.decoding import DecodingTask, pair_of
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.soundness import ScaleChange, ScoreDrift
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -29,9 +30,14 @@ _STANDS_OUT = 5.0  # By chance, the largest of a thousand normal values lies 3.2
 def read(hints: TaskHints) -> Reading | None:
     if not (chosen := scores_among(hints, 2)):
         return None
-    reading = Reading(hints.task or "classification", chosen[:1], "a score for each class", hints, True, make=None)
-    reading = replace(reading, make_in_eight_bits=Classification)
-    return reading if hints.told else replace(reading, survey=_if_evident)
+    return Reading(
+        hints.task or "classification",
+        chosen[:1],
+        "a score for each class",
+        hints,
+        make_in_eight_bits=Classification,
+        survey=None if hints.told else _if_evident,
+    )
 
 
 def scores_among(hints: TaskHints, rank: int) -> list[str]:
@@ -41,7 +47,10 @@ def scores_among(hints: TaskHints, rank: int) -> list[str]:
 
 
 def _may_be_scores(name: str, output: NDArray[Any], rank: int, hints: TaskHints) -> bool:
-    """Scores that are each squashed apart stand for several labels at once, and the largest is not the answer."""
+    """Returns whether the output may hold scores of which the largest is the answer.
+
+    Probabilities that do not sum to 1 stand for several labels at once, and so are not such scores.
+    """
     shape = vector_shape(output.shape)
     if output.dtype.kind != "f" or len(shape) != rank or shape[-1] < 2:
         return False
@@ -49,34 +58,34 @@ def _may_be_scores(name: str, output: NDArray[Any], rank: int, hints: TaskHints)
 
 
 def _if_evident(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
-    """Nobody named the task, so the scores must show it.
+    """Returns the reading with no task, unless the samples show that the model is a classifier.
 
-    They are probabilities, or in most samples one stands far above the rest. And it is not always the same one.
+    They show it if in most of them the scores are probabilities or one stands far above the rest, and the same class
+    does not always win.
     """
-    [name], winners, sure = reading.outputs, Counter[int](), 0
+    winners, sure = Counter[int](), 0
     for hints in runs:
-        rows = as_tensor(hints.outputs[name], hints.sample)[0]
+        rows = as_tensor(hints.outputs[reading.output], hints.sample)[0]
         rows = rows.reshape(len(rows), math.prod(rows.shape[1:]))
         if not rows.size:
             continue
         rows = rows[np.isfinite(rows).all(1)]
         stands_out = (rows.max(1) - rows.mean(1) > _STANDS_OUT * rows.std(1)) & (rows.min(1) < 0)
-        sure += len(rows) if name not in hints.unsquashed and are_probabilities(rows) else int(stands_out.sum())
+        sure += len(rows) if hints.holds_distributions(reading.output, rows) else int(stands_out.sum())
         winners.update(rows.argmax(1).tolist())
     is_evident = 2 * sure > winners.total() and len(winners) > 1
     return reading if is_evident else replace(reading, make_in_eight_bits=None)
 
 
 class Classification(DecodingTask):
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
-        self._changes = Changes()
-        self._score_drift, self._scale, self._worst = ScoreDrift(reading.hints, None), ScaleChange(), WorstItems()
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        self._changes = AnswerChanges()
+        self._score_drift, self._scale, self._worst = ScoreDrift(reading.hints), ScaleChange(), WorstItems()
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        [name] = self.outputs
-        pair = pair_of(name, Kind.CLASSES, sample, reference, candidate)
-        is_squashed = name not in self._reading.hints.unsquashed and are_probabilities(pair.vectors[0])
+        pair = pair_of(self._output, Kind.CLASSES, sample, reference, candidate)
+        is_squashed = self._hints.holds_distributions(self._output, pair.vectors[0])
         real = pair.real_positions(len(pair.vectors[0])) & ~np.isnan(pair.vectors[0]).any(1)
         names = np.repeat(pair.items, len(real) // len(pair.items))[real].tolist()
         # A changed answer is a near tie only if it is one for both models.
@@ -99,14 +108,14 @@ class Classification(DecodingTask):
         return self._changes.has_enough
 
     def limits(self, drift: float) -> Mapping[str, float]:
-        return {**self._changes.limits(drift), "sample-drift": WORST_SAMPLE, **self._score_drift.limits(drift)}
+        return {**self._changes.limits(drift), "sample-drift": MOST_SAMPLE_DRIFT, **self._score_drift.limits(drift)}
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         if not self._changes.answers:
-            return None
+            return {}
         metrics = {**self._changes.figures(), "sample-drift": self._worst.figure()}
         if self.has_enough:
             metrics |= self._score_drift.figures()
             scales = metrics["scale-change"], self._scale.figures()["scale-change"]
             metrics["scale-change"] = max(scales, key=lambda figure: figure.value)
-        return self._result(metrics)
+        return metrics

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,20 +15,12 @@ from onnx_amp.samples.labels import class_indices
 
 _RECALLS = np.linspace(0, 1, 101)
 
-Matches = list[dict[str, Any]]
+ClassMatches = list[dict[str, Any]]
 """Holds pycocotools' record for each image that has a box of one class."""
 
 
-class Truth(NamedTuple):
-    """Holds one image's true boxes, with classes as the model numbers them."""
-
-    corners: Floats
-    classes: Sequence[int]
-    crowds: Sequence[bool] = ()
-
-
-def in_model_classes(labels: Sequence[TrueBoxes], names: Sequence[str], count: int) -> list[Truth]:
-    """Renumbers the true boxes for a model with `count` classes, and perhaps their `names`.
+def in_model_classes(labels: Sequence[TrueBoxes], names: Sequence[str], count: int) -> list[TrueBoxes]:
+    """Returns the true boxes, renumbered for a model that has `count` classes and perhaps their `names`.
 
     Boxes of a class that the model lacks are left out.
     """
@@ -38,7 +30,7 @@ def in_model_classes(labels: Sequence[TrueBoxes], names: Sequence[str], count: i
     for image in labels:
         kept = [index for index, label in enumerate(image.classes) if not categories or label in numbering]
         classes = [numbering.get(image.classes[index], image.classes[index]) for index in kept]
-        truths.append(Truth(image.corners[kept], classes, [image.crowds[index] for index in kept if image.crowds]))
+        truths.append(TrueBoxes(image.corners[kept], classes, [image.crowds[index] for index in kept if image.crowds]))
     return truths
 
 
@@ -58,9 +50,9 @@ def _numbering(categories: Mapping[int, str], names: Sequence[str], count: int) 
     return next((each for each in (as_filed, ranked) if is_most and named.items() <= each.items()), named)
 
 
-def mean_average_precision(truths: Sequence[Truth], detections: Sequence[Boxes]) -> Callable[[Floats], float]:
+def mean_average_precision(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> Callable[[Floats], float]:
     """Returns a function from the number of times that each image counts to the mAP over IoUs from 0.5 to 0.95."""
-    curves = [_Curves(matches) for matches in _match(truths, detections)]
+    curves = [_PrecisionCurves(matches) for matches in _match(truths, detections)]
 
     def weighted(weights: Floats) -> float:
         counts = weights.astype(np.int64)
@@ -70,10 +62,10 @@ def mean_average_precision(truths: Sequence[Truth], detections: Sequence[Boxes])
     return weighted
 
 
-class _Curves:
-    """Holds one class's detections, best first, with a row for each IoU."""
+class _PrecisionCurves:
+    """Holds one class's detections, best first, with a row for each threshold of IoU."""
 
-    def __init__(self, matches: Matches) -> None:
+    def __init__(self, matches: ClassMatches) -> None:
         self._images = np.array([each["image_id"] for each in matches])
         self._true_boxes = np.array([np.count_nonzero(each["gtIgnore"] == 0) for each in matches])
         order = np.argsort(-np.concatenate([each["dtScores"] for each in matches]), kind="stable")
@@ -99,28 +91,31 @@ class _Curves:
         return float((best_ahead * np.diff(levels, axis=1, prepend=0)).sum() / (len(hits) * len(_RECALLS)))
 
 
-def _match(truths: Sequence[Truth], detections: Sequence[Boxes]) -> list[Matches]:
+def _match(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> list[ClassMatches]:
+    """Returns pycocotools' matches of the detections to the true boxes, for each class."""
     with redirect_stdout(io.StringIO()):
         evaluation = _evaluator(truths, detections)
         evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, np.inf]], ["all"]
         evaluation.evaluate()
-    by_class: dict[int, Matches] = {}
+    by_class: dict[int, ClassMatches] = {}
     for matches in filter(None, evaluation.evalImgs):
         by_class.setdefault(matches["category_id"], []).append(matches)
     return list(by_class.values())
 
 
-def _evaluator(truths: Sequence[Truth], detections: Sequence[Boxes]) -> Any:
+def _evaluator(truths: Sequence[TrueBoxes], detections: Sequence[Boxes]) -> Any:
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
     true = [
-        _entry(image, box, label, iscrowd=int(is_crowd))
-        for image, (corners, classes, crowds) in enumerate(truths)
-        for box, label, is_crowd in zip(corners, classes, crowds or [False] * len(classes), strict=True)
+        _annotation(image, box, label, iscrowd=int(is_crowd))
+        for image, truth in enumerate(truths)
+        for box, label, is_crowd in zip(
+            truth.corners, truth.classes, truth.crowds or [False] * len(truth.classes), strict=True
+        )
     ]
     found = [
-        _entry(image, box, label, score=float(score))
+        _annotation(image, box, label, score=float(score))
         for image, boxes in enumerate(detections)
         for box, label, score in zip(boxes.corners, boxes.classes, boxes.scores, strict=True)
     ]
@@ -135,7 +130,7 @@ def _evaluator(truths: Sequence[Truth], detections: Sequence[Boxes]) -> Any:
     return COCOeval(*sets, "bbox")
 
 
-def _entry(image: int, corners: Floats, label: int, **more: float) -> dict[str, Any]:
+def _annotation(image: int, corners: Floats, label: int, **more: float) -> dict[str, Any]:
     left, top, right, bottom = np.nan_to_num(corners, posinf=0, neginf=0).tolist()
     box = [left, top, right - left, bottom - top]
     return {"image_id": image, "category_id": int(label), "bbox": box, "area": abs(box[2] * box[3]), **more}

@@ -16,13 +16,15 @@ from numpy.typing import NDArray
 from onnx_amp.metrics.distance import compared
 from onnx_amp.metrics.labelled import bootstrap_figure
 from onnx_amp.metrics.meters import WorstItems
-from onnx_amp.metrics.result import Figure, ShownBox, ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, ShownBox, ShownSample
 from onnx_amp.metrics.task import FLIP_DIVISOR
 from onnx_amp.metrics.tasks.box_layouts import BoxLayout, find_box_layout, image_size
-from onnx_amp.metrics.tasks.boxes import Boxes, BoxMatches, detections, find_counterparts
-from onnx_amp.metrics.tasks.coco import Truth, in_model_classes, mean_average_precision
+from onnx_amp.metrics.tasks.boxes import Boxes, BoxMatches, best_detections, find_counterparts
+from onnx_amp.metrics.tasks.coco import in_model_classes, mean_average_precision
+from onnx_amp.metrics.tasks.decoding import DecodingTask
+from onnx_amp.metrics.tasks.examples import with_picture
 from onnx_amp.metrics.tasks.faint import FaintBoxes
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, item_names, with_picture
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
@@ -32,7 +34,7 @@ from onnx_amp.text import counted, number, percent
 
 # A box counts as at least this share of the image, since a coordinate's rounding does not shrink with the box.
 _SMALLEST_SIZE = 0.1
-_SCORE_GAP, _MOVED, _ON_THE_CUT = 15.0, 10.0, 3.0  # These are multiples of the drift budget.
+_SCORE_GAP, _MOVED, _ON_THE_CUT = 15.0, 10.0, 3.0  # Each is a multiple of the drift budget.
 _WIDEST_GAP, _FURTHEST_MOVE = 0.2, 0.25
 _SURE = 0.8
 _TRACE = 10.0  # A class whose best score is this many times lower has vanished from the image.
@@ -43,15 +45,15 @@ _BOXES_DRAWN = 20
 def read(hints: TaskHints) -> Reading | None:
     if (layout := find_box_layout(hints)) is None:
         return None
-    proposals = layout.proposals(hints.sample, dict(hints.outputs))
+    proposals = layout.proposals(hints.sample, hints.outputs)
     has_findings = not layout.is_ambiguous and any(len(boxes.confident) for boxes in proposals)
     return Reading(
-        TaskName.DETECTION, layout.outputs, layout.description, hints, has_findings, partial(Detection, layout)
+        TaskName.DETECTION, layout.outputs, layout.description, hints, has_findings, partial(Detection, layout=layout)
     )
 
 
 @dataclass
-class _Changes:
+class _BoxChanges:
     """Records what became of one model's confident boxes in one image."""
 
     matches: BoxMatches
@@ -68,13 +70,14 @@ class _Changes:
         return bool(self.is_missing.any() or self.is_moved.any())
 
 
-def _changes(boxes: Boxes, among: Boxes, *, least_size: float, drift: float) -> _Changes:
+def _find_changes(boxes: Boxes, among: Boxes, *, least_size: float, drift: float) -> _BoxChanges:
+    """Looks for each of `boxes` among the other model's, and marks those that are missing or have moved."""
     gap = min(_SCORE_GAP * drift, _WIDEST_GAP)
     matches = find_counterparts(boxes, among, np.minimum(boxes.scores / 2, boxes.scores - gap), least_size)
     is_above_the_cut = boxes.scores > among.floor + min(_ON_THE_CUT * drift, _WIDEST_GAP)
     peaks = among.peaks
     is_traceless = np.array([peaks.get(label, 0) for label in boxes.classes.tolist()]) < boxes.scores / _TRACE
-    return _Changes(
+    return _BoxChanges(
         matches,
         is_missing=is_above_the_cut & ~matches.is_found,
         is_moved=(matches.shifts > min(_MOVED * drift, _FURTHEST_MOVE)) | (matches.score_changes > gap),
@@ -83,8 +86,10 @@ def _changes(boxes: Boxes, among: Boxes, *, least_size: float, drift: float) -> 
 
 
 class Detection(DecodingTask):
-    def __init__(self, layout: BoxLayout, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    needs_same_shapes = False  # A list of boxes may change its length, so only decoding shows whether it can be read.
+
+    def __init__(self, reading: Reading, layout: BoxLayout) -> None:
+        super().__init__(reading)
         self._layout = layout
         self._boxes = Counter[int]()
         """Counts the reference's confident boxes, by class."""
@@ -93,24 +98,19 @@ class Detection(DecodingTask):
         self._shifts: list[float] = []
         self._score_changes: list[float] = []
         self._worst = {name: WorstItems() for name in ("lost", "gained", "clear", "shift", "score")}
-        scores = next(layout.split(dict(reading.hints.outputs))).scores
+        scores = next(layout.split(reading.hints.outputs)).scores
         self._scored_classes = int(scores.shape[1]) if scores.ndim == 2 else None
         self._faint = FaintBoxes(reading.hints.class_name, scores_every_class=bool(self._scored_classes))
         self._scale = ScaleChange()
         self._detections: list[tuple[Boxes, Boxes]] = []
         self._truths: list[TrueBoxes] = []
-        self._has_read_all = True
-
-    def _can_read(self, reference: Arrays, candidate: Arrays) -> bool:
-        """Returns true, since a list of boxes may change its length. Only decoding shows whether it can be read."""
-        return True
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
         try:
             sides = [self._layout.proposals(sample, outputs) for outputs in (reference, candidate)]
             images = list(zip(*sides, strict=True))
         except (KeyError, ValueError, IndexError):  # An output is missing, or has another shape.
-            self._has_read_all = False
+            self.replaces_limits = False  # Otherwise nothing would judge this sample.
             return
         if (logits := self._layout.logits) and np.shape(reference[logits]) == np.shape(candidate[logits]):
             both = compared(reference[logits], candidate[logits])
@@ -118,10 +118,10 @@ class Detection(DecodingTask):
         for row, name in enumerate(item_names(sample, len(images))):
             reference_boxes, candidate_boxes = images[row]
             reference_found, candidate_found = (
-                detections(boxes, suppress=self._layout.needs_nms) for boxes in (reference_boxes, candidate_boxes)
+                best_detections(boxes, suppress=self._layout.needs_nms) for boxes in (reference_boxes, candidate_boxes)
             )
             least_size = _SMALLEST_SIZE * max(image_size(sample, row))
-            changes = partial(_changes, least_size=least_size, drift=drift)
+            changes = partial(_find_changes, least_size=least_size, drift=drift)
             lost = changes(reference_found.confident, candidate_boxes)
             gained = changes(candidate_found.confident, reference_boxes)
             if lost.any or gained.any:
@@ -147,11 +147,11 @@ class Detection(DecodingTask):
             **(self._scale.limits(drift) if self._layout.logits else {}),
         }
 
-    def result(self) -> TaskResult:
+    def _figures(self) -> dict[str, Figure]:
         shift, score_change = _trimmed_mean(self._shifts), _trimmed_mean(self._score_changes)
         most_moved, matched = self._worst["shift"].first, len(self._shifts)
         largest_change = max(self._score_changes, default=0.0)
-        metrics = {
+        return {
             "boxes-lost": self._missing_figure("lost"),
             "boxes-gained": self._missing_figure("gained"),
             "clear-boxes": Figure(
@@ -171,17 +171,15 @@ class Detection(DecodingTask):
             "faint-boxes": self._faint.boxes_figure(),
             "class-change": self._faint.classes_figure(),
             **(self._scale.figures() if self._layout.logits else {}),
+            **dict(self._average_precisions()),
         }
-        result = self._result(metrics | dict(self._average_precisions()))
-        result.replaces_limits &= self._has_read_all  # Otherwise nothing would judge the samples that were not read.
-        return result
 
     def _boxes_in_trials(self, sample: Sample, row: int, reference: Arrays, drift: float) -> Iterator[Boxes]:
         """Yields other boxes that rounding may make the graph pick, if the graph itself picks them."""
         for trial in self._trials(reference, drift):
             yield self._layout.proposals(sample, {**reference, **trial})[row]
 
-    def _count(self, name: str, lost: _Changes, gained: _Changes) -> None:
+    def _count(self, name: str, lost: _BoxChanges, gained: _BoxChanges) -> None:
         self._boxes.update(lost.matches.boxes.classes.tolist())
         for how, changes in ("lost", lost), ("gained", gained):
             self._missing[how].update(changes.matches.boxes.classes[changes.is_missing].tolist())
@@ -210,34 +208,34 @@ class Detection(DecodingTask):
         label = max(missing, key=lambda label: (missing[label] > 1, shares[label], missing[label]))
         if missing[label] > 1 and shares[label] >= 0.5:
             value = max(value, shares[label])
-        text += f" ({self._reading.hints.class_name(label)}: {missing[label]:,} of {self._boxes[label]:,})"
+        text += f" ({self._hints.class_name(label)}: {missing[label]:,} of {self._boxes[label]:,})"
         return Figure(value=value, text=text, worst=self._worst[how].first)
 
     def _average_precisions(self) -> Iterator[tuple[str, Figure]]:
         reference, candidate = ([pair[side] for pair in self._detections] for side in (0, 1))
         if self._boxes:
-            as_truth = [Truth(boxes.confident.corners, boxes.confident.classes.tolist()) for boxes in reference]
+            as_truth = [TrueBoxes(boxes.confident.corners, boxes.confident.classes.tolist()) for boxes in reference]
             agreement = mean_average_precision(as_truth, candidate)(np.ones(len(reference)))
-            yield "map-vs-fp32", Figure(value=agreement, text=percent(agreement))
+            yield "map-vs-fp32", Figure.of(agreement, percent)
         if self._truths and len(self._truths) == len(reference):
-            truths = in_model_classes(self._truths, self._reading.hints.about.classes, self._class_count(reference))
+            truths = in_model_classes(self._truths, self._hints.about.classes, self._class_count(reference))
             if any(truth.classes for truth in truths):
                 first, second = (mean_average_precision(truths, side) for side in (reference, candidate))
-                figure = bootstrap_figure(lambda weights: (first(weights), second(weights)), len(truths), "image")
-                yield "map", figure
+                yield "map", bootstrap_figure(lambda weights: (first(weights), second(weights)), len(truths), "image")
 
     def _class_count(self, found: list[Boxes]) -> int:
         """Returns the number of classes. A list of boxes shows only that there are at least so many."""
         highest = max(int(boxes.classes.max(initial=0)) for boxes in found)
-        return self._scored_classes or max(len(self._reading.hints.about.classes), highest + 1)
+        return self._scored_classes or max(len(self._hints.about.classes), highest + 1)
 
-    def _example(self, sample: Sample, row: int, name: str, lost: _Changes, gained: _Changes) -> ShownSample:
+    def _example(self, sample: Sample, row: int, name: str, lost: _BoxChanges, gained: _BoxChanges) -> ShownSample:
         largest_change = np.nan_to_num(lost.matches.score_changes).max(initial=0)
         caption = (
             f"{counted(len(lost.matches.boxes), 'box')}: {lost.is_missing.sum()} lost, {gained.is_missing.sum()} "
             f"gained, {lost.is_moved.sum()} moved; scores change by up to {largest_change:.3f}"
         )
-        example, size = with_picture(sample, row, name, caption), np.tile(image_size(sample, row, padded=True), 2)
+        example = with_picture(sample, row, name, caption)
+        size = np.tile(image_size(sample, row, padded=True), 2)
         for model, changes in ("reference", lost), ("candidate", gained):
             boxes = changes.matches.boxes
             changed_first = np.argsort(~(changes.is_missing | changes.is_moved), kind="stable")
@@ -245,7 +243,7 @@ class Detection(DecodingTask):
                 ShownBox(
                     model=model,
                     corners=tuple(np.nan_to_num(boxes.corners[index] / size).clip(0, 1).round(4).tolist()),
-                    label=self._reading.hints.class_name(int(boxes.classes[index])),
+                    label=self._hints.class_name(int(boxes.classes[index])),
                     score=round(float(boxes.scores[index]), 3),
                     is_unmatched=bool(changes.is_missing[index]),
                 )
@@ -254,7 +252,9 @@ class Detection(DecodingTask):
         return example
 
 
-def _excuse_ties(lost: _Changes, gained: _Changes, changes: "partial[_Changes]", trials: Iterator[Boxes]) -> None:
+def _excuse_ties(
+    lost: _BoxChanges, gained: _BoxChanges, changes: "partial[_BoxChanges]", trials: Iterator[Boxes]
+) -> None:
     """Excuses each box that a trial loses or gains too. It sat on the cut, or tied with one that overlaps it."""
     for tried in trials:
         of_reference, of_candidate = changes(lost.matches.boxes, tried), changes(gained.matches.boxes, tried)
@@ -266,7 +266,8 @@ def _excuse_ties(lost: _Changes, gained: _Changes, changes: "partial[_Changes]",
             return
 
 
-def _badness(lost: _Changes, gained: _Changes) -> float:
+def _badness(lost: _BoxChanges, gained: _BoxChanges) -> float:
+    """Returns a figure that ranks an image among the worst."""
     furthest = np.nan_to_num(lost.matches.shifts + lost.matches.score_changes).max(initial=0)
     return float(lost.is_missing.sum() + gained.is_missing.sum() + furthest)
 
@@ -274,7 +275,7 @@ def _badness(lost: _Changes, gained: _Changes) -> float:
 def _trimmed_mean(values: list[float]) -> float:
     """Returns the mean without the largest few values.
 
-    Those are ties between overlapping boxes, or else count as moved or lost.
+    Those come from ties between overlapping boxes, or else are counted as moved or lost.
     """
     left_out = math.ceil(_TRIMMED * len(values)) if len(values) > 2 else 0
     return float(np.mean(sorted(values)[: len(values) - left_out])) if values else 0.0

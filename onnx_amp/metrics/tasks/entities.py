@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from onnx_amp.exporters.preprocess import Tokens
-from onnx_amp.metrics.kinds import are_probabilities
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
-from onnx_amp.metrics.result import ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, ShownSample
 from onnx_amp.metrics.scores import log_probabilities
 from onnx_amp.metrics.tasks import classification
-from onnx_amp.metrics.tasks.answers import AnswerTask, Share, margins
-from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
+from onnx_amp.metrics.tasks.answers import AnswerTask, ScoreShare, margins
+from onnx_amp.metrics.tasks.examples import side_by_side
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
-from onnx_amp.metrics.tasks.strings import side_by_side
-from onnx_amp.metrics.tasks.tokens import texts_in, token_ids, truth_of
+from onnx_amp.metrics.tasks.tokens import named_texts, token_ids, truth_of
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -29,8 +28,8 @@ from onnx_amp.samples.truths import Tagged, Tags
 
 _OUTSIDE = "O"
 _PREFIXED = re.compile(r"([BIMELSU])(?:[-_](.+))?")
-Words = dict[int, tuple[int, int]]
-"""Gives the characters of each word, by the number of its first token."""
+WordSpans = dict[int, tuple[int, int]]
+"""Gives the span of each word's characters, by the index of its first token."""
 
 
 def read(hints: TaskHints) -> Reading | None:
@@ -56,36 +55,34 @@ def _has_entities(hints: TaskHints) -> bool:
 class Entities(AnswerTask):
     noun, answers_noun = "text", " words of entities"
 
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
-        self._hints, self._class_drift = reading.hints, ScoreDrift(reading.hints, None)
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
+        self._class_drift = ScoreDrift(reading.hints)
         self._true_types: set[str] = set()
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        [output] = self.outputs
-        sides = [side[output].astype(np.float64) for side in (reference, candidate)]
-        if output not in self._hints.unsquashed and are_probabilities(sides[0][0]):
+        sides = [side[self._output].astype(np.float64) for side in (reference, candidate)]
+        if self._hints.holds_distributions(self._output, sides[0][0]):
             sides = [log_probabilities(side) for side in sides]
-        names = item_names(sample, len(sides[0]))[: len(sides[0]) - sample.padding]
-        texts = texts_in(sample, (len(names), sides[0].shape[1]), as_pairs=False)
-        for row, (name, tokens) in enumerate(zip(names, texts, strict=True)):
+        for row, (name, tokens) in enumerate(named_texts(sample, sides[0], as_pairs=False)):
             expected, actual = (side[row, list(tokens.positions)] for side in sides)
             self._class_drift.add(expected, actual)
             tie = PART_SLACK * drift * self._add_scores(name, expected, actual)
-            self._has_labels |= (given := truth_of(sample, row)) is not None
+            given = truth_of(sample, row)
+            self._has_labels |= given is not None
             truth = _tags_in(given, tokens) if sample.tokens or not sample.truths else None
-            words = _words(tokens, truth)
+            words = _word_spans(tokens, truth)
             before, after = self._add_words(name, words, expected[list(words)], actual[list(words)], tie)
-            self._against_fp32["f1"].append(_overlap(after, before))
+            self._against_fp32["f1"].append(_f1_share(after, before))
             if truth:
                 right = self._entities(truth.stretches) if truth.are_words else set(truth.stretches)
                 self._true_types |= {entity.tag for entity in right}
-                self._against_labels["f1"][item_keys(sample)[row]] = _overlap(before, right), _overlap(after, right)
+                self._against_labels["f1"][item_keys(sample)[row]] = _f1_share(before, right), _f1_share(after, right)
             if before or after:
                 self._offer_example(len(before ^ after), partial(_example, name, tokens.text, before, after))
 
     def _add_words(
-        self, name: str, words: Words, reference: Floats, candidate: Floats, tie: float
+        self, name: str, words: WordSpans, reference: Floats, candidate: Floats, tie: float
     ) -> tuple[set[Tagged], set[Tagged]]:
         """Counts the words that either model puts in an entity, and returns each model's entities."""
         tags = reference.argmax(1), candidate.argmax(1)
@@ -104,11 +101,14 @@ class Entities(AnswerTask):
         return before, after
 
     def _entities(self, words: Iterable[Tagged]) -> set[Tagged]:
-        """Reads IO, BIO, BIOES, BILOU and BMES as conlleval does, so that an entity may start with any prefix."""
+        """Joins tagged words into entities.
+
+        It reads IO, BIO, BIOES, BILOU and BMES as conlleval does, so that an entity may start with any prefix.
+        """
         entities: list[Tagged] = []
         is_open = False
         for start, end, tag in words:
-            prefix, kind = self._parts(self._hints.class_name(int(tag)) if tag.isdecimal() else tag)
+            prefix, kind = self._prefix_and_type(self._hints.class_name(int(tag)) if tag.isdecimal() else tag)
             if is_open and prefix in "IMEL" and entities[-1].tag == kind:
                 entities[-1] = entities[-1]._replace(end=end)
             elif prefix != _OUTSIDE:
@@ -116,7 +116,7 @@ class Entities(AnswerTask):
             is_open = prefix in "BIM"
         return set(entities)
 
-    def _parts(self, tag: str) -> tuple[str, str]:
+    def _prefix_and_type(self, tag: str) -> tuple[str, str]:
         """Returns a tag's prefix and its type. Parts of speech, and classes with no names, stand alone."""
         if not _has_entities(self._hints):
             return "S", tag
@@ -126,17 +126,18 @@ class Entities(AnswerTask):
     def limits(self, drift: float) -> Mapping[str, float]:
         return {**super().limits(drift), "class-drift": PART_SLACK * drift}
 
-    def result(self) -> TaskResult | None:
-        known = {self._parts(name)[1] for name in self._hints.about.classes}
+    def _figures(self) -> dict[str, Figure]:
+        known = {self._prefix_and_type(name)[1] for name in self._hints.about.classes}
         if self._true_types and not any(kind in known or re.fullmatch(r"class \d+", kind) for kind in self._true_types):
             self._against_labels.clear()  # Both models would score 0, which is no drop.
-        if (found := super().result()) and self.has_enough:
-            found.metrics |= self._class_drift.figures()
-        return found
+        return super()._figures() | (self._class_drift.figures() if self.has_enough else {})
 
 
 def _tags_in(truth: Any, tokens: Tokens) -> Tags | None:
-    """Returns the tags of what the model read. Arrays have one for each token, and a negative one marks no word."""
+    """Returns the true tags of as much of the text as the model read.
+
+    An array has a tag for each token, and a negative one marks a token that is no word.
+    """
     if isinstance(truth, np.ndarray) and truth.ndim == 1 and truth.dtype.kind in "iu":
         tagged = [(span, truth[place]) for span, place in zip(tokens.spans, tokens.positions, strict=True)]
         return Tags(tuple(Tagged(*span, str(tag)) for span, tag in tagged if tag >= 0), are_words=True)
@@ -146,12 +147,12 @@ def _tags_in(truth: Any, tokens: Tokens) -> Tags | None:
     return truth._replace(stretches=tuple(each for each in truth.stretches if each.start < read_up_to))
 
 
-def _words(tokens: Tokens, truth: Tags | None) -> Words:
+def _word_spans(tokens: Tokens, truth: Tags | None) -> WordSpans:
     """Returns the words that the user tagged, or else the tokenizer's, with punctuation apart."""
     if truth and truth.are_words:
         firsts = np.searchsorted([end for _, end in tokens.spans], [each.start for each in truth.stretches], "right")
         return {int(first): (each.start, each.end) for first, each in zip(firsts, truth.stretches, strict=True)}
-    words: Words = {}
+    words: WordSpans = {}
     first, follows_punctuation = 0, False
     for index, (start, end) in enumerate(tokens.spans):
         piece = tokens.text[start:end]
@@ -163,16 +164,17 @@ def _words(tokens: Tokens, truth: Tags | None) -> Words:
     return {first: (start, end) for first, (start, end) in words.items() if start < end}
 
 
-def _overlap(found: set[Tagged], right: set[Tagged]) -> Share:
-    return Share(2 * len(found & right), len(found) + len(right))
+def _f1_share(found: set[Tagged], right: set[Tagged]) -> ScoreShare:
+    return ScoreShare(2 * len(found & right), len(found) + len(right))
 
 
-def _example(name: str, text: str, *sides: set[Tagged]) -> ShownSample:
-    def marked(entities: Sequence[Tagged]) -> str:
+def _example(name: str, text: str, reference: set[Tagged], candidate: set[Tagged]) -> ShownSample:
+    def marked(entities: set[Tagged]) -> str:
         result = text
-        for start, end, kind in entities:
+        for start, end, kind in sorted(entities, reverse=True):
             result = f"{result[:start]}[{result[start:end]}]{kind}{result[end:]}"
         return result
 
-    caption = f"{len(sides[0] - sides[1]):,} lost and {len(sides[1] - sides[0]):,} gained, of FP32's {len(sides[0]):,}"
-    return side_by_side(ShownSample(sample=name, caption=caption), *(marked(sorted(s, reverse=True)) for s in sides))
+    lost, gained = reference - candidate, candidate - reference
+    caption = f"{len(lost):,} lost and {len(gained):,} gained, of FP32's {len(reference):,}"
+    return side_by_side(ShownSample(sample=name, caption=caption), marked(reference), marked(candidate))

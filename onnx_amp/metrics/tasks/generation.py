@@ -13,44 +13,46 @@ from onnx_amp.graph.links import LOGITS
 from onnx_amp.metrics.decisions import ScoreFlips, clear_flips
 from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.result import Figure, Kind, ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, Kind, ShownSample
 from onnx_amp.metrics.scores import kl_divergence
 from onnx_amp.metrics.task import FLIP_DIVISOR
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, pair_of
+from onnx_amp.metrics.tasks.decoding import DecodingTask, pair_of
+from onnx_amp.metrics.tasks.examples import side_by_side
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
-from onnx_amp.metrics.tasks.strings import TextErrors, side_by_side
+from onnx_amp.metrics.tasks.strings import TextErrors
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
-from onnx_amp.text import counted, number, percent
+from onnx_amp.text import counted, percent
 
-MEAN_KL, _WORST_KL = 10.0, 200.0  # These are multiples of the square of the drift budget.
+MEAN_KL, _WORST_KL = 10.0, 200.0  # The limits on KL are these multiples of the squared drift budget.
 
 Spell = Callable[[Sequence[int]], str]
 
 
 def read(hints: TaskHints) -> Reading | None:
-    """Reads a language model that is one graph. It gives the scores for every position of a text at once."""
+    """Reads a language model that is one graph, and so gives the scores for every position of a text at once."""
     outputs = [name for name, each in hints.outputs.items() if each.dtype.kind == "f" and each.ndim == 3]
     if not (hints.task and outputs):
         return None
     scores = max(outputs, key=lambda name: hints.outputs[name].shape[-1])
     layout = "scores over a vocabulary at each position"
-    return Reading(hints.task, [scores], layout, hints, True, make=None, make_in_eight_bits=Tokens)
+    return Reading(hints.task, [scores], layout, hints, make_in_eight_bits=TokenChoices)
 
 
-class Tokens(DecodingTask):
-    """Compares logits with the axes [items, steps, vocabulary]."""
+class TokenChoices(DecodingTask):
+    """Compares the two models' choices of token, from logits with the axes [items, steps, vocabulary]."""
 
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading)
         self._steps = self._agreed = 0
         self._total_kl, self._worst_kl = 0.0, WorstItems()
         self._flips: ScoreFlips | None = None
-        self._score_drift = ScoreDrift(reading.hints, None)
+        self._score_drift = ScoreDrift(reading.hints)
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        self._add_pair(pair_of(self.outputs[0], Kind.TOKENS, sample, reference, candidate), drift)
+        self._add_pair(pair_of(self._output, Kind.TOKENS, sample, reference, candidate), drift)
 
     def _add_pair(self, pair: Pair, drift: float) -> None:
         self._flips = self._flips or ScoreFlips(drift, may_be_probabilities=False)
@@ -71,34 +73,31 @@ class Tokens(DecodingTask):
             **self._score_drift.limits(drift),
         }
 
-    def result(self) -> TaskResult:
-        return self._result(self._figures())
-
     def _figures(self) -> dict[str, Figure]:
-        mean = self._total_kl / max(self._steps, 1)
         share = self._agreed / max(self._steps, 1)
         return {
             "same-token": Figure(value=share, text=f"{percent(share)} of {counted(self._steps, 'step')}"),
             "clear-tokens": (self._flips or ScoreFlips(0, may_be_probabilities=False)).figure(),
-            "mean-kl": Figure(value=mean, text=number(mean)),
+            "mean-kl": Figure.of(self._total_kl / max(self._steps, 1)),
             "worst-kl": self._worst_kl.figure(),
             **self._score_drift.figures(),
         }
 
 
-class Generation(Tokens):
-    """Takes a few steps of one item at a time, and also compares the texts that each model writes by itself."""
+class Generation(TokenChoices):
+    """Compares a generator's tokens, a few steps of one item at a time, and the texts that each model writes."""
 
     def __init__(self, hints: TaskHints, spell: Spell, how: str, *, is_speech: bool, brief: bool) -> None:
         name = TaskName.SPEECH if is_speech else TaskName.TEXT_GENERATION
-        super().__init__(Reading(name, [LOGITS], how, hints, True, make=None), brief)
+        super().__init__(Reading(name, [LOGITS], how, hints, is_brief=brief))
         self._spell = spell
         self._texts = TextErrors(is_speech=is_speech)
         self._first_flip_was_clear: dict[str, bool] = {}
 
     def _add_pair(self, pair: Pair, drift: float) -> None:
         super()._add_pair(pair, drift)
-        if not (agree := np.equal(*pair.best)).all():
+        agree = np.equal(*pair.best)
+        if not agree.all():
             was_clear = clear_flips(pair, drift, may_be_probabilities=False)[agree.argmin()]
             self._first_flip_was_clear.setdefault(pair.sample.name, bool(was_clear))
 
@@ -126,5 +125,5 @@ class Generation(Tokens):
         )
 
     def _figures(self) -> dict[str, Figure]:
-        own = self._texts.against_reference() if self._texts.strings.length else {}
-        return super()._figures() | own | self._texts.against_transcripts()
+        against_reference = self._texts.against_reference() if self._texts.strings.length else {}
+        return super()._figures() | against_reference | self._texts.against_transcripts()

@@ -1,5 +1,6 @@
 """Finds the output that holds a class for each pixel, and says how far that can be trusted."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -7,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnx_amp.metrics.kinds import is_named_as_mask
 from onnx_amp.metrics.tasks.reading import TaskHints, is_within_one
 from onnx_amp.samples.feeds import images_in
 
 LabelMap = NDArray[np.int64]
 
 MOST_CLASSES = 1024
+_MASK_NAME = re.compile(r"seg|mask|logit|label", re.IGNORECASE)
 _SHADE = 0.1  # A probability further than this from 0 and from 1 is neither in nor out.
-_MOST_SHADED = 0.02  # This is a share of the pixels that are not background.
+_MOST_SHADED = 0.02  # Shaded areas may take this share of the pixels that are not background.
 _SAME_PICTURE = 0.9  # A map that correlates this well with the input repeats it.
 
 
@@ -33,7 +34,7 @@ class MaskLayout:
     output: str
     encoding: MaskEncoding
     class_axis: int | None = None
-    """This is None where a pixel has one value."""
+    """Gives the axis of the classes, or None where a pixel has one value."""
 
     @property
     def description(self) -> str:
@@ -50,6 +51,7 @@ class MaskLayout:
         return np.moveaxis(output, 1, 3) if output.ndim == 4 and output.shape[1] == 1 else output
 
     def labels(self, values: NDArray[Any]) -> LabelMap:
+        """Returns each pixel's class, from what `values` returns."""
         if self.class_axis is not None:
             return np.asarray(values.argmax(-1))
         if self.encoding is MaskEncoding.LABELS:
@@ -70,7 +72,7 @@ def find_mask_layout(hints: TaskHints) -> MaskLayout | None:
 
 
 def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
-    """Returns whether these are probabilities that say nothing but in or out, with shades only along the outlines.
+    """Returns whether the probabilities say nothing but in or out, with shades only along the outlines.
 
     A matte, a depth map or a heat map has whole areas of shades, and a cleaned scan repeats its input.
     """
@@ -80,7 +82,7 @@ def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
     values = layout.values(output)
     certainty = values.max(-1) if layout.class_axis else np.maximum(values, 1 - values)[..., 0]
     is_shade = certainty < 1 - _SHADE
-    in_shaded_area = np.all(neighbours(is_shade), axis=0)
+    in_shaded_area = np.all(shifted_copies(is_shade), axis=0)
     for labels, shades, areas in zip(layout.labels(values), is_shade, in_shaded_area, strict=True):
         is_marked = shades | (labels != commonest_label(labels))
         if areas.sum() > _MOST_SHADED * is_marked.sum():
@@ -88,8 +90,8 @@ def is_plain_mask(layout: MaskLayout, hints: TaskHints) -> bool:
     return not repeats_input(values[..., -1], hints)
 
 
-def neighbours(pixels: NDArray[Any]) -> list[NDArray[Any]]:
-    """Returns the picture moved to each of the nine places around it, along its last two axes."""
+def shifted_copies(pixels: NDArray[Any]) -> list[NDArray[Any]]:
+    """Returns nine copies of the picture, shifted by at most one pixel along each of its last two axes."""
     padded = np.pad(pixels, [(0, 0)] * (pixels.ndim - 2) + [(1, 1)] * 2, mode="edge")
     rows, columns = pixels.shape[-2:]
     return [padded[..., top : top + rows, left : left + columns] for top, left in np.ndindex(3, 3)]
@@ -132,11 +134,11 @@ def _is_decided(name: str, hints: TaskHints) -> bool:
 
 
 def _is_likely(layout: MaskLayout, hints: TaskHints) -> bool:
-    """Returns whether more than its shape suggests a mask, since features, a depth map and a picture have the same."""
+    """Returns whether more than its shape suggests a mask. Features, depth maps and pictures have that shape too."""
     values, images = layout.values(hints.outputs[layout.output]), images_in(hints.sample.feeds)
     if images is None or len(values) != len(images) or not has_input_aspect(values.shape[1:3], hints):
         return False
-    if is_named_as_mask(layout.output) or any(isinstance(truth, np.ndarray) for truth in hints.sample.truths):
+    if _MASK_NAME.search(layout.output) or any(isinstance(truth, np.ndarray) for truth in hints.sample.truths):
         return True
     if layout.encoding is MaskEncoding.PROBABILITIES:
         is_mostly_certain = np.mean((values < _SHADE) | (values > 1 - _SHADE)) > 0.75
@@ -145,6 +147,7 @@ def _is_likely(layout: MaskLayout, hints: TaskHints) -> bool:
 
 
 def has_input_aspect(size: tuple[int, ...], hints: TaskHints) -> bool:
+    """Returns whether this height and width have about the proportions of the input image."""
     images = images_in(hints.sample.feeds)
     if images is None or min(size) < 2:
         return False
@@ -152,6 +155,7 @@ def has_input_aspect(size: tuple[int, ...], hints: TaskHints) -> bool:
 
 
 def repeats_input(maps: NDArray[Any], hints: TaskHints) -> bool:
+    """Returns whether any of the maps looks like the image that it was made from."""
     images = images_in(hints.sample.feeds)
     if images is None or len(images) != len(maps):
         return False

@@ -12,21 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.exporters.preprocess import Tokens
-from onnx_amp.metrics.kinds import are_probabilities
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.result import ShownSample
 from onnx_amp.metrics.scores import log_probabilities
-from onnx_amp.metrics.tasks.answers import AnswerTask, Share, margins
-from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
-from onnx_amp.metrics.tasks.strings import side_by_side
-from onnx_amp.metrics.tasks.tokens import texts_in, token_ids, truth_of
+from onnx_amp.metrics.tasks.answers import AnswerTask, ScoreShare, margins
+from onnx_amp.metrics.tasks.examples import side_by_side
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints
+from onnx_amp.metrics.tasks.tokens import named_texts, token_ids, truth_of
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.keys import item_keys
 
-_LONGEST = 30  # An answer has at most this many tokens, as in BERT's own code for SQuAD.
+_LONGEST_ANSWER = 30  # An answer has at most this many tokens, as in BERT's own code for SQuAD.
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
@@ -37,16 +36,17 @@ def read(hints: TaskHints) -> Reading | None:
     apart = [name for name, shape in floats.items() if shape in (rows, (*rows, 1))]
     named = [name for word in ("start", "end") for name in apart if word in name.casefold()]
     together = [name for name, shape in floats.items() if shape == (*rows, 2)]
-    outputs = named if len(set(named)) == len(named) == 2 else apart if len(apart) == 2 else together[:1]
+    unnamed = apart if len(apart) == 2 else together[:1]
+    outputs = named if len(set(named)) == len(named) == 2 else unnamed
     is_evident = outputs == named and any(each.first is not None for each in hints.sample.tokens)
     if not (outputs and (hints.told or is_evident)):
         return None
-    layout = f"a start and an end score for each token, and answers of up to {_LONGEST} tokens of the context"
+    layout = f"a start and an end score for each token, and answers of up to {_LONGEST_ANSWER} tokens of the context"
     return Reading.of_answers(TaskName.QUESTION_ANSWERING, outputs, layout, hints, Questions, survey=_with_abstentions)
 
 
 def _with_abstentions(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
-    """If some questions are labelled as having no answer, as in SQuAD 2.0, the model may say so too."""
+    """Returns a reading that lets the model give no answer, if some questions are labelled so, as in SQuAD 2.0."""
     if all(truth != ("",) for hints in runs for truth in hints.sample.truths):
         return reading
     make = partial(Questions, may_abstain=True)
@@ -56,37 +56,36 @@ def _with_abstentions(reading: Reading, runs: Iterable[TaskHints]) -> Reading:
 class Questions(AnswerTask):
     noun = "question"
 
-    def __init__(self, reading: Reading, brief: bool, may_abstain: bool = False) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading, *, may_abstain: bool = False) -> None:
+        super().__init__(reading)
         self._may_abstain = may_abstain
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        sides = [self._ends(reference), self._ends(candidate)]
-        if self.outputs[0] not in self._reading.hints.unsquashed and are_probabilities(sides[0][..., 0]):
+        sides = [self._boundary_scores(reference), self._boundary_scores(candidate)]
+        if self._hints.holds_distributions(self._output, sides[0][..., 0]):
             sides = [log_probabilities(side) for side in sides]
-        names = item_names(sample, len(sides[0]))[: len(sides[0]) - sample.padding]
-        texts = texts_in(sample, (len(names), sides[0].shape[1]), as_pairs=True)
-        for row, (name, tokens) in enumerate(zip(names, texts, strict=True)):
+        for row, (name, tokens) in enumerate(named_texts(sample, sides[0], as_pairs=True)):
             # The first token scores the choice of no answer.
             expected, actual = (side[row, [0, *tokens.positions]] for side in sides)
             tie = PART_SLACK * drift * self._add_scores(name, expected, actual)
-            answers = self._add_answer(name, tokens, expected, actual, tie) if tokens.positions else ("", "")
+            before, after = self._add_answer(name, tokens, expected, actual, tie) if tokens.positions else ("", "")
+            truth = truth_of(sample, row)
+            self._has_labels |= truth is not None
             for metric, score in ("exact-match", _exact_match), ("f1", _f1):
-                self._against_fp32[metric].append(Share(score(answers[1], answers[:1])))
-                self._has_labels |= (truth := truth_of(sample, row)) is not None
+                self._against_fp32[metric].append(ScoreShare(score(after, [before])))
                 if sample.tokens and isinstance(truth, str | tuple):
                     right = [truth] if isinstance(truth, str) else truth
-                    shares = Share(score(answers[0], right)), Share(score(answers[1], right))
+                    shares = ScoreShare(score(before, right)), ScoreShare(score(after, right))
                     self._against_labels[metric][item_keys(sample)[row]] = shares
             example = ShownSample(sample=name, caption=(sample.tokens and tokens.first) or "The answer")
-            badness = 1 - _f1(answers[1], answers[:1]) + (answers[0] != answers[1])
-            self._offer_example(badness, partial(side_by_side, example, *answers))
+            badness = 1 - _f1(after, [before]) + (before != after)
+            self._offer_example(badness, partial(side_by_side, example, before, after))
 
     def limits(self, drift: float) -> Mapping[str, float]:
-        """A span's closest rival is often itself with a word more or less, so more may change than of classes."""
+        """Lets more answers change than a classifier may: a span's closest rival often differs by just one word."""
         return {**super().limits(drift), "answers-changed": drift}
 
-    def _ends(self, outputs: Arrays) -> Floats:
+    def _boundary_scores(self, outputs: Arrays) -> Floats:
         """Returns the scores with the axes [item, token, start or end]."""
         return np.concatenate([np.atleast_3d(outputs[name]) for name in self.outputs], axis=2, dtype=np.float64)
 
@@ -99,7 +98,7 @@ class Questions(AnswerTask):
             np.array([[each.max(), side[0].sum()]]) for each, side in zip(spans, (reference, candidate), strict=True)
         ]
         expected, actual = (
-            "" if self._may_abstain and choice.argmax() else _text(tokens, int(each.argmax()))
+            "" if self._may_abstain and choice.argmax() else _span_text(tokens, int(each.argmax()))
             for each, choice in zip(spans, or_none, strict=True)
         )
         # Whether or not the labels show it, the user's own decoder may let the model abstain.
@@ -110,13 +109,13 @@ class Questions(AnswerTask):
 
 
 def _span_scores(ends: Floats) -> NDArray[Any]:
-    """Returns one row, with a score for each start and each length."""
-    padded = np.pad(ends[:, 1], (0, _LONGEST - 1), constant_values=-np.inf)
-    return np.reshape(ends[:, :1] + np.lib.stride_tricks.sliding_window_view(padded, _LONGEST), (1, -1))
+    """Returns one row, with the score of the span at each start and of each length."""
+    padded = np.pad(ends[:, 1], (0, _LONGEST_ANSWER - 1), constant_values=-np.inf)
+    return np.reshape(ends[:, :1] + np.lib.stride_tricks.sliding_window_view(padded, _LONGEST_ANSWER), (1, -1))
 
 
-def _text(tokens: Tokens, span: int) -> str:
-    start, further = divmod(span, _LONGEST)
+def _span_text(tokens: Tokens, span: int) -> str:
+    start, further = divmod(span, _LONGEST_ANSWER)
     return tokens.text[tokens.spans[start][0] : tokens.spans[min(start + further, len(tokens.spans) - 1)][1]].strip()
 
 

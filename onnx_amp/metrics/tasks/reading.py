@@ -1,10 +1,6 @@
-"""Holds what a task is recognised from, and what all tasks with metrics of their own have in common."""
+"""Defines what a task is recognised from, and the reading of the outputs that results."""
 
-import base64
-import io
-from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -13,39 +9,43 @@ from numpy.typing import NDArray
 
 from onnx_amp.graph.metadata import About
 from onnx_amp.metrics.budget import Budget
-from onnx_amp.metrics.pair import Pair, as_tensor
-from onnx_amp.metrics.result import Figure, Kind, ShownSample, TaskResult
-from onnx_amp.metrics.task import Aligned, RunnableTail, Task
+from onnx_amp.metrics.kinds import are_probabilities
+from onnx_amp.metrics.task import RunnableTail, Task
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
-from onnx_amp.samples.feeds import images_in
-
-_EXAMPLES_KEPT = 4
-PICTURE_SIDE = 480
 
 
 @dataclass(frozen=True)
 class TaskHints:
+    """Holds the evidence from which a task is recognised."""
+
     about: About
     unsquashed: Collection[str]
+    """Names the outputs that the graph shows not to be probabilities."""
     tail: RunnableTail | None
     sample: Sample = field(default_factory=lambda: Sample("", {}))
-    outputs: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-    """Holds the FP32 model's numeric tensors, on that sample."""
+    outputs: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """Holds the FP32 model's numeric outputs on `sample`."""
     task: TaskName | None = None
-    """The user or the model's metadata named this one."""
+    """Gives the task that the user or the model's metadata named, if either did."""
     told: str | None = None
-    """Says who named the task. It is None when the task is being guessed, which takes more proof."""
+    """Says who named the task, as in "as --task says". It is None for a guess, which takes more proof."""
     is_asked: bool = False
     """The user named the task, and not only the model's metadata."""
 
     def of_run(self, sample: Sample, reference: Arrays, told: str | None) -> Self:
+        """Returns these hints with one sample and the FP32 model's outputs on it."""
         outputs = {name: a for name, a in reference.items() if isinstance(a, np.ndarray) and a.dtype.kind in "biuf"}
         return replace(self, sample=sample, outputs=outputs, told=told)
 
     def holds_probabilities(self, name: str, values: NDArray[Any]) -> bool:
+        """Returns whether these values of an output may each be a probability."""
         return name not in self.unsquashed and is_within_one(values)
+
+    def holds_distributions(self, name: str, rows: NDArray[Any]) -> bool:
+        """Returns whether these rows of an output are probabilities that sum to 1."""
+        return name not in self.unsquashed and are_probabilities(rows)
 
     def is_selected(self, output: str) -> bool:
         """Returns whether the graph picks or decides this output, as NMS and ArgMax do."""
@@ -62,99 +62,71 @@ class Reading:
     name: str
     outputs: list[str]
     layout: str
+    """Describes how the outputs are read, for the report."""
     hints: TaskHints
-    has_findings: bool
-    make: "Make | None"
-    """This is None for a task that only 8 bits need, since in 16 the elementwise limits are met with ease."""
+    has_findings: bool = True
+    """The FP32 model finds something in the samples, such as a box or a word."""
+    make: "MakeTask | None" = None
+    """Makes the task. It is None if only 8 bits need one, since in 16 the elementwise limits are met with ease."""
     may_replace: bool = True
-    """This is false where the outputs may have another use. The task then adds its figures, and the limits stay."""
-    make_in_eight_bits: "Make | None" = None
-    """This task sets the limits in 8 bits, unless the user limits the drift. Only evidence may offer one."""
+    """The task's limits may replace the elementwise ones.
+
+    It is false where the outputs may have another use. The task then only adds its figures.
+    """
+    make_in_eight_bits: "MakeTask | None" = None
+    """Makes the task that sets the limits in 8 bits, unless the user limits the drift.
+
+    A reader gives one only if there is evidence for the task.
+    """
     survey: "Survey | None" = None
-    """Returns the reading as all of the samples bear it out, if they do."""
+    """Looks at all the samples, and returns the reading that they bear out, or None."""
     lacks: str = "the FP32 model finds nothing in any sample. Give some in which it does."
     """Says what is wrong where there are no findings."""
     is_in_eight_bits: bool = False
     """The default budget of 8 bits applies."""
     is_for_stress: bool = False
-    """The input is a made-up one, which is held to less than the budget."""
+    """The input is a stress input, which is held to looser limits than the samples."""
+    is_brief: bool = False
+    """The task draws no examples, which only a reader needs."""
+
+    @property
+    def output(self) -> str:
+        """Returns the task's main output, which for most tasks is the only one."""
+        return self.outputs[0]
 
     @classmethod
     def of_answers(
-        cls, name: str, outputs: list[str], layout: str, hints: TaskHints, make: "Make", survey: "Survey | None" = None
+        cls,
+        name: str,
+        outputs: list[str],
+        layout: str,
+        hints: TaskHints,
+        make: "MakeTask",
+        survey: "Survey | None" = None,
     ) -> Self:
         """Returns a reading whose limits hold beside the elementwise ones, and alone in 8 bits or if the user asks."""
-        return cls(name, outputs, layout, hints, True, make, hints.is_asked, make, survey)
+        return cls(
+            name, outputs, layout, hints, make=make, may_replace=hints.is_asked, make_in_eight_bits=make, survey=survey
+        )
 
     def start(self, budget: Budget, *, brief: bool) -> Task | None:
+        """Returns a new task for one comparison, or None if this budget needs none."""
+        reading = replace(self, is_brief=brief)
         if budget.is_quantised and self.make_in_eight_bits:
             if budget.task_drift:
-                reading = replace(self, may_replace=True, is_in_eight_bits=True, is_for_stress=budget.is_widened)
-                return self.make_in_eight_bits(reading, brief)
-            return self.make(replace(self, may_replace=False), brief) if self.make else None
-        return self.make(self, brief) if self.make else None
+                return self.make_in_eight_bits(
+                    replace(reading, may_replace=True, is_in_eight_bits=True, is_for_stress=budget.is_widened)
+                )
+            reading = replace(reading, may_replace=False)  # The user's limit on drift stays.
+        return self.make(reading) if self.make else None
 
 
-Make = Callable[[Reading, bool], Task]
+MakeTask = Callable[[Reading], Task]
 Survey = Callable[[Reading, Iterable[TaskHints]], Reading | None]
 
 
-class DecodingTask(Task):
-    def __init__(self, reading: Reading, brief: bool) -> None:
-        """`brief` leaves out what only a reader needs: pictures, and figures that no limit is on by default."""
-        self.outputs, self._reading, self._brief = reading.outputs, reading, brief
-        self.replaces_limits = reading.has_findings and reading.may_replace
-        self._examples: list[tuple[float, ShownSample]] = []
-
-    def compare(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> Mapping[str, Aligned]:
-        if self._can_read(reference, candidate):
-            self._add(sample, reference, candidate, drift)
-        return {}
-
-    def _can_read(self, reference: Arrays, candidate: Arrays) -> bool:
-        return all(is_comparable(output, reference, candidate) for output in self.outputs)
-
-    @abstractmethod
-    def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        """Decodes both models' outputs on one sample, and counts how they differ."""
-
-    def _trials(self, reference: Arrays, drift: float) -> Iterable[Arrays]:
-        """Returns what the FP32 graph gives under noise, if it picks or decides one of the task's outputs."""
-        hints = self._reading.hints
-        return hints.tail.trials(reference, drift) if hints.tail and any(map(hints.is_selected, self.outputs)) else ()
-
-    def _offer_example(self, badness: float, make: Callable[[], ShownSample]) -> None:
-        """Keeps the example if it is among the worst so far. Only then is it drawn."""
-        is_among_worst = len(self._examples) < _EXAMPLES_KEPT or badness > self._examples[-1][0]
-        if is_among_worst and not self._brief:
-            self._examples = sorted([*self._examples, (badness, make())], key=lambda each: -each[0])[:_EXAMPLES_KEPT]
-
-    def _result(self, metrics: dict[str, Figure]) -> TaskResult:
-        reading = self._reading
-        assumed = f"{reading.layout}, {reading.hints.told or 'as the outputs suggest'}"
-        if not (reading.may_replace or reading.hints.is_asked):
-            assumed += f" (--task {reading.name} makes this the {'whole ' if self.adds_limits else ''}verdict)"
-        return TaskResult(
-            name=reading.name,
-            outputs=reading.outputs,
-            assumed=assumed,
-            replaces_limits=self.replaces_limits,
-            metrics=metrics,
-            examples=[example for _, example in self._examples],
-        )
-
-
-def is_comparable(output: str, reference: Arrays, candidate: Arrays) -> bool:
-    """Returns whether both models gave this output in one shape. Its tally reports one that is missing or changed."""
-    return np.shape(candidate.get(output, ())) == reference[output].shape and reference[output].size > 0
-
-
-def pair_of(output: str, kind: Kind, sample: Sample, reference: Arrays, candidate: Arrays) -> Pair:
-    expected, actual = (as_tensor(side[output], sample)[0] for side in (reference, candidate))
-    return Pair(sample, kind, expected, actual, (reference, candidate))
-
-
 def is_within_one(values: NDArray[Any]) -> bool:
+    """Returns whether the values are floats within [0, 1]."""
     return values.dtype.kind == "f" and bool(values.min(initial=0) >= -1e-6 and values.max(initial=0) <= 1 + 1e-6)
 
 
@@ -163,27 +135,3 @@ def item_names(sample: Sample, rows: int) -> list[str]:
     if len(sample.items) + sample.padding == rows:
         return list(sample.items)
     return [sample.name] if rows == 1 else [f"row {row} of {sample.name}" for row in range(rows)]
-
-
-def with_picture(sample: Sample, row: int, name: str, caption: str) -> ShownSample:
-    """Returns an example with the picture that the model was fed, stretched to the full range of brightness."""
-    example, images = ShownSample(sample=name, caption=caption), images_in(sample.feeds)
-    if images is not None and row < len(images):
-        image = np.nan_to_num(images[row, :, :, :3].astype(np.float32))
-        low, high = image.min((0, 1)), image.max((0, 1))
-        pixels = (255 * (image - low) / np.where(high > low, high - low, 1)).astype(np.uint8)
-        example.picture = data_uri(np.broadcast_to(pixels, (*pixels.shape[:2], 3)), "jpeg")
-        example.aspect = image.shape[1] / image.shape[0]
-    return example
-
-
-def data_uri(pixels: NDArray[np.uint8], kind: str) -> str | None:
-    """Returns the picture as a data URI, or None without Pillow, which a verdict must not need."""
-    with suppress(ImportError):
-        from PIL import Image
-
-        image, file = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
-        image.thumbnail((PICTURE_SIDE, PICTURE_SIDE) if kind == "jpeg" else (2 * PICTURE_SIDE, 2 * PICTURE_SIDE))
-        image.save(file, kind)
-        return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
-    return None

@@ -16,7 +16,9 @@ from onnx_amp.metrics.distance import compared
 from onnx_amp.metrics.meters import WorstItems
 from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.parts import PART_SLACK
-from onnx_amp.metrics.result import Figure, ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, ShownSample
+from onnx_amp.metrics.tasks.decoding import DecodingTask, is_comparable
+from onnx_amp.metrics.tasks.examples import data_uri, with_picture
 from onnx_amp.metrics.tasks.masks import (
     MOST_CLASSES,
     LabelMap,
@@ -25,18 +27,10 @@ from onnx_amp.metrics.tasks.masks import (
     commonest_label,
     find_mask_layout,
     is_plain_mask,
-    neighbours,
+    shifted_copies,
 )
 from onnx_amp.metrics.tasks.miou import MeanIou
-from onnx_amp.metrics.tasks.reading import (
-    DecodingTask,
-    Reading,
-    TaskHints,
-    data_uri,
-    is_comparable,
-    item_names,
-    with_picture,
-)
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
@@ -46,7 +40,7 @@ from onnx_amp.text import counted, percent
 Pixels = NDArray[np.bool_]
 
 _SMALL_CLASS = 400  # A class counts as having at least this many pixels, since rounding may move a few on any outline.
-_OUTLINE_SLACK = 3.0  # This is a multiple of the drift budget.
+_OUTLINE_SLACK = 3.0  # A class's clear IoU may fall by this many times the drift budget.
 _LEAST_PROBABILITY = 1e-7
 _TRIALS = 16
 _CLASSES_LISTED = 4
@@ -65,23 +59,24 @@ def read(hints: TaskHints) -> Reading | None:
         layout.description,
         hints,
         has_findings=bool(labels.min() != labels.max()),
-        make=partial(Segmentation, layout),
+        make=partial(Segmentation, layout=layout),
         may_replace=may_replace,
         survey=partial(_if_plain_masks, layout) if may_replace and not hints.told else None,
     )
 
 
 def _if_plain_masks(layout: MaskLayout, reading: Reading, runs: Iterable[TaskHints]) -> Reading:
+    """Returns a reading that replaces the elementwise limits only if every sample gives a plain mask."""
     return replace(reading, may_replace=all(is_plain_mask(layout, hints) for hints in runs))
 
 
 class Segmentation(DecodingTask):
-    def __init__(self, layout: MaskLayout, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading, layout: MaskLayout) -> None:
+        super().__init__(reading)
         self._layout = layout
         self._union, self._changed, self._clear = np.zeros((3, MOST_CLASSES), np.int64)
-        """These count each class's pixels: those that either model gives it, those that only one does, and those of the
-        latter that were no tie.
+        """Counts the pixels that either model gives each class. `_changed` counts those that only one does, and
+        `_clear` those of the latter that were no tie.
         """
         self._worst = {name: WorstItems(higher_is_better=True) for name in ("iou", "clear-iou")}
         self._worst_stray, self._stray_words = WorstItems(), ""
@@ -97,11 +92,11 @@ class Segmentation(DecodingTask):
         reference_labels, candidate_labels = layout.labels(reference_values), layout.labels(candidate_values)
         names = item_names(sample, len(reference_labels))
         if layout.encoding is MaskEncoding.LABELS:
-            is_clear = self._untied_by_trials(reference, reference_labels, candidate_labels, drift)
+            is_clear = self._clear_by_trials(reference, reference_labels, candidate_labels, drift)
         else:
             self._score_drift.add(reference_values[: len(names)], candidate_values[: len(names)])
             images = zip(reference_values, candidate_values, strict=True)
-            is_clear = np.stack([_untied_by_scores(layout, *image, drift) for image in images])
+            is_clear = np.stack([_clear_by_scores(layout, *image, drift) for image in images])
         for row, name in enumerate(names):
             badness = self._add_image(name, reference_labels[row], candidate_labels[row], is_clear[row])
             self._offer_example(
@@ -117,25 +112,26 @@ class Segmentation(DecodingTask):
             **self._score_drift.limits(drift),
         }
 
-    def result(self) -> TaskResult | None:
+    def _figures(self) -> dict[str, Figure]:
         if not self._images:
-            return None
-        stray = self._worst_stray.figure()
-        stray.text = f"{percent(stray.value)} ({self._stray_words})" if stray.value else "none"
+            return {}
         metrics = {
-            "iou": self._iou("iou", self._changed, self._union),
-            "clear-iou": self._iou("clear-iou", self._clear, np.maximum(self._union, _SMALL_CLASS)),
-            "stray-pixels": stray,
+            "iou": self._iou_figure("iou", self._changed, self._union),
+            "clear-iou": self._iou_figure("clear-iou", self._clear, np.maximum(self._union, _SMALL_CLASS)),
+            "stray-pixels": self._worst_stray.figure(
+                lambda share: f"{percent(share)} ({self._stray_words})" if share else "none"
+            ),
             **self._score_drift.figures(),
         }
         if len(self._against_truth) == self._images:
             metrics["miou"] = self._against_truth.figure()
-        return self._result(metrics)
+        return metrics
 
     def _add_image(self, name: str, reference: LabelMap, candidate: LabelMap, is_clear: Pixels) -> float:
         """Counts one image, and returns a figure that ranks it among the worst."""
         is_changed = reference != candidate
-        changed, clear = _by_class(reference, candidate, is_changed), _by_class(reference, candidate, is_clear)
+        changed = _count_by_class(reference, candidate, is_changed)
+        clear = _count_by_class(reference, candidate, is_clear)
         union = np.bincount(reference[~is_changed], minlength=MOST_CLASSES) + changed
         sizes = np.maximum(union, _SMALL_CLASS)
         self._images += 1
@@ -153,18 +149,18 @@ class Segmentation(DecodingTask):
     ) -> float:
         """Returns the worst class's share of changed pixels that neither a tie nor an outline explains."""
         is_stray = is_clear & ~_is_on_outline(reference, candidate)
-        strays = _by_class(reference, candidate, is_stray)
-        in_patches = _by_class(reference, candidate, _in_patches(is_stray))
+        strays = _count_by_class(reference, candidate, is_stray)
+        in_patches = _count_by_class(reference, candidate, _in_patches(is_stray))
         # A solid patch is an object or a word, which the rest of its class must not outweigh.
         shares = np.maximum(strays / sizes, in_patches / _SMALL_CLASS)
-        label = int((shares + strays / sizes).argmax())  # Of a patch's two classes, this names the smaller.
+        label = int((shares + strays / sizes).argmax())  # Of a patch's two classes, the smaller is named.
         share = min(float(shares.max()), 1.0)
-        if share > self._worst_stray.figure().value:
+        if share > self._worst_stray.value:
             self._stray_words = f"{counted(int(strays[label]), 'pixel')} of {self._class_name(label)}"
             self._worst_stray.add([name], [share])
         return share
 
-    def _untied_by_trials(
+    def _clear_by_trials(
         self, reference: Arrays, reference_labels: LabelMap, candidate_labels: LabelMap, drift: float
     ) -> Pixels:
         """Marks the changed pixels that were no ties.
@@ -182,7 +178,7 @@ class Segmentation(DecodingTask):
                 break
         return is_clear
 
-    def _iou(self, metric: str, errors: NDArray[np.int64], sizes: NDArray[np.int64]) -> Figure:
+    def _iou_figure(self, metric: str, errors: NDArray[np.int64], sizes: NDArray[np.int64]) -> Figure:
         """Returns the IoU of the worst class, with a text that may list the next worst."""
         ious = {label: float(1 - errors[label] / sizes[label]) for label in np.flatnonzero(self._union).tolist()}
         listed = sorted(ious, key=ious.__getitem__)[: _CLASSES_LISTED if metric == "iou" else 1]
@@ -194,28 +190,28 @@ class Segmentation(DecodingTask):
     def _class_name(self, label: int) -> str:
         if self._layout.class_axis is None and self._layout.encoding is not MaskEncoding.LABELS:
             return "the mask" if label else "the background"
-        return self._reading.hints.class_name(label)
+        return self._hints.class_name(label)
 
 
-def _by_class(reference: LabelMap, candidate: LabelMap, is_changed: Pixels) -> NDArray[np.int64]:
+def _count_by_class(reference: LabelMap, candidate: LabelMap, is_changed: Pixels) -> NDArray[np.int64]:
     """Counts the changed pixels by class. Each counts for the class that lost it and for the class that gained it."""
     return np.bincount(np.concatenate([reference[is_changed], candidate[is_changed]]), minlength=MOST_CLASSES)
 
 
 def _is_on_outline(reference: LabelMap, candidate: LabelMap) -> Pixels:
-    """Marks the pixels beside which each model has the other's label. A thin line that vanishes leaves none."""
-    is_beside_in_reference = np.any([moved == candidate for moved in neighbours(reference)], axis=0)
-    is_beside_in_candidate = np.any([moved == reference for moved in neighbours(candidate)], axis=0)
+    """Marks the pixels beside which each model has the other's label. A thin line that vanishes has no such pixel."""
+    is_beside_in_reference = np.any([moved == candidate for moved in shifted_copies(reference)], axis=0)
+    is_beside_in_candidate = np.any([moved == reference for moved in shifted_copies(candidate)], axis=0)
     return np.asarray(is_beside_in_reference & is_beside_in_candidate)
 
 
 def _in_patches(pixels: Pixels) -> Pixels:
     """Marks those of the pixels that lie in a solid square of three by three."""
-    centres = np.all(neighbours(pixels), axis=0)
-    return np.asarray(np.any(neighbours(centres), axis=0))
+    centres = np.all(shifted_copies(pixels), axis=0)
+    return np.asarray(np.any(shifted_copies(centres), axis=0))
 
 
-def _untied_by_scores(layout: MaskLayout, reference: NDArray[Any], candidate: NDArray[Any], drift: float) -> Pixels:
+def _clear_by_scores(layout: MaskLayout, reference: NDArray[Any], candidate: NDArray[Any], drift: float) -> Pixels:
     """Marks one image's changed pixels at which the gap between the two classes moved more than rounding moves it."""
     labels = layout.labels(reference), layout.labels(candidate)
     is_changed: Pixels = labels[0] != labels[1]
@@ -247,7 +243,7 @@ def _example(sample: Sample, row: int, name: str, reference: LabelMap, candidate
     is_changed = reference != candidate
     caption = f"{counted(int(is_changed.sum()), 'pixel')} of {is_changed.size:,} changed class"
     for _ in range(max(reference.shape) // 300):  # Single pixels on an outline would not be seen.
-        is_changed = np.any(neighbours(is_changed), axis=0)
+        is_changed = np.any(shifted_copies(is_changed), axis=0)
     overlay = np.zeros((*reference.shape, 4), np.uint8)
     overlay[reference != commonest_label(reference)] = _MASK_COLOUR
     overlay[is_changed] = _CHANGE_COLOUR

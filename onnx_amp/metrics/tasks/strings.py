@@ -1,6 +1,5 @@
 """Compares two models' strings with each other, and with true transcripts."""
 
-import difflib
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -11,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.labelled import bootstrap_figure
-from onnx_amp.metrics.meters import Rate
-from onnx_amp.metrics.result import Figure, ShownSample, Words
+from onnx_amp.metrics.meters import ErrorRate
+from onnx_amp.metrics.result import Figure
+from onnx_amp.metrics.tasks.tokens import truth_of
 from onnx_amp.samples import Sample
 
 
@@ -21,7 +21,7 @@ class TextErrors:
 
     def __init__(self, *, is_speech: bool) -> None:
         self._is_speech = is_speech
-        self.strings, self._words = Rate(), Rate()
+        self.strings, self._words = ErrorRate(), ErrorRate()
         self._rows: dict[str, list[tuple[int, int, int]]] = {"wer": [], "cer": []}
         """Holds both models' edits and the transcript's length, for each item."""
 
@@ -34,10 +34,10 @@ class TextErrors:
 
     def add_transcript(self, sample: Sample, row: int, reference: str, candidate: str) -> None:
         """Counts both models' errors against the item's transcript, if it has one."""
-        truths = sample.truths or (() if sample.labels is None else sample.labels.tolist())
-        if row >= len(truths) or not isinstance(truths[row], str):
+        truth = truth_of(sample, row)
+        if not isinstance(truth, str):
             return
-        truth, reference, candidate = map(self._normalised, (truths[row], reference, candidate))
+        truth, reference, candidate = map(self._normalised, (truth, reference, candidate))
         for name, split in ("wer", str.split), ("cer", list):
             reference_edits, candidate_edits = (
                 edit_distance(split(truth), split(text)) for text in (reference, candidate)
@@ -59,12 +59,12 @@ class TextErrors:
         text = unicodedata.normalize("NFKC", text)
         if self._is_speech:
             text = "".join(map(_spoken, text.casefold().replace("\u2019", "'")))
-            text = re.sub(r"(?<!\w)'|'(?!\w)", " ", text)  # These are quotes, unlike the apostrophe in "don't".
+            text = re.sub(r"(?<!\w)'|'(?!\w)", " ", text)  # Quotes go, and the apostrophe in "don't" stays.
         return " ".join(text.split())
 
 
 def _spoken(character: str) -> str:
-    """Turns punctuation into a space. It goes by category, since `\\w` leaves out the vowel signs of Indic scripts."""
+    """Turns punctuation into a space, by its category, since `\\w` leaves out the vowel signs of Indic scripts."""
     return " " if unicodedata.category(character).startswith("P") and character != "'" else character
 
 
@@ -77,18 +77,3 @@ def edit_distance(reference: Sequence[str], candidate: Sequence[str]) -> int:
 def _error_rates(rows: NDArray[Any], weights: NDArray[Any]) -> tuple[float, float]:
     reference, candidate, length = weights @ rows
     return float(reference / max(length, 1)), float(candidate / max(length, 1))
-
-
-def side_by_side(example: ShownSample, reference: str, candidate: str) -> ShownSample:
-    """Adds to the example the words that both models gave, and those that only one did."""
-    reference_words, candidate_words = reference.split(), candidate.split()
-    matcher = difflib.SequenceMatcher(None, reference_words, candidate_words, autojunk=False)
-    for change, start, stop, candidate_start, candidate_stop in matcher.get_opcodes():
-        reference_part = " ".join(reference_words[start:stop])
-        candidate_part = " ".join(candidate_words[candidate_start:candidate_stop])
-        if change == "equal":
-            example.words.append(Words(model="both", text=reference_part))
-        else:
-            sides = Words(model="reference", text=reference_part), Words(model="candidate", text=candidate_part)
-            example.words += [words for words in sides if words.text]
-    return example

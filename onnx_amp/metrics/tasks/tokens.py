@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.exporters.preprocess import Tokens
 from onnx_amp.metrics.kinds import token_feeds
+from onnx_amp.metrics.tasks.reading import item_names
 from onnx_amp.samples import Sample
 from onnx_amp.samples.padding import padding_mask
 
@@ -19,7 +20,7 @@ def token_ids(sample: Sample) -> NDArray[Any] | None:
 
 
 def texts_in(sample: Sample, shape: tuple[int, ...], *, as_pairs: bool) -> list[Tokens]:
-    """Returns a text for each of an output's rows. `shape` counts those and, if the output has them, the positions.
+    """Returns a text for each row of an output. `shape` gives the number of rows, and of positions if it has any.
 
     Arrays and stress inputs come without texts. Each real token is then a word, and is written as its number.
     """
@@ -31,7 +32,13 @@ def texts_in(sample: Sample, shape: tuple[int, ...], *, as_pairs: bool) -> list[
     _, real = padding_mask(sample.feeds) or (None, None)
     if real is None or not _lies_along(real, sample, (shape[0], ids.shape[1])):
         real = np.ones(ids.shape, bool)
-    return [_numbered(ids[row], np.flatnonzero(real[row]), as_pairs) for row in range(shape[0])]
+    return [_numbered_text(ids[row], np.flatnonzero(real[row]), as_pairs) for row in range(shape[0])]
+
+
+def named_texts(sample: Sample, scores: NDArray[Any], *, as_pairs: bool) -> list[tuple[str, Tokens]]:
+    """Returns the name and the text of each real row of `scores`, whose first axes are [item, token]."""
+    names = item_names(sample, len(scores))[: len(scores) - sample.padding]
+    return list(zip(names, texts_in(sample, (len(names), scores.shape[1]), as_pairs=as_pairs), strict=True))
 
 
 def truth_of(sample: Sample, row: int) -> Any:
@@ -44,12 +51,16 @@ def _lies_along(feed: NDArray[Any], sample: Sample, shape: tuple[int, ...]) -> b
     return (len(feed) - sample.padding, feed.shape[1])[: len(shape)] == shape
 
 
-def _numbered(ids: NDArray[Any], positions: NDArray[np.intp], as_pair: bool) -> Tokens:
-    """A tokenizer ends each text of a pair with the same separator, so the last token shows where the first ends."""
+def _numbered_text(ids: NDArray[Any], positions: NDArray[np.intp], as_pair: bool) -> Tokens:
+    """Returns a text in which each token is written as its number.
+
+    A tokenizer ends both texts of a pair with the same separator, so the last token shows where the first text ends.
+    """
     first, separators = None, np.flatnonzero(ids[positions] == ids[positions[-1:]])
     if as_pair and len(separators) > 1:
         first, rest = str(ids[positions[: separators[0]]].tolist()), positions[separators[0] :]
-        positions = rest[ids[rest] != ids[rest[-1]]] if (ids[rest] != ids[rest[-1]]).any() else positions
+        second = rest[ids[rest] != ids[rest[-1]]]
+        positions = second if len(second) else positions
     words = [str(each) for each in ids[positions]]
     starts = accumulate((len(word) + 1 for word in words), initial=0)
     spans = [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]

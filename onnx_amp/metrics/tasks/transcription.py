@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from onnx_amp.metrics.decisions import clear_flips
 from onnx_amp.metrics.kinds import are_probabilities, is_named_as_scores, tensor_feeds, token_feeds
-from onnx_amp.metrics.meters import Rate
+from onnx_amp.metrics.meters import ErrorRate
 from onnx_amp.metrics.pair import Pair
-from onnx_amp.metrics.result import Kind, ShownSample, TaskResult
+from onnx_amp.metrics.result import Figure, Kind, ShownSample
 from onnx_amp.metrics.task import FLIP_DIVISOR
-from onnx_amp.metrics.tasks.reading import DecodingTask, Reading, TaskHints, item_names, with_picture
+from onnx_amp.metrics.tasks.decoding import DecodingTask
+from onnx_amp.metrics.tasks.examples import side_by_side, with_picture
+from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
-from onnx_amp.metrics.tasks.strings import TextErrors, edit_distance, side_by_side
+from onnx_amp.metrics.tasks.strings import TextErrors, edit_distance
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
@@ -27,14 +29,16 @@ _FEWEST_PIECES = 10  # The smallest alphabet is the digits.
 _USUAL_BLANKS = 0.3  # At least this share of the frames is usually blank.
 # A piece counts as winning this many frames, since one tie may halve the probability of one that occurs once.
 _RARE_PIECE = 20
-_TIES_SLACK = 5.0  # This is a multiple of the drift budget.
+_TIES_SLACK = 5.0  # With ties, the character error may be this many times the drift budget.
 _SHORT_TEXT = 100  # In fewer characters than this, a single tie would use up the allowance.
 
 
 @dataclass(frozen=True)
 class _Spelling:
+    """Turns the best piece of each frame into a text, as greedy CTC decoding does."""
+
     pieces: Sequence[str]
-    """This is empty without a vocabulary. Each piece is then a word, and is written as its number."""
+    """Holds the vocabulary. If it is empty, each piece is a word, and is written as its number."""
     blank: int
     are_probabilities: bool
 
@@ -73,7 +77,7 @@ def _read_output(name: str, hints: TaskHints) -> Reading | None:
         f"CTC scores with the blank at {blank} and {vocabulary}",
         hints,
         has_findings=bool(wins[blank] < wins.sum()),
-        make=partial(Transcription, spelling),
+        make=partial(Transcription, spelling=spelling),
         # Speakers, sound events and tags are scored by the frame too, and there the timing is the answer.
         may_replace=hints.is_asked or (is_stated and hints.told is not None),
     )
@@ -94,22 +98,24 @@ def _vocabulary(name: str, hints: TaskHints) -> Sequence[str]:
 
 
 def _are_scores(name: str, output: NDArray[Any]) -> bool:
+    """Returns whether the output is named as scores, or holds probabilities or their logarithms."""
     first = output.reshape(-1, output.shape[2])[:8]
     are_logarithms = first.max() <= 0 and are_probabilities(np.exp(first))
     return is_named_as_scores(name) or are_probabilities(first) or bool(are_logarithms)
 
 
 class Transcription(DecodingTask):
-    def __init__(self, spelling: _Spelling, reading: Reading, brief: bool) -> None:
-        super().__init__(reading, brief)
+    def __init__(self, reading: Reading, spelling: _Spelling) -> None:
+        super().__init__(reading)
         self._spelling = spelling
-        self._characters, self._clear = Rate(), Rate()
+        self._characters, self._clear = ErrorRate(), ErrorRate()
         self._score_drift = ScoreDrift(reading.hints, _RARE_PIECE if spelling.are_probabilities else None)
         self._texts = TextErrors(is_speech=reading.name == TaskName.SPEECH)
 
     def _add(self, sample: Sample, reference: Arrays, candidate: Arrays, drift: float) -> None:
-        (output,) = self.outputs
-        reference_scores, candidate_scores = (_items_first(side[output], sample) for side in (reference, candidate))
+        reference_scores, candidate_scores = (
+            _items_first(side[self._output], sample) for side in (reference, candidate)
+        )
         names = item_names(sample, len(reference_scores))
         reference_scores, candidate_scores = reference_scores[: len(names)], candidate_scores[: len(names)]
         self._score_drift.add(reference_scores, candidate_scores)
@@ -131,15 +137,14 @@ class Transcription(DecodingTask):
         with_ties = _TIES_SLACK * drift * max(1, _SHORT_TEXT / max(self._characters.length, 1))
         return {"clear-char-error": drift / FLIP_DIVISOR, "char-error": with_ties, **self._score_drift.limits(drift)}
 
-    def result(self) -> TaskResult:
-        metrics = {
+    def _figures(self) -> dict[str, Figure]:
+        return {
             **self._texts.against_reference(),
             "char-error": self._characters.figure(),
             "clear-char-error": self._clear.of_worst_sample(),
             **self._score_drift.figures(),
             **self._texts.against_transcripts(),
         }
-        return self._result(metrics)
 
     def _add_item(self, name: str, reference: str, candidate: str, conceded: str) -> tuple[int, int]:
         """Counts one item, and returns its edits and those of them that were clear.
