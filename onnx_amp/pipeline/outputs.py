@@ -27,7 +27,7 @@ from onnx_amp.pipeline.ownership import files_of, joint_digest, last_run
 from onnx_amp.pipeline.package import MANIFEST
 from onnx_amp.reports import write
 from onnx_amp.reports.earlier import remove_earlier_reports
-from onnx_amp.reports.quoted import quoted_in
+from onnx_amp.reports.quoted import quoted_passages
 from onnx_amp.reports.report import FileEntry, Report, Stop, Verdict
 from onnx_amp.reports.write import Destinations, Format
 from onnx_amp.text import some
@@ -119,7 +119,7 @@ class RunOutputs:
         if self._supersedes_last_good(self._ledger_for(report, self._ledger)):
             with suppress(InputError):  # The run has passed all the same, and the next one tries again.
                 self._drop_last_good()
-        write.send(report, wanted)
+        write.send_to_streams(report, wanted)
         write.append_job_summary(report)
 
     def publish_error(self, report: Report, error: BaseException, asked: Destinations) -> None:
@@ -136,7 +136,7 @@ class RunOutputs:
                 if destinations is wanted:
                     break
         with suppress(InputError):
-            write.send(report, wanted)
+            write.send_to_streams(report, wanted)
         write.append_job_summary(report)
 
     def publish(self, report: Report, wanted: Destinations, save_plan: Path | None = None) -> None:
@@ -158,7 +158,7 @@ class RunOutputs:
             report.warnings.append(_OUTRANKED.format(self.folder.last_good) if report.passed else note)
         report.warnings = list(dict.fromkeys([*self._warnings, *report.warnings]))
         self._mark_packages(ledger)
-        written = write.stage(report, wanted, self._publication)
+        written = write.stage_files(report, wanted, self._publication)
         ledger.files |= Ledger.of(staged, (path for path in written if path in self.staged.reports)).files
         if ledger.files:
             self._stage_ledger(self._ledger_for(report, ledger))
@@ -267,7 +267,7 @@ class RunOutputs:
 def stop_for(error: BaseException) -> Stop:
     if isinstance(error, OnnxAmpError):
         message = as_published(str(error))
-        return Stop(message=message, exit_status=error.exit_status, quoted=quoted_in(message, error))
+        return Stop(message=message, exit_status=error.exit_status, quoted=quoted_passages(message, error))
     if not isinstance(error, Exception):
         return Stop(message="The run was interrupted.", exit_status=CRASH_STATUS)
     said = repr(error).removeprefix(type(error).__name__)

@@ -26,13 +26,13 @@ def drift(report: Report) -> Iterator[Block]:
     if not (validation := report.validation):
         return
     outputs = _outputs_to_show(validation)
-    rows = [(output.name, _figures(output, _checked(validation, output.name))) for output in outputs]
+    rows = [(output.name, _output_figures(output, _checked_metrics(validation, output.name))) for output in outputs]
     yield Table(("Output", "Against FP32"), rows, self_evident=True)
     if hidden := len(validation.outputs) - len(outputs):
         yield f"{counted(hidden, 'more output')}, with less drift."
     if len(steps := validation.steps) > 1:
-        shown = dict.fromkeys([0, len(steps) // 2, len(steps) - 1])
-        yield f"Drift is {', '.join(f'{number(steps[n].drift)} at step {steps[n].step:,}' for n in shown)}."
+        shown = (steps[index] for index in dict.fromkeys([0, len(steps) // 2, len(steps) - 1]))
+        yield f"Drift is {', '.join(f'{number(each.drift)} at step {each.step:,}' for each in shown)}."
     yield from provenance(report)
 
 
@@ -51,23 +51,28 @@ def _outputs_to_show(validation: Validation) -> list[OutputResult]:
 
 def task_figures(report: Report, *, every_figure: bool = False) -> Iterator[Block]:
     """Says how the outputs were read, and gives the task's figures: all, or those that no check gives."""
-    if (validation := report.validation) and (found := validation.task):
-        role = " The verdict rests on this task's checks, and not on drift." if found.replaces_limits else ""
-        yield f"{found.name}, from {' and '.join(found.outputs)}: {found.assumed}.{role}"
-        if (table := metric_table(found, () if every_figure else _checked(validation, found.outputs[0]))).rows:
-            yield table
-        if validation.steps:
-            yield from (_changed_text(each) for each in found.examples if {w.model for w in each.words} - {"both"})
+    validation = report.validation
+    if not (validation and validation.task):
+        return
+    task = validation.task
+    role = " The verdict rests on this task's checks, and not on drift." if task.replaces_limits else ""
+    yield f"{task.name}, from {' and '.join(task.outputs)}: {task.assumed}.{role}"
+    table = metric_table(task, () if every_figure else _checked_metrics(validation, task.outputs[0]))
+    if table.rows:
+        yield table
+    if validation.steps:
+        yield from (_changed_text(each) for each in task.examples if any(w.model != "both" for w in each.words))
 
 
 def _changed_text(example: ShownSample) -> str:
     """Returns a sentence that quotes two generations where they part."""
-    sides = [
+    texts = [
         " ".join(w.text for w in example.words if w.model in ("both", side)) for side in ("reference", "candidate")
     ]
-    shared = next((n for n, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), min(map(len, sides)))
+    differences = (index for index, (a, b) in enumerate(zip(*texts, strict=False)) if a != b)
+    shared = next(differences, min(map(len, texts)))
     start = max(shared - _CONTEXT, 0)
-    reference, candidate = (f"{'...' if start > 0 else ''}{side[start : start + 3 * _CONTEXT]}" for side in sides)
+    reference, candidate = (f"{'...' if start > 0 else ''}{text[start : start + 3 * _CONTEXT]}" for text in texts)
     return f"{example.sample}: {example.caption}. FP32 has '{reference}', and the converted model '{candidate}'."
 
 
@@ -94,12 +99,12 @@ def caveats(report: Report) -> Iterator[str]:
     return (note for note in notes if note not in report.warnings and not note.startswith(_ROUTINE_NOTE))
 
 
-def _checked(validation: Validation, output: str) -> set[str]:
+def _checked_metrics(validation: Validation, output: str) -> set[str]:
     """Returns the metrics of an output whose figures the table of checks gives already."""
     return {check.name.removesuffix(f" of {output}") for check in validation.checks if check.value is not None}
 
 
-def _figures(output: OutputResult, checked: set[str]) -> str:
+def _output_figures(output: OutputResult, checked: set[str]) -> str:
     told = {*checked, *_TOLD_BY_CHECKS} - {"drift", "mismatch"}
     parts = [f"{name} {figure.text}" for name, figure in output.metrics.items() if name not in told]
     if output.new_nans or output.new_infinities:
@@ -124,17 +129,11 @@ def peak_table(report: Report) -> Table:
     """Lists the largest tensors of each kind. The 16-bit ones are those nearest to overflowing."""
     ordered = sorted(report.peaks, key=lambda tensor: -tensor.peak)
     bounds = {tensor.tensor: number(tensor.peak) for tensor in report.bounds}
-    rows = [
-        (
-            tensor.tensor,
-            "16-bit" if low else "FP32",
-            number(tensor.peak),
-            _headroom(tensor.peak),
-            bounds.get(tensor.tensor, "none"),
-        )
-        for low in (True, False)
-        for tensor in [tensor for tensor in ordered if tensor.low is low][:_PEAKS_SHOWN]
-    ]
+    rows = []
+    for low, stored_as in (True, "16-bit"), (False, "FP32"):
+        for each in [tensor for tensor in ordered if tensor.low is low][:_PEAKS_SHOWN]:
+            bound = bounds.get(each.tensor, "none")
+            rows.append((each.tensor, stored_as, number(each.peak), _headroom(each.peak), bound))
     return Table(("Largest tensors", "Stored as", "Peak", "Headroom in FP16", "Bound"), rows, figures=(2, 3, 4))
 
 
@@ -152,42 +151,34 @@ def baseline(report: Report) -> Iterator[Block]:
         measured = filter(None, (report.validation, report.prediction))
         converted = next((each for each in measured if each.runtime == report.baseline.runtime), None)
         name = "onnx_amp" if report.plan else "candidate"
-        rows = [_row(name, converted, report.summary)] if converted else []
-        rows.append(_row(_BASELINE, report.baseline, report.baseline_summary))
+        rows = [_converter_row(name, converted, report.summary)] if converted else []
+        rows.append(_converter_row(_BASELINE, report.baseline, report.baseline_summary))
         yield Table(("Converter", "Drift", "16-bit arithmetic", "Budget"), rows, figures=(1, 2))
         yield f"Runtime: {report.baseline.runtime}."
 
 
-def _row(name: str, validation: Validation, summary: Summary | None) -> tuple[Cell, ...]:
+def _converter_row(name: str, validation: Validation, summary: Summary | None) -> tuple[Cell, ...]:
     status = Status.PASSED if validation.passed else Status.FAILED
     low = percent(summary.mac_share) if summary else ""
     return name, number(validation.drift), low, status
 
 
 def diagnosis(report: Report) -> Iterator[Block]:
-    if not (traced := report.diagnosis):
+    if not (trace := report.diagnosis):
         return
-    if first := traced.first:
-        rows = [("starts at", f"{first.node} ({first.op}), tensor {first.tensor}")]
-        rows += [("cause", first.cause), ("remedy", first.remedy)]
+    if first := trace.first:
+        place = f"{first.node} ({first.op}), tensor {first.tensor}"
+        rows = [("starts at", place), ("cause", first.cause), ("remedy", first.remedy)]
         yield Table(("Finding", "Detail"), rows, self_evident=True)
     else:
         yield "No tensor overflows, vanishes or loses its accuracy."
-    if overflows := traced.overflows[:_NODES_SHOWN]:
+    if overflows := trace.overflows[:_NODES_SHOWN]:
         yield "These products would overflow too, even with that mended. Converting with --data rescales them."
         yield Table(("Reaches", "Op", "Node"), [(number(o.peak), o.op, o.node) for o in overflows], figures=(0,))
-    if worst := traced.worst[:_NODES_SHOWN]:
+    if worst := trace.worst[:_NODES_SHOWN]:
+        columns = "Predicted share of the error", "Drift it adds", "Drift after it", "Op", "Node"
         nodes = [
-            (
-                "" if node.part is None else percent(node.part),
-                number(node.added),
-                number(node.drift),
-                node.op,
-                node.node,
-            )
-            for node in worst
+            ("" if n.part is None else percent(n.part), number(n.added), number(n.drift), n.op, n.node) for n in worst
         ]
-        yield Table(
-            ("Predicted share of the error", "Drift it adds", "Drift after it", "Op", "Node"), nodes, figures=(0, 1, 2)
-        )
-    yield f"Runtime: {traced.runtime}. Traced sample: {traced.sample}."
+        yield Table(columns, nodes, figures=(0, 1, 2))
+    yield f"Runtime: {trace.runtime}. Traced sample: {trace.sample}."

@@ -12,10 +12,10 @@ _STATES = {True: "changed", False: "the same", None: "not recorded in both repor
 
 
 def since_earlier(report: Report, *, every_figure: bool = False) -> Iterator[Block]:
-    if not (found := report.changes):
+    if not (changes := report.changes):
         return
-    yield Table(("Part", "Since the earlier run"), list(map(_part_row, found.parts)), self_evident=True)
-    rows = [(figure.name, _text(figure.earlier), _text(figure.now)) for figure in found.figures]
+    yield Table(("Part", "Since the earlier run"), list(map(_part_row, changes.parts)), self_evident=True)
+    rows = [(figure.name, _text(figure.earlier), _text(figure.now)) for figure in changes.figures]
     if rows:
         yield from abridged(
             Table(("Figure", "Earlier", "Now"), rows, figures=(1, 2)),

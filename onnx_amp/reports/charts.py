@@ -59,21 +59,18 @@ def step_chart(steps: Sequence[StepDrift], budget: float | None) -> Chart:
 def _line_chart(drifts: Sequence[tuple[str, float]], budget: float | None) -> Chart:
     limits = {f"budget {number(budget)}": budget} if budget else {}
     scale = _LogScale([*(drift for _, drift in drifts), *limits.values()], _DRIFT_DECADES)
-    marks = [
-        Mark(
-            _x(index, len(drifts)), scale.y(drift), "low" if math.isfinite(drift) else "bad", f"{name}: {number(drift)}"
-        )
-        for index, (name, drift) in _worst_of_each_stretch(list(enumerate(drifts)), len(drifts), lambda each: each[1])
-    ]
+    marks = []
+    for index, (name, drift) in _worst_of_each_stretch(list(enumerate(drifts)), len(drifts), lambda each: each[1]):
+        tone = "low" if math.isfinite(drift) else "bad"
+        marks.append(Mark(_x(index, len(drifts)), scale.y(drift), tone, f"{name}: {number(drift)}"))
     return Chart(len(drifts), marks, scale.grid(), scale.lines_at(limits))
 
 
 def range_chart(peaks: Sequence[TensorPeak], bounds: Sequence[TensorPeak], precision: Precision) -> Chart:
     """Draws a dot for each measured peak, and a ring for each bound."""
-    half = Precision.FP16
     limits = {
-        "FP16 overflows above 65,504": half.largest,
-        "FP16 loses digits below 6.1e-05": half.smallest_normal,
+        "FP16 overflows above 65,504": Precision.FP16.largest,
+        "FP16 loses digits below 6.1e-05": Precision.FP16.smallest_normal,
     }
     places = {tensor.tensor: index for index, tensor in enumerate(peaks or bounds)}
     scale = _LogScale([*(tensor.peak for tensor in (*peaks, *bounds)), *limits.values()], _RANGE_DECADES)
@@ -82,7 +79,8 @@ def range_chart(peaks: Sequence[TensorPeak], bounds: Sequence[TensorPeak], preci
     for tensors, low in itertools.product((bounds, peaks), (False, True)):
         chosen = [(places[each.tensor], each) for each in tensors if each.low is low and each.tensor in places]
         for index, tensor in _worst_of_each_stretch(chosen, len(places), lambda tensor: tensor.peak):
-            tone, figure = "low" if low else "wide", number(tensor.peak)
+            tone = "low" if low else "wide"
+            figure = number(tensor.peak)
             if tensors is bounds:
                 tone, figure = f"{tone} bound", f"at most {figure}"
             elif low and tensor.peak > precision.largest:

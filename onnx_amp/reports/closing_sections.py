@@ -5,13 +5,13 @@ import shlex
 from collections.abc import Iterator
 from itertools import islice
 
-from onnx_amp.checks import Status
+from onnx_amp.checks import Check, Status
 from onnx_amp.graph.summary import Summary
 from onnx_amp.metrics.catalog import TASK_METRICS
 from onnx_amp.metrics.result import Validation
 from onnx_amp.options.choices import Precision, Target
-from onnx_amp.reports.engines import engines_of, last_timings
-from onnx_amp.reports.headline import SENTENCES, detail_of, task_figure
+from onnx_amp.reports.engines import engines_of, first_manifest, least_speedup
+from onnx_amp.reports.headline import SENTENCE_METRICS, check_detail, leading_figure
 from onnx_amp.reports.model_sections import search_outcomes, weight_sizes
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.runtime_sections import input_rows
@@ -19,10 +19,10 @@ from onnx_amp.reports.section import Block, ShellLine
 from onnx_amp.text import percent, size
 
 _WORTH_EIGHT_BITS = 0.5  # Whole models gain 1.3 to 1.9 times, so with less there is little left to pay for the borders.
-_MOST = 0.5
+_WORTH_PACKING = 0.5
 _CONFIDENCE = 0.95
 _FIGURES_SHOWN = 3
-_PART_OF_DRIFT = "drift", "unpadded-drift", "worst-part"
+_DRIFT_METRICS = "drift", "unpadded-drift", "worst-part"
 _CHANGED_ANSWERS = "clear-flips", "answers-changed", "strings-changed", "boxes-lost", "boxes-gained", "level-change"
 # Each remedy is for the failed checks whose names hold its key. A check of accuracy has none here.
 _REMEDIES = {
@@ -37,25 +37,24 @@ _REMEDIES = {
 
 def gained(report: Report) -> Iterator[Block]:
     """Yields the savings in size, in arithmetic and in time."""
-    source, model = (file and file.size for file in map(report.files.get, ("source", "model")))
-    if source and model:
-        change = f"{abs(1 - model / source):.0%} {'smaller' if model <= source else 'larger'}"
-        yield f"The model is {change}: {size(model)}, from {size(source)}."
+    source, model = report.files.get("source"), report.files.get("model")
+    if source and source.size and model and model.size:
+        change = f"{abs(1 - model.size / source.size):.0%} {'smaller' if model.size <= source.size else 'larger'}"
+        yield f"The model is {change}: {size(model.size)}, from {size(source.size)}."
     if (summary := report.summary) and summary.macs:
-        yield f"{_arithmetic(summary)}{_little_gained(report, summary)}"
-    if engines := list(engines_of(report).values()):
-        manifest = engines[0].manifest  # One build made them all.
-        yield f"The {'engines are' if engines[1:] else 'engine is'} for {manifest.target} ({manifest.runtime})."
-    if report.timings[1:]:
-        timing = min(last_timings(report).values(), key=lambda timing: timing.speedup)
-        rival = next(each for each in report.timings if each.case == timing.case)
-        times = f"{timing.median_ms:.3f} ms a run, from {rival.median_ms:.3f} for {rival.model}"
+        yield f"{_arithmetic_shares(summary)}{_shortfall(report, summary)}"
+    if engines := engines_of(report):
+        manifest = first_manifest(report)
+        yield f"The {'engines are' if len(engines) > 1 else 'engine is'} for {manifest.target} ({manifest.runtime})."
+    if timing := least_speedup(report):
+        baseline = next(each for each in report.timings if each.case == timing.case)
+        times = f"{timing.median_ms:.3f} ms a run, from {baseline.median_ms:.3f} for {baseline.model}"
         yield f"{timing.speedup:.2f}x the speed{' or more' if timing.case else ''}: {times} ({timing.runtime})."
     elif summary or engines:
         yield "Speed was not measured: `onnx_amp bench` does that, on a GPU."
 
 
-def _arithmetic(summary: Summary) -> str:
+def _arithmetic_shares(summary: Summary) -> str:
     kind = "16 bits" if summary.precision is Precision.FP32 else summary.precision.upper()
     if summary.eight_bit:
         wider = summary.low_macs - summary.eight_bit_macs
@@ -65,15 +64,18 @@ def _arithmetic(summary: Summary) -> str:
     return f"{percent(summary.mac_share)} of the arithmetic is in {kind}.{weights}"
 
 
-def _little_gained(report: Report, summary: Summary) -> str:
+def _shortfall(report: Report, summary: Summary) -> str:
     """Returns what the search had to give up, and says so if that leaves little of what was asked for."""
-    outcomes, scheme = "".join(f" {each}" for each in search_outcomes(report)), report.plan and report.plan.scheme
     if report.search and not summary.low_macs:
         return " The search had to keep every layer in FP32."
+    outcomes = "".join(f" {each}" for each in search_outcomes(report))
+    scheme = report.plan.scheme if report.plan else None
     if scheme and scheme.is_for_weights:
         packed = summary.share_in(scheme)
+        if packed >= _WORTH_PACKING:
+            return outcomes
         share = f"Only {percent(packed)}" if packed else "None"
-        return f"{outcomes} {share} of the work reads {scheme.bits}-bit weights." if packed < _MOST else outcomes
+        return f"{outcomes} {share} of the work reads {scheme.bits}-bit weights."
     if not (summary.eight_bit or scheme) or summary.eight_bit_share >= _WORTH_EIGHT_BITS:
         return outcomes
     kept = report.quantising and report.quantising.search.kept
@@ -88,7 +90,7 @@ def cost(report: Report) -> Iterator[Block]:
         if not math.isfinite(validation.drift):
             yield "An output is broken, so its drift has no figure."
         elif any(output.drift is not None for output in validation.outputs):
-            subject = "The worst output" if validation.outputs[1:] else "The output"
+            subject = "The worst output" if len(validation.outputs) > 1 else "The output"
             yield f"{subject} differs from FP32's by {percent(validation.drift)} of its size."
         yield from islice(_other_figures(report, validation), _FIGURES_SHOWN)
         # The error of 8 bits depends on the input far more than that of 16, so a rare input may well be the worst.
@@ -106,27 +108,26 @@ def cost(report: Report) -> Iterator[Block]:
 
 def _other_figures(report: Report, validation: Validation) -> Iterator[str]:
     """Yields the answers that changed and the figures that the user limited, unless the verdict or a check has them."""
-    told = {task_figure(validation)[0], *(check.name for check in report.checks_that(Status.FAILED))}
+    told = {leading_figure(validation).check_name, *(check.name for check in report.checks_that(Status.FAILED))}
     checks = {check.name: check for check in report.checks_that(Status.PASSED)}
     for metric, output, figure in validation.figures():
         if (name := f"{metric} of {output}") in told:
             continue
         if metric in _CHANGED_ANSWERS:
-            label = name if validation.outputs[1:] else metric
-            yield f"{figure.text.capitalize()}." if label in SENTENCES else f"{label}: {figure.text}."
-        elif name in checks and metric not in TASK_METRICS and metric not in _PART_OF_DRIFT:
-            yield f"{name}: {detail_of(checks[name], report)}."
+            label = name if len(validation.outputs) > 1 else metric
+            yield f"{figure.text.capitalize()}." if label in SENTENCE_METRICS else f"{label}: {figure.text}."
+        elif name in checks and metric not in TASK_METRICS and metric not in _DRIFT_METRICS:
+            yield f"{name}: {check_detail(checks[name], report)}."
 
 
 def next_steps(report: Report) -> Iterator[Block]:
     """Yields the next step. A run that was blocked has given it in its verdict."""
     paths = {role: shlex.quote(file.path) for role, file in report.files.items()}
-    source, validation = paths.get("source", "FP32_MODEL"), report.validation
+    source = paths.get("source", "FP32_MODEL")
+    validation = report.validation
     if failed := report.checks_that(Status.FAILED):
-        of_accuracy = {check.name for check in validation.checks} - {"samples"} if validation else set()
-        keys = (next((key for key in _REMEDIES if key in c.name and c.name not in of_accuracy), "") for c in failed)
-        for key in dict.fromkeys(keys):
-            yield from [_REMEDIES[key]] if key else _after_a_miss(report, source)
+        for remedy in dict.fromkeys(_remedy_for(check, validation) for check in failed):
+            yield from [remedy] if remedy else _accuracy_remedies(report, source)
     elif report.stop:
         return
     elif report.command == "build":
@@ -152,7 +153,15 @@ def next_steps(report: Report) -> Iterator[Block]:
         yield "Run it with onnx_amp.load. `onnx_amp run --pipeline deploy` also times it and packages it for Triton."
 
 
-def _after_a_miss(report: Report, source: str) -> Iterator[Block]:
+def _remedy_for(failed: Check, validation: Validation | None) -> str | None:
+    """Returns the fixed advice for a failed check, or None for a check of accuracy."""
+    accuracy_checks = {check.name for check in validation.checks} - {"samples"} if validation else set()
+    if failed.name in accuracy_checks:
+        return None
+    return next((remedy for key, remedy in _REMEDIES.items() if key in failed.name), None)
+
+
+def _accuracy_remedies(report: Report, source: str) -> Iterator[Block]:
     if any(search.timed_out for search in report.searches):
         yield "Give the search more time: raise --time-limit, or leave it out."
     elif report.command in ("validate", "diagnose"):

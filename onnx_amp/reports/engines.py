@@ -1,7 +1,7 @@
 """Reads a report's engines and timings, the same way for a lone model as for a folder."""
 
 from onnx_amp.reports.report import Report
-from onnx_amp.runtimes.results import Engine, Timing
+from onnx_amp.runtimes.results import Engine, Manifest, Timing
 
 
 def engines_of(report: Report) -> dict[str, Engine]:
@@ -14,6 +14,11 @@ def set_engines(report: Report, engines: dict[str, Engine]) -> None:
     report.engines = {graph: engine for graph, engine in engines.items() if graph}
 
 
+def first_manifest(report: Report) -> Manifest:
+    """Returns the first engine's manifest. One build made all the engines, so they share its runtime and target."""
+    return next(iter(engines_of(report).values())).manifest
+
+
 def kernel_count(report: Report) -> int | None:
     """Counts the kernels of every graph and profile. Returns None unless all of them were listed."""
     audits = [engine.audit for engine in engines_of(report).values()]
@@ -23,3 +28,10 @@ def kernel_count(report: Report) -> int | None:
 def last_timings(report: Report) -> dict[str, Timing]:
     """Returns, for each case, the timing of the model that is compared with the first."""
     return {timing.case: timing for timing in report.timings}
+
+
+def least_speedup(report: Report) -> Timing | None:
+    """Returns the timing of the case that gains least, or None unless two models were timed."""
+    if len(report.timings) < 2:
+        return None
+    return min(last_timings(report).values(), key=lambda timing: timing.speedup)

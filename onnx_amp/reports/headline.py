@@ -10,12 +10,12 @@ from onnx_amp.reports.report import Report, Verdict
 from onnx_amp.text import counted, number
 
 # These metrics can stand for a whole task. Scores against labels come first, and then those against FP32's answers.
-_LEADING = (
+_LEADING_METRICS = (
     *("accuracy", "map", "miou", "wer", "cer", "few-shot", "recall", "f1", "exact-match", "ndcg"),
     *("f1-vs-fp32", "exact-match-vs-fp32", "ndcg-vs-fp32", "map-vs-fp32", "iou", "psnr", "same-token", "word-error"),
     *("neighbours", "mean-cosine", "answers-changed", "clear-answers", "clear-flips", "mismatch"),
 )
-SENTENCES = "answers-changed", "clear-flips"  # Their figures say what they count.
+SENTENCE_METRICS = "answers-changed", "clear-flips"  # Their figures say what they count.
 
 
 class Headline(NamedTuple):
@@ -23,18 +23,26 @@ class Headline(NamedTuple):
     sentence: str
 
 
+class LeadingFigure(NamedTuple):
+    """Holds the one figure that stands for the model's task. Both fields are empty if there is none."""
+
+    check_name: str
+    text: str
+
+
 def headline(report: Report) -> Headline | None:
     """Returns the headline, or None for a command that only looks and found nothing to say."""
-    word, *sentences = _verdict(report)
+    word, *sentences = _word_and_sentences(report)
     if any(search.timed_out for search in report.searches):
         sentences.append("The search was cut short by --time-limit.")
     if report.export and report.export.left_out:  # The verdict is not about the whole of the model that was named.
         hint = " Use --whole to export all of it." if report.export.is_encoder_alone else ""
         sentences.append(f"The export leaves out {report.export.left_out}.{hint}")
-    return Headline(word, sentence) if (sentence := " ".join(filter(None, sentences))) else None
+    sentence = " ".join(filter(None, sentences))
+    return Headline(word, sentence) if sentence else None
 
 
-def detail_of(check: Check, report: Report) -> str:
+def check_detail(check: Check, report: Report) -> str:
     """Returns a check's detail as it is shown. It names its runtime only if the verdict line names another."""
     if report.validation is None:
         return check.detail
@@ -43,38 +51,43 @@ def detail_of(check: Check, report: Report) -> str:
     return f"tested on the samples only; {detail}" if is_unproved else detail
 
 
-def task_figure(validation: Validation) -> tuple[str, str]:
-    """Returns the name that a check on the task's own figure has, and that figure in words. Both may be empty.
+def leading_figure(validation: Validation) -> LeadingFigure:
+    """Returns the figure that best stands for the model's task.
 
     A labelled score that the user has limited comes first. One that may mean nothing is never chosen.
     """
     checked = {check.name for check in validation.checks}
-    ranked: dict[tuple[bool, int], list[tuple[str, str, str]]] = {}
+    by_rank: dict[tuple[bool, int], list[tuple[str, str, str]]] = {}
     for metric, output, figure in validation.figures():
-        if (kind := metric.partition("(")[0]) in _LEADING and not figure.doubt:
-            name, text = f"{metric} of {output}", figure.text if kind in SENTENCES else f"{metric} {figure.text}"
-            rank = figure.candidate is None or name not in checked, _LEADING.index(kind)
-            ranked.setdefault(rank, []).append((name, output, text))
-    (name, output, text), *others = ranked[min(ranked)] if ranked else [("", "", "")]
-    return name, f"in {output}, {text}" if others else text  # One output's figure must not pass for all of theirs.
+        kind = metric.partition("(")[0]
+        if kind in _LEADING_METRICS and not figure.doubt:
+            name = f"{metric} of {output}"
+            text = figure.text if kind in SENTENCE_METRICS else f"{metric} {figure.text}"
+            is_limited_score = figure.candidate is not None and name in checked
+            by_rank.setdefault((not is_limited_score, _LEADING_METRICS.index(kind)), []).append((name, output, text))
+    if not by_rank:
+        return LeadingFigure("", "")
+    (name, output, text), *others = by_rank[min(by_rank)]
+    # One output's figure must not pass for that of them all.
+    return LeadingFigure(name, f"in {output}, {text}" if others else text)
 
 
-def _verdict(report: Report) -> list[str]:
+def _word_and_sentences(report: Report) -> list[str]:
     """Returns the verdict's word, and then its sentences."""
     skipped = [check.name for check in report.checks_that(Status.NOT_RUN) if check.name != OVERFLOW_CHECK]
     not_run = f"Not run: {', '.join(skipped)}." if skipped else ""
     proof, validation = report.proof, report.validation
     overflow = f"Overflow is {'not ruled out for every input' if proof.first else proof.claim}." if proof else ""
     if failed := report.checks_that(Status.FAILED):
-        first = f"{failed[0].name}: {detail_of(failed[0], report).rstrip('.')}."
-        others = f"And {counted(len(failed) - 1, 'more failed check')}." if failed[1:] else ""
-        return ["Failed", "Do not ship it.", first, others, _measured(report)]
+        first = f"{failed[0].name}: {check_detail(failed[0], report).rstrip('.')}."
+        others = f"And {counted(len(failed) - 1, 'more failed check')}." if len(failed) > 1 else ""
+        return ["Failed", "Do not ship it.", first, others, _evidence(report)]
     if report.stop:
-        return ["Blocked", report.stop.message, _measured(report)]
+        return ["Blocked", report.stop.message, _evidence(report)]
     is_passed = report.verdict is Verdict.PASSED
     if validation and is_passed:
         proved = "" if proof and proof.first else overflow  # The table of checks says what was tested instead.
-        return ["Passed", _permission(report.command, validation), _measured(report), proved, not_run]
+        return ["Passed", _shipping_advice(report.command, validation), _evidence(report), proved, not_run]
     if report.command in ("convert", "run"):
         return ["Not validated", "Do not ship it yet: with no samples, its accuracy was not measured.", overflow]
     outcome = f"{counted(len(report.checks_that(Status.PASSED)), 'check')} passed." if is_passed else ""
@@ -83,7 +96,7 @@ def _verdict(report: Report) -> list[str]:
     return ["Passed" if is_passed else "Done", outcome, overflow, not_run]
 
 
-def _permission(command: str, validation: Validation) -> str:
+def _shipping_advice(command: str, validation: Validation) -> str:
     """Says whether a model that passed may be shipped. It claims no more than was limited, checked and run."""
     if not any(check.limit is not None and check.limit < math.inf for check in validation.checks):
         return "Nothing broke, but no limit was set on the error, so judge the figures yourself."
@@ -98,12 +111,12 @@ def _permission(command: str, validation: Validation) -> str:
     return "Accurate enough to ship, as far as the CPU can show." if validation.emulated else "Accurate enough to ship."
 
 
-def _measured(report: Report) -> str:
+def _evidence(report: Report) -> str:
     """Gives the task's figure and the drift, and says on what and by what they were measured."""
     if (validation := report.validation) is None:
         return ""
     budget, task = validation.drift_limit, validation.task
-    name, figure = task_figure(validation)
+    name, figure = leading_figure(validation)
     failed = [check.name for check in report.checks_that(Status.FAILED)]  # Those give their own figures.
     figures = [figure] if figure and name not in failed else []
     if task and task.replaces_limits:

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from collections import Counter
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
@@ -79,17 +78,15 @@ def _environment() -> jinja2.Environment:
 def _op_rows(report: Report) -> list[tuple[str, int, int]]:
     """Returns each op type with its counts in 16 bits or fewer and in FP32, commonest first. Casts are neither."""
     ops = report.summary.ops if report.summary else {}
-    rows = [(op, n.low, n.fp32) for op, n in ops.items() if op != "Cast"]
-    return sorted((row for row in rows if row[1] or row[2]), key=lambda row: (-row[1] - row[2], row[0]))
+    rows = [(op, nodes.low, nodes.fp32) for op, nodes in ops.items() if op != "Cast" and (nodes.low or nodes.fp32)]
+    return sorted(rows, key=lambda row: (-row[1] - row[2], row[0]))
 
 
 def _node_rows(plan: Plan) -> dict[str, Any]:
     """Returns the nodes for the page's script. Reasons repeat, so each row points into one list of them."""
-    reasons = {reason: index for index, reason in enumerate(Counter(d.reason for d in plan.nodes.values()))}
-    types = {name: d.stored_as or "" for name, d in plan.nodes.items()}
-    return {
-        "reasons": [visible(reason) for reason in reasons],
-        "rows": [
-            [visible(name), visible(d.op), types[name].upper(), reasons[d.reason]] for name, d in plan.nodes.items()
-        ],
-    }
+    reasons = {reason: index for index, reason in enumerate(dict.fromkeys(d.reason for d in plan.nodes.values()))}
+    rows = [
+        [visible(name), visible(decision.op), (decision.stored_as or "").upper(), reasons[decision.reason]]
+        for name, decision in plan.nodes.items()
+    ]
+    return {"reasons": [visible(reason) for reason in reasons], "rows": rows}

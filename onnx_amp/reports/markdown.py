@@ -19,7 +19,7 @@ _MARKS: dict[Status | Verdict, str] = {
 }
 # This finds inline markup, and what would start a block or a bare link. An underscore inside a word is inert.
 _MARKUP = re.compile(r"[\\`*\[\]|~#$@]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )|:(?=//)|(?<=www)\.")
-_FIRST = "Checks", "Warnings", "Gained", "Cost", "Next"
+_LEADING_SECTIONS = "Checks", "Warnings", "Gained", "Cost", "Next"
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
@@ -27,7 +27,7 @@ def to_markdown(report: Report) -> str:
     parts = [f"## {_escape(report.model or report.command)}"]
     if verdict := headline(report):
         parts.append(f"{_MARKS[report.verdict]} **{verdict.word}.** {_escape(verdict.sentence)}")
-    for section in sorted(sections(report), key=lambda section: section.title not in _FIRST):
+    for section in sorted(sections(report), key=lambda section: section.title not in _LEADING_SECTIONS):
         parts += [f"### {section.title}", *map(_block, section.blocks)]
     return "\n\n".join(parts) + "\n"
 

@@ -18,19 +18,19 @@ _NO_WORK = "Cast", "Constant"
 
 
 def export_facts(report: Report) -> Iterator[Block]:
-    if not (done := report.export):
+    if not (export := report.export):
         return
-    if done.exporter != "none":
-        revision = f" at {done.revision[:10]}" if done.revision else ""
-        checked = f"; outputs match {done.where_matched}" if done.where_matched else ""
-        yield f"{done.source}{revision}, by {done.exporter}, opset {done.opset}{checked}"
+    if export.exporter != "none":
+        revision = f" at {export.revision[:10]}" if export.revision else ""
+        checked = f"; outputs match {export.where_matched}" if export.where_matched else ""
+        yield f"{export.source}{revision}, by {export.exporter}, opset {export.opset}{checked}"
     if report.command == "export":
-        rows = [("task", done.task)] if done.task else []
-        rows += [("input", spec) for spec in done.inputs] + [("output", spec) for spec in done.outputs]
-        if done.batchnorms or done.folded_batchnorms:
-            rows.append(("BatchNorm", f"{done.batchnorms} in the graph, {done.folded_batchnorms} folded"))
+        rows = [("task", export.task)] if export.task else []
+        rows += [("input", spec) for spec in export.inputs] + [("output", spec) for spec in export.outputs]
+        if export.batchnorms or export.folded_batchnorms:
+            rows.append(("BatchNorm", f"{export.batchnorms} in the graph, {export.folded_batchnorms} folded"))
         yield Table(("Part", "Value"), rows, self_evident=True)
-    yield from (note for note in done.notes if note not in report.warnings)
+    yield from (note for note in export.notes if note not in report.warnings)
 
 
 def precision(report: Report) -> Iterator[Block]:
@@ -45,7 +45,9 @@ def precision(report: Report) -> Iterator[Block]:
     yield from repairs(report)
     if report.command == "inspect":
         yield op_table(summary)
-    elif low := {op: n.fp16 + n.bf16 for op, n in summary.ops.items() if n.fp16 + n.bf16 and op not in _NO_WORK}:
+        return
+    counts = {op: nodes.fp16 + nodes.bf16 for op, nodes in summary.ops.items() if op not in _NO_WORK}
+    if low := {op: count for op, count in counts.items() if count}:
         yield f"{summary.precision.upper()} nodes: {commonest(low)}"
 
 
@@ -109,7 +111,7 @@ def op_table(summary: Summary) -> Table:
     return Table(("Op", *(names[kind] for kind in kinds)), rows, figures=range(1, len(kinds) + 1))
 
 
-def kept(report: Report) -> Iterator[Block]:
+def kept_in_fp32(report: Report) -> Iterator[Block]:
     if not report.plan or report.plan.precision is Precision.FP32:
         return
     table = reason_table(report.plan)

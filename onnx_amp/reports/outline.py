@@ -5,10 +5,10 @@ from itertools import islice
 
 from onnx_amp.checks import Check, Status
 from onnx_amp.reports import accuracy_sections, change_sections, closing_sections, model_sections, runtime_sections
-from onnx_amp.reports.headline import detail_of, headline
+from onnx_amp.reports.headline import check_detail, headline
 from onnx_amp.reports.report import Report, StageRun
 from onnx_amp.reports.section import Block, Section, Table
-from onnx_amp.reports.terms import explained
+from onnx_amp.reports.terms import glossary
 from onnx_amp.text import counted, size
 
 _Outline = dict[str, Callable[[Report], Iterable[Block]]]
@@ -25,11 +25,11 @@ _FILES_TO_USE = {
 def check_table(checks: Iterable[Check], report: Report) -> Table:
     """Returns the checks with failures first."""
     ordered = sorted(checks, key=lambda check: check.status is not Status.FAILED)
-    rows = [(check.status, check.name, detail_of(check, report)) for check in ordered]
+    rows = [(check.status, check.name, check_detail(check, report)) for check in ordered]
     return Table(("Result", "Check", "Detail"), rows, self_evident=True)
 
 
-def _open_checks(report: Report) -> Iterator[Block]:
+def _notable_checks(report: Report) -> Iterator[Block]:
     """Yields each check that failed or did not run, except the failure that the verdict line gives.
 
     Passes are only counted, unless they come from --compare, since whoever gave that looks for them.
@@ -42,15 +42,12 @@ def _open_checks(report: Report) -> Iterator[Block]:
         yield f"{counted(len(hidden), 'other check' if told or shown else 'check')} passed, which --verbose lists."
 
 
-def _diagnosis(report: Report, most: int | None = None) -> Iterable[Block]:
-    """Returns the diagnosis where it is wanted, since a pipeline traces every model for its page.
-
-    After a failure it has at most `most` blocks.
-    """
-    is_wanted = report.checks_that(Status.FAILED)
-    return islice(
-        accuracy_sections.diagnosis(report), None if report.command == "diagnose" else most if is_wanted else 0
-    )
+def _diagnosis(report: Report, blocks_after_failure: int | None = None) -> Iterable[Block]:
+    """Returns the diagnosis if the user asked for it or a check failed. A pipeline traces every model for its page."""
+    blocks = accuracy_sections.diagnosis(report)
+    if report.command == "diagnose":
+        return blocks
+    return islice(blocks, blocks_after_failure) if report.checks_that(Status.FAILED) else []
 
 
 def files(report: Report, roles: Iterable[str] | None = None) -> Iterator[Block]:
@@ -67,14 +64,15 @@ def stages(report: Report) -> Iterator[Block]:
         yield ", ".join(f"{stage.name} {outcome(stage)}" for stage in report.stages)
 
 
-_ANSWERS: _Outline = {"Gained": closing_sections.gained, "Cost": closing_sections.cost}
+_GAIN_AND_COST: _Outline = {"Gained": closing_sections.gained, "Cost": closing_sections.cost}
+_TAKEAWAYS: _Outline = {**_GAIN_AND_COST, "Next": closing_sections.next_steps}
 _CLOSING: _Outline = {
-    "Checks": _open_checks,
+    "Checks": _notable_checks,
     "Warnings": lambda report: report.warnings,
     "Notes": accuracy_sections.caveats,
-    "Diagnosis": lambda report: _diagnosis(report, 1),
+    "Diagnosis": lambda report: _diagnosis(report, blocks_after_failure=1),
     "Changes": change_sections.changed_parts,
-    **_ANSWERS,
+    **_GAIN_AND_COST,
     "Baseline": accuracy_sections.baseline,
     "Files": lambda report: files(report, _FILES_TO_USE[report.command]),
     "Next": closing_sections.next_steps,
@@ -85,7 +83,7 @@ _DETAILS: _Outline = {
     "Findings": runtime_sections.findings,
     "Export": model_sections.export_facts,
     "Precision": model_sections.precision,
-    "Kept FP32": model_sections.kept,
+    "Kept FP32": model_sections.kept_in_fp32,
     "Task": accuracy_sections.task_figures,
     "Drift": accuracy_sections.drift,
     "Baseline": accuracy_sections.baseline,
@@ -105,18 +103,18 @@ def has_closing_table(report: Report) -> bool:
     return report.command in _FILES_TO_USE
 
 
-def answers(report: Report) -> list[Section]:
+def takeaways(report: Report) -> list[Section]:
     """Returns the gain, the cost and the next step, for a command that makes or judges a model."""
-    return _filled(report, {**_ANSWERS, "Next": closing_sections.next_steps} if has_closing_table(report) else {})
+    return _sections_of(report, _TAKEAWAYS) if has_closing_table(report) else []
 
 
 def sections(report: Report, *, in_full: bool = True) -> list[Section]:
     """Returns every section, or else those of the closing table. The last explains the terms that they use."""
-    found = _filled(report, _DETAILS) + answers(report) if in_full else _filled(report, _CLOSING)
+    found = _sections_of(report, _DETAILS) + takeaways(report) if in_full else _sections_of(report, _CLOSING)
     _, sentence = headline(report) or ("", "")
     blocks = (block for section in found if section.title not in ("Files", "Next") for block in section.blocks)
-    return found + _filled(report, {"Terms": lambda _: explained(sentence, blocks)})
+    return found + _sections_of(report, {"Terms": lambda _: glossary(sentence, blocks)})
 
 
-def _filled(report: Report, outline: _Outline) -> list[Section]:
+def _sections_of(report: Report, outline: _Outline) -> list[Section]:
     return [Section(title, blocks) for title, part in outline.items() if (blocks := list(part(report)))]

@@ -9,7 +9,7 @@ _QUOTED = r"""(?<!\w)(?P<quote>['"])(?P<text>(?:\\.|(?!(?P=quote)).)*)(?P=quote)
 _STRING_OUTPUT = re.compile(f"class {_QUOTED} of ")  # A model that gives strings may repeat its input.
 _SPARE_KEYS = re.compile("(?<=^Ignored, as the model has no such input: ).+", re.DOTALL)  # A key may be a text.
 _HIDDEN = "[hidden]"
-_SHORT = 8
+_LONGEST_SHORT_PASSAGE = 8
 
 
 def hide_samples(report: Report) -> Report:
@@ -35,7 +35,7 @@ def _without_string_outputs(text: str) -> str:
 def _without_passages(message: str, passages: list[str]) -> str:
     """A short passage, such as the key "a", is hidden only where it is a word by itself."""
     patterns = [
-        re.escape(each) if len(each) > _SHORT else rf"(?<!\w){re.escape(each)}(?!\w)"
+        re.escape(each) if len(each) > _LONGEST_SHORT_PASSAGE else rf"(?<!\w){re.escape(each)}(?!\w)"
         for each in sorted(filter(None, passages), key=len, reverse=True)
         if each in message
     ]
@@ -47,6 +47,6 @@ def _without_quotations(message: str, report: Report) -> str:
 
     Only the names of stages, inputs and outputs are kept.
     """
-    ends = [*report.export.inputs, *report.export.outputs] if report.export else []
-    names = {*(stage.name for stage in report.stages), *(end.rpartition(": ")[0] for end in ends)}
+    specs = [*report.export.inputs, *report.export.outputs] if report.export else []
+    names = {*(stage.name for stage in report.stages), *(spec.rpartition(": ")[0] for spec in specs)}
     return re.sub(_QUOTED, lambda found: found[0] if found["text"] in names else _HIDDEN, message)

@@ -9,10 +9,10 @@ _LEAST_EXCERPT = 12  # characters. A shorter match is chance.
 _MOST_SEARCHED = 2000
 
 
-def quoted_in(message: str, error: BaseException) -> list[str]:
+def quoted_passages(message: str, error: BaseException) -> list[str]:
     """Returns the passages of `message` that come from the user's data, the user's code or a library."""
     passages: list[str] = []
-    for each in _chain(error):
+    for each in _causes(error):
         if isinstance(each, OnnxAmpError):
             passages += each.quoted
         elif not (isinstance(each, OSError) and each.errno):  # The system's own words hold no sample.
@@ -20,7 +20,7 @@ def quoted_in(message: str, error: BaseException) -> list[str]:
     return passages
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
     """A missing package or device has nothing to do with the samples, so its causes are left out."""
     while error is not None and not isinstance(error, UnavailableError):
         yield error

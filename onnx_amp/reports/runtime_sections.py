@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from onnx_amp.options.shapes import spell, spell_profile
-from onnx_amp.reports.engines import engines_of
+from onnx_amp.reports.engines import engines_of, first_manifest
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, ShellLine, Table, abridged
 from onnx_amp.runtimes.results import Audit, Engine, Manifest, Profile
@@ -20,17 +20,17 @@ _KERNEL_KINDS = {"none": "on integers or shapes only", "mixed": "in more than on
 def engine(report: Report) -> Iterator[Block]:
     if not (engines := engines_of(report)):
         return
-    manifest = next(iter(engines.values())).manifest  # One build made them all.
+    manifest = first_manifest(report)
     yield f"{manifest.runtime}, for {manifest.target}{'; TF32 on' if manifest.settings.tf32 else ''}"
     if report.engines:
-        rows = [(graph, size(built.size), *_figures(built.audit)) for graph, built in engines.items()]
+        rows = [(graph, size(built.size), *_audit_cells(built.audit)) for graph, built in engines.items()]
         yield Table(("Graph", "Engine", "Kernels", "Fused attention", "Working memory"), rows, figures=range(1, 5))
     elif report.engine and report.engine.audit:
-        yield _audit(report.engine.audit)
+        yield _audit_summary(report.engine.audit)
     if any(built.audit and built.audit.other_profiles for built in report.engines.values()):
         yield "Each profile has its own kernels, and they are counted apart."
     yield from _beside_fp16(engines)
-    yield from _narrowed(engines)
+    yield from _narrowed_nodes(engines)
     if report.command != "build":
         return
     if report.engine:
@@ -65,26 +65,23 @@ def _axis_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
         yield str(index), spell_profile(axis_ranges(manifest.inputs, profile)).replace(",", ", ")
 
 
-def _figures(audit: Audit | None) -> tuple[str, str, str]:
+def _audit_cells(audit: Audit | None) -> tuple[str, str, str]:
     if audit is None:
         return "not listed", "", ""
     activations = "" if audit.activation_bytes is None else size(audit.activation_bytes)
-    return (
-        " / ".join(f"{count:,}" for count in audit.kernel_counts),
-        f"{audit.fused_attention}{_out_of(audit)}",
-        activations,
-    )
+    kernel_counts = " / ".join(f"{count:,}" for count in audit.kernel_counts)
+    return kernel_counts, f"{audit.fused_attention}{_of_all_attention(audit)}", activations
 
 
-def _out_of(audit: Audit) -> str:
+def _of_all_attention(audit: Audit) -> str:
     return f" of {audit.attention_blocks}" if audit.fused_attention < audit.attention_blocks else ""
 
 
-def _audit(audit: Audit) -> str:
+def _audit_summary(audit: Audit) -> str:
     kinds = {_KERNEL_KINDS.get(kind, f"in {kind.upper()}"): n for kind, n in audit.kernels_by_precision.items()}
     parts = [f"{counted(len(audit.kernels), 'kernel')} ({commonest(kinds)})"]
     if audit.fused_attention or audit.attention_blocks:
-        parts.append(counted(audit.fused_attention, "fused attention block") + _out_of(audit))
+        parts.append(counted(audit.fused_attention, "fused attention block") + _of_all_attention(audit))
     if audit.other_profiles:
         parts[-1] += " in profile 0"
         parts += [f"{counted(n, 'kernel')} in profile {at}" for at, n in enumerate(audit.other_profiles, start=1)]
@@ -98,17 +95,17 @@ def _audit(audit: Audit) -> str:
 
 
 def _beside_fp16(engines: Mapping[str, Engine]) -> Iterator[Block]:
-    rows = [
-        (f"{graph} {kind}".strip(), f"{each.kernels:,}", size(each.weight_bytes or 0), size(each.moved_bytes))
-        for graph, built in engines.items()
-        if (both := built.beside_fp16)
-        for kind, each in ((str(built.manifest.eight_bit).upper(), both.own), ("FP16", both.fp16))
-    ]
+    rows = []
+    for graph, built in engines.items():
+        if both := built.beside_fp16:
+            for kind, each in (str(built.manifest.eight_bit).upper(), both.own), ("FP16", both.fp16):
+                name = f"{graph} {kind}".strip()
+                rows.append((name, f"{each.kernels:,}", size(each.weight_bytes or 0), size(each.moved_bytes)))
     if rows:
         yield Table(("At the tuned shapes", "Kernels", "Weights", "Moved in a run"), rows, figures=range(1, 4))
 
 
-def _narrowed(engines: Mapping[str, Engine]) -> Iterator[Block]:
+def _narrowed_nodes(engines: Mapping[str, Engine]) -> Iterator[Block]:
     rows = [
         (qualified(graph, item.node), item.kernel, item.evidence)
         for graph, built in engines.items()
@@ -116,11 +113,11 @@ def _narrowed(engines: Mapping[str, Engine]) -> Iterator[Block]:
     ]
     if rows:
         yield from abridged(
-            Table(("Planned as FP32, yet 16-bit", "Kernel", "Evidence"), rows), _NARROWED_SHOWN, _in_json
+            Table(("Planned as FP32, yet 16-bit", "Kernel", "Evidence"), rows), _NARROWED_SHOWN, _rest_is_in_json
         )
 
 
-def _in_json(hidden: int) -> str:
+def _rest_is_in_json(hidden: int) -> str:
     return f"And {hidden:,} more, which the JSON report lists."
 
 
@@ -138,7 +135,9 @@ def protection_table(audit: Audit) -> Table:
 
 def kernels(audit: Audit) -> Iterator[Block]:
     rows = [(kernel.name, kernel.kind, kernel.precision, f"{len(kernel.nodes):,}") for kernel in audit.kernels]
-    return abridged(Table(("Kernel", "Kind", "Precision", "ONNX nodes"), rows, figures=(3,)), _KERNELS_SHOWN, _in_json)
+    return abridged(
+        Table(("Kernel", "Kind", "Precision", "ONNX nodes"), rows, figures=(3,)), _KERNELS_SHOWN, _rest_is_in_json
+    )
 
 
 def speed(report: Report) -> Iterator[Block]:
@@ -165,9 +164,9 @@ def speed(report: Report) -> Iterator[Block]:
 
 
 def versions(report: Report) -> Iterator[Block]:
-    if found := report.environment:
-        rows = [("platform", found.platform), *found.versions.items()]
-        rows += [("driver", found.driver)] if found.driver else []
+    if machine := report.environment:
+        rows = [("platform", machine.platform), *machine.versions.items()]
+        rows += [("driver", machine.driver)] if machine.driver else []
         yield Table(("Package", "Version"), rows, self_evident=True)
 
 

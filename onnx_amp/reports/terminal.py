@@ -25,13 +25,15 @@ _COLOURS: dict[Status | Verdict, str] = {
 
 def show(report: Report, console: Console | None = None, *, verbose: bool = False) -> None:
     """Prints the closing table under its verdict. A full listing outruns the screen, so its verdict comes last."""
-    console, in_full = console or Console(), verbose or not has_closing_table(report)
+    console = console or Console()
+    in_full = verbose or not has_closing_table(report)
     # A log has no width, and a path that is folded there cannot be searched for or pasted.
     console.width = min(console.width, _WIDEST) if console.is_terminal else _LOG_WIDTH
     parts = [(Text(each.title.ljust(_GUTTER), style="bold"), each.blocks) for each in sections(report, in_full=in_full)]
     if verdict := headline(report):
         word = Text(f"{verdict.word.upper()}  ", style=f"bold {_COLOURS[report.verdict]}")
-        top, gap = (word, [verdict.sentence]), (Text(), [" "])
+        top = word, [verdict.sentence]
+        gap = Text(), [" "]
         parts = [*parts, gap, top] if in_full else [top, gap, *parts]
     for title, blocks in parts:
         for index, line in enumerate(line for block in blocks for line in _lines(block, console, len(title))):

@@ -82,7 +82,7 @@ MEANINGS = {
 }
 
 
-def explained(sentence: str, blocks: Iterable[Block]) -> Iterator[Block]:
+def glossary(sentence: str, blocks: Iterable[Block]) -> Iterator[Block]:
     """Yields a table of the terms that the sentence or the blocks use. Flags and paths are not uses."""
     page = f"{sentence} {' '.join(_words_of(block) for block in blocks)}".casefold()
     used = [term for term in MEANINGS if term in page and re.search(rf"(?<![\w/.'-]){term}s?(?![\w/-]|\.\w)", page)]
@@ -92,5 +92,6 @@ def explained(sentence: str, blocks: Iterable[Block]) -> Iterator[Block]:
 
 def _words_of(block: Block) -> str:
     if isinstance(block, Table):
-        return " ".join(cell for row in (() if block.self_evident else block.columns, *block.rows) for cell in row)
+        rows = block.rows if block.self_evident else [block.columns, *block.rows]
+        return " ".join(cell for row in rows for cell in row)
     return block if isinstance(block, str) else ""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx_amp.reports.engines import engines_of, kernel_count, last_timings
+from onnx_amp.reports.engines import engines_of, first_manifest, kernel_count, least_speedup
 from onnx_amp.reports.report import Report
 from onnx_amp.text import counted, number, percent, size
 
@@ -26,11 +26,11 @@ def tiles(report: Report) -> Iterator[Tile]:
     source, model = report.files.get("source"), report.files.get("model")
     if source and source.size and model and model.size:
         yield Tile("Model size", size(model.size), f"from {size(source.size)}")
-    if report.timings[1:]:
-        timing = min(last_timings(report).values(), key=lambda timing: timing.speedup)
+    if timing := least_speedup(report):
         least = f"the least: {timing.case}; " if timing.case else ""
         yield Tile("Speed-up", f"{timing.speedup:.2f}x", f"{least}{timing.median_ms:.3f} ms; {timing.runtime}")
-    elif engines := list(engines_of(report).values()):
-        kernels = "" if (count := kernel_count(report)) is None else f"{counted(count, 'kernel')}; "
-        label = counted(len(engines), "engine") if engines[1:] else "Engine"
-        yield Tile(label, size(sum(engine.size for engine in engines)), f"{kernels}{engines[0].manifest.runtime}")
+    elif engines := engines_of(report).values():
+        count = kernel_count(report)
+        kernels = "" if count is None else f"{counted(count, 'kernel')}; "
+        label = counted(len(engines), "engine") if len(engines) > 1 else "Engine"
+        yield Tile(label, size(sum(engine.size for engine in engines)), f"{kernels}{first_manifest(report).runtime}")

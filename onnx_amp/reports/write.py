@@ -24,7 +24,7 @@ class Format(StrEnum):
 
 
 Destinations = list[tuple[Format, Path]]
-_OF_THE_GRAPH = {"plan", "peaks", "bounds"}  # These parts of a report are large, and name no file.
+_WITHOUT_PATHS = {"plan", "peaks", "bounds"}  # These parts of a report are large, and name no file.
 
 
 def destinations(options: JsonOption) -> Destinations:
@@ -47,16 +47,16 @@ def render(report: Report, kind: Format) -> str:
 
 def write(report: Report, wanted: Destinations, publication: Publication) -> None:
     """Publishes the report together with whatever else is staged."""
-    stage(report, wanted, publication)
+    stage_files(report, wanted, publication)
     publication.commit()
-    send(report, wanted)
+    send_to_streams(report, wanted)
 
 
-def stage(report: Report, wanted: Destinations, publication: Publication) -> list[Path]:
+def stage_files(report: Report, wanted: Destinations, publication: Publication) -> list[Path]:
     """Gives the report its final paths, and stages it under each name that is a file's. Returns the staged files."""
     if report.passed:
         publication.require(Path(entry.path) for entry in report.files.values())
-    for name in type(report).model_fields.keys() - _OF_THE_GRAPH:
+    for name in type(report).model_fields.keys() - _WITHOUT_PATHS:
         setattr(report, name, map_strings(as_published, getattr(report, name)))
     staged = []
     for kind, path in reversed(files_among(wanted)):  # JSON comes first, and programs wait for it, so it arrives last.
@@ -65,7 +65,7 @@ def stage(report: Report, wanted: Destinations, publication: Publication) -> lis
     return staged
 
 
-def send(report: Report, wanted: Destinations) -> None:
+def send_to_streams(report: Report, wanted: Destinations) -> None:
     """Writes to standard output and to pipes. That cannot be undone, so it comes after the commit."""
     for kind, path in wanted:
         if path == STANDARD_OUTPUT:

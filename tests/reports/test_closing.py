@@ -16,7 +16,7 @@ from onnx_amp.reports.headline import headline
 from onnx_amp.reports.html import to_html
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.reports.report import FileEntry, Report
-from onnx_amp.reports.terms import MEANINGS, explained
+from onnx_amp.reports.terms import MEANINGS, glossary
 from onnx_amp.samples import Sample
 from tests.command_line import in_process
 from tests.graphs import normal, parse
@@ -127,7 +127,7 @@ def test_a_broken_output_has_a_cost_too():
 
 def test_every_metric_is_explained_where_it_is_used_and_only_there():
     assert {*(metric.name for metric in METRICS), *TASK_METRICS} - MEANINGS.keys() == {"accuracy"}
-    [table] = explained("2 stress inputs; worst-part of 'map', from out/kl.npz. Give --max-drift.", [])
+    [table] = glossary("2 stress inputs; worst-part of 'map', from out/kl.npz. Give --max-drift.", [])
     assert [term for term, _ in table.rows] == ["stress input", "worst-part"]
 
 
