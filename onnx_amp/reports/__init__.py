@@ -1,1 +1,1 @@
-"""Holds the one result object, and its renderers."""
+"""Holds `Report`, which is the result of every command, and its renderers."""

@@ -23,6 +23,7 @@ _BASELINE = "onnxconverter-common"
 
 
 def drift(report: Report) -> Iterator[Block]:
+    """Yields the outputs' figures against FP32, and how they were measured."""
     if not (validation := report.validation):
         return
     outputs = _outputs_to_show(validation)
@@ -39,7 +40,7 @@ def drift(report: Report) -> Iterator[Block]:
 def _outputs_to_show(validation: Validation) -> list[OutputResult]:
     """Returns the outputs to list.
 
-    Of many, as with a cache, these are the task's or else the first, and then those that drift most.
+    If there are many, as with a cache, it returns the task's outputs or else the first, and then those that drift most.
     """
     outputs = validation.outputs
     if len(outputs) <= _OUTPUTS_SHOWN:
@@ -77,7 +78,7 @@ def _changed_text(example: ShownSample) -> str:
 
 
 def provenance(report: Report) -> Iterator[str]:
-    """Says who measured the drift, on what, and how far to trust it."""
+    """Says which runtime measured the drift, on what data, and how far to trust it."""
     if not (validation := report.validation):
         return
     yield f"Runtime: {validation.runtime}. Data: {validation.data}, in {counted(validation.samples, 'batch')}."
@@ -105,6 +106,7 @@ def _checked_metrics(validation: Validation, output: str) -> set[str]:
 
 
 def _output_figures(output: OutputResult, checked: set[str]) -> str:
+    """Lists an output's figures in one line, without those that the table of checks gives."""
     told = {*checked, *_TOLD_BY_CHECKS} - {"drift", "mismatch"}
     parts = [f"{name} {figure.text}" for name, figure in output.metrics.items() if name not in told]
     if output.new_nans or output.new_infinities:
@@ -138,6 +140,7 @@ def peak_table(report: Report) -> Table:
 
 
 def _headroom(peak: float) -> str:
+    """Returns how many times larger the peak could be before it overflows FP16."""
     if not 0 < peak <= Precision.FP16.largest:
         return "none" if peak else ""
     times = Precision.FP16.largest / peak
@@ -145,6 +148,7 @@ def _headroom(peak: float) -> str:
 
 
 def baseline(report: Report) -> Iterator[Block]:
+    """Yields a table that sets the converted model beside onnxconverter-common's."""
     if report.baseline_error:
         yield f"{_BASELINE} gave no usable model: {report.baseline_error}"
     elif report.baseline:
@@ -164,6 +168,7 @@ def _converter_row(name: str, validation: Validation, summary: Summary | None) -
 
 
 def diagnosis(report: Report) -> Iterator[Block]:
+    """Yields where the error starts, the products that would overflow next, and the nodes that add most drift."""
     if not (trace := report.diagnosis):
         return
     if first := trace.first:

@@ -12,6 +12,7 @@ _STATES = {True: "changed", False: "the same", None: "not recorded in both repor
 
 
 def since_earlier(report: Report, *, every_figure: bool = False) -> Iterator[Block]:
+    """Yields which ingredients changed since the earlier run, and the two runs' figures side by side."""
     if not (changes := report.changes):
         return
     yield Table(("Part", "Since the earlier run"), list(map(_part_row, changes.parts)), self_evident=True)

@@ -37,7 +37,7 @@ class Gridline(NamedTuple):
 @dataclass(frozen=True)
 class Chart:
     count: int
-    """Counts the things along the axis. `marks` holds only the worst of each stretch."""
+    """The axis has this many nodes, tensors or steps. `marks` holds only the worst of each stretch."""
     marks: list[Mark]
     grid: list[Gridline]
     limits: list[Gridline]
@@ -75,7 +75,7 @@ def range_chart(peaks: Sequence[TensorPeak], bounds: Sequence[TensorPeak], preci
     places = {tensor.tensor: index for index, tensor in enumerate(peaks or bounds)}
     scale = _LogScale([*(tensor.peak for tensor in (*peaks, *bounds)), *limits.values()], _RANGE_DECADES)
     marks = []
-    # They are thinned apart, so that a wide tensor does not hide a 16-bit neighbour.
+    # The 16-bit and FP32 tensors are thinned separately, so that a wide tensor does not hide a 16-bit neighbour.
     for tensors, low in itertools.product((bounds, peaks), (False, True)):
         chosen = [(places[each.tensor], each) for each in tensors if each.low is low and each.tensor in places]
         for index, tensor in _worst_of_each_stretch(chosen, len(places), lambda tensor: tensor.peak):

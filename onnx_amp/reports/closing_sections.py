@@ -19,7 +19,7 @@ from onnx_amp.reports.section import Block, ShellLine
 from onnx_amp.text import percent, size
 
 _WORTH_EIGHT_BITS = 0.5  # Whole models gain 1.3 to 1.9 times, so with less there is little left to pay for the borders.
-_WORTH_PACKING = 0.5
+_WORTH_PACKING = 0.5  # The report points it out if less of the work than this reads packed weights.
 _CONFIDENCE = 0.95
 _FIGURES_SHOWN = 3
 _DRIFT_METRICS = "drift", "unpadded-drift", "worst-part"
@@ -162,6 +162,7 @@ def _remedy_for(failed: Check, validation: Validation | None) -> str | None:
 
 
 def _accuracy_remedies(report: Report, source: str) -> Iterator[Block]:
+    """Yields what to try after a check of accuracy failed."""
     if any(search.timed_out for search in report.searches):
         yield "Give the search more time: raise --time-limit, or leave it out."
     elif report.command in ("validate", "diagnose"):

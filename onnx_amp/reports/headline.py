@@ -43,7 +43,7 @@ def headline(report: Report) -> Headline | None:
 
 
 def check_detail(check: Check, report: Report) -> str:
-    """Returns a check's detail as it is shown. It names its runtime only if the verdict line names another."""
+    """Returns a check's detail as it is shown, without the runtime's name if the headline gives the same one."""
     if report.validation is None:
         return check.detail
     is_unproved = check.name == OVERFLOW_CHECK and check.status is Status.NOT_RUN
@@ -106,7 +106,7 @@ def _shipping_advice(command: str, validation: Validation) -> str:
         return "Within budget, but only partly checked: see what was not run before you ship it."
     if validation.warnings:
         return f"Within budget, with {counted(len(validation.warnings), 'warning')} to read before you ship it."
-    if command == "diagnose":  # It makes fewer checks than validate does.
+    if command == "diagnose":  # That command makes fewer checks than validate does.
         return "Within budget."
     return "Accurate enough to ship, as far as the CPU can show." if validation.emulated else "Accurate enough to ship."
 

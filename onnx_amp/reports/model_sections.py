@@ -52,6 +52,7 @@ def precision(report: Report) -> Iterator[Block]:
 
 
 def repairs(report: Report) -> Iterator[str]:
+    """Yields what the conversion did to keep the model accurate, and what its searches took."""
     if report.plan and (rescaled := sum(1 for decision in report.plan.nodes.values() if decision.shifts)):
         yield f"Rescaled by powers of two to stay in range: {counted(rescaled, 'node')}"
     if report.summary and (count := report.summary.fp32_accumulators):
@@ -87,6 +88,7 @@ def proof(report: Report) -> Iterator[Block]:
 
 
 def shares(summary: Summary) -> str:
+    """Says in one line how much of the arithmetic and of the weights is in 16 bits or fewer."""
     if summary.precision is Precision.FP32:
         return f"Nothing is 16-bit; {size(summary.weight_bytes)} of weights"
     parts = [f"{percent(summary.mac_share)} of multiply-accumulates"] if summary.macs else []
@@ -112,6 +114,7 @@ def op_table(summary: Summary) -> Table:
 
 
 def kept_in_fp32(report: Report) -> Iterator[Block]:
+    """Yields the reasons why nodes stayed in FP32. Only `inspect` lists them all."""
     if not report.plan or report.plan.precision is Precision.FP32:
         return
     table = reason_table(report.plan)

@@ -19,7 +19,7 @@ _FILES_TO_USE = {
     "validate": (),
     "diagnose": (),
 }
-"""Lists the commands that end with a closing table, each with the files that it writes for the user to go on with."""
+"""These commands end with a closing table. Each has the roles of the files that the user goes on with."""
 
 
 def check_table(checks: Iterable[Check], report: Report) -> Table:
@@ -32,7 +32,7 @@ def check_table(checks: Iterable[Check], report: Report) -> Table:
 def _notable_checks(report: Report) -> Iterator[Block]:
     """Yields each check that failed or did not run, except the failure that the verdict line gives.
 
-    Passes are only counted, unless they come from --compare, since whoever gave that looks for them.
+    Passed checks are only counted. Those of --compare are listed, since a user who gave that option looks for them.
     """
     told = report.checks_that(Status.FAILED)[:1]
     hidden = [check for check in report.checks_that(Status.PASSED) if "regression" not in check.name]
@@ -51,6 +51,7 @@ def _diagnosis(report: Report, blocks_after_failure: int | None = None) -> Itera
 
 
 def files(report: Report, roles: Iterable[str] | None = None) -> Iterator[Block]:
+    """Yields a table of the report's files: those in the given `roles`, or all of them."""
     shown = {role: file for role, file in report.files.items() if roles is None or role in roles}
     if rows := [(role, size(file.size) if file.size else "", file.path) for role, file in shown.items()]:
         yield Table(("File", "Size", "Path"), rows, figures=(1,), self_evident=True)
@@ -100,6 +101,7 @@ _DETAILS: _Outline = {
 
 
 def has_closing_table(report: Report) -> bool:
+    """Returns whether the command ends with a screenful of results, and not with every section."""
     return report.command in _FILES_TO_USE
 
 

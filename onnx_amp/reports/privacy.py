@@ -15,7 +15,7 @@ _LONGEST_SHORT_PASSAGE = 8
 def hide_samples(report: Report) -> Report:
     """Removes pictures, boxes, masks and words, and returns the report. The samples' names and all figures stay.
 
-    It replaces the report's parts and changes none of them, so a shallow copy keeps an original whole.
+    The report's parts are replaced and never changed, so pass a shallow copy to keep the original whole.
     """
     for part in "validation", "prediction", "baseline", "checks", "warnings":
         setattr(report, part, map_strings(_without_string_outputs, getattr(report, part)))
@@ -33,7 +33,10 @@ def _without_string_outputs(text: str) -> str:
 
 
 def _without_passages(message: str, passages: list[str]) -> str:
-    """A short passage, such as the key "a", is hidden only where it is a word by itself."""
+    """Hides each of the passages in the message.
+
+    A short passage, such as the key "a", is hidden only where it is a word by itself.
+    """
     patterns = [
         re.escape(each) if len(each) > _LONGEST_SHORT_PASSAGE else rf"(?<!\w){re.escape(each)}(?!\w)"
         for each in sorted(filter(None, passages), key=len, reverse=True)

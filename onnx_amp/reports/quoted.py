@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 
 from onnx_amp.errors import OnnxAmpError, UnavailableError
 
-_LEAST_EXCERPT = 12  # characters. A shorter match is chance.
+_LEAST_EXCERPT = 12  # A match of fewer characters is chance.
 _MOST_SEARCHED = 2000
 
 
@@ -21,14 +21,17 @@ def quoted_passages(message: str, error: BaseException) -> list[str]:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """A missing package or device has nothing to do with the samples, so its causes are left out."""
+    """Yields the error and then its causes.
+
+    It stops at a missing package or device, which has nothing to do with the samples.
+    """
     while error is not None and not isinstance(error, UnavailableError):
         yield error
         error = error.__cause__
 
 
 def _excerpts(text: str, message: str) -> Iterator[str]:
-    """A message may hold all of the text, some of its lines, or a part of one."""
+    """Yields the pieces of `text` that the message repeats: whole lines, or the longest match within a line."""
     for line in filter(None, (line.strip().rstrip(".: ") for line in text.splitlines())):
         if line in message:
             yield line

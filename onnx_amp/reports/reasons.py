@@ -13,6 +13,8 @@ _PARTICULARS = re.compile(r"(?<!\w)'[^']*'(?!\w)|(?<![\w.])-?\d[\d,]*(\.\d+)?(e[
 
 @dataclass
 class ReasonGroup:
+    """Counts the op types and the wordings of the nodes that stayed in FP32 for one reason."""
+
     ops: Counter[str] = field(default_factory=Counter)
     wordings: Counter[str] = field(default_factory=Counter)
 

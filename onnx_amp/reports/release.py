@@ -6,12 +6,12 @@ from onnx_amp.exporters.saved_preprocess import Preprocessing
 
 class Ingredients(Record):
     weights: str
-    """Holds a hash of the values of the source's constants. The plan has the hash of its graph."""
+    """This is a hash of the values of the source's constants. The plan has the hash of its graph."""
     samples: str | None = None
-    """Holds a hash of the inputs and their labels, in any order. Images, texts and sounds count as they were given."""
+    """This is a hash of the inputs and their labels, in any order. Images, texts and sounds are hashed as given."""
     items: int | None = None
     preprocessing: Preprocessing | None = None
-    """Describes what turned those images, texts or sounds into feeds."""
+    """This preprocessing turned the images, texts or sounds into feeds."""
 
 
 class PartChange(Record):

@@ -1,4 +1,4 @@
-"""The one result object. Every command that reports fills in the parts that it ran."""
+"""Defines `Report`, the result of every command. A command fills in the parts that it ran."""
 
 import warnings
 from enum import StrEnum
@@ -34,9 +34,9 @@ class Verdict(StrEnum):
 class FileEntry(Record):
     path: str
     size: int | None = None
-    """In bytes, external data included. None for a report, which cannot know its own size."""
+    """The size is in bytes, with external data. It is None for a report, which cannot know its own size."""
     sha256: str | None = None
-    """Of an output of `run`. For several files, it is that of their digests in turn."""
+    """Only the outputs of `run` have a digest. For several files, it is the hash of their digests in order."""
 
     @classmethod
     def of(cls, path: StrPath, *companions: Path) -> Self:
@@ -50,12 +50,12 @@ class StageRun(Record):
 
 
 class Stop(Record):
-    """Why a pipeline ended before its last stage, other than a failed check."""
+    """Says why a pipeline ended before its last stage, other than a failed check."""
 
     message: str
     exit_status: int
     quoted: list[str] = Field([], exclude=True)
-    """The passages of the message that may hold a sample."""
+    """These passages of the message may hold a sample."""
 
 
 class Report(Record):
@@ -63,15 +63,15 @@ class Report(Record):
     command: str
     model: str
     checks: list[Check] = []
-    """All that the verdict rests on."""
+    """The verdict rests on these checks alone."""
     stop: Stop | None = None
     warnings: list[str] = []
     files: dict[str, FileEntry] = {}
-    """By role: source, model, plan, engine, package, last_good, report, and the other formats' names."""
+    """The keys are roles: source, model, plan, engine, package, last_good, report, and the other formats' names."""
     pipeline: str | None = None
     stages: list[StageRun] = []
     versions: dict[str, str] = {}
-    """Of the packages that a pipeline ran with."""
+    """These are the versions of the packages that a pipeline ran with."""
     ingredients: Ingredients | None = None
     changes: Changes | None = None
     export: Export | None = None
@@ -81,22 +81,22 @@ class Report(Record):
     quantising: Quantising | None = None
     validation: Validation | None = None
     prediction: Validation | None = None
-    """The emulator's result, when `validation` comes from a GPU."""
+    """This is the emulator's result, when `validation` comes from a GPU."""
     baseline: Validation | None = None
-    """Of onnxconverter-common's conversion, on the same samples."""
+    """This is the result of onnxconverter-common's conversion, on the same samples."""
     baseline_summary: Summary | None = None
     baseline_error: str | None = None
     engine: Engine | None = None
     engines: dict[str, Engine] = {}
-    """For a folder, in place of `engine`: by the file name of each graph."""
+    """A folder has these in place of `engine`. The keys are its graphs' file names."""
     timings: list[Timing] = []
     environment: Environment | None = None
     diagnosis: Diagnosis | None = None
     plan: Plan | None = None
     peaks: list[TensorPeak] = []
-    """On the samples."""
+    """These are the largest magnitudes that the tensors took on the samples."""
     bounds: list[TensorPeak] = []
-    """For every input, of the tensors that have a bound."""
+    """These are the largest magnitudes that any input can give, for the tensors that have a bound."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -110,7 +110,7 @@ class Report(Record):
 
     @property
     def passed(self) -> bool:
-        """No check failed and nothing required was left out. `verdict` says how much was checked."""
+        """Returns whether no check failed and nothing required was left out. `verdict` says how much was checked."""
         return self.exit_status == 0
 
     @property
@@ -143,6 +143,6 @@ def model_entries(**roles: Model) -> dict[str, FileEntry]:
 
 
 def announce(report: Report) -> None:
-    """Python callers may never read the report, and must still hear its warnings."""
+    """Issues the report's warnings through `warnings`, since a Python caller may never read the report."""
     for message in report.warnings:
         warnings.warn(message, OnnxAmpWarning, stacklevel=3)

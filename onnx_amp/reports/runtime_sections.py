@@ -18,6 +18,7 @@ _KERNEL_KINDS = {"none": "on integers or shapes only", "mixed": "in more than on
 
 
 def engine(report: Report) -> Iterator[Block]:
+    """Yields what was built and what the audit found. After `build`, it also yields the shapes that were built for."""
     if not (engines := engines_of(report)):
         return
     manifest = first_manifest(report)
@@ -40,6 +41,7 @@ def engine(report: Report) -> Iterator[Block]:
 
 
 def engine_settings(built: Engine) -> Iterator[Block]:
+    """Yields each profile's range of shapes, and the trtexec line that builds the same engine."""
     manifest = built.manifest
     for index, profile in enumerate(filter(None, manifest.profiles)):
         title = f"Input, profile {index}" if manifest.other_profiles else "Input"
@@ -66,6 +68,7 @@ def _axis_rows(manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 
 def _audit_cells(audit: Audit | None) -> tuple[str, str, str]:
+    """Returns the cells for an engine's kernels, fused attention blocks and working memory."""
     if audit is None:
         return "not listed", "", ""
     activations = "" if audit.activation_bytes is None else size(audit.activation_bytes)
@@ -74,6 +77,7 @@ def _audit_cells(audit: Audit | None) -> tuple[str, str, str]:
 
 
 def _of_all_attention(audit: Audit) -> str:
+    """Returns a suffix such as " of 12" if some attention blocks were not fused."""
     return f" of {audit.attention_blocks}" if audit.fused_attention < audit.attention_blocks else ""
 
 
@@ -95,6 +99,7 @@ def _audit_summary(audit: Audit) -> str:
 
 
 def _beside_fp16(engines: Mapping[str, Engine]) -> Iterator[Block]:
+    """Yields a table that sets each 8-bit engine beside the same model's FP16 engine."""
     rows = []
     for graph, built in engines.items():
         if both := built.beside_fp16:
@@ -106,6 +111,7 @@ def _beside_fp16(engines: Mapping[str, Engine]) -> Iterator[Block]:
 
 
 def _narrowed_nodes(engines: Mapping[str, Engine]) -> Iterator[Block]:
+    """Yields the nodes that the plan keeps in FP32 but that TensorRT put in 16 bits."""
     rows = [
         (qualified(graph, item.node), item.kernel, item.evidence)
         for graph, built in engines.items()

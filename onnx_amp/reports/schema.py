@@ -11,7 +11,7 @@ from onnx_amp.reports.report import Report
 
 class _Generator(GenerateJsonSchema):
     def float_schema(self, schema: core_schema.FloatSchema) -> JsonSchemaValue:
-        """JSON has no infinity or NaN, so reports spell them as strings."""
+        """Allows a float to be a string too, since that is how reports spell infinity and NaN."""
         return {"type": ["number", "string"], "pattern": "^(-?Infinity|NaN)$"}
 
     def field_title_should_be_set(self, schema: Any) -> bool:

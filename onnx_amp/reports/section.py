@@ -13,7 +13,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     figures: Collection[int] = ()
-    """Lists the columns that hold numbers, and so align to the right."""
+    """These columns hold numbers, and so align to the right."""
     self_evident: bool = False
     """The table reads well without its column names, where room is short."""
 

@@ -24,7 +24,10 @@ _COLOURS: dict[Status | Verdict, str] = {
 
 
 def show(report: Report, console: Console | None = None, *, verbose: bool = False) -> None:
-    """Prints the closing table under its verdict. A full listing outruns the screen, so its verdict comes last."""
+    """Prints the verdict and then the closing table.
+
+    A full listing is longer than the screen, so there the verdict comes last.
+    """
     console = console or Console()
     in_full = verbose or not has_closing_table(report)
     # A log has no width, and a path that is folded there cannot be searched for or pasted.

@@ -28,6 +28,7 @@ _WITHOUT_PATHS = {"plan", "peaks", "bounds"}  # These parts of a report are larg
 
 
 def destinations(options: JsonOption) -> Destinations:
+    """Returns each format that the options ask for, with its path."""
     return [(kind, options.given[kind]) for kind in Format if kind in options.given]
 
 
@@ -59,7 +60,7 @@ def stage_files(report: Report, wanted: Destinations, publication: Publication) 
     for name in type(report).model_fields.keys() - _WITHOUT_PATHS:
         setattr(report, name, map_strings(as_published, getattr(report, name)))
     staged = []
-    for kind, path in reversed(files_among(wanted)):  # JSON comes first, and programs wait for it, so it arrives last.
+    for kind, path in reversed(files_among(wanted)):  # Programs wait for the JSON, so it must arrive last.
         staged.append(publication.file(path, has_verdict=True))
         _write_file(report, kind, staged[-1])
     return staged
@@ -77,6 +78,7 @@ def send_to_streams(report: Report, wanted: Destinations) -> None:
 
 
 def files_among(wanted: Destinations) -> Destinations:
+    """Returns the destinations that are ordinary files, and not standard output or a pipe."""
     return [(kind, path) for kind, path in wanted if path != STANDARD_OUTPUT and not is_stream(path)]
 
 
@@ -88,7 +90,7 @@ def _write_file(report: Report, kind: Format, path: Path) -> None:
 def append_job_summary(report: Report) -> None:
     """Appends the report to the job summary.
 
-    GitHub Actions shows that on the run's page, so it never quotes a sample.
+    GitHub Actions shows the summary on the run's page, so the samples are always hidden.
     """
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
