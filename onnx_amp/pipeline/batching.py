@@ -42,14 +42,16 @@ def keeps_requests_apart(
 ) -> bool:
     """Returns whether a trial shows that the FP32 model gives a row the same answer among others as alone."""
     try:
-        rows = _unlike_rows(samples, inputs) or _unlike_rows(_noise(inputs, profile), inputs)
+        rows = _distinct_rows(samples, inputs) or _distinct_rows(_noise(inputs, profile), inputs)
         with CpuRunner(source) as runner:
-            return bool(rows) and rows_are_independent(runner.infer, _joined(rows, inputs), _joined(rows[1:2], inputs))
+            return bool(rows) and rows_are_independent(
+                runner.infer, _batch_of(rows, inputs), _batch_of(rows[1:2], inputs)
+            )
     except InputError:
         return False
 
 
-def _unlike_rows(samples: Iterable[Sample], inputs: Sequence[TensorSpec]) -> list[BatchItem]:
+def _distinct_rows(samples: Iterable[Sample], inputs: Sequence[TensorSpec]) -> list[BatchItem]:
     """Returns a few different rows of one shape, or none. Equal rows would hide a mean over the batch."""
     by_shape: defaultdict[tuple[Any, ...], dict[int, BatchItem]] = defaultdict(dict)
     for sample in islice(samples, _SAMPLES_READ):
@@ -68,6 +70,6 @@ def _noise(inputs: Sequence[TensorSpec], profile: Profile) -> Iterable[Sample]:
     return random_samples([replace(spec, shape=(_ROWS, *profile[spec.name].opt[1:])) for spec in inputs], None)
 
 
-def _joined(rows: Sequence[BatchItem], inputs: Sequence[TensorSpec]) -> Sample:
+def _batch_of(rows: Sequence[BatchItem], inputs: Sequence[TensorSpec]) -> Sample:
     feeds: Arrays = {spec.name: np.stack([row[at] for row in rows]) for at, spec in enumerate(inputs)}
     return Sample("a trial batch", feeds)

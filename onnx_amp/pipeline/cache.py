@@ -26,7 +26,7 @@ _RESULT = "result.json"
 _DEFAULT_GIGABYTES = 20
 
 
-class Made(NamedTuple):
+class StageOutput(NamedTuple):
     report: Report
     files: Sequence[Path] = ()
     """They are in the output folder, or up to two levels below it."""
@@ -62,7 +62,7 @@ class Cache:
     warnings: list[str] = field(default_factory=list)
     _used: set[Path] = field(default_factory=set)
 
-    def get(self, key: str, out: Path, make: Callable[[], Made]) -> tuple[Made, bool]:
+    def get(self, key: str, out: Path, make: Callable[[], StageOutput]) -> tuple[StageOutput, bool]:
         """Put the entry's files in `out`, or make and store them. Also says whether it was a hit.
 
         Failures are not stored: one that a time limit or a busy GPU caused must not outlive its run.
@@ -93,7 +93,7 @@ class Cache:
         if warning not in self.warnings:
             self.warnings.append(warning)
 
-    def _restore(self, entry: Path, out: Path) -> Made | None:
+    def _restore(self, entry: Path, out: Path) -> StageOutput | None:
         if not entry.exists():
             return None
         try:
@@ -109,9 +109,9 @@ class Cache:
             copy_file(entry / name, out / name)  # not a link: editing an output must not reach here
         with suppress(OSError):
             os.utime(entry)
-        return Made(report, [out / name for name in index.files])
+        return StageOutput(report, [out / name for name in index.files])
 
-    def _store(self, entry: Path, out: Path, made: Made) -> None:
+    def _store(self, entry: Path, out: Path, made: StageOutput) -> None:
         scratch = entry.with_name(f"{entry.name}.partial")
         for stale in (scratch, entry):
             shutil.rmtree(stale, ignore_errors=True)

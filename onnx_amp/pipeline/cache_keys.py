@@ -11,7 +11,10 @@ from pydantic import BaseModel
 
 import onnx_amp
 from onnx_amp.errors import installed_versions
+from onnx_amp.exporters.hub_files import files_fingerprint
 from onnx_amp.files import sha256
+from onnx_amp.pipeline.out_folder import files_of_model
+from onnx_amp.runtimes.tensorrt.manifest import source_hash
 from onnx_amp.samples import Samples
 
 _LIBRARIES = (
@@ -27,17 +30,23 @@ def library_versions() -> dict[str, str]:
     return {"onnx_amp": onnx_amp.__version__, **installed_versions(_LIBRARIES)}
 
 
-def key(stage: str, *parts: object) -> str:
+def cache_key(stage: str, *parts: object) -> str:
     """`parts` are JSON values, in which a path stands for the content of its file."""
-    content = json.dumps([library_versions(), _own_code(), parts], sort_keys=True, default=_content)
+    content = json.dumps([library_versions(), _own_code_digest(), parts], sort_keys=True, default=_as_json)
     return f"{stage}-{hashlib.sha256(content.encode()).hexdigest()[:32]}"
+
+
+def model_digest(model: Path) -> str:
+    """Returns a hash of a model's files. In a folder their names count too."""
+    files = files_of_model(model)
+    return files_fingerprint(files, model) if model.is_dir() else source_hash(files)
 
 
 def samples_key(samples: Samples) -> list[object]:
     """Returns all that decides what the model is fed. Images and texts are known by their files, not their arrays."""
     libraries = installed_versions(_PREPROCESSING) if samples.identity else None
-    arrays = len(samples.untested.uncut) if samples.untested else None  # each may yet be fed whole
-    return [samples.fingerprint(), samples.weak, arrays, libraries]
+    uncut_arrays = len(samples.untested.uncut) if samples.untested else None  # each may yet be fed whole
+    return [samples.fingerprint(), samples.weak, uncut_arrays, libraries]
 
 
 def sample_names(samples: Samples) -> list[str]:
@@ -46,7 +55,7 @@ def sample_names(samples: Samples) -> list[str]:
     return [name.replace(f"{Path.cwd()}{os.sep}", "") for name in names]  # The project may have moved.
 
 
-def _content(value: object) -> object:
+def _as_json(value: object) -> object:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if not isinstance(value, os.PathLike):
@@ -56,7 +65,7 @@ def _content(value: object) -> object:
 
 
 @cache
-def _own_code() -> str:
+def _own_code_digest() -> str:
     """An install from a checkout or a branch changes while its version number does not."""
     root = Path(onnx_amp.__file__).parent
     sources = (path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in _PRESENTATION)

@@ -16,8 +16,12 @@ _PARTS_LISTED = 6
 
 
 def changes(now: Report, earlier: Report) -> Changes:
-    new, old = dict(_figures(now)), dict(_figures(earlier))
-    parts = (part(now, earlier) for part in (_weights, _graph, sample_change, _preprocessing, _plan, _versions))
+    new, old = (
+        {name: ShownValue(value=value, text=text) for name, value, text in _figures(report)}
+        for report in (now, earlier)
+    )
+    comparisons = _weight_change, _graph_change, sample_change, _preprocessing_change, _plan_change, _version_change
+    parts = (compare(now, earlier) for compare in comparisons)
     return Changes(
         parts=[part for part in parts if part],
         figures=[FigureChange(name=name, earlier=old.get(name), now=new.get(name)) for name in new | old],
@@ -37,12 +41,12 @@ def sample_change(now: Report, earlier: Report) -> PartChange | None:
     return PartChange(name="samples", changed=new.samples != old.samples, detail=detail)
 
 
-def _weights(now: Report, earlier: Report) -> PartChange:
+def _weight_change(now: Report, earlier: Report) -> PartChange:
     new, old = now.ingredients, earlier.ingredients
     return PartChange(name="weights", changed=new.weights != old.weights if new and old else None)
 
 
-def _graph(now: Report, earlier: Report) -> PartChange:
+def _graph_change(now: Report, earlier: Report) -> PartChange:
     if not (now.plan and earlier.plan):
         return PartChange(name="graph", changed=None)
     if now.plan.graph == earlier.plan.graph:
@@ -50,13 +54,14 @@ def _graph(now: Report, earlier: Report) -> PartChange:
     new, old = (Counter(decision.op for decision in plan.nodes.values()) for plan in (now.plan, earlier.plan))
     found = [f"{verb} {commonest(ops)}" for verb, ops in (("gains", new - old), ("loses", old - new)) if ops]
     if now.export and earlier.export:
-        ends, ends_before = ([*export.inputs, *export.outputs] for export in (now.export, earlier.export))
-        found += [f"has {some(added)}"] if (added := [end for end in ends if end not in ends_before]) else []
-        found += [f"had {some(gone)}"] if (gone := [end for end in ends_before if end not in ends]) else []
+        specs, earlier_specs = ([*export.inputs, *export.outputs] for export in (now.export, earlier.export))
+        added = [spec for spec in specs if spec not in earlier_specs]
+        gone = [spec for spec in earlier_specs if spec not in specs]
+        found += [f"{verb} {some(listed)}" for verb, listed in (("has", added), ("had", gone)) if listed]
     return PartChange(name="graph", changed=True, detail="; ".join(found) or "in names, shapes, wiring or attributes")
 
 
-def _preprocessing(now: Report, earlier: Report) -> PartChange | None:
+def _preprocessing_change(now: Report, earlier: Report) -> PartChange | None:
     new, old = (report.ingredients and report.ingredients.preprocessing for report in (now, earlier))
     if not (new and old):
         return None
@@ -66,14 +71,15 @@ def _preprocessing(now: Report, earlier: Report) -> PartChange | None:
     return PartChange(name="preprocessing", changed=bool(found), detail=some(found, _PARTS_LISTED))
 
 
-def _plan(now: Report, earlier: Report) -> PartChange:
+def _plan_change(now: Report, earlier: Report) -> PartChange:
     new, old = now.plan, earlier.plan
     if not (new and old):
         return PartChange(name="plan", changed=None)
     found = _differences(*({name: getattr(plan, name) for name in _PLAN_SETTINGS} for plan in (new, old)))
     moves: dict[str, list[str]] = {}
     for name, decision in new.nodes.items():
-        if name in old.nodes and (form := _form(decision)) != (was := _form(old.nodes[name])):
+        form, was = _form(decision), _form(old.nodes.get(name, decision))
+        if form != was:
             moves.setdefault(f"from {was} to {form}", []).append(name)
     found += [f"{counted(len(names), 'node')} {move} ({some(names)})" for move, names in moves.items()]
     return PartChange(name="plan", changed=bool(found), detail="; ".join(found))
@@ -86,7 +92,7 @@ def _form(decision: Decision) -> str:
     return f"{rescaled}{precision.upper()}{accumulator}" if precision else "its own type"
 
 
-def _versions(now: Report, earlier: Report) -> PartChange:
+def _version_change(now: Report, earlier: Report) -> PartChange:
     if not (now.versions and earlier.versions):
         return PartChange(name="versions", changed=None)
     new, old = (dict(report.versions) for report in (now, earlier))
@@ -105,32 +111,26 @@ def _spelt(setting: object) -> str:
     return "none" if setting is None else str(setting)
 
 
-def _figures(report: Report) -> Iterator[tuple[str, ShownValue]]:
-    """Yields each figure with its name. The most telling come first, since a terminal shows only so many."""
+def _figures(report: Report) -> Iterator[tuple[str, float, str]]:
+    """Yields each figure's name, value and text. The most telling come first, since a terminal shows only so many."""
     validation = report.validation
     for name, score in validation.scores().items() if validation else ():
-        yield name, ShownValue(value=score.candidate or 0.0, text=percent(score.candidate or 0.0))
+        yield name, score.candidate or 0.0, percent(score.candidate or 0.0)
     if summary := report.summary:
-        yield "16-bit share", ShownValue(value=summary.mac_share, text=percent(summary.mac_share))
+        yield "16-bit share", summary.mac_share, percent(summary.mac_share)
         if summary.eight_bit:
-            yield "8-bit share", ShownValue(value=summary.eight_bit_share, text=percent(summary.eight_bit_share))
+            yield "8-bit share", summary.eight_bit_share, percent(summary.eight_bit_share)
     if proof := report.proof:
-        yield (
-            "tensors that cannot overflow",
-            ShownValue(value=proof.proved, text=f"{proof.proved:,} of {proof.tensors:,}"),
-        )
+        yield "tensors that cannot overflow", proof.proved, f"{proof.proved:,} of {proof.tensors:,}"
     for role in "model", "engine":
         if (file := report.files.get(role)) and file.size:
-            yield f"size of the {role}", ShownValue(value=file.size, text=size(file.size))
+            yield f"size of the {role}", file.size, size(file.size)
     if (kernels := kernel_count(report)) is not None:
-        yield "kernels", ShownValue(value=kernels, text=f"{kernels:,}")
+        yield "kernels", kernels, f"{kernels:,}"
     for case, timing in last_timings(report).items():
         suffix = f" of {case}" if case else ""
-        yield f"latency{suffix}", ShownValue(value=timing.median_ms, text=f"{timing.median_ms:.3f} ms")
-        yield f"speed-up{suffix}", ShownValue(value=timing.speedup, text=f"{timing.speedup:.2f}x")
+        yield f"latency{suffix}", timing.median_ms, f"{timing.median_ms:.3f} ms"
+        yield f"speed-up{suffix}", timing.speedup, f"{timing.speedup:.2f}x"
     for metric, output, figure in validation.figures() if validation else ():
         if figure.candidate is None:
-            yield (
-                f"{metric} of {output}",
-                ShownValue(value=figure.value, text=_SPELLINGS.get(metric, number)(figure.value)),
-            )
+            yield f"{metric} of {output}", figure.value, _SPELLINGS.get(metric, number)(figure.value)

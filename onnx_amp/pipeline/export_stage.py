@@ -1,61 +1,55 @@
 """The export stage. The export and its check on the samples are cached apart, so new samples need no new trace."""
 
 import gc
-from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from onnx_amp.checks import Check
 from onnx_amp.exporters.result import ON_SAMPLES, Export
-from onnx_amp.operations.export_samples import UserSamples
-from onnx_amp.pipeline.cache import Made
+from onnx_amp.pipeline.cache import StageOutput
 from onnx_amp.pipeline.definition import Stage
-from onnx_amp.pipeline.recipes import Recipe
+from onnx_amp.pipeline.job import Job
+from onnx_amp.pipeline.out_folder import files_of_model
+from onnx_amp.pipeline.stage_cache import StageCache
 from onnx_amp.reports.report import Report
 
-Get = Callable[[str, Sequence[object] | None, Callable[[], Made]], tuple[Report, bool]]
-"""Fetches or makes a stage's result, and says whether the cache had it."""
 
-
-class _ChangedError(Exception):
+class _SourceChangedError(Exception):
     """The source's files changed during the export, whose result must not be stored as that of the old files."""
 
     def __init__(self, report: Report) -> None:
         self.report = report
 
 
-def export_checked(
-    recipe: Recipe,
-    path: Path,
-    samples: UserSamples | None,
-    samples_key: Callable[[], object],
-    get: Get,
-    files_of: Callable[[Path], list[Path]],
-) -> tuple[Export, bool]:
-    """Puts the export at `path`, and says whether it came from the cache. `samples_key` may read that file."""
+def export_checked(job: Job, cache: StageCache) -> tuple[Export, bool]:
+    """Puts the export in the job's folder. Returns its record, and whether it came from the cache."""
+    recipe = job.recipe
+    samples = job.user_samples
+    path = job.folder.source
     fingerprint = recipe.source_fingerprint()
     on_samples: list[Check] = []
 
-    def export() -> Made:
-        done = recipe.export(path, samples)
-        on_samples.extend(check for check in done.checks if check.name.startswith(ON_SAMPLES))
-        done.checks = [check for check in done.checks if check not in on_samples]
-        report = Report(command="export", model=done.source, export=done)
+    def export() -> StageOutput:
+        exported = recipe.export(path, samples)
+        on_samples.extend(check for check in exported.checks if check.name.startswith(ON_SAMPLES))
+        exported.checks = [check for check in exported.checks if check not in on_samples]
+        report = Report(command="export", model=exported.source, export=exported)
         if fingerprint and recipe.source_fingerprint() != fingerprint:
-            raise _ChangedError(report)
-        return Made(report, files_of(path))
+            raise _SourceChangedError(report)
+        return StageOutput(report, files_of_model(path))
 
-    def check() -> Made:
+    def check() -> StageOutput:
         if samples and not on_samples:
             on_samples.append(recipe.check_earlier_export(path, samples))
-        return Made(Report(command="export", model=recipe.name, checks=on_samples))
+        return StageOutput(Report(command="export", model=recipe.name, checks=on_samples))
 
     try:
-        made, hit = get(Stage.EXPORT, [fingerprint] if fingerprint else None, export)
-    except _ChangedError as changed:
-        made, hit, fingerprint = changed.report, False, None
+        made, is_cached = cache.get(Stage.EXPORT, [fingerprint] if fingerprint else None, export)
+    except _SourceChangedError as changed:
+        made, is_cached = changed.report, False
+        fingerprint = None
     if samples and fingerprint:
-        depends = [fingerprint, samples_key(), samples.state]
-        on_samples = get("export-check", depends, check)[0].checks
+        depends = [fingerprint, cache.samples_key, samples.state]
+        on_samples = cache.get("export-check", depends, check).report.checks
     gc.collect()  # a framework's model is full of cycles, and its memory is wanted for the conversion
     assert made.export is not None
-    return made.export.model_copy(update={"path": str(path), "checks": [*made.export.checks, *on_samples]}), hit
+    checks = [*made.export.checks, *on_samples]
+    return made.export.model_copy(update={"path": str(path), "checks": checks}), is_cached

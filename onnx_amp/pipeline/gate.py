@@ -18,8 +18,8 @@ _NEED_TENSORRT = frozenset({Stage.BUILD, Stage.AUDIT, Stage.VALIDATE_ENGINE, Sta
 
 def run_stages(stages: Stages) -> None:
     """A failed check ends the run. A missing stage does not, so one report names all that is missing."""
-    report, listed = stages.report, stages.job.pipeline.stages
-    report.stages = [StageRun(name=stage, outcome="not run") for stage in Stage if stage in listed]
+    report = stages.report
+    report.stages = [StageRun(name=stage, outcome="not run") for stage in Stage if stage in stages.job.pipeline.stages]
     records = {Stage(record.name): record for record in report.stages}
     _run_until_one_fails(stages, records)
     if (on_gpu := records.get(Stage.VALIDATE_ENGINE)) and on_gpu.outcome == "failed" and stages.repair_on_engine():
@@ -30,7 +30,7 @@ def run_stages(stages: Stages) -> None:
     if earlier := stages.job.earlier:
         report.changes = changes(report, earlier)
         if not report.checks_that(Status.FAILED):
-            _compare(stages, earlier)
+            _compare_with_earlier(stages, earlier)
     if Stage.PACKAGE in records and report.passed:
         _run_stage(stages, Stage.PACKAGE, records[Stage.PACKAGE])
 
@@ -42,18 +42,18 @@ def _run_until_one_fails(stages: Stages, records: Mapping[Stage, StageRun]) -> N
 
 
 def _run_stage(stages: Stages, stage: Stage, record: StageRun) -> None:
-    report, start = stages.report, time.perf_counter()
+    start = time.perf_counter()
     record.outcome = "failed"  # unless it returns
     try:
-        cached = getattr(stages, stage.name.lower())()
+        is_cached = getattr(stages, stage.name.lower())()
     except (NoSamplesError, UnavailableError) as error:
         if isinstance(error, UnavailableError) and stage not in _NEED_TENSORRT:
             raise
         record.outcome = "not run"
         _skip(stages, stage, error)
     else:
-        if not report.checks_that(Status.FAILED):
-            record.outcome = "cached" if cached else "done"
+        if not stages.report.checks_that(Status.FAILED):
+            record.outcome = "cached" if is_cached else "done"
     finally:
         record.seconds = round(time.perf_counter() - start, 3)
 
@@ -62,11 +62,11 @@ def _skip(stages: Stages, stage: Stage, error: OnnxAmpError) -> None:
     job, report = stages.job, stages.report
     reason = str(error).rstrip(".")
     report.checks.append(Check.not_run(stage, reason))
-    waivable = isinstance(error, UnavailableError)
+    is_waivable = isinstance(error, UnavailableError)
     is_needless = stages.needs_no_engine and stage is not Stage.VALIDATE_ENGINE
-    if stage in job.pipeline.optional or (waivable and job.options.allow_emulated) or is_needless or report.stop:
+    if stage in job.pipeline.optional or (is_waivable and job.options.allow_emulated) or is_needless or report.stop:
         return
-    waiver = " To accept the CPU's emulation instead, give --allow-emulated." if waivable else ""
+    waiver = " To accept the CPU's emulation instead, give --allow-emulated." if is_waivable else ""
     message = f"The required stage '{stage}' did not run: {reason}.{waiver}"
     report.stop = Stop(message=message, exit_status=error.exit_status)
 
@@ -78,10 +78,11 @@ def _why_unscored(validation: Validation) -> str:
     return f"the samples are labelled, but gave no score. {cause}".rstrip(".")
 
 
-def _compare(stages: Stages, earlier: Report) -> None:
+def _compare_with_earlier(stages: Stages, earlier: Report) -> None:
     report = stages.report
     checks = regressions(report, earlier, stages.job.pipeline.regression)
-    if stages.has_labels and report.validation and not report.validation.scores():
+    samples = stages.job.samples
+    if samples and samples.is_labelled and report.validation and not report.validation.scores():
         checks.append(Check.not_run("regression in the labelled score", _why_unscored(report.validation)))
     report.checks += checks
     if report.changes and any(part.name == "samples" and part.changed for part in report.changes.parts):

@@ -21,7 +21,7 @@ class ImageDraft:
     fit: str
     layout: str
     dtype: str
-    stated: bool
+    is_from_metadata: bool
     """The model's metadata says how it was trained, so that this is no guess."""
 
     @property
@@ -47,7 +47,8 @@ def draft_image(model: ir.Model, inputs: Sequence[TensorSpec]) -> ImageDraft | N
         for side, default in zip(sides, trained or (_USUAL_SIDE, _USUAL_SIDE), strict=True)
     )
     guess = "crop" if height == width else "stretch"
-    return ImageDraft((height, width), fit or guess, layout, "uint8" if dtype == np.uint8 else "float32", bool(fit))
+    pixel_type = "uint8" if dtype == np.uint8 else "float32"
+    return ImageDraft((height, width), fit or guess, layout, pixel_type, is_from_metadata=bool(fit))
 
 
 def _ultralytics_size(metadata: Mapping[str, str]) -> tuple[int, int] | None:

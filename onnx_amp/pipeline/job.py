@@ -6,6 +6,7 @@ from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.execution.runners import choose_runner
 from onnx_amp.files import StrPath
 from onnx_amp.operations.convert import check_convert_options
+from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.options.choices import Target
 from onnx_amp.options.declared import ConvertOptions, RunOptions
 from onnx_amp.options.scripts import SCRIPT_IN_METRIC
@@ -15,15 +16,9 @@ from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.pipeline.regression import load_earlier
 from onnx_amp.runtimes.tensorrt import library
 from onnx_amp.runtimes.tensorrt.settings import refuse_ignored, settings_from
-from onnx_amp.samples import require_data
+from onnx_amp.samples import Samples, require_data
 
 SHAPE_RANGE = "min_shapes", "opt_shapes", "max_shapes"
-
-
-def _replaced_ranges(asked: RunOptions) -> list[str]:
-    """A recipe's profiles would outrank the caller's shapes, so those replace them."""
-    has_shapes = any(name in asked.given for name in ("shapes", *SHAPE_RANGE))
-    return [*(SHAPE_RANGE if asked.shapes else ()), *(["profiles"] if has_shapes else [])]
 
 
 class Job:
@@ -40,28 +35,38 @@ class Job:
                 "Leave out --data, or add that stage."
             )
         require_data(asked.data)
-        self.has_samples = validates and (asked.data is not None or self.recipe.data is not None)
+        has_samples = validates and (asked.data is not None or self.recipe.data is not None)
+        self.options = self._merged_options(asked, has_samples=has_samples)
+        self.user_samples = UserSamples(self.options.data, self.recipe, self.options.state) if has_samples else None
 
-        from_files = RunOptions(**self.pipeline.budget.given).updated(**self.recipe.options.given)
-        # With no samples a file's budget lapses, while one that the caller gave is left to be refused.
-        lapsed = [*(() if self.has_samples else ConvertOptions.NEED_SAMPLES), *_replaced_ranges(asked)]
-        kept = {name: value for name, value in from_files.given.items() if name not in lapsed}
-        self.options = RunOptions(**kept).updated(**asked.given)
-
-        policy, _, _ = check_convert_options(ConvertOptions.among(self.options.given), has_samples=self.has_samples)
+        policy, _, _ = check_convert_options(ConvertOptions.among(self.options.given), has_samples=has_samples)
         self.precision = policy.precision
-        runner = choose_runner(self.options.runtime, target=policy.target) if self.has_samples else None
+        runner = choose_runner(self.options.runtime, target=policy.target) if has_samples else None
         settings = settings_from(self.options)
         with suppress(UnavailableError):  # the build stage says so
-            refuse_ignored(flavor := library.choose(self.options.flavor), settings)
+            flavor = library.choose(self.options.flavor)
+            refuse_ignored(flavor, settings)
             if runner and runner.only_for is Target.TENSORRT:
                 library.bind(flavor)  # the search must run the engine's flavour: a process has only one
         self.earlier = load_earlier(self.options.compare) if self.options.compare else None
-        if self.earlier and not self.earlier.passed:
-            raise InputError(
-                f"{self.options.compare} is no baseline for --compare, since its verdict is '{self.earlier.verdict}'. "
-                "Give the report of the last release that passed."
-            )
+
+    def _merged_options(self, asked: RunOptions, *, has_samples: bool) -> RunOptions:
+        """Returns the pipeline's budget, with the recipe's options over it and the caller's over both."""
+        from_files = RunOptions(**self.pipeline.budget.given).updated(**self.recipe.options.given)
+        # With no samples a file's budget lapses, while one that the caller gave is left to be refused.
+        lapsed = set[str]() if has_samples else set(ConvertOptions.NEED_SAMPLES)
+        # A recipe's ranges and profiles would outrank the caller's shapes.
+        if asked.shapes:
+            lapsed.update(SHAPE_RANGE)
+        if any(name in asked.given for name in ("shapes", *SHAPE_RANGE)):
+            lapsed.add("profiles")
+        kept = {name: value for name, value in from_files.given.items() if name not in lapsed}
+        return RunOptions(**kept).updated(**asked.given)
+
+    @property
+    def samples(self) -> Samples | None:
+        """Returns the samples. They are opened for the exported model, so the export stage must have run."""
+        return self.user_samples.of(self.folder.source) if self.user_samples else None
 
     @property
     def runs_user_metric(self) -> bool:

@@ -60,14 +60,14 @@ def _packages_onnx(pipeline: Pipeline, options: RunOptions, graphs: Sequence[Pat
     flavor = None
     with suppress(UnavailableError):  # The build stage reports that.
         flavor = library.choose(options.flavor)
-    ends = (spec for model in map(load, graphs) for spec in (*input_specs(model), *output_specs(model)))
-    return why_no_engine(flavor, [spec.name for spec in ends if spec.shape == ()]) is not None
+    ports = (spec for model in map(load, graphs) for spec in (*input_specs(model), *output_specs(model)))
+    return why_no_engine(flavor, [spec.name for spec in ports if spec.shape == ()]) is not None
 
 
 def loaded_shapes(path: Path, model: ir.Model, serving: Serving) -> dict[str, list[int]]:
     """Returns the outputs' shapes as the backend will see them, or raises InputError if it cannot load the model."""
-    ends = (*model.graph.inputs, *model.graph.outputs)
-    if in_bf16 := [repr(value.name) for value in ends if value.dtype is _BF16 and not value.is_initializer()]:
+    ports = (*model.graph.inputs, *model.graph.outputs)
+    if in_bf16 := [repr(value.name) for value in ports if value.dtype is _BF16 and not value.is_initializer()]:
         raise InputError(
             f"Triton's ONNX Runtime backend takes no BF16 input or output, such as {some(in_bf16)}. "
             "Keep them in FP32, as --io keep does for an FP32 model"

@@ -38,8 +38,10 @@ class ModelIdentity:
         except OnnxAmpError:  # `Job` tells of it.
             is_listed = listed is not None and (text == name or same_file(text, listed))
             return cls(name, [_place(text)], is_listed)
-        places = [*([_place(str(recipe.path))] if recipe.path else []), _place(recipe.content.source, recipe.folder)]
-        return cls(name, places, bool(listed and recipe.path and same_file(recipe.path, listed)), recipe)
+        source = _place(recipe.content.source, recipe.folder)
+        places = [_place(str(recipe.path)), source] if recipe.path else [source]
+        is_listed = bool(listed and recipe.path and same_file(recipe.path, listed))
+        return cls(name, places, is_listed, recipe)
 
     @property
     def usual_folder(self) -> Path:
@@ -51,12 +53,12 @@ class ModelIdentity:
             return self.usual_folder
         folders = _folders_for(self.name, self.places[0])
         holders = {folder: self._holder_of(folder) for folder in folders}
-        if (usual := holders[self.usual_folder]) and self.usual_folder not in _folders_for(
-            _name_of(usual[0]), usual[0]
-        ):
+        holder = holders[self.usual_folder]
+        if holder and self.usual_folder not in _folders_for(_name_of(holder[0]), holder[0]):
             holders[self.usual_folder] = []  # That model could not have got it by default, so --out sent it there.
         own = [folder for folder in folders if any(same_file(a, b) for a in holders[folder] for b in self.places)]
-        return [*own, *(folder for folder in folders if not holders[folder]), folders[-1]][0]
+        free = [folder for folder in folders if not holders[folder]]
+        return (own or free or folders[-1:])[0]
 
     def _holder_of(self, path: Path) -> list[str]:
         """Returns the places of the model that was last run into the folder, or none if they are not known."""

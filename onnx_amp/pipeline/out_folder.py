@@ -14,6 +14,7 @@ from typing import Self
 from onnx_amp.errors import InputError, OnnxAmpError
 from onnx_amp.exporters.onnx_folder import FolderSource
 from onnx_amp.files import STANDARD_OUTPUT, same_file
+from onnx_amp.graph.layout import files_in
 from onnx_amp.graph.save import with_data
 from onnx_amp.operations.recipe import RecipeFile
 from onnx_amp.options.choices import PrecisionName
@@ -42,9 +43,8 @@ class OutFolder:
         with suppress(OnnxAmpError):  # `Job` tells of it.
             if recipe and recipe.is_of_graphs:
                 source = recipe.source()
-                return cls(
-                    path, of_graphs=True, source_folder=source.path if isinstance(source, FolderSource) else None
-                )
+                source_folder = source.path if isinstance(source, FolderSource) else None
+                return cls(path, of_graphs=True, source_folder=source_folder)
         return cls(path)
 
     @property
@@ -81,13 +81,13 @@ class OutFolder:
     def reports(self) -> list[Path]:
         return list(map(self.report, Format))
 
-    def shippable(self, precision: PrecisionName) -> list[Path]:
+    def _converted_files(self, precision: PrecisionName) -> list[Path]:
         engine, model = self.engine(precision), self.model(precision)
         return [engine, model] if self.of_graphs else [*with_manifest(engine), *with_data(model)]
 
     def artifacts(self, *precisions: PrecisionName) -> list[Path]:
         source = [self.source] if self.of_graphs else with_data(self.source)
-        return [*source, self.plan, *itertools.chain(*map(self.shippable, precisions))]
+        return [*source, self.plan, *itertools.chain(*map(self._converted_files, precisions))]
 
     def known_package_files(self, name: str, precision: PrecisionName) -> list[Path]:
         """Returns the package's files, as far as they are known before the export. A folder's names come later."""
@@ -97,12 +97,18 @@ class OutFolder:
         """Refuses to write into a folder of graphs, since any file there is part of the model."""
         if not self.of_graphs:
             return
-        models = [*self.wholes, self.source_folder] if self.source_folder else self.wholes
+        models = [*self.model_folders, self.source_folder] if self.source_folder else self.model_folders
         for path in self.plan, *written:
-            if path != STANDARD_OUTPUT and (inside := next((m for m in models if same_file(path.parent, m)), None)):
-                raise InputError(f"Cannot write {path}: it would become part of the model in {inside}.")
+            for model in models:
+                if path != STANDARD_OUTPUT and same_file(path.parent, model):
+                    raise InputError(f"Cannot write {path}: it would become part of the model in {model}.")
 
     @cached_property
-    def wholes(self) -> list[Path]:
+    def model_folders(self) -> list[Path]:
         """Lists the folders that a run on a folder of graphs keeps to itself. Any file in one is part of the model."""
         return [path for path in OutFolder(self.path, of_graphs=True).artifacts(*PrecisionName) if path != self.plan]
+
+
+def files_of_model(model: Path) -> list[Path]:
+    """Returns the files of a model that a stage wrote: those of a folder, or a graph with its external data."""
+    return files_in(model) if model.is_dir() else list(filter(Path.exists, with_data(model)))

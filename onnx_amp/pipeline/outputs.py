@@ -6,7 +6,7 @@ folder, and at the end all that they finished is published together with the rep
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from onnx_amp.outputs.publish import Publication
 from onnx_amp.outputs.staging import as_published
 from onnx_amp.pipeline.origin import ModelIdentity
 from onnx_amp.pipeline.out_folder import LAST_GOOD, OutFolder
-from onnx_amp.pipeline.ownership import files_of, joint_digest, last_run
+from onnx_amp.pipeline.ownership import files_of_entry, joint_digest, last_run_ledger
 from onnx_amp.pipeline.package import MANIFEST
 from onnx_amp.reports import write
 from onnx_amp.reports.earlier import remove_earlier_reports
@@ -32,7 +32,7 @@ from onnx_amp.reports.report import FileEntry, Report, Stop, Verdict
 from onnx_amp.reports.write import Destinations, Format
 from onnx_amp.text import some
 
-_OUTRANKED = "An earlier run's outputs are kept in {}, since it had a package or a verdict that this run lacks."
+_EARLIER_RUN_KEPT = "An earlier run's outputs are kept in {}, since it had a package or a verdict that this run lacks."
 
 
 class RunOutputs:
@@ -40,13 +40,13 @@ class RunOutputs:
 
     def __init__(self, publication: Publication, folder: OutFolder, origin: ModelIdentity, asked: Destinations) -> None:
         self.folder, self.origin = folder, origin
-        self.given_up = [folder.report(kind) for kind, path in asked if same_file(path, folder.report(kind))]
+        self.named_reports = [folder.report(kind) for kind, path in asked if same_file(path, folder.report(kind))]
         """The user asked for these usual reports by name, so they may replace any file."""
         staged, self._staging = publication.within(folder.path)
         self.staged = replace(folder, path=staged)
         self._publication = publication
-        self._ledger = last_run(folder)
-        self._vacated: Destinations = []
+        self._ledger = last_run_ledger(folder)
+        self._earlier_reports: Destinations = []
         """The last run had its reports in these places."""
         self._warnings: list[str] = []
 
@@ -66,52 +66,51 @@ class RunOutputs:
             remove_earlier([path for _, path in asked if not same_file(path.parent, folder.path)])
             with Publication() as publication:
                 try:
-                    self = cls(publication, folder, origin, asked)
+                    outputs = cls(publication, folder, origin, asked)
                     if out is None and origin.default_folder() != folder.path:
                         continue  # Another model took the folder while this run waited for it.
                     with signals_deferred():
-                        self._retire(inputs_among(self.earlier_files(), files, reads))
+                        outputs._retire_last_run(inputs_among(outputs.earlier_files(), files, reads))
                         remove_earlier([path for _, path in asked])
                 except InputError:  # On a full disk nothing can be moved, but a report can still be removed.
-                    owned = [path for path in last_run(folder).present(folder.path) if path in folder.reports]
+                    owned = [path for path in last_run_ledger(folder).present(folder.path) if path in folder.reports]
                     remove_earlier([*owned, *(path for _, path in asked)])
                     raise
                 if out is None and folder.path != origin.usual_folder:
-                    self._warnings.append(
+                    outputs._warnings.append(
                         f"{origin.usual_folder} holds another model's outputs, so this run wrote to {folder.path}."
                     )
-                yield self
+                yield outputs
                 return
 
     def earlier_files(self) -> list[Path]:
         """Returns the files of earlier runs, which this run may remove."""
         return [*self._ledger.present(self.folder.path), *recorded_files(self.folder.last_good, RUN_LEDGER)]
 
-    def require_room(self, outputs: Iterable[Path]) -> None:
+    def refuse_to_overwrite(self, outputs: Iterable[Path]) -> None:
         """Refuses to replace a file of the user's. Any file in a folder of graphs would become part of the model."""
-        replaceable = {*self._ledger.present(self.folder.path), *self.given_up}
+        replaceable = {*self._ledger.present(self.folder.path), *self.named_reports}
         present: list[Path] = []
         for output in outputs:
             if not output.is_dir():
                 present.append(output)
+            elif output in self.folder.model_folders:
+                present += files_in(output)
             else:
-                present += files_in(output) if output in self.folder.wholes else output.rglob("*")
+                present += output.rglob("*")
         if foreign := [str(path) for path in present if os.path.lexists(path) and path not in replaceable]:
             raise InputError(
                 f"This run would overwrite {some(foreign)}, which no earlier run wrote. "
                 "Move what is yours, or choose another --out."
             )
 
-    @staticmethod
-    def merged(usual: Destinations, asked: Destinations) -> Destinations:
-        """Returns both lists, with each file once."""
-        return usual + [(kind, path) for kind, path in asked if not any(same_file(path, p) for _, p in usual)]
-
     def publish_result(self, report: Report, wanted: Destinations, save_plan: Path | None) -> None:
         """Publishes the reports with the files that the verdict allows. If that fails, the reports say why."""
         try:
             self._drop_unapproved(report)
-            self.require_room(self.folder.path / path.relative_to(self.staged.path) for path in self._staged_files())
+            self.refuse_to_overwrite(
+                self.folder.path / path.relative_to(self.staged.path) for path in self._staged_files()
+            )
             self.publish(report, wanted, save_plan)
         except InputError as error:
             self.publish_error(report, error, wanted)
@@ -125,26 +124,31 @@ class RunOutputs:
     def publish_error(self, report: Report, error: BaseException, asked: Destinations) -> None:
         """Tells of the error in as many reports as can be written. A mistyped name makes no folder."""
         report.stop = stop_for(error).model_copy(update={"quoted": []})  # It is about the options or the disk.
-        self.tell_of_last_good(error)
-        wanted = self.merged(self._vacated, asked)
-        # If they cannot all be written, each is tried alone.
-        for destinations in [wanted, *([each] for each in wanted)]:
-            with suppress(InputError):  # The first error is the one to tell.
-                self._publication.discard()
-                report.files = {}
-                self.publish(report, destinations)
-                if destinations is wanted:
-                    break
+        self.add_last_good_note(error)
+        wanted = merged_destinations(self._earlier_reports, asked)
+        if not self._publish_reports_alone(report, wanted):
+            for destination in wanted:
+                self._publish_reports_alone(report, [destination])
         with suppress(InputError):
             write.send_to_streams(report, wanted)
         write.append_job_summary(report)
+
+    def _publish_reports_alone(self, report: Report, wanted: Destinations) -> bool:
+        """Drops all that is staged, and publishes these reports. Returns whether they could be written."""
+        try:
+            self._publication.discard()
+            report.files = {}
+            self.publish(report, wanted)
+        except InputError:  # The user is told of the run's own error, which came first.
+            return False
+        return True
 
     def publish(self, report: Report, wanted: Destinations, save_plan: Path | None = None) -> None:
         """Commits the staged files, the reports, and the ledger that lists them."""
         staged = self.staged.path
         ledger = Ledger.of(staged, self._staged_files())
         for entry in report.files.values():  # They tell the run's files from the user's if the ledger is lost.
-            entry.sha256 = joint_digest(ledger, staged, files_of(Path(entry.path)))
+            entry.sha256 = joint_digest(ledger, staged, files_of_entry(Path(entry.path)))
         if save_plan and report.plan:
             if report.passed or not os.path.isfile(save_plan):
                 report.plan.save(self._publication.file(save_plan))
@@ -155,7 +159,7 @@ class RunOutputs:
                 report.files["report" if kind is Format.JSON else kind.value] = FileEntry(path=str(path))
         if not self._supersedes_last_good(self._ledger_for(report, ledger)) and (note := self._last_good_note()):
             report.files["last_good"] = FileEntry(path=str(self.folder.last_good))
-            report.warnings.append(_OUTRANKED.format(self.folder.last_good) if report.passed else note)
+            report.warnings.append(_EARLIER_RUN_KEPT.format(self.folder.last_good) if report.passed else note)
         report.warnings = list(dict.fromkeys([*self._warnings, *report.warnings]))
         self._mark_packages(ledger)
         written = write.stage_files(report, wanted, self._publication)
@@ -165,7 +169,7 @@ class RunOutputs:
         self._publication.commit()
         self._ledger.files |= ledger.files
 
-    def tell_of_last_good(self, error: BaseException) -> None:
+    def add_last_good_note(self, error: BaseException) -> None:
         """A caller that gets an error gets no report, so the error says where the last good outputs are."""
         if (note := self._last_good_note()) and note not in getattr(error, "__notes__", []):
             error.add_note(note)
@@ -185,7 +189,7 @@ class RunOutputs:
             return None
         return f"The outputs of the last run that passed are kept in {self.folder.last_good}."
 
-    def _retire(self, inputs: set[Path]) -> None:
+    def _retire_last_run(self, inputs: set[Path]) -> None:
         """Takes the last run's outputs out of sight. If this run reads one of them, only the other reports go."""
         folder, ledger = self.folder, self._ledger
         leaving = ledger.present(folder.path)
@@ -199,7 +203,7 @@ class RunOutputs:
         if is_kept:
             # What an earlier refusal moved there from this same run stays.
             moved = {name: digest for name, digest in ledger.files.items() if not os.path.lexists(folder.path / name)}
-            self._drop_last_good(but=moved)
+            self._drop_last_good(spared=moved.items())
             ledger.write(self.staged.last_good / RUN_LEDGER)
         for path in leaving:
             name = path.relative_to(folder.path).as_posix()
@@ -216,19 +220,21 @@ class RunOutputs:
             self._stage_ledger(Ledger(passed=False))
         self._publication.commit()
         if not inputs:
-            self._vacated = [(kind, folder.report(kind)) for kind in Format if folder.report(kind).name in ledger.files]
+            self._earlier_reports = [
+                (kind, folder.report(kind)) for kind in Format if folder.report(kind).name in ledger.files
+            ]
             self._ledger = Ledger(origins=ledger.origins)
 
-    def _drop_last_good(self, but: dict[str, str | None] | None = None) -> None:
-        """Removes the kept outputs, except those that `but` lists with the same digest."""
+    def _drop_last_good(self, spared: Collection[tuple[str, str | None]] = ()) -> None:
+        """Removes the kept outputs, except those whose name and digest are among the `spared`."""
         if kept := Ledger.read(self.folder.last_good / RUN_LEDGER):
-            names = [name for name, digest in kept.files.items() if (name, digest) not in (but or {}).items()]
+            names = [name for name, digest in kept.files.items() if (name, digest) not in spared]
             self._staging.withdraw(f"{LAST_GOOD}/{name}" for name in [*names, RUN_LEDGER])
             self._publication.commit()
 
     def _set_aside(self, path: Path) -> None:
         """A file leaves a folder of graphs, or it would become part of the next model."""
-        in_model = path.parent in self.folder.wholes
+        in_model = path.parent in self.folder.model_folders
         aside = Path(f"{path.parent}.edited", path.name) if in_model else Path(f"{path}.edited")
         names = (Path(f"{aside}{count or ''}") for count in itertools.count())
         kept = next(name for name in names if not os.path.lexists(name))
@@ -244,7 +250,7 @@ class RunOutputs:
         failed = report.checks_that(Status.FAILED)
         roles = {"source", "plan"} if failed else report.files.keys() - {"package"}
         report.files = {role: entry for role, entry in report.files.items() if role in roles}
-        approved = {file for entry in report.files.values() for file in files_of(Path(entry.path))}
+        approved = {file for entry in report.files.values() for file in files_of_entry(Path(entry.path))}
         for path in sorted(self.staged.path.rglob("*"), reverse=True):
             if not path.is_dir() and path not in approved:
                 path.unlink()
@@ -252,7 +258,7 @@ class RunOutputs:
                 path.rmdir()
 
     def _staged_files(self) -> list[Path]:
-        return files_of(self.staged.path)
+        return files_of_entry(self.staged.path)
 
     def _mark_packages(self, ledger: Ledger) -> None:
         for name in ledger.files:
@@ -262,6 +268,11 @@ class RunOutputs:
     def _stage_ledger(self, ledger: Ledger) -> None:
         ledger.origins = self.origin.places or self._ledger.origins
         ledger.write(self.staged.ledger)
+
+
+def merged_destinations(usual: Destinations, asked: Destinations) -> Destinations:
+    """Returns both lists, with each file once."""
+    return usual + [(kind, path) for kind, path in asked if not any(same_file(path, other) for _, other in usual)]
 
 
 def stop_for(error: BaseException) -> Stop:

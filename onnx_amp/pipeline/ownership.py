@@ -21,9 +21,9 @@ from onnx_amp.reports.report import FileEntry, Report, Verdict
 from onnx_amp.runtimes.tensorrt.manifest import manifest_path
 
 
-def last_run(folder: OutFolder) -> Ledger:
+def last_run_ledger(folder: OutFolder) -> Ledger:
     """Returns the last run's ledger, which lists no file if there was no run."""
-    ledger = Ledger.read(folder.ledger) or _from_report(folder)
+    ledger = Ledger.read(folder.ledger) or _ledger_from_report(folder)
     if ledger.passed is None:  # The ledger was rebuilt from the report, or is of release 0.1.0.
         report = _report_in(folder) if folder.report().name in ledger.files else None
         ledger.passed = report.passed if report else any(name.endswith(f"/{MANIFEST}") for name in ledger.files)
@@ -31,7 +31,7 @@ def last_run(folder: OutFolder) -> Ledger:
     return ledger
 
 
-def files_of(path: Path) -> list[Path]:
+def files_of_entry(path: Path) -> list[Path]:
     """Returns the files that a report's entry stands for: a folder's, or a file with its weights or its manifest."""
     if path.is_dir():
         return sorted(file for file in path.rglob("*") if file.is_file())
@@ -51,21 +51,24 @@ def _report_in(folder: OutFolder) -> Report | None:
     return None
 
 
-def _from_report(folder: OutFolder) -> Ledger:
+def _ledger_from_report(folder: OutFolder) -> Ledger:
     """An artifact of CI loses its hidden files, the ledger among them."""
     report = _report_in(folder)
     if report is None or report.command != "run":
         return Ledger()
-    ledger, any_is_intact = Ledger(), False
-    known = [*OutFolder(folder.path).artifacts(*PrecisionName), *folder.wholes]
+    ledger = Ledger()
+    any_is_intact = False
+    known = [*OutFolder(folder.path).artifacts(*PrecisionName), *folder.model_folders]
     for role, entry in report.files.items():
         path = folder.path / Path(entry.path).name  # The folder may have been moved.
-        if path in known and (files := files_in(path) if path.is_dir() else files_of(path)):
+        if path not in known:
+            continue
+        if files := files_in(path) if path.is_dir() else files_of_entry(path):
             found = Ledger.of(folder.path, files)
-            digest = joint_digest(found, folder.path, files)
-            is_intact = (
-                digest == entry.sha256 if entry.sha256 else _fits_entry_without_digest(role, entry, report, files)
-            )
+            if entry.sha256:
+                is_intact = joint_digest(found, folder.path, files) == entry.sha256
+            else:
+                is_intact = _fits_entry_without_digest(role, entry, report, files)
             ledger.files |= found.files if is_intact else dict.fromkeys(found.files)
             any_is_intact |= is_intact
     listed = {Path(entry.path).name: entry.path for entry in report.files.values()}

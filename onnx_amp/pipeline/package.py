@@ -83,16 +83,16 @@ class _Part:
     @property
     def plugins(self) -> dict[str, Path]:
         """Returns the libraries that its engine needs, by their paths in the package."""
-        libraries = self.engine.settings.plugins if self.engine and self.as_engine else []
+        libraries = self.engine.settings.plugins if self.engine and self.serves_engine else []
         return {f"{_PLUGINS}/{path.name}": path for path in map(Path, libraries)}
 
     @property
-    def as_engine(self) -> bool:
+    def serves_engine(self) -> bool:
         return self.why_no_engine is None
 
     @property
     def platform(self) -> str:
-        return triton.ENGINE_PLATFORM if self.as_engine else triton.ONNX_PLATFORM
+        return triton.ENGINE_PLATFORM if self.serves_engine else triton.ONNX_PLATFORM
 
 
 class _Config(NamedTuple):
@@ -120,21 +120,25 @@ def package(
     `were_run` names the graphs whose engines ran on a GPU. The `samples` show whether the first axis is a batch,
     and `preprocessor` made them. A graph that Triton could not load raises InputError before anything is written.
     """
-    parts, shared = _parts(report, were_run), _preprocessing(report, preprocessor)
-    if len({_name(report.model, part.graph) for part in parts}) < len(parts):
+    parts = _parts(report, were_run)
+    shared = _preprocessing_files(report, preprocessor)
+    if len({_triton_name(report.model, part.graph) for part in parts}) < len(parts):
         raise InputError(
             "Two graphs would have one name in Triton, which takes only letters, digits and '_.-'. "
             "Rename one of their files."
         )
     configs = [_config(report, part, samples) for part in parts]
-    files, told = [], defaultdict(list)
+    files = []
+    graphs_by_note = defaultdict(list)
     for part, config in zip(parts, configs, strict=True):
         layout = {**shared, **part.plugins, **_model_files(report, part)}
-        written, notes = _write(report, part, config, layout, repository / _name(report.model, part.graph))
+        written, notes = _write_model(report, part, config, layout, repository / _triton_name(report.model, part.graph))
         files += written
         for note in notes:
-            told[note].append(part.graph)
-    return files, [note if len(named) == len(parts) else f"{', '.join(named)}: {note}" for note, named in told.items()]
+            graphs_by_note[note].append(part.graph)
+    return files, [
+        note if len(graphs) == len(parts) else f"{', '.join(graphs)}: {note}" for note, graphs in graphs_by_note.items()
+    ]
 
 
 def _parts(report: Report, were_run: Collection[str]) -> list[_Part]:
@@ -143,12 +147,14 @@ def _parts(report: Report, were_run: Collection[str]) -> list[_Part]:
     return [_Part(graph, engines.get(graph), graph in were_run) for graph in graphs]
 
 
-def _name(model: str, graph: str) -> str:
+def _triton_name(model: str, graph: str) -> str:
     part = graph.removeprefix("onnx/").rpartition(".")[0]
     return triton.model_name(f"{model}_{part}" if graph else model)
 
 
-def _write(report: Report, part: _Part, config: _Config, layout: Layout, folder: Path) -> tuple[list[Path], list[str]]:
+def _write_model(
+    report: Report, part: _Part, config: _Config, layout: Layout, folder: Path
+) -> tuple[list[Path], list[str]]:
     notes = [*_notes(report, part), *config.notes]
     served = final_path(folder)
     if later := sorted(path.name for path in served.glob("*") if path.name.isdecimal() and int(path.name) > 1):
@@ -181,7 +187,7 @@ def _write(report: Report, part: _Part, config: _Config, layout: Layout, folder:
     return [folder / name for name in (*manifest.files, MANIFEST)], notes
 
 
-def _preprocessing(report: Report, preprocessor: Preprocessor | None) -> Layout:
+def _preprocessing_files(report: Report, preprocessor: Preprocessor | None) -> Layout:
     """A folder's tokenizer and settings come along whatever the samples were, since its client has to decode."""
     model = Model.at(report.files["model"].path)
     files: Layout = {model.place_in("", path).as_posix(): path for path in model.companions if is_companion(path)}
@@ -192,7 +198,7 @@ def _preprocessing(report: Report, preprocessor: Preprocessor | None) -> Layout:
 
 def _model_files(report: Report, part: _Part) -> dict[str, Path]:
     """Weights come before the graph that needs them."""
-    if part.as_engine:
+    if part.serves_engine:
         return {_ENGINE: engine_for(part.graph, report.files["engine"].path)}
     model, *data = model_files(Path(report.files["model"].path, part.graph))
     if not data:
@@ -203,14 +209,18 @@ def _model_files(report: Report, part: _Part) -> dict[str, Path]:
 def _config(report: Report, part: _Part, samples: Iterable[Sample]) -> _Config:
     path, source = (Path(report.files[role].path, part.graph) for role in ("model", "source"))
     opened = open_model(path)
-    model, name, built = deserialise(opened, str(path)), _name(report.model, part.graph), part.engine
-    inputs, outputs = [spec for spec in input_specs(model) if not spec.has_default], output_specs(model)
-    if built and part.as_engine:
-        batch, notes = largest_batch(inputs, outputs, built), []
+    model = deserialise(opened, str(path))
+    name = _triton_name(report.model, part.graph)
+    inputs = [spec for spec in input_specs(model) if not spec.has_default]
+    outputs = output_specs(model)
+    if part.serves_engine and (engine := part.engine):
+        batch = largest_batch(inputs, outputs, engine)
+        notes = []
         # A folder's samples are prompts, and no graph's feeds.
-        if batch > 1 and not keeps_requests_apart(source, inputs, built.profile, () if part.graph else samples):
-            batch, notes = 0, ["Triton's batching is off, since the rows of the first axis were not found independent."]
-        text = triton.config(name, part.platform, batch, built.inputs, built.outputs, len(built.profiles))
+        if batch > 1 and not keeps_requests_apart(source, inputs, engine.profile, () if part.graph else samples):
+            batch = 0
+            notes.append("Triton's batching is off, since the rows of the first axis were not found independent.")
+        text = triton.config(name, part.platform, batch, engine.inputs, engine.outputs, len(engine.profiles))
         return _Config(text, notes)
 
     serving = Serving.of(opened.proto)
@@ -221,14 +231,14 @@ def _config(report: Report, part: _Part, samples: Iterable[Sample]) -> _Config:
             f"Triton could not load {part.graph or 'the package'}. {str(error).rstrip('.')}. "
             f"An engine would not need ONNX Runtime, but {part.why_no_engine}."
         ) from error
-    taken = [triton.port_of(spec) for spec in inputs]
-    given = [triton.port_of(spec, inferred.get(spec.name)) for spec in outputs]
+    input_ports = [triton.port_of(spec) for spec in inputs]
+    output_ports = [triton.port_of(spec, inferred.get(spec.name)) for spec in outputs]
     # An ONNX model takes a batch of any size, and any max_batch_size but 0 would refuse some.
-    text = triton.config(name, part.platform, 0, taken, given) + triton.onnx_settings(serving)
-    return _Config(text, list(_newer_format(model)))
+    text = triton.config(name, part.platform, 0, input_ports, output_ports) + triton.onnx_settings(serving)
+    return _Config(text, list(_format_notes(model)))
 
 
-def _newer_format(model: ir.Model) -> Iterator[str]:
+def _format_notes(model: ir.Model) -> Iterator[str]:
     """The model loads in the ONNX Runtime of this machine, and the server's may be older."""
     opset = model.opset_imports.get("", 0)
     if opset > _OLDEST_READS_OPSET or model.ir_version > _OLDEST_READS_IR:
@@ -245,7 +255,7 @@ def _notes(report: Report, part: _Part) -> Iterator[str]:
         yield f"The engine was never run on a GPU: drift comes from the emulator{timed}."
     if report.validation and report.validation.weak_evidence:
         yield "Drift was measured on synthetic inputs, which says little about real ones."
-    if part.engine and part.as_engine:
+    if part.engine and part.serves_engine:
         yield f"Serve it from a Triton that has {part.engine.runtime}."
     else:
         yield f"The package holds the ONNX model: {part.why_no_engine}."

@@ -46,11 +46,11 @@ def start_recipe(model: StrPath, output: StrPath | None = None, *, force: bool =
     protect(reads=source_files(model), writes=[path])
     if path.exists() and not force:
         raise InputError(f"{path} exists. Pass --force to replace it.")
-    publish_text(path, read_text(recipe.path) if recipe.path else "\n".join(_lines(recipe, path.parent)) + "\n")
+    publish_text(path, read_text(recipe.path) if recipe.path else "\n".join(_recipe_lines(recipe, path.parent)) + "\n")
     return path
 
 
-def _lines(recipe: RecipeFile, folder: Path) -> Iterator[str]:
+def _recipe_lines(recipe: RecipeFile, folder: Path) -> Iterator[str]:
     source = recipe.source()
     model, _ = export_source(source, recipe.content.source, recipe.content.export, None)
     inputs = [spec for spec in input_specs(model) if not spec.has_default]
@@ -58,11 +58,11 @@ def _lines(recipe: RecipeFile, folder: Path) -> Iterator[str]:
     modality = preprocessor.modality if preprocessor else None
     image = None if preprocessor else draft_image(model, inputs)
     yield "version = 1"
-    yield f"source = {_quoted(_seen_from(folder, recipe.content.source))}"
+    yield f"source = {_toml_string(_relative_source(folder, recipe.content.source))}"
     if image:
         yield from _image_table(image)
-    if image and image.stated:
-        modality = "image"
+        if image.is_from_metadata:
+            modality = "image"
     tokens = _MOST_TOKENS
     if isinstance(preprocessor, HubPreprocessor) and modality == "text":
         limit = preprocessor.for_inputs(inputs).token_limit
@@ -70,16 +70,16 @@ def _lines(recipe: RecipeFile, folder: Path) -> Iterator[str]:
         if tokens != limit:
             yield f"\n[preprocess]\nmax_length = {tokens}  # what [build] allows; the model takes more"
     yield "\n[samples]"
-    yield from (f"# takes {_quoted(str(spec))}" for spec in inputs)
+    yield from (f"# takes {_toml_string(str(spec))}" for spec in inputs)
     if classes := About.of(model).classes:
-        yield f"# knows {some([_quoted(name) for name in classes])}"
+        yield f"# knows {some([_toml_string(name) for name in classes])}"
     if modality:
         yield f'data = "{DEFAULT_DATA[modality]}"  # built in; samples of your own are better evidence'
     else:
         yield '# data = "inputs.npz"  # real inputs, by name; without them the drift is not measured'
     yield _CHOICES
     yield "[build]"
-    yield from _profile(inputs, modality, image, tokens)
+    yield from _shape_range_lines(inputs, modality, image, tokens)
 
 
 def _image_table(image: ImageDraft) -> Iterator[str]:
@@ -92,7 +92,7 @@ def _image_table(image: ImageDraft) -> Iterator[str]:
         f'layout = "{image.layout}"',
         f'dtype = "{image.dtype}"',
     ]
-    if image.stated:
+    if image.is_from_metadata:
         yield "\n# From the model's Ultralytics metadata."
         yield from lines
         return
@@ -104,27 +104,27 @@ def _image_table(image: ImageDraft) -> Iterator[str]:
     yield from (f"# {line}" for line in lines)
 
 
-def _profile(
+def _shape_range_lines(
     inputs: Sequence[TensorSpec], modality: Modality | None, image: ImageDraft | None, most_tokens: int
 ) -> Iterator[str]:
     dynamic = {s.name: s.shape for s in inputs if s.shape and not all(isinstance(d, int) for d in s.shape)}
     if not dynamic:
         return
-    if image and image.stated:
+    if image and image.is_from_metadata:
         dynamic = {name: (shape[0], *image.shape) for name, shape in dynamic.items()}
-    known = modality == "text" or all(isinstance(d, int) for shape in dynamic.values() for d in shape[1:])
-    if not known:
+    are_sizes_known = modality == "text" or all(isinstance(d, int) for shape in dynamic.values() for d in shape[1:])
+    if not are_sizes_known:
         yield "# Fill in each ?, or leave these out to take the shapes from the samples."
     for key, (batch, tokens) in _BOUNDS.items():
         entries = []
         for name, shape in dynamic.items():
-            fill = [batch] + [min(tokens, most_tokens) if known else "?"] * (len(shape) - 1)
+            fill = [batch] + [min(tokens, most_tokens) if are_sizes_known else "?"] * (len(shape) - 1)
             sizes = (dim if isinstance(dim, int) else guess for dim, guess in zip(shape, fill, strict=True))
-            entries.append(f'{_quoted(name)} = "{"x".join(map(str, sizes))}"')
-        yield f"{'' if known else '# '}{key} = {{ {', '.join(entries)} }}"
+            entries.append(f'{_toml_string(name)} = "{"x".join(map(str, sizes))}"')
+        yield f"{'' if are_sizes_known else '# '}{key} = {{ {', '.join(entries)} }}"
 
 
-def _seen_from(folder: Path, source: str) -> str:
+def _relative_source(folder: Path, source: str) -> str:
     """A recipe's paths are relative to the recipe, so that a checkout can move."""
     scheme = next((scheme for scheme in ("hf:", "timm:") if source.startswith(scheme)), "")
     script = Script.parse(source)
@@ -135,6 +135,6 @@ def _seen_from(folder: Path, source: str) -> str:
     return f"{relative}:{script.function}" if script else f"{scheme}{relative}"
 
 
-def _quoted(text: str) -> str:
+def _toml_string(text: str) -> str:
     """Returns a TOML string on one line, so that a name from a model stays text, even in a comment."""
     return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08X}" for c in text) + '"'

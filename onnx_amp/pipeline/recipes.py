@@ -54,13 +54,13 @@ class Recipe(RecipeInputs):
 
         Code may read any file, whatever its recipe lists, and copying an ONNX model is as quick as a hit.
         """
-        depends = self._file.dependencies()
+        dependencies = self._file.dependencies()
         if not isinstance(self._source, StoredSource) or (weights := self._source.fingerprint()) is None:
             return None
         parts = (
             self._content.source,
             weights,
-            files_fingerprint(depends),
+            files_fingerprint(dependencies),
             sorted(self._content.export.changed().items()),
             installed_versions(_EXPORTING_PACKAGES),
         )

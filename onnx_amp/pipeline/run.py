@@ -17,14 +17,14 @@ from onnx_amp.operations.guard import protect, source_files
 from onnx_amp.operations.recipe import find_recipe
 from onnx_amp.options.choices import PrecisionName
 from onnx_amp.options.declared import ReportOptions, RunOptions
-from onnx_amp.pipeline.cache import Cache, default_folder
 from onnx_amp.pipeline.cache_keys import library_versions
 from onnx_amp.pipeline.definition import Stage, find_pipeline
 from onnx_amp.pipeline.gate import run_stages
 from onnx_amp.pipeline.job import Job
 from onnx_amp.pipeline.origin import ModelIdentity
-from onnx_amp.pipeline.outputs import RunOutputs, stop_for
+from onnx_amp.pipeline.outputs import RunOutputs, merged_destinations, stop_for
 from onnx_amp.pipeline.package import package_files
+from onnx_amp.pipeline.stage_cache import StageCache
 from onnx_amp.pipeline.stages import Stages
 from onnx_amp.reports import write
 from onnx_amp.reports.earlier import remove_earlier_reports
@@ -73,7 +73,9 @@ def run(
                 raise InputError(f"run takes a recipe or a path, not a {type(model).__name__}. Export it first.")
             # An iterator can be read only once.
             keywords = {key: list(value) if isinstance(value, Iterator) else value for key, value in keywords.items()}
-            origin, files, reads = ModelIdentity.of(model), _file_options(model, keywords), _files_read(model, pipeline)
+            origin = ModelIdentity.of(model)
+            files = _file_options(model, keywords)
+            reads = _files_read(model, pipeline)
             report = Report(command="run", model=origin.name, pipeline=Path(pipeline).stem, versions=library_versions())
         except BaseException as error:
             refuse(error, model, keywords)
@@ -84,7 +86,7 @@ def run(
     return report
 
 
-def _with_every_option() -> inspect.Signature:
+def _signature_with_every_option() -> inspect.Signature:
     """Returns what `help(run)` shows, with the keywords of `convert` and `build` in place of `**options`."""
     own = inspect.signature(run)
     parameters = {name: each for name, each in own.parameters.items() if each.kind is not each.VAR_KEYWORD}
@@ -95,7 +97,7 @@ def _with_every_option() -> inspect.Signature:
     return own.replace(parameters=list(parameters.values()))
 
 
-run.__signature__ = _with_every_option()  # type: ignore[attr-defined]
+run.__signature__ = _signature_with_every_option()  # type: ignore[attr-defined]
 
 
 def refuse(error: BaseException, model: object, given: Mapping[str, Any]) -> None:
@@ -147,44 +149,43 @@ def _start(
     report: Report,
 ) -> tuple[Stages, Destinations]:
     """Checks all that can be checked before any work, and publishes reports that say the run is under way."""
-    folder, asked = outputs.folder, Destinations()
+    folder = outputs.folder
+    asked: Destinations = []
     try:
         # The files are guarded first, since a mistake in any other option is written to the reports.
-        unwritable = {name: error for name in files.given if (error := _unwritable(files, name))}
+        unwritable = {name: error for name in files.given if (error := _write_error(files, name))}
         files = RunOptions(**{name: value for name, value in files.given.items() if name not in unwritable})
         _protect(files, reads, outputs, report.model)
         asked = write.destinations(files)
         if outputs.origin.recipe is None:  # The guard does not know what the recipe names, so no content is replaced.
             asked = [(kind, path) for kind, path in asked if not (os.path.isfile(path) and path.stat().st_size)]
-        for error in unwritable.values():
-            raise error
+        if unwritable:
+            raise next(iter(unwritable.values()))
         job = Job(model, RunOptions.among(keywords), outputs.staged)
-        options = job.options
-        store = Cache(options.cache_dir or default_folder(), refresh=options.refresh) if options.cache else None
+        cache = StageCache(job)
         usual = [(kind, folder.report(kind)) for kind in dict.fromkeys(map(Format, ["json", *job.pipeline.reports]))]
-        package = (
-            folder.known_package_files(report.model, job.precision) if Stage.PACKAGE in job.pipeline.stages else []
-        )
-        outputs.require_room([*folder.artifacts(job.precision), *package, *(path for _, path in usual)])
-        wanted = outputs.merged(usual, asked)
+        is_packaged = Stage.PACKAGE in job.pipeline.stages
+        package = folder.known_package_files(report.model, job.precision) if is_packaged else []
+        outputs.refuse_to_overwrite([*folder.artifacts(job.precision), *package, *(path for _, path in usual)])
+        wanted = merged_destinations(usual, asked)
         outputs.publish(Report(command="run", model=report.model, stop=_UNFINISHED), write.files_among(wanted))
     except BaseException as error:
         outputs.publish_error(report, error, asked)
         raise
-    return Stages(job, report, store), wanted
+    return Stages(job, report, cache), wanted
 
 
 def _protect(files: RunOptions, reads: list[Path], outputs: RunOutputs, name: str) -> None:
     folder = outputs.folder
     folder.require_outside_models(Path(value) for option, value in files.given.items() if files.is_written(option))
-    artifacts = [path for path in folder.artifacts(*PrecisionName) if path not in folder.wholes]
+    artifacts = [path for path in folder.artifacts(*PrecisionName) if path not in folder.model_folders]
     writes = dict.fromkeys([*artifacts, *folder.reports, *outputs.earlier_files()])
     packaged = chain(*(package_files(folder.package, name, precision) for precision in PrecisionName))
-    writes_unnamed = [path for path in writes if path not in outputs.given_up]
+    writes_unnamed = [path for path in writes if path not in outputs.named_reports]
     protect(files, reads=reads, writes=writes_unnamed, reserved=[*packaged, folder.ledger, folder.last_good])
 
 
-def _unwritable(files: RunOptions, name: str) -> InputError | None:
+def _write_error(files: RunOptions, name: str) -> InputError | None:
     try:
         if files.is_written(name):
             require_writable(files.given[name])
@@ -195,19 +196,20 @@ def _unwritable(files: RunOptions, name: str) -> InputError | None:
 
 def _carry_out(stages: Stages, outputs: RunOutputs, wanted: Destinations) -> None:
     report = stages.report
+    store = stages.cache.store
     try:
         run_stages(stages)
         missed = report.validation is not None and not report.validation.passed
         if missed or any(kind is Format.HTML for kind, _ in wanted):
             stages.diagnose()
-        if stages.cache:
-            stages.cache.evict()
+        if store:
+            store.evict()
     except BaseException as error:
         report.stop = stop_for(error)
-        outputs.tell_of_last_good(error)
+        outputs.add_last_good_note(error)
         raise
     finally:
-        report.warnings += stages.cache.warnings if stages.cache else []
+        report.warnings += store.warnings if store else []
         if not stages.job.options.show_samples:
             hide_samples(report)
         outputs.publish_result(report, wanted, stages.job.options.save_plan)

@@ -9,8 +9,8 @@ from onnx_amp import progress
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError
 from onnx_amp.outputs.staging import locked
-from onnx_amp.pipeline.cache import Cache, Made
-from onnx_amp.pipeline.cache_keys import key
+from onnx_amp.pipeline.cache import Cache, StageOutput
+from onnx_amp.pipeline.cache_keys import cache_key
 from onnx_amp.reports.report import Report
 
 
@@ -21,7 +21,7 @@ def fetch(cache, out, name="entry", content=b"weights", status=Status.PASSED):
         out.mkdir(exist_ok=True)
         (out / "model.onnx").write_bytes(content)
         checks = [Check(name="drift", status=status, detail="small")]
-        return Made(Report(command="convert", model="m", checks=checks), [out / "model.onnx"])
+        return StageOutput(Report(command="convert", model="m", checks=checks), [out / "model.onnx"])
 
     made, hit = cache.get(name, out, make)
     assert made.report.checks[0].detail == "small"
@@ -89,7 +89,7 @@ def test_a_second_run_waits_for_the_first_and_takes_its_result(cache, tmp_path):
         assert waiting.wait(60)
         (tmp_path / "model.onnx").write_bytes(b"first")
         checks = [Check(name="drift", status=Status.PASSED, detail="small")]
-        return Made(Report(command="convert", model="m", checks=checks), [tmp_path / "model.onnx"])
+        return StageOutput(Report(command="convert", model="m", checks=checks), [tmp_path / "model.onnx"])
 
     results = []
     with ThreadPoolExecutor() as pool:
@@ -128,5 +128,5 @@ def test_a_size_limit_that_is_no_number_is_named(tmp_path, monkeypatch):
 def test_a_key_follows_a_files_content_and_not_its_name(tmp_path):
     for name, content in (("a", "same"), ("b", "same"), ("c", "other")):
         (tmp_path / name).write_text(content)
-    a, b, c = (key("convert", {"policy": tmp_path / name}) for name in "abc")
+    a, b, c = (cache_key("convert", {"policy": tmp_path / name}) for name in "abc")
     assert a == b != c

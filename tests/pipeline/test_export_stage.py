@@ -14,7 +14,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.sources import ProgramSource
 from onnx_amp.pipeline import stages
-from onnx_amp.pipeline.cache_keys import key
+from onnx_amp.pipeline.cache_keys import cache_key
 from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.pipeline.run import run
 from onnx_amp.runtimes.cpu import CpuRunner
@@ -159,4 +159,4 @@ def test_a_folder_that_may_load_from_elsewhere_is_not_cached():
 
 def test_a_key_with_a_pipe_in_it_is_never_found_again():
     os.mkfifo("policy.toml")
-    assert key("convert", Path("policy.toml")) != key("convert", Path("policy.toml"))
+    assert cache_key("convert", Path("policy.toml")) != cache_key("convert", Path("policy.toml"))
