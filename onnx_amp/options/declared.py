@@ -274,4 +274,4 @@ class PipelineOptions(Options):
 
 
 class RunOptions(PipelineOptions, ConvertOptions, BuildTable, ReportOptions):
-    pass
+    """Holds every option of `run`."""

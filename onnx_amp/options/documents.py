@@ -47,7 +47,8 @@ class _KeysOnly(GenerateJsonSchema):
 def read_options(kind: type[Declared], table: Any) -> Declared:
     if not isinstance(table, Mapping):
         raise ValueError("it must be a table")
-    values, declared = dict(table), kind.declared()
+    values = dict(table)
+    declared = kind.declared()
     for name, value in table.items():
         if name in declared and declared[name].type.flag_type is float and isinstance(value, str):
             with suppress(ValueError):  # a number in quotes

@@ -30,11 +30,11 @@ def parse_shapes(shapes: Shapes | None) -> dict[str, Shape]:
         return {}
     if isinstance(shapes, Mapping):
         return {name: _parse_dims(dims, name) for name, dims in shapes.items()}
-    if not isinstance(shapes, str) or not shapes or _ENTRY.sub("", by_input := _AXIS.sub("", shapes)).strip():
+    if not isinstance(shapes, str) or not shapes or _ENTRY.sub("", _AXIS.sub("", shapes)).strip():
         raise InputError(f"Cannot read {shapes!r}. Write NAME:4x64 or AXIS=MIN:OPT:MAX, with commas between them.")
-    axes_among(shapes)
+    axes_among(shapes)  # This refuses a range that cannot be read.
     found: dict[str, Shape] = {}
-    for entry in _ENTRY.finditer(by_input):
+    for entry in _ENTRY.finditer(_AXIS.sub("", shapes)):
         name = entry["quoted"] or entry["name"]
         shape = _parse_dims(entry["dims"], name)
         if found.setdefault(name, shape) != shape:
@@ -51,7 +51,7 @@ def axes_among(shapes: Shapes | None) -> AxisRanges:
 
 
 def _parse_dims(dims: object, name: str) -> Shape:
-    text = "x".join(map(str, dims)) or "scalar" if isinstance(dims, list | tuple) else dims
+    text = ("x".join(map(str, dims)) or "scalar") if isinstance(dims, list | tuple) else dims
     if text == "scalar":
         return []
     if isinstance(text, str) and _DIMS.fullmatch(text.strip()):

@@ -72,7 +72,8 @@ class Option(Generic[T]):
     """Its heading in `--help`. By default that of the class that first declares it."""
 
     def __set_name__(self, owner: Any, name: str) -> None:
-        self.name, self.subject = name, self.subject or owner.subject
+        self.name = name
+        self.subject = self.subject or owner.subject
         self.flag = self.flag or f"--{name.replace('_', '-')}"
 
     @overload
@@ -86,7 +87,8 @@ class Option(Generic[T]):
         try:
             return self.type.check(value)
         except ValueError as error:
-            flag, problem = self.flag.partition("/")[0], f"{str(error).rstrip('.')}."
+            flag = self.flag.partition("/")[0]
+            problem = f"{str(error).rstrip('.')}."
             raise OptionError(f"{flag}: {problem}", self.name, problem) from error
 
 

@@ -37,10 +37,10 @@ def amount(meaning: str, most: float = math.inf) -> ValueType[float]:
 
 
 def whole_number(meaning: str, least: int, most: int) -> ValueType[int]:
-    return ValueType(_required(int, meaning, lambda number: least <= number <= most), int)
+    return ValueType(_check_for(int, meaning, lambda number: least <= number <= most), int)
 
 
-def _as(kind: type[T], value: object) -> T | None:
+def _coerced(kind: type[T], value: object) -> T | None:
     """Reads a value as leniently as pydantic does: 256.0 and "256" are 256, and "no" is false."""
     from pydantic import TypeAdapter, ValidationError
 
@@ -50,11 +50,11 @@ def _as(kind: type[T], value: object) -> T | None:
         return None
 
 
-def _required(kind: Any, meaning: str, allows: Callable[[Any], bool] = lambda read: True) -> Callable[[object], Any]:
+def _check_for(kind: Any, meaning: str, allows: Callable[[Any], bool] = lambda read: True) -> Callable[[object], Any]:
     """Returns a check that reads a value as `kind`. True and false are not numbers."""
 
     def check(value: object) -> Any:
-        read = None if isinstance(value, bool) else _as(kind, value)
+        read = None if isinstance(value, bool) else _coerced(kind, value)
         if read is None or not allows(read):
             raise ValueError(f"it must be {meaning}, not {value!r}")
         return read
@@ -97,7 +97,8 @@ def _capabilities(value: object) -> list[str]:
 
 
 def _profiles(value: object) -> list[str]:
-    for profile in (profiles := _listed(value)):
+    profiles = _listed(value)
+    for profile in profiles:
         parse_profile(profile)
     return profiles
 
@@ -106,13 +107,14 @@ def _states(value: Any) -> list[str]:
     """Reads one pair, several, or a table of inputs by output. Commas separate pairs too."""
     if isinstance(value, Mapping):
         value = [f"{output}={name}" for output, name in value.items()]
-    pairs = [
-        [name.strip() for name in pair.split("=")] for entry in _names(_listed(value)) for pair in entry.split(",")
-    ]
-    for pair in (pair for pair in pairs if pair != [""]):
-        if len(pair) != 2 or not all(pair) or pair[0].count("*") != pair[1].count("*"):
-            raise ValueError(f"cannot read {'='.join(pair)!r}. Write OUTPUT=INPUT, with as many * on each side")
-    return ["=".join(pair) for pair in pairs if pair != [""]]
+    pairs = []
+    for text in filter(str.strip, ",".join(_names(_listed(value))).split(",")):
+        names = [name.strip() for name in text.split("=")]
+        pair = "=".join(names)
+        if len(names) != 2 or not all(names) or names[0].count("*") != names[1].count("*"):
+            raise ValueError(f"cannot read {pair!r}. Write OUTPUT=INPUT, with as many * on each side")
+        pairs.append(pair)
+    return pairs
 
 
 def _io(value: object) -> IO | str:
@@ -125,7 +127,8 @@ def _io(value: object) -> IO | str:
 
 def parse_input_range(entry: str) -> tuple[str, float, float]:
     name, _, ends = entry.rpartition("=")
-    low, high = (_as(float, end.strip()) for end in ends.partition(":")[::2])
+    first, _, last = ends.partition(":")
+    low, high = _coerced(float, first.strip()), _coerced(float, last.strip())
     if not name.strip() or low is None or high is None or not -math.inf < low <= high < math.inf:
         raise ValueError(f"cannot read {entry!r}. Write NAME=LOW:HIGH, with finite ends in order, such as pixels=0:255")
     return name.strip(), low, high
@@ -151,21 +154,21 @@ def _axes_from_flags(entries: list[str]) -> dict[str, dict[int, str]]:
 
 
 def _switch(value: object) -> bool:
-    return bool(value if isinstance(value, int) else _required(bool, "true or false")(value))
+    return bool(value if isinstance(value, int) else _check_for(bool, "true or false")(value))
 
 
 def _patterns(value: object) -> list[str]:
     return list(_names(list(value) if isinstance(value, Mapping) else _listed(value)))
 
 
-_names = _required(list[str], "a list of names")
+_names = _check_for(list[str], "a list of names")
 
 SWITCH: ValueType[bool] = ValueType(_switch, bool)
-TEXT: ValueType[str | None] = ValueType(_required(str, "text"))
+TEXT: ValueType[str | None] = ValueType(_check_for(str, "text"))
 PATTERNS: ValueType[list[str]] = ValueType(_patterns, list[str], adds_up=True)
 NAMES: ValueType[list[str] | None] = ValueType(_names, from_flag=lambda text: [n.strip() for n in text.split(",")])
 AXES: ValueType[dict[str, dict[int, str]] | None] = ValueType(
-    _required(dict[str, dict[int, str]], "each input's axes by index"), list[str], from_flag=_axes_from_flags
+    _check_for(dict[str, dict[int, str]], "each input's axes by index"), list[str], from_flag=_axes_from_flags
 )
 SHAPES: ValueType[Any] = ValueType(_shapes, list[str], from_flag=",".join)
 INPUT_RANGES: ValueType[list[str]] = ValueType(_input_ranges, list[str], adds_up=True)

@@ -36,6 +36,11 @@ class _Output:
     ledger_name: str | None = None
 
     @property
+    def written(self) -> Path:
+        """Returns the absolute form of `staged`."""
+        return self.staging.new / self.name
+
+    @property
     def final(self) -> Path:
         return self.staging.folder / self.name
 
@@ -50,7 +55,7 @@ class Publication:
         """This holds the same folders, and those that were locked only to recover a commit."""
         self._files: list[_Output] = []
         self._folders: list[_Output] = []
-        self._verdicts = 0
+        self._verdict_count = 0
 
     def __enter__(self) -> Self:
         self._exits.enter_context(unwound_when_cancelled())
@@ -96,12 +101,13 @@ class Publication:
     def within(self, folder: Path) -> tuple[Path, Staging]:
         """Returns where to write the files of a folder whose caller decides for itself which old files go."""
         require_writable(folder / Staging.name_for("") / "lock")
-        self._folders.append(output := self._inside(folder))
+        output = self._inside(folder)
+        self._folders.append(output)
         return output.staged, output.staging
 
     def mark_verdict(self, staging: Staging, name: str) -> None:
-        self._verdicts += 1
-        staging.last[name] = self._verdicts
+        self._verdict_count += 1
+        staging.verdict_ranks[name] = self._verdict_count
 
     def require(self, paths: Iterable[Path]) -> None:
         """Raises InputError unless each staged path among them holds something that `commit` would publish."""
@@ -118,11 +124,11 @@ class Publication:
             if not self._is_in_a_staging(output.staged):
                 raise InputError(f"Cannot write {output.final}: the working folder changed to {Path.cwd()} meanwhile.")
         for output in self._files:
-            if (output.staging.new / output.name).exists():
+            if output.written.exists():
                 output.staging.withdraw(output.replaces)
         for output in self._folders:
             if output.ledger_name:
-                self._take_over(output, output.ledger_name)
+                self._replace_earlier_files(output, output.ledger_name)
         commit(list(self._stagings.values()))
         self._files.clear()
 
@@ -132,16 +138,16 @@ class Publication:
             staging.reset()
         self._files.clear()
 
-    def _take_over(self, output: _Output, ledger_name: str) -> None:
+    def _replace_earlier_files(self, output: _Output, ledger_name: str) -> None:
         """Records the folder's new files, and withdraws those of the last command that the user has not edited."""
-        staged, final = output.staging.new / output.name, output.final
-        named_apart = {each.staging.new / each.name for each in self._files}
-        if written := [path for path in staged.rglob("*") if path.is_file() and path not in named_apart]:
+        staged, final = output.written, output.final
+        named_apart = {each.written for each in self._files}
+        if files := [path for path in staged.rglob("*") if path.is_file() and path not in named_apart]:
             earlier = Ledger.read(final / ledger_name) or Ledger()
             left = [path for path in earlier.present(final) if not (staged / path.relative_to(final)).exists()]
             stale = [str(path.relative_to(output.staging.folder)) for path in left if earlier.is_intact(final, path)]
             output.staging.withdraw([*stale, *output.replaces])
-            Ledger.of(staged, written).write(staged / ledger_name)
+            Ledger.of(staged, files).write(staged / ledger_name)
 
     def _in_a_folder(self, path: Path) -> _Output | None:
         """A file in a folder that is being published must travel with it."""

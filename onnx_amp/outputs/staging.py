@@ -26,18 +26,21 @@ from onnx_amp.errors import InputError
 from onnx_amp.files import real_path, signals_deferred
 from onnx_amp.outputs.ledger import stays_inside
 
-_NAME = r"\.onnx_amp-[0-9a-f]{8}\.staging"
-_NEW = rf"{_NAME}[/\\]new\b"
+_STAGING_NAME = r"\.onnx_amp-[0-9a-f]{8}\.staging"
+_STAGED = rf"{_STAGING_NAME}[/\\]new\b"
 _LEAVING, _ARRIVING = "leaving.json", "arriving.json"  # The journal's name says which half is under way.
 
 
 def is_staged(path: Path) -> bool:
-    return re.search(_NEW, str(path)) is not None
+    return re.search(_STAGED, str(path)) is not None
 
 
 def as_published(text: str) -> str:
     """Returns the text with the final path in place of each staged one."""
-    return re.sub(_NEW, ".", re.sub(rf"[/\\]{_NEW}|{_NEW}[/\\]", "", text)) if ".staging" in text else text
+    if ".staging" not in text:
+        return text
+    shortened = re.sub(rf"[/\\]{_STAGED}|{_STAGED}[/\\]", "", text)
+    return re.sub(_STAGED, ".", shortened)  # A staged path with nothing around it stands for the working folder.
 
 
 def final_path(path: Path) -> Path:
@@ -73,7 +76,7 @@ class Staging:
 
     path: Path
     """Absolute, since a user's script may change the working folder."""
-    last: dict[str, int] = field(default_factory=dict)
+    verdict_ranks: dict[str, int] = field(default_factory=dict)
     """The names that carry a verdict. The one with the highest number leaves first and arrives last."""
     _withdrawn: dict[Path, Path] = field(default_factory=dict)
     """For each file that leaves, the folder that it moves to."""
@@ -146,7 +149,7 @@ class Staging:
         for staged in self.new.rglob("*"):
             final = self.folder / staged.relative_to(self.new)
             if staged.is_dir() and os.path.isdir(final):
-                if self._can_move(final):
+                if self._can_replace(final):
                     staged.chmod(final.stat().st_mode | stat.S_IRWXU)
                     if not any(final.iterdir()):  # An empty folder gives way, so that the new one arrives as one.
                         leaving[final] = self.old
@@ -156,20 +159,21 @@ class Staging:
         leaving = {path: place for path, place in leaving.items() if os.path.lexists(path) and path not in kept}
         moves = list(self._set_aside)
         for place in set(leaving.values()):
-            for path in self._as_folders({path for path in leaving if leaving[path] == place}):
-                moves += _merging(path, place / path.relative_to(self.folder))
+            for path in self._with_whole_folders({path for path in leaving if leaving[path] == place}):
+                moves += _merging_moves(path, place / path.relative_to(self.folder))
         return moves
 
     def arrivals(self) -> list[Move]:
-        return list(_merging(self.new, self.folder)) if self.new.exists() else []
+        return list(_merging_moves(self.new, self.folder)) if self.new.exists() else []
 
     def rank(self, path: Path) -> tuple[int, int, str]:
         """Files arrive in this order, and leave in the opposite one.
 
         A ledger comes before the files that it lists, and `x.onnx.data` before the `x.onnx` that needs it.
         """
-        ranks = [rank for name, rank in self.last.items() if (self.folder / name).is_relative_to(path)]
-        return max(ranks, default=-2 if path.name.startswith(".") else -1), -len(path.name), str(path)
+        ranks = [rank for name, rank in self.verdict_ranks.items() if (self.folder / name).is_relative_to(path)]
+        without_verdict = -2 if path.name.startswith(".") else -1  # Ledgers are hidden, and verdicts count from 1.
+        return max(ranks, default=without_verdict), -len(path.name), str(path)
 
     def names_of(self, move: Move) -> tuple[str, str]:
         return str(move.source.relative_to(self.folder)), str(move.target.relative_to(self.folder))
@@ -178,18 +182,18 @@ class Staging:
         """Removes the folders that a file's departure left empty."""
         with suppress(OSError):  # The first folder that is not empty ends it.
             for folder in gone.parents:
-                if folder == self.folder or folder.is_relative_to(self.path) or not self._can_move(folder):
+                if folder == self.folder or folder.is_relative_to(self.path) or not self._can_replace(folder):
                     return
                 folder.rmdir()
 
-    def _as_folders(self, files: Collection[Path]) -> set[Path]:
+    def _with_whole_folders(self, files: Collection[Path]) -> set[Path]:
         """Puts a folder in place of its files, if it holds nothing else."""
 
         @cache
         def leaves_whole(path: Path) -> bool:
             if path in files:
                 return True
-            if path == self.folder or not path.is_dir() or not self._can_move(path):
+            if path == self.folder or not path.is_dir() or not self._can_replace(path):
                 return False
             return any(path.iterdir()) and all(map(leaves_whole, path.iterdir()))
 
@@ -198,7 +202,7 @@ class Staging:
 
         return set(map(topmost, files))
 
-    def _can_move(self, folder: Path) -> bool:
+    def _can_replace(self, folder: Path) -> bool:
         """A folder that we made could not take the place of one with another owner."""
         other, own = folder.stat(), self.path.stat()
         return can_move(folder) and (other.st_uid, other.st_gid) == (own.st_uid, own.st_gid)
@@ -245,7 +249,7 @@ class _Journal:
 def commit(stagings: Sequence[Staging]) -> None:
     """Publishes all that is staged. If that fails, everything is put back and InputError says why."""
     try:
-        departures = _in_order(stagings, Staging.departures, lambda move: move.source)[::-1]
+        departures = _in_arrival_order(stagings, Staging.departures, lambda move: move.source)[::-1]
         staged = [(each, path) for each in stagings for path in each.new.iterdir()]
         if len(staged) == 1 and _replaces_one_file(*staged[0], [move for _, move in departures]):
             staging, path = staged[0]
@@ -267,75 +271,90 @@ def _replaces_one_file(staging: Staging, staged: Path, departures: Sequence[Move
 
 
 def _commit_in_halves(stagings: Sequence[Staging], departures: Sequence[tuple[Staging, Move]]) -> None:
-    token, peers, done = uuid.uuid4().hex, [str(each.path) for each in stagings], []
+    token = uuid.uuid4().hex
+    peers = [str(each.path) for each in stagings]
+    done = []
     turning_point = Move(stagings[0].path / _LEAVING, stagings[0].path / _ARRIVING)
     try:
         for staging in stagings:
             own = [staging.names_of(move) for each, move in departures if each is staging]
-            journal = _Journal(token, peers, own, staging.last)
+            journal = _Journal(token, peers, own, staging.verdict_ranks)
             (staging.path / _LEAVING).write_text(json.dumps(asdict(journal)), encoding="ascii")
         for staging, move in departures:
             done.append(_move(move))
             staging.prune(move.source)
         done.append(_move(turning_point))
-        for _, move in _in_order(stagings, Staging.arrivals, lambda move: move.target):
+        for _, move in _in_arrival_order(stagings, Staging.arrivals, lambda move: move.target):
             done.append(_move(move))
     except OSError:
         for move in reversed(done):
             _move(Move(move.target, move.source))
-        _forget(stagings)
+        _remove_journals(stagings)
         raise
-    _forget(stagings)
+    _remove_journals(stagings)
 
 
 def recover(staging: Staging, hold: Callable[[Path], Staging]) -> None:
     """Finishes or undoes a commit that was cut. `hold` locks another of its staging folders."""
     if journal := _Journal.read(staging):
-        others = [Path(peer) for peer in journal.peers if re.fullmatch(_NAME, Path(peer).name) and os.path.isdir(peer)]
-        cut = {}
-        for each in staging, *map(hold, others):
-            if (share := _Journal.read(each)) and share.commit == journal.commit:
-                each.last = share.last
-                cut[each.path] = each, [Move(each.folder / one, each.folder / other) for one, other in share.departures]
-        stagings = [each for each, _ in cut.values()]
-        with signals_deferred():
-            if any((each.path / _ARRIVING).exists() for each in stagings):
-                moves = _in_order(stagings, Staging.arrivals, lambda move: move.target)
-            else:
-                moves = _in_order(stagings, lambda each: _returns(cut[each.path][1]), lambda move: move.target)
-            for _, move in moves:
-                with suppress(FileExistsError):
-                    _move(move)
-            _forget(stagings)
-        for each in stagings:
-            each.reset()
+        peers = [
+            Path(peer) for peer in journal.peers if re.fullmatch(_STAGING_NAME, Path(peer).name) and os.path.isdir(peer)
+        ]
+        _resume(journal.commit, [staging, *map(hold, peers)])
     staging.reset()
 
 
-def _returns(departures: Iterable[Move]) -> list[Move]:
+def _resume(token: str, candidates: Sequence[Staging]) -> None:
+    """Finishes the commit's second half or undoes its first, in each staging folder that still has its journal."""
+    stagings = []
+    departures: dict[Path, list[Move]] = {}
+    for each in candidates:
+        journal = _Journal.read(each)
+        if journal and journal.commit == token and each.path not in departures:
+            each.verdict_ranks = journal.last
+            stagings.append(each)
+            departures[each.path] = [Move(each.folder / old, each.folder / new) for old, new in journal.departures]
+    with signals_deferred():
+        if any((each.path / _ARRIVING).exists() for each in stagings):
+            moves = _in_arrival_order(stagings, Staging.arrivals, lambda move: move.target)
+        else:
+            moves = _in_arrival_order(
+                stagings, lambda each: _moves_back(departures[each.path]), lambda move: move.target
+            )
+        for _, move in moves:
+            with suppress(FileExistsError):
+                _move(move)
+        _remove_journals(stagings)
+    for each in stagings:
+        each.reset()
+
+
+def _moves_back(departures: Iterable[Move]) -> list[Move]:
     """Returns the moves that bring back whatever has left."""
-    return [back for move in departures if os.path.lexists(move.target) for back in _merging(move.target, move.source)]
+    return [
+        back for move in departures if os.path.lexists(move.target) for back in _merging_moves(move.target, move.source)
+    ]
 
 
-def _forget(stagings: Sequence[Staging]) -> None:
+def _remove_journals(stagings: Sequence[Staging]) -> None:
     """The journal that marks the second half goes last, or the others would read as a first half."""
     for name in _LEAVING, _ARRIVING:
         for staging in stagings:
             (staging.path / name).unlink(missing_ok=True)
 
 
-def _in_order(
+def _in_arrival_order(
     stagings: Sequence[Staging], moves_of: Callable[[Staging], list[Move]], visible: Callable[[Move], Path]
 ) -> list[tuple[Staging, Move]]:
     moves = [(staging, move) for staging in stagings for move in moves_of(staging)]
     return sorted(moves, key=lambda each: each[0].rank(visible(each[1])))
 
 
-def _merging(source: Path, target: Path) -> Iterator[Move]:
+def _merging_moves(source: Path, target: Path) -> Iterator[Move]:
     """A folder moves as one, unless there is a folder in its place already."""
     if source.is_dir() and not source.is_symlink() and os.path.isdir(target):
         for child in source.iterdir():
-            yield from _merging(child, target / child.name)
+            yield from _merging_moves(child, target / child.name)
     else:
         yield Move(source, target)
 
