@@ -1,1 +1,4 @@
-"""What users may ask for, as a flag, a keyword or a key in a file. All but `documents` is light enough for `--help`."""
+"""Declares what users may ask for, as a flag, a keyword or a key in a file.
+
+All the modules but `documents` must stay light enough for `--help` to import.
+"""

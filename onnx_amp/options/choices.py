@@ -1,4 +1,4 @@
-"""The options that have a few fixed values. Light enough for `--help` to import."""
+"""Defines the options that have a few fixed values. It must stay light enough for `--help` to import."""
 
 from enum import StrEnum
 from functools import cached_property
@@ -9,7 +9,7 @@ from onnx_amp.formats.scheme import SCHEMES, Scheme
 
 
 class Choice(StrEnum):
-    """An option with a few fixed values, read the same from flags, files and Python."""
+    """Stands for an option with a few fixed values, which is read the same from flags, files and Python."""
 
     @classmethod
     def parse(cls, value: object) -> Self:
@@ -38,7 +38,7 @@ class Precision(Choice):
 
     @cached_property
     def smallest_normal(self) -> float:
-        """Below this, values lose digits and then become zero."""
+        """Returns the least normal value. Below it, values lose digits and then become zero."""
         return 2.0**-14 if self is Precision.FP16 else 2.0**-126
 
     @cached_property
@@ -48,7 +48,10 @@ class Precision(Choice):
 
     @cached_property
     def faintest_peak(self) -> float:
-        """A tensor's typical value is well below its peak, and should still be a normal number."""
+        """Returns the least peak that suits the type.
+
+        A tensor's typical value is well below its peak, and should still be a normal number.
+        """
         return 16 * self.smallest_normal
 
     @cached_property
@@ -66,7 +69,7 @@ class Precision(Choice):
 
 
 class PrecisionName(Choice):
-    """What a conversion aims at: a type for floats, or a scheme for the products with FP16 around them."""
+    """Names what a conversion aims at: a type for floats, or a scheme for the products with FP16 around them."""
 
     FP32 = "fp32"
     FP16 = "fp16"
@@ -89,7 +92,7 @@ class PrecisionName(Choice):
 
 
 class Accumulate(Choice):
-    """Which FP16 products ask for an FP32 accumulator: those that the budget needs, none, or all."""
+    """Says which FP16 products ask for an FP32 accumulator: those that the budget needs, none, or all."""
 
     AUTO = "auto"
     LOW = "low"
@@ -97,7 +100,7 @@ class Accumulate(Choice):
 
 
 class Level(Choice):
-    """How much goes low: the allow list, that and its neighbours, or all that is safe and legal."""
+    """Says how much is lowered: the allow list, that and its neighbours, or all that is safe and legal."""
 
     OD = "OD"
     O1 = "O1"
@@ -105,30 +108,34 @@ class Level(Choice):
 
 
 class Target(Choice):
-    """The runtime whose operator support limits the conversion."""
+    """Names the runtime whose operator support limits the conversion."""
 
     TENSORRT = "tensorrt"
     ONNXRUNTIME = "onnxruntime"
     BOTH = "both"
 
     def covers(self, runtime: "Target") -> bool:
+        """Returns whether a model for this target must run on the runtime."""
         return self in (runtime, Target.BOTH)
 
     @property
     def may_sum_in_fp16(self) -> bool:
-        """ONNX Runtime asks cuBLAS and cuDNN for FP32 accumulators. A BF16 product always has one."""
+        """Returns whether the runtime may sum an FP16 product in FP16.
+
+        ONNX Runtime asks cuBLAS and cuDNN for FP32 accumulators. A BF16 product always has one.
+        """
         return self.covers(Target.TENSORRT)
 
 
 class IO(Choice):
-    """Whether floating-point inputs and outputs keep their types or take the chosen precision."""
+    """Says whether floating-point inputs and outputs keep their types or take the chosen precision."""
 
     KEEP = "keep"
     LOW = "low"
 
 
 class Runtime(Choice):
-    """Where a candidate runs when it is validated."""
+    """Says where a candidate runs when it is validated."""
 
     AUTO = "auto"
     EMULATED = "emulated"
@@ -151,7 +158,7 @@ class Flavor(Choice):
 
 
 class Compatibility(Choice):
-    """Which GPUs, beyond the one that builds it, an ordinary TensorRT engine must run on."""
+    """Says which GPUs, beyond the one that builds it, an ordinary TensorRT engine must run on."""
 
     NONE = "none"
     AMPERE_PLUS = "ampere+"
@@ -159,7 +166,7 @@ class Compatibility(Choice):
 
 
 class Exporter(Choice):
-    """Which of PyTorch's exporters is used."""
+    """Says which of PyTorch's exporters is used."""
 
     AUTO = "auto"
     DYNAMO = "dynamo"
@@ -167,7 +174,7 @@ class Exporter(Choice):
 
 
 class TaskName(Choice):
-    """What a model is for, as the hub spells it. In 16 bits, those from `none` on are judged element by element."""
+    """Names a model's task as the hub does. In 16 bits, those from `none` on are judged element by element."""
 
     DETECTION = "object-detection"
     SEGMENTATION = "image-segmentation"

@@ -1,4 +1,4 @@
-"""Every option, once: its type, default, check and help.
+"""Declares every option once, with its type, default, check and help.
 
 Flags, TOML tables and `run` take theirs from these classes. To add an option to `convert`, declare it in
 `ConvertTable` and give the function a keyword of that name.
@@ -31,7 +31,7 @@ _DURATION = amount("0 seconds or more", sys.float_info.max)
 
 
 class Policy(Options):
-    """What the planner is asked for. A policy file holds these."""
+    """Says what the planner is asked for. A policy file holds these options."""
 
     subject = "Precision"
     precision = Option(
@@ -67,7 +67,7 @@ class Policy(Options):
 
 
 class RolloutOptions(Options):
-    """How a model is run over many steps."""
+    """Says how a model is run over many steps."""
 
     subject = "Generators and streams"
     state = Option(
@@ -77,7 +77,7 @@ class RolloutOptions(Options):
 
 
 class ConvertTable(Policy, RolloutOptions):
-    """A recipe's [convert]."""
+    """Holds a recipe's [convert] table."""
 
     subject = "Plans and policies"
     policy = Option(types.FILE_READ, None, "The options above, from TOML.", "FILE")
@@ -104,7 +104,7 @@ class ConvertTable(Policy, RolloutOptions):
 
 
 class BudgetTable(Options):
-    """A recipe's or a pipeline's [budget]."""
+    """Holds a recipe's or a pipeline's [budget] table."""
 
     subject = _BUDGET
     task = Option[TaskName | None](
@@ -131,7 +131,7 @@ class BudgetTable(Options):
 
 
 class ShapeOptions(Options):
-    """What an engine takes. A verdict covers the largest of these shapes."""
+    """Says which shapes an engine takes. A verdict covers the largest of them."""
 
     subject = "Shapes"
     shapes = Option(types.SHAPES, None, "One shape for each dynamic input: ids:4x64,mask:4x64.", "SPEC")
@@ -148,7 +148,7 @@ class ShapeOptions(Options):
 
 
 class BuildTable(ShapeOptions):
-    """A recipe's [build]."""
+    """Holds a recipe's [build] table."""
 
     subject = "Engine"
     flavor = Option(choice(Flavor), Flavor.AUTO, "auto takes TensorRT where it has a GPU, and otherwise TensorRT-RTX.")
@@ -170,7 +170,7 @@ class BuildTable(ShapeOptions):
 
 
 class ExportOptions(Options):
-    """Also a recipe's [export]."""
+    """Holds the options of `export`, which are also a recipe's [export] table."""
 
     input_names = Option(types.NAMES, None, "Names for the inputs, in order.", "A,B")
     output_names = Option(types.NAMES, None, "Names for the outputs, in order.", "A,B")

@@ -26,7 +26,7 @@ _MISTAKES_SHOWN = 3
 
 
 class UserModel(BaseModel):
-    """Base of what users write by hand. A misspelt key is a mistake, and so is `true` for a number."""
+    """Checks a document that users write by hand. A misspelt key is refused, as is `true` for a number."""
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
@@ -41,17 +41,20 @@ class UserModel(BaseModel):
 
 
 class _KeysOnly(GenerateJsonSchema):
+    """Generates a schema only for its keys, so a default that JSON cannot hold does not matter."""
+
     ignored_warning_kinds = {"non-serializable-default"}
 
 
 def read_options(kind: type[Declared], table: Any) -> Declared:
+    """Returns the options in a file's table."""
     if not isinstance(table, Mapping):
         raise ValueError("it must be a table")
     values = dict(table)
     declared = kind.declared()
     for name, value in table.items():
         if name in declared and declared[name].type.flag_type is float and isinstance(value, str):
-            with suppress(ValueError):  # a number in quotes
+            with suppress(ValueError):  # The text may be a number in quotes.
                 values[name] = float(value)
     return kind(**values)
 
@@ -89,6 +92,7 @@ def parse_document(kind: type[Document], content: Any, origin: StrPath) -> Docum
 
 
 def _describe(kind: type[BaseModel], mistake: Mapping[str, Any]) -> str:
+    """Puts one of pydantic's errors in a sentence that names the key."""
     if isinstance(error := mistake.get("ctx", {}).get("error"), OptionError):
         return error.in_table(*mistake["loc"])
     key = ".".join(map(str, mistake["loc"]))

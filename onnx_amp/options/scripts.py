@@ -16,16 +16,16 @@ from onnx_amp.files import in_home, real_path
 
 _SCRIPT = re.compile(r"(?P<file>.+\.py)(?::(?P<function>\w*))?", re.DOTALL)
 SCRIPT_IN_METRIC = re.compile(r"(?:\b[A-Za-z]:\\)?[^:,\s][^:,]*\.py:\w+")
-"""Finds it inside a metric's spec, where an output's name may come before it and a limit after."""
+"""This finds `file.py:function` in a metric's spec, where an output's name may come before it and a limit after."""
 _STANDARD_LIBRARY = Path(types.__file__).parent
 _imported: set[str] = set()
-"""The user's own modules that scripts have imported."""
+"""These are the user's own modules that scripts have imported."""
 
 
 class Script(NamedTuple):
     path: Path
     function: str
-    """Empty when only the file was named."""
+    """The name is empty when only the file was given."""
 
     @classmethod
     def parse(cls, text: str, folder: Path = Path()) -> Self | None:
@@ -43,16 +43,16 @@ class Script(NamedTuple):
 
 @contextmanager
 def working_folder_kept() -> Iterator[None]:
-    """The user's code may change folder for its own files. The command's paths still start from where it was run."""
+    """Restores the working folder after the user's code, which may change it to find its own files."""
     with chdir(os.curdir):
         yield
 
 
 @contextmanager
 def user_code(origin: str) -> Iterator[None]:
-    """An error in the user's code is bad input, and is reported with its line."""
+    """Turns an error in the user's code into an InputError that gives its line."""
     try:
-        with redirect_stdout(sys.stderr):  # a stray print would corrupt `--json -`
+        with redirect_stdout(sys.stderr):  # A stray print would corrupt `--json -`.
             yield
     except OnnxAmpError:
         raise
@@ -70,7 +70,7 @@ def user_code(origin: str) -> Iterator[None]:
 def function_from(
     script: Script, guard: Callable[[str], AbstractContextManager[None]] = user_code
 ) -> Iterator[Callable[..., Any]]:
-    """Within the block the file's neighbours can be imported, as under `python file.py`.
+    """Runs the file and yields its function. In the block its neighbours can be imported, as under `python file.py`.
 
     The file's top level runs inside `guard(str(path))`.
     """
@@ -82,14 +82,14 @@ def function_from(
     module = types.ModuleType(path.stem if path.stem not in sys.modules else f"{path.stem}_script")
     module.__file__ = str(real_path(path))
     folder = str(real_path(path).parent)
-    sys.modules[module.__name__] = module  # dataclasses and pickle look classes up there
+    sys.modules[module.__name__] = module  # dataclasses and pickle look classes up there.
     finder = _OwnModuleFinder({str(Path(entry).absolute()) for entry in sys.path} - {folder, str(Path.cwd())})
     sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
     sys.path.insert(0, folder)
     working_folder = Path.cwd()
     try:
         with guard(str(path)):
-            # Compiled afresh: cached bytecode misses an edit made within the same second.
+            # The file is compiled afresh, since cached bytecode misses an edit made within the same second.
             exec(compile(source, path, "exec"), vars(module))
         if not callable(function := vars(module).get(name)):
             own = [key for key, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
@@ -141,7 +141,7 @@ class _OwnModuleFinder:
             return None
         if isinstance(spec.loader, SourceFileLoader):
             spec.loader = _FreshLoader(name, spec.loader.path)
-        elif spec.loader is not None:  # a compiled extension cannot be loaded twice
+        elif spec.loader is not None:  # A compiled extension cannot be loaded twice.
             return None
         _imported.add(name)
         return spec

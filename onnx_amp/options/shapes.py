@@ -7,16 +7,16 @@ from onnx_amp.errors import InputError
 
 Shape = list[int]
 Shapes = str | Mapping[str, str | Sequence[int]]
-"""`"ids:4x64,mask:4x64"`, or the same by input name: `{"ids": "4x64", "mask": (4, 64)}`."""
+"""Shapes are given as `"ids:4x64,mask:4x64"`, or the same by input name: `{"ids": "4x64", "mask": (4, 64)}`."""
 Sizes = tuple[int, int, int]
-"""The least, the usual and the greatest."""
+"""These are the least, the usual and the greatest size of an axis."""
 AxisRanges = dict[str, Sizes]
 
 # Names such as input:0 hold colons, so the shape follows the last one. Quotes let a name hold commas too.
 _ENTRY = re.compile(r"\s*(?:'(?P<quoted>[^']+)'|(?P<name>[^,]+)):(?P<dims>[^,:]*)(?:,|\Z)")
 _SIZES = re.compile(r"[0-9]{1,18}(?:(?::[0-9]{1,18}){2})?")
 _AXIS = re.compile(rf"(?:\A|(?<=,))(?P<entry>[^,:=']+=\s*{_SIZES.pattern})\s*(?:,|\Z)")
-_DIMS = re.compile(r"[0-9]{1,18}(?:x[0-9]{1,18})*")  # more digits would not fit TensorRT's int64
+_DIMS = re.compile(r"[0-9]{1,18}(?:x[0-9]{1,18})*")  # More digits would not fit TensorRT's int64.
 
 
 def names_an_axis(label: str) -> bool:
@@ -25,7 +25,7 @@ def names_an_axis(label: str) -> bool:
 
 
 def parse_shapes(shapes: Shapes | None) -> dict[str, Shape]:
-    """Entries that name an axis are left to `axes_among`."""
+    """Returns the shapes by input name. Entries that give an axis's range are left to `axes_among`."""
     if shapes is None:
         return {}
     if isinstance(shapes, Mapping):
@@ -46,6 +46,7 @@ def parse_shapes(shapes: Shapes | None) -> dict[str, Shape]:
 
 
 def axes_among(shapes: Shapes | None) -> AxisRanges:
+    """Returns the entries that give an axis's range, such as `batch=1:4:8`."""
     entries = [found["entry"] for found in _AXIS.finditer(shapes)] if isinstance(shapes, str) else []
     return parse_profile(",".join(entries)) if entries else {}
 
@@ -77,9 +78,11 @@ def parse_profile(profile: object) -> AxisRanges:
 
 
 def spell(shape: Sequence[int]) -> str:
+    """Spells a shape as trtexec does, with "?" for a dynamic size."""
     return "x".join("?" if dim < 0 else str(dim) for dim in shape) or "scalar"
 
 
 def spell_profile(ranges: AxisRanges) -> str:
+    """Spells ranges in the form that `parse_profile` reads."""
     texts = {name: ":".join(map(str, sizes if len(set(sizes)) > 1 else sizes[:1])) for name, sizes in ranges.items()}
     return ",".join(f"{name}={text}" for name, text in texts.items())

@@ -1,4 +1,4 @@
-"""What an option is, and a table of them with checked values. Light enough for `--help` to import."""
+"""Defines an option, and a table of options with checked values. It must stay light enough for `--help`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Use(Enum):
-    """What a command does with the files that a value names."""
+    """Says what a command does with the files that a value names."""
 
     READ = auto()
     WRITTEN = auto()
@@ -24,14 +24,14 @@ class Use(Enum):
 @dataclass(frozen=True)
 class ValueType(Generic[T_co]):
     check: Callable[[Any], T_co]
-    """Gives the value in its one form, or raises ValueError with the reason."""
+    """This returns the value in its normal form, or raises ValueError with the reason."""
     flag_type: Any = str
-    """What the command line parses before `check`."""
+    """The command line parses this type, and passes the result to `check`."""
     adds_up: bool = False
-    """A flag adds to what a file says, where others replace it."""
+    """The flag adds to the value in a file, instead of replacing it."""
     use: Use | None = None
     from_flag: Callable[[Any], Any] | None = None
-    """For a value that a flag spells in its own way."""
+    """This converts a value that the flag spells in its own way."""
 
     @property
     def is_unset_when_empty(self) -> bool:
@@ -40,7 +40,7 @@ class ValueType(Generic[T_co]):
 
 
 class OptionError(InputError):
-    """Its message names the flag."""
+    """An option has a bad value. The message names its flag, and `in_table` names its key in a file."""
 
     def __init__(self, message: str, name: str = "", problem: str = "") -> None:
         super().__init__(message)
@@ -58,18 +58,18 @@ class UnknownOptionError(OptionError):
 
 @dataclass(eq=False)
 class Option(Generic[T]):
-    """Declared in an `Options` class. On an instance it reads as the value."""
+    """Declares one option in an `Options` class. On an instance of that class it reads as the option's value."""
 
     type: ValueType[T]
     default: T
     help: str
     metavar: str | None = None
     flag: str = ""
-    """By default the name, with dashes."""
+    """By default the flag is the option's name, with dashes."""
     replaces: str | None = None
-    """The option whose file this one may write over."""
+    """This names another option, whose file this one may write over."""
     subject: str = ""
-    """Its heading in `--help`. By default that of the class that first declares it."""
+    """This is the option's heading in `--help`. By default it is that of the class that first declares it."""
 
     def __set_name__(self, owner: Any, name: str) -> None:
         self.name = name
@@ -93,7 +93,7 @@ class Option(Generic[T]):
 
 
 class Options:
-    """Checked values of the options that the class declares. None, or an empty list, is the same as no value."""
+    """Holds checked values of the options that the class declares. None, or an empty list, counts as no value."""
 
     subject = "Options"
 
@@ -121,10 +121,11 @@ class Options:
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> Self:
-        """Takes its own from values that hold others too, such as a function's `locals()`."""
+        """Picks this class's options out of a mapping that holds others too, such as a function's `locals()`."""
         return cls(**{name: values[name] for name in cls.declared() if name in values})
 
     def is_written(self, name: str) -> bool:
+        """Returns whether the option names a file that the command writes."""
         return self.declared()[name].type.use is Use.WRITTEN
 
     def changed(self) -> dict[str, Any]:

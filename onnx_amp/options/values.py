@@ -1,4 +1,4 @@
-"""The types of value that an option can take. Light enough for `--help` to import."""
+"""Defines the types of value that an option can take. It must stay light enough for `--help` to import."""
 
 import math
 import numbers
@@ -16,9 +16,9 @@ from onnx_amp.options.tables import Use, ValueType
 T = TypeVar("T")
 C = TypeVar("C", bound=Choice)
 State = str | Iterable[str] | Mapping[str, str] | None
-"""'OUTPUT=INPUT', several of those, or the inputs by output."""
+"""State is given as 'OUTPUT=INPUT', several of those, or the inputs by output."""
 InputRange = str | Iterable[str] | Mapping[str, tuple[float, float]] | None
-"""'NAME=LOW:HIGH', several of those, or the two ends by name."""
+"""A range is given as 'NAME=LOW:HIGH', several of those, or the two ends by name."""
 
 
 def choice(kind: type[C]) -> ValueType[C]:
@@ -41,7 +41,10 @@ def whole_number(meaning: str, least: int, most: int) -> ValueType[int]:
 
 
 def _coerced(kind: type[T], value: object) -> T | None:
-    """Reads a value as leniently as pydantic does: 256.0 and "256" are 256, and "no" is false."""
+    """Returns the value as `kind`, or None if it cannot be read so.
+
+    It is as lenient as pydantic: 256.0 and "256" are 256, and "no" is false.
+    """
     from pydantic import TypeAdapter, ValidationError
 
     try:
@@ -73,15 +76,16 @@ def _path(value: object) -> Path:
 
 
 def _plan(value: object) -> Any:
-    return value if hasattr(value, "nodes") else _path(value)  # a Plan, or its file
+    return value if hasattr(value, "nodes") else _path(value)  # The value is a Plan, or its file.
 
 
 def _metrics(value: object) -> list[Any]:
-    """The specs themselves are read by `metrics.budget`."""
+    """Returns the metrics as a list. Their specs are checked later, by `metrics.budget`."""
     return [metric for metric in _listed(value) if metric is not None]
 
 
 def _shapes(value: Any) -> Any:
+    """Checks the shapes, and returns them as they were given."""
     parse_shapes(value)
     return value
 
@@ -118,7 +122,7 @@ def _states(value: Any) -> list[str]:
 
 
 def _io(value: object) -> IO | str:
-    """Names stay one text, with commas between them."""
+    """Reads keep or low, or else names, which are returned as one text with commas between them."""
     text = ",".join(_names(_listed(value)))
     if not text.strip(", "):
         raise ValueError("it must be keep, low, or the names of inputs and outputs")

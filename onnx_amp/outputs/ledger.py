@@ -1,4 +1,4 @@
-"""The hidden record of the files that a command left in a folder. It is what tells them from the user's."""
+"""Keeps a hidden record of the files that a command left in a folder, to tell them from the user's."""
 
 import json
 import os
@@ -18,11 +18,11 @@ ENGINES_LEDGER = ".onnx_amp.engines.json"
 @dataclass
 class Ledger:
     files: dict[str, str | None] = field(default_factory=dict)
-    """Each file's SHA-256, by its path in the folder. None says that a file may not be as the command left it."""
+    """This holds each file's SHA-256, by its path in the folder. None means that the file may have been edited."""
     passed: bool | None = None
-    """Whether the run ended with status 0."""
+    """This says whether the run ended with status 0, and is None where that was not recorded."""
     origins: list[str] = field(default_factory=list)
-    """The recipe and the source that the run was given."""
+    """These are the recipe and the source that the run was given."""
     unchecked: bool = False
     """The run measured no accuracy."""
 
@@ -46,9 +46,11 @@ class Ledger:
             path.write_text(json.dumps({"version": 1, **asdict(self)}, indent=2) + "\n", encoding="ascii")
 
     def present(self, folder: Path) -> list[Path]:
+        """Returns the listed files that are still in the folder."""
         return [folder / name for name in self.files if os.path.isfile(folder / name)]
 
     def is_intact(self, folder: Path, path: Path) -> bool:
+        """Returns whether the file is as the command left it."""
         digest = self.files.get(path.relative_to(folder).as_posix())
         return digest is not None and digest == sha256(path)
 
@@ -59,6 +61,6 @@ def recorded_files(folder: Path, ledger_name: str) -> list[Path]:
 
 
 def stays_inside(name: str) -> bool:
-    """A record may come with a downloaded folder, and must not lead to anything outside it."""
+    """Returns whether a recorded name stays inside its folder. A record may come with a downloaded folder."""
     path = PurePath(name)
     return bool(path.parts) and not path.anchor and ".." not in path.parts

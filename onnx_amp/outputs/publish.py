@@ -1,4 +1,4 @@
-"""How every command publishes its outputs: all together, or not at all.
+"""Publishes a command's outputs all together, or not at all.
 
     with Publication() as publication:
         write_model(publication.file(output))
@@ -29,9 +29,9 @@ class _Output:
 
     staging: Staging
     name: str
-    """This is its path from the staging folder's parent, which is "." if the staging folder is inside it."""
+    """This is the output's path from the staging folder's parent. It is "." if the staging folder is inside it."""
     staged: Path
-    """It is spelt as the caller spelt the output, so that `final_path` gives that back."""
+    """The caller writes here. The path is spelt as the caller spelt the output, so `final_path` gives that back."""
     replaces: list[str] = field(default_factory=list)
     ledger_name: str | None = None
 
@@ -46,13 +46,13 @@ class _Output:
 
 
 class Publication:
-    """Nothing that is visible changes until `commit`. What was not committed is removed when the block ends."""
+    """Stages a command's outputs. Nothing visible changes until `commit`, and the rest is removed after the block."""
 
     def __init__(self) -> None:
         self._exits = ExitStack()
         self._stagings: dict[Path, Staging] = {}
         self._held: dict[Path, Staging] = {}
-        """This holds the same folders, and those that were locked only to recover a commit."""
+        """This holds the folders of `_stagings`, and those that were locked only to recover a commit."""
         self._files: list[_Output] = []
         self._folders: list[_Output] = []
         self._verdict_count = 0
@@ -69,8 +69,8 @@ class Publication:
     def file(self, path: StrPath, *, replaces: Iterable[Path] = (), has_verdict: bool = False) -> Path:
         """Returns where to write the file. Its companions, such as `NAME.data`, are written beside that.
 
-        If it is written, the old companions in `replaces` go too. Files with a verdict arrive last, in the order of
-        these calls.
+        If the file is written, the old companions in `replaces` go too. Files with a verdict arrive last, in the
+        order of these calls.
         """
         path = Path(path)
         if is_staged(path) or is_stream(path):
@@ -106,6 +106,7 @@ class Publication:
         return output.staged, output.staging
 
     def mark_verdict(self, staging: Staging, name: str) -> None:
+        """Makes a file arrive after all ordinary files, and after each verdict that was marked before it."""
         self._verdict_count += 1
         staging.verdict_ranks[name] = self._verdict_count
 
@@ -150,7 +151,7 @@ class Publication:
             Ledger.of(staged, files).write(staged / ledger_name)
 
     def _in_a_folder(self, path: Path) -> _Output | None:
-        """A file in a folder that is being published must travel with it."""
+        """Returns the file's place in a folder that is being published, if it lies in one. It must travel with that."""
         real = real_path(path.parent) / path.name
         for folder in self._folders:
             if real.is_relative_to(folder.final):
@@ -159,14 +160,17 @@ class Publication:
         return None
 
     def _beside(self, path: Path) -> _Output:
+        """Stages an output in a hidden folder next to it."""
         hidden = path.with_name(Staging.name_for(path.name))
         return _Output(self._open(hidden, path), path.name, hidden / "new" / path.name)
 
     def _inside(self, folder: Path) -> _Output:
+        """Stages a folder's files in a hidden folder inside it."""
         hidden = folder / Staging.name_for("")
         return _Output(self._open(hidden, folder), ".", hidden / "new")
 
     def _open(self, hidden: Path, output: Path) -> Staging:
+        """Returns the locked staging folder, after recovering any commit that was cut short there."""
         path = real_path(hidden.parent) / hidden.name
         if path not in self._stagings:
             try:
@@ -196,7 +200,7 @@ def publish_text(path: StrPath, text: str) -> None:
 
 
 def _remove_if_empty(folders: Iterable[Path]) -> None:
-    """A command that publishes nothing leaves none of the folders that it made."""
+    """Removes the folders in order, up to the first that is not empty, so a failed command leaves none behind."""
     with suppress(OSError):
         for folder in folders:
             folder.rmdir()

@@ -1,4 +1,4 @@
-"""The hidden folders in which outputs are written, and the commit of renames that makes them visible.
+"""Keeps the hidden folders in which outputs are written, and commits the renames that make them visible.
 
 A commit has two halves. In the first all the old files leave, and in the second all the new ones arrive, so the two
 are never seen together. A file that carries a verdict leaves first and arrives last. A journal is written before the
@@ -50,7 +50,7 @@ def final_path(path: Path) -> Path:
 
 @contextmanager
 def locked(path: Path, waiting_for: str) -> Iterator[None]:
-    """The system releases the lock when its holder dies, so a killed run blocks nobody."""
+    """Holds a file lock during the block. The system releases it if the holder dies, so a killed run blocks nobody."""
     from filelock import FileLock, Timeout  # `--help` imports this module, and takes no lock.
 
     lock = FileLock(path)
@@ -72,19 +72,22 @@ class Move(NamedTuple):
 
 @dataclass
 class Staging:
-    """A hidden folder. Whatever is put under `new` is published under the same name in `folder`."""
+    """Stands for a hidden folder. Whatever is put under `new` is published under the same name in `folder`."""
 
     path: Path
-    """Absolute, since a user's script may change the working folder."""
+    """The path is absolute, since a user's script may change the working folder."""
     verdict_ranks: dict[str, int] = field(default_factory=dict)
-    """The names that carry a verdict. The one with the highest number leaves first and arrives last."""
+    """These names carry a verdict. The one with the highest number leaves first and arrives last."""
     _withdrawn: dict[Path, Path] = field(default_factory=dict)
-    """For each file that leaves, the folder that it moves to."""
+    """This gives each file that leaves the folder that it moves to."""
     _set_aside: list[Move] = field(default_factory=list)
 
     @staticmethod
     def name_for(output: str) -> str:
-        """The name needs no quoting, so a command line reads the same once it is taken out."""
+        """Returns the name of an output's staging folder.
+
+        It needs no quoting in a shell, so a command line is still right once `as_published` has taken it out.
+        """
         return f".onnx_amp-{hashlib.sha256(os.fsencode(output)).hexdigest()[:8]}.staging"
 
     @property
@@ -101,7 +104,7 @@ class Staging:
 
     @contextmanager
     def held(self, output: Path) -> Iterator[None]:
-        """Commands that write the same output take turns. The folder is removed when the block ends."""
+        """Locks the folder, so that commands with the same output take turns. It is removed when the block ends."""
         with ExitStack() as lock:
             while True:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -121,11 +124,12 @@ class Staging:
                         self.path.rmdir()
 
     def withdraw(self, names: Iterable[str], *, into: str | None = None) -> None:
-        """The commit removes these files, or moves them under the same names into a subfolder."""
+        """Makes the commit remove these files, or move them under the same names into the subfolder `into`."""
         files = filter(os.path.isfile, (self.folder / name for name in names))
         self._withdrawn |= dict.fromkeys(files, self.folder / into if into else self.old)
 
     def set_aside(self, name: str, new_name: str) -> None:
+        """Makes the commit rename an old file, in place of removing it."""
         self._set_aside.append(Move(self.folder / name, self.folder / new_name))
 
     def reset(self) -> None:
@@ -141,9 +145,9 @@ class Staging:
             shutil.rmtree(folder, ignore_errors=True)
 
     def departures(self) -> list[Move]:
-        """What was withdrawn leaves, and so does whatever lies under the name of a new file.
+        """Returns the moves of the commit's first half: each file that was withdrawn, or that a new file replaces.
 
-        A new folder takes the permissions of the one that it replaces.
+        It also gives each new folder the permissions of the one that it replaces.
         """
         leaving = dict(self._withdrawn)
         for staged in self.new.rglob("*"):
@@ -164,10 +168,11 @@ class Staging:
         return moves
 
     def arrivals(self) -> list[Move]:
+        """Returns the moves of the commit's second half."""
         return list(_merging_moves(self.new, self.folder)) if self.new.exists() else []
 
     def rank(self, path: Path) -> tuple[int, int, str]:
-        """Files arrive in this order, and leave in the opposite one.
+        """Returns a key for the order in which files arrive. They leave in the opposite order.
 
         A ledger comes before the files that it lists, and `x.onnx.data` before the `x.onnx` that needs it.
         """
@@ -203,7 +208,7 @@ class Staging:
         return set(map(topmost, files))
 
     def _can_replace(self, folder: Path) -> bool:
-        """A folder that we made could not take the place of one with another owner."""
+        """Returns whether a staged folder may take this one's place. The two must have the same owner."""
         other, own = folder.stat(), self.path.stat()
         return can_move(folder) and (other.st_uid, other.st_gid) == (own.st_uid, own.st_gid)
 
@@ -227,17 +232,21 @@ def can_move(folder: Path) -> bool:
 
 @dataclass
 class _Journal:
-    """One staging folder's share of a commit."""
+    """Records one staging folder's share of a commit."""
 
     commit: str
     peers: list[str]
-    """All the staging folders of the commit."""
+    """These are all the staging folders of the commit."""
     departures: list[tuple[str, str]]
     last: dict[str, int]
+    """This holds the staging folder's `verdict_ranks`."""
 
     @classmethod
     def read(cls, staging: Staging) -> Self | None:
-        """A journal that was cut short counts as none, since nothing moves until all are written."""
+        """Returns the staging folder's journal, if it has one.
+
+        A journal that was cut short counts as none, since nothing moves until all are written.
+        """
         for name in _LEAVING, _ARRIVING:
             with suppress(OSError, ValueError, TypeError):
                 journal = cls(**json.loads((staging.path / name).read_bytes()))
@@ -265,7 +274,7 @@ def commit(stagings: Sequence[Staging]) -> None:
 
 
 def _replaces_one_file(staging: Staging, staged: Path, departures: Sequence[Move]) -> bool:
-    """One rename is atomic by itself."""
+    """Returns whether the commit only puts one file in place. One rename is atomic, and needs no journal."""
     replaced = Move(staging.folder / staged.name, staging.old / staged.name)
     return staged.is_file() and not replaced.source.is_dir() and set(departures) <= {replaced}
 
@@ -337,7 +346,7 @@ def _moves_back(departures: Iterable[Move]) -> list[Move]:
 
 
 def _remove_journals(stagings: Sequence[Staging]) -> None:
-    """The journal that marks the second half goes last, or the others would read as a first half."""
+    """Removes the journals. The one that marks the second half goes last, or the others would read as a first half."""
     for name in _LEAVING, _ARRIVING:
         for staging in stagings:
             (staging.path / name).unlink(missing_ok=True)
@@ -346,12 +355,13 @@ def _remove_journals(stagings: Sequence[Staging]) -> None:
 def _in_arrival_order(
     stagings: Sequence[Staging], moves_of: Callable[[Staging], list[Move]], visible: Callable[[Move], Path]
 ) -> list[tuple[Staging, Move]]:
+    """Returns the moves of all the staging folders, sorted by the rank of the path that `visible` picks from each."""
     moves = [(staging, move) for staging in stagings for move in moves_of(staging)]
     return sorted(moves, key=lambda each: each[0].rank(visible(each[1])))
 
 
 def _merging_moves(source: Path, target: Path) -> Iterator[Move]:
-    """A folder moves as one, unless there is a folder in its place already."""
+    """Yields the moves that put `source` at `target`. A folder moves as one, unless a folder is there already."""
     if source.is_dir() and not source.is_symlink() and os.path.isdir(target):
         for child in source.iterdir():
             yield from _merging_moves(child, target / child.name)
@@ -360,7 +370,7 @@ def _merging_moves(source: Path, target: Path) -> Iterator[Move]:
 
 
 def _move(move: Move) -> Move:
-    """It never replaces anything."""
+    """Carries out the move and returns it. Raises FileExistsError rather than replace anything."""
     source, target = move
     if os.path.lexists(target):
         raise FileExistsError(errno.EEXIST, "something else is in its place", str(target))
@@ -375,7 +385,7 @@ def _move(move: Move) -> Move:
 
 
 def _copy_across(source: Path, target: Path) -> None:
-    """A subfolder such as `triton` may lie on another file system. The copy still appears by one rename."""
+    """Moves to another file system, where a subfolder such as `triton` may lie. The copy appears by one rename."""
     scratch = target.with_name(f"{Staging.name_for(target.name)}.copy")
     try:
         _delete(scratch)

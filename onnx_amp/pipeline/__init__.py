@@ -1,1 +1,1 @@
-"""`run`: takes a recipe through the stages, with a cache, into a folder."""
+"""Implements `run`, which takes a recipe through the stages, with a cache, into a folder."""

@@ -1,4 +1,4 @@
-"""How many requests Triton may join into one run of an engine. It joins them along the first axis, unasked."""
+"""Decides how many requests Triton may join into one run of an engine. Triton joins them along the first axis."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,10 @@ BatchItem = list[NDArray[Any]]
 
 
 def largest_batch(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], engine: Manifest) -> int:
-    """Returns 0 unless every tensor leads with one named dimension, which each profile lets run from 1."""
+    """Returns the largest batch that every profile takes.
+
+    It is 0 unless every tensor leads with the same named dimension, and each profile lets that run from 1.
+    """
     leading = {spec.shape[0] if spec.shape else None for spec in (*inputs, *outputs)}
     if not inputs or len(leading) != 1 or not isinstance(leading.pop(), str):
         return 0
@@ -55,7 +58,7 @@ def _distinct_rows(samples: Iterable[Sample], inputs: Sequence[TensorSpec]) -> l
     """Returns a few different rows of one shape, or none. Equal rows would hide a mean over the batch."""
     by_shape: defaultdict[tuple[Any, ...], dict[int, BatchItem]] = defaultdict(dict)
     for sample in islice(samples, _SAMPLES_READ):
-        if all(spec.name in sample.feeds for spec in inputs):  # a stream's samples lack the state
+        if all(spec.name in sample.feeds for spec in inputs):  # A stream's samples lack the state.
             for row in zip(*(sample.feeds[spec.name] for spec in inputs), strict=False):
                 items = [np.asarray(item) for item in row]
                 alike = by_shape[tuple(item.shape for item in items)]

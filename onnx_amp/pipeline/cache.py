@@ -27,12 +27,16 @@ _DEFAULT_GIGABYTES = 20
 
 
 class StageOutput(NamedTuple):
+    """Holds what a stage made."""
+
     report: Report
     files: Sequence[Path] = ()
-    """They are in the output folder, or up to two levels below it."""
+    """The files are in the output folder, or up to two levels below it."""
 
 
 class _Index(Record):
+    """Holds the SHA-256 of an entry's report, and that of each of its files."""
+
     version: Literal[1] = 1
     result: str
     files: dict[Annotated[str, StringConstraints(pattern=r"^\w[^/\\:]*(/[^./\\][^/\\]*){0,2}$")], str]
@@ -45,7 +49,7 @@ def default_folder() -> Path:
 
 
 def default_limit() -> float:
-    """In bytes."""
+    """Returns the most that the cache may hold, in bytes."""
     gigabytes = os.environ.get("ONNX_AMP_CACHE_GB") or _DEFAULT_GIGABYTES
     try:
         return float(gigabytes) * 1e9
@@ -58,12 +62,12 @@ class Cache:
     folder: Path
     limit: float = field(default_factory=default_limit)
     refresh: bool = False
-    """Make everything again, and replace what is stored."""
+    """Every stage is made again, and replaces what is stored."""
     warnings: list[str] = field(default_factory=list)
     _used: set[Path] = field(default_factory=set)
 
     def get(self, key: str, out: Path, make: Callable[[], StageOutput]) -> tuple[StageOutput, bool]:
-        """Put the entry's files in `out`, or make and store them. Also says whether it was a hit.
+        """Puts the entry's files in `out`, or makes and stores them. Also returns whether the cache had them.
 
         Failures are not stored: one that a time limit or a busy GPU caused must not outlive its run.
         """
@@ -94,6 +98,7 @@ class Cache:
             self.warnings.append(warning)
 
     def _restore(self, entry: Path, out: Path) -> StageOutput | None:
+        """Copies an entry's files to `out`. Returns None if the entry is missing or damaged."""
         if not entry.exists():
             return None
         try:
@@ -106,7 +111,7 @@ class Cache:
             self.warnings.append(f"The cache entry {entry.name} was damaged, so its stage ran again.")
             return None
         for name in index.files:
-            copy_file(entry / name, out / name)  # not a link: editing an output must not reach here
+            copy_file(entry / name, out / name)  # With a link, editing an output would damage the entry.
         with suppress(OSError):
             os.utime(entry)
         return StageOutput(report, [out / name for name in index.files])
@@ -132,16 +137,16 @@ class Cache:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def evict(self) -> None:
-        """Drop the entries used longest ago until the rest fit, but none that any run is using."""
+        """Drops the entries used longest ago until the rest fit, but none that any run is using."""
         sizes = {}
         for entry in self.folder.glob("stages/*"):
             if entry.suffix != ".partial" and not os.path.isfile(entry / _INDEX):
-                continue  # it is the user's
-            with suppress(OSError):  # another run may be evicting too
+                continue  # It is no entry, so it is the user's.
+            with suppress(OSError):  # Another run may be evicting too.
                 sizes[entry.stat().st_mtime, entry] = sum(file.stat().st_size for file in entry.rglob("*"))
         excess = sum(sizes.values()) - self.limit
         for (_, entry), size in sorted(sizes.items()):
             if excess > 0 and entry not in self._used:
-                with suppress(OSError), FileLock(self._lock_of(entry), timeout=0):  # Timeout is one
+                with suppress(OSError), FileLock(self._lock_of(entry), timeout=0):  # A Timeout is an OSError.
                     shutil.rmtree(entry, ignore_errors=True)
                     excess -= size

@@ -31,7 +31,7 @@ def library_versions() -> dict[str, str]:
 
 
 def cache_key(stage: str, *parts: object) -> str:
-    """`parts` are JSON values, in which a path stands for the content of its file."""
+    """Returns the name of a stage's entry. The `parts` are JSON values, and a path stands for its file's content."""
     content = json.dumps([library_versions(), _own_code_digest(), parts], sort_keys=True, default=_as_json)
     return f"{stage}-{hashlib.sha256(content.encode()).hexdigest()[:32]}"
 
@@ -45,7 +45,7 @@ def model_digest(model: Path) -> str:
 def samples_key(samples: Samples) -> list[object]:
     """Returns all that decides what the model is fed. Images and texts are known by their files, not their arrays."""
     libraries = installed_versions(_PREPROCESSING) if samples.identity else None
-    uncut_arrays = len(samples.untested.uncut) if samples.untested else None  # each may yet be fed whole
+    uncut_arrays = len(samples.untested.uncut) if samples.untested else None  # Each may yet be fed whole.
     return [samples.fingerprint(), samples.weak, uncut_arrays, libraries]
 
 
@@ -56,17 +56,18 @@ def sample_names(samples: Samples) -> list[str]:
 
 
 def _as_json(value: object) -> object:
+    """Returns what stands in a key for a value that JSON cannot hold."""
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if not isinstance(value, os.PathLike):
         return repr(value)
-    # A pipe cannot be read twice, so nothing made from one may be found again. The stage tells of a missing file.
+    # A pipe cannot be read twice, so nothing made from one may be found again. The stage reports a missing file.
     return sha256(value) if Path(value).is_file() else uuid.uuid4().hex
 
 
 @cache
 def _own_code_digest() -> str:
-    """An install from a checkout or a branch changes while its version number does not."""
+    """Returns a hash of onnx_amp's source, since an install from a checkout changes while its version does not."""
     root = Path(onnx_amp.__file__).parent
     sources = (path for path in root.rglob("*.py") if path.relative_to(root).parts[0] not in _PRESENTATION)
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()

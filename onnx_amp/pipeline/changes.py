@@ -16,6 +16,7 @@ _PARTS_LISTED = 6
 
 
 def changes(now: Report, earlier: Report) -> Changes:
+    """Returns which ingredients of a run differ from an earlier run's, and both runs' figures."""
     new, old = (
         {name: ShownValue(value=value, text=text) for name, value, text in _figures(report)}
         for report in (now, earlier)
@@ -29,6 +30,7 @@ def changes(now: Report, earlier: Report) -> Changes:
 
 
 def sample_change(now: Report, earlier: Report) -> PartChange | None:
+    """Returns whether the samples differ, or None if neither run had any."""
     if not (now.validation or earlier.validation):
         return None
     data, was = (report.validation.data if report.validation else "none" for report in (now, earlier))
@@ -78,7 +80,7 @@ def _plan_change(now: Report, earlier: Report) -> PartChange:
     found = _differences(*({name: getattr(plan, name) for name in _PLAN_SETTINGS} for plan in (new, old)))
     moves: dict[str, list[str]] = {}
     for name, decision in new.nodes.items():
-        form, was = _form(decision), _form(old.nodes.get(name, decision))
+        form, was = _form(decision), _form(old.nodes.get(name, decision))  # A new node has not moved.
         if form != was:
             moves.setdefault(f"from {was} to {form}", []).append(name)
     found += [f"{counted(len(names), 'node')} {move} ({some(names)})" for move, names in moves.items()]
@@ -86,6 +88,7 @@ def _plan_change(now: Report, earlier: Report) -> PartChange:
 
 
 def _form(decision: Decision) -> str:
+    """Says how a node is computed, as in "rescaled FP16 with FP32 sums"."""
     precision = decision.stored_as
     rescaled = "rescaled " if decision.shifts else ""
     accumulator = " with FP32 sums" if decision.fp32_accumulator else ""
@@ -103,6 +106,7 @@ def _version_change(now: Report, earlier: Report) -> PartChange:
 
 
 def _differences(new: Mapping[str, object], old: Mapping[str, object]) -> list[str]:
+    """Lists the settings that differ, each as "name new (was old)"."""
     names = (name for name in {**new, **old} if new.get(name) != old.get(name))
     return [f"{name} {_spelt(new.get(name))} (was {_spelt(old.get(name))})" for name in names]
 

@@ -1,4 +1,4 @@
-"""A pipeline file: which stages run, which may be missed, and the gates' limits."""
+"""Reads a pipeline file, which says which stages run, which may be missed, and the gates' limits."""
 
 import os
 from enum import StrEnum
@@ -15,7 +15,7 @@ from onnx_amp.options.documents import WRITES_OPTIONS, UserModel, parse_document
 
 
 class Stage(StrEnum):
-    """In the order that they run, whatever their order in a file."""
+    """Lists the stages in the order that they run, whatever their order in a file."""
 
     EXPORT = "export"
     CONVERT = "convert"
@@ -44,15 +44,15 @@ class SpeedGate(UserModel):
 
 
 class Margins(UserModel):
-    """How much worse than an earlier run is still not a regression."""
+    """Says how much worse than an earlier run a figure may be before it is a regression."""
 
     score: Fraction = 0.001
-    """An absolute loss in a labelled metric. A larger one must also be beyond the metric's noise."""
+    """This is an absolute loss in a labelled metric. A larger one must also be beyond the metric's noise."""
     drift: Amount = 0.25
     drift_floor: Fraction = 0.25
-    """The share of its budget below which a drift is never a regression."""
+    """A drift below this share of its budget is never a regression."""
     share: Fraction = 0.01
-    """Absolute. The margins on drift, kernels and latency are relative."""
+    """This margin is absolute. Those on drift, kernels and latency are relative."""
     kernels: Amount = 0.05
     latency: Amount = 0.10
 
@@ -63,7 +63,7 @@ class Pipeline(UserModel):
     optional: list[Stage] = Field(default_factory=list)
     reports: list[Literal["html", "junit", "markdown"]] = Field(default_factory=list)
     budget: Annotated[BudgetTable, reads_options(BudgetTable), WRITES_OPTIONS] = BudgetTable()
-    """For what the command line and the recipe leave unsaid."""
+    """These limits apply where the command line and the recipe give none."""
     bench: SpeedGate = Field(default_factory=SpeedGate)
     regression: Margins = Field(default_factory=Margins)
 
@@ -86,7 +86,7 @@ class Pipeline(UserModel):
 
 
 def find_pipeline(name: StrPath) -> Path:
-    """A file as given, then ./pipelines/NAME.toml, then the ones that ship with the package."""
+    """Returns a pipeline's file. It tries `name` as a path, then ./pipelines/NAME.toml, then the bundled pipelines."""
     if os.path.isfile(name):
         return Path(name)
     folders = Path(str(files("onnx_amp.pipelines"))), Path("pipelines")

@@ -1,4 +1,4 @@
-"""The export stage. The export and its check on the samples are cached apart, so new samples need no new trace."""
+"""Exports the model and checks it on the samples. The two are cached apart, so new samples need no new trace."""
 
 import gc
 
@@ -49,7 +49,7 @@ def export_checked(job: Job, cache: StageCache) -> tuple[Export, bool]:
     if samples and fingerprint:
         depends = [fingerprint, cache.samples_key, samples.state]
         on_samples = cache.get("export-check", depends, check).report.checks
-    gc.collect()  # a framework's model is full of cycles, and its memory is wanted for the conversion
+    gc.collect()  # A framework's model is full of cycles, and the conversion needs its memory.
     assert made.export is not None
     checks = [*made.export.checks, *on_samples]
     return made.export.model_copy(update={"path": str(path), "checks": checks}), is_cached

@@ -1,4 +1,4 @@
-"""The export stage for a folder that is ONNX already."""
+"""Carries out the export stage for a folder that is ONNX already."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from onnx_amp.text import qualified
 
 
 def copy_folder(folder: Folder, label: str, options: ExportOptions, output: Path) -> Export:
-    """Each graph goes the way of a lone ONNX model, so its weights end up beside it, wherever they lay."""
+    """Copies each graph as a lone ONNX model is copied, so that its weights end up beside it, wherever they lay."""
     parts = {
         name: export_source(OnnxSource(folder.path / name), label, options, output / name)[1] for name in folder.graphs
     }

@@ -17,7 +17,10 @@ _NEED_TENSORRT = frozenset({Stage.BUILD, Stage.AUDIT, Stage.VALIDATE_ENGINE, Sta
 
 
 def run_stages(stages: Stages) -> None:
-    """A failed check ends the run. A missing stage does not, so one report names all that is missing."""
+    """Runs the stages in order, compares with an earlier release, and packages a result that passed.
+
+    A failed check ends the run. A missing stage does not, so that one report names all that is missing.
+    """
     report = stages.report
     report.stages = [StageRun(name=stage, outcome="not run") for stage in Stage if stage in stages.job.pipeline.stages]
     records = {Stage(record.name): record for record in report.stages}
@@ -43,7 +46,7 @@ def _run_until_one_fails(stages: Stages, records: Mapping[Stage, StageRun]) -> N
 
 def _run_stage(stages: Stages, stage: Stage, record: StageRun) -> None:
     start = time.perf_counter()
-    record.outcome = "failed"  # unless it returns
+    record.outcome = "failed"  # This stands if the stage raises, or fails a check.
     try:
         is_cached = getattr(stages, stage.name.lower())()
     except (NoSamplesError, UnavailableError) as error:
@@ -59,6 +62,7 @@ def _run_stage(stages: Stages, stage: Stage, record: StageRun) -> None:
 
 
 def _skip(stages: Stages, stage: Stage, error: OnnxAmpError) -> None:
+    """Records that a stage could not run, and blocks the run if the stage was required."""
     job, report = stages.job, stages.report
     reason = str(error).rstrip(".")
     report.checks.append(Check.not_run(stage, reason))
@@ -72,6 +76,7 @@ def _skip(stages: Stages, stage: Stage, error: OnnxAmpError) -> None:
 
 
 def _why_unscored(validation: Validation) -> str:
+    """Explains why labelled samples gave no score."""
     causes = [note for note in validation.notes if "was not measured" in note or "were not used" in note]
     outputs = some([repr(output.name) for output in validation.outputs])
     cause = " ".join(causes) or f"No metric holds {outputs} to labels of this type and shape. --task may name one."

@@ -22,16 +22,16 @@ class ImageDraft:
     layout: str
     dtype: str
     is_from_metadata: bool
-    """The model's metadata says how it was trained, so that this is no guess."""
+    """The model's metadata says how it was trained, so the draft is no guess."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one preprocessed image."""
+        """Returns the shape of one preprocessed image."""
         return (3, *self.size) if self.layout == "nchw" else (*self.size, 3)
 
 
 def draft_image(model: ir.Model, inputs: Sequence[TensorSpec]) -> ImageDraft | None:
-    """None unless the model's one input could be a batch of colour images."""
+    """Returns likely preprocessing, or None unless the model's one input could be a batch of colour images."""
     if len(inputs) != 1:
         return None
     shape, dtype = inputs[0].shape, inputs[0].dtype
@@ -52,7 +52,10 @@ def draft_image(model: ir.Model, inputs: Sequence[TensorSpec]) -> ImageDraft | N
 
 
 def _ultralytics_size(metadata: Mapping[str, str]) -> tuple[int, int] | None:
-    """Its `imgsz`, rounded up to its `stride` as its own predictor does. Metadata that cannot be read says nothing."""
+    """Returns the metadata's `imgsz`, rounded up to its `stride` as Ultralytics' own predictor does.
+
+    Returns None for metadata that cannot be read.
+    """
     with suppress(KeyError, ValueError, RecursionError):
         height, width = height_and_width(ImageSteps(size=json.loads(metadata["imgsz"])).size)
         stride = max(1, int(metadata.get("stride", "1")))

@@ -1,4 +1,4 @@
-"""What a run was asked to do: a pipeline, a recipe over it, and the caller's options over both."""
+"""Holds what a run was asked to do: a pipeline, a recipe over it, and the caller's options over both."""
 
 from contextlib import suppress
 
@@ -22,7 +22,7 @@ SHAPE_RANGE = "min_shapes", "opt_shapes", "max_shapes"
 
 
 class Job:
-    """Making one checks every option, so that no mistake waits for minutes of export."""
+    """Holds a run's checked settings. All are checked at once, so that no mistake waits for minutes of export."""
 
     def __init__(self, model: StrPath, asked: RunOptions, folder: OutFolder) -> None:
         self.folder = folder
@@ -43,11 +43,11 @@ class Job:
         self.precision = policy.precision
         runner = choose_runner(self.options.runtime, target=policy.target) if has_samples else None
         settings = settings_from(self.options)
-        with suppress(UnavailableError):  # the build stage says so
+        with suppress(UnavailableError):  # The build stage reports that.
             flavor = library.choose(self.options.flavor)
             refuse_ignored(flavor, settings)
             if runner and runner.only_for is Target.TENSORRT:
-                library.bind(flavor)  # the search must run the engine's flavour: a process has only one
+                library.bind(flavor)  # A process loads only one flavour, and the search must use the engine's.
         self.earlier = load_earlier(self.options.compare) if self.options.compare else None
 
     def _merged_options(self, asked: RunOptions, *, has_samples: bool) -> RunOptions:
@@ -70,5 +70,5 @@ class Job:
 
     @property
     def runs_user_metric(self) -> bool:
-        """A user's metric may read anything, so its results cannot be cached."""
+        """Returns whether a metric is the user's code. That may read anything, so its results cannot be cached."""
         return any(not isinstance(metric, str) or SCRIPT_IN_METRIC.search(metric) for metric in self.options.metric)

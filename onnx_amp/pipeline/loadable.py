@@ -1,4 +1,4 @@
-"""Whether Triton can load a graph: as an engine, or else as an ONNX model with a kernel for every node."""
+"""Finds whether Triton can load a graph: as an engine, or else as an ONNX model with a kernel for every node."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -34,7 +34,7 @@ def why_no_engine(flavor: Flavor | None, scalars: Sequence[str]) -> str | None:
         return "no engine was built"
     if flavor is not Flavor.TENSORRT:
         return f"Triton does not load {flavor.product} engines"
-    # Its TensorRT backend compares ranks, and a config has no way to say rank 0.
+    # Triton's TensorRT backend compares ranks, and a config has no way to say rank 0.
     if names := list(map(repr, scalars)):
         return f"Triton cannot serve an engine with a scalar. To serve it, give {some(names)} the shape [1]"
     return None
@@ -55,6 +55,7 @@ def options_for_package(pipeline: Pipeline, options: RunOptions, graphs: Sequenc
 
 
 def _packages_onnx(pipeline: Pipeline, options: RunOptions, graphs: Sequence[Path]) -> bool:
+    """Returns whether the package will hold an ONNX model in place of an engine."""
     if Stage.BUILD not in pipeline.stages:
         return True
     flavor = None
@@ -85,6 +86,7 @@ def loaded_shapes(path: Path, model: ir.Model, serving: Serving) -> dict[str, li
 
 
 def _without_bf16_kernel(model: ir.Model) -> Iterator[str]:
+    """Yields the op type, or a description, of each node that ONNX Runtime would refuse in BF16."""
     for node in filter(_has_bf16, all_nodes(model.graph)):
         if not onnxruntime_loads_in_bf16(node):
             yield op_of(node)

@@ -1,4 +1,4 @@
-"""Which model a run is of, and so which folder it gets when the user names none."""
+"""Identifies the model of a run, and so chooses its folder when the user names none."""
 
 import hashlib
 import os
@@ -35,7 +35,7 @@ class ModelIdentity:
         listed = recipe_paths().get(name)
         try:
             recipe = find_recipe(model)
-        except OnnxAmpError:  # `Job` tells of it.
+        except OnnxAmpError:  # `Job` reports the error.
             is_listed = listed is not None and (text == name or same_file(text, listed))
             return cls(name, [_place(text)], is_listed)
         source = _place(recipe.content.source, recipe.folder)
@@ -85,7 +85,7 @@ def _name_of(model: str) -> str:
 
 
 def _place(source: str, folder: Path = Path()) -> str:
-    """A path in the project is kept relative, so that the project can move."""
+    """Returns a source in the form that a ledger stores. A path in the project is relative, so the project can move."""
     if _HUB.match(source):
         return source
     path = Path(os.path.normpath((folder / in_home(source)).absolute()))

@@ -40,7 +40,7 @@ class OutFolder:
     @classmethod
     def of(cls, path: Path, recipe: RecipeFile | None) -> Self:
         """Lays the folder out for the recipe's model. One that cannot be read counts as a lone graph."""
-        with suppress(OnnxAmpError):  # `Job` tells of it.
+        with suppress(OnnxAmpError):  # `Job` reports the error.
             if recipe and recipe.is_of_graphs:
                 source = recipe.source()
                 source_folder = source.path if isinstance(source, FolderSource) else None
@@ -86,6 +86,7 @@ class OutFolder:
         return [engine, model] if self.of_graphs else [*with_manifest(engine), *with_data(model)]
 
     def artifacts(self, *precisions: PrecisionName) -> list[Path]:
+        """Returns the paths of the exported model, the plan, and the model and engine of each precision."""
         source = [self.source] if self.of_graphs else with_data(self.source)
         return [*source, self.plan, *itertools.chain(*map(self._converted_files, precisions))]
 

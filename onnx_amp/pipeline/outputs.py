@@ -1,6 +1,6 @@
-"""What a run does to its folder, which may hold the user's files too.
+"""Manages a run's folder, which may hold the user's files too.
 
-It first takes the last run's outputs away, and keeps them if that run passed. The stages then write to a staging
+A run first takes the last run's outputs away, and keeps them if that run passed. The stages then write to a staging
 folder, and at the end all that they finished is published together with the reports.
 """
 
@@ -55,7 +55,7 @@ class RunOutputs:
     def opened(
         cls, origin: ModelIdentity, out: StrPath | None, files: RunOptions, reads: Sequence[Path]
     ) -> Iterator[Self]:
-        """Within the block the folder is locked, and no earlier verdict lies under a name that the run is to write."""
+        """Locks the run's folder for the block, and removes every earlier verdict from where the run will write."""
         asked = write.files_among(write.destinations(files))
 
         def remove_earlier(paths: list[Path]) -> None:
@@ -122,8 +122,11 @@ class RunOutputs:
         write.append_job_summary(report)
 
     def publish_error(self, report: Report, error: BaseException, asked: Destinations) -> None:
-        """Tells of the error in as many reports as can be written. A mistyped name makes no folder."""
-        report.stop = stop_for(error).model_copy(update={"quoted": []})  # It is about the options or the disk.
+        """Puts the error in as many reports as can be written.
+
+        It writes only the reports that were asked for or that the last run had, so a mistyped name makes no folder.
+        """
+        report.stop = stop_for(error).model_copy(update={"quoted": []})  # Such an error quotes no sample.
         self.add_last_good_note(error)
         wanted = merged_destinations(self._earlier_reports, asked)
         if not self._publish_reports_alone(report, wanted):
@@ -147,7 +150,7 @@ class RunOutputs:
         """Commits the staged files, the reports, and the ledger that lists them."""
         staged = self.staged.path
         ledger = Ledger.of(staged, self._staged_files())
-        for entry in report.files.values():  # They tell the run's files from the user's if the ledger is lost.
+        for entry in report.files.values():  # Digests tell the run's files from the user's if the ledger is lost.
             entry.sha256 = joint_digest(ledger, staged, files_of_entry(Path(entry.path)))
         if save_plan and report.plan:
             if report.passed or not os.path.isfile(save_plan):
@@ -170,15 +173,19 @@ class RunOutputs:
         self._ledger.files |= ledger.files
 
     def add_last_good_note(self, error: BaseException) -> None:
-        """A caller that gets an error gets no report, so the error says where the last good outputs are."""
+        """Adds a note on where the last good outputs are, since a caller that gets an error gets no report."""
         if (note := self._last_good_note()) and note not in getattr(error, "__notes__", []):
             error.add_note(note)
 
     def _ledger_for(self, report: Report, staged: Ledger) -> Ledger:
+        """Returns the ledger that the folder will have once the staged files are published."""
         return Ledger(self._ledger.files | staged.files, report.passed, unchecked=report.verdict is Verdict.UNCHECKED)
 
     def _supersedes_last_good(self, run: Ledger) -> bool:
-        """A run that passed takes the place of the kept one, unless it lacks that one's verdict or its package."""
+        """Returns whether a run takes the place of the kept one.
+
+        It must have passed, and must have a verdict and a package if the kept run has them.
+        """
         kept = Ledger.read(self.folder.last_good / RUN_LEDGER) or Ledger(unchecked=True)
         prefix = f"{self.folder.package.name}/"
         has_package, had_package = (any(name.startswith(prefix) for name in each.files) for each in (run, kept))
@@ -233,7 +240,10 @@ class RunOutputs:
             self._publication.commit()
 
     def _set_aside(self, path: Path) -> None:
-        """A file leaves a folder of graphs, or it would become part of the next model."""
+        """Renames an output that the user has edited, and warns of that.
+
+        A file is moved out of a folder of graphs, or it would become part of the next model.
+        """
         in_model = path.parent in self.folder.model_folders
         aside = Path(f"{path.parent}.edited", path.name) if in_model else Path(f"{path}.edited")
         names = (Path(f"{aside}{count or ''}") for count in itertools.count())
@@ -244,7 +254,10 @@ class RunOutputs:
         )
 
     def _drop_unapproved(self, report: Report) -> None:
-        """A stage lists its files when it has finished, so those of a stage that was cut short are dropped too."""
+        """Removes the staged files that a run which did not pass may not publish.
+
+        A stage lists its files when it has finished, so those of a stage that was cut short are dropped too.
+        """
         if report.passed:
             return
         failed = report.checks_that(Status.FAILED)
@@ -261,6 +274,7 @@ class RunOutputs:
         return files_of_entry(self.staged.path)
 
     def _mark_packages(self, ledger: Ledger) -> None:
+        """Marks each package's manifest as a verdict, so that it leaves first and arrives last."""
         for name in ledger.files:
             if name.endswith(f"/{MANIFEST}"):
                 self._publication.mark_verdict(self._staging, name)
@@ -276,6 +290,7 @@ def merged_destinations(usual: Destinations, asked: Destinations) -> Destination
 
 
 def stop_for(error: BaseException) -> Stop:
+    """Returns the report's account of the error that ended a run."""
     if isinstance(error, OnnxAmpError):
         message = as_published(str(error))
         return Stop(message=message, exit_status=error.exit_status, quoted=quoted_passages(message, error))

@@ -1,4 +1,4 @@
-"""Which files in a run's folder are the last run's. The ledger says so, and where that is lost, the report does."""
+"""Finds which files in a run's folder are the last run's: from the ledger, or from the report if that is lost."""
 
 import hashlib
 import os
@@ -52,7 +52,7 @@ def _report_in(folder: OutFolder) -> Report | None:
 
 
 def _ledger_from_report(folder: OutFolder) -> Ledger:
-    """An artifact of CI loses its hidden files, the ledger among them."""
+    """Rebuilds the ledger from the folder's report, since a CI artifact loses its hidden files."""
     report = _report_in(folder)
     if report is None or report.command != "run":
         return Ledger()

@@ -1,4 +1,4 @@
-"""A Triton model repository, with a manifest of what is in it and what it has been through."""
+"""Writes a Triton model repository, with a manifest of what it holds and which checks that has passed."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -36,7 +36,7 @@ MANIFEST = "manifest.json"
 _CONFIG, _ENGINE, _MODEL = "config.pbtxt", "1/model.plan", "1/model.onnx"
 # Triton ignores a folder whose name is not a number.
 _PREPROCESSING, _PLUGINS = "preprocessing", "plugins"
-_OLDEST_READS_OPSET, _OLDEST_READS_IR = 25, 13  # ONNX Runtime 1.24
+_OLDEST_READS_OPSET, _OLDEST_READS_IR = 25, 13  # These are the limits of ONNX Runtime 1.24.
 
 Layout = dict[str, Path | str]
 """A layout gives the file to copy or the text to write, by its path in a model's folder."""
@@ -46,7 +46,7 @@ class PackageManifest(Record):
     version: Literal[1] = 1
     model: str
     graph: str | None = None
-    """This is its file name, where the model is a folder. The verdict and the drift are the whole folder's."""
+    """This is the graph's file name, where the model is a folder. The verdict and the drift are the whole folder's."""
     platform: str
     verdict: Verdict
     engine_was_run: bool
@@ -155,6 +155,7 @@ def _triton_name(model: str, graph: str) -> str:
 def _write_model(
     report: Report, part: _Part, config: _Config, layout: Layout, folder: Path
 ) -> tuple[list[Path], list[str]]:
+    """Writes one Triton model's folder. Returns its files, and the notes for whoever serves it."""
     notes = [*_notes(report, part), *config.notes]
     served = final_path(folder)
     if later := sorted(path.name for path in served.glob("*") if path.name.isdecimal() and int(path.name) > 1):
@@ -183,12 +184,15 @@ def _write_model(
         engine=part.engine,
         versions=report.versions,
     )
-    publish_text(folder / MANIFEST, manifest.to_json())  # last, so that it marks a whole package
+    publish_text(folder / MANIFEST, manifest.to_json())  # The manifest comes last, so it marks a whole package.
     return [folder / name for name in (*manifest.files, MANIFEST)], notes
 
 
 def _preprocessing_files(report: Report, preprocessor: Preprocessor | None) -> Layout:
-    """A folder's tokenizer and settings come along whatever the samples were, since its client has to decode."""
+    """Returns the files that a client needs to prepare its inputs.
+
+    A folder's tokenizer and settings come along whatever the samples were, since its client has to decode.
+    """
     model = Model.at(report.files["model"].path)
     files: Layout = {model.place_in("", path).as_posix(): path for path in model.companions if is_companion(path)}
     if preprocessor and report.ingredients and (described := report.ingredients.preprocessing):
@@ -197,7 +201,7 @@ def _preprocessing_files(report: Report, preprocessor: Preprocessor | None) -> L
 
 
 def _model_files(report: Report, part: _Part) -> dict[str, Path]:
-    """Weights come before the graph that needs them."""
+    """Returns the engine, or else the ONNX model, by path in the package. Weights come before their graph."""
     if part.serves_engine:
         return {_ENGINE: engine_for(part.graph, report.files["engine"].path)}
     model, *data = model_files(Path(report.files["model"].path, part.graph))
@@ -207,6 +211,7 @@ def _model_files(report: Report, part: _Part) -> dict[str, Path]:
 
 
 def _config(report: Report, part: _Part, samples: Iterable[Sample]) -> _Config:
+    """Returns a part's config.pbtxt with its notes, or raises InputError if Triton could not load the part."""
     path, source = (Path(report.files[role].path, part.graph) for role in ("model", "source"))
     opened = open_model(path)
     model = deserialise(opened, str(path))
@@ -239,7 +244,7 @@ def _config(report: Report, part: _Part, samples: Iterable[Sample]) -> _Config:
 
 
 def _format_notes(model: ir.Model) -> Iterator[str]:
-    """The model loads in the ONNX Runtime of this machine, and the server's may be older."""
+    """Warns of a format so new that the server's ONNX Runtime may not read it, although this machine's does."""
     opset = model.opset_imports.get("", 0)
     if opset > _OLDEST_READS_OPSET or model.ir_version > _OLDEST_READS_IR:
         yield f"Serve it from a Triton whose ONNX Runtime reads opset {opset} and IR version {model.ir_version}."

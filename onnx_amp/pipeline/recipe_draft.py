@@ -83,7 +83,10 @@ def _recipe_lines(recipe: RecipeFile, folder: Path) -> Iterator[str]:
 
 
 def _image_table(image: ImageDraft) -> Iterator[str]:
-    """A guess stays in comments: the wrong preprocessing would give a verdict on inputs that the model never sees."""
+    """Yields the [preprocess.image] table.
+
+    A guess stays in comments, since the wrong preprocessing would give a verdict on inputs that the model never sees.
+    """
     height, width = image.size
     lines = [
         "[preprocess.image]",
@@ -107,6 +110,7 @@ def _image_table(image: ImageDraft) -> Iterator[str]:
 def _shape_range_lines(
     inputs: Sequence[TensorSpec], modality: Modality | None, image: ImageDraft | None, most_tokens: int
 ) -> Iterator[str]:
+    """Yields the [build] table's range of shapes, in comments if some sizes cannot be guessed."""
     dynamic = {s.name: s.shape for s in inputs if s.shape and not all(isinstance(d, int) for d in s.shape)}
     if not dynamic:
         return
@@ -125,7 +129,7 @@ def _shape_range_lines(
 
 
 def _relative_source(folder: Path, source: str) -> str:
-    """A recipe's paths are relative to the recipe, so that a checkout can move."""
+    """Returns the source with its path relative to the recipe's folder, so that a checkout can move."""
     scheme = next((scheme for scheme in ("hf:", "timm:") if source.startswith(scheme)), "")
     script = Script.parse(source)
     path = script.path if script else in_home(source.removeprefix(scheme))

@@ -1,4 +1,4 @@
-"""A recipe at work: its export, its preprocessing and its samples."""
+"""Puts a recipe to work: exports its model, and gives its preprocessing and its samples."""
 
 import hashlib
 from collections.abc import Sequence
@@ -34,25 +34,28 @@ class Recipe(RecipeInputs):
         forget_imports()
         if metric := self.options.metric:
             try:
-                Budget.parse(Precision.FP16, metric=metric)  # now, and not after minutes of export
+                Budget.parse(Precision.FP16, metric=metric)  # A mistake must not wait for minutes of export.
             except InputError as error:
                 raise file.mistake("budget.metric", error) from error
 
     def export(self, path: StrPath, samples: UserSamples | None = None) -> Export:
-        """`path` is a folder where the model is one."""
+        """Exports the model to `path`, which is a folder if the model is a folder of graphs."""
         if isinstance(self._source, FolderSource):
             return copy_folder(Folder.open(self._source.path), self._content.source, self._content.export, Path(path))
         return export_source(self._source, self._content.source, self._content.export, path, samples)[1]
 
     def check_earlier_export(self, path: Path, samples: UserSamples) -> Check:
-        """Only a source with a fingerprint can be checked later, since it gives the same model each time."""
+        """Checks a cached export on the samples.
+
+        The source must have a fingerprint, since only then does it give the same model each time.
+        """
         assert isinstance(self._source, StoredSource)
         return samples.check_earlier(path, self._source, self._content.export)
 
     def source_fingerprint(self) -> str | None:
-        """Changes whenever the export might. None means that the export is not to be cached.
+        """Returns a hash that changes whenever the export might, or None if the export is not to be cached.
 
-        Code may read any file, whatever its recipe lists, and copying an ONNX model is as quick as a hit.
+        Code is not cached, since it may read any file. Nor is an ONNX model, since copying it is as quick as a hit.
         """
         dependencies = self._file.dependencies()
         if not isinstance(self._source, StoredSource) or (weights := self._source.fingerprint()) is None:
@@ -67,7 +70,7 @@ class Recipe(RecipeInputs):
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def input_ranges(self, inputs: Sequence[TensorSpec]) -> list[str]:
-        """Returns what its preprocessing of images can give, in the form of --input-range."""
+        """Returns the ranges that the recipe's image preprocessing can give, in the form of --input-range."""
         return pixel_ranges(steps, inputs) if (steps := self._image_steps) else []
 
     @property

@@ -19,6 +19,7 @@ _FP32_NOISE = 1e-6  # FP32 kernels on two CPUs differ by about this, so a smalle
 
 
 def load_earlier(path: StrPath) -> Report:
+    """Reads the report given to --compare, and refuses one that cannot serve as a baseline."""
     earlier = Report.load(path)
     if not (earlier.summary or earlier.validation):
         raise InputError(
@@ -150,4 +151,5 @@ def _latency_check(now: Report, earlier: Report, margin: float) -> Check | None:
 
 
 def _not_comparable(name: str, has_new: bool, has_old: bool) -> Check | None:
+    """Returns a check that did not run if one run has the figure, and None if neither has."""
     return measured_once(name, has_new=has_new) if has_new or has_old else None

@@ -1,4 +1,4 @@
-"""A whole pipeline, from a model's source to its reports."""
+"""Runs a whole pipeline, from a model's source to its reports."""
 
 import inspect
 import os
@@ -68,7 +68,7 @@ def run(
     keywords = {**locals(), **options, "cache": bool(cache)}
     with unwound_when_cancelled():
         try:
-            run.__signature__.bind(model, **options)  # type: ignore[attr-defined]  # a TypeError for an unknown keyword
+            run.__signature__.bind(model, **options)  # type: ignore[attr-defined]  # It refuses an unknown keyword.
             if not isinstance(model, str | os.PathLike):
                 raise InputError(f"run takes a recipe or a path, not a {type(model).__name__}. Export it first.")
             # An iterator can be read only once.
@@ -107,7 +107,7 @@ def refuse(error: BaseException, model: object, given: Mapping[str, Any]) -> Non
     """
     paths = {name: _paths_in(value) for name, value in given.items()}
     out = next(iter(paths.pop("out", [])), None)
-    with suppress(OnnxAmpError):  # The first error is the one to tell.
+    with suppress(OnnxAmpError):  # The user is told of the first error.
         reports = ReportOptions(**{name: path for name in ReportOptions.declared() for path in paths.pop(name, [])})
         reads = [file for path in chain(*paths.values()) for file in sample_files(path)]
         named = model if isinstance(model, str | os.PathLike) else None
@@ -128,14 +128,15 @@ def _paths_in(value: object) -> list[StrPath]:
 def _file_options(model: StrPath, keywords: Mapping[str, Any]) -> RunOptions:
     """Returns the options that name files, the recipe's included."""
     files = RunOptions.among({key: keywords.get(key) for key, each in RunOptions.declared().items() if each.type.use})
-    with suppress(InputError):  # `Job` tells of it.
+    with suppress(InputError):  # `Job` reports the error.
         return find_recipe(model).options.updated(**files.given)
     return files
 
 
 def _files_read(model: StrPath, pipeline: StrPath) -> list[Path]:
+    """Returns the files that the model's source and the pipeline are read from."""
     reads = list(source_files(model, with_written=False))
-    with suppress(InputError):  # `Job` tells of it.
+    with suppress(InputError):  # `Job` reports the error.
         reads.append(find_pipeline(pipeline))
     return reads
 
@@ -176,6 +177,7 @@ def _start(
 
 
 def _protect(files: RunOptions, reads: list[Path], outputs: RunOutputs, name: str) -> None:
+    """Refuses a run whose outputs would replace one of its inputs, or each other."""
     folder = outputs.folder
     folder.require_outside_models(Path(value) for option, value in files.given.items() if files.is_written(option))
     artifacts = [path for path in folder.artifacts(*PrecisionName) if path not in folder.model_folders]
@@ -186,6 +188,7 @@ def _protect(files: RunOptions, reads: list[Path], outputs: RunOutputs, name: st
 
 
 def _write_error(files: RunOptions, name: str) -> InputError | None:
+    """Returns why the option's file cannot be written, or None if it can be or is only read."""
     try:
         if files.is_written(name):
             require_writable(files.given[name])
@@ -195,6 +198,7 @@ def _write_error(files: RunOptions, name: str) -> InputError | None:
 
 
 def _carry_out(stages: Stages, outputs: RunOutputs, wanted: Destinations) -> None:
+    """Runs the stages, and publishes the result however they end."""
     report = stages.report
     store = stages.cache.store
     try:

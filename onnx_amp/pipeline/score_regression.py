@@ -62,6 +62,8 @@ class _Score(NamedTuple):
 
 
 class _Comparison(NamedTuple):
+    """Holds two releases' scores, and how far chance alone could set them apart."""
+
     now: float
     earlier: float
     noise: float
@@ -95,6 +97,7 @@ def measured_once(name: str, *, has_new: bool) -> Check:
 
 
 def _judge(name: str, metric: str, new: _Score, old: _Score, samples: _SampleMatch, margin: float) -> Check:
+    """Checks one metric, with the most sensitive test that the two reports allow."""
     if new.setting != old.setting:
         return Check.not_run(name, f"the earlier run measured it with other settings: {', '.join(old.setting)}")
     shared = new.figure.outcomes.keys() & old.figure.outcomes.keys()

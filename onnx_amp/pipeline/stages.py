@@ -1,4 +1,4 @@
-"""What each stage does: fetch or make its files, and add its part to the run's report."""
+"""Carries out each stage: it fetches or makes the stage's files, and adds its part to the run's report."""
 
 import shlex
 from collections.abc import Mapping
@@ -52,7 +52,10 @@ class NoSamplesError(InputError):
 
 @dataclass
 class Stages:
-    """Each stage says whether the cache served it. One that cannot run here raises UnavailableError."""
+    """Has a method for each `Stage`, which returns whether the cache served it.
+
+    A stage that cannot run on this machine raises UnavailableError.
+    """
 
     job: Job
     report: Report
@@ -153,7 +156,7 @@ class Stages:
         for engine in engines.values():
             self.report.versions[engine.manifest.flavor.product] = engine.manifest.tensorrt_version
         if made.passed:
-            # The folder is the run's, so these replace the last run's, which `build` takes for a user's own.
+            # `build` keeps companions that are there already, taking them for the user's. Here they are the run's own.
             model = Model.at(self._model)
             for file in filter(is_companion, model.companions):
                 copy_file(file, model.place_in(path, file))
@@ -205,7 +208,10 @@ class Stages:
         return is_cached
 
     def repair_on_engine(self) -> bool:
-        """Returns whether it found a plan that the engine passes with. Every stage but the export must then rerun."""
+        """Searches for a plan that the engine passes with, and returns whether it found one.
+
+        If it did, every stage but the export must run again.
+        """
         job, report, cache = self.job, self.report, self.cache
         options = self._convert_options
         samples = job.samples
@@ -215,11 +221,11 @@ class Stages:
         depends = [cache.digest(self._source), report.plan, options, self._machine(), cache.named_samples_key]
         try:
             made, _ = cache.get("repair", None if job.runs_user_metric else depends, lambda: StageOutput(search()))
-        except (InputError, UnavailableError) as error:  # The verdict stands, and must not be lost to this.
+        except (InputError, UnavailableError) as error:  # An error in the repair must not hide the verdict.
             report.checks.append(Check.not_run(REPAIR_CHECK, _one_line(error).rstrip(".")))
             return False
         if made.plan is None:
-            report.checks[:0] = made.checks  # The headline tells the first failures.
+            report.checks[:0] = made.checks  # The headline shows the first failed check.
             return False
         self._start_again_with(made)
         return True
@@ -267,7 +273,7 @@ class Stages:
         return False
 
     def diagnose(self) -> None:
-        """Traces the drift through the graph. It explains a verdict, and is no part of it."""
+        """Traces the drift through the graph. The diagnosis explains a verdict, and never changes it."""
         validation = self.report.prediction or self.report.validation
         samples = self.job.samples
         if not (validation and samples) or validation.steps:
@@ -286,7 +292,7 @@ class Stages:
         self.report.warnings += made.warnings
 
     def _with_pixel_ranges(self, options: Mapping[str, Any]) -> ConvertOptions:
-        """The user's ranges come last, so that they replace the preprocessing's."""
+        """Adds the input ranges that the recipe's image preprocessing gives. The user's own ranges outrank them."""
         recipe = self.job.recipe
         ranges = recipe.input_ranges(load_driver(self._source).inputs) if recipe.image_steps_key else []
         return ConvertOptions(input_range=ranges).updated(**options)
@@ -308,7 +314,7 @@ class Stages:
         self.report.files[role] = FileEntry(path=str(path), size=sum(f.stat().st_size for f in files_of_model(path)))
 
     def _shapes_to_build_for(self) -> Samples | None:
-        """A stream's samples lack the state, whose shapes an engine must take too."""
+        """Returns the samples whose shapes the engine must take. For a stream, the state's shapes are added."""
         samples = self.job.samples
         if not (samples and self.job.options.state):
             return samples
@@ -317,7 +323,7 @@ class Stages:
         return Samples(loaders, samples.description)
 
     def _machine(self) -> list[object]:
-        """Identifies the engines, and what they would run on."""
+        """Identifies the engines and the GPU for a cache key. Raises UnavailableError if either is missing."""
         engines = {graph: engine.manifest.engine_sha256 for graph, engine in self._engines.items()}
         if reason := devices.no_gpu():
             raise UnavailableError(reason)
@@ -365,7 +371,7 @@ def _is_static(spec: TensorSpec) -> bool:
 
 
 def _relocated(engine: Engine, model: Path, path: Path) -> Engine:
-    """A cached engine may have been built in another folder."""
+    """Returns the engine with this run's paths in its trtexec line, since a cached one was built elsewhere."""
     paths = {"--onnx": model, "--saveEngine": path}
     words = [
         f"{flag}={paths[flag]}" if (flag := word.partition("=")[0]) in paths else word

@@ -1,4 +1,4 @@
-"""Triton's config.pbtxt, written as text so that packaging needs none of Triton's packages."""
+"""Writes Triton's config.pbtxt as text, so that packaging needs none of Triton's packages."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,12 +26,15 @@ _TYPES = {
 
 
 def model_name(name: str) -> str:
-    """It becomes a folder and part of a URL."""
+    """Returns the name with only the characters that are safe in a folder's name and in a URL."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("._-") or "model"
 
 
 def port_of(spec: TensorSpec, inferred: Sequence[int] | None = None) -> Port:
-    """The ONNX Runtime backend refuses an output whose dims are not exactly those that it has `inferred`."""
+    """Describes an input or an output for the ONNX Runtime backend.
+
+    That backend refuses an output whose dims are not exactly those that it has `inferred`.
+    """
     if not spec.is_tensor or spec.dtype is None or spec.shape is None:
         raise InputError(
             f"Triton serves only tensors of a declared type and rank, and '{spec.name}' is not one. "
@@ -48,13 +51,16 @@ def config(
     for role, ports in (("input", inputs), ("output", outputs)):
         for port in ports:
             lines += [f"{role} {{", *(f"  {line}" for line in _fields(port, batched=batch > 0)), "}"]
-    if profiles > 1:  # or Triton uses only the first
+    if profiles > 1:  # Triton uses only the first profile unless they are listed.
         lines += ["instance_group {", "  kind: KIND_GPU", *(f'  profile: "{at}"' for at in range(profiles)), "}"]
     return "\n".join(lines) + "\n"
 
 
 def onnx_settings(serving: Serving) -> str:
-    """The backend hands the parameters of the accelerator "cuda" to ONNX Runtime as its provider options."""
+    """Returns the config's settings for an ONNX model.
+
+    The backend hands the parameters of the accelerator "cuda" to ONNX Runtime as its provider options.
+    """
     level = [] if serving.optimises_graph else [f"  graph {{ level: {_NO_OPTIMISATION} }}"]
     options = [f'      parameters {{ key: "{key}" value: "{value}" }}' for key, value in CUDA_OPTIONS.items()]
     accelerator = ["    gpu_execution_accelerator {", '      name: "cuda"', *options, "    }"]
