@@ -93,9 +93,7 @@ class Cache:
         return self.folder / "locks" / f"{entry.name.removesuffix('.partial')}.lock"
 
     def _warn(self, error: OSError) -> None:
-        warning = f"The cache in {self.folder} cannot be written: {error.strerror or error}."
-        if warning not in self.warnings:
-            self.warnings.append(warning)
+        self.warnings.append(f"The cache in {self.folder} cannot be written: {error.strerror or error}.")
 
     def _restore(self, entry: Path, out: Path) -> StageOutput | None:
         """Copies an entry's files to `out`. Returns None if the entry is missing or damaged."""

@@ -19,7 +19,6 @@ from onnx_amp.graph.save import with_data
 from onnx_amp.operations.recipe import RecipeFile
 from onnx_amp.options.choices import PrecisionName
 from onnx_amp.outputs.ledger import RUN_LEDGER
-from onnx_amp.pipeline.package import package_files
 from onnx_amp.reports.write import Format
 from onnx_amp.runtimes.tensorrt.manifest import with_manifest
 
@@ -89,10 +88,6 @@ class OutFolder:
         """Returns the paths of the exported model, the plan, and the model and engine of each precision."""
         source = [self.source] if self.of_graphs else with_data(self.source)
         return [*source, self.plan, *itertools.chain(*map(self._converted_files, precisions))]
-
-    def known_package_files(self, name: str, precision: PrecisionName) -> list[Path]:
-        """Returns the package's files, as far as they are known before the export. A folder's names come later."""
-        return [] if self.of_graphs else package_files(self.package, name, precision)
 
     def require_outside_models(self, written: Iterable[Path]) -> None:
         """Refuses to write into a folder of graphs, since any file there is part of the model."""

@@ -165,8 +165,9 @@ def _start(
         job = Job(model, RunOptions.among(keywords), outputs.staged)
         cache = StageCache(job)
         usual = [(kind, folder.report(kind)) for kind in dict.fromkeys(map(Format, ["json", *job.pipeline.reports]))]
-        is_packaged = Stage.PACKAGE in job.pipeline.stages
-        package = folder.known_package_files(report.model, job.precision) if is_packaged else []
+        # The package of a folder of graphs gets its names only after the export.
+        is_package_known = Stage.PACKAGE in job.pipeline.stages and not folder.of_graphs
+        package = package_files(folder.package, report.model, job.precision) if is_package_known else []
         outputs.refuse_to_overwrite([*folder.artifacts(job.precision), *package, *(path for _, path in usual)])
         wanted = merged_destinations(usual, asked)
         outputs.publish(Report(command="run", model=report.model, stop=_UNFINISHED), write.files_among(wanted))
