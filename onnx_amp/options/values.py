@@ -1,4 +1,4 @@
-"""The types of value that an option can take. Light enough for `--help` to import."""
+"""Defines the types of value that an option can take. It must stay light enough for `--help` to import."""
 
 import math
 import numbers
@@ -16,9 +16,9 @@ from onnx_amp.options.tables import Use, ValueType
 T = TypeVar("T")
 C = TypeVar("C", bound=Choice)
 State = str | Iterable[str] | Mapping[str, str] | None
-"""'OUTPUT=INPUT', several of those, or the inputs by output."""
+"""State is given as 'OUTPUT=INPUT', several of those, or the inputs by output."""
 InputRange = str | Iterable[str] | Mapping[str, tuple[float, float]] | None
-"""'NAME=LOW:HIGH', several of those, or the two ends by name."""
+"""A range is given as 'NAME=LOW:HIGH', several of those, or the two ends by name."""
 
 
 def choice(kind: type[C]) -> ValueType[C]:
@@ -37,11 +37,14 @@ def amount(meaning: str, most: float = math.inf) -> ValueType[float]:
 
 
 def whole_number(meaning: str, least: int, most: int) -> ValueType[int]:
-    return ValueType(_required(int, meaning, lambda number: least <= number <= most), int)
+    return ValueType(_check_for(int, meaning, lambda number: least <= number <= most), int)
 
 
-def _as(kind: type[T], value: object) -> T | None:
-    """Reads a value as leniently as pydantic does: 256.0 and "256" are 256, and "no" is false."""
+def _coerced(kind: type[T], value: object) -> T | None:
+    """Returns the value as `kind`, or None if it cannot be read so.
+
+    It is as lenient as pydantic: 256.0 and "256" are 256, and "no" is false.
+    """
     from pydantic import TypeAdapter, ValidationError
 
     try:
@@ -50,11 +53,11 @@ def _as(kind: type[T], value: object) -> T | None:
         return None
 
 
-def _required(kind: Any, meaning: str, allows: Callable[[Any], bool] = lambda read: True) -> Callable[[object], Any]:
+def _check_for(kind: Any, meaning: str, allows: Callable[[Any], bool] = lambda read: True) -> Callable[[object], Any]:
     """Returns a check that reads a value as `kind`. True and false are not numbers."""
 
     def check(value: object) -> Any:
-        read = None if isinstance(value, bool) else _as(kind, value)
+        read = None if isinstance(value, bool) else _coerced(kind, value)
         if read is None or not allows(read):
             raise ValueError(f"it must be {meaning}, not {value!r}")
         return read
@@ -73,15 +76,16 @@ def _path(value: object) -> Path:
 
 
 def _plan(value: object) -> Any:
-    return value if hasattr(value, "nodes") else _path(value)  # a Plan, or its file
+    return value if hasattr(value, "nodes") else _path(value)  # The value is a Plan, or its file.
 
 
 def _metrics(value: object) -> list[Any]:
-    """The specs themselves are read by `metrics.budget`."""
+    """Returns the metrics as a list. Their specs are checked later, by `metrics.budget`."""
     return [metric for metric in _listed(value) if metric is not None]
 
 
 def _shapes(value: Any) -> Any:
+    """Checks the shapes, and returns them as they were given."""
     parse_shapes(value)
     return value
 
@@ -97,7 +101,8 @@ def _capabilities(value: object) -> list[str]:
 
 
 def _profiles(value: object) -> list[str]:
-    for profile in (profiles := _listed(value)):
+    profiles = _listed(value)
+    for profile in profiles:
         parse_profile(profile)
     return profiles
 
@@ -106,17 +111,18 @@ def _states(value: Any) -> list[str]:
     """Reads one pair, several, or a table of inputs by output. Commas separate pairs too."""
     if isinstance(value, Mapping):
         value = [f"{output}={name}" for output, name in value.items()]
-    pairs = [
-        [name.strip() for name in pair.split("=")] for entry in _names(_listed(value)) for pair in entry.split(",")
-    ]
-    for pair in (pair for pair in pairs if pair != [""]):
-        if len(pair) != 2 or not all(pair) or pair[0].count("*") != pair[1].count("*"):
-            raise ValueError(f"cannot read {'='.join(pair)!r}. Write OUTPUT=INPUT, with as many * on each side")
-    return ["=".join(pair) for pair in pairs if pair != [""]]
+    pairs = []
+    for text in filter(str.strip, ",".join(_names(_listed(value))).split(",")):
+        names = [name.strip() for name in text.split("=")]
+        pair = "=".join(names)
+        if len(names) != 2 or not all(names) or names[0].count("*") != names[1].count("*"):
+            raise ValueError(f"cannot read {pair!r}. Write OUTPUT=INPUT, with as many * on each side")
+        pairs.append(pair)
+    return pairs
 
 
 def _io(value: object) -> IO | str:
-    """Names stay one text, with commas between them."""
+    """Reads keep or low, or else names, which are returned as one text with commas between them."""
     text = ",".join(_names(_listed(value)))
     if not text.strip(", "):
         raise ValueError("it must be keep, low, or the names of inputs and outputs")
@@ -125,7 +131,8 @@ def _io(value: object) -> IO | str:
 
 def parse_input_range(entry: str) -> tuple[str, float, float]:
     name, _, ends = entry.rpartition("=")
-    low, high = (_as(float, end.strip()) for end in ends.partition(":")[::2])
+    first, _, last = ends.partition(":")
+    low, high = _coerced(float, first.strip()), _coerced(float, last.strip())
     if not name.strip() or low is None or high is None or not -math.inf < low <= high < math.inf:
         raise ValueError(f"cannot read {entry!r}. Write NAME=LOW:HIGH, with finite ends in order, such as pixels=0:255")
     return name.strip(), low, high
@@ -151,21 +158,21 @@ def _axes_from_flags(entries: list[str]) -> dict[str, dict[int, str]]:
 
 
 def _switch(value: object) -> bool:
-    return bool(value if isinstance(value, int) else _required(bool, "true or false")(value))
+    return bool(value if isinstance(value, int) else _check_for(bool, "true or false")(value))
 
 
 def _patterns(value: object) -> list[str]:
     return list(_names(list(value) if isinstance(value, Mapping) else _listed(value)))
 
 
-_names = _required(list[str], "a list of names")
+_names = _check_for(list[str], "a list of names")
 
 SWITCH: ValueType[bool] = ValueType(_switch, bool)
-TEXT: ValueType[str | None] = ValueType(_required(str, "text"))
+TEXT: ValueType[str | None] = ValueType(_check_for(str, "text"))
 PATTERNS: ValueType[list[str]] = ValueType(_patterns, list[str], adds_up=True)
 NAMES: ValueType[list[str] | None] = ValueType(_names, from_flag=lambda text: [n.strip() for n in text.split(",")])
 AXES: ValueType[dict[str, dict[int, str]] | None] = ValueType(
-    _required(dict[str, dict[int, str]], "each input's axes by index"), list[str], from_flag=_axes_from_flags
+    _check_for(dict[str, dict[int, str]], "each input's axes by index"), list[str], from_flag=_axes_from_flags
 )
 SHAPES: ValueType[Any] = ValueType(_shapes, list[str], from_flag=",".join)
 INPUT_RANGES: ValueType[list[str]] = ValueType(_input_ranges, list[str], adds_up=True)

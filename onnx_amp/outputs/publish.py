@@ -1,4 +1,4 @@
-"""How every command publishes its outputs: all together, or not at all.
+"""Publishes a command's outputs all together, or not at all.
 
     with Publication() as publication:
         write_model(publication.file(output))
@@ -29,11 +29,16 @@ class _Output:
 
     staging: Staging
     name: str
-    """This is its path from the staging folder's parent, which is "." if the staging folder is inside it."""
+    """This is the output's path from the staging folder's parent. It is "." if the staging folder is inside it."""
     staged: Path
-    """It is spelt as the caller spelt the output, so that `final_path` gives that back."""
+    """The caller writes here. The path is spelt as the caller spelt the output, so `final_path` gives that back."""
     replaces: list[str] = field(default_factory=list)
     ledger_name: str | None = None
+
+    @property
+    def written(self) -> Path:
+        """Returns the absolute form of `staged`."""
+        return self.staging.new / self.name
 
     @property
     def final(self) -> Path:
@@ -41,16 +46,16 @@ class _Output:
 
 
 class Publication:
-    """Nothing that is visible changes until `commit`. What was not committed is removed when the block ends."""
+    """Stages a command's outputs. Nothing visible changes until `commit`, and the rest is removed after the block."""
 
     def __init__(self) -> None:
         self._exits = ExitStack()
         self._stagings: dict[Path, Staging] = {}
         self._held: dict[Path, Staging] = {}
-        """This holds the same folders, and those that were locked only to recover a commit."""
+        """This holds the folders of `_stagings`, and those that were locked only to recover a commit."""
         self._files: list[_Output] = []
         self._folders: list[_Output] = []
-        self._verdicts = 0
+        self._verdict_count = 0
 
     def __enter__(self) -> Self:
         self._exits.enter_context(unwound_when_cancelled())
@@ -64,8 +69,8 @@ class Publication:
     def file(self, path: StrPath, *, replaces: Iterable[Path] = (), has_verdict: bool = False) -> Path:
         """Returns where to write the file. Its companions, such as `NAME.data`, are written beside that.
 
-        If it is written, the old companions in `replaces` go too. Files with a verdict arrive last, in the order of
-        these calls.
+        If the file is written, the old companions in `replaces` go too. Files with a verdict arrive last, in the
+        order of these calls.
         """
         path = Path(path)
         if is_staged(path) or is_stream(path):
@@ -96,12 +101,14 @@ class Publication:
     def within(self, folder: Path) -> tuple[Path, Staging]:
         """Returns where to write the files of a folder whose caller decides for itself which old files go."""
         require_writable(folder / Staging.name_for("") / "lock")
-        self._folders.append(output := self._inside(folder))
+        output = self._inside(folder)
+        self._folders.append(output)
         return output.staged, output.staging
 
     def mark_verdict(self, staging: Staging, name: str) -> None:
-        self._verdicts += 1
-        staging.last[name] = self._verdicts
+        """Makes a file arrive after all ordinary files, and after each verdict that was marked before it."""
+        self._verdict_count += 1
+        staging.verdict_ranks[name] = self._verdict_count
 
     def require(self, paths: Iterable[Path]) -> None:
         """Raises InputError unless each staged path among them holds something that `commit` would publish."""
@@ -118,11 +125,11 @@ class Publication:
             if not self._is_in_a_staging(output.staged):
                 raise InputError(f"Cannot write {output.final}: the working folder changed to {Path.cwd()} meanwhile.")
         for output in self._files:
-            if (output.staging.new / output.name).exists():
+            if output.written.exists():
                 output.staging.withdraw(output.replaces)
         for output in self._folders:
             if output.ledger_name:
-                self._take_over(output, output.ledger_name)
+                self._replace_earlier_files(output, output.ledger_name)
         commit(list(self._stagings.values()))
         self._files.clear()
 
@@ -132,19 +139,19 @@ class Publication:
             staging.reset()
         self._files.clear()
 
-    def _take_over(self, output: _Output, ledger_name: str) -> None:
+    def _replace_earlier_files(self, output: _Output, ledger_name: str) -> None:
         """Records the folder's new files, and withdraws those of the last command that the user has not edited."""
-        staged, final = output.staging.new / output.name, output.final
-        named_apart = {each.staging.new / each.name for each in self._files}
-        if written := [path for path in staged.rglob("*") if path.is_file() and path not in named_apart]:
+        staged, final = output.written, output.final
+        named_apart = {each.written for each in self._files}
+        if files := [path for path in staged.rglob("*") if path.is_file() and path not in named_apart]:
             earlier = Ledger.read(final / ledger_name) or Ledger()
             left = [path for path in earlier.present(final) if not (staged / path.relative_to(final)).exists()]
             stale = [str(path.relative_to(output.staging.folder)) for path in left if earlier.is_intact(final, path)]
             output.staging.withdraw([*stale, *output.replaces])
-            Ledger.of(staged, written).write(staged / ledger_name)
+            Ledger.of(staged, files).write(staged / ledger_name)
 
     def _in_a_folder(self, path: Path) -> _Output | None:
-        """A file in a folder that is being published must travel with it."""
+        """Returns the file's place in a folder that is being published, if it lies in one. It must travel with that."""
         real = real_path(path.parent) / path.name
         for folder in self._folders:
             if real.is_relative_to(folder.final):
@@ -153,14 +160,17 @@ class Publication:
         return None
 
     def _beside(self, path: Path) -> _Output:
+        """Stages an output in a hidden folder next to it."""
         hidden = path.with_name(Staging.name_for(path.name))
         return _Output(self._open(hidden, path), path.name, hidden / "new" / path.name)
 
     def _inside(self, folder: Path) -> _Output:
+        """Stages a folder's files in a hidden folder inside it."""
         hidden = folder / Staging.name_for("")
         return _Output(self._open(hidden, folder), ".", hidden / "new")
 
     def _open(self, hidden: Path, output: Path) -> Staging:
+        """Returns the locked staging folder, after recovering any commit that was cut short there."""
         path = real_path(hidden.parent) / hidden.name
         if path not in self._stagings:
             try:
@@ -190,7 +200,7 @@ def publish_text(path: StrPath, text: str) -> None:
 
 
 def _remove_if_empty(folders: Iterable[Path]) -> None:
-    """A command that publishes nothing leaves none of the folders that it made."""
+    """Removes the folders in order, up to the first that is not empty, so a failed command leaves none behind."""
     with suppress(OSError):
         for folder in folders:
             folder.rmdir()

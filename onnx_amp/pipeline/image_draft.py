@@ -21,17 +21,17 @@ class ImageDraft:
     fit: str
     layout: str
     dtype: str
-    stated: bool
-    """The model's metadata says how it was trained, so that this is no guess."""
+    is_from_metadata: bool
+    """The model's metadata says how it was trained, so the draft is no guess."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one preprocessed image."""
+        """Returns the shape of one preprocessed image."""
         return (3, *self.size) if self.layout == "nchw" else (*self.size, 3)
 
 
 def draft_image(model: ir.Model, inputs: Sequence[TensorSpec]) -> ImageDraft | None:
-    """None unless the model's one input could be a batch of colour images."""
+    """Returns likely preprocessing, or None unless the model's one input could be a batch of colour images."""
     if len(inputs) != 1:
         return None
     shape, dtype = inputs[0].shape, inputs[0].dtype
@@ -47,11 +47,15 @@ def draft_image(model: ir.Model, inputs: Sequence[TensorSpec]) -> ImageDraft | N
         for side, default in zip(sides, trained or (_USUAL_SIDE, _USUAL_SIDE), strict=True)
     )
     guess = "crop" if height == width else "stretch"
-    return ImageDraft((height, width), fit or guess, layout, "uint8" if dtype == np.uint8 else "float32", bool(fit))
+    pixel_type = "uint8" if dtype == np.uint8 else "float32"
+    return ImageDraft((height, width), fit or guess, layout, pixel_type, is_from_metadata=bool(fit))
 
 
 def _ultralytics_size(metadata: Mapping[str, str]) -> tuple[int, int] | None:
-    """Its `imgsz`, rounded up to its `stride` as its own predictor does. Metadata that cannot be read says nothing."""
+    """Returns the metadata's `imgsz`, rounded up to its `stride` as Ultralytics' own predictor does.
+
+    Returns None for metadata that cannot be read.
+    """
     with suppress(KeyError, ValueError, RecursionError):
         height, width = height_and_width(ImageSteps(size=json.loads(metadata["imgsz"])).size)
         stride = max(1, int(metadata.get("stride", "1")))

@@ -24,10 +24,11 @@ class Format(StrEnum):
 
 
 Destinations = list[tuple[Format, Path]]
-_OF_THE_GRAPH = {"plan", "peaks", "bounds"}  # These parts of a report are large, and name no file.
+_WITHOUT_PATHS = {"plan", "peaks", "bounds"}  # These parts of a report are large, and name no file.
 
 
 def destinations(options: JsonOption) -> Destinations:
+    """Returns each format that the options ask for, with its path."""
     return [(kind, options.given[kind]) for kind in Format if kind in options.given]
 
 
@@ -47,25 +48,25 @@ def render(report: Report, kind: Format) -> str:
 
 def write(report: Report, wanted: Destinations, publication: Publication) -> None:
     """Publishes the report together with whatever else is staged."""
-    stage(report, wanted, publication)
+    stage_files(report, wanted, publication)
     publication.commit()
-    send(report, wanted)
+    send_to_streams(report, wanted)
 
 
-def stage(report: Report, wanted: Destinations, publication: Publication) -> list[Path]:
+def stage_files(report: Report, wanted: Destinations, publication: Publication) -> list[Path]:
     """Gives the report its final paths, and stages it under each name that is a file's. Returns the staged files."""
     if report.passed:
         publication.require(Path(entry.path) for entry in report.files.values())
-    for name in type(report).model_fields.keys() - _OF_THE_GRAPH:
+    for name in type(report).model_fields.keys() - _WITHOUT_PATHS:
         setattr(report, name, map_strings(as_published, getattr(report, name)))
     staged = []
-    for kind, path in reversed(files_among(wanted)):  # JSON comes first, and programs wait for it, so it arrives last.
+    for kind, path in reversed(files_among(wanted)):  # Programs wait for the JSON, so it must arrive last.
         staged.append(publication.file(path, has_verdict=True))
         _write_file(report, kind, staged[-1])
     return staged
 
 
-def send(report: Report, wanted: Destinations) -> None:
+def send_to_streams(report: Report, wanted: Destinations) -> None:
     """Writes to standard output and to pipes. That cannot be undone, so it comes after the commit."""
     for kind, path in wanted:
         if path == STANDARD_OUTPUT:
@@ -77,6 +78,7 @@ def send(report: Report, wanted: Destinations) -> None:
 
 
 def files_among(wanted: Destinations) -> Destinations:
+    """Returns the destinations that are ordinary files, and not standard output or a pipe."""
     return [(kind, path) for kind, path in wanted if path != STANDARD_OUTPUT and not is_stream(path)]
 
 
@@ -88,7 +90,7 @@ def _write_file(report: Report, kind: Format, path: Path) -> None:
 def append_job_summary(report: Report) -> None:
     """Appends the report to the job summary.
 
-    GitHub Actions shows that on the run's page, so it never quotes a sample.
+    GitHub Actions shows the summary on the run's page, so the samples are always hidden.
     """
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
