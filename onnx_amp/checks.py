@@ -45,7 +45,9 @@ class Check(Record):
     limit: float | None = None
 
     @classmethod
-    def judged(cls, name: str, within: bool, detail: str, value: float | None, limit: float | None) -> Self:
+    def judged(
+        cls, name: str, within: bool, detail: str, value: float | None = None, limit: float | None = None
+    ) -> Self:
         status = Status.PASSED if within else Status.FAILED
         return cls(name=name, status=status, detail=detail, value=value, limit=limit)
 

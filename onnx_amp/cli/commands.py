@@ -312,9 +312,9 @@ def run_command(
     with unwound_when_cancelled():
         try:
             with signals_deferred():  # Only the code that is being imported can withdraw the last run's verdict.
-                from onnx_amp.pipeline.run import refuse, run
+                from onnx_amp.pipeline.run import report_bad_options, run
         except (KeyboardInterrupt, Cancelled) as error:
-            refuse(error, model, given)
+            report_bad_options(error, model, given)
             raise
         report = run(model, **given)
     conclude(report, ReportOptions.among(flags), verbose=verbose)

@@ -63,11 +63,13 @@ class RunCommand(GroupedHelp):
         except Exception as error:
             # Typer's releases have no public class in common for a usage error.
             if getattr(error, "exit_code", None) == InputError.exit_status:
-                from onnx_amp.pipeline.run import refuse
+                from onnx_amp.pipeline.run import report_bad_options
 
                 line = CommandLine.of(words)
                 cause = InputError(error.format_message())  # type: ignore[attr-defined]
-                refuse(cause, self._model_among(words), {**line.reports, "out": line.out, "words": line.others})
+                report_bad_options(
+                    cause, self._model_among(words), {**line.reports, "out": line.out, "words": line.others}
+                )
             raise
 
     def _model_among(self, words: Sequence[str]) -> str | None:

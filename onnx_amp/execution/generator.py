@@ -32,7 +32,7 @@ class Route(NamedTuple):
     later: str
 
 
-class Step(NamedTuple):
+class DecodingStep(NamedTuple):
     """One step of decoding, for all the rows of a batch."""
 
     logits: NDArray[Any]
@@ -79,7 +79,7 @@ class Generator(Driver):
 
     def steps(
         self, session: Session, route: Route, prompt: Arrays, most: int, given: Tokens | None = None
-    ) -> Iterator[Step]:
+    ) -> Iterator[DecodingStep]:
         """Yields up to `most` steps, until every row has ended.
 
         If `given` holds tokens as [batch, steps], those are fed back instead of the likeliest ones.
@@ -93,7 +93,7 @@ class Generator(Driver):
             self._mask_logits(logits, fixed[index] if step < 0 else None, is_first=step == 0)
             tokens = logits.argmax(1) if given is None or step < 0 else given[:, step]
             if step >= 0:
-                yield Step(logits, tokens, is_running)
+                yield DecodingStep(logits, tokens, is_running)
                 is_running = is_running & ~np.isin(tokens, self._setting_as_list("eos_token_id"))
             if not is_running.any():
                 return

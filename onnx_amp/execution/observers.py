@@ -112,7 +112,7 @@ class ShapeObserver(Observer):
         self.shapes = max(self.shapes, shapes, key=lambda each: (sum(map(math.prod, each.values())), *each.values()))
 
 
-class FeedObserver(Observer):
+class FeedShapeObserver(Observer):
     """Keeps one set of feeds for each combination of shapes that the graph is given, without their contents."""
 
     def __init__(self) -> None:

@@ -50,7 +50,7 @@ class Cut:
         )
         return cls(names, [Check.not_run(f"drift from {stops[0].op_type} on", detail)] if plugins else [])
 
-    def of_a_copy(self, source: ir.Model) -> ir.Model:
+    def part_before(self, source: ir.Model) -> ir.Model:
         """Returns a copy of the part before the cut. `source` is the graph that was cut, or a conversion of it."""
         model = source.clone()
         lost = _downstream(model, _unrunnable_nodes(model))
@@ -74,7 +74,7 @@ def runnable(model: ir.Model, like: ir.Model | None = None) -> ir.Model:
 
     For a converted graph, `like` is its source, so that the two are cut at the same tensors.
     """
-    return cut.of_a_copy(model) if (cut := Cut.of(like or model)) else model
+    return cut.part_before(model) if (cut := Cut.of(like or model)) else model
 
 
 def _unrunnable_nodes(model: ir.Model) -> list[ir.Node]:

@@ -17,7 +17,7 @@ BATCH = "batch"
 
 
 @dataclass(frozen=True)
-class Probe:
+class ExpectedRun:
     """One set of inputs, and what the framework's own model returns for it."""
 
     feeds: Feeds
@@ -34,7 +34,7 @@ class CodeLine(NamedTuple):
         return f"{self.file}:{self.number}" + (f" (`{self.text}`)" if self.text else "")
 
 
-class RefusedError(InputError):
+class OriginalFailedError(InputError):
     """The framework's own model fails on an input. The message is the cause alone."""
 
 
@@ -61,7 +61,7 @@ class Captured:
 
     model: ir.Model
     exporter: str
-    probes: list[Probe]
+    probes: list[ExpectedRun]
     notes: list[str] = field(default_factory=list)
     task: str | None = None
     revision: str | None = None

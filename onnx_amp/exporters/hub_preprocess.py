@@ -125,7 +125,7 @@ class HubPreprocessor:
         settings = self.modality, self.max_length, self.image_size, self.is_chat, self.fixed_length
         return f"{self.files.fingerprint(weights=False)} {settings}"
 
-    def cut_of(self, item: Any) -> str | None:
+    def describe_truncation(self, item: Any) -> str | None:
         """Returns a sentence on how a text or a sound is truncated, or None if the model gets all of it."""
         if self.modality == "text" and (limit := self.token_limit):
             is_cut = self._token_count(self._as_chat_turn(item) if self.has_template else item) > limit

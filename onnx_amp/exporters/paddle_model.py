@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_amp import progress
 from onnx_amp.errors import InputError, import_extra
 from onnx_amp.exporters import tidy
-from onnx_amp.exporters.captured import BATCH, Captured, Probe, choose_names
+from onnx_amp.exporters.captured import BATCH, Captured, ExpectedRun, choose_names
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.image_preprocess import IMAGE_INPUT
 from onnx_amp.exporters.paddle_process import PaddleProcess, interpreter, read_arrays, start_worker
@@ -100,6 +100,6 @@ def _tidy_and_name(model: ir.Model, options: ExportOptions) -> None:
             value.name = name
 
 
-def _read_probe(path: Path, inputs: list[str]) -> Probe:
+def _read_probe(path: Path, inputs: list[str]) -> ExpectedRun:
     arrays = read_arrays(path)
-    return Probe(dict(zip(inputs, arrays, strict=False)), arrays[len(inputs) :])
+    return ExpectedRun(dict(zip(inputs, arrays, strict=False)), arrays[len(inputs) :])

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError, UnavailableError
-from onnx_amp.exporters.captured import CodeLine, Feeds, RefusedError
+from onnx_amp.exporters.captured import CodeLine, Feeds, OriginalFailedError
 from onnx_amp.exporters.quiet import VERBOSE, uncoloured
 from onnx_amp.files import scratch_folder, using_temporary_space
 
@@ -55,7 +55,7 @@ class PaddleProcess:
         if (error := self.folder / "error.txt").exists():
             cause = _one_line(error.read_text(encoding="utf-8"))
             error.unlink()
-            raise RefusedError(f"{cause}.") from RuntimeError(cause)  # These are Paddle's words, not ours.
+            raise OriginalFailedError(f"{cause}.") from RuntimeError(cause)  # These are Paddle's words, not ours.
         return read_arrays(self.folder / "outputs.npz")
 
     def frozen_lines(self, feeds: Feeds) -> list[CodeLine]:

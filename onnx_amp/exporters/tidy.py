@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from onnx_amp.errors import InputError, import_extra
-from onnx_amp.exporters.captured import Probe
+from onnx_amp.exporters.captured import ExpectedRun
 from onnx_amp.graph.batchnorms import batchnorms, fold_batchnorms
 from onnx_amp.graph.dtypes import LOW_DTYPES
 from onnx_amp.graph.walk import all_values
@@ -64,7 +64,7 @@ def lift_constants(model: ir.Model) -> None:
     )(model)
 
 
-def fold_in_fp32(model: ir.Model) -> None:
+def fold_batchnorms_in_fp32(model: ir.Model) -> None:
     """Merges each BatchNormalization into the layer before it."""
     for node in batchnorms(model):
         if any(value and value.dtype in LOW_DTYPES for value in node.inputs):
@@ -85,7 +85,7 @@ def rename_dimensions(model: ir.Model, names: Mapping[str, str]) -> None:
             value.shape = ir.Shape(map(readable, value.shape))
 
 
-def name_output_axes(model: ir.Model, probes: Sequence[Probe]) -> None:
+def name_output_axes(model: ir.Model, probes: Sequence[ExpectedRun]) -> None:
     """Names each output's dynamic axis after the input axis whose size it had on every probe."""
     names: dict[tuple[int, ...], str] = {}
     for value in model.graph.inputs:

@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from onnx_amp.errors import InputError
-from onnx_amp.exporters.captured import Feeds, Probe, choose_names
+from onnx_amp.exporters.captured import ExpectedRun, Feeds, choose_names
 from onnx_amp.exporters.torch_eval import fp32_on_cpu
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -66,9 +66,9 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
         result = self._head(result, keywords) if self._head else result
         return dict(_named_arrays(result, "" if _fields(result) is not None else "output"))
 
-    def probe(self, feeds: Feeds) -> Probe:
+    def probe(self, feeds: Feeds) -> ExpectedRun:
         """Runs the module on `feeds`, and returns them with its outputs."""
-        return Probe(feeds, [output.detach().numpy().copy() for output in self(*tensors_of(feeds))])
+        return ExpectedRun(feeds, [output.detach().numpy().copy() for output in self(*tensors_of(feeds))])
 
 
 def tensors_of(feeds: Feeds) -> tuple[Any, ...]:

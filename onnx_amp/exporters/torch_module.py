@@ -11,8 +11,8 @@ from onnx_amp.exporters.captured import (
     BATCH,
     Captured,
     DynamicAxes,
+    ExpectedRun,
     Feeds,
-    Probe,
     axis_sizes,
     choose_names,
     other_sizes,
@@ -76,7 +76,7 @@ class TorchModel:
         return traced
 
 
-def probe_at_several_sizes(run: Callable[[Feeds], Probe], example: Feeds, axes: DynamicAxes) -> list[Probe]:
+def probe_at_several_sizes(run: Callable[[Feeds], ExpectedRun], example: Feeds, axes: DynamicAxes) -> list[ExpectedRun]:
     """Returns probes at the example's shape, at another that PyTorch accepts, and at a batch of one.
 
     A batch of one is special, since `squeeze` drops it.

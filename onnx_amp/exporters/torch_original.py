@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from onnx_amp.exporters.captured import CodeLine, Feeds, RefusedError
+from onnx_amp.exporters.captured import CodeLine, Feeds, OriginalFailedError
 from onnx_amp.exporters.quiet import describe_error, silenced
 from onnx_amp.exporters.torch_eval import fp32_inference
 from onnx_amp.exporters.torch_flat import FlatModule
@@ -40,4 +40,4 @@ def running_original() -> Iterator[None]:
             yield
         except (Exception, SystemExit) as error:
             line = failing_line(error)
-            raise RefusedError(f"{describe_error(error)}{f' That is at {line}.' if line else ''}") from error
+            raise OriginalFailedError(f"{describe_error(error)}{f' That is at {line}.' if line else ''}") from error

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnx_amp.exporters.captured import CodeLine, DynamicAxes, Feeds, Probe, axis_sizes, resized_feeds
+from onnx_amp.exporters.captured import CodeLine, DynamicAxes, ExpectedRun, Feeds, axis_sizes, resized_feeds
 from onnx_amp.exporters.torch_flat import FlatModule, tensors_of
 from onnx_amp.options.scripts import is_installed
 
@@ -40,7 +40,7 @@ def differing_reads(flat: FlatModule, example: Feeds, feeds: Feeds) -> list[Code
     return list(dict.fromkeys(line for line, _ in sorted(differing, key=lambda read: read[1])))
 
 
-def large_batch_probes(flat: FlatModule, axes: DynamicAxes) -> list[Probe]:
+def large_batch_probes(flat: FlatModule, axes: DynamicAxes) -> list[ExpectedRun]:
     """Returns a probe far beyond the example's batch, if the user's own code reads a size or a value.
 
     Samples are checked in small batches, while the graph takes any, so only this shows a branch on the batch size.

@@ -38,7 +38,7 @@ def input_fed_by(output: str) -> str:
     return ENCODED if output == ENCODER_OUTPUT else output.replace(PRESENT, PAST, 1)
 
 
-def summarised(specs: Sequence[TensorSpec]) -> list[str]:
+def summarise_layers(specs: Sequence[TensorSpec]) -> list[str]:
     """Returns one line for each run of layers that are alike: "present.{0..29}.key: float32[...]"."""
     layers: dict[TensorSpec, list[int]] = {}
     for spec in specs:

@@ -28,7 +28,7 @@ from onnx_amp.exporters.whole_layout import (
     input_fed_by,
 )
 from onnx_amp.exporters.whole_tokens import TRACED_BATCH, TRACED_LENGTH, made_up_tokens, token_spans
-from onnx_amp.options.shapes import spell
+from onnx_amp.options.shapes import spell_shape
 
 _MASK = "attention_mask"
 # Each check has a batch size, the input's length as a share of the example's, and the tokens of each decoder call.
@@ -137,5 +137,5 @@ def expected_seq2seq_generation(model: Any, source: Feeds, lengths: tuple[int, .
     for span in token_spans(lengths):
         graph = DECODER_WITH_PAST if span.start else DECODER
         turns.append(Turn(graph, {"input_ids": tokens[:, span]}, "logits", result.logits.numpy()[:, span]))
-    shape = spell(source[model.main_input_name].shape)
+    shape = spell_shape(source[model.main_input_name].shape)
     return ExpectedGeneration(f"{shape} and a prompt of {lengths[0]}", _mask_of(source), turns)

@@ -153,6 +153,10 @@ class Plan(BaseModel):
         """Returns the name of the scheme, if that has 8 bits."""
         return self.asked_for if self.scheme and self.scheme.bits == 8 else None
 
+    def with_decisions(self, changed: Mapping[str, Decision]) -> Self:
+        """Returns a copy in which these decisions replace those of the same nodes."""
+        return self.model_copy(update={"nodes": {**self.nodes, **changed}})
+
     def protected(self) -> Iterator[str]:
         return (name for name, decision in self.nodes.items() if decision.is_protected)
 

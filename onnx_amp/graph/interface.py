@@ -30,6 +30,11 @@ class TensorSpec:
     is_optional: bool = False
     """The graph itself asks whether it was fed."""
 
+    @property
+    def has_dynamic_rows(self) -> bool:
+        """Returns whether it has a first axis, whose size is not fixed."""
+        return bool(self.shape and not isinstance(self.shape[0], int))
+
     def __str__(self) -> str:
         dims = "..." if self.shape is None else ", ".join("?" if d is None else str(d) for d in self.shape)
         return f"{self.name}: {self.dtype}[{dims}]"

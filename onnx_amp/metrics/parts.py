@@ -20,7 +20,7 @@ from onnx_amp.metrics.kinds import picture_axes
 from onnx_amp.metrics.moments import Floats, Moments, take_sums
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.result import Figure, SampleFigure
-from onnx_amp.samples.variety import Variety, some_of_each
+from onnx_amp.samples.variety import Variety, subsample_columns
 from onnx_amp.text import number
 
 PART_SLACK = 10.0
@@ -284,10 +284,13 @@ class _ElementVariation:
     def add(self, pair: Pair, samples: int) -> None:
         both, size = pair.compared, pair.reference.size // samples
         reference, candidate = (
-            some_of_each(side.reshape(samples, size)).astype(np.float64) for side in (both.reference, both.candidate)
+            subsample_columns(side.reshape(samples, size)).astype(np.float64)
+            for side in (both.reference, both.candidate)
         )
         counts = (
-            np.ones_like(reference) if both.excluded is None else ~some_of_each(both.excluded.reshape(samples, size))
+            np.ones_like(reference)
+            if both.excluded is None
+            else ~subsample_columns(both.excluded.reshape(samples, size))
         )
         error = candidate - reference
         terms = np.stack([each.sum(0) for each in (counts, reference, reference**2, error, error**2)])

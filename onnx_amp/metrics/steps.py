@@ -16,7 +16,7 @@ _MOST_POINTS = 256
 _MOST_STRETCHES, _SHORTEST_STRETCH = 16, 16
 
 
-class Curve:
+class DriftCurve:
     """Sums the error of each output along a stream or a generation, at a bounded number of points."""
 
     def __init__(self, steps: int) -> None:

@@ -54,7 +54,7 @@ def bench(
             raise InputError(f"Cannot read {model}: there is no such file, or no permission.")
         if isinstance(model, str | os.PathLike) and os.path.isdir(model):
             raise InputError(f"{model} is a folder. Name one graph or engine in it, or time them all with `run`.")
-    if reason := devices.no_gpu():
+    if reason := devices.why_no_gpu():
         raise UnavailableError(f"bench needs a GPU, and {reason}. The emulator's time says nothing about speed.")
 
     cases = {"": request} if shapes is not None or data is not None else _cases(models[0])
@@ -116,8 +116,8 @@ def _first_sample(data: "Data", inputs: Sequence[TensorSpec]) -> Arrays:
     from onnx_amp.samples import open_samples
 
     samples = open_samples(data, inputs)
-    cut = samples.untested  # only the shape matters here, so the axis's name decides
-    return dict((cut.uncut if cut and not cut.is_named_batch else samples.loaders)[0]().feeds)
+    cut = samples.tentative_batches  # only the shape matters here, so the axis's name decides
+    return dict((cut.unsplit if cut and not cut.is_named_batch else samples.loaders)[0]().feeds)
 
 
 def _spec(port: Port) -> TensorSpec:

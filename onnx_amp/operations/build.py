@@ -39,7 +39,7 @@ from onnx_amp.runtimes.tensorrt.axes import declared_inputs
 from onnx_amp.runtimes.tensorrt.builder import BuiltEngine, build_engine
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, manifest_path, with_manifest, write_manifest
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
-from onnx_amp.runtimes.tensorrt.resolution import Resolved, spanning, widening
+from onnx_amp.runtimes.tensorrt.resolution import ResolvedProfiles, spanning_profile, widening_advice
 from onnx_amp.runtimes.tensorrt.settings import settings_from
 
 if TYPE_CHECKING:
@@ -210,12 +210,12 @@ def _build_each(
     return built
 
 
-def _on_ranges(ranges: Sequence[Resolved]) -> list[str]:
+def _on_ranges(ranges: Sequence[ResolvedProfiles]) -> list[str]:
     """Returns the warnings about narrow shape ranges. A flag holds for every graph, so a folder gets only one."""
     if not ranges[1:]:
         return ranges[0].remarks
     narrow = [profile for each in ranges for profile in each.narrow]
-    return [widening([spanning(narrow)])] if narrow else []
+    return [widening_advice([spanning_profile(narrow)])] if narrow else []
 
 
 def _described(

@@ -45,12 +45,12 @@ from onnx_amp.outputs.staging import final_path
 from onnx_amp.planning.hazards import hazards
 from onnx_amp.planning.policy import settle_policy
 from onnx_amp.planning.unbuildable import unbuildable
-from onnx_amp.reports.report import FileEntry, Report, announce, model_entries
+from onnx_amp.reports.report import FileEntry, Report, issue_warnings, model_entries
 from onnx_amp.rewrite.apply import apply_plan
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples import Data
 from onnx_amp.text import qualified, some
-from onnx_amp.tuning.conversion import Conversion, within
+from onnx_amp.tuning.conversion import Conversion, entries_of_graph
 from onnx_amp.tuning.eight_bit import EightBitSearch
 from onnx_amp.tuning.findings import TensorPeak
 from onnx_amp.tuning.held_out import refuse_noise
@@ -156,7 +156,7 @@ def convert(
         report.checks.append(share_check(report.summary, options.min_share, chosen.scheme))
     _publish(source, skeletons, chosen, report, output=output, save_plan=options.save_plan)
     result = ConvertResult(chosen, report, _content(conversion, output, report))
-    announce(result.report)
+    issue_warnings(result.report)
     if failed := result.report.checks_that(Status.FAILED):
         raise BudgetError(
             f"The budget is missed, so no model was written. {failed[0].name}: {failed[0].detail}", result
@@ -250,7 +250,7 @@ def _rewrite(conversion: Conversion, plan: Plan, measured: Mapping[str, Ranges],
             report.warnings += [*graph.prepared.warnings, *hazards(part, graph.flow)]
             macs, bounds = graph.macs, prover.finite_bounds()  # before the graph changes
             proofs[name] = prover.prove(part, measured.get(name))
-            apply_plan(model, part, within(name, conversion.blocks))
+            apply_plan(model, part, entries_of_graph(name, conversion.blocks))
             report.warnings += unbuildable(model) if plan.target.covers(Target.TENSORRT) else []
             summaries.append(summarize(model, macs, plan.target))
             tensors = graph.ranges.tensors if graph.ranges else {}

@@ -22,7 +22,7 @@ from onnx_amp.reports.report import Report, model_entries
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Data, Sample, open_samples
 from onnx_amp.tuning.attribution import parts_in_drift
-from onnx_amp.tuning.diagnose import explain
+from onnx_amp.tuning.diagnose import diagnosis_of
 from onnx_amp.tuning.findings import TensorPeak
 from onnx_amp.tuning.trace import trace
 from onnx_amp.validation.independence import batch_if_independent_in
@@ -63,7 +63,7 @@ def diagnose(
         files=model_entries(source=original, model=converted),
         checks=validation.checks,
         validation=validation,
-        diagnosis=explain(
+        diagnosis=diagnosis_of(
             traced, parts_in_drift(source, traced, sample, precision), sample.name, precision, budget.max_drift
         ),
         peaks=[

@@ -47,7 +47,7 @@ def _gpu(gpus: list[Gpu]) -> Iterator[Observation]:
         yield Observation(
             topic="GPU",
             ok=False,
-            detail=f"{devices.no_gpu()}, so drift is emulated and engines cannot run",
+            detail=f"{devices.why_no_gpu()}, so drift is emulated and engines cannot run",
             remedy="Check that nvidia-smi lists a GPU. A container needs --gpus all.",
         )
         return

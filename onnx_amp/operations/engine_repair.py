@@ -42,7 +42,7 @@ def repair_on_engines(failed: Report, earlier: Plan, samples: Samples, options: 
         why = f"no plan met the budget in {builds}"
         if is_tensorrts_fault:
             why = "the FP32 engine misses the budget too, so the fault is TensorRT's and not the precision's"
-        report.checks.append(Check.judged(REPAIR_CHECK, False, f"{why}. {missed.name}: {missed.detail}", None, None))
+        report.checks.append(Check.judged(REPAIR_CHECK, False, f"{why}. {missed.name}: {missed.detail}"))
         return report
 
     def summary(before: SearchSummary | None, precision: Precision) -> SearchSummary:

@@ -134,7 +134,7 @@ def export_source(
         unfolded = len(batchnorms(model))
         if options.fold_batchnorm:
             with step("Folding BatchNorm"):
-                tidy.fold_in_fp32(model)
+                tidy.fold_batchnorms_in_fp32(model)
         checks = check_export(traced) if traced.original else []
         if samples and traced.original:
             checks.append(samples.check(model, traced.original))

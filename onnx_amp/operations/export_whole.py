@@ -13,7 +13,7 @@ from onnx_amp.exporters.captured import CapturedWhole
 from onnx_amp.exporters.quiet import step
 from onnx_amp.exporters.result import Export
 from onnx_amp.exporters.sources import TransformersSource
-from onnx_amp.exporters.whole_layout import CAUSAL, DECODER, GRAPHS, summarised
+from onnx_amp.exporters.whole_layout import CAUSAL, DECODER, GRAPHS, summarise_layers
 from onnx_amp.files import StrPath, writing
 from onnx_amp.graph.batchnorms import batchnorms
 from onnx_amp.graph.interface import TensorSpec, input_specs, output_specs
@@ -63,12 +63,12 @@ def export_whole(
     """Returns the graphs by file name, and the export's record."""
     source.check(options)
     whole = source.trace_whole(options)
-    graphs = {name: traced.model for name, traced in whole.graphs.items()}
+    graphs = whole.models
     unfolded = _batchnorms(graphs)
     if options.fold_batchnorm:
         with step("Folding BatchNorm"):
             for model in graphs.values():
-                tidy.fold_in_fp32(model)
+                tidy.fold_batchnorms_in_fp32(model)
     checks = check_generations(whole) + ([samples.check_whole(whole)] if samples else [])
     size = 0
     if folder is not None:
@@ -114,5 +114,5 @@ def _listed(graphs: Mapping[str, ir.Model], specs: Callable[[ir.Model], list[Ten
     return [
         qualified(name if len(graphs) > 1 else "", line)
         for name, model in graphs.items()
-        for line in summarised(specs(model))
+        for line in summarise_layers(specs(model))
     ]

@@ -12,7 +12,7 @@ from onnx_amp.errors import InputError, OnnxAmpError
 from onnx_amp.files import STANDARD_OUTPUT, StrPath, in_home, require_writable, same_file
 from onnx_amp.graph.layout import files_in
 from onnx_amp.options.scripts import SCRIPT_IN_METRIC, Script
-from onnx_amp.options.tables import Options, Use
+from onnx_amp.options.tables import FileUse, Options
 from onnx_amp.outputs.staging import final_path
 
 
@@ -33,7 +33,7 @@ def protect(
     outputs: list[tuple[StrPath, str | None]] = [(path, None) for path in writes]
     for table in options:
         declared = table.declared()
-        outputs += [(path, declared[name].replaces) for name, path in _given(table, Use.WRITTEN)]
+        outputs += [(path, declared[name].replaces) for name, path in _given(table, FileUse.WRITTEN)]
     outputs = [(final_path(Path(path)), replaces) for path, replaces in outputs]
     for index, (path, _) in enumerate(outputs):
         require_writable(path)
@@ -80,7 +80,7 @@ def source_files(source: StrPath, *, with_written: bool = True) -> Iterator[Path
         return
     yield from (file for _, file in _files_read(recipe.options))
     if with_written:
-        yield from (Path(file) for _, file in _given(recipe.options, Use.WRITTEN))
+        yield from (Path(file) for _, file in _given(recipe.options, FileUse.WRITTEN))
     if recipe.content.samples.data:
         yield from sample_files(recipe.folder / in_home(recipe.content.samples.data))
     if script := Script.parse(recipe.content.source, recipe.folder):
@@ -93,25 +93,25 @@ def source_files(source: StrPath, *, with_written: bool = True) -> Iterator[Path
             yield from recipe.source_at("preprocess.like", like).files()
 
 
-def _given(options: Options, use: Use) -> Iterator[tuple[str, StrPath]]:
+def _given(options: Options, use: FileUse) -> Iterator[tuple[str, StrPath]]:
     """Yields the values of this use that name files, each with its option's name."""
     declared = options.declared()
     for name, value in options.given.items():
         if declared[name].type.use is use:
-            for entry in value if use is not Use.SAMPLES and isinstance(value, list) else [value]:
+            for entry in value if use is not FileUse.SAMPLES and isinstance(value, list) else [value]:
                 # A dict gives metrics by their specs.
-                texts = entry if use is Use.METRICS and isinstance(entry, dict) else [entry]
+                texts = entry if use is FileUse.METRICS and isinstance(entry, dict) else [entry]
                 yield from ((name, text) for text in texts if isinstance(text, str | os.PathLike))
 
 
 def _files_read(options: Options) -> Iterator[tuple[str, Path]]:
     from onnx_amp.samples import sample_files
 
-    yield from ((name, Path(path)) for name, path in _given(options, Use.READ))
+    yield from ((name, Path(path)) for name, path in _given(options, FileUse.READ))
     scripts = [
-        (name, each) for name, spec in _given(options, Use.METRICS) for each in SCRIPT_IN_METRIC.findall(str(spec))
+        (name, each) for name, spec in _given(options, FileUse.METRICS) for each in SCRIPT_IN_METRIC.findall(str(spec))
     ]
-    for name, data in *_given(options, Use.SAMPLES), *scripts:
+    for name, data in *_given(options, FileUse.SAMPLES), *scripts:
         yield from ((name, path) for path in sample_files(data))
 
 

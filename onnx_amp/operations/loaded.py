@@ -16,7 +16,7 @@ from onnx_amp.execution.generator import Generator
 from onnx_amp.execution.session import Session
 from onnx_amp.exporters.hub_preprocess import HubPreprocessor
 from onnx_amp.options.declared import RolloutOptions
-from onnx_amp.runtimes.arrays import fed
+from onnx_amp.runtimes.arrays import feed_as
 from onnx_amp.runtimes.runner import Arrays, Runner
 from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
 from onnx_amp.text import some
@@ -63,7 +63,7 @@ class LoadedModel:
                 raise InputError(
                     f"{driver.model.label} generates from {'a text' if is_text else 'an array'}, or a list."
                 )
-            for cut in set(filter(None, map(preprocessor.cut_of, prompts))):
+            for cut in set(filter(None, map(preprocessor.describe_truncation, prompts))):
                 warnings.warn(f"A prompt is too long. {cut}.", OnnxAmpWarning, stacklevel=2)
             feeds = self._feeds({name: feed for name, feed in preprocessor(prompts).items() if name in self._inputs})
             tokens = driver.texts(self._session, driver.routes[0], self._padded(feeds, driver), most)
@@ -92,7 +92,7 @@ class LoadedModel:
         if missing:
             raise InputError(f"{label} also needs {some([str(specs[name]) for name in missing], 8)}.")
         types = {name: spec.dtype for name, spec in specs.items() if spec.is_tensor and spec.dtype is not None}
-        return {name: fed(inputs, name, types[name]) if name in types else inputs[name] for name in inputs}
+        return {name: feed_as(inputs, name, types[name]) if name in types else inputs[name] for name in inputs}
 
     @cached_property
     def _generator(self) -> tuple[Generator, HubPreprocessor, HubPreprocessor]:

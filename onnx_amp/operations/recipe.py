@@ -19,7 +19,7 @@ from onnx_amp.files import StrPath, in_home, read_toml, real_path, same_file
 from onnx_amp.options.declared import BudgetTable, BuildTable, ConvertTable, ExportOptions, RunOptions
 from onnx_amp.options.documents import WRITES_OPTIONS, UserModel, parse_document, reads_options
 from onnx_amp.options.scripts import SCRIPT_IN_METRIC, Script
-from onnx_amp.options.tables import Use
+from onnx_amp.options.tables import FileUse
 from onnx_amp.options.values import PATTERNS
 from onnx_amp.samples import BATCH_SIZE
 
@@ -78,10 +78,10 @@ class RecipeFile:
         given = {**content.convert.given, **content.budget.given, **content.build.given}
         return RunOptions(**{name: self._located(value, declared[name].type.use) for name, value in given.items()})
 
-    def _located(self, value: Any, use: Use | None) -> Any:
+    def _located(self, value: Any, use: FileUse | None) -> Any:
         if isinstance(value, list):
             return [self._located(entry, use) for entry in value]
-        if use is Use.METRICS and isinstance(value, str):
+        if use is FileUse.METRICS and isinstance(value, str):
             return SCRIPT_IN_METRIC.sub(lambda found: str(Script.parse(found[0], self.folder)), value)
         return self.folder / in_home(value) if isinstance(value, Path) else value
 

@@ -29,13 +29,13 @@ from onnx_amp.options.choices import Precision, PrecisionName, Runtime
 from onnx_amp.options.declared import ValidateOptions
 from onnx_amp.options.shapes import Shapes
 from onnx_amp.options.values import State
-from onnx_amp.reports.report import FileEntry, Report, announce, model_entries
+from onnx_amp.reports.report import FileEntry, Report, issue_warnings, model_entries
 from onnx_amp.runtimes.tensorrt.manifest import engine_precision, is_engine, read_manifest
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples import Data
 from onnx_amp.text import qualified
 from onnx_amp.validation.baseline import judge_baseline
-from onnx_amp.validation.evidence import narrowings
+from onnx_amp.validation.evidence import narrowed_input_warnings
 from onnx_amp.validation.judge import Judge
 from onnx_amp.validation.largest import BuiltShapes
 from onnx_amp.validation.recording import record_reference, samples_for
@@ -135,7 +135,7 @@ def validate(
         report.prediction = replace(judge, runner=Emulator)(mixed)
     if options.baseline:
         report.baseline, report.baseline_summary, report.baseline_error = judge_baseline(judge)
-    announce(report)
+    issue_warnings(report)
     return report
 
 
@@ -145,7 +145,7 @@ def _examine(reference: Model, candidate: Model, links: Links, report: Report) -
     for name, graph in mixed.items():
         source = reference.prepared[name]
         require_same_inputs(source, graph)
-        report.warnings += narrowings(input_specs(source.model), input_specs(graph.model))
+        report.warnings += narrowed_input_warnings(input_specs(source.model), input_specs(graph.model))
         if faults := new_faults(graph.original_faults, source.original_faults):
             # Emulation widens every type, so it would run a model whose types no runtime accepts.
             detail = f"ONNX's full check: {qualified(name, min(faults))}"

@@ -39,8 +39,8 @@ def parse_shapes(shapes: Shapes | None) -> dict[str, Shape]:
         shape = _parse_dims(entry["dims"], name)
         if found.setdefault(name, shape) != shape:
             raise InputError(
-                f"{name!r} is given both {spell(found[name])} and {spell(shape)}. For a range, give --min-shapes and "
-                "--max-shapes; for several profiles, repeat --profile."
+                f"{name!r} is given both {spell_shape(found[name])} and {spell_shape(shape)}. "
+                "For a range, give --min-shapes and --max-shapes; for several profiles, repeat --profile."
             )
     return found
 
@@ -77,7 +77,7 @@ def parse_profile(profile: object) -> AxisRanges:
     return found
 
 
-def spell(shape: Sequence[int]) -> str:
+def spell_shape(shape: Sequence[int]) -> str:
     """Spells a shape as trtexec does, with "?" for a dynamic size."""
     return "x".join("?" if dim < 0 else str(dim) for dim in shape) or "scalar"
 

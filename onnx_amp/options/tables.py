@@ -12,7 +12,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Use(Enum):
+class FileUse(Enum):
     """Says what a command does with the files that a value names."""
 
     READ = auto()
@@ -29,7 +29,7 @@ class ValueType(Generic[T_co]):
     """The command line parses this type, and passes the result to `check`."""
     adds_up: bool = False
     """The flag adds to the value in a file, instead of replacing it."""
-    use: Use | None = None
+    use: FileUse | None = None
     from_flag: Callable[[Any], Any] | None = None
     """This converts a value that the flag spells in its own way."""
 
@@ -126,7 +126,7 @@ class Options:
 
     def is_written(self, name: str) -> bool:
         """Returns whether the option names a file that the command writes."""
-        return self.declared()[name].type.use is Use.WRITTEN
+        return self.declared()[name].type.use is FileUse.WRITTEN
 
     def changed(self) -> dict[str, Any]:
         """Returns the values that are not the defaults."""

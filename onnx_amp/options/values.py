@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from onnx_amp.errors import InputError
 from onnx_amp.options.choices import IO, Choice
 from onnx_amp.options.shapes import parse_profile, parse_shapes
-from onnx_amp.options.tables import Use, ValueType
+from onnx_amp.options.tables import FileUse, ValueType
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Choice)
@@ -182,11 +182,11 @@ INPUTS_AND_OUTPUTS: ValueType[IO | str] = ValueType(_io)
 CAPABILITIES: ValueType[list[str]] = ValueType(_capabilities, list[str])
 NAME_OR_PATH: ValueType[Path] = ValueType(_path)
 PATH: ValueType[Path | None] = ValueType(_path, Path)
-FILE_READ: ValueType[Path | None] = ValueType(_path, Path, use=Use.READ)
-FILE_WRITTEN: ValueType[Path | None] = ValueType(_path, Path, use=Use.WRITTEN)
+FILE_READ: ValueType[Path | None] = ValueType(_path, Path, use=FileUse.READ)
+FILE_WRITTEN: ValueType[Path | None] = ValueType(_path, Path, use=FileUse.WRITTEN)
 FILES_READ: ValueType[list[Path]] = ValueType(
-    lambda value: list(map(_path, _listed(value))), list[Path], adds_up=True, use=Use.READ
+    lambda value: list(map(_path, _listed(value))), list[Path], adds_up=True, use=FileUse.READ
 )
-PLAN: ValueType[Any] = ValueType(_plan, Path, use=Use.READ)
-SAMPLES: ValueType[Any] = ValueType(lambda value: value, use=Use.SAMPLES)
-METRICS: ValueType[list[Any]] = ValueType(_metrics, list[str], adds_up=True, use=Use.METRICS)
+PLAN: ValueType[Any] = ValueType(_plan, Path, use=FileUse.READ)
+SAMPLES: ValueType[Any] = ValueType(lambda value: value, use=FileUse.SAMPLES)
+METRICS: ValueType[list[Any]] = ValueType(_metrics, list[str], adds_up=True, use=FileUse.METRICS)

@@ -45,8 +45,9 @@ def model_digest(model: Path) -> str:
 def samples_key(samples: Samples) -> list[object]:
     """Returns all that decides what the model is fed. Images and texts are known by their files, not their arrays."""
     libraries = installed_versions(_PREPROCESSING) if samples.identity else None
-    uncut_arrays = len(samples.untested.uncut) if samples.untested else None  # Each may yet be fed whole.
-    return [samples.fingerprint(), samples.weak, uncut_arrays, libraries]
+    # Each array that was split into batches may yet be fed whole.
+    unsplit = len(samples.tentative_batches.unsplit) if samples.tentative_batches else None
+    return [samples.fingerprint(), samples.weak, unsplit, libraries]
 
 
 def sample_names(samples: Samples) -> list[str]:

@@ -53,7 +53,7 @@ def _proof_check(now: Report, earlier: Report) -> Check | None:
         return None
     lost = now.proof.first
     detail = f"it was proved impossible, and now '{lost.tensor}' is not" if lost else "it is still proved impossible"
-    return Check.judged("overflow regression", not lost, detail, None, None)
+    return Check.judged("overflow regression", not lost, detail)
 
 
 def _drift_check(now: Report, earlier: Report, margins: Margins) -> Check | None:

@@ -22,8 +22,8 @@ from onnx_amp.pipeline.definition import Stage, find_pipeline
 from onnx_amp.pipeline.gate import run_stages
 from onnx_amp.pipeline.job import Job
 from onnx_amp.pipeline.origin import ModelIdentity
-from onnx_amp.pipeline.outputs import RunOutputs, merged_destinations, stop_for
 from onnx_amp.pipeline.package import package_files
+from onnx_amp.pipeline.run_outputs import RunOutputs, merged_destinations, stop_for
 from onnx_amp.pipeline.stage_cache import StageCache
 from onnx_amp.pipeline.stages import Stages
 from onnx_amp.reports import write
@@ -78,7 +78,7 @@ def run(
             reads = _files_read(model, pipeline)
             report = Report(command="run", model=origin.name, pipeline=Path(pipeline).stem, versions=library_versions())
         except BaseException as error:
-            refuse(error, model, keywords)
+            report_bad_options(error, model, keywords)
             raise
         with RunOutputs.opened(origin, out, files, reads) as outputs:
             stages, wanted = _start(model, keywords, files, reads, outputs, report)
@@ -100,7 +100,7 @@ def _signature_with_every_option() -> inspect.Signature:
 run.__signature__ = _signature_with_every_option()  # type: ignore[attr-defined]
 
 
-def refuse(error: BaseException, model: object, given: Mapping[str, Any]) -> None:
+def report_bad_options(error: BaseException, model: object, given: Mapping[str, Any]) -> None:
     """Ends a run whose options could not be read, so that the last run's verdict does not stand for it.
 
     Any path among the `given` values may be an input, except those of the folder and the reports.

@@ -39,7 +39,7 @@ from onnx_amp.runtimes import devices
 from onnx_amp.runtimes.arrays import shape_only
 from onnx_amp.runtimes.results import Engine
 from onnx_amp.runtimes.tensorrt.audit import is_audit
-from onnx_amp.runtimes.tensorrt.failures import RefusedError
+from onnx_amp.runtimes.tensorrt.failures import UnbuildableError
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, with_manifest
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.text import some
@@ -142,7 +142,7 @@ class Stages:
         depends = [self.cache.digest(self._model), plan, keyed, identity, self.cache.samples_key, self._rollout]
         try:
             self._build = self.cache.get(Stage.BUILD, depends, make)
-        except RefusedError as error:
+        except UnbuildableError as error:
             if self.report.plan is None or self.report.plan.target.covers(Target.TENSORRT):
                 raise
             self.needs_no_engine = True
@@ -325,7 +325,7 @@ class Stages:
     def _machine(self) -> list[object]:
         """Identifies the engines and the GPU for a cache key. Raises UnavailableError if either is missing."""
         engines = {graph: engine.manifest.engine_sha256 for graph, engine in self._engines.items()}
-        if reason := devices.no_gpu():
+        if reason := devices.why_no_gpu():
             raise UnavailableError(reason)
         return [engines, self.job.options.plugins, devices.gpus()[0].name, devices.driver_version()]
 

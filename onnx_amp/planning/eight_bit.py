@@ -114,7 +114,7 @@ def with_eight_bits(plan: Plan, flow: Dataflow, layers: Mapping[str, Quantiser],
         if _is_plain_fp16(decision := nodes[name_of(add)]) and (skip := _residual_input(flow, add, nodes)):
             reason = "with its residual input in 8 bits, it fuses into the convolution before it"
             nodes[name_of(add)] = replace(decision, reason=reason, quantisation=skip)
-    return plan.model_copy(update={"nodes": nodes})
+    return plan.with_decisions(nodes)
 
 
 def _residual_input(flow: Dataflow, add: ir.Node, nodes: Mapping[str, Decision]) -> Quantisation | None:

@@ -142,7 +142,7 @@ def model_entries(**roles: Model) -> dict[str, FileEntry]:
     return entries
 
 
-def announce(report: Report) -> None:
+def issue_warnings(report: Report) -> None:
     """Issues the report's warnings through `warnings`, since a Python caller may never read the report."""
     for message in report.warnings:
         warnings.warn(message, OnnxAmpWarning, stacklevel=3)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from onnx_amp.options.shapes import spell, spell_profile
+from onnx_amp.options.shapes import spell_profile, spell_shape
 from onnx_amp.reports.engines import engines_of, first_manifest
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, ShellLine, Table, abridged
@@ -51,7 +51,7 @@ def engine_settings(built: Engine) -> Iterator[Block]:
 
 def input_rows(profile: Profile) -> list[tuple[str, ...]]:
     """Returns a row for each input. A cache is dozens of inputs with one range, and gets one row."""
-    spelt = {name: tuple(map(spell, shapes.bounds)) for name, shapes in profile.items()}
+    spelt = {name: tuple(map(spell_shape, shapes.bounds)) for name, shapes in profile.items()}
     rows = []
     for name, shapes in spelt.items():
         alike = [other for other in spelt if spelt[other] == shapes]
@@ -164,7 +164,7 @@ def speed(report: Report) -> Iterator[Block]:
     columns = "Model", "Type", "Median ms", "p95 ms", "Runs/s", "Copies ms", "Speed-up"
     yield Table(columns, rows, figures=range(2, len(columns)))
     runtimes = "; ".join(dict.fromkeys(timing.runtime for timing in report.timings))
-    shapes = (f"{name} {spell(shape)}" for name, shape in report.timings[0].shapes.items())
+    shapes = (f"{name} {spell_shape(shape)}" for name, shape in report.timings[0].shapes.items())
     inputs = "the shapes that each profile is tuned for" if report.timings[0].case else ", ".join(shapes)
     yield f"Runtime: {runtimes}. Inputs: {inputs}. Latency leaves out the copies."
 

@@ -19,7 +19,7 @@ def require_feed(feeds: Mapping[str, NDArray[Any]], name: str) -> NDArray[Any]:
     return feeds[name]
 
 
-def fed(feeds: Mapping[str, NDArray[Any]], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
+def feed_as(feeds: Mapping[str, NDArray[Any]], name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Returns the feed for `name`, contiguous and in `dtype`, since neither GPU runtime converts anything itself."""
     given = require_feed(feeds, name)
     try:

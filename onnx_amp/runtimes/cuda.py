@@ -17,7 +17,7 @@ from onnx_amp.errors import InputError, OnnxAmpWarning, UnavailableError
 from onnx_amp.graph.load import ModelSource, describe, open_model
 from onnx_amp.graph.save import scratch_copy
 from onnx_amp.runtimes import devices
-from onnx_amp.runtimes.arrays import BFLOAT16, fed, widened_copy
+from onnx_amp.runtimes.arrays import BFLOAT16, feed_as, widened_copy
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.runtimes.sessions import CUDA_OPTIONS, Serving, SessionRunner, run_error_for
 
@@ -30,7 +30,7 @@ _LEAST_FOR_CUDA_13 = 7, 5
 
 def unavailable() -> str | None:
     """Returns why this runtime cannot run here, or None when it can."""
-    if reason := devices.no_gpu():
+    if reason := devices.why_no_gpu():
         return reason
     if _PROVIDER not in ort.get_available_providers():
         return "this ONNX Runtime has no CUDA provider. Uninstall onnxruntime, and reinstall onnxruntime-gpu"
@@ -93,7 +93,7 @@ class CudaRunner(SessionRunner):
 
     def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
         arrays = {  # The OrtValues below borrow this memory.
-            name: fed(feeds, name, dtype)
+            name: feed_as(feeds, name, dtype)
             for name, dtype in self._input_types.items()
             if name in feeds or name not in self._defaults
         }

@@ -32,7 +32,7 @@ def driver_version() -> str | None:
     return _from_nvml(lambda: str(pynvml.nvmlSystemGetDriverVersion()))
 
 
-def no_gpu() -> str | None:
+def why_no_gpu() -> str | None:
     """Returns why there is no GPU to run on, or None when there is one."""
     if gpus():
         return None

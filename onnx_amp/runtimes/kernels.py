@@ -26,7 +26,7 @@ class KernelError(InputError):
     """A node does not run by itself on these inputs."""
 
 
-class Kernels:
+class NodeRunner:
     """Runs single nodes of one model.
 
     Nodes with the same operator, attributes and input types share a session, so a graph needs only a few dozen.

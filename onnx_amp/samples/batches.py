@@ -51,8 +51,8 @@ def array_samples(
 ) -> Samples:
     """Splits the bundles into samples. With no `batch_size`, a batch that the model accepts is fed as it is."""
     loaders: list[Loader] = []
-    uncut: list[Loader] = []
-    untested, is_labelled = None, False
+    unsplit: list[Loader] = []
+    tentative_batches, is_labelled = None, False
     notes: dict[str, None] = {}
     for bundle in bundles:
         matched = match_inputs(bundle, inputs)
@@ -61,16 +61,18 @@ def array_samples(
         lead = next(iter(splits.values()), _Split(1, 1))
         batches = [partial(_load, bundle.name, matched, splits, index) for index in range(lead.count)]
         loaders += batches
-        uncut += [partial(_load, bundle.name, matched, {}, 0)] if lead.is_optional else batches
-        if lead.is_optional and lead.count > 1 and untested is None:
+        unsplit += [partial(_load, bundle.name, matched, {}, 0)] if lead.is_optional else batches
+        if lead.is_optional and lead.count > 1 and tentative_batches is None:
             rows = sorted({0, (lead.length + 1) // 2, lead.length - 1})
             together, alone = (partial(_load_rows, bundle.name, matched, splits, each) for each in (rows, rows[1:2]))
-            # The list `uncut` is shared, so it takes in the later bundles too.
-            untested = TentativeBatches(together, alone, uncut, all(map(is_batched, splits)))
+            # The list `unsplit` is shared, so it takes in the later bundles too.
+            tentative_batches = TentativeBatches(together, alone, unsplit, all(map(is_batched, splits)))
         notes |= dict.fromkeys(_notes_on(matched, splits))
         if limit is not None and len(loaders) >= limit:
             break
-    return Samples(loaders[:limit], origin, notes=list(notes), untested=untested, is_labelled=is_labelled)
+    return Samples(
+        loaders[:limit], origin, notes=list(notes), tentative_batches=tentative_batches, is_labelled=is_labelled
+    )
 
 
 def shape_fits(shape: Sequence[int], wanted: Sequence[Dim] | None) -> bool:
@@ -98,7 +100,7 @@ def _choose_splits(
         elif not shape_fits((1, *value.shape), spec.shape):
             raise bundle.mismatch(f"'{spec.name}' has the wrong shape.{_layout_hint(value.shape, spec)}", inputs)
 
-    dynamic = {spec: shape[0] for spec, shape in whole.items() if spec.shape and not isinstance(spec.shape[0], int)}
+    dynamic = {spec: shape[0] for spec, shape in whole.items() if spec.has_dynamic_rows}
     if not splits:
         if not (batch_size and _may_be_split(dynamic, whole, inputs)):
             return {}

@@ -92,7 +92,7 @@ class _ItemReader:
         else:
             content, changes = loaded, ()
         if item.name not in self._changes:
-            cut = self._hub.cut_of(content) if self._hub else None
+            cut = self._hub.describe_truncation(content) if self._hub else None
             self._changes[item.name] = (*changes, cut) if cut else changes
         return content
 

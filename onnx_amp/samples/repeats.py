@@ -64,7 +64,7 @@ def batched_feeds(sample: Sample, inputs: Sequence[TensorSpec]) -> list[str]:
     """Returns the names of the feeds that have a row for each item. It is empty if the sample has no items."""
     rows = len(sample.items) + sample.padding
     names = [name for name, feed in sample.feeds.items() if isinstance(feed, np.ndarray) and feed.shape[:1] == (rows,)]
-    free = {spec.name for spec in inputs if spec.shape and not isinstance(spec.shape[0], int)}
+    free = {spec.name for spec in inputs if spec.has_dynamic_rows}
     return ([name for name in names if name in free] or names) if sample.items else []
 
 

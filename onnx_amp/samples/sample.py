@@ -49,7 +49,7 @@ class TentativeBatches:
     """Loads a few rows from all over one array."""
     alone: Loader
     """Loads the second of those rows by itself."""
-    uncut: Sequence[Loader]
+    unsplit: Sequence[Loader]
     """The samples as they would be with each array whole."""
     is_named_batch: bool
     """The first axis is named as a batch is, or has no name of the user's."""
@@ -68,7 +68,7 @@ class Samples:
     identity: Callable[[], str] | None = None
     """Returns a text that stands for the content, where loading the samples would need a framework."""
     is_subset: bool = False
-    untested: TentativeBatches | None = None
+    tentative_batches: TentativeBatches | None = None
     """This field is set until the model has shown whether the samples' arrays may be split into batches."""
     annotated_with: str | None = None
     """What the user gave beside the items for a task to use, such as boxes, masks or transcripts."""
@@ -93,7 +93,7 @@ class Samples:
             loaders=[self.loaders[index] for index in chosen],
             description=f"{len(chosen)} of the {len(self)} batches from {self.description}",
             is_subset=True,
-            untested=None,
+            tentative_batches=None,
             keys=None,
             identity=(lambda: f"{whole()} {chosen}") if whole else None,
         )

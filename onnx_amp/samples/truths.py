@@ -24,7 +24,7 @@ _OPENS_AN_ENTITY = re.compile(r"(?<![\w-])[BISU]-[A-Za-z]{2}")
 _HAS_OFFSETS = re.compile(r"""['"]start['"]|[\[(]\d+, ?\d+""")
 
 
-class Tagged(NamedTuple):
+class TaggedSpan(NamedTuple):
     """A stretch of a text, by its characters, and its tag: a name, or the index of one of the model's classes."""
 
     start: int
@@ -33,7 +33,7 @@ class Tagged(NamedTuple):
 
 
 class Tags(NamedTuple):
-    stretches: tuple[Tagged, ...]
+    stretches: tuple[TaggedSpan, ...]
     are_words: bool
     """Each word has a stretch. Otherwise each entity has one, and its tag is the entity's type."""
 
@@ -156,7 +156,7 @@ def _read_tags(text: str, words: Any, cell: Any) -> Tags:
         if (start := text.find(word, end)) < 0:
             raise ValueError(f"The word {word!r} is not in the text.")
         end = start + len(word)
-        stretches.append(Tagged(start, end, tag))
+        stretches.append(TaggedSpan(start, end, tag))
     return Tags(tuple(stretches), are_words=True)
 
 
@@ -168,7 +168,7 @@ def _read_entities(text: str, cell: Any) -> Tags:
             entity = entity.get("start"), entity.get("end"), kind
         match entity:
             case (int(start), int(end), str(kind)) if 0 <= start < end <= len(text):
-                stretches.append(Tagged(start, end, kind))
+                stretches.append(TaggedSpan(start, end, kind))
             case _:
                 raise ValueError(f"An entity needs a start and an end within the {len(text)} characters, and a label.")
     return Tags(tuple(stretches), are_words=False)

@@ -13,7 +13,7 @@ _LEAST_SHARE_MOVED = 0.25
 _MOST_FOLLOWED = 4099  # elements of a row. It is a prime, so that no axis keeps step with them.
 
 
-def some_of_each(rows: NDArray[Any]) -> NDArray[Any]:
+def subsample_columns(rows: NDArray[Any]) -> NDArray[Any]:
     """Returns a matrix of the same elements of each row, spread evenly over it."""
     flat = rows.reshape(len(rows), -1)
     size = flat.shape[1]
@@ -43,7 +43,7 @@ class Variety:
         if rows.dtype.kind != "f":
             first, _ = self._ranges.setdefault(name, (rows[0].copy(), rows[0]))
             return bool((rows != first).any())
-        rows = some_of_each(rows)
+        rows = subsample_columns(rows)
         low, high = self._ranges.get(name, (rows[0], rows[0]))
         low, high = self._ranges[name] = np.fmin(low, np.fmin.reduce(rows)), np.fmax(high, np.fmax.reduce(rows))
         with np.errstate(invalid="ignore", over="ignore"):

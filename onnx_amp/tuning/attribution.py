@@ -16,7 +16,7 @@ from onnx_amp.graph.walk import name_of
 from onnx_amp.options.choices import Precision
 from onnx_amp.planning.eight_bit import Quantiser
 from onnx_amp.samples import Sample
-from onnx_amp.tuning.scorers import QuantisedLayers, Rounding
+from onnx_amp.tuning.scorers import QuantisedLayers, RoundingScorer
 from onnx_amp.tuning.sensitivity import Sensitivity
 from onnx_amp.tuning.trace import TracedTensor
 
@@ -44,7 +44,9 @@ def parts_in_drift(
     with progress.task("Predicting what each node adds to the drift"):
         sensitivity, work = Sensitivity(reference.model), sum(count_macs(reference).values())
         storage = sensitivity.storage(precision, dict.fromkeys(name for name, each in owners.items() if each.is_low))
-        prediction = sensitivity.predict([sample.feeds], work, lambda: [Rounding(storage), QuantisedLayers(quantisers)])
+        prediction = sensitivity.predict(
+            [sample.feeds], work, lambda: [RoundingScorer(storage), QuantisedLayers(quantisers)]
+        )
     parts: defaultdict[TracedTensor, float] = defaultdict(float)
     for nodes, error in (each for errors in prediction.errors for each in errors.items()):
         if nodes and nodes[0] in owners:

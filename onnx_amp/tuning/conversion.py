@@ -166,7 +166,10 @@ class Conversion:
         if not any(each.packing for each in plan.nodes.values()):
             return
         with progress.task("Bounding the rounded weights"), collector_paused():
-            models = {n: with_restored_weights(m, plan.part(n), within(n, self.blocks)) for n, m in self.models.items()}
+            models = {
+                n: with_restored_weights(m, plan.part(n), entries_of_graph(n, self.blocks))
+                for n, m in self.models.items()
+            }
             flows = {name: Dataflow(model, self._driver.links) for name, model in models.items()}
             for name, given in self._until_bounds_hold(models):
                 self.provers[name] = Prover(flows[name], plan.part(name), given)
@@ -197,7 +200,7 @@ class Conversion:
         """Returns the plan, with the nodes in `keep` in FP32 and FP32 accumulators for those in `accumulate`."""
         parts = dict(self._adopted)
         for name, planner in self._planners.items():
-            parts[name] = planner.plan(*(within(name, dict.fromkeys(each)) for each in (keep, accumulate)))
+            parts[name] = planner.plan(*(entries_of_graph(name, dict.fromkeys(each)) for each in (keep, accumulate)))
         for name, part in parts.items():
             part.opset = self.graphs[name].opset
             # With no samples, nothing shows that the scales of a plan that names no weights suit these.
@@ -218,7 +221,7 @@ class Conversion:
         """Returns converted copies of the graphs, to be judged."""
         copies = {name: graph.lean.clone() for name, graph in self.graphs.items()}
         for name, copy in copies.items():
-            apply_plan(copy, plan.part(name), within(name, self.blocks))
+            apply_plan(copy, plan.part(name), entries_of_graph(name, self.blocks))
         label = "the converted model"
         return {n: replace(g.prepared, model=copies[n], label=qualified(n, label)) for n, g in self.graphs.items()}
 
@@ -312,7 +315,7 @@ class Conversion:
                     yield value
 
 
-def within(graph: str, nodes: Mapping[str, T]) -> dict[str, T]:
+def entries_of_graph(graph: str, nodes: Mapping[str, T]) -> dict[str, T]:
     """Returns the entries of those nodes that lie in one graph, under their own names."""
     prefix = qualified(graph, "")
     return {node.removeprefix(prefix): each for node, each in nodes.items() if node.startswith(prefix)}

@@ -18,7 +18,7 @@ _DIVISIONS = ("Div", "Log", "Pow", "Reciprocal", "Mul")
 _DENOMINATOR_LENGTH = 6  # An underflow is looked for up to this many nodes before a division.
 
 
-def explain(
+def diagnosis_of(
     traced: list[TracedTensor], parts: Mapping[TracedTensor, float], sample: str, precision: Precision, max_drift: float
 ) -> Diagnosis:
     """Returns the diagnosis of a trace. `parts` has each tensor's predicted share of the drift, and may be empty."""

@@ -12,7 +12,7 @@ from onnx_amp.metrics import Validation
 from onnx_amp.planning.eight_bit import Quantiser
 from onnx_amp.planning.scales import Quantisers, Technique
 from onnx_amp.tuning.choice import Nodes
-from onnx_amp.tuning.conversion import Conversion, within
+from onnx_amp.tuning.conversion import Conversion, entries_of_graph
 from onnx_amp.tuning.findings import Quantising
 from onnx_amp.tuning.layers import EightBitLayers, quantisers_in
 from onnx_amp.tuning.scorers import Errors, QuantisedLayers, Scorer
@@ -189,7 +189,7 @@ class EightBitSearch(StepDown):
         """Returns one scorer for fixed scales, which also covers the quantised Adds, and one for token scales."""
         with_adds = quantisers_in(self._layers.plan(_chosen_quantisers(self._options, ()), ()))
         by_token = {name: self._options[name].by_token for name in _may_have_token_scales(self._options)}
-        return [QuantisedLayers(within(graph, with_adds)), QuantisedLayers(within(graph, by_token))]
+        return [QuantisedLayers(entries_of_graph(graph, with_adds)), QuantisedLayers(entries_of_graph(graph, by_token))]
 
 
 def _chosen_quantisers(options: Mapping[str, Quantisers], by_token: Collection[str]) -> dict[str, Quantiser]:

@@ -13,9 +13,9 @@ from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import TensorSpec, spec_of
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.samples.repeats import batched_feeds, row_keys
-from onnx_amp.samples.variety import some_of_each
+from onnx_amp.samples.variety import subsample_columns
 from onnx_amp.text import counted
-from onnx_amp.validation.evidence import THIN, may_hold_items
+from onnx_amp.validation.evidence import FEWEST_ITEMS, may_hold_items
 from onnx_amp.validation.reference import ReferenceOutputs
 
 _NEAR = 1e-3  # Rows that differ by less than this share of their spread round to the same 8 bits.
@@ -51,10 +51,10 @@ def split_for_scales(
     samples, driver = reference.samples, reference.driver
     everything = list(range(len(samples)))
     if not reference.has_separate_samples:
-        if len(samples) < 2 * THIN:
+        if len(samples) < 2 * FEWEST_ITEMS:
             raise InputError(
-                f"{bits} bits need a stream of {2 * THIN} steps or more, and it has {len(samples)}: its first half "
-                "sets the scales, and its second half judges them."
+                f"{bits} bits need a stream of {2 * FEWEST_ITEMS} steps or more, and it has {len(samples)}: "
+                "its first half sets the scales, and its second half judges them."
             )
         return everything[: len(samples) // 2], everything[len(samples) // 2 :]
     firsts = [index for index in everything if reference.on_every_route(index)[0] == index]
@@ -86,14 +86,14 @@ def _split_alternately(
         if is_copy.mean() <= _MOST_COPIES:
             held_out.append(index)
             fresh += min(len(set(np.array(keys)[~is_copy])), answered[index])
-    if (count := len({key for each in rows for key in each.keys})) < THIN:
-        cause = f"there are only {counted(count, 'different sample')}, and {THIN} are the least"
+    if (count := len({key for each in rows for key in each.keys})) < FEWEST_ITEMS:
+        cause = f"there are only {counted(count, 'different sample')}, and {FEWEST_ITEMS} are the least"
     elif len(rows) == 1:
         cause = f"all {count:,} different samples are in one batch"
-    elif 2 * fresh < THIN:
+    elif 2 * fresh < FEWEST_ITEMS:
         cause = (
-            f"fewer than {THIN // 2} are left without the batches that set the scales, their copies and near copies, "
-            "and the rows that give only NaN"
+            f"fewer than {FEWEST_ITEMS // 2} are left without the batches that set the scales, "
+            "their copies and near copies, and the rows that give only NaN"
         )
     else:
         return seen, held_out
@@ -129,7 +129,7 @@ def _rows_of(given: Sample, inputs: Sequence[TensorSpec]) -> _Rows:
     feeds = [sample.feeds[name][:count] for name in batched] or [np.asarray(f)[None] for f in _arrays_of(sample)]
     if not feeds or any(feed.dtype.kind != "f" or not feed.size for feed in feeds):
         return _Rows(keys, np.zeros((len(keys), 0)))
-    return _Rows(keys, np.nan_to_num(np.hstack(list(map(some_of_each, feeds))), posinf=0, neginf=0))
+    return _Rows(keys, np.nan_to_num(np.hstack(list(map(subsample_columns, feeds))), posinf=0, neginf=0))
 
 
 def _arrays_of(sample: Sample) -> list[NDArray[Any]]:

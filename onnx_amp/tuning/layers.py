@@ -16,7 +16,7 @@ from onnx_amp.planning.histogram import ChannelHistogram
 from onnx_amp.planning.scales import Quantisers, Scales, Technique
 from onnx_amp.text import qualified
 from onnx_amp.tuning.calibration import measure_activations
-from onnx_amp.tuning.conversion import Conversion, within
+from onnx_amp.tuning.conversion import Conversion, entries_of_graph
 from onnx_amp.tuning.gradients import STEPS
 from onnx_amp.tuning.groups import WeightGroups
 from onnx_amp.tuning.held_out import split_for_scales
@@ -45,7 +45,7 @@ def layers_that_ran(
         own_reasons |= {name_of(each.node): _NOT_RUN for each in layers if each.node.outputs[0].name not in ran}
         reasons |= {qualified(name, node): why for node, why in own_reasons.items()}
     cleared = {name: replace(each, quantisation=None, equalising=()) for name, each in plan.nodes.items()}
-    return found, _with_reasons(plan.model_copy(update={"nodes": cleared}), reasons, scheme)
+    return found, _with_reasons(plan.with_decisions(cleared), reasons, scheme)
 
 
 def quantisers_in(plan: Plan) -> dict[str, Quantiser]:
@@ -58,7 +58,7 @@ def _with_reasons(plan: Plan, reasons: Mapping[str, str], scheme: Scheme) -> Pla
     """Returns the plan with the reason why each of these nodes does not take the scheme."""
     words = f"not in {scheme.bits} bits"
     changed = {name: replace(plan.nodes[name], reason=f"{words}: {why}") for name, why in reasons.items()}
-    return plan.model_copy(update={"nodes": plan.nodes | changed})
+    return plan.with_decisions(changed)
 
 
 class EightBitLayers:
@@ -130,10 +130,12 @@ class EightBitLayers:
         """Returns the FP16 plan with the `quantisers` applied, except to the `kept` choices, which stay in 16 bits."""
         left = dict.fromkeys(self.groups.members_of(kept))
         parts = {
-            name: with_eight_bits(self._fp16.part(name), graph.flow, within(name, quantisers), within(name, left))
+            name: with_eight_bits(
+                self._fp16.part(name), graph.flow, entries_of_graph(name, quantisers), entries_of_graph(name, left)
+            )
             for name, graph in self._graphs.items()
         }
-        return self._fp16.model_copy(update={"nodes": Plan.joined(parts).nodes})
+        return self._fp16.with_decisions(Plan.joined(parts).nodes)
 
     def grouped_by_activation(self, names: Collection[str]) -> list[tuple[str, ...]]:
         """Groups these layers by their activation, which is quantised once for them all."""
@@ -151,7 +153,7 @@ class EightBitLayers:
         cost = _BORDER * sum(self.costs.values()) / max(len(self.costs), 1)
         borders = {}
         for name, graph in self._graphs.items():
-            for pair in neighbours(graph.flow, within(name, self._layers).values()):
+            for pair in neighbours(graph.flow, entries_of_graph(name, self._layers).values()):
                 first, second = (self.groups.leaders.get(qualified(name, node)) for node in pair)
                 if first and second and first != second and (second, first) not in borders:
                     borders[first, second] = cost

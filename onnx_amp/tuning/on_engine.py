@@ -13,7 +13,7 @@ from onnx_amp.metrics import Validation
 from onnx_amp.options.choices import Precision
 from onnx_amp.rewrite.widen import widened_copy
 from onnx_amp.tuning.choice import Nodes
-from onnx_amp.tuning.conversion import Conversion, within
+from onnx_amp.tuning.conversion import Conversion, entries_of_graph
 from onnx_amp.tuning.layers import EightBitLayers, quantisers_in
 from onnx_amp.tuning.repair import Repair
 from onnx_amp.tuning.scorers import Errors, QuantisedLayers, Scorer
@@ -127,7 +127,7 @@ class _FewerEightBits(StepDown):
         return Outcome(plan, self._judge(self._conversion.render(plan)))
 
     def _scorers(self, graph: str) -> list[Scorer]:
-        return [QuantisedLayers(within(graph, self._quantisers))]
+        return [QuantisedLayers(entries_of_graph(graph, self._quantisers))]
 
     def _errors(self) -> Errors:
         return self._layers.groups.summed_errors(self._predictor.errors(0))
@@ -138,4 +138,4 @@ class _FewerEightBits(StepDown):
     def _plan(self, kept: Collection[str]) -> Plan:
         plan = self._layers.plan(self._quantisers, kept)
         left = {name: replace(plan.nodes[name], rule=was.rule, reason=was.reason) for name, was in self._left.items()}
-        return plan.model_copy(update={"nodes": plan.nodes | left})
+        return plan.with_decisions(left)

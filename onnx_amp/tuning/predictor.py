@@ -22,7 +22,7 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.text import qualified
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.faults import steps_before_integers
-from onnx_amp.tuning.scorers import Errors, Rounding, Scorer, mean_of
+from onnx_amp.tuning.scorers import Errors, RoundingScorer, Scorer, mean_of
 from onnx_amp.tuning.sensitivity import USUAL_WORK, Sensitivity
 from onnx_amp.tuning.storage import Storage
 from onnx_amp.validation.judge import drifting_rows
@@ -102,7 +102,7 @@ class Predictor:
             return
         parts = []
         with progress.task("Predicting what each node adds to the drift"):
-            for graph, runs in self._reference.runs_on(which.source).items():
+            for graph, runs in self._reference.feeds_for(which.source).items():
                 work = max((self._work(graph, feeds) for feeds in runs), default=0)
                 found = self._sensitivities[graph].predict(runs, work, partial(self._scorers, graph), which.row)
                 parts.append([_qualified_errors(graph, errors) for errors in found.errors])
@@ -117,8 +117,8 @@ class Predictor:
         Only the ratios mean anything.
         """
         if any(find(graph.lean.graph) for graph in self._graphs.values()):
-            for graph, runs in self._reference.runs_on(which.source).items():
-                scorer = partial(Rounding, self.storage(graph, first))
+            for graph, runs in self._reference.feeds_for(which.source).items():
+                scorer = partial(RoundingScorer, self.storage(graph, first))
                 yield from (
                     _qualified_errors(graph, each)
                     for each in self._sensitivities[graph].behind_steps(runs, find, scorer)
@@ -133,8 +133,8 @@ class Predictor:
             yield from self.behind_steps(which, first, steps_before_integers)
             return
         is_broken = failed.smooth_drift == math.inf
-        for graph, runs in self._reference.runs_on(which.source).items():
-            sensitivity, scorer = self._sensitivities[graph], partial(Rounding, self.storage(graph, first))
+        for graph, runs in self._reference.feeds_for(which.source).items():
+            sensitivity, scorer = self._sensitivities[graph], partial(RoundingScorer, self.storage(graph, first))
             with progress.task("Tracing the fault"):
                 found = list(sensitivity.behind_faults(runs, self.storage(graph, plan), scorer, is_broken=is_broken))
             yield from (_qualified_errors(graph, each) for each in found)

@@ -16,12 +16,12 @@ from onnx_amp.options.choices import IO, Precision
 from onnx_amp.planning.planner import runs_low
 from onnx_amp.text import qualified
 from onnx_amp.tuning.choice import Nodes, cheapest, predicted, worst_of
-from onnx_amp.tuning.conversion import Conversion, within
+from onnx_amp.tuning.conversion import Conversion, entries_of_graph
 from onnx_amp.tuning.faults import steps_before_counts
 from onnx_amp.tuning.findings import SearchSummary
 from onnx_amp.tuning.groups import WeightGroups
 from onnx_amp.tuning.predictor import PredictionInput, Predictor
-from onnx_amp.tuning.scorers import Accumulators, Errors, Rounding, Scorer
+from onnx_amp.tuning.scorers import Accumulators, Errors, RoundingScorer, Scorer
 from onnx_amp.tuning.search import Effort, Search, SearchResult
 from onnx_amp.tuning.trials import FEWEST_TO_SPLIT, MOST_SEARCHED, SearchSettings, TimeLimit, Trials, largest_inputs
 from onnx_amp.validation.judge import Judge, drifting_samples, only_low_sums_fail
@@ -192,8 +192,8 @@ class Repair:
 
     def _scorers(self, graph: str) -> list[Scorer]:
         return [
-            Rounding(self._predictor.storage(graph, self._first)),
-            Accumulators(within(graph, self._accumulator_costs)),
+            RoundingScorer(self._predictor.storage(graph, self._first)),
+            Accumulators(entries_of_graph(graph, self._accumulator_costs)),
         ]
 
     def _best_case(self, kept: Nodes) -> Plan:

@@ -58,7 +58,7 @@ class Scorer(ABC):
 
 
 @dataclass
-class Rounding(Scorer):
+class RoundingScorer(Scorer):
     """Scores rounding to 16 bits.
 
     A tensor is rounded once, by the node that makes it or by any low node that gets its values.

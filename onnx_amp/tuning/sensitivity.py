@@ -16,7 +16,7 @@ from onnx_amp.graph.walk import all_nodes, name_of, nodes_inside
 from onnx_amp.metrics.tasks.generation import MEAN_KL
 from onnx_amp.options.choices import Precision
 from onnx_amp.rewrite.widen import widen_under_the_same_names
-from onnx_amp.runtimes.kernels import KernelError, Kernels
+from onnx_amp.runtimes.kernels import KernelError, NodeRunner
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.tuning.backward import Backward, Seeds
 from onnx_amp.tuning.faults import FaultTracer, WeightedOperands, operands_of, steps_before_labels
@@ -53,7 +53,7 @@ class Sensitivity:
         """
         self._model, self._most_work = source.clone(), most_work
         widen_under_the_same_names(self._model)
-        self._graph, self._kernels = self._model.graph, Kernels(self._model)
+        self._graph, self._kernels = self._model.graph, NodeRunner(self._model)
         self._constants = Dataflow(self._model).constants
         passed_on = [value for value in self._graph.outputs if value.name in linked]
         counts = {value: 1 / len(passed_on) if value in passed_on else 1.0 for value in self._graph.outputs}

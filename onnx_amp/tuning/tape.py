@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_amp.graph.constants import stored_in
 from onnx_amp.graph.ops import RANDOM_OPS, op_of
 from onnx_amp.graph.walk import name_of
-from onnx_amp.runtimes.kernels import Content, Kernels, reads
+from onnx_amp.runtimes.kernels import Content, NodeRunner, reads
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples.stored import Spool, StoredArray
 
@@ -46,7 +46,7 @@ class _Segment:
 class Tape:
     """One run of an FP32 graph. Weights are read when a node needs them, and are not kept."""
 
-    def __init__(self, graph: ir.Graph, kernels: Kernels, feeds: Arrays) -> None:
+    def __init__(self, graph: ir.Graph, kernels: NodeRunner, feeds: Arrays) -> None:
         """`feeds` may also hold the results of the nodes that draw random numbers."""
         self.graph, self.kernels = graph, kernels
         self.alive: Contents = {value: _widened(feeds[name_of(value)]) for value in graph.inputs if value.name in feeds}

@@ -179,7 +179,7 @@ class Trials:
         if not (products and only_low_sums_fail(validation)):
             return plan, validation
         asking = {name: replace(plan.nodes[name], fp32_accumulator=True) for name in products}
-        plan = plan.model_copy(update={"nodes": plan.nodes | asking})
+        plan = plan.with_decisions(asking)
         return plan, self.validate(plan, settings)
 
     def summary(self, kept: list[str], settings: SearchSettings) -> SearchSummary:

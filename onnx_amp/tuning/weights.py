@@ -20,7 +20,7 @@ from onnx_amp.rewrite.pack import codes_for, restored
 from onnx_amp.text import qualified
 from onnx_amp.tuning.blocks import round_in_blocks
 from onnx_amp.tuning.choice import Nodes
-from onnx_amp.tuning.conversion import Conversion, within
+from onnx_amp.tuning.conversion import Conversion, entries_of_graph
 from onnx_amp.tuning.findings import Quantising
 from onnx_amp.tuning.groups import WeightGroups
 from onnx_amp.tuning.held_out import split_for_scales
@@ -67,7 +67,7 @@ class WeightSearch(StepDown):
             for name, each in packings.items()
             if each and each.granularity is Granularity.BLOCK
         }
-        in_blocks = {graph: list(within(graph, blocked).values()) for graph in found}
+        in_blocks = {graph: list(entries_of_graph(graph, blocked).values()) for graph in found}
         if nodes := {each.node for own in in_blocks.values() for each in own}:
             self._verdict_settings = SearchSettings(*split_for_scales(self._reference, nodes, scheme.bits), [])
             conversion.blocks = round_in_blocks(
@@ -118,7 +118,7 @@ class WeightSearch(StepDown):
             elif scheme != self._scheme:
                 reason = f"not in {self._scheme.bits} bits: its weights are a table, or its inputs fill no blocks"
                 nodes[name] = replace(nodes[name], reason=reason)
-        return self._fp16.model_copy(update={"nodes": nodes})
+        return self._fp16.with_decisions(nodes)
 
     def _costs(self) -> dict[str, float]:
         """Returns the share of the layers' FP16 bytes that each choice saves over the next wider one."""
@@ -148,8 +148,8 @@ class WeightSearch(StepDown):
         return self._groups.has_any(choice.rpartition(" in ")[0], self._predictor.blind)
 
     def _scorers(self, graph: str) -> list[Scorer]:
-        layers, decisions = within(graph, self._layers), self._fp16.part(graph).nodes
-        blocks = within(graph, self._conversion.blocks)
+        layers, decisions = entries_of_graph(graph, self._layers), self._fp16.part(graph).nodes
+        blocks = entries_of_graph(graph, self._conversion.blocks)
 
         def weights_of(name: str, scheme: Scheme) -> dict[int, object]:
             layer, decision = layers[name], decisions[name]

@@ -105,10 +105,10 @@ class SampleOutputs(ReferenceOutputs[Driver]):
                 break
         return comparison.finish(session.name, self.samples.subset(indices))
 
-    def runs_on(self, which: int | str) -> dict[str, list[Arrays]]:
+    def feeds_for(self, which: int | str) -> dict[str, list[Arrays]]:
         """Returns a lone graph's feeds without a run: the input itself, and any random numbers that it drew."""
         if len(self.graphs) > 1:
-            return super().runs_on(which)
+            return super().feeds_for(which)
         if isinstance(which, int):
             sample, place = self.samples.loaders[which](), which
         else:
@@ -200,7 +200,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             )
             validation.warnings.append(f"The samples' {given} were not used: {cause}.")
         if self._reading and not self._reading.has_findings:
-            validation.warnings.append(f"As {self._reading.name}, {self._reading.lacks}")
+            validation.warnings.append(f"As {self._reading.name}, {self._reading.why_no_findings}")
         if self._run_to_run_drift:
             extent = (
                 "even in shape" if math.isinf(self._run_to_run_drift) else f"drift {number(self._run_to_run_drift)}"

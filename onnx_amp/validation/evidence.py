@@ -12,7 +12,7 @@ from onnx_amp.samples.stress import peaks_by_row
 from onnx_amp.samples.variety import Variety
 from onnx_amp.text import counted, some
 
-THIN = 8  # The evidence is thin with fewer items than this.
+FEWEST_ITEMS = 8  # The evidence is thin with fewer items than this.
 
 
 class SampleSize(NamedTuple):
@@ -50,8 +50,9 @@ class Evidence:
     def warnings(self, idle_branches: Sequence[str]) -> Iterator[str]:
         if self._unanswered:
             yield f"The FP32 model gives only NaN for {counted(self._unanswered, 'sample')}, which do not count."
-        if sum(self.items) < THIN:
-            yield f"The evidence is thin: {counted(sum(self.items), 'sample')}. Give {THIN} or more from real traffic."
+        if sum(self.items) < FEWEST_ITEMS:
+            given = counted(sum(self.items), "sample")
+            yield f"The evidence is thin: {given}. Give {FEWEST_ITEMS} or more from real traffic."
         elif not self.variety.is_varied:
             yield "The evidence is thin: the samples are all much the same input, so no variation was checked."
         yield from idle_branch_warnings(idle_branches)
@@ -75,7 +76,7 @@ def may_hold_items(spec: TensorSpec) -> bool:
     return is_batched(spec) or isinstance(spec.shape[0], int)
 
 
-def narrowings(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> Iterator[str]:
+def narrowed_input_warnings(reference: Sequence[TensorSpec], candidate: Sequence[TensorSpec]) -> Iterator[str]:
     """Warns of each input that accepts less in the candidate, which samples that fit both models cannot show."""
     taken = {spec.name: spec for spec in candidate}
     for spec in reference:

@@ -16,11 +16,11 @@ from onnx_amp.exporters.captured import (
     Captured,
     CapturedWhole,
     ExpectedGeneration,
+    ExpectedRun,
     Feeds,
     Original,
+    OriginalFailedError,
     OriginalGenerator,
-    Probe,
-    RefusedError,
 )
 from onnx_amp.exporters.result import ON_SAMPLES
 from onnx_amp.exporters.whole_layout import input_fed_by
@@ -29,7 +29,7 @@ from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.ops import RANDOM_OPS, op_of
 from onnx_amp.graph.walk import all_nodes, all_values
 from onnx_amp.options.scripts import working_folder_kept
-from onnx_amp.options.shapes import spell
+from onnx_amp.options.shapes import spell_shape
 from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Runner
@@ -62,7 +62,7 @@ def check_export(traced: Captured) -> list[Check]:
     return checks
 
 
-def _check_probe(runner: Runner, probe: Probe, traced: Captured) -> Check:
+def _check_probe(runner: Runner, probe: ExpectedRun, traced: Captured) -> Check:
     assert traced.original is not None
     sample = Sample(_spell_shapes(probe.feeds), probe.feeds)
     advice = _EXAMPLE_ADVICE if probe is traced.probes[0] else _SHAPE_ADVICE
@@ -142,7 +142,7 @@ def _skip_refused_synthetic(samples: Samples, sample: Sample, framework: str) ->
     """Skips a synthetic sample that the framework refuses, as it need not be valid. A real one is an error."""
     try:
         yield
-    except RefusedError as error:
+    except OriginalFailedError as error:
         if not samples.weak:
             raise InputError(
                 f"The model itself does not take {sample.name}, at {_spell_shapes(sample.feeds)}: "
@@ -211,7 +211,7 @@ def _generation_distance(
 
 
 def _spell_shapes(feeds: Feeds) -> str:
-    return ", ".join(dict.fromkeys(spell(array.shape) for array in feeds.values()))
+    return ", ".join(dict.fromkeys(spell_shape(array.shape) for array in feeds.values()))
 
 
 def _samples_check(

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from onnx_amp import progress
 from onnx_amp.errors import InputError, UnavailableError
-from onnx_amp.execution.generator import DECODER_PROMPT, Generator, Route, Step, Tokens, grows_with_the_text
+from onnx_amp.execution.generator import DECODER_PROMPT, DecodingStep, Generator, Route, Tokens, grows_with_the_text
 from onnx_amp.execution.session import ObservedSession, Session
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import HubPreprocessor, has_tokenizer
@@ -23,7 +23,7 @@ from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.graph.links import LOGITS
 from onnx_amp.graph.metadata import About
 from onnx_amp.metrics import Budget, Comparison, Validation
-from onnx_amp.metrics.steps import Curve
+from onnx_amp.metrics.steps import DriftCurve
 from onnx_amp.metrics.tasks.generation import Generation
 from onnx_amp.metrics.tasks.reading import TaskHints, item_names
 from onnx_amp.options.choices import TaskName
@@ -90,7 +90,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         cls, driver: Generator, data: Data, preprocessor: Preprocessor | None, batch_size: int, limit: int | None
     ) -> Samples:
         preprocessor = prompt_preprocessor(driver, preprocessor)
-        return replace(super().open_samples(driver, data, preprocessor, batch_size, limit), untested=None)
+        return replace(super().open_samples(driver, data, preprocessor, batch_size, limit), tentative_batches=None)
 
     @classmethod
     def feeds_to_build_for(
@@ -181,7 +181,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
         brief, known = shortcuts.brief, shortcuts.known
-        task, curve = self._task(brief=brief), Curve(self._max_new_tokens)
+        task, curve = self._task(brief=brief), DriftCurve(self._max_new_tokens)
         is_varied = self._evidence.variety.is_varied
         comparison = Comparison(budget, [task], brief=brief, is_varied=is_varied, unsquashed=[LOGITS])
         for index in progress.track(indices, f"Validating ({session.name})"):
@@ -210,7 +210,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         return (np.stack([step.logits for step in window], 1) for window in _windows(steps))
 
     def _pair_with_fp32(
-        self, sample: Sample, text: _Generated, windows: Iterable[NDArray[Any]], curve: Curve | None = None
+        self, sample: Sample, text: _Generated, windows: Iterable[NDArray[Any]], curve: DriftCurve | None = None
     ) -> Iterator[PairedRun]:
         """Yields both models' logits for each row and window."""
         names = item_names(sample, len(text.tokens))
@@ -282,5 +282,5 @@ def _load_for_route(load: Loader, route: Route | None) -> Sample:
     return replace(sample, name=f"{sample.name} ({route.later})", items=items)
 
 
-def _windows(steps: Iterator[Step]) -> Iterator[list[Step]]:
+def _windows(steps: Iterator[DecodingStep]) -> Iterator[list[DecodingStep]]:
     return iter(lambda: list(islice(steps, _WINDOW)), [])

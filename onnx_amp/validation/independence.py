@@ -34,26 +34,26 @@ def batch_if_independent(samples: Samples, infer: Infer | None, *, for_engine: b
     With no `infer` to test that, they stay whole. An engine is built for the shapes that it is fed, so `for_engine`
     also keeps an axis whole if the user named it: it is meant to be that long.
     """
-    if (tentative := samples.untested) is None:
+    if (tentative := samples.tentative_batches) is None:
         return samples
     if for_engine and not tentative.is_named_batch:
-        return replace(samples, loaders=tentative.uncut, untested=None)
+        return replace(samples, loaders=tentative.unsplit, tentative_batches=None)
     if infer and rows_are_independent(infer, tentative.together(), tentative.alone()):
-        return replace(samples, untested=None)
+        return replace(samples, tentative_batches=None)
     note = "Each array was fed whole, since the model's answer for a row depends on more than that row."
     notes = [*samples.notes, note] if tentative.is_named_batch else list(samples.notes)
-    return replace(samples, loaders=tentative.uncut, untested=None, notes=notes)
+    return replace(samples, loaders=tentative.unsplit, tentative_batches=None, notes=notes)
 
 
 def batch_if_independent_in(model: ModelSource, samples: Samples, *, for_engine: bool = False) -> Samples:
     """Opens a runner for `batch_if_independent`. Rounding would hide the answer, so the model runs in FP32."""
-    if samples.untested is None or (for_engine and not samples.untested.is_named_batch):
+    if samples.tentative_batches is None or (for_engine and not samples.tentative_batches.is_named_batch):
         return batch_if_independent(samples, None, for_engine=for_engine)
     try:
         with CpuRunner(widened_copy(model)) as runner:
             return batch_if_independent(samples, runner.infer)
     except InputError:  # Only TensorRT can run the model, as with a plugin, so the axis's name must do.
-        return replace(samples, untested=None)
+        return replace(samples, tentative_batches=None)
 
 
 def has_independent_rows(infer: Infer, samples: Samples, inputs: Sequence[TensorSpec]) -> bool:
@@ -62,9 +62,7 @@ def has_independent_rows(infer: Infer, samples: Samples, inputs: Sequence[Tensor
     Equal rows would hide a mean over the batch, so it returns False if there are no others.
     """
     base = samples.loaders[0]()
-    dynamic = [
-        spec.name for spec in inputs if spec.name in base.feeds and spec.shape and not isinstance(spec.shape[0], int)
-    ]
+    dynamic = [spec.name for spec in inputs if spec.name in base.feeds and spec.has_dynamic_rows]
     shapes = {name: [1, *np.shape(base.feeds[name])[1:]] for name in dynamic}
     rows = (
         resized({name: sample.feeds[name].take([row], 0, mode="wrap") for name in dynamic}, shapes)

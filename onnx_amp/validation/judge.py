@@ -141,7 +141,7 @@ def _low_sums_check(found: Validation, sums: LowSums) -> Check:
     detail = (
         f"within budget {supposing}: drift {number(sums.drift)} on {counted(sums.items, 'sample')} ({found.runtime})"
     )
-    return Check.judged(_CHECK, True, detail, None, None)
+    return Check.judged(_CHECK, True, detail)
 
 
 def only_low_sums_fail(validation: Validation) -> bool:

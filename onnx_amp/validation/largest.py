@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import TensorSpec, input_specs
-from onnx_amp.options.shapes import Shape, spell
+from onnx_amp.options.shapes import Shape, spell_shape
 from onnx_amp.runtimes.results import Port, Profile
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.runtimes.tensorrt.axes import declared_inputs, places_of, unnamed_axis
@@ -100,7 +100,7 @@ class LargestShapes:
         """Yields inputs at these shapes, and then at half of them each time, until the samples cover them."""
         if huge := [name for name, shape in shapes.items() if math.prod(shape) > _MOST_ELEMENTS]:
             raise InputError(
-                f"The verdict must cover '{huge[0]}' at {spell(shapes[huge[0]])}, which is past the limit of "
+                f"The verdict must cover '{huge[0]}' at {spell_shape(shapes[huge[0]])}, which is past the limit of "
                 f"{_MOST_ELEMENTS:,} elements. Build for smaller shapes."
             )
         largest_seen = {name: np.max([seen[name] for seen in self._seen_shapes], 0).tolist() for name in shapes}
@@ -109,7 +109,7 @@ class LargestShapes:
             values = {name: shape for name, shape in shapes.items() if self._ports[name].is_shape_tensor}
             feeds = make({name: shape for name, shape in shapes.items() if name not in values})
             feeds |= {name: np.array(v, feeds[name].dtype).reshape(feeds[name].shape) for name, v in values.items()}
-            name = f"{label}, {some(list(dict.fromkeys(map(spell, shapes.values()))))}"
+            name = f"{label}, {some(list(dict.fromkeys(map(spell_shape, shapes.values()))))}"
             if lengths := _grown_lengths(feeds, [*self._feeds, make({})], values):
                 yield LargestInput(name, feeds | lengths)
             yield LargestInput(name, feeds)

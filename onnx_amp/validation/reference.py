@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_amp.errors import UnavailableError
 from onnx_amp.execution.driver import Driver
 from onnx_amp.execution.emulator import EMULATION_NOTE
-from onnx_amp.execution.observers import FeedObserver, FirstAndLastFeeds, Observer, ShapeObserver
+from onnx_amp.execution.observers import FeedShapeObserver, FirstAndLastFeeds, Observer, ShapeObserver
 from onnx_amp.execution.ranges import RangeObserver
 from onnx_amp.execution.runnable import Cut
 from onnx_amp.execution.session import ObservedSession, Session
@@ -100,7 +100,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         """Takes the driver's prepared `graphs`, and never changes them. Nothing runs until `record` is called."""
         self.driver, self.samples, self._settings = driver, samples, settings
         self._cuts = {name: cut for name, graph in graphs.items() if (cut := Cut.of(graph))}
-        self.graphs = {**graphs, **{name: cut.of_a_copy(graphs[name]) for name, cut in self._cuts.items()}}
+        self.graphs = {**graphs, **{name: cut.part_before(graphs[name]) for name, cut in self._cuts.items()}}
         """The part of each graph that can run on the CPU."""
         self._spool = Spool()
         self._stress_outputs: list[Any] = []
@@ -131,7 +131,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
         own = {name: self._instrument(name, graph) for name, graph in graphs.items()}
         ranges = {name: RangeObserver(None if self._settings.calibrates else ()) for name in graphs}
         shapes = {name: ShapeObserver(_counted_names(graph)) for name, graph in graphs.items()}
-        feeds = {name: FeedObserver() for name in graphs}
+        feeds = {name: FeedShapeObserver() for name in graphs}
         observers: dict[str, list[Observer]] = {
             name: [ranges[name], shapes[name], feeds[name], *own[name]] for name in graphs
         }
@@ -190,7 +190,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
             validation.notes.append(EMULATION_NOTE)
         return validation
 
-    def runs_on(self, which: int | str) -> dict[str, list[Arrays]]:
+    def feeds_for(self, which: int | str) -> dict[str, list[Arrays]]:
         """Returns the first and the last feeds that each graph gets, for one sample or one named stress input."""
         observers = {name: [FirstAndLastFeeds()] for name in self.graphs}
         with self._observed_session(observers) as session:
@@ -243,7 +243,7 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
                 "Validate the engine's ONNX model, which is judged as far as it runs."
             )
         prepared = candidate if isinstance(candidate, Prepared) else prepare(candidate)
-        return replace(prepared, model=self._cuts[graph].of_a_copy(prepared.model))
+        return replace(prepared, model=self._cuts[graph].part_before(prepared.model))
 
     def _observed_session(self, observers: Mapping[str, Sequence[Observer]]) -> ObservedSession:
         graphs = {name: self._widened(name) for name in self.graphs}

@@ -19,7 +19,7 @@ from onnx_amp.execution.stream import Stream
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.metrics import Budget, Comparison, Validation
 from onnx_amp.metrics.pair import as_tensor
-from onnx_amp.metrics.steps import Curve
+from onnx_amp.metrics.steps import DriftCurve
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Data, Sample, Samples, open_samples
@@ -56,13 +56,13 @@ class StreamOutputs(ReferenceOutputs[Stream]):
         cls, driver: Stream, data: Data, preprocessor: Preprocessor | None, batch_size: int, limit: int | None
     ) -> Samples:
         """Opens the data with one step in each sample, which is fed as it is."""
-        steps = replace(open_samples(data, driver.inputs, batch_size=1), untested=None)
+        steps = replace(open_samples(data, driver.inputs, batch_size=1), tentative_batches=None)
         return steps if limit is None else steps.subset(range(len(steps))[:limit])
 
     def compare(self, session: Session, budget: Budget, indices: Sequence[int], shortcuts: Shortcuts) -> Validation:
         """Runs the stream from its start, and compares the windows that end among the `indices`."""
         steps, first, last = len(self.samples), min(indices), max(indices)
-        comparison, curve = Comparison(budget, brief=shortcuts.brief, unsquashed=self._unsquashed), Curve(steps)
+        comparison, curve = Comparison(budget, brief=shortcuts.brief, unsquashed=self._unsquashed), DriftCurve(steps)
         windows = self._windows(session, f"Validating ({session.name})", last + 1)
         for index, (window, results) in enumerate(windows):
             if (end := min((index + 1) * self._window, steps) - 1) >= first:

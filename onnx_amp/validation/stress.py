@@ -22,7 +22,7 @@ from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample, Samples
 from onnx_amp.samples.repeats import row_keys
 from onnx_amp.samples.stress import OverdrivenSignal
-from onnx_amp.samples.variety import some_of_each
+from onnx_amp.samples.variety import subsample_columns
 from onnx_amp.text import number, some
 
 _CHECK = "stress inputs"
@@ -78,7 +78,7 @@ def typical_size(output: object, *, in_full: bool = False) -> float:
     """Returns the RMS of a float output's real values, by default from some of them. Any other output gives 0."""
     if not (isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.size):
         return 0.0
-    values = output if in_full else some_of_each(output[None])
+    values = output if in_full else subsample_columns(output[None])
     real = compared(values, values)
     return math.sqrt(squares(real.reference) / max(real.elements, 1))
 
@@ -108,7 +108,7 @@ class StressJudge:
         """Adds the stress inputs to a verdict on the samples, together with any overflow on those."""
         if (overflow := self.overflow()) and validation.drift < math.inf:
             detail = f"{overflow} ({validation.runtime})"
-            validation.checks.append(Check.judged("overflow on the samples", False, detail, None, None))
+            validation.checks.append(Check.judged("overflow on the samples", False, detail))
             validation.excess = validation.smooth_drift = math.inf
         validation.excess_on_samples = validation.excess
         refused = []
@@ -188,7 +188,7 @@ class StressJudge:
         slack = self.budget.stress_slack
         if failed := failed_stress(validation):
             detail = f"on '{failed[0].name}', {failed[0].fault}"
-            validation.checks.append(Check.judged(_CHECK, False, detail, None, None))
+            validation.checks.append(Check.judged(_CHECK, False, detail))
             if any(result.broken for result in failed):
                 validation.excess = validation.smooth_drift = math.inf
         elif validation.stress:
@@ -198,7 +198,7 @@ class StressJudge:
             outcome = within if self.is_deterministic else "no new NaN or infinity"
             names = some([result.name for result in validation.stress], 4)
             detail = f"{outcome} on {names} ({validation.runtime})"
-            validation.checks.append(Check.judged(_CHECK, True, detail, None, None))
+            validation.checks.append(Check.judged(_CHECK, True, detail))
         elif slack == 1:
             validation.checks.append(Check.not_run(_CHECK, "none could be derived from the samples and run"))
 

@@ -6,7 +6,7 @@ import torch
 
 from onnx_amp.errors import InputError
 from onnx_amp.operations.export import export
-from onnx_amp.pipeline.outputs import stop_for
+from onnx_amp.pipeline.run_outputs import stop_for
 from onnx_amp.reports.privacy import hide_samples
 from onnx_amp.reports.report import Report
 from tests.exporters.test_torch_module import Calling

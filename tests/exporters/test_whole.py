@@ -12,7 +12,7 @@ from onnx_amp.checks import Status
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.sources import TransformersSource
-from onnx_amp.exporters.whole_layout import input_fed_by, summarised
+from onnx_amp.exporters.whole_layout import input_fed_by, summarise_layers
 from onnx_amp.graph.interface import TensorSpec, input_specs
 from onnx_amp.graph.load import load
 from onnx_amp.graph.model import Folder
@@ -221,7 +221,7 @@ def test_the_encoder_alone_points_to_the_whole(tmp_path):
 def test_layers_that_are_alike_take_one_line():
     mask = TensorSpec("mask", np.dtype("int64"), ("N",))
     keys = [replace(mask, name=f"past.{layer}.key", shape=(8 if layer == 3 else 4,)) for layer in range(5)]
-    assert summarised([mask, *keys]) == [
+    assert summarise_layers([mask, *keys]) == [
         "mask: int64[N]",
         "past.{0..2}.key: int64[4]",
         "past.4.key: int64[4]",

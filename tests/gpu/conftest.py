@@ -24,7 +24,7 @@ def _case_of(item):
 @pytest.fixture(scope="session")
 def results(request):
     """Figures by test, written to build/gpu with the table, whether or not the tests pass."""
-    if reason := devices.no_gpu():
+    if reason := devices.why_no_gpu():
         pytest.fail(f"The GPU tests cannot run: {reason}.", pytrace=False)
     figures, config = {}, request.config
     yield figures

@@ -16,7 +16,7 @@ from onnx_amp.graph.walk import all_nodes
 from onnx_amp.options.choices import Precision
 from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes.cpu import CpuRunner
-from onnx_amp.tuning.scorers import Accumulators, Rounding
+from onnx_amp.tuning.scorers import Accumulators, RoundingScorer
 from onnx_amp.tuning.sensitivity import Sensitivity
 from tests.analysis.watching import Watched
 
@@ -162,7 +162,7 @@ def test_a_prediction_and_a_trace_take_every_operator(cases):
         try:
             prediction = sensitivity.predict([feeds], 1e12, scorers)
             for is_broken in False, True:
-                list(sensitivity.behind_faults([feeds], storage, partial(Rounding, storage), is_broken=is_broken))
+                list(sensitivity.behind_faults([feeds], storage, partial(RoundingScorer, storage), is_broken=is_broken))
             assert all(error >= 0 for errors in prediction.errors for error in errors.values())
             predicted += not prediction.blind
         except Exception as error:
@@ -172,4 +172,4 @@ def test_a_prediction_and_a_trace_take_every_operator(cases):
 
 
 def scorers_of(storage, products):
-    return [Rounding(storage), Accumulators(products)]
+    return [RoundingScorer(storage), Accumulators(products)]

@@ -59,7 +59,7 @@ def test_gpus_are_those_that_cuda_would_see(monkeypatch, visible, expected):
     nvml.plug_in(monkeypatch, nvml.TURING, nvml.ADA)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert [(gpu.index, gpu.name) for gpu in devices.gpus()] == [(i, f"Double {n}") for i, n in enumerate(expected)]
-    assert ("CUDA_VISIBLE_DEVICES" in (devices.no_gpu() or "")) == (not expected)
+    assert ("CUDA_VISIBLE_DEVICES" in (devices.why_no_gpu() or "")) == (not expected)
 
 
 def test_a_card_that_is_refused_hides_no_other(monkeypatch):

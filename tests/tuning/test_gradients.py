@@ -7,7 +7,7 @@ import pytest
 from onnx_amp.graph.ops import op_of
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.walk import all_nodes
-from onnx_amp.runtimes.kernels import Kernels
+from onnx_amp.runtimes.kernels import NodeRunner
 from onnx_amp.tuning.backward import Backward, Seeds
 from onnx_amp.tuning.gradients.call import RULES
 from onnx_amp.tuning.tape import Tape
@@ -164,7 +164,7 @@ def model_of(body, opset, constants, variables):
 
 
 def recorded(model, feeds):
-    tape = Tape(model.graph, Kernels(model), feeds)
+    tape = Tape(model.graph, NodeRunner(model), feeds)
     list(tape.record())
     return tape
 

@@ -12,7 +12,7 @@ from onnx_amp.metrics.tasks.generation import MEAN_KL
 from onnx_amp.options.choices import Precision
 from onnx_amp.tuning import tape
 from onnx_amp.tuning.choice import cheapest, predicted
-from onnx_amp.tuning.scorers import Accumulators, OtherWeights, Rounding
+from onnx_amp.tuning.scorers import Accumulators, OtherWeights, RoundingScorer
 from onnx_amp.tuning.sensitivity import Sensitivity
 from tests.conversion import drift, low, run
 from tests.graphs import normal, parse, weight, with_names
@@ -33,7 +33,7 @@ def block():
 def prediction(model, nodes, precision=Precision.FP16, feeds=FEEDS, work=0, products=()):
     sensitivity = Sensitivity(prepare(model).model)
     storage = sensitivity.storage(precision, dict.fromkeys(nodes))
-    return sensitivity.predict([feeds], work, lambda: [Rounding(storage), Accumulators(products)])
+    return sensitivity.predict([feeds], work, lambda: [RoundingScorer(storage), Accumulators(products)])
 
 
 @pytest.mark.parametrize("precision", [Precision.FP16, Precision.BF16])

@@ -24,7 +24,7 @@ from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.samples import Sample
 from onnx_amp.samples.keys import item_keys
-from onnx_amp.samples.truths import Tagged, Tags
+from onnx_amp.samples.truths import TaggedSpan, Tags
 
 _OUTSIDE = "O"
 _PREFIXED = re.compile(r"([BIMELSU])(?:[-_](.+))?")
@@ -83,11 +83,11 @@ class Entities(AnswerTask):
 
     def _add_words(
         self, name: str, words: WordSpans, reference: Floats, candidate: Floats, tie: float
-    ) -> tuple[set[Tagged], set[Tagged]]:
+    ) -> tuple[set[TaggedSpan], set[TaggedSpan]]:
         """Counts the words that either model puts in an entity, and returns each model's entities."""
         tags = reference.argmax(1), candidate.argmax(1)
         before, after = (
-            self._entities(Tagged(*span, str(tag)) for span, tag in zip(words.values(), each, strict=True))
+            self._entities(TaggedSpan(*span, str(tag)) for span, tag in zip(words.values(), each, strict=True))
             for each in tags
         )
         counts, differs = (
@@ -100,19 +100,19 @@ class Entities(AnswerTask):
         self._changes.add_leads(reference[counts], candidate[counts], tags[0][counts])
         return before, after
 
-    def _entities(self, words: Iterable[Tagged]) -> set[Tagged]:
+    def _entities(self, words: Iterable[TaggedSpan]) -> set[TaggedSpan]:
         """Joins tagged words into entities.
 
         It reads IO, BIO, BIOES, BILOU and BMES as conlleval does, so that an entity may start with any prefix.
         """
-        entities: list[Tagged] = []
+        entities: list[TaggedSpan] = []
         is_open = False
         for start, end, tag in words:
             prefix, kind = self._prefix_and_type(self._hints.class_name(int(tag)) if tag.isdecimal() else tag)
             if is_open and prefix in "IMEL" and entities[-1].tag == kind:
                 entities[-1] = entities[-1]._replace(end=end)
             elif prefix != _OUTSIDE:
-                entities.append(Tagged(start, end, kind))
+                entities.append(TaggedSpan(start, end, kind))
             is_open = prefix in "BIM"
         return set(entities)
 
@@ -140,7 +140,7 @@ def _tags_in(truth: Any, tokens: Tokens) -> Tags | None:
     """
     if isinstance(truth, np.ndarray) and truth.ndim == 1 and truth.dtype.kind in "iu":
         tagged = [(span, truth[place]) for span, place in zip(tokens.spans, tokens.positions, strict=True)]
-        return Tags(tuple(Tagged(*span, str(tag)) for span, tag in tagged if tag >= 0), are_words=True)
+        return Tags(tuple(TaggedSpan(*span, str(tag)) for span, tag in tagged if tag >= 0), are_words=True)
     if not isinstance(truth, Tags):
         return None
     read_up_to = max((end for _, end in tokens.spans), default=0)
@@ -164,12 +164,12 @@ def _word_spans(tokens: Tokens, truth: Tags | None) -> WordSpans:
     return {first: (start, end) for first, (start, end) in words.items() if start < end}
 
 
-def _f1_share(found: set[Tagged], right: set[Tagged]) -> ScoreShare:
+def _f1_share(found: set[TaggedSpan], right: set[TaggedSpan]) -> ScoreShare:
     return ScoreShare(2 * len(found & right), len(found) + len(right))
 
 
-def _example(name: str, text: str, reference: set[Tagged], candidate: set[Tagged]) -> ShownSample:
-    def marked(entities: set[Tagged]) -> str:
+def _example(name: str, text: str, reference: set[TaggedSpan], candidate: set[TaggedSpan]) -> ShownSample:
+    def marked(entities: set[TaggedSpan]) -> str:
         result = text
         for start, end, kind in sorted(entities, reverse=True):
             result = f"{result[:start]}[{result[start:end]}]{kind}{result[end:]}"

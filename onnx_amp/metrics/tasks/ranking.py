@@ -74,7 +74,7 @@ def _with_spread(reading: Reading, runs: Iterable[TaskHints]) -> Reading | None:
             queries[tokens.first] += [row] if np.isfinite(row).all() else []
     lists = [_logits(np.array(rows), is_squashed) for query, rows in queries.items() if query is not None and rows[1:]]
     if not lists:
-        return replace(reading, has_findings=False, lacks=_NO_QUERIES) if reading.hints.told else None
+        return replace(reading, has_findings=False, why_no_findings=_NO_QUERIES) if reading.hints.told else None
     make = partial(Ranking, spread=spread_of(*lists), is_squashed=is_squashed)
     return replace(reading, make=make, make_in_eight_bits=make)
 

@@ -80,7 +80,7 @@ class Reading:
     """
     survey: "Survey | None" = None
     """Looks at all the samples, and returns the reading that they bear out, or None."""
-    lacks: str = "the FP32 model finds nothing in any sample. Give some in which it does."
+    why_no_findings: str = "the FP32 model finds nothing in any sample. Give some in which it does."
     """Says what is wrong where there are no findings."""
     is_in_eight_bits: bool = False
     """The default budget of 8 bits applies."""

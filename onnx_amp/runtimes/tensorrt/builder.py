@@ -27,7 +27,7 @@ from onnx_amp.runtimes.tensorrt.manifest import incompatibilities, source_hash, 
 from onnx_amp.runtimes.tensorrt.placeholders import without_placeholders
 from onnx_amp.runtimes.tensorrt.process import process_for
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
-from onnx_amp.runtimes.tensorrt.resolution import Resolved, resolve_profiles
+from onnx_amp.runtimes.tensorrt.resolution import ResolvedProfiles, resolve_profiles
 from onnx_amp.runtimes.tensorrt.settings import fit_to_release, fit_to_scheme, target_gpus
 
 
@@ -39,7 +39,7 @@ class BuiltEngine:
     seconds: float
     has_attention: bool
     warnings: list[str]
-    ranges: Resolved
+    ranges: ResolvedProfiles
 
 
 def build_engine(
@@ -66,7 +66,7 @@ def build_engine(
                 settings = fit_to_scheme(scheme, release, settings, gpu)
             name_axes(parsed.inputs, input_specs(model))
             if isinstance(shapes, list):
-                ranges = Resolved(shapes, [], [])
+                ranges = ResolvedProfiles(shapes, [], [])
             else:
                 ranges = resolve_profiles(parsed.inputs, shapes or ShapeRequest(), samples)
             profiles = ranges.profiles

@@ -32,7 +32,7 @@ _KILLED = -9
 _STOPPED = (-1, -2, -15)  # These are SIGHUP, SIGINT and SIGTERM.
 
 
-class RefusedError(InputError):
+class UnbuildableError(InputError):
     """TensorRT cannot read or build this model, which another runtime may well run."""
 
 
@@ -69,7 +69,7 @@ def parse_failure(release: Release, parser: Any, inputs: Iterable[Port]) -> Onnx
         label = _node_label(error.node_name(), op, error.node()) if op else "The model"
         lines.setdefault((op, cause), f"{label}: {_with_advice(release, op, cause)}.")
     details = "\n".join(f"  {line}" for line in list(lines.values())[:10])
-    return RefusedError(f"{release.name} cannot read the model.\n{details}".strip())
+    return UnbuildableError(f"{release.name} cannot read the model.\n{details}".strip())
 
 
 def build_failure(release: Release, messages: Sequence[str], model: "ir.Model") -> OnnxAmpError:
@@ -80,8 +80,8 @@ def build_failure(release: Release, messages: Sequence[str], model: "ir.Model") 
         return out_of_memory(release, cause)
     node = _node_named_in("\n".join(messages), model)
     if node is None:
-        return RefusedError(f"{release.name} cannot build the model: {_with_advice(release, '', cause)}.")
-    return RefusedError(
+        return UnbuildableError(f"{release.name} cannot build the model: {_with_advice(release, '', cause)}.")
+    return UnbuildableError(
         f"{release.name} cannot build the model.\n"
         f"  {_node_label(node.name, node.op_type, None)}: {_with_advice(release, node.op_type, cause)}."
     )
@@ -102,7 +102,7 @@ def crash_failure(release: Release, doing: str, crash: CrashError, model: "ir.Mo
     crashed = f"{release.name} crashed with {crash.ending} while {doing} the model."
     lines = [crashed, f"It last said: {said}."] if said else [crashed]
     advice = "The fault is in TensorRT or a plugin. Try another release of it, or another --optimization-level."
-    return RefusedError("\n  ".join([*lines, _known_crash_advice(release, model) or advice]))
+    return UnbuildableError("\n  ".join([*lines, _known_crash_advice(release, model) or advice]))
 
 
 def start_failure(release: Release, messages: Sequence[str]) -> UnavailableError:

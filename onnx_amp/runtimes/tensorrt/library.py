@@ -91,7 +91,7 @@ def choose(wanted: Flavor = Flavor.AUTO) -> Flavor:
 
 def gpu_obstacle(flavor: Flavor) -> str | None:
     """Returns why this flavour cannot use this machine's GPU, as far as can be told without loading it."""
-    if reason := devices.no_gpu():
+    if reason := devices.why_no_gpu():
         return reason
     if (gpu := devices.gpus()[0]).compute_capability < (least := _least_capability(flavor)):
         return (

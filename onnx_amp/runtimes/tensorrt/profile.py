@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError, near_names
 from onnx_amp.options.declared import ShapeOptions
-from onnx_amp.options.shapes import AxisRanges, Shape, Shapes, axes_among, parse_profile, parse_shapes, spell
+from onnx_amp.options.shapes import AxisRanges, Shape, Shapes, axes_among, parse_profile, parse_shapes, spell_shape
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
 from onnx_amp.runtimes.tensorrt.axes import declared_axes, nameable_axes
 from onnx_amp.text import some
@@ -102,7 +102,7 @@ def covers(limits: ShapeRange, shape: Sequence[int]) -> bool:
 
 def spell_range(limits: ShapeRange) -> str:
     """Returns "1x8 to 4x64", or one shape where the two bounds are the same."""
-    return " to ".join(dict.fromkeys([spell(limits.min), spell(limits.max)]))
+    return " to ".join(dict.fromkeys([spell_shape(limits.min), spell_shape(limits.max)]))
 
 
 def distance(profile: Profile, shapes: Mapping[str, Shape]) -> float:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from onnx_amp.errors import InputError
-from onnx_amp.options.shapes import AxisRanges, Sizes, spell, spell_profile
+from onnx_amp.options.shapes import AxisRanges, Sizes, spell_profile, spell_shape
 from onnx_amp.runtimes.arrays import require_feed
 from onnx_amp.runtimes.results import Port, Profile, ShapeRange
 from onnx_amp.runtimes.tensorrt.axes import Axes, SampleSizes, axis_name, places_of, size_pattern, unnamed_axis
@@ -23,7 +23,7 @@ from onnx_amp.text import some
 _Feeds = Mapping[str, NDArray[Any]]
 
 
-class Resolved(NamedTuple):
+class ResolvedProfiles(NamedTuple):
     profiles: list[Profile]
     """There is at least one, and no two are the same."""
     remarks: list[str]
@@ -31,7 +31,7 @@ class Resolved(NamedTuple):
     """Holds each profile by axis, if the remarks say that the samples limit it."""
 
 
-def resolve_profiles(inputs: Sequence[Port], request: ShapeRequest, samples: Iterable[_Feeds]) -> Resolved:
+def resolve_profiles(inputs: Sequence[Port], request: ShapeRequest, samples: Iterable[_Feeds]) -> ResolvedProfiles:
     """Returns the profiles for these inputs. The samples are read only if the request leaves an axis open."""
     request.check_names(inputs)
     shaped = {port.name: _checked(port, limits) for port in inputs if (limits := request.range_of(port))}
@@ -53,16 +53,16 @@ def resolve_profiles(inputs: Sequence[Port], request: ShapeRequest, samples: Ite
     profiles = [draft.profile() for draft in drafts]
     distinct = [each for index, each in enumerate(profiles) if each not in profiles[:index]]
     remarks = _remarks(drafts)
-    return Resolved(distinct, remarks, [draft.by_axis() for draft in drafts] if remarks else [])
+    return ResolvedProfiles(distinct, remarks, [draft.by_axis() for draft in drafts] if remarks else [])
 
 
-def widening(profiles: Iterable[AxisRanges]) -> str:
+def widening_advice(profiles: Iterable[AxisRanges]) -> str:
     """Returns the advice to widen profiles that came from the samples, with their --profile flags."""
     flags = " ".join(f"--profile {shlex.quote(text)}" for text in dict.fromkeys(map(spell_profile, profiles)))
     return f"The engine takes no size beyond those of the samples. To allow others, widen these: {flags}"
 
 
-def spanning(profiles: Iterable[AxisRanges]) -> AxisRanges:
+def spanning_profile(profiles: Iterable[AxisRanges]) -> AxisRanges:
     """Returns one profile that covers all of these."""
     whole: AxisRanges = {}
     for name, sizes in (entry for profile in profiles for entry in profile.items()):
@@ -201,7 +201,7 @@ def _remarks(drafts: Sequence[_ProfileDraft]) -> list[str]:
     named = {axis_name(port, index) for port in ports for _, index in places_of(port)}
     inner = {name for (_, index), name in axes.at.items() if index > 0 and name in named}
     if any(inner & draft.sampled.keys() for draft in drafts):
-        return [widening(draft.by_axis() for draft in drafts)]
+        return [widening_advice(draft.by_axis() for draft in drafts)]
     for port in ports:
         least = [draft.sampled.get(axes.at.get((port.name, 0), ""), (0,))[0] for draft in drafts]
         if not port.is_shape_tensor and port.name not in drafts[0].shaped and min(least) > 1:
@@ -216,7 +216,9 @@ def _remarks(drafts: Sequence[_ProfileDraft]) -> list[str]:
 def _missing_range_message(draft: _ProfileDraft) -> str:
     ports = draft.ports_without_range()
     described = [
-        f"{port.name!r} (its values set a shape)" if port.is_shape_tensor else f"{port.name!r} ({spell(port.shape)})"
+        f"{port.name!r} (its values set a shape)"
+        if port.is_shape_tensor
+        else f"{port.name!r} ({spell_shape(port.shape)})"
         for port in ports
     ]
     first = ports[0]
@@ -226,7 +228,7 @@ def _missing_range_message(draft: _ProfileDraft) -> str:
     are_named = names and not set(names) & set(map(unnamed_axis, draft.axes.at))
     return (
         f"An engine needs a range for each dynamic input, and there is none for {some(described, 4)}. Give "
-        f"{by_axis if are_named else ''}--shapes {first.name}:{spell(sizes)} for one size, --min-shapes, "
+        f"{by_axis if are_named else ''}--shapes {first.name}:{spell_shape(sizes)} for one size, --min-shapes, "
         "--opt-shapes and --max-shapes for a range, or --data."
     )
 
@@ -234,7 +236,7 @@ def _missing_range_message(draft: _ProfileDraft) -> str:
 def _require_fit(port: Port, shape: Sequence[int]) -> None:
     pattern = size_pattern(port)
     if len(shape) != len(pattern) or any(f not in (-1, d) for f, d in zip(pattern, shape, strict=True)):
-        raise InputError(f"{spell(shape)} does not fit the input {port.name!r}, which is {spell(pattern)}.")
+        raise InputError(f"{spell_shape(shape)} does not fit the input {port.name!r}, which is {spell_shape(pattern)}.")
 
 
 def _checked(port: Port, limits: ShapeRange) -> ShapeRange:
@@ -243,6 +245,6 @@ def _checked(port: Port, limits: ShapeRange) -> ShapeRange:
     if not covers(limits, limits.opt):
         raise InputError(
             f"The shapes of {port.name!r} must not shrink from min to opt to max, but they are "
-            f"{spell(limits.min)}, {spell(limits.opt)} and {spell(limits.max)}."
+            f"{spell_shape(limits.min)}, {spell_shape(limits.opt)} and {spell_shape(limits.max)}."
         )
     return limits

@@ -13,9 +13,9 @@ from onnx_amp.errors import InputError, ShapeError, UnavailableError
 from onnx_amp.graph.load import ModelSource, describe
 from onnx_amp.graph.save import on_disk
 from onnx_amp.options.choices import Flavor, Precision, Target
-from onnx_amp.options.shapes import spell
+from onnx_amp.options.shapes import spell_shape
 from onnx_amp.runtimes import devices
-from onnx_amp.runtimes.arrays import fed, widened_copy
+from onnx_amp.runtimes.arrays import feed_as, widened_copy
 from onnx_amp.runtimes.results import Manifest, Port, Profile, ShapeRange
 from onnx_amp.runtimes.runner import Arrays, Candidate, Runner, source_of
 from onnx_amp.runtimes.tensorrt import failures, library, timing
@@ -29,7 +29,7 @@ from onnx_amp.runtimes.tensorrt.profile import ShapeRequest, covers, distance, e
 
 def unavailable(flavor: Flavor = Flavor.AUTO) -> str | None:
     """Returns why engines cannot run here, or None when they can. Asking binds this process to no flavour."""
-    if reason := devices.no_gpu():
+    if reason := devices.why_no_gpu():
         return reason
     try:
         if reason := library.gpu_obstacle(flavor := _flavor_to_run(flavor)):
@@ -149,7 +149,7 @@ class TensorRTRunner(Runner):
         """Selects the profile, and returns each input as bytes and a shape, as Polygraphy knows no BF16 arrays."""
         from polygraphy.common import FormattedArray
 
-        arrays = {port.name: fed(feeds, port.name, np.dtype(port.dtype)) for port in self.inputs}
+        arrays = {port.name: feed_as(feeds, port.name, np.dtype(port.dtype)) for port in self.inputs}
         self._select_profile(arrays)
         return {name: FormattedArray(_as_bytes(array), array.shape) for name, array in arrays.items()}
 
@@ -224,7 +224,7 @@ def _why_outside(inputs: Iterable[Port], profile: Profile, shapes: Mapping[str, 
     for port in inputs:
         limits, shape = profile[port.name], shapes[port.name]
         if not covers(limits, shape):
-            return f"{port.name!r} is {spell(shape)}, and the engine takes {spell_range(limits)}"
+            return f"{port.name!r} is {spell_shape(shape)}, and the engine takes {spell_range(limits)}"
     return None
 
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from onnx_amp.options.choices import Compatibility
-from onnx_amp.options.shapes import spell
+from onnx_amp.options.shapes import spell_shape
 from onnx_amp.runtimes.results import Manifest, Profile
 
 _COMPATIBILITY = {
@@ -47,7 +47,7 @@ def _profile_flags(manifest: Manifest) -> Iterator[str]:
 
 
 def _spell_shapes(profile: Profile, bound: str) -> str:
-    return ",".join(f"{_quoted(name)}:{spell(getattr(limits, bound))}" for name, limits in profile.items())
+    return ",".join(f"{_quoted(name)}:{spell_shape(getattr(limits, bound))}" for name, limits in profile.items())
 
 
 def _quoted(name: str) -> str:

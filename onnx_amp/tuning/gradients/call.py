@@ -10,7 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from onnx_amp.graph.ops import op_of, ops
-from onnx_amp.runtimes.kernels import Content, Kernels
+from onnx_amp.runtimes.kernels import Content, NodeRunner
 
 Gradient = NDArray[Any]
 """A gradient has the shape of its tensor. A sequence's is one flat array, with all its tensors in order."""
@@ -23,7 +23,7 @@ class RecordedCall:
     node: ir.Node
     inputs: Sequence[Content]
     outputs: Sequence[Content]
-    kernels: Kernels
+    kernels: NodeRunner
     result: int = 0
     """The index of the output whose gradient a rule is given."""
 
