@@ -16,8 +16,8 @@ from benchmarks import subjects
 from benchmarks.processes import measure
 from onnx_amp.execution.drivers import load_driver
 from onnx_amp.pipeline.recipes import load_recipe
-from onnx_amp.samples import Samples
 from onnx_amp.samples.media_files import SUFFIXES
+from onnx_amp.samples.sample import Samples
 
 HEADER = (
     "| Model | Type | Converter | 8-bit MACs | Drift | Keeps | Our verdict | Kernels / fused attention / weight MB "

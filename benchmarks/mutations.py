@@ -20,14 +20,14 @@ from onnx_amp.formats.scheme import SCHEMES
 from onnx_amp.graph.load import ModelSource
 from onnx_amp.graph.model import LONE
 from onnx_amp.graph.prepare import prepare
-from onnx_amp.metrics import Budget
+from onnx_amp.metrics.budget import Budget
 from onnx_amp.metrics.kinds import kind_of
 from onnx_amp.metrics.result import Kind
 from onnx_amp.operations.recipe import find_recipe, recipe_paths
 from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes.cpu import CpuRunner
-from onnx_amp.samples import Samples
+from onnx_amp.samples.sample import Samples
 from onnx_amp.validation.recording import record_reference
 from onnx_amp.validation.reference import ReferenceSettings, Shortcuts
 

@@ -4,7 +4,7 @@ import pytest
 
 from onnx_amp.errors import InputError
 from onnx_amp.files import read_text
-from onnx_amp.samples import open_samples
+from onnx_amp.samples.sources import open_samples
 from tests.samples.inputs import SUMMARY, Summariser
 
 

@@ -17,7 +17,7 @@ from onnx_amp.metrics.rows import PickedOutput, RowJudge, RowTable, lists_and_ro
 from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned, RunnableTail, Task
 from onnx_amp.metrics.ties import FEWEST_TRIALS, ElementJudge
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 
 
 class Picks(Task):

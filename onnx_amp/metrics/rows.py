@@ -18,7 +18,7 @@ from onnx_amp.metrics.parts import NARROW_AXIS, PART_SLACK
 from onnx_amp.metrics.task import Aligned
 from onnx_amp.metrics.ties import SAME_ROW_SLACK, are_trials_enough, differs_by_rounding
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from onnx_amp.text import number, some
 
 _RIVAL = 0.25  # A row this near stands for the same thing, as a box that NMS might have kept instead.

@@ -10,7 +10,7 @@ from onnx_amp.analysis.selection import Selection
 from onnx_amp.metrics.decisions import Flips
 from onnx_amp.metrics.result import TaskResult
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 
 FLIP_DIVISOR = 10.0
 """The drift budget divided by this is the share of a sample's clear choices that may change.

@@ -10,7 +10,7 @@ from onnx_amp.metrics.decisions import Flips
 from onnx_amp.metrics.parts import PART_SLACK
 from onnx_amp.metrics.task import FLIP_DIVISOR, Aligned
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 
 SAME_ROW_SLACK = 4.0  # Within this many times the drift budget, a row is the same one, even with a trial's noise in it.
 FEWEST_TRIALS = 8

@@ -26,7 +26,7 @@ from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
 from onnx_amp.runtimes.tensorrt.timing import Times
 
 if TYPE_CHECKING:
-    from onnx_amp.samples import Data
+    from onnx_amp.samples.sample import Data
 
 
 def bench(
@@ -113,7 +113,7 @@ def _timings(
 
 
 def _first_sample(data: "Data", inputs: Sequence[TensorSpec]) -> Arrays:
-    from onnx_amp.samples import open_samples
+    from onnx_amp.samples.sources import open_samples
 
     samples = open_samples(data, inputs)
     cut = samples.tentative_batches  # only the shape matters here, so the axis's name decides

@@ -43,7 +43,7 @@ from onnx_amp.runtimes.tensorrt.resolution import ResolvedProfiles, spanning_pro
 from onnx_amp.runtimes.tensorrt.settings import settings_from
 
 if TYPE_CHECKING:
-    from onnx_amp.samples import Data
+    from onnx_amp.samples.sample import Data
 
 
 def build(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from onnx_amp.analysis.proof import Proof
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import BudgetError, InputError
 from onnx_amp.execution.drivers import choose_driver
-from onnx_amp.execution.emulator import Emulator
 from onnx_amp.execution.runners import choose_runner
 from onnx_amp.files import StrPath, copy_file
 from onnx_amp.formats.plan import Plan
@@ -31,11 +30,12 @@ from onnx_amp.graph.skeleton import Skeleton
 from onnx_amp.graph.summary import Summary, share_check, summarize
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_values, name_of
-from onnx_amp.metrics import Budget, Metric, Validation
+from onnx_amp.metrics.specs import Metric
+from onnx_amp.operations.convert_options import check_convert_options
 from onnx_amp.operations.guard import protect
 from onnx_amp.operations.model_folder import refuse_strays_in
 from onnx_amp.options.choices import Precision, Target
-from onnx_amp.options.declared import ConvertOptions, Policy
+from onnx_amp.options.declared import ConvertOptions
 from onnx_amp.options.shapes import Shapes
 from onnx_amp.options.tables import Options
 from onnx_amp.options.values import InputRange, State
@@ -43,28 +43,15 @@ from onnx_amp.outputs.ledger import GRAPHS_LEDGER
 from onnx_amp.outputs.publish import Publication
 from onnx_amp.outputs.staging import final_path
 from onnx_amp.planning.hazards import hazards
-from onnx_amp.planning.policy import settle_policy
 from onnx_amp.planning.unbuildable import unbuildable
 from onnx_amp.reports.report import FileEntry, Report, issue_warnings, model_entries
 from onnx_amp.rewrite.apply import apply_plan
-from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
-from onnx_amp.samples import Data
+from onnx_amp.samples.sample import Data
 from onnx_amp.text import qualified, some
 from onnx_amp.tuning.conversion import Conversion, entries_of_graph
-from onnx_amp.tuning.eight_bit import EightBitSearch
 from onnx_amp.tuning.findings import TensorPeak
-from onnx_amp.tuning.held_out import refuse_noise
-from onnx_amp.tuning.repair import Repair
-from onnx_amp.tuning.trials import TimeLimit
-from onnx_amp.tuning.weights import WeightSearch
-from onnx_amp.validation.baseline import judge_baseline
-from onnx_amp.validation.judge import Judge
-from onnx_amp.validation.largest import BuiltShapes
-from onnx_amp.validation.recording import record_reference, samples_for
-from onnx_amp.validation.reference import ReferenceSettings
 
 Names = str | Iterable[str] | None
-_FAR_WITHIN = 0.5  # of the budget
 
 
 @dataclass
@@ -123,8 +110,8 @@ def convert(
     BudgetError carries the best result found, and neither `output` nor an earlier plan is replaced.
     """
     options = ConvertOptions.among(locals())
-    rules, replayed, budget = check_convert_options(options, has_samples=data is not None)
-    runner, source = choose_runner(options.runtime, target=rules.target), Model.at(model)
+    checked = check_convert_options(options, has_samples=data is not None)
+    runner, source = choose_runner(options.runtime, target=checked.policy.target), Model.at(model)
     protect_convert(source, output, options)
 
     with progress.task("Reading the model"):
@@ -135,22 +122,16 @@ def convert(
             f"Other versions of its graphs were left out: {some(source.variants, 8)}. "
             "To convert one of them, name its file."
         )
-    samples = None if data is None else samples_for(driver, data)
-    if samples and rules.scheme and not replayed:
-        refuse_noise(samples, rules.scheme.bits)
-    conversion = Conversion(driver, rules, replayed, options.input_range, samples)
-    if samples is None:
-        report.checks.append(Check.not_run("drift", "no samples were given (--data)"))
+    if data is None:
+        conversion = Conversion(driver, checked.policy, checked.replayed, options.input_range, None)
         conversion.decide(None)
-        chosen, measured = conversion.plan(), {}
+        chosen, measured = conversion.plan(), dict[str, Ranges]()
+        report.checks.append(Check.not_run("drift", "no samples were given (--data)"))
     else:
-        built = BuiltShapes(ShapeRequest.of(options))
-        settings = ReferenceSettings(built, options.task, options.max_new_tokens, calibrates=True)
-        reference = record_reference(driver, conversion.models, samples, settings)
-        judge = Judge(reference, runner, budget, rules.target.may_sum_in_fp16)
-        chosen, measured = _plan_on(judge, conversion, report, TimeLimit(options.time_limit)), reference.ranges
-        if options.baseline:
-            report.baseline, report.baseline_summary, report.baseline_error = judge_baseline(judge)
+        # The search and the verdict take a tenth of a small conversion's time to import.
+        from onnx_amp.operations.plan_on_samples import plan_on_samples
+
+        conversion, chosen, measured = plan_on_samples(driver, data, options, checked, runner, report)
     skeletons = _rewrite(conversion, chosen, measured, report)
     if options.min_share is not None and report.summary:
         report.checks.append(share_check(report.summary, options.min_share, chosen.scheme))
@@ -175,69 +156,6 @@ def protect_convert(model: Model, output: StrPath | None, *options: Options) -> 
 def stage_converted(publication: Publication, model: Model, output: StrPath) -> Path:
     """Returns where to write the conversion."""
     return model.stage(publication, output, GRAPHS_LEDGER, model.copied_to(output))
-
-
-def check_convert_options(options: ConvertOptions, *, has_samples: bool) -> tuple[Policy, Plan | None, Budget]:
-    """Reads, or refuses, all that needs no model."""
-    policy, replayed = settle_policy(options)
-    if not has_samples and not options.changed().keys().isdisjoint(options.NEED_SAMPLES):
-        *others, last = (options.declared()[name].flag for name in options.NEED_SAMPLES)
-        raise InputError(f"{', '.join(others)} and {last} need samples to measure on: give --data.")
-    if policy.precision.scheme and not (has_samples or replayed):
-        raise InputError(
-            f"--precision {policy.precision} needs samples, to measure each layer's range and error: give --data."
-        )
-    budget = Budget.parse(policy.precision, max_drift=options.max_drift, metric=options.metric, stress=options.stress)
-    return policy, replayed, budget
-
-
-def _plan_on(judge: Judge, conversion: Conversion, report: Report, limit: TimeLimit) -> Plan:
-    reference = judge.reference
-    conversion.decide(reference.ranges)
-    plan = conversion.plan()
-    if plan.scheme and (conversion.has_stale_scales or conversion.lacks_blocks):
-        refuse_noise(reference.samples, plan.scheme.bits)
-        plan, validation = _step_down(conversion, judge, plan, limit).replayed(plan)
-        if conversion.has_stale_scales:
-            report.warnings.append("The plan's 8-bit scales were for other weights, so they were measured again.")
-    elif not conversion.can_search:
-        validation = judge(conversion.render(plan))
-    else:
-        plan, validation = _searched(judge, conversion, report, limit)
-    report.validation = validation
-    report.checks += validation.checks
-    if not judge.runner.is_emulated:
-        report.prediction = replace(judge, runner=Emulator)(conversion.render(plan))
-    return plan
-
-
-def _searched(judge: Judge, conversion: Conversion, report: Report, limit: TimeLimit) -> tuple[Plan, Validation]:
-    """Mends the 16-bit plan if it misses the budget, and then steps down to the scheme that was asked for, if any."""
-    plan = conversion.plan()
-    if plan.scheme:
-        # The verdict in fewer bits covers all that the one in 16 bits would, so a plan far within can skip that.
-        glance = replace(judge, may_sum_in_fp16=False)(conversion.render(plan), [0], brief=True)
-        if glance.excess < _FAR_WITHIN:
-            lowest, validation, found = _step_down(conversion, judge, plan, limit).run(glance.drift)
-            if validation.passed:
-                report.quantising = found
-                return lowest, validation
-    validation = judge(conversion.render(plan), gives_up=True)
-    if not validation.passed and conversion.is_outgrown_by(judge.reference.stress_ranges):
-        # The ranges on the stress inputs may show a cure that costs nothing, such as rescaling a product.
-        conversion.decide(judge.reference.stress_ranges)
-        if (cured := conversion.plan()) != plan:
-            plan, validation = cured, judge(conversion.render(cured), gives_up=True)
-    if not validation.passed:
-        plan, validation, report.search = Repair(conversion, judge, limit).run(validation)
-    if plan.scheme and validation.passed:
-        plan, validation, report.quantising = _step_down(conversion, judge, plan, limit).run(validation.drift)
-    return plan, validation
-
-
-def _step_down(conversion: Conversion, judge: Judge, plan: Plan, limit: TimeLimit) -> EightBitSearch | WeightSearch:
-    assert plan.scheme is not None
-    return (WeightSearch if plan.scheme.is_for_weights else EightBitSearch)(conversion, judge, plan, plan.scheme, limit)
 
 
 def _rewrite(conversion: Conversion, plan: Plan, measured: Mapping[str, Ranges], report: Report) -> dict[str, Skeleton]:

@@ -13,14 +13,16 @@ from onnx_amp.graph.load import ModelSource, describe, load
 from onnx_amp.graph.model import LONE, LoneGraph, Model
 from onnx_amp.graph.summary import low_precision_of
 from onnx_amp.graph.walk import name_of
-from onnx_amp.metrics import Budget, Validation
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.result import Validation
 from onnx_amp.operations.validate import require_same_inputs
 from onnx_amp.options.choices import TaskName
 from onnx_amp.options.declared import DiagnoseOptions
 from onnx_amp.options.values import State
 from onnx_amp.reports.report import Report, model_entries
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Data, Sample, open_samples
+from onnx_amp.samples.sample import Data, Sample
+from onnx_amp.samples.sources import open_samples
 from onnx_amp.tuning.attribution import parts_in_drift
 from onnx_amp.tuning.diagnose import diagnosis_of
 from onnx_amp.tuning.findings import TensorPeak

@@ -8,14 +8,14 @@ from onnx_amp.execution.drivers import choose_driver
 from onnx_amp.files import scratch_folder
 from onnx_amp.formats.plan import Plan, Rule
 from onnx_amp.graph.model import Model
-from onnx_amp.operations.convert import check_convert_options
+from onnx_amp.operations.convert_options import check_convert_options
 from onnx_amp.options.choices import Precision
 from onnx_amp.options.declared import ConvertOptions
 from onnx_amp.reports.engines import engines_of
 from onnx_amp.reports.report import Report
 from onnx_amp.runtimes.tensorrt.manifest import engine_for
 from onnx_amp.runtimes.tensorrt.runner import TensorRTRunner
-from onnx_amp.samples import Samples
+from onnx_amp.samples.sample import Samples
 from onnx_amp.text import counted, some
 from onnx_amp.tuning.findings import SearchSummary
 from onnx_amp.tuning.on_engine import BuildLimit, ContinuedConversion, Outcome, moved_up, search_on_engines

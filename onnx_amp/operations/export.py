@@ -28,7 +28,8 @@ from onnx_amp.operations.recipe_inputs import RecipeInputs
 from onnx_amp.options.declared import DataOption, ExportOptions
 from onnx_amp.options.scripts import forget_imports, working_folder_kept
 from onnx_amp.reports.report import FileEntry, Report
-from onnx_amp.samples import Data, require_data
+from onnx_amp.samples.sample import Data
+from onnx_amp.samples.sources import require_data
 from onnx_amp.validation.export_check import check_export
 
 

@@ -17,7 +17,7 @@ from onnx_amp.graph.model import Model
 from onnx_amp.graph.save import save
 from onnx_amp.operations.recipe_inputs import RecipeInputs
 from onnx_amp.options.declared import ExportOptions
-from onnx_amp.samples import Data, Samples
+from onnx_amp.samples.sample import Data, Samples
 from onnx_amp.validation.export_check import check_prompts, check_samples
 from onnx_amp.validation.recording import samples_for
 

@@ -69,7 +69,7 @@ def inputs_among(paths: Iterable[Path], options: Options, reads: Iterable[StrPat
 def source_files(source: StrPath, *, with_written: bool = True) -> Iterator[Path]:
     """Yields every file that a recipe, or any source that `export` takes, leads to. Its timing cache is written."""
     from onnx_amp.operations.recipe import find_recipe, recipe_paths  # most commands need no exporter
-    from onnx_amp.samples import sample_files
+    from onnx_amp.samples.sources import sample_files
 
     text = os.fspath(source)
     path = recipe_paths().get(text, in_home(text))
@@ -105,7 +105,7 @@ def _given(options: Options, use: FileUse) -> Iterator[tuple[str, StrPath]]:
 
 
 def _files_read(options: Options) -> Iterator[tuple[str, Path]]:
-    from onnx_amp.samples import sample_files
+    from onnx_amp.samples.sources import sample_files
 
     yield from ((name, Path(path)) for name, path in _given(options, FileUse.READ))
     scripts = [

@@ -21,7 +21,7 @@ from onnx_amp.options.documents import WRITES_OPTIONS, UserModel, parse_document
 from onnx_amp.options.scripts import SCRIPT_IN_METRIC, Script
 from onnx_amp.options.tables import FileUse
 from onnx_amp.options.values import PATTERNS
-from onnx_amp.samples import BATCH_SIZE
+from onnx_amp.samples.sources import BATCH_SIZE
 
 
 class PreprocessTable(UserModel):

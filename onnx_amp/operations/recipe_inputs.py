@@ -13,7 +13,8 @@ from onnx_amp.exporters.sources import Source
 from onnx_amp.files import in_home
 from onnx_amp.operations.recipe import RecipeFile
 from onnx_amp.options.declared import ExportOptions
-from onnx_amp.samples import BUILT_IN, Data, Samples, require_data
+from onnx_amp.samples.sample import Data, Samples
+from onnx_amp.samples.sources import BUILT_IN, require_data
 from onnx_amp.validation.recording import samples_for
 
 DEFAULT_DATA = {"image": "photos", "text": "sentences", "audio": "speech"}

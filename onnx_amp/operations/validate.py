@@ -24,7 +24,8 @@ from onnx_amp.graph.model import Model
 from onnx_amp.graph.packed import quantised_in
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.summary import Summary, low_precision_of, share_check, summarize
-from onnx_amp.metrics import Budget, Metric
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.specs import Metric
 from onnx_amp.options.choices import Precision, PrecisionName, Runtime
 from onnx_amp.options.declared import ValidateOptions
 from onnx_amp.options.shapes import Shapes
@@ -32,7 +33,7 @@ from onnx_amp.options.values import State
 from onnx_amp.reports.report import FileEntry, Report, issue_warnings, model_entries
 from onnx_amp.runtimes.tensorrt.manifest import engine_precision, is_engine, read_manifest
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
-from onnx_amp.samples import Data
+from onnx_amp.samples.sample import Data
 from onnx_amp.text import qualified
 from onnx_amp.validation.baseline import judge_baseline
 from onnx_amp.validation.evidence import narrowed_input_warnings

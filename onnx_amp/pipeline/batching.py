@@ -15,8 +15,8 @@ from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.results import Manifest, Profile
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
 from onnx_amp.samples.noise import random_samples
+from onnx_amp.samples.sample import Sample
 from onnx_amp.validation.independence import rows_are_independent
 
 _ROWS = 3

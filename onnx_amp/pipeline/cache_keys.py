@@ -15,7 +15,7 @@ from onnx_amp.exporters.hub_files import files_fingerprint
 from onnx_amp.files import sha256
 from onnx_amp.pipeline.out_folder import files_of_model
 from onnx_amp.runtimes.tensorrt.manifest import source_hash
-from onnx_amp.samples import Samples
+from onnx_amp.samples.sample import Samples
 
 _LIBRARIES = (
     *("onnx", "onnx-ir", "onnxruntime", "onnxruntime-gpu"),

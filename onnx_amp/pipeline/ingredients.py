@@ -7,8 +7,8 @@ from onnx_amp.exporters.saved_preprocess import describe_preprocessor
 from onnx_amp.graph.constants import weights_fingerprint
 from onnx_amp.graph.load import load
 from onnx_amp.reports.release import Ingredients
-from onnx_amp.samples import Samples
 from onnx_amp.samples.keys import all_keys, joined_hash
+from onnx_amp.samples.sample import Samples
 
 
 def ingredients_of(graphs: Sequence[Path], samples: Samples | None) -> Ingredients:

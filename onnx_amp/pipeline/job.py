@@ -5,7 +5,7 @@ from contextlib import suppress
 from onnx_amp.errors import InputError, UnavailableError
 from onnx_amp.execution.runners import choose_runner
 from onnx_amp.files import StrPath
-from onnx_amp.operations.convert import check_convert_options
+from onnx_amp.operations.convert_options import check_convert_options
 from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.options.choices import Target
 from onnx_amp.options.declared import ConvertOptions, RunOptions
@@ -16,7 +16,8 @@ from onnx_amp.pipeline.recipes import load_recipe
 from onnx_amp.pipeline.regression import load_earlier
 from onnx_amp.runtimes.tensorrt import library
 from onnx_amp.runtimes.tensorrt.settings import refuse_ignored, settings_from
-from onnx_amp.samples import Samples, require_data
+from onnx_amp.samples.sample import Samples
+from onnx_amp.samples.sources import require_data
 
 SHAPE_RANGE = "min_shapes", "opt_shapes", "max_shapes"
 

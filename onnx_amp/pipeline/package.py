@@ -29,7 +29,7 @@ from onnx_amp.reports.report import Report, Verdict
 from onnx_amp.runtimes.results import Manifest
 from onnx_amp.runtimes.sessions import Serving
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, source_hash
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from onnx_amp.text import some
 
 MANIFEST = "manifest.json"

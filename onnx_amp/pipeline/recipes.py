@@ -14,7 +14,7 @@ from onnx_amp.exporters.sources import StoredSource
 from onnx_amp.files import StrPath
 from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.graph.model import Folder
-from onnx_amp.metrics import Budget
+from onnx_amp.metrics.budget import Budget
 from onnx_amp.operations.export import export_source
 from onnx_amp.operations.export_samples import UserSamples
 from onnx_amp.operations.recipe import RecipeFile, find_recipe

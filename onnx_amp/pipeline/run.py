@@ -10,7 +10,7 @@ from typing import Any
 
 from onnx_amp.errors import CRASH_STATUS, InputError, OnnxAmpError
 from onnx_amp.files import StrPath, require_writable, unwound_when_cancelled
-from onnx_amp.metrics import Metric
+from onnx_amp.metrics.specs import Metric
 from onnx_amp.operations.build import build
 from onnx_amp.operations.convert import convert
 from onnx_amp.operations.guard import protect, source_files
@@ -31,7 +31,8 @@ from onnx_amp.reports.earlier import remove_earlier_reports
 from onnx_amp.reports.privacy import hide_samples
 from onnx_amp.reports.report import Report, Stop
 from onnx_amp.reports.write import Destinations, Format
-from onnx_amp.samples import Data, sample_files
+from onnx_amp.samples.sample import Data
+from onnx_amp.samples.sources import sample_files
 
 _UNFINISHED = Stop(message="The run has not finished: it is under way, or was killed.", exit_status=CRASH_STATUS)
 

@@ -41,7 +41,7 @@ from onnx_amp.runtimes.results import Engine
 from onnx_amp.runtimes.tensorrt.audit import is_audit
 from onnx_amp.runtimes.tensorrt.failures import UnbuildableError
 from onnx_amp.runtimes.tensorrt.manifest import engine_for, with_manifest
-from onnx_amp.samples import Sample, Samples
+from onnx_amp.samples.sample import Sample, Samples
 from onnx_amp.text import some
 from onnx_amp.validation.recording import step_feeds
 

@@ -1,7 +1,7 @@
 """One run's inputs, and a set of them that is read on demand."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.exporters.preprocess import Preprocessor, Tokens
+from onnx_amp.files import StrPath
 from onnx_amp.runtimes.runner import Arrays
 
 
@@ -116,3 +117,7 @@ def feed_digest(feed: Any) -> str:
         digest.update(repr((str(array.dtype), array.shape)).encode())
         digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
     return digest.hexdigest()
+
+
+Data = StrPath | Samples | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
+"""A path, a built-in set's name, arrays by input name, an iterable of those, or a function that gives one."""

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,11 +22,8 @@ from onnx_amp.samples.json_files import json_entries, json_lines
 from onnx_amp.samples.media import Media
 from onnx_amp.samples.media_files import SUFFIXES, TABLE_SUFFIXES, annotation_files, read_media
 from onnx_amp.samples.noise import random_samples
-from onnx_amp.samples.sample import Samples
+from onnx_amp.samples.sample import Data, Samples
 from onnx_amp.text import some
-
-Data = StrPath | Samples | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
-"""A path, a built-in set's name, arrays by input name, an iterable of those, or a function that gives one."""
 
 BATCH_SIZE = 8
 BUILT_IN = ("random", *builtin.SETS)

@@ -15,7 +15,7 @@ from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.walk import name_of
 from onnx_amp.options.choices import Precision
 from onnx_amp.planning.eight_bit import Quantiser
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from onnx_amp.tuning.scorers import QuantisedLayers, RoundingScorer
 from onnx_amp.tuning.sensitivity import Sensitivity
 from onnx_amp.tuning.trace import TracedTensor

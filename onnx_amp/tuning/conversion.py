@@ -37,7 +37,7 @@ from onnx_amp.planning.spans import HEADROOM
 from onnx_amp.rewrite.apply import apply_plan
 from onnx_amp.rewrite.pack import Blocks, with_restored_weights
 from onnx_amp.rewrite.weights import share_integer_constants
-from onnx_amp.samples import Samples
+from onnx_amp.samples.sample import Samples
 from onnx_amp.text import qualified
 from onnx_amp.tuning.retarget import TrialFeeds, refuse_training_graph, retarget
 

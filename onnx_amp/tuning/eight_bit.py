@@ -8,7 +8,7 @@ from itertools import accumulate
 from onnx_amp import progress
 from onnx_amp.formats.plan import Plan
 from onnx_amp.formats.scheme import Granularity, Scheme
-from onnx_amp.metrics import Validation
+from onnx_amp.metrics.result import Validation
 from onnx_amp.planning.eight_bit import Quantiser
 from onnx_amp.planning.scales import Quantisers, Technique
 from onnx_amp.tuning.choice import Nodes

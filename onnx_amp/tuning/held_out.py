@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from onnx_amp.analysis.dataflow import reach
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import TensorSpec, spec_of
-from onnx_amp.samples import Sample, Samples
 from onnx_amp.samples.repeats import batched_feeds, row_keys
+from onnx_amp.samples.sample import Sample, Samples
 from onnx_amp.samples.variety import subsample_columns
 from onnx_amp.text import counted
 from onnx_amp.validation.evidence import FEWEST_ITEMS, may_hold_items

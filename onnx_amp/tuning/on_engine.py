@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_amp.formats.plan import Plan, Rule
-from onnx_amp.metrics import Validation
+from onnx_amp.metrics.result import Validation
 from onnx_amp.options.choices import Precision
 from onnx_amp.rewrite.widen import widened_copy
 from onnx_amp.tuning.choice import Nodes

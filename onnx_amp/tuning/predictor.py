@@ -15,7 +15,7 @@ from onnx_amp.execution.generator import Generator
 from onnx_amp.execution.runnable import runnable
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.walk import name_of
-from onnx_amp.metrics import Validation
+from onnx_amp.metrics.result import Validation
 from onnx_amp.planning.patterns.states import is_cache
 from onnx_amp.planning.planner import runs_low
 from onnx_amp.runtimes.runner import Arrays

@@ -11,7 +11,7 @@ from functools import partial
 from onnx_amp.formats.plan import Plan, Rule
 from onnx_amp.graph.summary import low_precision_of
 from onnx_amp.graph.walk import name_of
-from onnx_amp.metrics import Validation
+from onnx_amp.metrics.result import Validation
 from onnx_amp.options.choices import IO, Precision
 from onnx_amp.planning.planner import runs_low
 from onnx_amp.text import qualified

@@ -25,7 +25,7 @@ from onnx_amp.graph.packed import FIRST_OPSET_WITH_16_BIT_SCALES, unpacking_for
 from onnx_amp.graph.prepare import Prepared
 from onnx_amp.graph.summary import low_precision_of, precision_of
 from onnx_amp.graph.walk import all_nodes
-from onnx_amp.metrics import Budget, Comparison
+from onnx_amp.metrics.budget import Budget
 from onnx_amp.options.choices import IO, Precision
 from onnx_amp.options.declared import Policy
 from onnx_amp.planning.lists import ALLOW, FOLLOW
@@ -33,7 +33,7 @@ from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.rewrite.widen import widen, widened_copy
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample, Samples, open_samples
+from onnx_amp.samples.sample import Sample, Samples
 from onnx_amp.text import counted, number
 
 _UPGRADE_DRIFT = 1e-4  # This leaves room for kernels that sum in another order, and for nothing else.
@@ -61,6 +61,8 @@ class TrialFeeds:
         self._driver, self._samples = driver, samples
 
     def of(self, graph: str) -> Sequence[Arrays]:
+        from onnx_amp.samples.sources import open_samples  # Most conversions need no trial.
+
         if self._samples and self._driver.links.pairs:
             return self._as_driven[graph].feeds
         samples = self._samples or open_samples("random", self._driver.specs[graph])
@@ -194,6 +196,8 @@ def _compare_answers(before: ir.Model, after: ir.Model, feeds: FeedSource, chang
 
     ONNX's version converter can give a valid model that computes something else. That raises InputError.
     """
+    from onnx_amp.metrics.comparison import Comparison  # Most conversions need no trial.
+
     try:
         samples = [Sample(f"run {number}", each) for number, each in enumerate(feeds())]
         with CpuRunner(emulate(runnable(before))) as runner:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from onnx_amp.metrics import Validation
+from onnx_amp.metrics.result import Validation
 from onnx_amp.tuning.aim import SizedRun, predicted_error_for
 from onnx_amp.tuning.choice import Borders, Nodes, cheapest, cost_of, predicted, worst_of
 from onnx_amp.tuning.scorers import Errors

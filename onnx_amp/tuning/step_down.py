@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnx_amp.formats.plan import Plan
-from onnx_amp.metrics import Validation
+from onnx_amp.metrics.result import Validation
 from onnx_amp.tuning.choice import NO_BORDERS, Borders, Nodes
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.predictor import Predictor

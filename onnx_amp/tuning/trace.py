@@ -23,7 +23,7 @@ from onnx_amp.rewrite.expansion import expanded
 from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 
 _FARTHEST_INPUT = 4  # A traced input is looked for this many nodes back, past Casts and scales.
 _ELEMENTS_HELD = 2**26  # This many elements of each model's activations are held at once: 256 MiB in FP32.

@@ -12,7 +12,7 @@ from onnx_amp import progress
 from onnx_amp.checks import Status
 from onnx_amp.formats.plan import Decision, Plan
 from onnx_amp.graph.prepare import collector_paused
-from onnx_amp.metrics import Validation
+from onnx_amp.metrics.result import Validation
 from onnx_amp.text import number
 from onnx_amp.tuning.choice import Nodes
 from onnx_amp.tuning.conversion import Conversion

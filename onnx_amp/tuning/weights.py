@@ -14,7 +14,7 @@ from onnx_amp.formats.plan import Plan, Quantisation, Rule
 from onnx_amp.formats.scheme import Granularity, Scheme
 from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.graph.walk import name_of
-from onnx_amp.metrics import Validation
+from onnx_amp.metrics.result import Validation
 from onnx_amp.planning.eight_bit import widths_of
 from onnx_amp.rewrite.pack import codes_for, restored
 from onnx_amp.text import qualified

@@ -11,7 +11,7 @@ from onnx_amp.graph.load import load, open_model
 from onnx_amp.graph.maps import to_proto
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.summary import Summary, summarize
-from onnx_amp.metrics import Validation
+from onnx_amp.metrics.result import Validation
 from onnx_amp.validation.judge import Judge
 
 

@@ -24,16 +24,18 @@ from onnx_amp.graph.links import states_by_name
 from onnx_amp.graph.metadata import About
 from onnx_amp.graph.ops import MAC_OPS, RANDOM_OPS, op_of
 from onnx_amp.graph.walk import all_nodes, name_of, present_inputs
-from onnx_amp.metrics import Budget, Comparison, Validation
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.comparison import Comparison
 from onnx_amp.metrics.picks import Picks
+from onnx_amp.metrics.result import Validation
 from onnx_amp.metrics.task import Task
 from onnx_amp.metrics.tasks import recognise
 from onnx_amp.metrics.tasks.reading import TaskHints
 from onnx_amp.options.choices import Precision
 from onnx_amp.planning.patterns.states import likely_states
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample, Samples
 from onnx_amp.samples.repeats import DistinctSamples
+from onnx_amp.samples.sample import Sample, Samples
 from onnx_amp.samples.stored import read_back
 from onnx_amp.samples.stress import StressMaker
 from onnx_amp.text import number

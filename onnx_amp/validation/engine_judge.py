@@ -8,7 +8,7 @@ from typing import Any
 from onnx_amp.files import using_temporary_space
 from onnx_amp.graph.load import model_files
 from onnx_amp.graph.save import on_disk
-from onnx_amp.metrics import Validation
+from onnx_amp.metrics.result import Validation
 from onnx_amp.runtimes.results import Manifest
 from onnx_amp.runtimes.runner import Candidate, source_of
 from onnx_amp.runtimes.tensorrt.builder import build_engine

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnx_amp.graph.interface import TensorSpec, is_batched
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from onnx_amp.samples.stress import peaks_by_row
 from onnx_amp.samples.variety import Variety
 from onnx_amp.text import counted, some

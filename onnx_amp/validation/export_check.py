@@ -33,7 +33,7 @@ from onnx_amp.options.shapes import spell_shape
 from onnx_amp.rewrite.emulation import emulate
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Runner
-from onnx_amp.samples import Sample, Samples
+from onnx_amp.samples.sample import Sample, Samples
 from onnx_amp.text import counted, number, some
 from onnx_amp.validation.evidence import count_items
 from onnx_amp.validation.export_match import TOLERANCE, ExportMatcher, describe_difference, distances

@@ -20,14 +20,15 @@ from onnx_amp.graph.ops import RANDOM_OPS, op_of
 from onnx_amp.graph.prepare import prepare
 from onnx_amp.graph.types import forget_inferred_types
 from onnx_amp.graph.walk import all_nodes, name_of, nodes_inside, present_inputs
-from onnx_amp.metrics import Budget, Comparison
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.comparison import Comparison
 from onnx_amp.metrics.distance import compared, squares
 from onnx_amp.metrics.pair import as_tensor
 from onnx_amp.metrics.picks import Picks
 from onnx_amp.rewrite.editor import Editor, Writer
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays, Runner
-from onnx_amp.samples import Sample, Samples
+from onnx_amp.samples.sample import Sample, Samples
 from onnx_amp.text import number
 from onnx_amp.validation.tail import Tail
 

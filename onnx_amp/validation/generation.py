@@ -22,15 +22,16 @@ from onnx_amp.exporters.hub_preprocess import HubPreprocessor, has_tokenizer
 from onnx_amp.exporters.preprocess import Preprocessor
 from onnx_amp.graph.links import LOGITS
 from onnx_amp.graph.metadata import About
-from onnx_amp.metrics import Budget, Comparison, Validation
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.comparison import Comparison
+from onnx_amp.metrics.result import Validation
 from onnx_amp.metrics.steps import DriftCurve
 from onnx_amp.metrics.tasks.generation import Generation
 from onnx_amp.metrics.tasks.reading import TaskHints, item_names
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Data, Sample, Samples
 from onnx_amp.samples.repeats import without_repeats
-from onnx_amp.samples.sample import Loader
+from onnx_amp.samples.sample import Data, Loader, Sample, Samples
 from onnx_amp.samples.stored import read_back
 from onnx_amp.samples.stress import StressMaker
 from onnx_amp.text import counted

@@ -16,7 +16,7 @@ from onnx_amp.metrics.pair import as_tensor
 from onnx_amp.rewrite.widen import widened_copy
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample, Samples
+from onnx_amp.samples.sample import Sample, Samples
 from onnx_amp.samples.stress import resized
 
 Infer = Callable[[Arrays], Arrays]

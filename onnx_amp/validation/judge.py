@@ -13,12 +13,12 @@ from typing import Any
 from onnx_amp.checks import Check, Status
 from onnx_amp.execution.emulator import Emulator
 from onnx_amp.graph.prepare import Prepared
-from onnx_amp.metrics import Budget, Validation
-from onnx_amp.metrics.result import LowSums
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.result import LowSums, Validation
 from onnx_amp.rewrite.expansion import unmeasured
 from onnx_amp.rewrite.low_sums import low_sums
 from onnx_amp.runtimes.runner import Candidate, Runner
-from onnx_amp.samples import Samples
+from onnx_amp.samples.sample import Samples
 from onnx_amp.text import counted, number, some
 from onnx_amp.validation.reference import CandidateOutputs, ReferenceOutputs
 from onnx_amp.validation.stress import LargestInput

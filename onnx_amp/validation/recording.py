@@ -15,7 +15,8 @@ from onnx_amp.graph.load import ModelSource
 from onnx_amp.rewrite.widen import widened_copy
 from onnx_amp.runtimes.cpu import CpuRunner
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import BATCH_SIZE, Data, Samples
+from onnx_amp.samples.sample import Data, Samples
+from onnx_amp.samples.sources import BATCH_SIZE
 from onnx_amp.validation.each_sample import SampleOutputs
 from onnx_amp.validation.generation import GenerationOutputs
 from onnx_amp.validation.reference import ReferenceOutputs, ReferenceSettings

@@ -26,13 +26,16 @@ from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.prepare import Prepared, prepare
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.graph.walk import name_of
-from onnx_amp.metrics import Budget, Comparison, Validation
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.comparison import Comparison
+from onnx_amp.metrics.result import Validation
 from onnx_amp.options.choices import TaskName
 from onnx_amp.options.declared import RolloutOptions
 from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.runner import Arrays, Candidate, Runner
 from onnx_amp.runtimes.tensorrt.manifest import is_engine
-from onnx_amp.samples import Data, Sample, Samples, open_samples
+from onnx_amp.samples.sample import Data, Sample, Samples
+from onnx_amp.samples.sources import open_samples
 from onnx_amp.samples.stored import Spool, read_back
 from onnx_amp.validation.evidence import SampleSize
 from onnx_amp.validation.independence import batch_if_independent_in

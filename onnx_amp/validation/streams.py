@@ -17,12 +17,15 @@ from onnx_amp.errors import InputError
 from onnx_amp.execution.session import ObservedSession, Session
 from onnx_amp.execution.stream import Stream
 from onnx_amp.exporters.preprocess import Preprocessor
-from onnx_amp.metrics import Budget, Comparison, Validation
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.comparison import Comparison
 from onnx_amp.metrics.pair import as_tensor
+from onnx_amp.metrics.result import Validation
 from onnx_amp.metrics.steps import DriftCurve
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Data, Sample, Samples, open_samples
+from onnx_amp.samples.sample import Data, Sample, Samples
+from onnx_amp.samples.sources import open_samples
 from onnx_amp.samples.stored import read_back
 from onnx_amp.samples.stress import resized
 from onnx_amp.text import counted

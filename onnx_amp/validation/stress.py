@@ -15,12 +15,13 @@ import numpy as np
 from onnx_amp import progress
 from onnx_amp.checks import Check, Status
 from onnx_amp.errors import InputError, ShapeError
-from onnx_amp.metrics import Budget, Comparison, Validation
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.comparison import Comparison
 from onnx_amp.metrics.distance import compared, squares
-from onnx_amp.metrics.result import StressResult
+from onnx_amp.metrics.result import StressResult, Validation
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample, Samples
 from onnx_amp.samples.repeats import row_keys
+from onnx_amp.samples.sample import Sample, Samples
 from onnx_amp.samples.stress import OverdrivenSignal
 from onnx_amp.samples.variety import subsample_columns
 from onnx_amp.text import number, some

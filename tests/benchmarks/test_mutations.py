@@ -7,7 +7,7 @@ import onnx_amp
 from benchmarks.mutations import MUTATIONS, Subject
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load
-from onnx_amp.samples import open_samples
+from onnx_amp.samples.sources import open_samples
 from tests.graphs import normal, parse, weight
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,7 @@ from onnx_amp.exporters.hub_preprocess import hub_preprocessor
 from onnx_amp.exporters.text_limits import position_limit
 from onnx_amp.files import read_toml
 from onnx_amp.pipeline.recipe_draft import start_recipe
-from onnx_amp.samples import open_samples
+from onnx_amp.samples.sources import open_samples
 from tests.samples.inputs import spec
 
 pytestmark = pytest.mark.slow

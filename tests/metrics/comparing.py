@@ -1,7 +1,8 @@
 """Runs a comparison on outputs that a test makes up."""
 
-from onnx_amp.metrics import Budget, Comparison
-from onnx_amp.samples import Sample, Samples
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.comparison import Comparison
+from onnx_amp.samples.sample import Sample, Samples
 
 
 def compare(*runs, precision="fp16", brief=False, is_subset=False, open_ended=(), **budget):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx_amp.errors import InputError
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from tests.metrics.comparing import compare
 
 CLASSES = np.arange(60) % 4

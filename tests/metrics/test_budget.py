@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from onnx_amp.errors import InputError
-from onnx_amp.metrics import Budget
-from onnx_amp.samples import Sample
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.samples.sample import Sample
 from tests.graphs import normal
 from tests.metrics.comparing import compare, figure, stated
 

@@ -5,8 +5,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnx_amp.metrics import Validation
-from onnx_amp.samples import Sample
+from onnx_amp.metrics.result import Validation
+from onnx_amp.samples.sample import Sample
 from tests.graphs import normal
 from tests.metrics.comparing import compare, figure, stated
 

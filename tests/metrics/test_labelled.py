@@ -4,7 +4,7 @@ from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import normalize
 
 from onnx_amp.errors import InputError
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from tests.graphs import normal
 from tests.metrics.comparing import compare, figure, stated
 

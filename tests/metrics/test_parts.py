@@ -11,7 +11,7 @@ from onnx_amp.metrics.distance import find_mask_values
 from onnx_amp.metrics.pair import Pair
 from onnx_amp.metrics.parts import WorstPart
 from onnx_amp.metrics.result import Kind
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from tests.graphs import normal
 from tests.metrics.comparing import compare
 

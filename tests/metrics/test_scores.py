@@ -4,7 +4,7 @@ from scipy.spatial import distance
 from scipy.special import softmax
 from scipy.stats import entropy
 
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from tests.graphs import normal
 from tests.metrics.comparing import compare, figure
 

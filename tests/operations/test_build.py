@@ -19,7 +19,7 @@ from onnx_amp.runtimes.results import ShapeRange
 from onnx_amp.runtimes.tensorrt import compiler, library
 from onnx_amp.runtimes.tensorrt.manifest import engine_precision, is_engine, manifest_path, read_manifest
 from onnx_amp.runtimes.tensorrt.network import Network
-from onnx_amp.samples import open_samples
+from onnx_amp.samples.sources import open_samples
 from tests.command_line import onnx_amp
 from tests.graphs import normal, parse, saved, weight
 from tests.runtimes.doubles import nvml

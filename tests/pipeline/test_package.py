@@ -12,7 +12,7 @@ from onnx_amp.pipeline import triton
 from onnx_amp.pipeline.package import package
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.runtimes.results import Port
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from tests.graphs import normal, parse, weight
 from tests.reports.examples import GPU, HOSTILE, engine, validation
 from tests.triton_schema import parse_config

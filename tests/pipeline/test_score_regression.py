@@ -6,8 +6,8 @@ import pytest
 from onnx_amp.pipeline.score_regression import score_regressions
 from onnx_amp.reports.release import Ingredients
 from onnx_amp.reports.report import Report
-from onnx_amp.samples import Sample
 from onnx_amp.samples.annotations import TrueBoxes
+from onnx_amp.samples.sample import Sample
 from tests.graphs import normal
 from tests.metrics.comparing import compare
 from tests.metrics.tasks.judging import discs, judged, photos

@@ -17,7 +17,7 @@ from onnx_amp.reports.html import to_html
 from onnx_amp.reports.markdown import to_markdown
 from onnx_amp.reports.report import FileEntry, Report
 from onnx_amp.reports.terms import MEANINGS, glossary
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from tests.command_line import in_process
 from tests.graphs import normal, parse
 from tests.projects import write_project

@@ -5,7 +5,7 @@ import pytest
 
 from onnx_amp.errors import InputError
 from onnx_amp.graph.interface import TensorSpec
-from onnx_amp.samples import open_samples
+from onnx_amp.samples.sources import open_samples
 from tests.samples.inputs import SUMMARY, Summariser, feeds_of, labels_of, spec
 
 

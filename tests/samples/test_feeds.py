@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from onnx_amp.errors import InputError
-from onnx_amp.samples import open_samples
+from onnx_amp.samples.sources import open_samples
 from tests.samples.inputs import feeds_of, ramp, spec
 
 

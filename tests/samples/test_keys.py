@@ -2,8 +2,8 @@ import numpy as np
 
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load
-from onnx_amp.samples import open_samples
 from onnx_amp.samples.keys import all_keys
+from onnx_amp.samples.sources import open_samples
 from tests.graphs import normal, parse
 
 ROWS, LABELS = normal(10, 4), np.arange(10) % 3

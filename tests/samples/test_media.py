@@ -4,7 +4,7 @@ from PIL import Image
 from scipy.io import wavfile
 
 from onnx_amp.errors import InputError
-from onnx_amp.samples import open_samples
+from onnx_amp.samples.sources import open_samples
 from tests.samples.inputs import SUMMARY, Summariser, feeds_of, labels_of, spec
 
 CLASSES = ("tench, Tinca tinca", "tabby cat", "crane", "crane", "dog")

@@ -10,7 +10,8 @@ import pytest
 from polygraphy.json import save_json, to_json
 
 from onnx_amp.errors import InputError
-from onnx_amp.samples import json_files, open_samples
+from onnx_amp.samples import json_files
+from onnx_amp.samples.sources import open_samples
 from tests.samples.inputs import feeds_of, ramp, spec
 
 INPUTS = [spec("x", 1, "length"), spec("x/mask", 1, "length", dtype="int64")]

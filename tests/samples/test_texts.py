@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from onnx_amp.errors import InputError
-from onnx_amp.samples import open_samples
+from onnx_amp.samples.sources import open_samples
 from tests.samples.inputs import SUMMARY, labels_of
 
 PAIRS = [("Who rows?", "The crew does, at dawn."), ("Where?", 'On the "old" river')]

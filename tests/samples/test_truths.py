@@ -5,7 +5,7 @@ import json
 import pytest
 
 from onnx_amp.errors import InputError
-from onnx_amp.samples import open_samples
+from onnx_amp.samples.sources import open_samples
 from tests.samples.inputs import SUMMARY
 from tests.samples.test_texts import Recorder, table, written
 

@@ -10,8 +10,8 @@ from scipy.io import wavfile
 
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.preprocess import Placement
-from onnx_amp.samples import open_samples
 from onnx_amp.samples.media_files import find_annotations
+from onnx_amp.samples.sources import open_samples
 from tests.samples.inputs import SUMMARY, Summariser, feeds_of, spec
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)

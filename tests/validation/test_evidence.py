@@ -7,7 +7,7 @@ import onnx_amp
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.load import load
 from onnx_amp.reports.headline import headline
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from onnx_amp.samples.stress import StressMaker
 from tests.conversion import unscaled
 from tests.graphs import normal, parse, weight, with_names

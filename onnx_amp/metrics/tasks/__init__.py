@@ -19,7 +19,7 @@ from onnx_amp.metrics.tasks import (
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from onnx_amp.text import some
 
 _Reader = Callable[[TaskHints], Reading | None]

@@ -16,8 +16,8 @@ from onnx_amp.metrics.moments import Floats
 from onnx_amp.metrics.tasks.boxes import CONFIDENT, Boxes, best_first
 from onnx_amp.metrics.tasks.reading import TaskHints, is_within_one
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
 from onnx_amp.samples.feeds import images_in
+from onnx_amp.samples.sample import Sample
 
 _BEST_LOOKED_AT = 10
 _FEWEST_ANCHORS = 8

@@ -21,7 +21,7 @@ from onnx_amp.metrics.tasks.decoding import DecodingTask, pair_of
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.soundness import ScaleChange, ScoreDrift
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 
 _TIE = 0.1  # At this drift, an answer is clear if it leads by the whole spread of its scores.
 _STANDS_OUT = 5.0  # By chance, the largest of a thousand normal values lies 3.2 deviations above their mean.

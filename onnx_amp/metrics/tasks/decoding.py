@@ -12,7 +12,7 @@ from onnx_amp.metrics.result import Figure, Kind, ShownSample, TaskResult
 from onnx_amp.metrics.task import Aligned, Task
 from onnx_amp.metrics.tasks.reading import Reading
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 
 _EXAMPLES_KEPT = 4
 

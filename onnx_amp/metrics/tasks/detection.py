@@ -28,8 +28,8 @@ from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
 from onnx_amp.samples.annotations import TrueBoxes
+from onnx_amp.samples.sample import Sample
 from onnx_amp.text import counted, number, percent
 
 # A box counts as at least this share of the image, since a coordinate's rounding does not shrink with the box.

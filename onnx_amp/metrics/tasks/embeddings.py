@@ -19,7 +19,7 @@ from onnx_amp.metrics.tasks.reading import Reading, TaskHints
 from onnx_amp.metrics.tasks.retrieval import MOST_EMBEDDINGS, Retrieval, embeddings_in, unit_vectors
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from onnx_amp.text import near_one, percent
 
 _NARROWEST = 32  # A narrower vector of length 1 is more likely a direction in space, or a rotation.

@@ -22,8 +22,8 @@ from onnx_amp.metrics.tasks.soundness import ScoreDrift
 from onnx_amp.metrics.tasks.tokens import named_texts, token_ids, truth_of
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
 from onnx_amp.samples.keys import item_keys
+from onnx_amp.samples.sample import Sample
 from onnx_amp.samples.truths import TaggedSpan, Tags
 
 _OUTSIDE = "O"

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_amp.metrics.result import ShownSample, Words
-from onnx_amp.samples import Sample
 from onnx_amp.samples.feeds import images_in
+from onnx_amp.samples.sample import Sample
 
 PICTURE_SIDE = 480
 

@@ -23,7 +23,7 @@ from onnx_amp.metrics.tasks.soundness import ScoreDrift
 from onnx_amp.metrics.tasks.strings import TextErrors
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from onnx_amp.text import counted, percent
 
 MEAN_KL, _WORST_KL = 10.0, 200.0  # The limits on KL are these multiples of the squared drift budget.

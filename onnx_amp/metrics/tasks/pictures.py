@@ -19,8 +19,8 @@ from onnx_amp.metrics.tasks.masks import has_input_aspect, repeats_input
 from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
 from onnx_amp.samples.feeds import channel_axis
+from onnx_amp.samples.sample import Sample
 from onnx_amp.text import counted, decibels, number
 
 _WHITE = 255

@@ -23,8 +23,8 @@ from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.tokens import texts_in, token_ids, truth_of
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
 from onnx_amp.samples.keys import item_keys, key_of
+from onnx_amp.samples.sample import Sample
 from onnx_amp.samples.truths import relevance
 from onnx_amp.text import number
 

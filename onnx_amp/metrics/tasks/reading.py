@@ -13,7 +13,7 @@ from onnx_amp.metrics.kinds import are_probabilities
 from onnx_amp.metrics.task import RunnableTail, Task
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from onnx_amp.metrics.tasks.decoding import DecodingTask
 from onnx_amp.metrics.tasks.reading import Reading, item_names
 from onnx_amp.metrics.tasks.soundness import ScaleChange
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
 from onnx_amp.samples.keys import item_keys
+from onnx_amp.samples.sample import Sample
 from onnx_amp.text import percent, some
 
 Neighbours = NDArray[np.intp]

@@ -34,7 +34,7 @@ from onnx_amp.metrics.tasks.reading import Reading, TaskHints, item_names
 from onnx_amp.metrics.tasks.soundness import ScoreDrift
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from onnx_amp.text import counted, percent
 
 Pixels = NDArray[np.bool_]

@@ -13,7 +13,7 @@ from onnx_amp.metrics.labelled import bootstrap_figure
 from onnx_amp.metrics.meters import ErrorRate
 from onnx_amp.metrics.result import Figure
 from onnx_amp.metrics.tasks.tokens import truth_of
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 
 
 class TextErrors:

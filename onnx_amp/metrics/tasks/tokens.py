@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from onnx_amp.exporters.preprocess import Tokens
 from onnx_amp.metrics.kinds import token_feeds
 from onnx_amp.metrics.tasks.reading import item_names
-from onnx_amp.samples import Sample
 from onnx_amp.samples.padding import padding_mask
+from onnx_amp.samples.sample import Sample
 
 
 def token_ids(sample: Sample) -> NDArray[Any] | None:

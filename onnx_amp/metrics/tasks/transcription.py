@@ -21,8 +21,8 @@ from onnx_amp.metrics.tasks.soundness import ScoreDrift
 from onnx_amp.metrics.tasks.strings import TextErrors, edit_distance
 from onnx_amp.options.choices import TaskName
 from onnx_amp.runtimes.runner import Arrays
-from onnx_amp.samples import Sample
 from onnx_amp.samples.feeds import images_in
+from onnx_amp.samples.sample import Sample
 from onnx_amp.text import counted
 
 _FEWEST_PIECES = 10  # The smallest alphabet is the digits.

@@ -3,11 +3,12 @@
 import numpy as np
 
 from onnx_amp.graph.metadata import About
-from onnx_amp.metrics import Budget, Comparison
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.comparison import Comparison
 from onnx_amp.metrics.tasks import recognise
 from onnx_amp.metrics.tasks.reading import TaskHints
 from onnx_amp.options.choices import TaskName
-from onnx_amp.samples import Sample, Samples
+from onnx_amp.samples.sample import Sample, Samples
 from tests.graphs import normal, parse, saved
 
 

@@ -5,10 +5,10 @@ import pytest
 
 import onnx_amp
 from onnx_amp.graph.metadata import About
-from onnx_amp.metrics import Budget
+from onnx_amp.metrics.budget import Budget
 from onnx_amp.metrics.tasks import detection
 from onnx_amp.metrics.tasks.reading import TaskHints
-from onnx_amp.samples import Sample
+from onnx_amp.samples.sample import Sample
 from tests.graphs import normal
 from tests.metrics.tasks.yolo import ENDINGS, scenes, yolo
 

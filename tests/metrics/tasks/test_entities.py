@@ -6,7 +6,7 @@ import pytest
 from onnx_amp.errors import InputError
 from onnx_amp.exporters.preprocess import Tokens
 from onnx_amp.graph.metadata import About
-from onnx_amp.samples import Sample, Samples
+from onnx_amp.samples.sample import Sample, Samples
 from tests.metrics.tasks.judging import failed, replaces_limits, softmax
 from tests.metrics.tasks.texts import VOCABULARY, ids_of, in_first, judged, noisy, opened, rounded, shown, unchanged
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from onnx_amp.errors import InputError
-from onnx_amp.metrics import Budget
+from onnx_amp.metrics.budget import Budget
 from tests.graphs import normal
 from tests.metrics.tasks.judging import failed, judged, replaces_limits
 

@@ -10,11 +10,12 @@ from onnx_amp.exporters.hub_files import HubFiles
 from onnx_amp.exporters.hub_preprocess import HubPreprocessor
 from onnx_amp.graph.interface import input_specs
 from onnx_amp.graph.metadata import About
-from onnx_amp.metrics import Budget, Comparison
+from onnx_amp.metrics.budget import Budget
+from onnx_amp.metrics.comparison import Comparison
 from onnx_amp.metrics.tasks import recognise
 from onnx_amp.metrics.tasks.reading import TaskHints
 from onnx_amp.options.choices import TaskName
-from onnx_amp.samples import open_samples
+from onnx_amp.samples.sources import open_samples
 from tests.graphs import normal, parse, saved, weight
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789"
