@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from onnx_amp import progress
 from onnx_amp.execution.driver import Driver
 from onnx_amp.execution.emulator import Emulator
-from onnx_amp.formats.plan import Plan
+from onnx_amp.formats.plan import Plan, Rule
 from onnx_amp.graph.ranges import Ranges
 from onnx_amp.metrics.result import Validation
 from onnx_amp.operations.convert_options import CheckedOptions
@@ -20,7 +21,7 @@ from onnx_amp.tuning.repair import Repair
 from onnx_amp.tuning.trials import TimeLimit
 from onnx_amp.tuning.weights import WeightSearch
 from onnx_amp.validation.baseline import judge_baseline
-from onnx_amp.validation.judge import Judge
+from onnx_amp.validation.judge import Judge, only_low_sums_fail
 from onnx_amp.validation.largest import BuiltShapes
 from onnx_amp.validation.recording import record_reference, samples_for
 from onnx_amp.validation.reference import ReferenceSettings
@@ -84,11 +85,25 @@ def _search(judge: Judge, conversion: Conversion, report: Report, limit: TimeLim
         conversion.decide(judge.reference.stress_ranges)
         if (cured := conversion.plan()) != plan:
             plan, validation = cured, judge(conversion.render(cured), gives_up=True)
+    if not validation.passed and _cache_takes_much(judge, conversion, validation):
+        conversion.keep_cache_in_fp32()
+        report.warnings.append("The KV cache stays FP32, since rounding it to 16 bits takes too much of the budget.")
+        plan = conversion.plan()
+        validation = judge(conversion.render(plan), gives_up=True)
     if not validation.passed:
         plan, validation, report.search = Repair(conversion, judge, limit).run(validation)
     if plan.scheme and validation.passed:
         plan, validation, report.quantising = _step_down(conversion, judge, plan, limit).run(validation.drift)
     return plan, validation
+
+
+def _cache_takes_much(judge: Judge, conversion: Conversion, missed: Validation) -> bool:
+    """Returns whether a cache that is 16-bit only by default has much of the error, which no search can mend."""
+    if not conversion.narrows_cache_by_default or only_low_sums_fail(missed):
+        return False
+    others = [name for name, each in conversion.plan().nodes.items() if each.is_low and each.rule is not Rule.OVERRIDE]
+    with progress.task("Trying the 16-bit cache by itself"), progress.shown_on(None):
+        return judge(conversion.render(conversion.plan(others)), gives_up=True).excess > _FAR_WITHIN
 
 
 def _step_down(conversion: Conversion, judge: Judge, plan: Plan, limit: TimeLimit) -> EightBitSearch | WeightSearch:

@@ -117,6 +117,7 @@ class Conversion:
                 flow = Dataflow(source.prepared.model, driver.links)
             self.graphs[name] = SourceGraph(source.prepared, structure, flow, source.mixed, source.opset)
         self._input_range = input_range
+        self._may_narrow_cache = driver.owns_a_cache
         # This refuses a wrong name early.
         ranges_of_inputs([model.graph for model in self.models.values()], input_range)
         self._planners: dict[str, Planner] = {}
@@ -160,6 +161,16 @@ class Conversion:
             graph.prepared.warnings += [each for each in warnings[name] if each not in graph.prepared.warnings]
         for twins in self._twins if self._planners else ():
             self._treat_alike(twins)
+
+    @property
+    def narrows_cache_by_default(self) -> bool:
+        """Returns whether the plans make a generator's cache 16-bit, although no --io asks for that."""
+        return "io" not in self._policy.given and bool(self._io_names())
+
+    def keep_cache_in_fp32(self) -> None:
+        """Plans the graphs again, on the same ranges, and leaves the cache as the source has it."""
+        self._may_narrow_cache = False
+        self.decide({name: graph.ranges for name, graph in self.graphs.items() if graph.ranges})
 
     def bound_packed_weights(self, plan: Plan) -> None:
         """Finds the bounds again, for the weights that the plan's packed layers really compute with."""
@@ -299,8 +310,8 @@ class Conversion:
             specs = [spec for model in self.models.values() for spec in (*input_specs(model), *output_specs(model))]
             return links.with_partners(named_ends(io, specs))
         is_mixed = any(graph.mixed for graph in self.graphs.values())
-        is_open = not ("io" in self._policy.given or self._policy.computes_in_fp32 or is_mixed)
-        if not (self._driver.owns_a_cache and is_open and self._policy.precision.floats is not Precision.FP32):
+        is_settled = "io" in self._policy.given or self._policy.computes_in_fp32 or is_mixed
+        if is_settled or not self._may_narrow_cache or self._policy.precision.floats is Precision.FP32:
             return set()
         cache = {name for pair in links.pairs if not pair[1].startswith("encoder") for name in pair}
         return set() if any(self._unfit_for_a_cache(cache)) else cache

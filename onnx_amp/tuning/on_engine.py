@@ -57,6 +57,7 @@ class ContinuedConversion(Conversion):
         """Plans the graphs as they were for the `earlier` plan. Call this instead of `decide`."""
         self._kept = moved_up(earlier, Precision.FP32)
         self._accumulated = {name for name, each in earlier.nodes.items() if each.fp32_accumulator}
+        self._may_narrow_cache &= bool(earlier.io_names)
         self.decide(judge.reference.ranges)
         again = self.plan().nodes
         if any((each.is_low, each.shifts) != (again[n].is_low, again[n].shifts) for n, each in earlier.nodes.items()):

@@ -57,6 +57,24 @@ def test_a_cache_that_does_not_fit_stays_fp32(tmp_path):
     assert onnx_amp.convert(source, data=PROMPTS).plan.io_names == []
 
 
+def test_a_cache_whose_rounding_misses_the_budget_stays_fp32_unless_it_is_asked_for(tmp_path):
+    # Every key has the same large part. A Softmax cancels it, and 16 bits keep few digits of the rest.
+    source = causal(tmp_path / "source")
+    graph = onnx.load(source / "model.onnx")
+    [made] = [node for node in graph.graph.node if node.output[0] == "dwk_out"]
+    made.output[0] = "small"
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(2000 + normal(WIDTH)), "common"))
+    place = list(graph.graph.node).index(made) + 1
+    graph.graph.node.insert(place, onnx.helper.make_node("Add", ["small", "common"], ["dwk_out"], "shift"))
+    onnx.save(graph, source / "model.onnx")
+
+    with pytest.warns(onnx_amp.OnnxAmpWarning, match="The KV cache stays FP32"):
+        result = onnx_amp.convert(source, data=PROMPTS)
+    assert result.report.passed and result.plan.io_names == [] and result.report.summary.mac_share > 0.5
+    with pytest.raises(onnx_amp.BudgetError):
+        onnx_amp.convert(source, data=PROMPTS, io="past_key_values.*,present.*")
+
+
 def generated(folder, prompts, most=6):
     generator = load_driver(folder)
     with Session({"model.onnx": CpuRunner(folder / "model.onnx")}) as session:
