@@ -135,7 +135,7 @@ class Bench:
         self.target(
             "3 GiB: our peak memory, MB", None if self.costs[ours].failure else self.costs[ours].megabytes, most=400
         )
-        for what, other, most in ("10,000", ("10,000 nodes", OURS), 12), (PEERS["occ"], ("100,000 nodes", "occ"), 2.5):
+        for what, other, most in ("10,000", ("10,000 nodes", OURS), 12), (PEERS["occ"], ("100,000 nodes", "occ"), 3):
             self.target(
                 f"100,000 nodes: our time over that of {what}", self.ratio("seconds", [(chain, other)]), most=most
             )

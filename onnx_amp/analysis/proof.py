@@ -164,7 +164,7 @@ class Prover:
             return None
         decisions = ((node, plan.nodes[name_of(node)]) for node in self._flow.nodes)
         nodes = (node for node, each in decisions if each.quantisation and each.quantisation.activation)
-        why = f"no bound allows for rounding to {plan.scheme.bits} bits"
+        why = f"the proof does not cover activations in {plan.scheme.bits} bits"
         return next((Doubt(tensor=name_of(node.outputs[0]), why=why) for node in nodes), None)
 
     def _contradiction(self, measured: Ranges) -> Doubt | None:

@@ -229,9 +229,11 @@ def init_command(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Start a recipe from a model, and print its path."""
-    from onnx_amp.pipeline.recipe_draft import start_recipe
+    from onnx_amp.pipeline.recipe_draft import next_step, start_recipe
 
-    print(printable(str(start_recipe(model, output, force=force))))
+    path = start_recipe(model, output, force=force)
+    print(printable(str(path)), flush=True)
+    print(printable(next_step(path)), file=sys.stderr)
 
 
 @app.command("inspect")

@@ -194,7 +194,7 @@ class TransformersSource(HubSource):
                 "Export it from Python, or as file.py:function."
             )
         if "pretrained_cfg" in config and "model_type" not in config:
-            raise InputError(f"{self.hub.location} is a timm model. Export it as timm:{self.hub.location}.")
+            raise InputError(f"{self.hub.location} is a timm model. Give it as timm:{self.hub.location}.")
         _import_frameworks("transformers")
 
     def fingerprint(self) -> str | None:

@@ -49,9 +49,13 @@ class Flips:
         self._tied += tied
 
     def figure(self) -> Figure:
-        ties = f", apart from {counted(self._tied, 'near tie')}" if self._tied else ""
-        some = f"{self._clear:,} of {counted(self._choices, self._noun)} changed"
-        text = (some if self._clear else f"no {self._noun} changed out of {self._choices:,}") + ties
+        text = f"{self._clear or self._tied:,} of {counted(self._choices, self._noun)} changed"
+        if self._clear and self._tied:
+            text += f", and so did {counted(self._tied, 'near tie')}"
+        elif self._tied:
+            text += ", only at near ties"
+        elif not self._clear:
+            text = f"no {self._noun} changed out of {self._choices:,}"
         value = self._worst.value if self._worst else 0.0
         return Figure(value=value, text=f"{text} ({self._example})" if self._example else text, worst=self._worst)
 

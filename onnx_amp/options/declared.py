@@ -116,7 +116,7 @@ class BudgetTable(Options):
     max_drift = Option[float | None](
         amount("a number from 0 up, such as 1e-2"),
         None,
-        "Largest relative L2 error of any output.  "
+        "Largest relative L2 error of any output. A task's limits grow and shrink with it.  "
         "[default: 1e-2 for fp16, 5e-2 for bf16; in 8 bits, the task's own limits, or else 2e-2]",
         "L2",
     )

@@ -1,6 +1,7 @@
 """Starts a recipe from a model: what can be read from it is filled in, and the rest is there to uncomment."""
 
 import os
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -48,6 +49,14 @@ def start_recipe(model: StrPath, output: StrPath | None = None, *, force: bool =
         raise InputError(f"{path} exists. Pass --force to replace it.")
     publish_text(path, read_text(recipe.path) if recipe.path else "\n".join(_recipe_lines(recipe, path.parent)) + "\n")
     return path
+
+
+def next_step(path: Path) -> str:
+    """Says what to do with a recipe that has just been started."""
+    first = "Check the recipe"
+    if "# [preprocess.image]" in read_text(path):
+        first = "Its preprocessing is a guess, so it is in comments. Uncomment and check it"
+    return f"{first}, then run: onnx_amp run {shlex.quote(str(path))} --data SAMPLES"
 
 
 def _recipe_lines(recipe: RecipeFile, folder: Path) -> Iterator[str]:
@@ -103,7 +112,7 @@ def _image_table(image: ImageDraft) -> Iterator[str]:
     if image.dtype != "uint8":
         lines += ["range = 1", "mean = [0.0, 0.0, 0.0]", "std = [1.0, 1.0, 1.0]"]
     yield "\n# To run on images, uncomment this table and match it to the model's training."
-    yield "# The fits are crop, letterbox, stretch, aspect and pad."
+    yield "# The fits are crop, letterbox, stretch, aspect and pad. Pixels run from 0 to range, before mean and std."
     yield from (f"# {line}" for line in lines)
 
 

@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from itertools import islice
 
 from onnx_amp.checks import Check, Status
+from onnx_amp.formats.plan import Plan, Rule
 from onnx_amp.graph.summary import Summary
 from onnx_amp.metrics.catalog import TASK_METRICS
 from onnx_amp.metrics.result import Validation
-from onnx_amp.options.choices import Precision, Target
+from onnx_amp.options.choices import IO, Precision, Target
 from onnx_amp.reports.engines import engines_of, first_manifest, least_speedup
 from onnx_amp.reports.headline import SENTENCE_METRICS, check_detail, leading_figure
 from onnx_amp.reports.model_sections import search_outcomes, weight_sizes
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.runtime_sections import input_rows
 from onnx_amp.reports.section import Block, ShellLine
-from onnx_amp.text import percent, size
+from onnx_amp.text import counted, percent, size
 
 _WORTH_EIGHT_BITS = 0.5  # Whole models gain 1.3 to 1.9 times, so with less there is little left to pay for the borders.
 _WORTH_PACKING = 0.5  # The report points it out if less of the work than this reads packed weights.
@@ -69,6 +70,8 @@ def _shortfall(report: Report, summary: Summary) -> str:
     if report.search and not summary.low_macs:
         return " The search had to keep every layer in FP32."
     outcomes = "".join(f" {each}" for each in search_outcomes(report))
+    if summary.fp32_accumulators:
+        outcomes += f" The sums of {counted(summary.fp32_accumulators, 'layer')} are kept in FP32."
     scheme = report.plan.scheme if report.plan else None
     if scheme and scheme.is_for_weights:
         packed = summary.share_in(scheme)
@@ -76,12 +79,19 @@ def _shortfall(report: Report, summary: Summary) -> str:
             return outcomes
         share = f"Only {percent(packed)}" if packed else "None"
         return f"{outcomes} {share} of the work reads {scheme.bits}-bit weights."
-    if not (summary.eight_bit or scheme) or summary.eight_bit_share >= _WORTH_EIGHT_BITS:
-        return outcomes
-    kept = report.quantising and report.quantising.search.kept
-    is_by_drift = bool(kept and report.validation and not report.validation.is_judged_by_task)
-    hint = " Drift decided that; a --task with no --max-drift may allow more." if is_by_drift else ""
-    return f"{outcomes} With so little in 8 bits, FP16 is the better choice.{hint}"
+    return outcomes
+
+
+def _prefer_fp16(report: Report) -> Iterator[str]:
+    """Advises against a model that has too little in 8 bits to be faster for it."""
+    summary, scheme = report.summary, report.plan.scheme if report.plan else None
+    if not (summary and summary.low_macs and (summary.eight_bit or (scheme and not scheme.is_for_weights))):
+        return
+    if summary.eight_bit_share < _WORTH_EIGHT_BITS:
+        kept = report.quantising and report.quantising.search.kept
+        is_by_drift = bool(kept and report.validation and not report.validation.is_judged_by_task)
+        hint = " Drift decided that; a --task with no --max-drift may allow more." if is_by_drift else ""
+        yield f"With so little in 8 bits, FP16 is the better choice for speed: leave out --precision.{hint}"
 
 
 def cost(report: Report) -> Iterator[Block]:
@@ -93,17 +103,26 @@ def cost(report: Report) -> Iterator[Block]:
             subject = "The worst output" if len(validation.outputs) > 1 else "The output"
             yield f"{subject} differs from FP32's by {percent(validation.drift)} of its size."
         yield from islice(_other_figures(report, validation), _FIGURES_SHOWN)
+        if validation.is_judged_by_task and validation.passed and (nearest := _nearest_to_its_limit(validation)):
+            yield f"Nearest to its limit is {nearest.name}: {check_detail(nearest, report)}."
         # The error of 8 bits depends on the input far more than that of 16, so a rare input may well be the worst.
         if validation.items and report.summary and (report.summary.eight_bit or report.quantising):
             rarest = 1 - (1 - _CONFIDENCE) ** (1 / validation.items)
-            yield f"This many samples can miss an error that strikes under {percent(rarest)} of inputs."
+            yield f"These samples may have missed a rare fault, on under {percent(rarest)} of inputs. More narrow that."
     elif report.summary or engines_of(report):
-        yield "The loss of accuracy is not known."
+        yield "The loss of accuracy is not known." if report.summary else "The engine's own error is not known yet."
     if report.command == "build" and report.engine:
         rows = [row for profile in report.engine.manifest.profiles for row in input_rows(profile)]
         shapes = [f"{name} {least}" if most == least else f"{name} {least} to {most}" for name, least, _, most in rows]
         if shapes:
             yield f"The engine takes only these shapes: {', '.join(shapes)}."
+
+
+def _nearest_to_its_limit(validation: Validation) -> Check | None:
+    """Returns the check that has used the largest share of its upper limit."""
+    shares = {each.name: each.value / each.limit for each in validation.checks if each.value and each.limit}
+    within = [each for each in validation.checks if 0 < shares.get(each.name, 0) <= 1]
+    return max(within, key=lambda each: shares[each.name], default=None)
 
 
 def _other_figures(report: Report, validation: Validation) -> Iterator[str]:
@@ -113,8 +132,11 @@ def _other_figures(report: Report, validation: Validation) -> Iterator[str]:
     for metric, output, figure in validation.figures():
         if (name := f"{metric} of {output}") in told:
             continue
+        is_of_the_task = bool(validation.task and validation.task.metrics.get(metric) is figure)
         if metric in _CHANGED_ANSWERS:
-            label = name if len(validation.outputs) > 1 else metric
+            if validation.is_judged_by_task and not is_of_the_task:
+                continue  # The task counts answers in its own way.
+            label = name if len(validation.outputs) > 1 and not is_of_the_task else metric
             yield f"{figure.text.capitalize()}." if label in SENTENCE_METRICS else f"{label}: {figure.text}."
         elif name in checks and metric not in TASK_METRICS and metric not in _DRIFT_METRICS:
             yield f"{name}: {check_detail(checks[name], report)}."
@@ -125,6 +147,7 @@ def next_steps(report: Report) -> Iterator[Block]:
     paths = {role: shlex.quote(file.path) for role, file in report.files.items()}
     source = paths.get("source", "FP32_MODEL")
     validation = report.validation
+    yield from _prefer_fp16(report)
     if failed := report.checks_that(Status.FAILED):
         for remedy in dict.fromkeys(_remedy_for(check, validation) for check in failed):
             yield from [remedy] if remedy else _accuracy_remedies(report, source)
@@ -169,7 +192,13 @@ def _accuracy_remedies(report: Report, source: str) -> Iterator[Block]:
         yield "Let convert find what must stay FP32, or raise --max-drift if you can accept this error:"
         yield ShellLine(f"onnx_amp convert {source} -o OUT --data SAMPLES")
     else:
-        yield "If --plan, --lower-ops, --lower-nodes or --io holds nodes in 16 bits, leave it out."
-        yield "If you can accept this error, loosen --max-drift or --metric."
+        if not report.search or (report.plan and _holds_nodes_low(report.plan)):
+            yield "If --plan, --lower-ops, --lower-nodes or --io holds nodes in 16 bits, leave it out."
+        yield "If you can accept this error, raise --max-drift, which the other limits follow, or loosen a --metric."
     if not report.diagnosis and not (report.validation and report.validation.steps):
         yield "For a single graph, --html FILE writes a page that shows where the error starts."
+
+
+def _holds_nodes_low(plan: Plan) -> bool:
+    """Returns whether the plan has 16-bit tensors that no search may move."""
+    return plan.io is IO.LOW or any(each.is_low and each.rule is Rule.OVERRIDE for each in plan.nodes.values())

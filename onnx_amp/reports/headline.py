@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from onnx_amp.analysis.proof import OVERFLOW_CHECK
+from onnx_amp.analysis.proof import OVERFLOW_CHECK, Proof
 from onnx_amp.checks import Check, Status
 from onnx_amp.metrics.result import Validation
 from onnx_amp.reports.report import Report, Verdict
@@ -77,7 +77,7 @@ def _word_and_sentences(report: Report) -> list[str]:
     skipped = [check.name for check in report.checks_that(Status.NOT_RUN) if check.name != OVERFLOW_CHECK]
     not_run = f"Not run: {', '.join(skipped)}." if skipped else ""
     proof, validation = report.proof, report.validation
-    overflow = f"Overflow is {'not ruled out for every input' if proof.first else proof.claim}." if proof else ""
+    overflow = _overflow(proof) if proof else ""
     if failed := report.checks_that(Status.FAILED):
         first = f"{failed[0].name}: {check_detail(failed[0], report).rstrip('.')}."
         others = f"And {counted(len(failed) - 1, 'more failed check')}." if len(failed) > 1 else ""
@@ -87,16 +87,22 @@ def _word_and_sentences(report: Report) -> list[str]:
     is_passed = report.verdict is Verdict.PASSED
     if validation and is_passed:
         proved = "" if proof and proof.first else overflow  # The table of checks says what was tested instead.
-        return ["Passed", _shipping_advice(report.command, validation), _evidence(report), proved, not_run]
+        return ["Passed", _shipping_advice(report, validation), _evidence(report), proved, not_run]
     if report.command in ("convert", "run"):
         return ["Not validated", "Do not ship it yet: with no samples, its accuracy was not measured.", overflow]
     outcome = f"{counted(len(report.checks_that(Status.PASSED)), 'check')} passed." if is_passed else ""
     if report.command == "build":
-        outcome = "The engine was built. Do not ship it yet: build does not measure accuracy."
+        outcome = "The engine was built. Do not ship it yet: only a run on a GPU shows the engine's accuracy."
     return ["Passed" if is_passed else "Done", outcome, overflow, not_run]
 
 
-def _shipping_advice(command: str, validation: Validation) -> str:
+def _overflow(proof: Proof) -> str:
+    if proof.first:
+        return "Overflow is not ruled out for every input."
+    return f"Overflow is {proof.claim}{', which --verbose lists' if proof.assumptions else ''}."
+
+
+def _shipping_advice(report: Report, validation: Validation) -> str:
     """Says whether a model that passed may be shipped. It claims no more than was limited, checked and run."""
     if not any(check.limit is not None and check.limit < math.inf for check in validation.checks):
         return "Nothing broke, but no limit was set on the error, so judge the figures yourself."
@@ -105,8 +111,9 @@ def _shipping_advice(command: str, validation: Validation) -> str:
     if any(check.status is Status.NOT_RUN for check in validation.checks):
         return "Within budget, but only partly checked: see what was not run before you ship it."
     if validation.warnings:
-        return f"Within budget, with {counted(len(validation.warnings), 'warning')} to read before you ship it."
-    if command == "diagnose":  # That command makes fewer checks than validate does.
+        count = len({*report.warnings, *validation.warnings})
+        return f"Within budget, with {counted(count, 'warning')} to read before you ship it."
+    if report.command == "diagnose":  # That command makes fewer checks than validate does.
         return "Within budget."
     return "Accurate enough to ship, as far as the CPU can show." if validation.emulated else "Accurate enough to ship."
 
@@ -120,10 +127,11 @@ def _evidence(report: Report) -> str:
     failed = [check.name for check in report.checks_that(Status.FAILED)]  # Those give their own figures.
     figures = [figure] if figure and name not in failed else []
     if task and task.replaces_limits:
-        figures.append(f"judged as {task.name}, at a drift of {number(validation.drift)}")
+        figures.append(f"judged by the limits for {task.name}, and not by its drift of {number(validation.drift)}")
     elif budget is not None and not failed:
         figures.append(f"drift {number(validation.drift)}, budget {number(budget)}")
-    items = counted(validation.items or validation.samples, "synthetic input" if validation.weak_evidence else "sample")
+    noun = "built-in sample" if validation.data.startswith("built-in") else "sample"
+    items = counted(validation.items or validation.samples, "synthetic input" if validation.weak_evidence else noun)
     stress = f" and {counted(len(validation.stress), 'stress input')}" if validation.stress else ""
     result = f"Result: {'; '.join(figures)}. " if figures else ""
     return f"{result}Measured on {items}{stress} ({validation.runtime})."

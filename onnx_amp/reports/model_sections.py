@@ -10,7 +10,7 @@ from onnx_amp.options.choices import Precision
 from onnx_amp.reports.reasons import fp32_reasons
 from onnx_amp.reports.report import Report
 from onnx_amp.reports.section import Block, Table, abridged
-from onnx_amp.text import commonest, counted, percent, size
+from onnx_amp.text import commonest, counted, percent, size, some
 
 _REASONS_SHOWN = 8
 _OPS_IN_A_REASON = 3
@@ -45,6 +45,8 @@ def precision(report: Report) -> Iterator[Block]:
     yield from repairs(report)
     if report.command == "inspect":
         yield op_table(summary)
+        if any(nodes.other for nodes in summary.ops.values()):
+            yield "A node counts under the floats that it writes, or else reads. Other has no such floats."
         return
     counts = {op: nodes.fp16 + nodes.bf16 for op, nodes in summary.ops.items() if op not in _NO_WORK}
     if low := {op: count for op, count in counts.items() if count}:
@@ -71,11 +73,13 @@ def search_outcomes(report: Report) -> Iterator[str]:
     if report.search and report.search.kept:
         yield f"The search moved {counted(len(report.search.kept), 'node')} back to FP32, for accuracy."
     if report.quantising and (kept := report.quantising.search.kept):
-        yield f"The search left {counted(len(kept), 'layer')} in 16 bits."
+        yield f"The search left {counted(len(kept), 'layer')} in 16 bits, for accuracy: {some(kept, 2)}."
     elif report.quantising and report.plan and (scheme := report.plan.scheme):
         # A layer that misses the budget in 4 bits gets 8, and does not count as left.
-        state = "has weights of 8 bits or fewer" if scheme.is_for_weights else f"is {scheme.name.upper()}"
-        yield f"Every layer that can be quantised {state}."
+        if scheme.is_for_weights:
+            yield "Every matrix that can be has 8 bits or fewer; convolutions, biases and norms are never packed."
+        else:
+            yield f"Every layer that can be quantised is {scheme.name.upper()}."
 
 
 def proof(report: Report) -> Iterator[Block]:
@@ -83,6 +87,7 @@ def proof(report: Report) -> Iterator[Block]:
     if (found := report.proof) and found.proved:
         if found.first:
             yield f"{found.proved:,} of {found.tensors:,} 16-bit tensors cannot overflow unless an earlier one does."
+            yield "The others may well be safe too, but only samples can test them."
         if found.assumptions:
             yield f"The proof against overflow assumes that {'; '.join(found.assumptions)}."
 

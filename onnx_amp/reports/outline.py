@@ -65,12 +65,17 @@ def stages(report: Report) -> Iterator[Block]:
         yield ", ".join(f"{stage.name} {outcome(stage)}" for stage in report.stages)
 
 
+def _cached_stages(report: Report) -> Iterator[str]:
+    if cached := [stage.name for stage in report.stages if stage.outcome == "cached"]:
+        yield f"These stages came from the cache, and --refresh runs them again: {', '.join(cached)}."
+
+
 _GAIN_AND_COST: _Outline = {"Gained": closing_sections.gained, "Cost": closing_sections.cost}
 _TAKEAWAYS: _Outline = {**_GAIN_AND_COST, "Next": closing_sections.next_steps}
 _CLOSING: _Outline = {
     "Checks": _notable_checks,
     "Warnings": lambda report: report.warnings,
-    "Notes": accuracy_sections.caveats,
+    "Notes": lambda report: [*accuracy_sections.caveats(report), *_cached_stages(report)],
     "Diagnosis": lambda report: _diagnosis(report, blocks_after_failure=1),
     "Changes": change_sections.changed_parts,
     **_GAIN_AND_COST,

@@ -141,7 +141,8 @@ def media_samples(
     if preprocessor is None:
         raise InputError(
             f"{media.origin} holds {noun}s, and nothing says how to preprocess them. That takes a [preprocess] table. "
-            "Make a recipe with `onnx_amp init MODEL.onnx -o model.toml`, uncomment and check that table, then run "
+            "Make a recipe with `onnx_amp init MODEL.onnx -o model.toml`, unless you have one. "
+            "Uncomment and check that table in it, then run "
             f"`onnx_amp run model.toml --data {shlex.quote(media.origin)}`. Or save the model's inputs as an .npz file."
         )
     if preprocessor.modality != media.modality:

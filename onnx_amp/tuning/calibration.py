@@ -50,7 +50,7 @@ def measure_activations(
         graph: [TensorObserver((name for name, _ in own), partial(_add_run, own))] for graph, own in found.items()
     }
     with progress.task("Measuring the activations"):
-        reference.show(observers, indices)
+        reference.observe_again(observers, indices)
     if (rows := max(each.rows for own in found.values() for each in own.values())) < _FEWEST_ROWS:
         raise InputError(
             f"Quantising needs more samples: the half that sets the scales gave each layer {counted(rows, 'row')}, "

@@ -176,7 +176,7 @@ class Conversion:
         """Finds the bounds again, for the weights that the plan's packed layers really compute with."""
         if not any(each.packing for each in plan.nodes.values()):
             return
-        with progress.task("Bounding the rounded weights"), collector_paused():
+        with progress.task("Checking the rounded weights for overflow"), collector_paused():
             models = {
                 n: with_restored_weights(m, plan.part(n), entries_of_graph(n, self.blocks))
                 for n, m in self.models.items()

@@ -131,7 +131,9 @@ class Repair:
 
         search = Search(costs, self._judge.budget.max_drift, explain, effort=_EFFORT_ON_ACCUMULATORS)
         plan = partial(self._conversion.plan, self._groups.members_of(kept))
-        found = self._trials.search("products to sum in FP32", search, plan, self._settings, {start: failed})
+        found = self._trials.search(
+            "layers that need their sums in FP32", search, plan, self._settings, {start: failed}
+        )
         return found.kept if found.is_met or self._limit.is_reached else Nodes(costs)
 
     def _accumulator_errors(self, kept: Nodes) -> Errors:

@@ -160,7 +160,8 @@ class Trials:
         unseen.stress, unseen.low_sums, unseen.warnings = whole.stress, whole.low_sums, whole.warnings
         unseen.scores_on_all = whole.scores()
         unseen.notes.append(
-            f"The figures are from samples that were set aside. On all, drift is {number(whole.drift)}."
+            f"The figures are from the {unseen.items or unseen.samples:,} samples that the search never saw. "
+            f"All {whole.items or whole.samples:,} pass too, at a drift of {number(whole.drift)}."
         )
         return unseen
 

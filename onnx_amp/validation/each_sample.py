@@ -96,7 +96,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             self._run_to_run_drift
         ):  # Random operators draw in sequence, so a sample gets the same numbers only in its turn.
             unknown = set(range(max(unknown, default=-1) + 1))
-        for index in progress.track(sorted({*indices, *unknown}), f"Validating ({session.name})"):
+        for index in progress.track(sorted({*indices, *unknown}), self._activity(session)):
             sample = self.samples.loaders[index]()
             results = self.driver.run(session, sample.feeds) if index in unknown else read_back(stored[index])
             if known and index not in stored:
@@ -133,7 +133,7 @@ class SampleOutputs(ReferenceOutputs[Driver]):
             self.samples, self._unobserved_infer(session), for_engine=self._settings.is_for_an_engine
         )
         distinct = DistinctSamples(batches, self._inputs)
-        activity = "Calibrating" if self._settings.calibrates else "Running the FP32 model"
+        activity = "Running the FP32 model" + (", to measure its ranges" if self._settings.calibrates else "")
         for sample in progress.track(distinct, activity):
             results = self.driver.run(session, sample.feeds)
             self._outputs.append(self._keep_outputs(results))

@@ -185,7 +185,7 @@ class GenerationOutputs(ReferenceOutputs[Generator]):
         task, curve = self._task(brief=brief), DriftCurve(self._max_new_tokens)
         is_varied = self._evidence.variety.is_varied
         comparison = Comparison(budget, [task], brief=brief, is_varied=is_varied, unsquashed=[LOGITS])
-        for index in progress.track(indices, f"Validating ({session.name})"):
+        for index in progress.track(indices, self._activity(session)):
             sample, text = self.samples.loaders[index](), self._texts[index]
             kept = known.by_sample.setdefault(index, {}) if known else {}
             windows = self._teacher_forced(session, sample, text)

@@ -203,10 +203,17 @@ class ReferenceOutputs(ABC, Generic[DriverT]):
                 self._run_again(session, self.on_every_route(which))
         return {name: observer.feeds for name, [observer] in observers.items()}
 
-    def show(self, observers: Mapping[str, Sequence[Observer]], indices: Sequence[int]) -> None:
+    def observe_again(self, observers: Mapping[str, Sequence[Observer]], indices: Sequence[int]) -> None:
         """Runs the FP32 model on some of the samples again, for each graph's observers."""
         with self._observed_session(observers) as session:
             self._run_again(session, indices)
+
+    @staticmethod
+    def _activity(session: Session) -> str:
+        """Returns what the progress line calls a run of the samples through this session."""
+        return (
+            "Running the FP32 model again" if isinstance(session, ObservedSession) else f"Validating ({session.name})"
+        )
 
     def on_every_route(self, index: int) -> Sequence[int]:
         """Returns the samples that between them take this one's input through every graph."""

@@ -66,7 +66,7 @@ class StreamOutputs(ReferenceOutputs[Stream]):
         """Runs the stream from its start, and compares the windows that end among the `indices`."""
         steps, first, last = len(self.samples), min(indices), max(indices)
         comparison, curve = Comparison(budget, brief=shortcuts.brief, unsquashed=self._unsquashed), DriftCurve(steps)
-        windows = self._windows(session, f"Validating ({session.name})", last + 1)
+        windows = self._windows(session, self._activity(session), last + 1)
         for index, (window, results) in enumerate(windows):
             if (end := min((index + 1) * self._window, steps) - 1) >= first:
                 comparison.add(window, reference := read_back(self._outputs[index]), results)

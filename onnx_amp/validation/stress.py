@@ -145,9 +145,16 @@ class StressJudge:
             validation.smooth_drift = max(validation.smooth_drift, allowed.smooth_drift / slack)
         if miss and not result.fault:
             validation.warnings.append(
-                f"Over budget on the stress input '{sample.name}': {miss}. Give --stress to make that a failure."
+                f"Over budget on the stress input '{sample.name}': {miss.replace(f'; worst on {sample.name}', '')}. "
+                f"That fails only past {self._allowance()}, or with --stress."
             )
         return result
+
+    def _allowance(self) -> str:
+        """Names the limit of the stress inputs, where it is wider than the budget."""
+        if self.budget.is_quantised:
+            return "the wider budget for quantised models"
+        return f"{number(self.budget.stress_slack)} times the budget"
 
     def _slack_for(self, sample: Sample) -> float:
         """Returns how many times the budget an input may drift.
@@ -193,9 +200,7 @@ class StressJudge:
             if any(result.broken for result in failed):
                 validation.excess = validation.smooth_drift = math.inf
         elif validation.stress:
-            within = "within budget" if slack == 1 else f"within {number(slack)} times the budget"
-            if slack > 1 and self.budget.is_quantised:
-                within = "within the wider budget for quantised models"
+            within = "within budget" if slack == 1 else f"within {self._allowance()}"
             outcome = within if self.is_deterministic else "no new NaN or infinity"
             names = some([result.name for result in validation.stress], 4)
             detail = f"{outcome} on {names} ({validation.runtime})"

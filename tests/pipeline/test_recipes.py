@@ -9,7 +9,7 @@ from onnx_amp.errors import InputError
 from onnx_amp.execution.drivers import load_driver
 from onnx_amp.operations.export import export
 from onnx_amp.operations.recipe import name_for, recipe_paths
-from onnx_amp.pipeline.recipe_draft import start_recipe
+from onnx_amp.pipeline.recipe_draft import next_step, start_recipe
 from onnx_amp.pipeline.recipes import load_recipe
 from tests import graphs
 
@@ -229,10 +229,12 @@ def first_batch():
 def test_commented_image_table_fits_the_input(kind, shape, dtype):
     path = started_for_images(kind)
     assert load_recipe("net").preprocessor is None
+    assert "Uncomment and check it" in next_step(path)
 
     table = "# [preprocess.image]" + path.read_text().partition("# [preprocess.image]")[2].partition("\n\n")[0]
     path.write_text(path.read_text().replace(table, table.replace("# ", "")))
 
+    assert "Uncomment" not in next_step(path)
     assert (first_batch().shape, first_batch().dtype) == (shape, dtype)
 
 

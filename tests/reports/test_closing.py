@@ -10,12 +10,13 @@ import pytest
 import onnx_amp
 from onnx_amp.checks import Check, Status
 from onnx_amp.metrics.catalog import METRICS, TASK_METRICS
+from onnx_amp.metrics.decisions import Flips
 from onnx_amp.metrics.kinds import picture_axes
-from onnx_amp.metrics.result import Figure
+from onnx_amp.metrics.result import Figure, TaskResult, Validation
 from onnx_amp.reports.headline import headline
 from onnx_amp.reports.html import to_html
 from onnx_amp.reports.markdown import to_markdown
-from onnx_amp.reports.report import FileEntry, Report
+from onnx_amp.reports.report import FileEntry, Report, StageRun
 from onnx_amp.reports.terms import MEANINGS, glossary
 from onnx_amp.samples.sample import Sample
 from tests.command_line import in_process
@@ -114,7 +115,10 @@ def test_a_measured_speed_up_is_a_gain_and_a_package_is_served():
     assert "tritonserver --model-repository=out/triton" in text
 
 
-@pytest.mark.parametrize(("name", "step"), [(None, "loosen --max-drift"), ("16-bit share", "Too little of the model")])
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [(None, "raise --max-drift, which the other limits follow"), ("16-bit share", "Too little of the model")],
+)
 def test_the_next_step_suits_the_failure_whatever_the_outputs_are_called(name, step):
     report = full_report("regression", drift=1e-3 if name else 0.5)
     report.checks += [Check(name=name, status=Status.FAILED, detail="low")] if name else []
@@ -150,3 +154,38 @@ def test_a_bad_column_of_a_picture_is_called_one():
     ones, data = np.ones(480, np.float32), {"x": normal(8, 3, 16, 480)}
     report = onnx_amp.validate(parse(text, w=ones), parse(text, w=ones * (np.arange(480) != 473)), data)
     assert "pixel column 473 of y is all zeros" in shown(report)
+
+
+@pytest.mark.parametrize(
+    ("clear", "tied", "text"),
+    [
+        (0, 0, "no prediction changed out of 256"),
+        (0, 22, "22 of 256 predictions changed, only at near ties"),
+        (3, 0, "3 of 256 predictions changed"),
+        (3, 22, "3 of 256 predictions changed, and so did 22 near ties"),
+    ],
+)
+def test_predictions_that_changed_at_near_ties_are_not_called_unchanged(clear, tied, text):
+    flips = Flips()
+    flips.count("a sample", 256, clear, tied)
+    assert flips.figure().text == text
+
+
+def test_a_pass_by_a_task_shows_the_limit_that_came_nearest_and_counts_every_warning():
+    checks = [
+        Check.judged("worst-kl", True, "0.01, limit 0.5", 0.01, 0.5),
+        Check.judged("mean-kl", True, "0.02, limit 0.025", 0.02, 0.025),
+        Check.judged("same-token", True, "99%, at least 90%", 0.99, 0.9),
+    ]
+    task = TaskResult(name="text-generation", outputs=["logits"], assumed="tokens", replaces_limits=True)
+    found = Validation(
+        runtime="the CPU", data="built-in sentences", samples=8, task=task, checks=checks, warnings=["a"]
+    )
+    text = shown(Report(command="validate", model="m", checks=checks, validation=found, warnings=["a", "b", "c"]))
+    assert "Nearest to its limit is mean-kl: 0.02, limit 0.025." in text
+    assert "with 3 warnings" in text and "on 8 built-in samples" in text
+
+
+def test_the_closing_table_names_the_stages_that_came_from_the_cache():
+    stages = [StageRun(name="export", outcome="done"), StageRun(name="convert", outcome="cached")]
+    assert "--refresh runs them again: convert." in shown(Report(command="run", model="m", stages=stages))

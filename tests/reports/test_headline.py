@@ -38,5 +38,5 @@ def test_a_verdict_by_a_task_names_it_and_no_drift_budget():
     validation = Validation(runtime="the CPU", data="photos", samples=8, task=task)
     checks = [Check(name="boxes-lost", status=Status.PASSED, detail="0")]
     sentence = headline(Report(command="validate", model="m", checks=checks, validation=validation)).sentence
-    assert "judged as object-detection" in sentence
+    assert "judged by the limits for object-detection" in sentence
     assert "budget" not in sentence

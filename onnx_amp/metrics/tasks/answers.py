@@ -72,7 +72,7 @@ class AnswerChanges:
             return clear
         share = max(_expected_changes(np.array(self._leads)), _least_share(self._changed, self.answers))
         counts = f"{self._changed:,} of {counted(self.answers, 'answer')} changed"
-        text = f"{counts}, and the scores' margins suggest about {percent(share)} in general"
+        text = f"{counts}, and an estimated {percent(share)} would on other inputs"
         return {"answers-changed": Figure(value=share, text=text), **clear}
 
 

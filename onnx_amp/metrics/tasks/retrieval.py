@@ -103,7 +103,7 @@ class Retrieval(DecodingTask):
         """Returns the mean share of neighbours that were kept, beside the share if ties are not excused."""
         mean, worst = float(overlaps.mean()), int(overlaps.argmin())
         exact = float((wanted[:, :, None] == found[:, None, :]).any(2).mean())
-        text = f"{percent(mean)} of the top {wanted.shape[1]}, among {len(wanted):,}"
+        text = f"{percent(mean)} of each sample's {wanted.shape[1]} nearest kept, among {len(wanted):,}"
         if exact < mean:
             text += f" ({percent(exact)} if ties count)"
         sample = SampleFigure(sample=self._names[worst], value=float(overlaps[worst]))

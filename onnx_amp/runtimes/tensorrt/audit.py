@@ -134,7 +134,7 @@ def verdict(audit: Audit | None, plan: Plan | None) -> Check:
         "fused between 16-bit tensors, where the type inside is not shown": len(audit.opaque),
         "named by no kernel": len(audit.untraced),
     }
-    found = ", ".join(f"{count} {where}" for where, count in counts.items() if count)
+    found = ", ".join(f"{counted(count, 'node')} {where}" for where, count in counts.items() if count)
     if not found:
         detail = "the plan keeps no node in FP32 for accuracy"
     elif audit.confirmed:

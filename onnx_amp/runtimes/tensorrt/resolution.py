@@ -59,7 +59,9 @@ def resolve_profiles(inputs: Sequence[Port], request: ShapeRequest, samples: Ite
 def widening_advice(profiles: Iterable[AxisRanges]) -> str:
     """Returns the advice to widen profiles that came from the samples, with their --profile flags."""
     flags = " ".join(f"--profile {shlex.quote(text)}" for text in dict.fromkeys(map(spell_profile, profiles)))
-    return f"The engine takes no size beyond those of the samples. To allow others, widen these: {flags}"
+    return (
+        f"The engine takes no size beyond those of the samples. To allow others, widen these (MIN:USUAL:MAX): {flags}"
+    )
 
 
 def spanning_profile(profiles: Iterable[AxisRanges]) -> AxisRanges:
@@ -207,8 +209,8 @@ def _remarks(drafts: Sequence[_ProfileDraft]) -> list[str]:
         if not port.is_shape_tensor and port.name not in drafts[0].shaped and min(least) > 1:
             span = spell_range(drafts[0].profile()[port.name])
             return [
-                f"The engine takes {port.name!r} only at {span}, as in the samples. For other sizes, give "
-                "--min-shapes and --max-shapes to `build`, or min_shapes and max_shapes in a recipe."
+                f"The engine takes {port.name!r} only at {span}, the size of the batches that the samples ran in. "
+                "For other sizes, give --min-shapes and --max-shapes, or min_shapes and max_shapes in a recipe."
             ]
     return []
 
