@@ -94,6 +94,7 @@ class Comparison:
             check = Check(name="samples", status=Status.FAILED, detail=f"{lacking} ({runtime})")
             verdicts.append(JudgedCheck(check, math.inf))
         broken = not outputs or self.is_broken
+        nearest = max(verdicts, key=lambda each: each.excess, default=None)
         return Validation(
             runtime=runtime,
             data=samples.description,
@@ -103,7 +104,8 @@ class Comparison:
             task=found,
             checks=[each.check for each in verdicts],
             notes=notes,
-            excess=max((each.excess for each in verdicts), default=0.0),
+            excess=nearest.excess if nearest else 0.0,
+            nearest_check=nearest.check.name if nearest and nearest.excess else None,
             smooth_drift=math.inf if broken else max(map(_smooth_drift, outputs)),
         )
 

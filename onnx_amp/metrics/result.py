@@ -178,6 +178,8 @@ class Validation(Record):
     """Explains why a pass says less than it seems to."""
     excess: float = 0.0
     """Gives the worst check's measured error over its allowance. It is at most 1 exactly when all pass."""
+    nearest_check: str | None = None
+    """Names the check on the samples that has used the largest share of its allowance."""
     excess_on_samples: float = Field(0.0, exclude=True)
     """Gives the same ratio without the stress inputs."""
     smooth_drift: float = 0.0

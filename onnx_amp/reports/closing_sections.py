@@ -8,7 +8,7 @@ from itertools import islice
 from onnx_amp.checks import Check, Status
 from onnx_amp.formats.plan import Plan, Rule
 from onnx_amp.graph.summary import Summary
-from onnx_amp.metrics.catalog import TASK_METRICS
+from onnx_amp.metrics.catalog import DRIFT, TASK_METRICS, UNPADDED
 from onnx_amp.metrics.result import Validation
 from onnx_amp.options.choices import IO, Precision, Target
 from onnx_amp.reports.engines import engines_of, first_manifest, least_speedup
@@ -101,9 +101,10 @@ def cost(report: Report) -> Iterator[Block]:
             yield "An output is broken, so its drift has no figure."
         elif any(output.drift is not None for output in validation.outputs):
             subject = "The worst output" if len(validation.outputs) > 1 else "The output"
-            yield f"{subject} differs from FP32's by {percent(validation.drift)} of its size."
+            yield f"{subject} differs from FP32's by {percent(validation.drift)} of its size{_unpadded(validation)}."
         yield from islice(_other_figures(report, validation), _FIGURES_SHOWN)
-        if validation.is_judged_by_task and validation.passed and (nearest := _nearest_to_its_limit(validation)):
+        nearest = next((check for check in validation.checks if check.name == validation.nearest_check), None)
+        if nearest and validation.is_judged_by_task and validation.passed:
             yield f"Nearest to its limit is {nearest.name}: {check_detail(nearest, report)}."
         # The error of 8 bits depends on the input far more than that of 16, so a rare input may well be the worst.
         if validation.items and report.summary and (report.summary.eight_bit or report.quantising):
@@ -118,11 +119,11 @@ def cost(report: Report) -> Iterator[Block]:
             yield f"The engine takes only these shapes: {', '.join(shapes)}."
 
 
-def _nearest_to_its_limit(validation: Validation) -> Check | None:
-    """Returns the check that has used the largest share of its upper limit."""
-    shares = {each.name: each.value / each.limit for each in validation.checks if each.value and each.limit}
-    within = [each for each in validation.checks if 0 < shares.get(each.name, 0) <= 1]
-    return max(within, key=lambda each: shares[each.name], default=None)
+def _unpadded(validation: Validation) -> str:
+    """Returns a clause with the drift of the real positions, where most of the drift lies in the padding."""
+    drifts = [each.metrics.get(UNPADDED.name) or each.metrics.get(DRIFT.name) for each in validation.outputs]
+    worst = max((each.value for each in drifts if each), default=math.inf)
+    return f", or {percent(worst)} without the padding" if worst < validation.drift / 2 else ""
 
 
 def _other_figures(report: Report, validation: Validation) -> Iterator[str]:

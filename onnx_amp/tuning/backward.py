@@ -16,6 +16,7 @@ from onnx_amp.graph.ops import RANDOM_OPS, SHAPE_OPS, op_of, ops
 from onnx_amp.metrics.distance import compared, squares
 from onnx_amp.metrics.parts import PART_SLACK, quietest_part
 from onnx_amp.runtimes.kernels import KernelError
+from onnx_amp.samples.padding import Positions
 from onnx_amp.tuning.gradients import STEPS, Gradient, RecordedCall, gradient_of, is_differentiable
 from onnx_amp.tuning.tape import Contents, Tape, TapeStep
 
@@ -39,6 +40,8 @@ class Seeds(NamedTuple):
     """The weight of each element of some inner operands. With None, the operand's drift counts as an output's does."""
     logits: Mapping[ir.Value, float] = {}
     """For outputs that hold logits, the weight of the mean KL divergence at their last few positions."""
+    real: Positions | None = None
+    """The positions that are not padding. If it is given, errors at the outputs' other positions do not count."""
 
 
 class Visit(NamedTuple):
@@ -71,7 +74,8 @@ class Backward:
     def __iter__(self) -> Iterator[Visit]:
         for value, count in self._seeds.outputs.items():
             if is_differentiable(output := self._tape.alive.get(value)):
-                self.of_outputs[value] = self._pending[value] = self._signs(math.sqrt(count) * _error_weights(output))
+                weights = _error_weights(_without_padding(output, self._seeds.real))
+                self.of_outputs[value] = self._pending[value] = self._signs(math.sqrt(count) * weights)
         for value, count in self._seeds.logits.items():
             by_kl = (math.sqrt(count) * each for each in self._signs_for_kl(self._tape.alive[value]))
             self._pending[value] = list(map(np.add, self._pending[value], by_kl))
@@ -153,6 +157,13 @@ class Backward:
             gradient = np.zeros_like(logits)
             gradient[:, -_LAST_POSITIONS:] = signs - chances * signs.sum(-1, keepdims=True)
             yield gradient
+
+
+def _without_padding(output: Any, real: Positions | None) -> Any:
+    """Returns the output with NaN, which carries no weight, at its padded positions."""
+    if real is None or isinstance(output, list) or output.shape[:2] != real.shape:
+        return output
+    return np.where(real.reshape(*real.shape, *[1] * (output.ndim - 2)), output, np.nan)
 
 
 def _error_weights(output: Any) -> NDArray[Any]:

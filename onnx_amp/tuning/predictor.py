@@ -96,7 +96,7 @@ class Predictor:
         low = {name_of(node): decision.shifts for node, decision in decisions if runs_low(node, decision)}
         return self._sensitivities[graph].storage(plan.precision, low)
 
-    def predict_on(self, which: PredictionInput) -> None:
+    def predict_on(self, which: PredictionInput, *, skips_padding: bool = False) -> None:
         """Adds a prediction on this input, unless it has been predicted on or there are enough already."""
         if which in self._predictions or len(self._predictions) >= _MOST_INPUTS:
             return
@@ -104,7 +104,8 @@ class Predictor:
         with progress.task("Predicting what each node adds to the drift"):
             for graph, runs in self._reference.feeds_for(which.source).items():
                 work = max((self._work(graph, feeds) for feeds in runs), default=0)
-                found = self._sensitivities[graph].predict(runs, work, partial(self._scorers, graph), which.row)
+                scorers = partial(self._scorers, graph)
+                found = self._sensitivities[graph].predict(runs, work, scorers, which.row, skips_padding=skips_padding)
                 parts.append([_qualified_errors(graph, errors) for errors in found.errors])
                 self.blind.update(qualified(graph, name) for name in found.blind if not self._predictions)
         self._predictions[which] = [dict(ChainMap(*each)) for each in zip(*parts, strict=True)]

@@ -18,6 +18,7 @@ from onnx_amp.options.choices import Precision
 from onnx_amp.rewrite.widen import widen_under_the_same_names
 from onnx_amp.runtimes.kernels import KernelError, NodeRunner
 from onnx_amp.runtimes.runner import Arrays
+from onnx_amp.samples.padding import padding_mask
 from onnx_amp.tuning.backward import Backward, Seeds
 from onnx_amp.tuning.faults import FaultTracer, WeightedOperands, operands_of, steps_before_labels
 from onnx_amp.tuning.scorers import Errors, Scorer, mean_of
@@ -66,11 +67,18 @@ class Sensitivity:
         return Storage(self._model, precision, low, self._is_constant)
 
     def predict(
-        self, runs: Sequence[Arrays], work: float, scorers: Callable[[], Sequence[Scorer]], row: int = 0
+        self,
+        runs: Sequence[Arrays],
+        work: float,
+        scorers: Callable[[], Sequence[Scorer]],
+        row: int = 0,
+        *,
+        skips_padding: bool = False,
     ) -> Prediction:
         """Returns the mean prediction over the `runs`, each of which takes about `work` multiply-accumulates.
 
         `scorers` makes new scorers for each pass. Of a large batch, only some rows from `row` on are taken.
+        With `skips_padding`, errors at the outputs' padded positions do not count.
         """
         found, blind, ran = [], set[ir.Node](), set[ir.Node]()
         slices = [each for feeds in runs for each in self._slices(feeds, work, row)]
@@ -80,7 +88,9 @@ class Sensitivity:
                 tape = Tape(self._graph, self._kernels, feeds)
                 ran.update(step.node for step in tape.record())
                 scoring = scorers()
-                blind.update(self._score(tape, self._seeds, probes, scoring))
+                mask = padding_mask(feeds) if skips_padding else None
+                seeds = self._seeds._replace(real=mask[1] if mask else None)
+                blind.update(self._score(tape, seeds, probes, scoring))
                 found.append([each.errors for each in scoring])
         except KernelError:
             ran.clear()

@@ -77,7 +77,8 @@ class StepDown(ABC):
         """Adds a prediction on the input that fared worst in this result."""
         self._limit.require_time()
         samples = [*self._also_predicted, *self._settings.samples]
-        self._predictor.predict_on(self._predictor.worst_input(result, samples))
+        # A task reads no padded position, and a model may be far more sensitive there than anywhere else.
+        self._predictor.predict_on(self._predictor.worst_input(result, samples), skips_padding=result.is_judged_by_task)
 
     def _max_drift(self, result: Validation) -> float:
         """Returns the drift that corresponds to the limits by which this result was judged."""

@@ -12,7 +12,7 @@ from onnx_amp.checks import Check, Status
 from onnx_amp.metrics.catalog import METRICS, TASK_METRICS
 from onnx_amp.metrics.decisions import Flips
 from onnx_amp.metrics.kinds import picture_axes
-from onnx_amp.metrics.result import Figure, TaskResult, Validation
+from onnx_amp.metrics.result import Figure, OutputResult, TaskResult, Validation
 from onnx_amp.reports.headline import headline
 from onnx_amp.reports.html import to_html
 from onnx_amp.reports.markdown import to_markdown
@@ -175,15 +175,24 @@ def test_a_pass_by_a_task_shows_the_limit_that_came_nearest_and_counts_every_war
     checks = [
         Check.judged("worst-kl", True, "0.01, limit 0.5", 0.01, 0.5),
         Check.judged("mean-kl", True, "0.02, limit 0.025", 0.02, 0.025),
-        Check.judged("same-token", True, "99%, at least 90%", 0.99, 0.9),
     ]
     task = TaskResult(name="text-generation", outputs=["logits"], assumed="tokens", replaces_limits=True)
     found = Validation(
         runtime="the CPU", data="built-in sentences", samples=8, task=task, checks=checks, warnings=["a"]
     )
+    found.nearest_check = "mean-kl"
     text = shown(Report(command="validate", model="m", checks=checks, validation=found, warnings=["a", "b", "c"]))
     assert "Nearest to its limit is mean-kl: 0.02, limit 0.025." in text
     assert "with 3 warnings" in text and "on 8 built-in samples" in text
+
+
+def test_a_drift_that_lies_in_the_padding_is_shown_as_such():
+    figures = {"drift": Figure.of(0.15), "unpadded-drift": Figure.of(0.026)}
+    output = OutputResult(name="y", kind="tensor", drift=0.15, metrics=figures)
+    found = Validation(runtime="the CPU", data="texts", samples=8, outputs=[output])
+    assert "by 15.0% of its size, or 2.6% without the padding." in shown(
+        Report(command="validate", model="m", validation=found)
+    )
 
 
 def test_the_closing_table_names_the_stages_that_came_from_the_cache():

@@ -130,3 +130,23 @@ def test_by_tokens_it_predicts_the_kl_divergence():
     by_kl = (np.exp(exact) * (exact - changed)).sum(-1).mean() / MEAN_KL
     [errors] = Sensitivity(prepare(model).model, by_tokens=True).predict([{"x": x}], 1.0, scorers).errors
     assert by_kl / 2 < errors["logits",] - 0.1 * drift(x @ other, x @ weights) ** 2 < 2 * by_kl
+
+
+def test_an_error_that_shows_only_in_the_padding_can_be_left_out():
+    text = """g (float[n,t,8] x, float[n,t] mask) => (float[n,t,8] y) {
+        m = Unsqueeze(mask, last) real = MatMul(x, a) other = MatMul(x, b)
+        kept = Mul(real, m) rest = Sub(one, m) filled = Mul(other, rest) y = Add(kept, filled) }"""
+    a, b = weight(8, 8), weight(8, 8, 1)
+    model = with_names(parse(text, a=a, b=b, last=[2], one=1.0))
+    mask = np.float32(np.arange(6) < np.array([6, 3, 4, 2])[:, None])
+    feeds = {"x": np.where(mask[..., None], normal(4, 6, 8), np.float32(1)), "mask": mask}
+
+    def scorers():
+        return [OtherWeights({"real": lambda: {1: 1.01 * a}, "other": lambda: {1: 1.01 * b}})]
+
+    sensitivity = Sensitivity(prepare(model).model)
+    [whole], [unpadded] = (
+        sensitivity.predict([feeds], 1.0, scorers, skips_padding=each).errors for each in (False, True)
+    )
+    assert whole["other",] > 1e-6
+    assert unpadded["other",] == 0 and 0.5e-4 < unpadded["real",] < 2e-4
