@@ -140,8 +140,8 @@ def _settings_to_copy(model: Model, output: StrPath) -> list[Path]:
     """Returns the tokenizer and the settings, which `load` needs beside the engines. A user's own file there stays."""
     folder = final_path(Path(output))
     places = {file: model.place_in(folder, file) for file in filter(is_companion, model.companions)}
-    ours = recorded_files(folder, ENGINES_LEDGER)
-    return [file for file, place in places.items() if place in ours or not os.path.lexists(place)]
+    recorded = recorded_files(folder, ENGINES_LEDGER)
+    return [file for file, place in places.items() if place in recorded or not os.path.lexists(place)]
 
 
 @dataclass(frozen=True)

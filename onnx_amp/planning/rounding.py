@@ -20,7 +20,7 @@ _LEAST_DAMPING, _DAMPING_BY_ROWS = 0.01, 0.5
 _INPUTS_AT_ONCE, _ELEMENTS_AT_ONCE, _ELEMENTS_IN_CACHE = 32, 1 << 22, 1 << 16
 
 
-class Moments:
+class InputMoments:
     """Holds what rounding needs of the vectors that a layer reads. Layers that read the same ones share it."""
 
     def __init__(self, batches: Iterable[Matrix], inputs: int) -> None:
@@ -41,7 +41,7 @@ class Moments:
         """Row i says how much of each earlier input's error the i-th makes up for."""
 
 
-def rounded_in_blocks(weights: Matrix, moments: Moments, scheme: Scheme) -> tuple[NDArray[np.int8], NDArray[Any]]:
+def rounded_in_blocks(weights: Matrix, moments: InputMoments, scheme: Scheme) -> tuple[NDArray[np.int8], NDArray[Any]]:
     """Takes weights as [outputs, inputs]. Returns their steps, and FP16 scales as [outputs, blocks]."""
     count = max(_ELEMENTS_AT_ONCE // weights.shape[1], 1)
     steps, scales = [], []
@@ -71,7 +71,7 @@ def _best_scales(weights: Matrix, loudness: Matrix, scheme: Scheme) -> NDArray[A
     return np.concatenate(found)
 
 
-def _with_feedback(weights: Matrix, scales: NDArray[Any], moments: Moments, scheme: Scheme) -> NDArray[np.int8]:
+def _with_feedback(weights: Matrix, scales: NDArray[Any], moments: InputMoments, scheme: Scheme) -> NDArray[np.int8]:
     order, feedback = moments.order, moments.feedback
     exact, by_block = weights.T[order], np.ascontiguousarray(scales.T, np.float32)
     blocks = order // (len(order) // len(by_block))

@@ -32,7 +32,7 @@ def feed_as(feeds: Mapping[str, NDArray[Any]], name: str, dtype: np.dtype[Any]) 
     return array
 
 
-def widened_copy(result: NDArray[Any]) -> NDArray[Any]:
+def widened_array(result: NDArray[Any]) -> NDArray[Any]:
     """Returns a copy of a result, since the runtime reuses its buffer. 16-bit floats become float32."""
     return result.astype(np.float32 if result.dtype in (np.float16, BFLOAT16) else result.dtype)
 

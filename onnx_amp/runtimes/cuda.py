@@ -17,7 +17,7 @@ from onnx_amp.errors import InputError, OnnxAmpWarning, UnavailableError
 from onnx_amp.graph.load import ModelSource, describe, open_model
 from onnx_amp.graph.save import scratch_copy
 from onnx_amp.runtimes import devices
-from onnx_amp.runtimes.arrays import BFLOAT16, feed_as, widened_copy
+from onnx_amp.runtimes.arrays import BFLOAT16, feed_as, widened_array
 from onnx_amp.runtimes.runner import Arrays
 from onnx_amp.runtimes.sessions import CUDA_OPTIONS, Serving, SessionRunner, run_error_for
 
@@ -101,7 +101,7 @@ class CudaRunner(SessionRunner):
         with self._explaining_errors("run", arrays):
             values = {name: _to_ort_value(array) for name, array in arrays.items()}
             results = self._session.run_with_ort_values(names, values)
-        return {name: widened_copy(_to_array(value)) for name, value in zip(names, results, strict=True)}
+        return {name: widened_array(_to_array(value)) for name, value in zip(names, results, strict=True)}
 
     @contextlib.contextmanager
     def _explaining_errors(self, verb: str, feeds: Arrays | None = None) -> Iterator[None]:

@@ -13,7 +13,7 @@ _LITTER = (".DS_Store", "__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini", "
 
 
 @dataclass(frozen=True)
-class Folder:
+class SampleFolder:
     root: Path
     files: list[Path]
     """The visible files at any depth, in natural order: 2 comes before 10."""
@@ -38,7 +38,7 @@ class Folder:
         return notes
 
 
-def list_folder(root: Path) -> Folder:
+def list_folder(root: Path) -> SampleFolder:
     """Lists all that lies under `root`. Linked folders are followed once, since data sets use them."""
     files, unread, seen = [], [], set()
     walk = os.walk(root, followlinks=True, onerror=lambda error: unread.append(Path(error.filename)))
@@ -51,7 +51,7 @@ def list_folder(root: Path) -> Folder:
         subfolders[:] = sorted(filter(_is_visible, subfolders))
         files += [Path(folder, name) for name in filter(_is_visible, names)]
     files.sort(key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
-    return Folder(root, files, unread)
+    return SampleFolder(root, files, unread)
 
 
 def _is_litter(name: str) -> bool:

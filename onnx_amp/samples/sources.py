@@ -17,7 +17,7 @@ from onnx_amp.graph.interface import TensorSpec
 from onnx_amp.options.scripts import Script, function_from, user_code, working_folder_kept
 from onnx_amp.samples import batches, builtin, bundles, media, texts
 from onnx_amp.samples.feeds import Bundle
-from onnx_amp.samples.folders import Folder, list_folder
+from onnx_amp.samples.folders import SampleFolder, list_folder
 from onnx_amp.samples.json_files import json_entries, json_lines
 from onnx_amp.samples.media import Media
 from onnx_amp.samples.media_files import SUFFIXES, TABLE_SUFFIXES, annotation_files, read_media
@@ -187,7 +187,7 @@ class _Opener:
             "a folder of ONNX test data, or with a recipe, images, .wav files or a .txt file."
         )
 
-    def _open_folder(self, folder: Folder) -> Samples:
+    def _open_folder(self, folder: SampleFolder) -> Samples:
         """Opens the first kind of file that the folder has: what the preprocessor takes, arrays, images or sounds."""
         root = folder.root
         if self._modality and (found := self._open_media_in(folder, self._modality)):
@@ -207,7 +207,7 @@ class _Opener:
         held = f"only {some([file.name for file in folder.files])}" if folder.files else "no files"
         raise InputError(f"There are no samples in {root}: it holds {held}.")
 
-    def _open_media_in(self, folder: Folder, modality: Modality) -> Samples | None:
+    def _open_media_in(self, folder: SampleFolder, modality: Modality) -> Samples | None:
         files = self._text_files(folder) if modality == "text" else folder.with_suffix(*SUFFIXES[modality])
         if not files:
             return None
@@ -216,7 +216,7 @@ class _Opener:
         used = [*files, *found.annotation_files, *([table] if table else [])]
         return self._media_samples(replace(found, notes=[*found.notes, *folder.skipped_notes(used)]))
 
-    def _text_files(self, folder: Folder) -> list[Path]:
+    def _text_files(self, folder: SampleFolder) -> list[Path]:
         """Returns the files of texts, or none if the folder has arrays. JSON files are the last resort."""
         if folder.has_arrays:
             return []
@@ -235,7 +235,7 @@ class _Opener:
         )
 
 
-def _label_table(folder: Folder) -> Path | None:
+def _label_table(folder: SampleFolder) -> Path | None:
     at_the_top = {file.name.casefold(): file for file in folder.files if file.parent == folder.root}
     return next((at_the_top[name] for name in _LABEL_TABLES if name in at_the_top), None)
 

@@ -14,7 +14,7 @@ from onnx_amp import progress
 from onnx_amp.formats.plan import Plan
 from onnx_amp.graph.eight_bit import Layer
 from onnx_amp.graph.walk import name_of
-from onnx_amp.planning.rounding import Matrix, Moments, rounded_in_blocks
+from onnx_amp.planning.rounding import InputMoments, Matrix, rounded_in_blocks
 from onnx_amp.rewrite.pack import Codes
 from onnx_amp.runtimes.arrays import BFLOAT16
 from onnx_amp.samples.stored import Spool
@@ -76,8 +76,8 @@ def round_in_blocks(
             group[name] = layer, vectors[graph][layer.reads]
 
     @lru_cache(1)  # The layers that read one tensor are mostly neighbours.
-    def moments_of(read: tuple[SpooledVectors, ...], inputs: int) -> Moments:
-        return Moments((batch for each in read for batch in each.batches()), inputs)
+    def moments_of(read: tuple[SpooledVectors, ...], inputs: int) -> InputMoments:
+        return InputMoments((batch for each in read for batch in each.batches()), inputs)
 
     found, rounded = dict[str, Codes](), Spool()
     for group in progress.track(list(groups.values()), f"Rounding the weights to {plan.scheme.bits} bits"):

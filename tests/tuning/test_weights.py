@@ -11,7 +11,7 @@ import onnx_amp
 from onnx_amp.errors import InputError
 from onnx_amp.formats.plan import Quantisation
 from onnx_amp.formats.scheme import SCHEMES
-from onnx_amp.planning.rounding import Moments, rounded_in_blocks
+from onnx_amp.planning.rounding import InputMoments, rounded_in_blocks
 from onnx_amp.runtimes.sessions import Serving
 from tests.command_line import in_process
 from tests.conversion import converted, drift, run, stored_types
@@ -63,7 +63,7 @@ def to_nearest(weights):
 
 def test_rounding_beats_the_nearest_on_other_rows():
     weights = weight(128, 96)
-    steps, scales = rounded_in_blocks(weights.T, Moments([rows(512, 0)], 128), SCHEMES["int4"])
+    steps, scales = rounded_in_blocks(weights.T, InputMoments([rows(512, 0)], 128), SCHEMES["int4"])
     assert (steps.min(), steps.max(), scales.shape, scales.dtype) == (-8, 7, (96, 2), np.float16) and scales.min() > 0
     exact, ours = OTHER["x"] @ weights, OTHER["x"] @ (steps * scales.repeat(64, 1)).T
     assert drift(ours, exact) < 0.6 * drift(OTHER["x"] @ to_nearest(weights), exact)
@@ -72,7 +72,7 @@ def test_rounding_beats_the_nearest_on_other_rows():
 @pytest.mark.parametrize("seen", [np.zeros((8, 128), np.float32), rows(3, 0), np.ones((64, 128), np.float32)])
 def test_rows_that_show_little_do_no_harm(seen):
     weights = weight(128, 96) * np.float32([0, *[1] * 95])
-    steps, scales = rounded_in_blocks(weights.T, Moments([seen], 128), SCHEMES["int4"])
+    steps, scales = rounded_in_blocks(weights.T, InputMoments([seen], 128), SCHEMES["int4"])
     assert scales.min() > 0 and drift((steps * scales.repeat(64, 1)).T, weights) < 0.13
 
 

@@ -15,7 +15,7 @@ from onnx_amp.graph.save import on_disk
 from onnx_amp.options.choices import Flavor, Precision, Target
 from onnx_amp.options.shapes import spell_shape
 from onnx_amp.runtimes import devices
-from onnx_amp.runtimes.arrays import feed_as, widened_copy
+from onnx_amp.runtimes.arrays import feed_as, widened_array
 from onnx_amp.runtimes.results import Manifest, Port, Profile, ShapeRange
 from onnx_amp.runtimes.runner import Arrays, Candidate, Runner, source_of
 from onnx_amp.runtimes.tensorrt import failures, library, timing
@@ -111,7 +111,7 @@ class TensorRTRunner(Runner):
     def infer(self, feeds: Mapping[str, NDArray[Any]]) -> Arrays:
         engine = self._runner.engine
         return {
-            name: widened_copy(raw.array.view(dtype_name(engine.get_tensor_dtype(name))).reshape(tuple(raw.shape)))
+            name: widened_array(raw.array.view(dtype_name(engine.get_tensor_dtype(name))).reshape(tuple(raw.shape)))
             for name, raw in self._run(self._prepare_inputs(feeds)).items()
             if hasattr(raw, "array")  # Tensors that the engine marks for debugging come too.
         }
