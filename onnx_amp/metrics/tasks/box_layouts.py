@@ -21,6 +21,7 @@ from onnx_amp.samples.sample import Sample
 
 _BEST_LOOKED_AT = 10
 _FEWEST_ANCHORS = 8
+_SOUND_SHARE = 0.95
 
 
 class ImageBoxes(NamedTuple):
@@ -54,14 +55,14 @@ class BoxLayout(NamedTuple):
         """Returns each image's boxes, before any threshold or NMS that this package applies."""
         found = []
         for row, image in enumerate(self.split(outputs)):
-            boxes = best_first(self._corners(image.boxes, image_size(sample, row)), image.scores, image.classes)
+            boxes = best_first(self.corners(image.boxes, image_size(sample, row)), image.scores, image.classes)
             if self.is_list:  # A list is cut at its last row or below, and usually no higher than CONFIDENT.
                 cut = image.scores[image.scores > 0].min(initial=CONFIDENT)
                 boxes = replace(boxes, floor=max(boxes.floor, float(cut)))
             found.append(boxes)
         return found
 
-    def _corners(self, boxes: NDArray[Any], size: tuple[int, int]) -> Floats:
+    def corners(self, boxes: NDArray[Any], size: tuple[int, int]) -> Floats:
         corners = boxes.astype(np.float64)
         if self.has_centres:
             centres, halves = corners[:, :2], corners[:, 2:] / 2
@@ -105,7 +106,7 @@ def find_box_layout(hints: TaskHints) -> BoxLayout | None:
 
 def _with_box_form(layout: BoxLayout, boxes: NDArray[Any]) -> BoxLayout:
     """Returns the layout with the form and the unit of coordinates that these boxes show."""
-    boxes = boxes[np.isfinite(boxes).all(1) & (boxes > 0).any(1)]  # Padding is 0 or -1.
+    boxes = _without_padding(boxes)
     if not len(boxes):
         return layout
     is_ordered = (boxes[:, 2:] >= boxes[:, :2]).all(1).mean() > 0.8
@@ -136,8 +137,25 @@ def _shows_objects(layout: BoxLayout, hints: TaskHints) -> bool:
     is_sound &= (best[:, :2] < size).all(1)
     boxes = next(layout.split(hints.outputs)).boxes
     reach = np.nanmax(boxes[:, :2]) / (1 if layout.is_relative else size.min())
+    if layout.is_relative and not _lie_in_the_image(layout, boxes):
+        return False
     has_sizes = (boxes[:, 2:] < 0).any(1).mean() < 0.25
     return bool(is_sound.mean() > 0.5 and reach > 0.25 and has_sizes)
+
+
+def _lie_in_the_image(layout: BoxLayout, boxes: NDArray[Any]) -> bool:
+    """Returns whether nearly every anchor's relative box has a size, and its centre in the image.
+
+    Offsets and logarithms of sizes are as small as shares of the image, and the best few may pass for boxes.
+    """
+    corners = layout.corners(_without_padding(boxes), (1, 1))
+    centres = (corners[:, :2] + corners[:, 2:]) / 2
+    is_sound = ((corners[:, 2:] >= corners[:, :2]) & (np.abs(centres - 0.5) < 0.55)).all(1)
+    return bool(is_sound.sum() >= _SOUND_SHARE * len(corners))
+
+
+def _without_padding(boxes: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(boxes[np.isfinite(boxes).all(1) & (boxes > 0).any(1)])  # Padding is 0 or -1.
 
 
 def _is_mostly_background(decoded: list[ImageBoxes]) -> bool:

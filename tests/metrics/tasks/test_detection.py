@@ -198,3 +198,14 @@ def uniform(*shape):
 )
 def test_other_outputs_are_not_taken_for_boxes(outputs):
     assert reading(outputs) is None
+
+
+def test_offsets_and_logarithms_of_sizes_are_not_taken_for_shares_of_the_image():
+    rng = np.random.default_rng(0)
+    offsets, log_sizes = rng.uniform(-0.2, 0.8, (400, 2)), rng.uniform(0.9, 1.9, (400, 2))
+    scores = np.where(np.arange(400)[:, None] < 5, 0.9, [0.001, 0.5])
+    assert reading({"y": np.float32(np.hstack([offsets, log_sizes, scores]))[None]}) is None
+
+    centres, halves = rng.uniform(0, 1, (400, 2)), rng.uniform(0.02, 0.3, (400, 2))
+    decoded = reading({"y": np.float32(np.hstack([centres - halves, centres + halves, scores]))[None]})
+    assert "corners in shares of the image" in decoded.layout
