@@ -174,6 +174,8 @@ class Validation(Record):
     low_sums: LowSums | None = None
     scores_on_all: dict[str, Figure] = {}
     """Holds the labelled metrics on all of the samples, where the other figures are of those that were held out."""
+    drift_on_all: float | None = None
+    """Gives the drift on all of the samples, where the other figures are of those that were held out."""
     warnings: list[str] = []
     """Explains why a pass says less than it seems to."""
     excess: float = 0.0

@@ -102,7 +102,7 @@ def _cache_takes_much(judge: Judge, conversion: Conversion, missed: Validation) 
     if not conversion.narrows_cache_by_default or only_low_sums_fail(missed):
         return False
     others = [name for name, each in conversion.plan().nodes.items() if each.is_low and each.rule is not Rule.OVERRIDE]
-    with progress.task("Trying the 16-bit cache by itself"), progress.shown_on(None):
+    with progress.task("Measuring the error of a 16-bit KV cache"), progress.shown_on(None):
         return judge(conversion.render(conversion.plan(others)), gives_up=True).excess > _FAR_WITHIN
 
 

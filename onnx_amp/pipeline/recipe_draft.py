@@ -112,7 +112,8 @@ def _image_table(image: ImageDraft) -> Iterator[str]:
     if image.dtype != "uint8":
         lines += ["range = 1", "mean = [0.0, 0.0, 0.0]", "std = [1.0, 1.0, 1.0]"]
     yield "\n# To run on images, uncomment this table and match it to the model's training."
-    yield "# The fits are crop, letterbox, stretch, aspect and pad. Pixels run from 0 to range, before mean and std."
+    yield "# fit: crop cuts out the centre, letterbox pads both sides with the grey `fill` (114), and stretch resizes."
+    yield "# For OCR, there are also aspect and pad. Pixels run from 0 to range, before mean and std."
     yield from (f"# {line}" for line in lines)
 
 

@@ -43,7 +43,8 @@ def gained(report: Report) -> Iterator[Block]:
         change = f"{abs(1 - model.size / source.size):.0%} {'smaller' if model.size <= source.size else 'larger'}"
         yield f"The model is {change}: {size(model.size)}, from {size(source.size)}."
     if (summary := report.summary) and summary.macs:
-        yield f"{_arithmetic_shares(summary)}{_shortfall(report, summary)}"
+        yield _arithmetic_shares(summary)
+        yield from _shortfall(report, summary)
     if engines := engines_of(report):
         manifest = first_manifest(report)
         yield f"The {'engines are' if len(engines) > 1 else 'engine is'} for {manifest.target} ({manifest.runtime})."
@@ -65,21 +66,18 @@ def _arithmetic_shares(summary: Summary) -> str:
     return f"{percent(summary.mac_share)} of the arithmetic is in {kind}.{weights}"
 
 
-def _shortfall(report: Report, summary: Summary) -> str:
-    """Returns what the search had to give up, and says so if that leaves little of what was asked for."""
+def _shortfall(report: Report, summary: Summary) -> Iterator[str]:
+    """Yields what the search had to give up, and says so if that leaves little of what was asked for."""
     if report.search and not summary.low_macs:
-        return " The search had to keep every layer in FP32."
-    outcomes = "".join(f" {each}" for each in search_outcomes(report))
-    if summary.fp32_accumulators:
-        outcomes += f" The sums of {counted(summary.fp32_accumulators, 'layer')} are kept in FP32."
+        yield "The search had to keep every layer in FP32."
+        return
     scheme = report.plan.scheme if report.plan else None
-    if scheme and scheme.is_for_weights:
-        packed = summary.share_in(scheme)
-        if packed >= _WORTH_PACKING:
-            return outcomes
+    if scheme and scheme.is_for_weights and (packed := summary.share_in(scheme)) < _WORTH_PACKING:
         share = f"Only {percent(packed)}" if packed else "None"
-        return f"{outcomes} {share} of the work reads {scheme.bits}-bit weights."
-    return outcomes
+        yield f"{share} of the work reads {scheme.bits}-bit weights."
+    yield from search_outcomes(report)
+    if summary.fp32_accumulators:
+        yield f"The sums of {counted(summary.fp32_accumulators, 'layer')} are kept in FP32."
 
 
 def _prefer_fp16(report: Report) -> Iterator[str]:
@@ -102,6 +100,8 @@ def cost(report: Report) -> Iterator[Block]:
         elif any(output.drift is not None for output in validation.outputs):
             subject = "The worst output" if len(validation.outputs) > 1 else "The output"
             yield f"{subject} differs from FP32's by {percent(validation.drift)} of its size{_unpadded(validation)}."
+            if (on_all := validation.drift_on_all or 0) > validation.drift:
+                yield f"On all the samples, it differs by {percent(on_all)}."
         yield from islice(_other_figures(report, validation), _FIGURES_SHOWN)
         nearest = next((check for check in validation.checks if check.name == validation.nearest_check), None)
         if nearest and validation.is_judged_by_task and validation.passed:
@@ -109,7 +109,7 @@ def cost(report: Report) -> Iterator[Block]:
         # The error of 8 bits depends on the input far more than that of 16, so a rare input may well be the worst.
         if validation.items and report.summary and (report.summary.eight_bit or report.quantising):
             rarest = 1 - (1 - _CONFIDENCE) ** (1 / validation.items)
-            yield f"These samples may have missed a rare fault, on under {percent(rarest)} of inputs. More narrow that."
+            yield f"So few samples could miss a fault that strikes up to {percent(rarest)} of inputs. More are safer."
     elif report.summary or engines_of(report):
         yield "The loss of accuracy is not known." if report.summary else "The engine's own error is not known yet."
     if report.command == "build" and report.engine:

@@ -126,10 +126,13 @@ def _evidence(report: Report) -> str:
     name, figure = leading_figure(validation)
     failed = [check.name for check in report.checks_that(Status.FAILED)]  # Those give their own figures.
     figures = [figure] if figure and name not in failed else []
+    drift = number(validation.drift)
+    if (validation.drift_on_all or 0) > validation.drift:  # The search takes the worst sample, so it is not held out.
+        drift += f" ({number(validation.drift_on_all or 0)} on all the samples)"
     if task and task.replaces_limits:
-        figures.append(f"judged by the limits for {task.name}, and not by its drift of {number(validation.drift)}")
+        figures.append(f"judged by the limits for {task.name}, and not by its drift of {drift}")
     elif budget is not None and not failed:
-        figures.append(f"drift {number(validation.drift)}, budget {number(budget)}")
+        figures.append(f"drift {drift}, budget {number(budget)}")
     noun = "built-in sample" if validation.data.startswith("built-in") else "sample"
     items = counted(validation.items or validation.samples, "synthetic input" if validation.weak_evidence else noun)
     stress = f" and {counted(len(validation.stress), 'stress input')}" if validation.stress else ""

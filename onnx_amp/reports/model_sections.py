@@ -46,7 +46,10 @@ def precision(report: Report) -> Iterator[Block]:
     if report.command == "inspect":
         yield op_table(summary)
         if any(nodes.other for nodes in summary.ops.values()):
-            yield "A node counts under the floats that it writes, or else reads. Other has no such floats."
+            yield (
+                "The columns give the type of a node's result. One that gives integers, as Shape does, counts under "
+                "the type that it reads, or under Other if it reads integers too."
+            )
         return
     counts = {op: nodes.fp16 + nodes.bf16 for op, nodes in summary.ops.items() if op not in _NO_WORK}
     if low := {op: count for op, count in counts.items() if count}:
@@ -86,8 +89,8 @@ def proof(report: Report) -> Iterator[Block]:
     """Yields how far the proof against overflow got, and what it rests on."""
     if (found := report.proof) and found.proved:
         if found.first:
-            yield f"{found.proved:,} of {found.tensors:,} 16-bit tensors cannot overflow unless an earlier one does."
-            yield "The others may well be safe too, but only samples can test them."
+            yield f"Overflow cannot start in {found.proved:,} of the {found.tensors:,} 16-bit tensors."
+            yield "It may well not start in the others either, but only samples can test that."
         if found.assumptions:
             yield f"The proof against overflow assumes that {'; '.join(found.assumptions)}."
 

@@ -158,7 +158,7 @@ class Trials:
         measured = {check.name: check for check in unseen.checks if check.status is not Status.NOT_RUN}
         unseen.checks = list(({check.name: check for check in whole.checks} | measured).values())
         unseen.stress, unseen.low_sums, unseen.warnings = whole.stress, whole.low_sums, whole.warnings
-        unseen.scores_on_all = whole.scores()
+        unseen.scores_on_all, unseen.drift_on_all = whole.scores(), whole.drift
         unseen.notes.append(
             f"The figures are from the {unseen.items or unseen.samples:,} samples that the search never saw. "
             f"All {whole.items or whole.samples:,} pass too, at a drift of {number(whole.drift)}."

@@ -195,6 +195,13 @@ def test_a_drift_that_lies_in_the_padding_is_shown_as_such():
     )
 
 
+def test_the_verdict_gives_the_drift_on_all_the_samples_where_the_held_out_ones_drift_less():
+    found = validation(1e-3)
+    found.drift_on_all = 9.57e-3
+    text = shown(Report(command="convert", model="m", checks=found.checks, validation=found))
+    assert "drift 1.00e-03 (9.57e-03 on all the samples)" in text and "it differs by 0.96%." in text
+
+
 def test_the_closing_table_names_the_stages_that_came_from_the_cache():
     stages = [StageRun(name="export", outcome="done"), StageRun(name="convert", outcome="cached")]
     assert "--refresh runs them again: convert." in shown(Report(command="run", model="m", stages=stages))

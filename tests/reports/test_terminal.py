@@ -88,7 +88,7 @@ def test_inspect_lists_ops_and_gives_no_verdict():
         ["Shape", "2"],
         ["Softmax", "1"],
     ]
-    assert [line.split()[:2] for line in lines[5:]] == [["A", "node"], ["Terms", "multiply-accumulate"]]
+    assert [line.split()[:2] for line in lines[5:]] == [["The", "columns"], ["Terms", "multiply-accumulate"]]
 
 
 def test_the_baseline_stands_beside_ours():

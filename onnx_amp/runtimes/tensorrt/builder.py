@@ -97,7 +97,9 @@ def build_engine(
     if kernel_audit:
         audit.compare_with_model(kernel_audit, layers, model, plan, parsed.low_tensors)
         remarks += unfused_warnings(kernel_audit)
-    remarks += failures.causes([*parsed.warnings, *log.warnings])
+    remarks += [
+        f"TensorRT built the engine, but said: {each}" for each in failures.causes([*parsed.warnings, *log.warnings])
+    ]
     if kernel_audit and (listed := len(kernel_audit.kernel_counts)) < len(profiles):
         remarks.append(f"The audit covers {listed} of {len(profiles)} profiles: no more were listed.")
     if settings.timing_cache and flavor is Flavor.RTX:
