@@ -156,7 +156,8 @@ class Prover:
         is_input = source.is_graph_input() and source.graph is self._flow.model.graph
         is_open = source not in self.bounds.fed and not source.is_initializer()
         if is_input and (math.isinf(peak) or is_open):
-            return "its range is not known, and --input-range gives one"
+            whose = "its range" if source is value else f"the range of the input '{source.name}'"
+            return f"{whose} is not known, and --input-range gives one"
         return f"it {_reaches(peak)}"
 
     def _quantised(self, plan: Plan) -> Doubt | None:

@@ -14,6 +14,7 @@ from onnx_amp.reports.report import Report
 from onnx_amp.runtimes.runner import Runner
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples.sample import Data
+from onnx_amp.text import number
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.eight_bit import EightBitSearch
 from onnx_amp.tuning.held_out import refuse_noise
@@ -85,9 +86,11 @@ def _search(judge: Judge, conversion: Conversion, report: Report, limit: TimeLim
         conversion.decide(judge.reference.stress_ranges)
         if (cured := conversion.plan()) != plan:
             plan, validation = cured, judge(conversion.render(cured), gives_up=True)
-    if not validation.passed and _cache_takes_much(judge, conversion, validation):
+    if not validation.passed and (share := _share_of_the_cache(judge, conversion, validation)) > _FAR_WITHIN:
         conversion.keep_cache_in_fp32()
-        report.warnings.append("The KV cache stays FP32, since rounding it to 16 bits takes too much of the budget.")
+        report.warnings.append(
+            f"The KV cache stays FP32. In 16 bits, its error alone is {number(share)} times the budget."
+        )
         plan = conversion.plan()
         validation = judge(conversion.render(plan), gives_up=True)
     if not validation.passed:
@@ -97,13 +100,13 @@ def _search(judge: Judge, conversion: Conversion, report: Report, limit: TimeLim
     return plan, validation
 
 
-def _cache_takes_much(judge: Judge, conversion: Conversion, missed: Validation) -> bool:
-    """Returns whether a cache that is 16-bit only by default has much of the error, which no search can mend."""
+def _share_of_the_cache(judge: Judge, conversion: Conversion, missed: Validation) -> float:
+    """Returns the share of the budget that a cache takes, if it is 16-bit only by default. No search can lessen it."""
     if not conversion.narrows_cache_by_default or only_low_sums_fail(missed):
-        return False
+        return 0.0
     others = [name for name, each in conversion.plan().nodes.items() if each.is_low and each.rule is not Rule.OVERRIDE]
     with progress.task("Measuring the error of a 16-bit KV cache"), progress.shown_on(None):
-        return judge(conversion.render(conversion.plan(others)), gives_up=True).excess > _FAR_WITHIN
+        return judge(conversion.render(conversion.plan(others)), gives_up=True).excess
 
 
 def _step_down(conversion: Conversion, judge: Judge, plan: Plan, limit: TimeLimit) -> EightBitSearch | WeightSearch:

@@ -134,6 +134,7 @@ def _evidence(report: Report) -> str:
     elif budget is not None and not failed:
         figures.append(f"drift {drift}, budget {number(budget)}")
     noun = "built-in sample" if validation.data.startswith("built-in") else "sample"
+    noun = noun if validation.drift_on_all is None else f"held-out {noun}"
     items = counted(validation.items or validation.samples, "synthetic input" if validation.weak_evidence else noun)
     stress = f" and {counted(len(validation.stress), 'stress input')}" if validation.stress else ""
     result = f"Result: {'; '.join(figures)}. " if figures else ""

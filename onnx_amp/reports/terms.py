@@ -9,6 +9,7 @@ MEANINGS = {
     "drift": "the outputs' error against FP32's, over their size (relative L2)",
     "budget": "the limits to meet, which --max-drift and --metric set",
     "stress input": "a made-up extreme input, such as silence or a white frame",
+    "held-out": "not used in the search for a plan, and so a fair test of it",
     "emulated": "the CPU rounded each tensor as a GPU would; an engine may differ",
     "overflow": "a value too large for 16 bits (past 65,504 in FP16), which becomes infinite",
     "not run": "the check could not be made or decided here, and does not count as passed",

@@ -75,7 +75,7 @@ def trace(reference: ir.Model, candidate: ir.Model, sample: Sample) -> list[Trac
     """
     values = {name_of(value): value for value in _computed(candidate)}
     traced: dict[ir.Value, TracedTensor] = {}
-    with progress.task("Tracing where the drift starts"):
+    with progress.task("Tracing each tensor's drift, for the report"):
         widened, rounding = reference.clone(), expanded(candidate.clone())
         widen_under_the_same_names(widened)
         add_rounding(rounding)

@@ -157,4 +157,4 @@ def test_the_closing_table_says_when_fp16_is_the_better_choice(max_drift, is_wor
     text = shown(onnx_amp.convert(model, precision="int8", data={"x": normal(32, 32)}, max_drift=max_drift).report)
     assert ("Every layer that can be quantised is INT8." in text) == is_worth_it
     assert ("FP16 is the better choice" not in text) == is_worth_it
-    assert ("on 16 samples" in text and "up to 17.1% of inputs" in text) == is_worth_it
+    assert ("on 16 held-out samples" in text and "up to 17.1% of inputs" in text) == is_worth_it

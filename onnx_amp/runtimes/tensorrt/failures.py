@@ -19,7 +19,10 @@ _OLD_GPU = re.compile(r"Target GPU SM \d+ is not supported|Unsupported SM|no ker
 _NO_MEMORY = re.compile(r"out of memory|OutOfMemory|bad_alloc|MemoryError|Cannot allocate memory")
 # RTX builds with no driver, and its failures then also log that, which is never the cause. Every int64
 # input and output brings a reminder to bind it as one, and every name that two branches share brings a line.
-_NOISE = re.compile(rf"{_OLD_DRIVER.pattern}|^Invalid Node - |has Int64 binding|will not be queryable")
+# An initializer of no elements, such as a Resize's unused region, is said to lose data that it does not have.
+_NOISE = re.compile(
+    rf"{_OLD_DRIVER.pattern}|^Invalid Node - |has Int64 binding|will not be queryable|Empty initializer "
+)
 _LOCATION = re.compile(r"^\w+\.cpp:\d+: |\[\w+\.(?:cpp|h):\d+: \w+\] ")
 _WRAPPING = re.compile(r"^(?:\[[^\]]*\]|\S+:) ?Error Code \d+: [\w ]+ \((?P<cause>.*?)(?: In \w+ at \S+:\d+)?\s*\)?$")
 _NO_IMPLEMENTATION = re.compile(

@@ -60,8 +60,8 @@ def widening_advice(profiles: Iterable[AxisRanges]) -> str:
     """Returns the advice to widen profiles that came from the samples, with their --profile flags."""
     flags = " ".join(f"--profile {shlex.quote(text)}" for text in dict.fromkeys(map(spell_profile, profiles)))
     return (
-        "The engine takes no size beyond those of the samples, smaller or larger. "
-        f"To allow others, widen these (MIN:USUAL:MAX): {flags}"
+        "The engine takes no size beyond those of the samples, in the batches that they ran in. "
+        f"Each axis below is one exact size, or MIN:USUAL:MAX. To allow others, widen these: {flags}"
     )
 
 
