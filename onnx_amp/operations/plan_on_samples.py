@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from onnx_amp import progress
+from onnx_amp.checks import Check, Status
 from onnx_amp.execution.driver import Driver
 from onnx_amp.execution.emulator import Emulator
 from onnx_amp.formats.plan import Plan, Rule
@@ -14,7 +15,6 @@ from onnx_amp.reports.report import Report
 from onnx_amp.runtimes.runner import Runner
 from onnx_amp.runtimes.tensorrt.profile import ShapeRequest
 from onnx_amp.samples.sample import Data
-from onnx_amp.text import number
 from onnx_amp.tuning.conversion import Conversion
 from onnx_amp.tuning.eight_bit import EightBitSearch
 from onnx_amp.tuning.held_out import refuse_noise
@@ -86,10 +86,11 @@ def _search(judge: Judge, conversion: Conversion, report: Report, limit: TimeLim
         conversion.decide(judge.reference.stress_ranges)
         if (cured := conversion.plan()) != plan:
             plan, validation = cured, judge(conversion.render(cured), gives_up=True)
-    if not validation.passed and (share := _share_of_the_cache(judge, conversion, validation)) > _FAR_WITHIN:
+    if not validation.passed and (strained := _strained_by_the_cache(judge, conversion, validation)):
         conversion.keep_cache_in_fp32()
         report.warnings.append(
-            f"The KV cache stays FP32. In 16 bits, its error alone is {number(share)} times the budget."
+            "The KV cache stays FP32, since it takes too much of the budget. "
+            f"With nothing else in 16 bits, {strained.name}: {strained.detail}."
         )
         plan = conversion.plan()
         validation = judge(conversion.render(plan), gives_up=True)
@@ -100,13 +101,16 @@ def _search(judge: Judge, conversion: Conversion, report: Report, limit: TimeLim
     return plan, validation
 
 
-def _share_of_the_cache(judge: Judge, conversion: Conversion, missed: Validation) -> float:
-    """Returns the share of the budget that a cache takes, if it is 16-bit only by default. No search can lessen it."""
+def _strained_by_the_cache(judge: Judge, conversion: Conversion, missed: Validation) -> Check | None:
+    """Returns the check of which a cache takes much, if it is 16-bit only by default. No search can lessen that."""
     if not conversion.narrows_cache_by_default or only_low_sums_fail(missed):
-        return 0.0
+        return None
     others = [name for name, each in conversion.plan().nodes.items() if each.is_low and each.rule is not Rule.OVERRIDE]
     with progress.task("Measuring the error of a 16-bit KV cache"), progress.shown_on(None):
-        return judge(conversion.render(conversion.plan(others)), gives_up=True).excess
+        alone = judge(conversion.render(conversion.plan(others)), gives_up=True)
+    failed = [check for check in alone.checks if check.status is Status.FAILED]
+    nearest = [check for check in alone.checks if check.name == alone.nearest_check]
+    return next(iter([*failed, *nearest, *alone.checks])) if alone.excess > _FAR_WITHIN else None
 
 
 def _step_down(conversion: Conversion, judge: Judge, plan: Plan, limit: TimeLimit) -> EightBitSearch | WeightSearch:

@@ -77,7 +77,7 @@ def _shortfall(report: Report, summary: Summary) -> Iterator[str]:
         yield f"{share} of the work reads {scheme.bits}-bit weights."
     yield from search_outcomes(report)
     if summary.fp32_accumulators:
-        yield f"For accuracy, the accumulator is FP32 in {counted(summary.fp32_accumulators, '16-bit layer')}."
+        yield f"The model asks the GPU for an FP32 accumulator in {counted(summary.fp32_accumulators, 'layer')}."
 
 
 def _prefer_fp16(report: Report) -> Iterator[str]:

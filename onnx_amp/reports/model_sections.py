@@ -80,7 +80,7 @@ def search_outcomes(report: Report) -> Iterator[str]:
     elif report.quantising and report.plan and (scheme := report.plan.scheme):
         # A layer that misses the budget in 4 bits gets 8, and does not count as left.
         if scheme.is_for_weights:
-            yield "Every matrix that can be has 8 bits or fewer; convolutions, biases and norms are never packed."
+            yield "Every matrix that can be quantised has 8 bits or fewer. Convolutions, biases and norms never do."
         else:
             yield f"Every layer that can be quantised is {scheme.name.upper()}."
 
@@ -89,8 +89,8 @@ def proof(report: Report) -> Iterator[Block]:
     """Yields how far the proof against overflow got, and what it rests on."""
     if (found := report.proof) and found.proved:
         if found.first:
-            yield f"Overflow cannot start in {found.proved:,} of the {found.tensors:,} 16-bit tensors."
-            yield "It may well not start in the others either, but only samples can test that."
+            yield f"Of {found.tensors:,} tensors in 16 bits, {found.proved:,} are safe if the others stay finite."
+            yield "The others may well do so, but only samples can test that."
         if found.assumptions:
             yield f"The proof against overflow assumes that {'; '.join(found.assumptions)}."
 

@@ -10,7 +10,7 @@ MEANINGS = {
     "budget": "the limits to meet, which --max-drift and --metric set",
     "stress input": "a made-up extreme input, such as silence or a white frame",
     "held-out": "not used in the search for a plan, and so a fair test of it",
-    "emulated": "the CPU rounded each tensor as a GPU would; an engine may differ",
+    "emulated": "the CPU rounded each tensor, to 16 bits or fewer, as a GPU would; an engine may differ",
     "overflow": "a value too large for 16 bits (past 65,504 in FP16), which becomes infinite",
     "not run": "the check could not be made or decided here, and does not count as passed",
     "kv cache": "the keys and values that a generator keeps from one token to the next",
