@@ -19,8 +19,9 @@ from typing import Self
 
 from onnx_amp.errors import InputError, OnnxAmpError
 from onnx_amp.files import StrPath, is_stream, real_path, require_writable, unwound_when_cancelled, writing
+from onnx_amp.outputs.commit import commit, recover
 from onnx_amp.outputs.ledger import Ledger
-from onnx_amp.outputs.staging import Staging, as_published, can_move, commit, is_staged, recover
+from onnx_amp.outputs.staging import Staging, as_published, can_move, is_staged
 
 
 @dataclass

@@ -1,10 +1,4 @@
-"""Keeps the hidden folders in which outputs are written, and commits the renames that make them visible.
-
-A commit has two halves. In the first all the old files leave, and in the second all the new ones arrive, so the two
-are never seen together. A file that carries a verdict leaves first and arrives last. A journal is written before the
-first rename. If the process is killed, the next one undoes a first half or finishes a second. Either way it only fills
-names that are empty, so it cannot harm a file that the user has put there since.
-"""
+"""Keeps the hidden folders in which outputs are written, and works out the renames that would publish them."""
 
 import errno
 import hashlib
@@ -14,21 +8,20 @@ import re
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from onnx_amp import progress
-from onnx_amp.errors import InputError
 from onnx_amp.files import real_path, signals_deferred
 from onnx_amp.outputs.ledger import stays_inside
 
-_STAGING_NAME = r"\.onnx_amp-[0-9a-f]{8}\.staging"
-_STAGED = rf"{_STAGING_NAME}[/\\]new\b"
-_LEAVING, _ARRIVING = "leaving.json", "arriving.json"  # The journal's name says which half is under way.
+STAGING_NAME = r"\.onnx_amp-[0-9a-f]{8}\.staging"
+_STAGED = rf"{STAGING_NAME}[/\\]new\b"
+LEAVING, ARRIVING = "leaving.json", "arriving.json"  # The journal's name says which half is under way.
 
 
 def is_staged(path: Path) -> bool:
@@ -115,7 +108,7 @@ class Staging:
                 yield
             finally:
                 with signals_deferred():
-                    if _Journal.read(self) is None:  # Otherwise the next command needs these files.
+                    if Journal.read(self) is None:  # Otherwise the next command needs these files.
                         self._empty()
                     with suppress(OSError):
                         (self.path / "lock").unlink()
@@ -139,7 +132,7 @@ class Staging:
         self._withdrawn, self._set_aside = {}, []
 
     def _empty(self) -> None:
-        for name in _LEAVING, _ARRIVING:
+        for name in LEAVING, ARRIVING:
             (self.path / name).unlink(missing_ok=True)
         for folder in self.old, self.new:
             shutil.rmtree(folder, ignore_errors=True)
@@ -164,12 +157,12 @@ class Staging:
         moves = list(self._set_aside)
         for place in set(leaving.values()):
             for path in self._with_whole_folders({path for path in leaving if leaving[path] == place}):
-                moves += _merging_moves(path, place / path.relative_to(self.folder))
+                moves += merging_moves(path, place / path.relative_to(self.folder))
         return moves
 
     def arrivals(self) -> list[Move]:
         """Returns the moves of the commit's second half."""
-        return list(_merging_moves(self.new, self.folder)) if self.new.exists() else []
+        return list(merging_moves(self.new, self.folder)) if self.new.exists() else []
 
     def rank(self, path: Path) -> tuple[int, int, str]:
         """Returns a key for the order in which files arrive. They leave in the opposite order.
@@ -231,7 +224,7 @@ def can_move(folder: Path) -> bool:
 
 
 @dataclass
-class _Journal:
+class Journal:
     """Records one staging folder's share of a commit."""
 
     commit: str
@@ -247,7 +240,7 @@ class _Journal:
 
         A journal that was cut short counts as none, since nothing moves until all are written.
         """
-        for name in _LEAVING, _ARRIVING:
+        for name in LEAVING, ARRIVING:
             with suppress(OSError, ValueError, TypeError):
                 journal = cls(**json.loads((staging.path / name).read_bytes()))
                 if all(stays_inside(source) and stays_inside(target) for source, target in journal.departures):
@@ -255,149 +248,10 @@ class _Journal:
         return None
 
 
-def commit(stagings: Sequence[Staging]) -> None:
-    """Publishes all that is staged. If that fails, everything is put back and InputError says why."""
-    try:
-        departures = _in_arrival_order(stagings, Staging.departures, lambda move: move.source)[::-1]
-        staged = [(each, path) for each in stagings for path in each.new.iterdir()]
-        if len(staged) == 1 and _replaces_one_file(*staged[0], [move for _, move in departures]):
-            staging, path = staged[0]
-            path.replace(staging.folder / path.name)
-        elif staged or departures:
-            with signals_deferred():
-                _commit_in_halves(stagings, departures)
-        for staging in stagings:
-            staging.reset()
-    except OSError as error:
-        name = error.filename or stagings[0].folder
-        raise InputError(f"Cannot write {as_published(str(name))}: {error.strerror or error}.") from error
-
-
-def _replaces_one_file(staging: Staging, staged: Path, departures: Sequence[Move]) -> bool:
-    """Returns whether the commit only puts one file in place. One rename is atomic, and needs no journal."""
-    replaced = Move(staging.folder / staged.name, staging.old / staged.name)
-    return staged.is_file() and not replaced.source.is_dir() and set(departures) <= {replaced}
-
-
-def _commit_in_halves(stagings: Sequence[Staging], departures: Sequence[tuple[Staging, Move]]) -> None:
-    token = uuid.uuid4().hex
-    peers = [str(each.path) for each in stagings]
-    done = []
-    turning_point = Move(stagings[0].path / _LEAVING, stagings[0].path / _ARRIVING)
-    try:
-        for staging in stagings:
-            own = [staging.names_of(move) for each, move in departures if each is staging]
-            journal = _Journal(token, peers, own, staging.verdict_ranks)
-            (staging.path / _LEAVING).write_text(json.dumps(asdict(journal)), encoding="ascii")
-        for staging, move in departures:
-            done.append(_move(move))
-            staging.prune(move.source)
-        done.append(_move(turning_point))
-        for _, move in _in_arrival_order(stagings, Staging.arrivals, lambda move: move.target):
-            done.append(_move(move))
-    except OSError:
-        for move in reversed(done):
-            _move(Move(move.target, move.source))
-        _remove_journals(stagings)
-        raise
-    _remove_journals(stagings)
-
-
-def recover(staging: Staging, hold: Callable[[Path], Staging]) -> None:
-    """Finishes or undoes a commit that was cut. `hold` locks another of its staging folders."""
-    if journal := _Journal.read(staging):
-        peers = [
-            Path(peer) for peer in journal.peers if re.fullmatch(_STAGING_NAME, Path(peer).name) and os.path.isdir(peer)
-        ]
-        _resume(journal.commit, [staging, *map(hold, peers)])
-    staging.reset()
-
-
-def _resume(token: str, candidates: Sequence[Staging]) -> None:
-    """Finishes the commit's second half or undoes its first, in each staging folder that still has its journal."""
-    stagings = []
-    departures: dict[Path, list[Move]] = {}
-    for each in candidates:
-        journal = _Journal.read(each)
-        if journal and journal.commit == token and each.path not in departures:
-            each.verdict_ranks = journal.last
-            stagings.append(each)
-            departures[each.path] = [Move(each.folder / old, each.folder / new) for old, new in journal.departures]
-    with signals_deferred():
-        if any((each.path / _ARRIVING).exists() for each in stagings):
-            moves = _in_arrival_order(stagings, Staging.arrivals, lambda move: move.target)
-        else:
-            moves = _in_arrival_order(
-                stagings, lambda each: _moves_back(departures[each.path]), lambda move: move.target
-            )
-        for _, move in moves:
-            with suppress(FileExistsError):
-                _move(move)
-        _remove_journals(stagings)
-    for each in stagings:
-        each.reset()
-
-
-def _moves_back(departures: Iterable[Move]) -> list[Move]:
-    """Returns the moves that bring back whatever has left."""
-    return [
-        back for move in departures if os.path.lexists(move.target) for back in _merging_moves(move.target, move.source)
-    ]
-
-
-def _remove_journals(stagings: Sequence[Staging]) -> None:
-    """Removes the journals. The one that marks the second half goes last, or the others would read as a first half."""
-    for name in _LEAVING, _ARRIVING:
-        for staging in stagings:
-            (staging.path / name).unlink(missing_ok=True)
-
-
-def _in_arrival_order(
-    stagings: Sequence[Staging], moves_of: Callable[[Staging], list[Move]], visible: Callable[[Move], Path]
-) -> list[tuple[Staging, Move]]:
-    """Returns the moves of all the staging folders, sorted by the rank of the path that `visible` picks from each."""
-    moves = [(staging, move) for staging in stagings for move in moves_of(staging)]
-    return sorted(moves, key=lambda each: each[0].rank(visible(each[1])))
-
-
-def _merging_moves(source: Path, target: Path) -> Iterator[Move]:
+def merging_moves(source: Path, target: Path) -> Iterator[Move]:
     """Yields the moves that put `source` at `target`. A folder moves as one, unless a folder is there already."""
     if source.is_dir() and not source.is_symlink() and os.path.isdir(target):
         for child in source.iterdir():
-            yield from _merging_moves(child, target / child.name)
+            yield from merging_moves(child, target / child.name)
     else:
         yield Move(source, target)
-
-
-def _move(move: Move) -> Move:
-    """Carries out the move and returns it. Raises FileExistsError rather than replace anything."""
-    source, target = move
-    if os.path.lexists(target):
-        raise FileExistsError(errno.EEXIST, "something else is in its place", str(target))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        source.rename(target)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        _copy_across(source, target)
-    return move
-
-
-def _copy_across(source: Path, target: Path) -> None:
-    """Moves to another file system, where a subfolder such as `triton` may lie. The copy appears by one rename."""
-    scratch = target.with_name(f"{Staging.name_for(target.name)}.copy")
-    try:
-        _delete(scratch)
-        (shutil.copytree if source.is_dir() else shutil.copy2)(source, scratch)
-        scratch.rename(target)
-    finally:
-        _delete(scratch)
-    _delete(source)
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
